@@ -1,0 +1,72 @@
+"""Compiles csrc/ into dp_kernels/_cpu and, where a CUDA toolkit is found, dp_kernels/_cuda."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+from setuptools import Extension, setup
+
+STABLE_ABI = "-DTORCH_TARGET_VERSION=0x020a000000000000"  # torch 2.10
+
+
+def find_toolkit() -> Path | None:
+    """The folder of a CUDA toolkit that suits torch. Says why if there is none."""
+    home = os.environ.get("CUDA_HOME")
+    nvcc = shutil.which("nvcc", path=Path(home, "bin") if home else None)
+    if nvcc is None:
+        reason = "nvcc was not found"
+    elif torch.version.cuda is None:
+        reason = "this torch has no CUDA support"
+    else:
+        # The nvcc on the path may be a wrapper script, so ask the real one where it lives.
+        plan = subprocess.check_output(
+            [nvcc, "--dryrun", "-c", "probe.cu"], stderr=subprocess.STDOUT, text=True
+        )
+        major = re.findall(r"__CUDACC_VER_MAJOR__=(\d+)", plan)[0]
+        if major == torch.version.cuda.split(".")[0]:
+            return Path(re.findall(r"_HERE_=(.+)", plan)[0]).parent
+        reason = f"nvcc is from CUDA {major}, but torch uses CUDA {torch.version.cuda}"
+    print(f"diffpillars: building the CPU kernels only: {reason}", file=sys.stderr)
+    return None
+
+
+toolkit = find_toolkit()
+if toolkit:
+    os.environ["CUDA_HOME"] = str(toolkit)
+    os.environ.setdefault("TORCH_CUDA_ARCH_LIST", "8.0 9.0+PTX")
+
+# torch reads CUDA_HOME when this module is imported.
+from torch.utils.cpp_extension import BuildExtension, CppExtension  # noqa: E402
+
+
+def extension(name: str, pattern: str, libraries: list[str], folders: list[str]) -> Extension:
+    return CppExtension(
+        f"dp_kernels.{name}",
+        sorted(map(str, Path("csrc").rglob(pattern))),
+        depends=sorted(map(str, Path("csrc").rglob("*.*h"))),
+        include_dirs=[str(Path("csrc").resolve())],
+        libraries=libraries,
+        library_dirs=folders,
+        extra_compile_args={
+            # Without contraction, results do not depend on the instruction set in use.
+            "cxx": [STABLE_ABI, "-O3", "-g0", "-fno-math-errno", "-ffp-contract=off"],
+            "nvcc": [STABLE_ABI, "-O3", "-DUSE_CUDA"],
+        },
+        py_limited_api=True,
+    )
+
+
+extensions = [extension("_cpu", "*.cpp", [], [])]
+if toolkit:
+    folders = [str(toolkit / "lib64"), str(toolkit / "lib")]
+    extensions.append(extension("_cuda", "*.cu", ["torch_cuda", "cudart_static", "rt"], folders))
+
+setup(
+    ext_modules=extensions,
+    cmdclass={"build_ext": BuildExtension},
+    options={"bdist_wheel": {"py_limited_api": "cp311"}},
+)
