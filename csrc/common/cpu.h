@@ -1,0 +1,37 @@
+// Runs work items on torch's CPU threads. common/cuda.cuh offers the same interface.
+#pragma once
+
+#include "common/tensor.h"
+
+// Compiles a loop, and all that it calls, once per instruction set; the loader picks one.
+#if defined(__x86_64__) && defined(__linux__) && !defined(__clang__)
+#define DP_MULTI_ISA __attribute__((target_clones("avx512f", "avx2", "default"), flatten))
+#else
+#define DP_MULTI_ISA
+#endif
+
+namespace dp {
+
+template <typename Item>
+DP_MULTI_ISA void run_range(const Item item, int64_t begin, int64_t end) {
+  for (int64_t i = begin; i < end; ++i) item(i);
+}
+
+struct Cpu {
+  explicit Cpu(const Tensor&) {}
+
+  // Calls item(i) for every i below `count`. A thread takes at least `grain` of them.
+  template <typename Item>
+  void each(int64_t count, int64_t grain, const Item& item) const {
+    torch::stable::parallel_for(0, count, grain,
+                                [&](int64_t begin, int64_t end) { run_range(item, begin, end); });
+  }
+
+  // Calls item(i, lane, lanes), which handles channels lane, lane + lanes, ... of row i.
+  template <typename Item>
+  void each_row(int64_t count, int64_t grain, const Item& item) const {
+    each(count, grain, [item](int64_t i) { item(i, 0, 1); });
+  }
+};
+
+}  // namespace dp

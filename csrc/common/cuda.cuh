@@ -1,0 +1,59 @@
+// Runs work items on a tensor's GPU and torch's current stream. See common/cpu.h for the interface.
+#pragma once
+
+#include <cuda_runtime.h>
+#include <torch/csrc/stable/accelerator.h>
+
+#include "common/tensor.h"
+
+namespace dp {
+
+constexpr int kBlock = 256;
+constexpr int kWarp = 32;
+constexpr int64_t kMaxBlocks = 1 << 20;  // kernels stride over whatever is left
+
+template <typename Item>
+__global__ void __launch_bounds__(kBlock) each_kernel(int64_t count, Item item) {
+  const int64_t stride = int64_t(gridDim.x) * kBlock;
+  for (int64_t i = int64_t(blockIdx.x) * kBlock + threadIdx.x; i < count; i += stride) item(i);
+}
+
+template <typename Item>
+struct WarpPerRow {
+  Item item;
+
+  DP_HD void operator()(int64_t i) const { item(i / kWarp, int(i % kWarp), kWarp); }
+};
+
+class Cuda {
+ public:
+  explicit Cuda(const Tensor& t) : guard_(t.get_device_index()) {
+    TORCH_ERROR_CODE_CHECK(aoti_torch_get_current_cuda_stream(t.get_device_index(), &stream_));
+  }
+
+  template <typename... Args>
+  void launch(void (*kernel)(Args...), int64_t blocks, Args... args) const {
+    if (blocks == 0) return;
+    const dim3 grid(unsigned(lesser(blocks, kMaxBlocks)));
+    void* pointers[] = {&args...};
+    const cudaError_t status =
+        cudaLaunchKernel(kernel, grid, dim3(kBlock), pointers, 0, cudaStream_t(stream_));
+    STD_TORCH_CHECK(status == cudaSuccess, "CUDA launch failed: ", cudaGetErrorString(status));
+  }
+
+  template <typename Item>
+  void each(int64_t count, int64_t, const Item& item) const {
+    launch(each_kernel<Item>, ceil_div(count, kBlock), count, item);
+  }
+
+  template <typename Item>
+  void each_row(int64_t count, int64_t grain, const Item& item) const {
+    each(count * kWarp, grain, WarpPerRow<Item>{item});
+  }
+
+ private:
+  torch::stable::accelerator::DeviceGuard guard_;
+  void* stream_ = nullptr;
+};
+
+}  // namespace dp

@@ -1,0 +1,73 @@
+// What the bindings share: checks, allocation and dtype dispatch over the libtorch stable ABI.
+//
+// The Python wrappers report users' mistakes. The checks here keep a direct call through
+// torch.ops within its tensors' memory.
+#pragma once
+
+#include <torch/csrc/stable/library.h>
+#include <torch/csrc/stable/ops.h>
+#include <torch/csrc/stable/tensor.h>
+
+#include <algorithm>
+#include <optional>
+#include <tuple>
+#include <vector>
+
+#include "common/geometry.h"
+
+namespace dp {
+
+using torch::headeronly::ScalarType;
+using torch::stable::Tensor;
+using Sizes = std::vector<int64_t>;
+
+inline bool has_sizes(const Tensor& t, const Sizes& sizes) {
+  const auto actual = t.sizes();
+  return std::equal(sizes.begin(), sizes.end(), actual.begin(), actual.end());
+}
+
+// Requires `t` to be contiguous, of these sizes and dtype, and on the device of `peer`.
+inline void expect(const Tensor& t, const char* name, const Sizes& sizes, ScalarType dtype,
+                   const Tensor& peer) {
+  STD_TORCH_CHECK(has_sizes(t, sizes), name, " has the wrong shape");
+  STD_TORCH_CHECK(t.scalar_type() == dtype, name, " has the wrong dtype");
+  STD_TORCH_CHECK(t.is_contiguous(), name, " must be contiguous");
+  STD_TORCH_CHECK(t.device() == peer.device(), name, " is on the wrong device");
+}
+
+inline Tensor empty(const Tensor& peer, const Sizes& sizes, ScalarType dtype) {
+  return torch::stable::new_empty(peer, sizes, dtype);
+}
+
+inline Tensor zeros(const Tensor& peer, const Sizes& sizes, ScalarType dtype) {
+  return torch::stable::new_zeros(peer, sizes, dtype);
+}
+
+template <typename T>
+const T* in(const Tensor& t) {
+  return static_cast<const T*>(t.const_data_ptr());
+}
+
+template <typename T>
+T* out(const Tensor& t) {
+  return static_cast<T*>(t.mutable_data_ptr());
+}
+
+// Calls `body` with a float or a double, as the dtype of `t` is.
+template <typename Body>
+void dispatch_real(const Tensor& t, const Body& body) {
+  if (t.scalar_type() == ScalarType::Float) return body(float{});
+  STD_TORCH_CHECK(t.scalar_type() == ScalarType::Double, "expected float32 or float64");
+  body(double{});
+}
+
+// The records along the last axis of `t`, each unpacked to an `Out`, in memory from torch.
+template <typename Out, typename In, typename Backend>
+Tensor unpack(const Backend& backend, const Tensor& t, int64_t width) {
+  const int64_t count = t.numel() / width;
+  Tensor records = empty(t, {count * int64_t(sizeof(Out))}, ScalarType::Byte);
+  backend.each(count, 1024, Unpack<In, Out>{in<In>(t), width, out<Out>(records)});
+  return records;
+}
+
+}  // namespace dp

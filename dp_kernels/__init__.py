@@ -1,0 +1,36 @@
+"""Native PyTorch kernels for camera-based 3D detection.
+
+A box is ``[x, y, z, dx, dy, dz, yaw]``: its centre, z up, ``dx`` along the heading, and yaw in
+radians counter-clockwise from +x. A ``projection`` maps a world point to (u·w, v·w, w), where w is
+metric depth and pixel centres lie at integer (u, v). The tensors' device chooses the kernel.
+"""
+
+from dp_kernels import reference
+from dp_kernels.attend import attention
+from dp_kernels.boxes import batched_nms_3d, box_iou_3d, box_iou_bev
+from dp_kernels.lift import bev_collapse, frustum_to_bev, frustum_to_voxel
+from dp_kernels.native import backends
+from dp_kernels.raster import rasterize_pillars
+from dp_kernels.structures import DepthBins, Ground, Lamps, Materials, Raster, Shapes, VoxelGrid
+from dp_kernels.trace import trace_scenes
+
+__all__ = [
+    "DepthBins",
+    "Ground",
+    "Lamps",
+    "Materials",
+    "Raster",
+    "Shapes",
+    "VoxelGrid",
+    "attention",
+    "backends",
+    "batched_nms_3d",
+    "bev_collapse",
+    "box_iou_3d",
+    "box_iou_bev",
+    "frustum_to_bev",
+    "frustum_to_voxel",
+    "rasterize_pillars",
+    "reference",
+    "trace_scenes",
+]

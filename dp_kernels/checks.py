@@ -1,0 +1,85 @@
+"""Argument checks. They read metadata only, so nothing waits for the GPU."""
+
+import torch
+from torch import Tensor
+
+from dp_kernels.native import require_kernel
+
+FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+
+
+class Arguments:
+    """Checks one call's tensors against their layouts and against each other."""
+
+    def __init__(self, op: str) -> None:
+        self.op = op
+        self.sizes: dict[str, int] = {}
+        self.first: tuple[str, torch.device] | None = None
+
+    def tensor(
+        self, name: str, value: Tensor, layout: str, dtypes: tuple[torch.dtype, ...] = FLOATS
+    ) -> None:
+        """`layout` reads like ``"B N 7"``. A name has one size per call; ``...`` leads freely."""
+        if not isinstance(value, Tensor):
+            raise TypeError(f"{self.op}: {name} must be a tensor, got {type(value).__name__}")
+        if value.dtype not in dtypes:
+            allowed = " or ".join(str(dtype) for dtype in dtypes)
+            raise TypeError(f"{self.op}: {name} must be {allowed}, got {value.dtype}")
+        if self.first is None:
+            require_kernel(self.op, value.device)
+            self.first = name, value.device
+        elif value.device != self.first[1]:
+            raise ValueError(
+                f"{self.op}: {name} is on {value.device}, but {self.first[0]} is on {self.first[1]}"
+            )
+
+        axes = layout.removeprefix("... ").split()
+        shape = value.shape[-len(axes) :] if layout.startswith("...") else value.shape
+        wanted = [int(axis) if axis.isdigit() else self.sizes.get(axis) for axis in axes]
+        if len(shape) != len(axes) or any(
+            want is not None and want != size for want, size in zip(wanted, shape, strict=True)
+        ):
+            known = [f"{a}={self.sizes[a]}" if a in self.sizes else a for a in layout.split()]
+            raise ValueError(
+                f"{self.op}: {name} must have shape [{', '.join(known)}], got {list(value.shape)}"
+            )
+        for axis, size in zip(axes, shape, strict=True):
+            if not axis.isdigit():
+                self.sizes[axis] = size
+
+    def count(self, name: str, value: int, least: int) -> None:
+        if not isinstance(value, int | torch.SymInt):
+            raise TypeError(f"{self.op}: {name} must be an integer, got {value!r}")
+        if value < least:
+            raise ValueError(f"{self.op}: {name} must be at least {least}, got {value}")
+
+    def image_size(self, size: tuple[int, int]) -> None:
+        if not isinstance(size, tuple | list) or len(size) != 2:
+            raise TypeError(f"{self.op}: size must be (height, width), got {size!r}")
+        self.count("height", size[0], least=0)
+        self.count("width", size[1], least=0)
+
+    def constant(self, name: str, value: Tensor) -> None:
+        """Refuses an input that wants a gradient which the op does not give."""
+        if value.requires_grad and torch.is_grad_enabled():
+            raise ValueError(f"{self.op}: gives no gradient for {name}; pass {name}.detach()")
+
+    def one_dtype(self, **tensors: Tensor) -> list[Tensor]:
+        """The operands of a matrix product: cast under autocast, or else required to agree."""
+        values = list(tensors.values())
+        device = values[0].device.type
+        if device != "meta" and torch.is_autocast_enabled(device):
+            low = torch.get_autocast_dtype(device)
+            values = [t if t.dtype == torch.float64 else t.to(low) for t in values]
+        if any(t.dtype != values[0].dtype for t in values):
+            got = ", ".join(f"{name} {t.dtype}" for name, t in tensors.items())
+            raise TypeError(f"{self.op}: needs one dtype, got {got}")
+        if device == "cuda" and values[0].dtype == torch.float64:
+            raise TypeError(f"{self.op}: float64 runs on the CPU only; use float32 on {device}")
+        return values
+
+
+def widened(dtype: torch.dtype) -> torch.dtype:
+    """The dtype in which values of `dtype` are accumulated."""
+    return torch.promote_types(dtype, torch.float32)

@@ -1,0 +1,62 @@
+"""Loads the compiled libraries, and says which kernel serves each op on each device."""
+
+from importlib.util import find_spec
+
+import torch
+
+_REBUILD = "run `pip install --no-build-isolation -e .` in the diffpillars checkout"
+
+
+def _load(name: str) -> bool:
+    spec = find_spec(f"dp_kernels.{name}")
+    if spec is not None:
+        torch.ops.load_library(spec.origin)
+    return spec is not None
+
+
+if not _load("_cpu"):
+    raise ImportError(f"dp_kernels is not compiled: {_REBUILD}")
+_BUILT = {
+    "CUDA": torch.version.cuda is not None and _load("_cuda"),
+    "Triton": find_spec("triton") is not None,
+}
+_REMEDY = {
+    "CUDA": f"put an nvcc of torch's CUDA version on the PATH, then {_REBUILD}",
+    "Triton": "install the triton package that matches your torch",
+}
+_KERNELS = {  # op: (CPU, GPU)
+    "frustum_to_voxel": ("native C++", "Triton"),
+    "bev_collapse": ("torch", "Triton"),
+    "frustum_to_bev": ("native C++", "Triton"),
+    "attention": ("torch", "Triton"),
+    "rasterize_pillars": ("native C++", "CUDA"),
+    "box_iou_bev": ("native C++", "CUDA"),
+    "box_iou_3d": ("native C++", "CUDA"),
+    "batched_nms_3d": ("native C++", "CUDA"),
+    "trace_scenes": ("native C++", "CUDA"),
+}
+
+
+def backends() -> dict[str, dict[str, str | None]]:
+    """For each op, the kernel that runs on ``"cpu"`` and on ``"cuda"``; None if not installed."""
+    return {
+        op: {"cpu": cpu, "cuda": gpu if _BUILT[gpu] else None}
+        for op, (cpu, gpu) in _KERNELS.items()
+    }
+
+
+def require_kernel(op: str, device: torch.device) -> None:
+    """Raises unless `op` has a kernel for `device`. There is no slow path to fall back on."""
+    if device.type in ("cpu", "meta"):
+        return
+    if device.type != "cuda":
+        raise ValueError(f"{op}: tensors must be on the CPU or a CUDA device, got {device}")
+    kind = _KERNELS[op][1]
+    if not _BUILT[kind]:
+        raise RuntimeError(f"{op}: its {kind} kernel is not installed: {_REMEDY[kind]}")
+    properties = torch.cuda.get_device_properties(device)
+    if properties.major < 8:
+        raise RuntimeError(
+            f"{op}: needs compute capability 8.0 or newer, "
+            f"but {properties.name} has {properties.major}.{properties.minor}"
+        )

@@ -1,0 +1,106 @@
+"""The small value types that the ops take and return."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+SPACINGS = ("lid", "uniform", "sid")
+
+
+@dataclass(frozen=True)
+class VoxelGrid:
+    """Metric bounds and cell counts, each as (x, y, z). Samples sit at cell centres."""
+
+    lower: tuple[float, float, float]
+    upper: tuple[float, float, float]
+    shape: tuple[int, int, int]
+
+    def __post_init__(self) -> None:
+        if not len(self.lower) == len(self.upper) == len(self.shape) == 3:
+            raise ValueError(f"VoxelGrid: lower, upper and shape must each be (x, y, z): {self}")
+        if not all(isinstance(n, int) and n > 0 for n in self.shape):
+            raise ValueError(f"VoxelGrid: shape must hold positive integers, got {self.shape}")
+        if not all(0 < step < math.inf for step in self.cell_size):
+            raise ValueError(f"VoxelGrid: bounds must be finite, with lower below upper: {self}")
+
+    @property
+    def cell_size(self) -> tuple[float, ...]:
+        return tuple((self.upper[i] - self.lower[i]) / self.shape[i] for i in range(3))
+
+    def centers(
+        self, dtype: torch.dtype = torch.float32, device: torch.device | None = None
+    ) -> Tensor:
+        """``[Z, Y, X, 3]``: the (x, y, z) of every cell's centre."""
+        x, y, z = (
+            low + (torch.arange(count, dtype=dtype, device=device) + 0.5) * step
+            for low, count, step in zip(self.lower, self.shape, self.cell_size, strict=True)
+        )
+        return torch.stack(torch.meshgrid(z, y, x, indexing="ij")[::-1], dim=-1)
+
+
+@dataclass(frozen=True)
+class DepthBins:
+    """`count` depth bins. Bin i lies at the depth w for which, with D = `count`:
+
+    - ``"lid"``: w = near + (far − near)·i(i + 1)/(D(D + 1))
+    - ``"uniform"``: w = near + (far − near)·i/D
+    - ``"sid"``: as uniform, with ln(1 + ·) of all three depths
+    """
+
+    near: float
+    far: float
+    count: int
+    spacing: Literal["lid", "uniform", "sid"] = "lid"
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.near < self.far < math.inf:
+            raise ValueError(f"DepthBins: needs 0 <= near < far, got {self.near} and {self.far}")
+        if not isinstance(self.count, int) or self.count < 1:
+            raise ValueError(f"DepthBins: count must be a positive integer, got {self.count!r}")
+        if self.spacing not in SPACINGS:
+            raise ValueError(f"DepthBins: spacing must be in {SPACINGS}, got {self.spacing!r}")
+
+
+class Raster(NamedTuple):
+    """What a camera sees at each pixel."""
+
+    image: Tensor  # [B, C, H, W]
+    depth: Tensor  # [B, H, W]: w of the nearest surface, and 0 where there is none
+    mask: Tensor  # [B, H, W], int64: the index of the nearest object, or -1
+
+
+class Materials(NamedTuple):
+    """The sum of a Lambertian lobe and two GGX lobes. Colours are linear."""
+
+    diffuse: Tensor  # [B, N, 3]
+    rough: Tensor  # [B, N, 3]: a broad lobe, for which lamps are sampled
+    sharp: Tensor  # [B, N, 3]: a mirror-like lobe, whose reflections are followed
+    alpha: Tensor  # [B, N, 2]: GGX roughness of the two, above 0
+
+
+class Shapes(NamedTuple):
+    """Boxes and upright cylinders with rounded edges. A fully rounded cube is a sphere."""
+
+    boxes: Tensor  # [B, N, 7]; a box of zero size is padding
+    cylinder: Tensor  # [B, N], bool; its diameter is dx, which dy should equal
+    bevel: Tensor  # [B, N]: the radius of the edges
+
+
+class Lamps(NamedTuple):
+    """Square lamps that face the origin. Irradiance is power·cos θ_lamp·cos θ_surface/(π d²)."""
+
+    position: Tensor  # [B, L, 3]
+    side: Tensor  # [B, L]
+    power: Tensor  # [B, L, 3]
+
+
+class Ground(NamedTuple):
+    """The diffuse plane z = 0. A backdrop bends it up in a quarter circle."""
+
+    albedo: float
+    backdrop_heading: float = 0.0  # radians from +x
+    backdrop_start: float = 0.0  # distance from the origin
+    backdrop_radius: float = 0.0  # 0 leaves the plane flat

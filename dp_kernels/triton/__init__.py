@@ -1,0 +1,1 @@
+"""Triton kernels. They are imported when a CUDA tensor first needs one."""
