@@ -1,0 +1,129 @@
+"""Reads CLEVR as it is distributed, and the same layout as `diffpillars generate` writes it."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from scipy.optimize import least_squares
+
+from diffpillars.data.samples import Sample, View
+from diffpillars.errors import InputError
+from diffpillars.files import check_version, load_image, read_json, reading
+from diffpillars.geometry import Camera, Scene, SceneObject
+
+FORMAT_VERSION = 1  # of generated data; official files have none
+NOMINAL_EYE = (7.4811, -6.5076, 5.3437)
+FOCAL_PER_WIDTH = 35 / 32  # a 35 mm lens on a 32 mm sensor
+OFFICIAL_SIZE = (480, 320)  # width, height
+
+
+class ObjectRecord(msgspec.Struct):
+    shape: Literal["cube", "sphere", "cylinder"]
+    size: str
+    material: str
+    color: str
+    center: tuple[float, float, float] = msgspec.field(name="3d_coords")  # z is the half size
+    rotation: float  # official values run to 360, but were rendered as radians
+    pixel_coords: tuple[float, float, float] = (0, 0, 0)
+
+    def labelled_box(self) -> SceneObject:
+        side = 2 * self.center[2]
+        yaw = math.remainder(self.rotation, math.tau) if self.shape == "cube" else 0.0
+        return SceneObject(self.shape, 1.0, (*self.center, side, side, side, yaw))
+
+
+class SceneRecord(msgspec.Struct, omit_defaults=True):
+    image_filename: str
+    objects: list[ObjectRecord]
+    camera: Camera | None = None  # generated data only
+    edit: "SceneRecord | None" = None  # generated data only
+
+    def __post_init__(self) -> None:
+        if Path(self.image_filename).name != self.image_filename:
+            raise ValueError(f"image_filename must be a bare name, got {self.image_filename!r}")
+        kept = [item.shape for item in self.edit.objects] if self.edit else []
+        if kept != [item.shape for item in self.objects[: len(kept)]]:
+            raise ValueError("an edit must list the first objects of its scene, in the same order")
+
+    def truth(self, camera: Camera) -> Scene:
+        return Scene(camera, (), tuple(item.labelled_box() for item in self.objects))
+
+
+class _Info(msgspec.Struct):
+    format_version: int = FORMAT_VERSION
+
+
+class _SceneFile(msgspec.Struct):
+    scenes: list[SceneRecord]
+    info: _Info = msgspec.field(default_factory=_Info)
+
+
+def camera_at(eye: Sequence[float], width: int, height: int) -> Camera:
+    return Camera.look_at(eye, focal=FOCAL_PER_WIDTH * width, width=width, height=height)
+
+
+def nominal_camera(width: int, height: int) -> Camera:
+    """CLEVR's camera before its jitter. It misplaces objects by up to 19 pixels in 480."""
+    return replace(camera_at(NOMINAL_EYE, width, height), nominal=True)
+
+
+def recover_camera(record: SceneRecord, width: int, height: int) -> Camera:
+    """Fits the eye to the record's `pixel_coords`, for an image of this size."""
+    centers = torch.tensor([item.center for item in record.objects], dtype=torch.float64)
+    seen = np.array([item.pixel_coords for item in record.objects])
+    if len(seen) < 2:
+        raise InputError(f"{record.image_filename}: recovering a camera needs two objects")
+
+    def residuals(eye: NDArray[np.float64], size: tuple[int, int]) -> NDArray[np.float64]:
+        projected = camera_at(eye.tolist(), *size).project(centers).numpy() + np.array(
+            [0.5, 0.5, 0]
+        )
+        return ((projected - seen) * [1, 1, 1000]).ravel()  # u and v are rounded; depth is exact
+
+    # A resized copy of the official set keeps the pixel_coords of the original size.
+    for size in dict.fromkeys([(width, height), OFFICIAL_SIZE]):
+        fit = least_squares(residuals, NOMINAL_EYE, args=(size,), method="lm")
+        if np.abs(fit.fun).max() < 1.5:
+            return camera_at(fit.x.tolist(), *size).resized(width, height)
+    raise InputError(f"{record.image_filename}: its pixel_coords fit no CLEVR camera")
+
+
+def scenes_path(root: Path, split: str) -> Path:
+    return root / "scenes" / f"CLEVR_{split}_scenes.json"
+
+
+def read_records(path: Path) -> list[SceneRecord]:
+    content = read_json(path, "CLEVR scenes", _SceneFile)
+    with reading(path, "CLEVR scenes"):
+        check_version(content.info.format_version, FORMAT_VERSION)
+        if not content.scenes:
+            raise ValueError("it lists no scenes")
+    return content.scenes
+
+
+class Clevr:
+    """The labelled images of one split, under ``root/images/split`` and ``root/scenes``."""
+
+    def __init__(self, root: str | Path, split: str) -> None:
+        self.root, self.split = Path(root), split
+        self.records = read_records(scenes_path(self.root, split))
+
+    def __len__(self) -> int:
+        return len(self.records)
+
+    def __getitem__(self, index: int) -> Sample:
+        record = self.records[index]
+        edit = self._view(record.edit, "edits") if record.edit else None
+        return Sample(Path(record.image_filename).stem, self._view(record, "images"), edit)
+
+    def _view(self, record: SceneRecord, folder: str) -> View:
+        image = load_image(self.root / folder / self.split / record.image_filename)
+        _, height, width = image.shape
+        camera = record.camera or recover_camera(record, width, height)
+        return View(image, record.truth(camera.resized(width, height)))

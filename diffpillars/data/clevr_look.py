@@ -1,0 +1,92 @@
+"""CLEVR's materials, lamps and ground, and pictures of its records by the path tracer."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+import dp_kernels
+from diffpillars.data.clevr import ObjectRecord
+from diffpillars.geometry import Camera
+
+COLORS = {  # divided by 255, these are linear albedos
+    "gray": (87, 87, 87),
+    "red": (173, 35, 35),
+    "blue": (42, 75, 215),
+    "green": (29, 105, 20),
+    "brown": (129, 74, 25),
+    "purple": (129, 38, 192),
+    "cyan": (41, 208, 208),
+    "yellow": (255, 238, 51),
+}
+BEVELS = {"cube": 0.176, "sphere": 1.0, "cylinder": 0.046}  # as shares of the half size
+MATERIALS = {  # weights of the diffuse, rough and sharp lobes
+    "rubber": (1.0, 0.0, 0.0),
+    "metal": (0.0, 0.4, 0.6),
+}
+GGX_ALPHA = (0.2, 0.01)
+
+# The sun is a fourth lamp, so far away that its rays are parallel: 11° wide, irradiance 0.45.
+_SUN_DISTANCE = 1000.0
+LAMP_POSITIONS = (
+    (6.4467, -2.9052, 4.2584),
+    (-1.1685, 2.6460, 5.8157),
+    (-4.6711, -4.0136, 3.0112),
+    (0.4145 * _SUN_DISTANCE, -0.1946 * _SUN_DISTANCE, 0.889 * _SUN_DISTANCE),
+)
+LAMP_SIDES = (0.5, 1.0, 0.5, 0.17 * _SUN_DISTANCE)
+LAMP_POWERS = (78.5, 39.3, 23.6, 0.45 * math.pi * _SUN_DISTANCE**2)
+LAMP_COLORS = ((1, 0.932, 0.817), (1, 1, 1), (0.762, 0.818, 1), (1, 1, 1))
+
+# The backdrop is fitted to the first 50 of the 200 official sample images.
+GROUND = dp_kernels.Ground(albedo=0.8, backdrop_heading=2.7, backdrop_start=4.5, backdrop_radius=17)
+
+
+class Shot(NamedTuple):
+    """Everything that decides one traced picture."""
+
+    objects: Sequence[ObjectRecord]
+    camera: Camera
+    seed: int = 0
+    lamp_positions: Sequence[Sequence[float]] = LAMP_POSITIONS
+
+
+def srgb(linear: Tensor) -> Tensor:
+    linear = linear.clamp(0, 1)
+    return torch.where(linear <= 0.0031308, 12.92 * linear, 1.055 * linear ** (1 / 2.4) - 0.055)
+
+
+def _row(item: ObjectRecord) -> list[float]:
+    color = [channel / 255 for channel in COLORS[item.color]]
+    lobes = [weight * channel for weight in MATERIALS[item.material] for channel in color]
+    bevel = BEVELS[item.shape] * item.center[2]
+    return [*item.labelled_box().box, item.shape == "cylinder", bevel, *lobes, *GGX_ALPHA]
+
+
+def trace(
+    shots: Sequence[Shot], samples: int, device: torch.device | str = "cpu"
+) -> dp_kernels.Raster:
+    """sRGB pictures, depths and masks of shots that share one image size."""
+    rows = [torch.tensor([_row(item) for item in shot.objects]).view(-1, 20) for shot in shots]
+    table = pad_sequence(rows, batch_first=True).to(device)
+    boxes, cylinder, bevel, *material = table.split([7, 1, 1, 3, 3, 3, 2], dim=-1)
+    power = table.new_tensor(LAMP_POWERS)[:, None] * table.new_tensor(LAMP_COLORS)
+    lamps = dp_kernels.Lamps(
+        table.new_tensor([shot.lamp_positions for shot in shots]),
+        table.new_tensor(LAMP_SIDES).expand(len(shots), -1),
+        power.expand(len(shots), -1, -1),
+    )
+    raster = dp_kernels.trace_scenes(
+        dp_kernels.Shapes(boxes, cylinder[..., 0].bool(), bevel[..., 0]),
+        dp_kernels.Materials(*material),
+        lamps,
+        GROUND,
+        torch.stack([shot.camera.projection() for shot in shots]).to(device),
+        shots[0].camera.size,
+        torch.tensor([shot.seed for shot in shots], device=device),
+        samples=samples,
+    )
+    return raster._replace(image=srgb(raster.image))

@@ -1,0 +1,27 @@
+"""The exception for mistakes that a user can correct."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class InputError(ValueError):
+    """A file, option or argument is not usable. Commands print it without a traceback."""
+
+
+@contextmanager
+def concerning(subject: object) -> Iterator[None]:
+    """Names the file, among many, that an `InputError` is about."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{subject}: {error}") from error
+
+
+def require_range(config: object, low: float, high: float, *names: str) -> None:
+    """Requires these fields of `config` to be finite and within [low, high]."""
+    for name in names:
+        value = getattr(config, name)
+        if not (low <= value <= high and math.isfinite(value)):
+            wanted = f"at least {low:g}" if high == math.inf else f"between {low:g} and {high:g}"
+            raise InputError(f"{name} must be {wanted}, got {value}")

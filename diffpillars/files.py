@@ -1,0 +1,146 @@
+"""Reading typed JSON and images, and writing files whole or not at all."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+import numpy as np
+import safetensors.torch
+import torch
+from PIL import Image, ImageOps
+from torch import Tensor
+
+from diffpillars.errors import InputError
+
+T = TypeVar("T")
+
+ASSETS = Path(__file__).parent / "assets"
+MAX_PIXELS = 8192 * 8192
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """Yields a temporary path that replaces `path` only if the block succeeds."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".partial-{path.name}")
+    try:
+        yield partial
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def reading(path: Path, kind: str, *failures: type[Exception]) -> Iterator[None]:
+    """Turns a failure to read or parse `path` into one `InputError` that names it."""
+    failures += (
+        OSError,
+        ValueError,
+        RecursionError,
+        msgspec.MsgspecError,
+        safetensors.SafetensorError,
+    )
+    try:
+        if path.is_dir():
+            raise ValueError("it is a folder")
+        yield
+    except FileNotFoundError as error:
+        raise InputError(f"cannot read {kind} {path}: no such file") from error
+    except failures as error:
+        raise InputError(f"cannot read {kind} {path}: {error}") from error
+
+
+def check_version(found: object, newest: int) -> None:
+    if found is None:
+        raise ValueError("it has no format_version, so diffpillars did not write it")
+    if found not in range(1, newest + 1):
+        raise ValueError(
+            f"its format_version is {found!r}, and this diffpillars reads up to {newest}"
+        )
+
+
+def read_text(path: Path) -> str:
+    data = path.read_bytes()
+    return data.decode(json.detect_encoding(data))
+
+
+def read_json(path: Path, kind: str, schema: type[T]) -> T:
+    with reading(path, kind):
+        return msgspec.json.decode(read_text(path), type=schema)
+
+
+def write_json(path: Path, value: object, indent: int = 0) -> None:
+    with atomic(path) as partial:
+        partial.write_bytes(msgspec.json.format(msgspec.json.encode(value), indent=indent) + b"\n")
+
+
+def read_tensors(path: Path, newest: int) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """The tensors and metadata of a versioned safetensors file. Call it within `reading`."""
+    with safetensors.safe_open(path, "pt") as file:
+        metadata = file.metadata() or {}
+        check_version(json.loads(metadata.get("format_version", "null")), newest)
+        return {name: file.get_tensor(name) for name in file.keys()}, metadata  # noqa: SIM118
+
+
+def write_tensors(path: Path, tensors: dict[str, Tensor], **metadata: object) -> None:
+    tensors = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
+    with atomic(path) as partial:
+        partial.write_bytes(
+            safetensors.torch.save(tensors, {k: str(v) for k, v in metadata.items()})
+        )
+
+
+def load_image(path: str | Path) -> Tensor:
+    """``[3, H, W]`` sRGB in [0, 1], upright as the file's EXIF tag says."""
+    path = Path(path)
+    with (
+        reading(path, "image", SyntaxError, Image.DecompressionBombError),
+        Image.open(path) as file,
+    ):
+        if file.width * file.height > MAX_PIXELS:
+            raise ValueError(f"{file.width} x {file.height} is over the limit of 8192² pixels")
+        return _from_pillow(ImageOps.exif_transpose(file))
+
+
+def _from_pillow(image: Image.Image) -> Tensor:
+    if image.mode.startswith(("I", "F")):  # deep grey, which Pillow's conversion would clip
+        white = 1 if image.mode == "F" else 65535
+        return as_image(torch.from_numpy(np.array(image, dtype=np.float32) / white).repeat(3, 1, 1))
+    return torch.from_numpy(np.array(image.convert("RGB"))).permute(2, 0, 1) / 255
+
+
+def as_image(image: Tensor | Image.Image | str | Path) -> Tensor:
+    """A file, a Pillow image or a tensor, as ``[3, H, W]`` float32 in [0, 1]."""
+    if isinstance(image, str | Path):
+        return load_image(image)
+    if isinstance(image, Image.Image):
+        return _from_pillow(image)
+    if not isinstance(image, Tensor):
+        raise InputError(
+            f"an image must be a tensor, a Pillow image or a path, got {type(image).__name__}"
+        )
+    if image.dim() != 3 or len(image) != 3 or image.numel() == 0:
+        raise InputError(f"an image must have shape [3, H, W], got {list(image.shape)}")
+    if image.is_meta:
+        raise InputError("an image must be on the CPU or a GPU, got the meta device")
+    if image.dtype == torch.uint8:
+        return image / 255
+    if not image.is_floating_point():
+        raise InputError(f"an image must be uint8 or floating point, got {image.dtype}")
+    low, high = map(float, image.detach().aminmax())
+    if not -0.25 <= low <= high <= 1.25:  # resampling may overshoot a little
+        raise InputError(f"a float image must lie in [0, 1], got values from {low:g} to {high:g}")
+    return image.float()
+
+
+def to_bytes(image: Tensor) -> Tensor:
+    return (image.detach().float().clamp(0, 1) * 255).round().byte()
+
+
+def save_image(image: Tensor, path: str | Path) -> None:
+    """Writes ``[3, H, W]`` sRGB in [0, 1], in the format that the file's suffix names."""
+    with atomic(Path(path)) as partial:
+        Image.fromarray(to_bytes(image).permute(1, 2, 0).cpu().numpy()).save(partial)

@@ -1,0 +1,114 @@
+"""A pinhole camera."""
+
+import json
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Self
+
+import msgspec
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from diffpillars.errors import InputError
+from diffpillars.files import MAX_PIXELS, read_text, reading
+
+Vector = tuple[float, float, float]
+
+
+def _tuples(array: NDArray[np.float64]) -> Any:
+    return tuple(map(_tuples, array)) if array.ndim > 1 else tuple(array.tolist())
+
+
+def _rotation(axis: NDArray[np.float64], degrees: float) -> NDArray[np.float64]:
+    """Rodrigues' formula, about a unit axis."""
+    cross, angle = np.cross(np.eye(3), axis), math.radians(degrees)
+    return np.eye(3) + math.sin(angle) * cross + (1 - math.cos(angle)) * cross @ cross
+
+
+@dataclass(frozen=True)
+class Camera:
+    """A camera with x right, y down and z forward. Methods return new cameras."""
+
+    width: int
+    height: int
+    focal: tuple[float, float]  # in pixels
+    principal: tuple[float, float]  # in pixels from the image's top-left corner
+    position: Vector
+    rotation: tuple[Vector, Vector, Vector]  # its rows are the camera's axes in the world
+    nominal: bool = False  # the image came without a camera, and this one was assumed
+
+    def __post_init__(self) -> None:
+        if min(self.width, self.height) < 1 or self.width * self.height > MAX_PIXELS:
+            raise InputError(f"a camera needs 1 to 8192² pixels, got {self.width} x {self.height}")
+        if not np.isfinite([*self.focal, *self.principal, *self.position]).all():
+            raise InputError("a camera's focal, principal and position must be finite")
+        if min(self.focal) <= 0:
+            raise InputError(f"a camera's focal lengths must be positive, got {self.focal}")
+        axes = np.array(self.rotation)
+        if not (np.abs(axes @ axes.T - np.eye(3)).max() < 1e-3 and np.linalg.det(axes) > 0):
+            raise InputError(f"a camera's rotation must be a rotation matrix, got {self.rotation}")
+
+    @classmethod
+    def look_at(
+        cls,
+        position: Sequence[float],
+        target: Sequence[float] = (0.0, 0.0, 0.0),
+        *,
+        focal: float,
+        width: int,
+        height: int,
+    ) -> Self:
+        """A camera with no roll and its principal point at the image's centre."""
+        eye = np.array(position, dtype=float)
+        forward = np.subtract(target, eye)
+        right = np.cross(forward, [0, 0, 1])
+        if not right.any():
+            raise InputError("look_at: the target must not be straight above or below the camera")
+        axes = np.stack([right, np.cross(forward, right), forward])
+        axes /= np.linalg.norm(axes, axis=1, keepdims=True)
+        center = width / 2, height / 2
+        return cls(width, height, (focal, focal), center, _tuples(eye), _tuples(axes))
+
+    @classmethod
+    def load(cls, path: str | Path) -> Self:
+        """From a JSON file of a camera's fields, or from a scene file."""
+        with reading(Path(path), "camera file"):
+            fields = msgspec.convert(json.loads(read_text(Path(path))), dict)
+            return msgspec.convert(fields.get("camera", fields), cls)
+
+    def orbit(self, degrees: float, elevation: float = 0.0) -> Self:
+        """Swings about the origin: counter-clockwise from above, and up by `elevation` degrees."""
+        if not math.isfinite(degrees + elevation):
+            raise InputError(f"an orbit's angles must be finite, got {degrees} and {elevation}")
+        azimuth = math.atan2(self.position[1], self.position[0])
+        level = np.array([math.sin(azimuth), -math.cos(azimuth), 0])
+        turn = _rotation(np.array([0.0, 0, 1]), degrees) @ _rotation(level, elevation)
+        position, axes = turn @ self.position, np.array(self.rotation) @ turn.T
+        return replace(self, position=_tuples(position), rotation=_tuples(axes))
+
+    def resized(self, width: int, height: int) -> Self:
+        """The camera of the same picture, stretched to another size."""
+        scale = np.array([width / self.width, height / self.height])
+        focal, principal = _tuples(scale * self.focal), _tuples(scale * self.principal)
+        return replace(self, width=width, height=height, focal=focal, principal=principal)
+
+    @property
+    def size(self) -> tuple[int, int]:
+        """(height, width), as tensors have them."""
+        return self.height, self.width
+
+    def projection(self) -> Tensor:
+        """``[3, 4]`` float64, from the world to (u·w, v·w, w), with pixel centres at integers."""
+        (fx, fy), (cx, cy) = self.focal, self.principal
+        matrix = np.array([[fx, 0, cx - 0.5], [0, fy, cy - 0.5], [0, 0, 1]]) @ self.rotation
+        return torch.from_numpy(np.column_stack([matrix, -matrix @ self.position]))
+
+    def project(self, points: Tensor) -> Tensor:
+        """World points ``[..., 3]`` as (u, v, depth), with pixel centres at integers."""
+        matrix = self.projection().to(points)
+        uw, vw, w = (points @ matrix[:, :3].T + matrix[:, 3]).unbind(-1)
+        return torch.stack([uw / w, vw / w, w], dim=-1)
