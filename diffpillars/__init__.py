@@ -1,0 +1,16 @@
+"""DiffusionPillars: one image, to 3D boxes, to an editable scene that diffusion re-renders."""
+
+from diffpillars.errors import InputError
+from diffpillars.files import load_image, save_image
+from diffpillars.geometry import Camera, Scene, SceneObject
+from diffpillars.models.diffusion_pillars import DiffusionPillars
+
+__all__ = [
+    "Camera",
+    "DiffusionPillars",
+    "InputError",
+    "Scene",
+    "SceneObject",
+    "load_image",
+    "save_image",
+]

@@ -1,0 +1,5 @@
+import sys
+
+from diffpillars.cli import main
+
+sys.exit(main())

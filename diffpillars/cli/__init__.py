@@ -1,0 +1,38 @@
+"""The `diffpillars` command. Each subcommand is a module with a `main(args)`."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from diffpillars.errors import InputError
+
+COMMANDS = {
+    "demo": "reconstruct, edit and re-render a bundled image",
+    "detect": "write a scene file for each image",
+    "render": "write a picture for each scene file",
+    "evaluate": "score detection and rendering on a labelled split",
+    "generate": "trace random CLEVR scenes into a data set",
+    "train": "train a preset",
+    "info": "show versions, and which kernels are built",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="diffpillars",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        epilog="commands:\n" + "\n".join(f"  {name:10}{does}" for name, does in COMMANDS.items()),
+    )
+    parser.add_argument("command", choices=COMMANDS, metavar="COMMAND")
+    parser.add_argument("args", nargs=argparse.REMAINDER, help="see: diffpillars COMMAND --help")
+    call = parser.parse_args(argv)
+    try:
+        import_module(f"diffpillars.cli.{call.command}").main(call.args)
+    except (InputError, OSError, FloatingPointError) as error:
+        print(f"diffpillars {call.command}: error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print(f"diffpillars {call.command}: interrupted", file=sys.stderr)
+        return 130
+    return 0

@@ -1,0 +1,43 @@
+import re
+from pathlib import Path
+
+from diffpillars.cli.options import Device, Overwrite, Seed, choose_device, claim, command
+from diffpillars.data.clevr import OFFICIAL_SIZE
+from diffpillars.data.export import split_paths, write_split
+from diffpillars.data.synthetic import SyntheticClevr
+from diffpillars.errors import InputError
+
+
+def generate(
+    out: Path,
+    count: int = 100,
+    split: str = "train",
+    width: int = OFFICIAL_SIZE[0],
+    height: int = OFFICIAL_SIZE[1],
+    samples: int = 16,
+    edits: bool = False,
+    seed: Seed = 0,
+    device: Device = "auto",
+    overwrite: Overwrite = False,
+) -> None:
+    """Traces random scenes into CLEVR's layout, with cameras, depth and masks.
+
+    Args:
+        out: The data set's folder.
+        count: How many scenes.
+        split: The split's name. Splits of one seed hold different scenes.
+        width: In pixels.
+        height: In pixels.
+        samples: Paths per pixel.
+        edits: Also trace each scene edited or from another view, to train the renderer on.
+    """
+    if not re.fullmatch(r"[\w-]+", split):
+        raise InputError(f"--split may hold letters, digits, - and _ only, got {split!r}")
+    size = width, height
+    scenes = SyntheticClevr(count, split, seed, size, samples, edits, choose_device(device))
+    claim(split_paths(out, split), overwrite)
+    write_split(scenes, out)
+    print(f"Wrote {count} scenes to {out}")
+
+
+main = command("generate", generate)

@@ -1,0 +1,45 @@
+import platform
+from importlib.metadata import version
+from json import dumps
+
+import torch
+
+import dp_kernels
+from diffpillars.cli.options import choose_device, command
+from diffpillars.models.diffusion_pillars import DiffusionPillars
+
+
+def info(json: bool = False) -> None:
+    """Shows versions, the bundled weights, and the kernel that serves each op.
+
+    Args:
+        json: Print JSON in place of a table.
+    """
+    model, device, kernels = (
+        DiffusionPillars.from_pretrained(),
+        choose_device("auto"),
+        dp_kernels.backends(),
+    )
+    facts = {
+        "diffpillars": version("diffpillars"),
+        "python": platform.python_version(),
+        "torch": torch.__version__,
+        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
+        "threads": torch.get_num_threads(),
+        "weights": model.fingerprint,
+        "parameters": sum(p.numel() for p in model.parameters()),
+    }
+    if json:
+        in_use = {op: row | {"in_use": row[device.type]} for op, row in kernels.items()}
+        print(dumps(facts | {"kernels": in_use}, indent=2))
+        return
+    for name, value in facts.items():
+        print(f"{name:20}{value}")
+    print(f"\n{'op':20}{'CPU':14}{'GPU':14}in use")
+    for op, row in kernels.items():
+        cpu, gpu, used = (row[key] or "not built" for key in ("cpu", "cuda", device.type))
+        print(f"{op:20}{cpu:14}{gpu:14}{used}")
+    print("\nCommands run these native kernels only: no op falls back to its reference.")
+
+
+main = command("info", info)

@@ -1,0 +1,1 @@
+"""Gaussian diffusion. Equation numbers are those of the DiffusionPillars supplement."""

@@ -1,0 +1,88 @@
+"""A conditional diffusion model around a UNet."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import torch
+from einops import rearrange
+from torch import Tensor, nn
+
+from diffpillars.diffusion.samplers import SAMPLERS, Sampler, seeded_noise, timesteps
+from diffpillars.diffusion.schedule import T, cosine_alpha_bars, diffuse, posterior
+from diffpillars.errors import InputError, require_range
+from diffpillars.nn.unet import UNet, UNetConfig
+
+
+@dataclass(frozen=True)
+class DiffusionConfig:
+    unet: UNetConfig
+    scale: float = 0.1
+    """Data is scaled by this before noise is added. At 1, a sparse map shows through the noise."""
+    output: Literal["x0", "mean"] = "x0"
+    """What the network predicts: the clean data, or the posterior mean of equation 6."""
+    sampler: Sampler = "ddim"
+    steps: int = 4
+
+    def __post_init__(self) -> None:
+        require_range(self, 1e-4, 1e4, "scale")
+        require_range(self, 1, T, "steps")
+
+
+class Estimate(NamedTuple):
+    clean: Tensor  # the diffused channels, in the data's own units
+    extra: Tensor  # channels that are predicted, but never diffused
+
+
+class Denoiser(nn.Module):
+    """Diffuses `channels` whose values lie within ±`limit`, given `conditions` more as input."""
+
+    def __init__(
+        self, config: DiffusionConfig, channels: int, conditions: int, limit: float, extra: int = 0
+    ) -> None:
+        super().__init__()
+        self.config, self.channels, self.limit = config, channels, limit
+        self.unet = UNet(channels + conditions, channels + extra, config.unet)
+        self.alpha_bars = cosine_alpha_bars()
+
+    def forward(self, x_t: Tensor, t: Tensor, condition: Tensor) -> Estimate:
+        """`t` is ``[B]``, on the CPU."""
+        inputs = [rearrange(x, "b c h w -> b h w c") for x in (x_t.to(condition.dtype), condition)]
+        out = self.unet(rearrange(torch.cat(inputs, -1), "b h w c -> b c h w"), t.to(x_t.device))
+        clean, extra = out[:, : self.channels], out[:, self.channels :]
+        if self.config.output == "mean":
+            step = posterior(self._alpha_bar(t), self._alpha_bar(t - 1))
+            clean = (clean - step.of_x_t * x_t) / (step.of_x_0 * self.config.scale)
+        return Estimate(clean, extra)
+
+    def train_on(self, clean: Tensor, condition: Tensor) -> tuple[Estimate, Tensor]:
+        """Denoises `clean` from a random timestep. Returns the squared error of the output too."""
+        t = torch.randint(1, T + 1, (len(clean),))
+        x_t = diffuse(self.config.scale * clean, torch.randn_like(clean), self._alpha_bar(t))
+        estimate = self(x_t, t, condition)
+        error = estimate.clean - clean
+        if self.config.output == "mean":
+            step = posterior(self._alpha_bar(t), self._alpha_bar(t - 1))
+            error = error * step.of_x_0 * self.config.scale
+        return estimate, error.square().mean()
+
+    def sample(
+        self, condition: Tensor, seeds: Sequence[int], steps: int | None, sampler: Sampler | None
+    ) -> Estimate:
+        sampler = sampler or self.config.sampler
+        if sampler not in SAMPLERS:
+            raise InputError(f"sampler must be {' or '.join(SAMPLERS)}, got {sampler!r}")
+        extra = condition.new_empty(0)
+
+        def denoise(x_t: Tensor, t: int) -> Tensor:
+            nonlocal extra
+            clean, extra = self(x_t, torch.full((len(x_t),), t), condition)
+            return clean.clamp(-self.limit, self.limit) * self.config.scale
+
+        noise = seeded_noise(seeds, (self.channels, *condition.shape[2:]), condition.device)
+        times = timesteps(self.config.steps if steps is None else steps)
+        x_0 = SAMPLERS[sampler](denoise, noise, times, self.alpha_bars)
+        return Estimate(x_0 / self.config.scale, extra)
+
+    def _alpha_bar(self, t: Tensor) -> Tensor:
+        return rearrange(self.alpha_bars[t], "b -> b 1 1 1").to(self.unet.head.weight.device)

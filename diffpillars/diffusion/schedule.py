@@ -1,0 +1,39 @@
+"""The cosine noise schedule, and the forward process's posterior."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+T = 1000
+
+
+def cosine_alpha_bars(timesteps: int = T, s: float = 0.008) -> Tensor:
+    """ᾱ_t for t = 0..T in float64, with ᾱ_0 = 1 (13)."""
+    t = torch.arange(timesteps + 1, dtype=torch.float64, device="cpu")
+    f = torch.cos((t / timesteps + s) / (1 + s) * math.pi / 2) ** 2
+    betas = (1 - f[1:] / f[:-1]).clamp(max=0.999)
+    return torch.cat([f.new_ones(1), (1 - betas).cumprod(0)])
+
+
+def diffuse(x_0: Tensor, noise: Tensor, alpha_bar: Tensor) -> Tensor:
+    """x_t (2)."""
+    return alpha_bar.sqrt().to(x_0.dtype) * x_0 + (1 - alpha_bar).sqrt().to(x_0.dtype) * noise
+
+
+class Posterior(NamedTuple):
+    """q(x_s | x_t, x_0) for s < t has the mean of_x_t·x_t + of_x_0·x_0 (5, 6)."""
+
+    of_x_t: Tensor
+    of_x_0: Tensor
+    sigma: Tensor
+
+
+def posterior(alpha_bar_t: Tensor, alpha_bar_s: Tensor) -> Posterior:
+    alpha, remaining = alpha_bar_t / alpha_bar_s, (1 - alpha_bar_s) / (1 - alpha_bar_t)
+    return Posterior(
+        (alpha.sqrt() * remaining).float(),
+        (alpha_bar_s.sqrt() * (1 - alpha) / (1 - alpha_bar_t)).float(),
+        ((1 - alpha) * remaining).sqrt().float(),
+    )

@@ -1,0 +1,10 @@
+"""DiffusionPillars. Equation numbers are those of the paper's supplement.
+
+image, camera → BEV features → layout diffusion → BEV map → Scene
+Scene, any camera → pillar image → image diffusion → image
+"""
+
+from diffpillars.models.diffusion_pillars.model import DiffusionPillars, ModelConfig
+from diffpillars.models.diffusion_pillars.presets import PRESETS, Recipe
+
+__all__ = ["PRESETS", "DiffusionPillars", "ModelConfig", "Recipe"]

@@ -1,0 +1,165 @@
+"""The bird's-eye map: boxes into anchor cells, and back.
+
+A cell's diffused channels are a one-hot class, SECOND's residuals (x, y, z, dx, dy, dz), a heading
+and a direction. All are zero in the background.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import torch
+from einops import einsum, rearrange
+from torch import Tensor
+from torch.nn import functional as F
+
+import dp_kernels
+from diffpillars.errors import InputError, require_range
+from diffpillars.geometry.frames import turned
+
+BOX_CHANNELS = 8
+
+
+@dataclass(frozen=True)
+class LayoutConfig:
+    classes: tuple[str, ...] = ("cube", "sphere", "cylinder")
+    symmetry: tuple[int, ...] = (4, 0, 0)
+    """Per class, how many headings look alike: 1 for a car, 4 for a cube, 0 for a round shape."""
+    heading: Literal["symmetric", "sine"] = "symmetric"
+    """(sin kθ, cos kθ) for symmetry k, or the paper's sin θ with a direction bit."""
+    anchor: tuple[float, float, float, float] = (0.5, 1.0, 1.0, 1.0)
+    """The anchor's z, dx, dy and dz."""
+    gains: tuple[float, float, float] = (4.0, 5.0, 3.0)
+    """Bring the residuals of position, height and size to about ±1, or noise would drown them."""
+    radius: float = 0.33
+    """A cell this near to an object's centre is positive."""
+    appearance: int = 32
+    min_score: float = 0.3
+    nms_iou: float = 0.1
+    max_objects: int = 32
+
+    def __post_init__(self) -> None:
+        if not self.classes or len(self.classes) != len(self.symmetry):
+            raise InputError(f"each of {self.classes} needs a symmetry, got {self.symmetry}")
+        require_range(self, 1, 1000, "appearance", "max_objects")
+        require_range(self, 0, 1, "min_score", "nms_iou")
+        require_range(self, 1e-3, math.inf, "radius")
+
+
+class Objects(NamedTuple):
+    """Padded with zero boxes and the label -1."""
+
+    boxes: Tensor  # [B, N, 7]
+    labels: Tensor  # [B, N]
+    scores: Tensor  # [B, N]
+
+
+def as_logits(values: Tensor) -> Tensor:
+    """Reads a channel whose targets are 0 and 1 as a logit."""
+    return 8 * (values - 0.5)
+
+
+def _cells(layout: Tensor) -> Tensor:
+    return rearrange(layout, "b c y x -> b (y x) c")
+
+
+@dataclass(frozen=True)
+class Layout:
+    config: LayoutConfig
+    grid: dp_kernels.VoxelGrid
+
+    @property
+    def channels(self) -> int:
+        return len(self.config.classes) + BOX_CHANNELS
+
+    def class_scores(self, layout: Tensor) -> Tensor:
+        """``[B, classes, Y, X]``, from 0 to 1."""
+        return as_logits(layout[:, :-BOX_CHANNELS]).sigmoid()
+
+    def encode(self, boxes: Tensor, labels: Tensor) -> Tensor:
+        """``[B, channels, Y, X]``. A cell near two objects belongs to the nearer."""
+        boxes, labels = F.pad(boxes, (0, 0, 0, 1)), F.pad(labels, (0, 1), value=-1)
+        distances = self._distances(boxes[..., :2]).masked_fill(labels[..., None] < 0, math.inf)
+        distance, owner = distances.min(dim=1)
+        boxes, labels = boxes.take_along_dim(owner[..., None], 1), labels.gather(1, owner).clamp(0)
+
+        origin, unit, size, size_gain = self._anchors(boxes)
+        yaw, order = boxes[..., 6], labels.new_tensor(self.config.symmetry)[labels]
+        if self.config.heading == "symmetric":
+            heading = torch.stack([(order * yaw).sin(), (order * yaw).cos() * (order > 0)], dim=-1)
+        else:
+            heading = torch.stack([yaw.sin(), (yaw.cos() > 0).float()], dim=-1)
+        values = [
+            F.one_hot(labels, len(self.config.classes)),
+            (boxes[..., :3] - origin) / unit,
+            (boxes[..., 3:6] / size).log() * size_gain,
+            heading,
+        ]
+        cells = torch.cat(values, dim=-1).where(distance[..., None] < self.config.radius, 0)
+        return rearrange(cells, "b (y x) c -> b c y x", x=self.grid.shape[0])
+
+    def decode(self, layout: Tensor) -> Objects:
+        """Finds the class score's peaks, averages the cells near each by score², and runs NMS."""
+        config, class_scores = self.config, self.class_scores(layout)
+        best = class_scores.amax(dim=1, keepdim=True)
+        peaks = _cells(best.where(best == F.max_pool2d(best, 3, 1, 1), 0))[..., 0]
+        scores, peak = peaks.topk(min(4 * config.max_objects, peaks.shape[1]))
+
+        origin, unit, size, size_gain = self._anchors(layout)
+        cells = _cells(layout[:, -BOX_CHANNELS:])
+        centers = origin + cells[..., :3] * unit
+        near = self._distances(centers[..., :2].take_along_dim(peak[..., None], 1)) < config.radius
+        weights = near.scatter(2, peak[..., None], True) * _cells(best).mT.square()
+        values = torch.cat([centers, cells[..., 3:], _cells(class_scores)], dim=-1)
+        means = F.normalize(weights, p=1, dim=-1, eps=1e-30) @ values
+
+        labels = means[..., BOX_CHANNELS:].argmax(dim=-1)
+        sizes = size * (means[..., 3:6] / size_gain).clamp(-4, 4).exp()
+        yaw = self._yaw(means[..., 6], means[..., 7], labels)
+        boxes = torch.cat([means[..., :3], sizes, yaw[..., None]], dim=-1)
+
+        kept, _ = dp_kernels.batched_nms_3d(boxes, scores, config.nms_iou, config.max_objects)
+        index = kept.clamp(0)
+        scores = scores.gather(1, index)
+        found = (kept >= 0) & (scores > config.min_score)
+        return Objects(
+            boxes.take_along_dim(index[..., None], 1).where(found[..., None], 0),
+            labels.gather(1, index).where(found, -1),
+            scores.where(found, 0),
+        )
+
+    def pool(self, values: Tensor, boxes: Tensor) -> tuple[Tensor, Tensor]:
+        """Means of ``[B, C, Y, X]`` over each footprint ``[B, N, C]``, and elsewhere ``[B, C]``.
+
+        A footprint's weights fall off from its centre, so that they change smoothly with the box.
+        """
+        offsets = self._centers(boxes) - boxes[:, :, None, :2]
+        local = turned(offsets, -boxes[:, :, None, 6]) / boxes[:, :, None, 3:5].clamp(min=1e-6)
+        weights = (-12 * local.square().sum(dim=-1)).softmax(dim=-1)
+        free = ~(local.abs() < 0.5).all(dim=-1).any(dim=1)
+        cells = _cells(values)
+        background = einsum(F.normalize(free.float(), p=1), cells, "b n, b n c -> b c")
+        return weights @ cells, background
+
+    def _centers(self, like: Tensor) -> Tensor:
+        return rearrange(self.grid.centers(device=like.device)[0, ..., :2], "y x c -> (y x) c")
+
+    def _distances(self, points: Tensor) -> Tensor:
+        """From ``[B, N, 2]`` points to every cell: ``[B, N, cells]``."""
+        return (points[:, :, None] - self._centers(points)).norm(dim=-1)
+
+    def _anchors(self, like: Tensor) -> tuple[Tensor, Tensor, Tensor, float]:
+        """Each cell's anchor centre, the lengths of a unit residual, the size, and its gain."""
+        (z, dx, dy, dz), (xy_gain, z_gain, size_gain) = self.config.anchor, self.config.gains
+        across = math.hypot(dx, dy) / xy_gain
+        unit, size = like.new_tensor([[across, across, dz / z_gain], [dx, dy, dz]])
+        return F.pad(self._centers(like), (0, 1), value=z), unit, size, size_gain
+
+    def _yaw(self, heading: Tensor, direction: Tensor, labels: Tensor) -> Tensor:
+        order = labels.new_tensor(self.config.symmetry)[labels]
+        if self.config.heading == "symmetric":
+            yaw = torch.atan2(heading, direction) / order
+        else:
+            cosine = (1 - heading.square()).clamp(min=0).sqrt()
+            yaw = torch.atan2(heading, cosine.where(direction > 0.5, -cosine))
+        return yaw.where(order > 0, 0)

@@ -1,0 +1,70 @@
+"""Named recipes: a model, and how to train it."""
+
+from dataclasses import dataclass
+
+from diffpillars.diffusion.denoiser import DiffusionConfig
+from diffpillars.models.diffusion_pillars.layout import LayoutConfig
+from diffpillars.models.diffusion_pillars.losses import LossConfig
+from diffpillars.models.diffusion_pillars.model import ModelConfig
+from diffpillars.nn.bev_encoder import EncoderConfig
+from diffpillars.nn.unet import UNetConfig
+from diffpillars.training.config import TrainConfig
+from dp_kernels import DepthBins, VoxelGrid
+
+CLEVR_BOUNDS = (-4.0, -4.0, 0.0), (4.0, 4.0, 1.6)
+CLEVR_DEPTHS = 5.0, 18.0
+
+
+@dataclass(frozen=True)
+class Recipe:
+    model: ModelConfig
+    training: TrainConfig
+
+
+def clevr_paper() -> Recipe:
+    """The paper's sizes, optimiser and loss weights, and its side of every choice."""
+    diffusion = DiffusionConfig(
+        UNetConfig(), scale=1.0, output="mean", sampler="ancestral", steps=1000
+    )
+    model = ModelConfig(
+        image_size=(256, 256),
+        encoder=EncoderConfig(VoxelGrid(*CLEVR_BOUNDS, (64, 64, 8)), DepthBins(*CLEVR_DEPTHS, 64)),
+        layout=LayoutConfig(heading="sine"),
+        detector=diffusion,
+        renderer=diffusion,
+        losses=LossConfig(box=2e-4, direction=2e-5, focal=1e-4, image=0.1, ramp=0.3),
+        pillar_geometry=False,
+        pillar_boxes="predicted",
+    )
+    # The paper gives no step count. With this one, the ramp ends at its step 30,000.
+    return Recipe(model, TrainConfig(steps=100_000, batch_size=16, learning_rate=1e-4))
+
+
+def clevr_tiny() -> Recipe:
+    """Trains on two CPU cores in minutes."""
+    grid, bins = VoxelGrid(*CLEVR_BOUNDS, (32, 32, 6)), DepthBins(*CLEVR_DEPTHS, 24)
+    model = ModelConfig(
+        image_size=(192, 128),
+        encoder=EncoderConfig(grid, bins, aspp_width=48, aspp_rates=(1, 3)),
+        layout=LayoutConfig(),
+        detector=DiffusionConfig(UNetConfig((64, 80, 96), blocks=1, attention_from=2)),
+        renderer=DiffusionConfig(UNetConfig((48, 64, 96, 128), 1, attention_from=3, patch=2)),
+        losses=LossConfig(image=200.0, ramp=0.02),
+    )
+    training = TrainConfig(
+        steps=2000,
+        batch_size=8,
+        learning_rate=2e-3,
+        betas=(0.9, 0.99),
+        weight_decay=0.02,
+        warmup_steps=100,
+        decay_share=0.5,
+        ema_decay=0.995,
+        edit_share=0.65,
+        augment=True,
+        checkpoint_every=250,
+    )
+    return Recipe(model, training)
+
+
+PRESETS = {"clevr-tiny": clevr_tiny, "clevr-paper": clevr_paper}

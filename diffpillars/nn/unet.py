@@ -1,0 +1,121 @@
+"""The DDPM UNet that both diffusion models use."""
+
+from dataclasses import dataclass
+
+import torch
+from einops import rearrange
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from diffpillars.errors import InputError, require_range
+from diffpillars.nn.attention import SelfAttention
+
+GROUPS = 8
+
+
+@dataclass(frozen=True)
+class UNetConfig:
+    widths: tuple[int, ...] = (64, 128, 256, 512)
+    """Channels of each level, finest first. The middle is as wide as the last."""
+    blocks: int = 2
+    """ResNet blocks per level."""
+    attention_from: int = 0
+    """The first level that has self-attention. The middle always has it."""
+    heads: int = 4
+    head_width: int = 32
+    max_global_tokens: int = 64 * 64
+    """A level with more cells than this attends in windows."""
+    window: int = 16
+    patch: int = 1
+    """The first level works on squares of this many pixels a side: 1, 2 or 4."""
+
+    def __post_init__(self) -> None:
+        if not 1 <= len(self.widths) <= 8 or any(w < 1 or w % GROUPS for w in self.widths):
+            raise InputError(f"widths must be 1 to 8 multiples of {GROUPS}, got {self.widths}")
+        if self.patch not in (1, 2, 4):
+            raise InputError(f"patch must be 1, 2 or 4, got {self.patch}")
+        require_range(self, 1, 128, "blocks", "heads", "head_width", "window")
+
+
+class TimeEmbedding(nn.Module):
+    def __init__(self, features: int, width: int) -> None:
+        super().__init__()
+        self.features = features
+        self.mlp = nn.Sequential(nn.Linear(features, width), nn.SiLU(), nn.Linear(width, width))
+
+    def forward(self, t: Tensor) -> Tensor:
+        angles = t[:, None] * torch.logspace(0, -4, self.features // 2, device=t.device)
+        return self.mlp(torch.cat([angles.sin(), angles.cos()], dim=1))
+
+
+class ResBlock(nn.Module):
+    def __init__(self, inputs: int, width: int, time_width: int) -> None:
+        super().__init__()
+        self.merge = nn.Conv2d(inputs, width, 1) if inputs != width else nn.Identity()
+        self.norm1, self.norm2 = nn.GroupNorm(GROUPS, inputs), nn.GroupNorm(GROUPS, width)
+        self.conv1 = nn.Conv2d(inputs, width, 3, padding=1)
+        self.conv2 = nn.Conv2d(width, width, 3, padding=1)
+        self.modulation = nn.Linear(time_width, 2 * width)
+
+    def forward(self, x: Tensor, time: Tensor) -> Tensor:
+        scale, shift = rearrange(self.modulation(F.silu(time)), "b (n c) -> n b c 1 1", n=2)
+        h = self.norm2(self.conv1(F.silu(self.norm1(x))))
+        return self.merge(x) + self.conv2(F.silu(torch.addcmul(shift, h, 1 + scale)))
+
+
+class Level(nn.Module):
+    def __init__(
+        self, inputs: int, width: int, time_width: int, config: UNetConfig, attends: bool
+    ) -> None:
+        super().__init__()
+        self.blocks = nn.ModuleList(
+            ResBlock(width if i else inputs, width, time_width) for i in range(config.blocks)
+        )
+        sizes = config.heads, config.head_width, config.max_global_tokens, config.window
+        self.attention = SelfAttention(width, GROUPS, *sizes) if attends else nn.Identity()
+
+    def forward(self, x: Tensor, time: Tensor) -> Tensor:
+        for block in self.blocks:
+            x = block(x, time)
+        return self.attention(x)
+
+
+class UNet(nn.Module):
+    """``[B, inputs, H, W]`` and timesteps ``[B]`` to ``[B, outputs, H, W]``."""
+
+    def __init__(self, inputs: int, outputs: int, config: UNetConfig) -> None:
+        super().__init__()
+        widths, patch, time_width = config.widths, config.patch, 4 * config.widths[0]
+        self.patch = patch
+        self.time = TimeEmbedding(widths[0], time_width)
+        self.stem = (
+            nn.Conv2d(inputs, widths[0], patch, stride=patch)
+            if patch > 1
+            else nn.Conv2d(inputs, widths[0], 3, padding=1)
+        )
+        self.down, self.up, self.shrink, self.narrow = (nn.ModuleList() for _ in range(4))
+        for i, width in enumerate(widths):
+            attends = i >= config.attention_from
+            self.down.append(Level(width, width, time_width, config, attends))
+            self.up.append(Level(2 * width, width, time_width, config, attends))
+            if i:
+                self.shrink.append(nn.Conv2d(widths[i - 1], width, 3, stride=2, padding=1))
+                self.narrow.append(nn.Conv2d(width, widths[i - 1], 1))
+        self.middle = Level(widths[-1], widths[-1], time_width, config, attends=True)
+        self.norm = nn.GroupNorm(GROUPS, widths[0])
+        self.head = nn.Conv2d(widths[0], outputs * patch**2, 3, padding=1)
+        nn.init.normal_(self.head.weight, std=2e-3)
+
+    def forward(self, x: Tensor, t: Tensor) -> Tensor:
+        time, x = self.time(t), self.stem(x)
+        skips = []
+        for i, level in enumerate(self.down):
+            x = level(self.shrink[i - 1](x) if i else x, time)
+            skips.append(x)
+        x = self.middle(x, time)
+        for i, skip in reversed(list(enumerate(skips))):
+            if i < len(self.narrow):
+                x = F.interpolate(self.narrow[i](x), skip.shape[2:])
+            x = self.up[i](torch.cat([x, skip], dim=1), time)
+        x = self.head(F.silu(self.norm(x))).float()
+        return rearrange(x, "b (c p q) h w -> b c (h p) (w q)", p=self.patch, q=self.patch)

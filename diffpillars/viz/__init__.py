@@ -1,0 +1,1 @@
+"""Pictures of scenes and of what the model does with them."""
