@@ -1,0 +1,72 @@
+"""One small valid call of every public op."""
+
+import torch
+
+from dp_kernels import Ground, Lamps, Materials, Shapes
+from tests.kernels.helpers import BINS, GRID, projections, random_boxes
+
+
+def example_calls(device="cpu"):
+    """Keyword arguments by op name. The differentiable tensors require gradients."""
+
+    def leaf(*shape):
+        return torch.rand(*shape, device=device, requires_grad=True)
+
+    def constant(*shape):
+        return torch.rand(*shape, device=device)
+
+    def boxes(count):
+        return random_boxes(2, count).float().to(device)
+
+    projection = projections((5, 8)).float().to(device)
+    frustum = {"features": leaf(2, 4, 5, 8), "depth": leaf(2, 6, 5, 8), "projection": projection}
+    frustum |= {"grid": GRID, "bins": BINS}
+    pair = {"a": boxes(5).requires_grad_(), "b": boxes(40).requires_grad_()}
+    view = {"projection": projection, "size": (5, 8)}
+    return {
+        "frustum_to_voxel": frustum,
+        "bev_collapse": {"voxels": leaf(2, 4, 3, 7, 11), "weight": leaf(5, 12)},
+        "frustum_to_bev": frustum | {"weight": leaf(5, 12)},
+        "attention": {"q": leaf(2, 3, 5, 16), "k": leaf(2, 3, 9, 16), "v": leaf(2, 3, 9, 16)}
+        | {"key_lengths": torch.tensor([9, 4], device=device)},
+        "rasterize_pillars": view
+        | {"boxes": boxes(5), "features": leaf(2, 5, 35), "background": leaf(2, 35)},
+        "box_iou_bev": pair,
+        "box_iou_3d": pair,
+        "batched_nms_3d": {"boxes": boxes(300), "scores": constant(2, 300)}
+        | {"iou_threshold": 0.1, "max_keep": 99, "labels": (constant(2, 300) * 2).long()},
+        "trace_scenes": view
+        | {
+            "shapes": Shapes(boxes(3), constant(2, 3) > 0.5, constant(2, 3) / 4),
+            "materials": Materials(*constant(3, 2, 3, 3) / 3, constant(2, 3, 2) + 0.01),
+            "lamps": Lamps(constant(2, 2, 3) + 4, constant(2, 2) + 1, constant(2, 2, 3) * 99),
+            "ground": Ground(0.8),
+            "seeds": torch.arange(2, device=device),
+        },
+    }
+
+
+class RecordedOps(torch.utils._python_dispatch.TorchDispatchMode):
+    """Collects the registered ops that run, with their arguments."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func.namespace == "dp_kernels":
+            self.calls.append((func, args))
+        return func(*args, **(kwargs or {}))
+
+
+def first(result):
+    return result[0] if isinstance(result, tuple) else result
+
+
+def registered_calls(function, arguments):
+    """The registered ops behind a public call, forward and backward."""
+    with RecordedOps() as record:
+        out = first(function(**arguments))
+        if out.requires_grad:
+            out.backward(torch.rand_like(out))
+    return record.calls

@@ -1,0 +1,56 @@
+"""Inputs and comparisons that the kernel tests share."""
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import dp_kernels
+from diffpillars import Camera
+
+GRID = dp_kernels.VoxelGrid((-4, -3, 0), (4, 3, 1.6), (11, 7, 3))
+BINS = dp_kernels.DepthBins(5, 15, 6)
+
+
+def projections(size, eyes=((7.5, -6.5, 5.3), (-3.1, 8.2, 2.9))):
+    height, width = size
+    cameras = [Camera.look_at(eye, focal=1.3 * width, width=width, height=height) for eye in eyes]
+    return torch.stack([camera.projection() for camera in cameras])
+
+
+def random_boxes(*shape, spread=1.0):
+    """Float64 boxes whose values float32 holds exactly."""
+    parts = torch.randn(*shape, 3) * spread, torch.rand(*shape, 3) * 2 + 0.5, torch.randn(*shape, 1)
+    return torch.cat(parts, dim=-1).double()
+
+
+def with_gradients(function, inputs, dtype, device="cpu"):
+    """The result and each input's gradient under a fixed weighting, as float64 on the CPU."""
+    leaves = [t.detach().to(device, dtype).requires_grad_() for t in inputs]
+    out = function(*leaves)
+    weighting = torch.randn(out.shape, generator=torch.Generator().manual_seed(1)).bfloat16()
+    grads = torch.autograd.grad(out, leaves, weighting.to(out))
+    return [t.detach().double().cpu() for t in (out, *grads)]
+
+
+def assert_matches_reference(call, inputs, device="cpu", dtype=torch.float32):
+    """Compares call(dp_kernels, ...) with call(reference, ...) in float64, gradients included.
+
+    In half precision the op may stray twice as far as the reference does in that precision.
+    """
+    inputs = [t.to(dtype) for t in inputs]
+    ours = with_gradients(lambda *x: call(dp_kernels, *x), inputs, dtype, device)
+    exact = with_gradients(lambda *x: call(dp_kernels.reference, *x), inputs, torch.float64)
+    if dtype.itemsize == 2:
+        plain = with_gradients(lambda *x: call(dp_kernels.reference, *x), inputs, dtype)
+        for got, want, rival in zip(ours, exact, plain, strict=True):
+            assert (got - want).norm() <= 2 * (rival - want).norm()
+        return
+    for got, want in zip(ours, exact, strict=True):
+        scale = float(want.abs().max()) if want.numel() else 0
+        tolerance = 1e-11 if dtype == torch.float64 else 1e-5
+        assert_close(got, want, rtol=0, atol=tolerance * max(scale, 1))
+
+
+def skip_interpreted_bfloat16(request, dtype):
+    if dtype == torch.bfloat16 and request.node.callspec.params["backend"] == "interpreter":
+        pytest.skip("Triton's interpreter has no bfloat16 arithmetic")

@@ -1,0 +1,151 @@
+"""What every op owes: valid registration, compilation, autocast, and clear errors."""
+
+import inspect
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import dp_kernels
+from dp_kernels import DepthBins, VoxelGrid, native
+from tests.kernels.calls import example_calls, first, registered_calls
+
+OPS = list(dp_kernels.backends())
+TENSORS = [
+    (op, name)
+    for op, arguments in example_calls().items()
+    for name, value in arguments.items()
+    if isinstance(value, torch.Tensor)
+]
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_opcheck(op, device):
+    (forward, arguments), *backward = registered_calls(
+        getattr(dp_kernels, op), example_calls(device)[op]
+    )
+    assert bool(backward) == (op not in ("batched_nms_3d", "trace_scenes"))
+    torch.library.opcheck(forward, arguments)
+    for registered, arguments in backward:
+        detached = [x.detach() if isinstance(x, torch.Tensor) else x for x in arguments]
+        torch.library.opcheck(registered, detached)
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_compiles_to_one_graph(op, device):
+    torch.compiler.reset()
+    function, arguments = getattr(dp_kernels, op), example_calls(device)[op]
+    compiled = torch.compile(function, fullgraph=True, backend="aot_eager")
+    assert_close(compiled(**arguments), function(**arguments))
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_autocast_lowers_products_and_leaves_geometry(op, device):
+    function, arguments = getattr(dp_kernels, op), example_calls(device)[op]
+    with torch.autocast(device, torch.bfloat16):
+        low = first(function(**arguments))
+    full = first(function(**arguments))
+    if op.startswith(("frustum", "bev", "attention")):
+        assert low.dtype == torch.bfloat16
+        assert_close(low.float(), full, rtol=0.02, atol=0.01)
+    else:
+        assert torch.equal(low, full)
+
+
+@pytest.mark.parametrize("op", dp_kernels.reference.__all__)
+def test_the_reference_has_the_same_signature(op):
+    ours, plain = (
+        inspect.signature(getattr(ops, op)) for ops in (dp_kernels, dp_kernels.reference)
+    )
+    assert ours == plain
+
+
+@pytest.mark.parametrize(
+    ("spoil", "error", "says"),
+    [
+        (lambda t: t[..., None], ValueError, "must have shape"),
+        (lambda t: t.to(torch.complex64), TypeError, "got torch.complex64"),
+        (lambda t: t.to("meta"), ValueError, "meta"),
+        (lambda t: t.detach().numpy(), TypeError, "must be a tensor, got ndarray"),
+    ],
+    ids=["shape", "dtype", "device", "type"],
+)
+@pytest.mark.parametrize(("op", "name"), TENSORS)
+def test_a_wrong_tensor_is_named(op, name, spoil, error, says):
+    arguments = example_calls()[op]
+    with pytest.raises(error, match=rf"^{op}: .*\b{name}\b") as raised:
+        getattr(dp_kernels, op)(**arguments | {name: spoil(arguments[name])})
+    assert says in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("op", "change", "says"),
+    [
+        (
+            "frustum_to_voxel",
+            {"depth": torch.rand(2, 7, 5, 8)},
+            r"bins.count=6.*got \[2, 7, 5, 8\]",
+        ),
+        ("frustum_to_voxel", {"depth": torch.rand(2, 6, 5, 8).double()}, "needs one dtype"),
+        ("frustum_to_voxel", {"grid": (1, 2, 3)}, "must be a VoxelGrid"),
+        ("frustum_to_bev", {"weight": torch.rand(5, 4)}, "C·Z=12"),
+        ("frustum_to_bev", {"projection": torch.rand(2, 3, 4).requires_grad_()}, "no gradient"),
+        ("rasterize_pillars", {"boxes": torch.rand(2, 5, 7).requires_grad_()}, "no gradient"),
+        ("rasterize_pillars", {"size": 8}, r"\(height, width\)"),
+        ("attention", {"v": torch.rand(2, 3, 8, 16)}, "M=9"),
+        ("box_iou_3d", {"a": torch.rand(2, 5, 9)}, r"got \[2, 5, 9\]"),
+        ("box_iou_3d", {"a": torch.rand(3, 5, 7)}, "must broadcast"),
+        ("box_iou_3d", {"aligned": True}, "N=5"),
+        ("batched_nms_3d", {"iou_threshold": 50}, r"in \[0, 1\]"),
+        ("batched_nms_3d", {"max_keep": -1}, "at least 0"),
+    ],
+)
+def test_arguments_that_disagree(op, change, says):
+    with pytest.raises((TypeError, ValueError), match=says):
+        getattr(dp_kernels, op)(**example_calls()[op] | change)
+
+
+@pytest.mark.parametrize(
+    ("kind", "fields"),
+    [
+        (VoxelGrid, [(0, 0, 0), (1, 0, 1), (2, 2, 2)]),
+        (VoxelGrid, [(0, 0, 0), (1, 1, 1), (2, 0, 2)]),
+        (VoxelGrid, [(0, 0), (1, 1), (2, 2)]),
+        (DepthBins, [5, 5, 8]),
+        (DepthBins, [1, 5, 0]),
+        (DepthBins, [1, 5, 8, "log"]),
+    ],
+)
+def test_invalid_grids_and_bins(kind, fields):
+    with pytest.raises(ValueError, match=kind.__name__):
+        kind(*fields)
+
+
+def test_a_gpu_without_a_kernel_is_an_error(monkeypatch):
+    monkeypatch.setitem(native._BUILT, "CUDA", False)
+    with pytest.raises(RuntimeError, match=r"nvcc.*pip install"):
+        native.require_kernel("box_iou_3d", torch.device("cuda"))
+    monkeypatch.setitem(native._BUILT, "CUDA", True)
+    turing = SimpleNamespace(name="T4", major=7, minor=5)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: turing)
+    with pytest.raises(RuntimeError, match=r"T4 has 7\.5"):
+        native.require_kernel("box_iou_3d", torch.device("cuda"))
+
+
+def test_dp_kernels_imports_alone():
+    script = "import sys, torch; a = {*sys.modules}; import dp_kernels; print(*{*sys.modules} - a)"
+    loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    extras = {
+        "diffpillars",
+        "triton",
+        "einops",
+        "timm",
+        "torchvision",
+        "scipy",
+        "matplotlib",
+        "PIL",
+    }
+    assert "dp_kernels" in loaded and not extras & set(loaded)

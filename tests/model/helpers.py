@@ -1,0 +1,35 @@
+from dataclasses import replace
+
+import torch
+
+from diffpillars.data.synthetic import SyntheticClevr
+from diffpillars.models.diffusion_pillars import PRESETS, DiffusionPillars
+from diffpillars.nn.unet import UNetConfig
+from diffpillars.training.batches import Batches
+from diffpillars.training.state import TrainState
+
+
+def miniature(preset="clevr-tiny", **training):
+    """A preset's recipe, shrunk so that a step takes a fraction of a second."""
+    recipe = PRESETS[preset]()
+    model, unet = recipe.model, UNetConfig((16, 16), 1, heads=1, max_global_tokens=300, window=12)
+    grid = replace(model.encoder.grid, shape=(24, 24, 2))
+    model = replace(
+        model,
+        image_size=(48, 32),
+        encoder=replace(model.encoder, grid=grid, channels=8, aspp_width=8),
+        detector=replace(model.detector, unet=unet),
+        renderer=replace(model.renderer, unet=unet),
+    )
+    training = {"steps": 4, "batch_size": 2, "precision": "fp32", "warmup_steps": 0} | training
+    return replace(recipe, model=model, training=replace(recipe.training, **training))
+
+
+def start(recipe, device="cpu", scenes=4):
+    """A fresh training state, and its batches of traced scenes."""
+    torch.manual_seed(0)
+    model = DiffusionPillars(recipe.model).to(device, memory_format=torch.channels_last)
+    size = recipe.model.image_size
+    source = SyntheticClevr(scenes, size=size, samples=2, edits=True)
+    batches = Batches(source, recipe.training, model.classes, size[0], torch.device(device))
+    return TrainState(model, recipe.training), batches

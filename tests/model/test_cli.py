@@ -1,0 +1,186 @@
+import json
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+from diffpillars import Scene, load_image
+from diffpillars.cli import COMMANDS, main
+from diffpillars.cli.demo import CAMERA, IMAGE
+from diffpillars.data.clevr import Clevr
+from diffpillars.metrics.report import Report
+from diffpillars.models.diffusion_pillars.model import BUNDLED_WEIGHTS
+from tests.kernels.calls import RecordedOps
+
+TRAIN = "train clevr-tiny --no-imagenet --model.image-size 48 32 --training.batch-size 2"
+
+
+@pytest.fixture
+def cli(tmp_path, monkeypatch, capsys):
+    """Runs a command in a folder that holds a.png. Returns its output, or its one-line error."""
+    monkeypatch.chdir(tmp_path)
+    shutil.copy(IMAGE, "a.png")
+
+    def run(line, *paths, fails=False):
+        capsys.readouterr()
+        status = main([*shlex.split(line), *map(str, paths)])
+        out, err = capsys.readouterr()
+        assert status == fails, err
+        assert not fails or (not out and err.count("\n") == 1)
+        return err if fails else out
+
+    return run
+
+
+def test_the_demo_runs_on_the_native_kernels(cli):
+    with RecordedOps() as record:
+        assert "Found 7 objects" in cli("demo --out shown")
+    assert load_image("shown/demo.png").shape == (3, 620, 1600)
+    assert not Scene.load("shown/scene.json").camera.nominal
+    used = {op.overloadpacket.__name__ for op, _ in record.calls}
+    assert used == {"frustum_to_bev", "attention", "batched_nms_3d", "rasterize_pillars"}
+    kernels = json.loads(cli("info --json"))["kernels"]
+    assert all(kernels[op]["in_use"] for op in used)
+    assert re.search(r"frustum_to_bev +native C\+\+", cli("info"))
+
+
+def test_detect_then_render_scores_as_evaluate_says(cli, generated):
+    figures = json.loads(cli("evaluate --json --data", generated))
+    assert figures["ap_3d"] >= 90 and figures["psnr"] >= 27 and figures["psnr_objects"] >= 24
+
+    assert "nominal" not in cli("detect --out scenes --data", generated)
+    cli("render --out pictures", *Path("scenes").iterdir())
+    report = Report()
+    for sample in Clevr(generated, "val"):
+        scene = Scene.load(f"scenes/{sample.name}.json")
+        report.add(sample.view, scene, load_image(f"pictures/{sample.name}.png"))
+    for name in ("ap_bev", "ap_3d", "psnr", "psnr_objects"):
+        assert report.figures()[name] == pytest.approx(figures[name], abs=0.01)
+    table = cli("evaluate --no-render --data", generated)
+    assert f"{figures['ap_3d']:.2f}" in table and "psnr" not in table
+
+
+def test_the_bundled_weights_meet_their_targets_on_official_images(cli, official):
+    figures = json.loads(cli("evaluate --split train --json --data", official / "CLEVR_v1.0"))
+    assert figures["images"] == 200
+    assert figures["ap_3d"] >= 90 and figures["psnr"] >= 27 and figures["psnr_objects"] >= 24
+
+
+def test_an_image_without_a_camera_gets_the_nominal_one_and_says_so(cli):
+    assert "nominal camera" in cli("detect a.png --out guessed")
+    assert json.loads(Path("guessed/a.json").read_text())["camera"]["nominal"] is True
+    assert "nominal" not in cli("detect a.png --out known --camera", CAMERA)
+    shutil.copytree(".", "clevr/images/test", ignore=shutil.ignore_patterns("clevr"))
+    assert "nominal camera" in cli("detect --data clevr --split test --out test")
+    assert Scene.load("test/a.json") == Scene.load("guessed/a.json")
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "demo",
+        "detect a.png",
+        "render a.json",
+        "generate --count 1 --width 48 --height 32",
+        f"{TRAIN} --training.steps 1",
+    ],
+)
+def test_no_command_overwrites_unless_told_to(cli, line):
+    cli("detect a.png --out .")
+    cli(f"{line} --out work")
+    files = [path for path in Path("work").rglob("*") if path.is_file()]
+    for path in files:
+        path.write_text("mine")
+    assert "already exists" in cli(f"{line} --out work", fails=True)
+    assert all(path.read_text() == "mine" for path in files)
+    cli(f"{line} --out work --overwrite")
+    assert not any(path.exists() and path.read_bytes() == b"mine" for path in files)
+
+
+def test_train_resume_and_use(cli, generated):
+    line = f"{TRAIN} --out run --split val"
+    assert "Trained 2 steps" in cli(f"{line} --training.steps 2 --data", generated)
+    assert "freshly traced" in cli(f"{line} --training.steps 3 --resume", fails=True)
+    assert "Trained 3 steps" in cli(f"{line} --training.steps 3 --resume --data", generated)
+    cli("detect a.png --out . --weights run/weights.safetensors")
+    cli("render a.json --out new --weights run/weights.safetensors --sampler ancestral --steps 3")
+    assert load_image("new/a.png").shape == (3, 320, 480)
+    assert "made by weights" in cli("render a.json --out other", fails=True)
+    assert "no model config" in cli("demo --weights run/checkpoint.safetensors", fails=True)
+
+
+@pytest.mark.parametrize("damage", ["missing", "empty", "truncated", "text", "folder", "pickle"])
+@pytest.mark.parametrize(
+    ("kind", "line"),
+    [
+        ("image", "detect a.png bad"),
+        ("scene file", "render a.json bad"),
+        ("weights file", "detect a.png --weights bad"),
+    ],
+)
+def test_a_bad_file_gives_one_error_and_writes_nothing(cli, kind, line, damage, bundled):
+    bundled.reconstruct(IMAGE).save("a.json")
+    good = {"image": IMAGE, "scene file": Path("a.json"), "weights file": BUNDLED_WEIGHTS}[kind]
+    data = good.read_bytes()
+    contents = {"empty": b"", "truncated": data[: len(data) // 2], "text": b"[1, 2]\n"}
+    if damage in contents:
+        Path("bad").write_bytes(contents[damage])
+    elif damage == "folder":
+        Path("bad").mkdir()
+    elif damage == "pickle":
+        torch.save({"weight": torch.ones(3)}, "bad")
+    assert f"cannot read {kind} bad: " in cli(f"{line} --out work", fails=True)
+    assert not Path("work").exists()
+
+
+@pytest.mark.parametrize(
+    ("line", "says"),
+    [
+        ("detect --out work", "either image files or --data"),
+        ("detect a.png other/a.jpg --out work", "2 inputs would all be written"),
+        ("detect a.png --out work --steps 0", "between 1 and 1000"),
+        ("detect a.png --out work --device tpu", "no device 'tpu'"),
+        ("detect a.png --out a.png", "a.png"),
+        ("evaluate --data nowhere", "CLEVR_val_scenes.json: no such file"),
+        ("generate --out work --split ../up", "--split may hold"),
+        ("generate --out work --count 0", "count must be at least 1"),
+        ("generate --out work --width 0", "0 x 320"),
+        (f"{TRAIN} --resume", "no such file"),
+    ],
+)
+def test_mistakes_in_options(cli, line, says):
+    assert says in cli(line, fails=True)
+
+
+@pytest.mark.parametrize(
+    ("option", "says"),
+    [
+        ("--training.steps 0", "steps must be at least 1"),
+        ("--model.encoder.bins.count 0", "count must be a positive integer"),
+        ("--model.renderer.unet.widths 12", "multiples of 8"),
+    ],
+)
+def test_mistakes_in_a_recipe(option, says, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["train", "clevr-tiny", *option.split()])
+    assert says in " ".join(capsys.readouterr().err.split())
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_help(command, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main([command, "--help"])
+    assert f"diffpillars {command}" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/kernels.md", "docs/model.md"])
+def test_the_manuals_examples_run(cli, page):
+    text = (Path(__file__).parents[2] / page).read_text()
+    examples = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
+    assert examples
+    shutil.copytree(IMAGE.parent, "diffpillars/assets")
+    for example in examples:
+        exec(example, {})

@@ -1,0 +1,85 @@
+import math
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from diffpillars.diffusion.denoiser import Denoiser, DiffusionConfig
+from diffpillars.diffusion.samplers import SAMPLERS, seeded_noise, timesteps
+from diffpillars.diffusion.schedule import cosine_alpha_bars, posterior
+from diffpillars.nn.attention import attend_in_windows
+from diffpillars.nn.unet import UNetConfig
+
+ALPHA_BARS = cosine_alpha_bars()
+CPU = torch.device("cpu")
+
+
+def test_the_schedule_is_equation_13():
+    def f(t):
+        return math.cos((t / 1000 + 0.008) / 1.008 * math.pi / 2) ** 2
+
+    assert ALPHA_BARS[[0, 1, 500, 999]].tolist() == pytest.approx(
+        [f(t) / f(0) for t in (0, 1, 500, 999)]
+    )
+    assert ALPHA_BARS[1000] / ALPHA_BARS[999] == pytest.approx(0.001)
+
+
+def test_the_posterior_mean_is_also_equation_7():
+    x_0, noise, bar, alpha = 0.3, -1.2, ALPHA_BARS[400], ALPHA_BARS[400] / ALPHA_BARS[399]
+    x_t = bar.sqrt() * x_0 + (1 - bar).sqrt() * noise
+    step = posterior(bar, ALPHA_BARS[399])
+    want = (x_t - (1 - alpha) / (1 - bar).sqrt() * noise) / alpha.sqrt()
+    assert float(step.of_x_t * x_t + step.of_x_0 * x_0) == pytest.approx(float(want))
+
+
+@pytest.mark.parametrize("sampler", SAMPLERS)
+def test_the_ideal_denoiser_of_a_gaussian_samples_that_gaussian(sampler):
+    mean, variance = 0.7, 0.25
+
+    def denoise(x, t):
+        bar = ALPHA_BARS[t]
+        return mean + bar.sqrt() * variance / (bar * variance + 1 - bar) * (x - bar.sqrt() * mean)
+
+    x = SAMPLERS[sampler](denoise, seeded_noise([0], (20000,), CPU), timesteps(1000), ALPHA_BARS)
+    assert (float(x.mean()), float(x.var())) == pytest.approx((mean, variance), abs=0.01)
+
+
+@pytest.mark.parametrize("steps", [1, 7, 999, 1000])
+def test_timesteps_fall_from_T_to_zero(steps):
+    times = timesteps(steps)
+    assert (times[0], times[-1], len(set(times))) == (1000, 0, steps + 1)
+
+
+@pytest.mark.parametrize("sampler", SAMPLERS)
+def test_a_sample_does_not_depend_on_its_batch(sampler):
+    model = Denoiser(DiffusionConfig(UNetConfig((8, 8), 1)), 2, 3, limit=1, extra=1)
+    condition = torch.randn(3, 3, 6, 5)
+    together = model.sample(condition, [4, 5, 6], 3, sampler)
+    assert_close([t[1:2] for t in together], list(model.sample(condition[1:2], [5], 3, sampler)))
+    assert not torch.allclose(
+        together.clean[1:2], model.sample(condition[1:2], [9], 3, sampler).clean
+    )
+
+
+def test_a_network_that_outputs_the_true_mean_has_no_loss(monkeypatch):
+    model = Denoiser(DiffusionConfig(UNetConfig((8,), 1), 0.5, "mean"), 2, 1, limit=9)
+    clean = torch.randn(4, 2, 3, 3)
+
+    def true_mean(x, t):
+        step = posterior(*(ALPHA_BARS[s][:, None, None, None] for s in (t, t - 1)))
+        return step.of_x_t * x[:, :2] + step.of_x_0 * 0.5 * clean
+
+    monkeypatch.setattr(model.unet, "forward", true_mean)
+    estimate, loss = model.train_on(clean, torch.zeros(4, 1, 3, 3))
+    assert loss < 1e-12
+    assert_close(estimate.clean, clean, rtol=0, atol=1e-3)
+
+
+@pytest.mark.parametrize("size", [(8, 8), (9, 6), (3, 11)])
+def test_windows_are_attention_under_a_block_mask(size):
+    qkv = torch.randn(2, 3 * 2 * 5, *size)
+    y, x = torch.meshgrid(torch.arange(size[0]), torch.arange(size[1]), indexing="ij")
+    window = (y // 4 * 100 + x // 4).flatten()
+    q, k, v = qkv.view(2, 3, 2, 5, -1).mT.unbind(1)
+    want = torch.nn.functional.scaled_dot_product_attention(q, k, v, window[:, None] == window)
+    assert_close(attend_in_windows(qkv, 2, (4, 4)), want.mT.reshape(2, 10, *size))

@@ -1,0 +1,54 @@
+import pytest
+import torch
+
+from diffpillars import Camera, Scene, SceneObject
+from diffpillars.data.samples import View
+from diffpillars.metrics.detection import average_precision
+from diffpillars.metrics.images import psnr
+from diffpillars.metrics.report import Report
+from dp_kernels import box_iou_3d
+
+CAMERA = Camera.look_at((10, 0, 0), focal=200, width=384, height=256)
+
+
+def scene(*objects):
+    """Unit boxes from (label, score, x)."""
+    items = [SceneObject(label, score, (x, 0, 0, 1, 1, 1, 0)) for label, score, x in objects]
+    return Scene(CAMERA, (), items)
+
+
+TRUTH = scene(*[("cube", 1, x) for x in (0, 2, 4, 6)])
+
+
+@pytest.mark.parametrize(
+    ("found", "want"),
+    [
+        ([("cube", 0.5, x) for x in (0, 2, 4, 6)], 100),
+        ([], 0),
+        ([("cube", 0.9, 0.17), ("cube", 0.8, 2.18)], 25),  # IoUs of 0.709 and 0.695
+        ([("cube", 0.9, 0), ("cube", 0.8, 0), ("cube", 0.7, 2)], 25 + 25 * 2 / 3),  # a duplicate
+        ([("cube", 0.9, 9), ("cube", 0.8, 0), ("cube", 0.7, 2)], 50 * 2 / 3),
+        ([("cube", 0.5, 0), ("cube", 0.5, 9)], 12.5),  # a tie gets no benefit of the doubt
+        ([("sphere", 0.9, 0)], 0),
+    ],
+)
+def test_average_precision_by_hand(found, want):
+    assert average_precision([scene(*found)], [TRUTH], "cube", box_iou_3d, 0.7) == pytest.approx(
+        want
+    )
+
+
+def test_classes_count_equally_and_bev_ignores_height():
+    truth, report = TRUTH.add(scene(("sphere", 1, 8)).objects[0]), Report()
+    report.add(View(torch.empty(0), truth), truth.move(4, dz=0.5), None)
+    figures = report.figures()
+    assert (figures["ap_bev"], figures["ap_3d"], figures["psnr"]) == (100, 50, None)
+
+
+def test_psnr_by_hand():
+    view = View(torch.zeros(3, 256, 384), scene(("cube", 1, -0.5)))  # 10 x 10 of 192 x 128 pixels
+    image = torch.zeros(3, 256, 384)
+    image[:, 118:138:2, 182:202] = 0.2  # filters to 0.1
+    whole, objects = psnr(image, view)
+    assert objects == pytest.approx(20, abs=1e-4)
+    assert whole == pytest.approx(20 + 10 * torch.tensor(192 * 128 / 100).log10().item(), abs=1e-4)

@@ -1,0 +1,138 @@
+import copy
+import math
+from dataclasses import replace
+
+import pytest
+import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torch.testing import assert_close
+
+import dp_kernels
+from diffpillars import DiffusionPillars, InputError
+from diffpillars.models.diffusion_pillars import PRESETS
+from diffpillars.training.loop import CHECKPOINT, LOGS, WEIGHTS, train, train_step
+from tests.model.helpers import miniature, start
+
+CLASSES, RESIDUALS, DIRECTION, APPEARANCE = {0, 1, 2}, set(range(3, 10)), {10}, set(range(11, 43))
+
+
+def test_the_paper_preset_takes_optimiser_steps_at_full_size(device):
+    recipe = PRESETS["clevr-paper"]()
+    state, batches = start(replace(recipe, training=replace(recipe.training, batch_size=1)), device)
+    assert batches(0).inputs.images.shape == (1, 3, 256, 256)
+    before = copy.deepcopy(state.model)
+    for step in range(2):
+        assert all(map(math.isfinite, train_step(state, batches(step)).values()))
+    for part in ("encoder.backbone.conv1", "detector.unet.stem", "renderer.unet.stem"):
+        assert not torch.equal(*(m.get_submodule(part).weight for m in (before, state.model)))
+
+
+@pytest.mark.parametrize(
+    ("preset", "rows"),
+    [
+        ("clevr-tiny", {"box": RESIDUALS | DIRECTION}),
+        ("clevr-paper", {"box": RESIDUALS, "direction": DIRECTION}),
+    ],
+)
+def test_each_loss_term_reaches_the_parameters_it_should(preset, rows):
+    """`rows` are the layout UNet's output channels that a term must move, and no others."""
+    rows = rows | {"focal": CLASSES, "layout": set(range(11)), "image": CLASSES | APPEARANCE}
+    state, batches = start(miniature(preset, batch_size=8), scenes=8)
+    model = state.model
+    for module in model.encoder.backbone.modules():
+        if isinstance(module, torch.nn.BatchNorm2d):
+            torch.nn.init.ones_(module.weight)  # timm starts residual branches switched off
+    losses = model.losses(batches(0), progress=1)
+    assert losses.keys() == rows.keys()
+    for term, loss in losses.items():
+        model.zero_grad()
+        loss.backward(retain_graph=True)
+        reached = {n for n, p in model.named_parameters() if p.grad is not None and p.grad.any()}
+        parts = ("encoder", "detector", "renderer") if term == "image" else ("encoder", "detector")
+        assert reached == {n for n, _ in model.named_parameters() if n.startswith(parts)}, term
+        moved = model.detector.unet.head.weight.grad.flatten(1).any(dim=1)
+        assert set(moved.nonzero().flatten().tolist()) == rows[term], term
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_training_on_the_references_gives_the_same_losses(preset, device, monkeypatch):
+    def run():
+        state, batches = start(miniature(preset, steps=5, learning_rate=1e-4), device)
+        return [train_step(state, batches(step)) for step in range(5)]
+
+    native = run()
+    for name in dp_kernels.reference.__all__:
+        monkeypatch.setattr(dp_kernels, name, getattr(dp_kernels.reference, name))
+    for ours, plain in zip(native, run(), strict=True):
+        del ours["gradient_norm"], plain["gradient_norm"]
+        assert ours == pytest.approx(plain, rel=1e-3)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_every_loss_that_drives_the_tiny_preset_falls(precision, device):
+    recipe = miniature(steps=30, precision=precision)
+    model = replace(recipe.model, losses=replace(recipe.model.losses, ramp=0))
+    state, batches = start(replace(recipe, model=model), device)
+    batch = batches(0)
+    first, *_, last = (train_step(state, batch) for _ in range(30))
+    for term in ("box", "focal", "image"):
+        assert last[f"loss/{term}"] < 0.8 * first[f"loss/{term}"], term
+
+
+def test_the_average_trails_the_model():
+    state, batches = start(miniature(ema_decay=0.1))
+    history = []
+    for step in range(3):
+        train_step(state, batches(step))
+        history.append(state.model.renderer.unet.head.bias.detach().clone())
+    want = 0.9 * history[2] + 0.1 * (10 / 11 * history[1] + 1 / 11 * history[0])
+    assert_close(state.average.renderer.unet.head.bias, want, rtol=0, atol=1e-7)
+
+
+def blank(model):
+    return torch.zeros(3, 4, 4)
+
+
+def test_a_resumed_run_is_the_uninterrupted_one(tmp_path):
+    recipe = miniature(checkpoint_every=2)
+    whole, batches = start(recipe)
+    train(whole, batches, blank, tmp_path / "whole")
+
+    def failing(step):
+        if step == 3:
+            raise KeyboardInterrupt
+        return batches(step)
+
+    with pytest.raises(KeyboardInterrupt):
+        train(start(recipe)[0], failing, blank, tmp_path)
+    resumed, _ = start(recipe)
+    resumed.load(tmp_path / CHECKPOINT)
+    assert resumed.step == 2
+    train(resumed, batches, blank, tmp_path)
+    assert_close(resumed.average.state_dict(), whole.average.state_dict(), rtol=0, atol=0)
+
+    saved = DiffusionPillars.from_pretrained(tmp_path / WEIGHTS)
+    assert saved.config == recipe.model
+    assert_close(saved.state_dict(), whole.average.state_dict(), rtol=1e-3, atol=1e-7)
+    log = EventAccumulator(str(tmp_path / "whole" / LOGS)).Reload()
+    assert [event.step for event in log.Scalars("loss/image")] == [1, 2, 3, 4]
+    assert [event.step for event in log.Images("predictions")] == [2, 4]
+
+
+@pytest.mark.parametrize(
+    ("change", "says"),
+    [({"batch_size": 3}, "training.batch_size = 2, not 3"), ({"steps": 3}, "not fall to 3")],
+)
+def test_a_checkpoint_refuses_another_recipe(change, says, tmp_path):
+    start(miniature())[0].save(tmp_path / CHECKPOINT)
+    with pytest.raises(InputError, match=says):
+        start(miniature(**change))[0].load(tmp_path / CHECKPOINT)
+
+
+def test_a_non_finite_loss_stops_before_it_reaches_the_weights():
+    state, batches = start(miniature())
+    batch = batches(0)
+    batch.targets.images[0, 0, 0, 0] = math.nan
+    with pytest.raises(FloatingPointError, match="is nan at step 1"):
+        train_step(state, batch)
+    assert all(p.isfinite().all() for p in state.model.parameters())
