@@ -9,7 +9,7 @@ from dp_kernels import reference
 from dp_kernels.attend import attention
 from dp_kernels.boxes import batched_nms_3d, box_iou_3d, box_iou_bev
 from dp_kernels.lift import bev_collapse, frustum_to_bev, frustum_to_voxel
-from dp_kernels.native import backends
+from dp_kernels.native import backends, gpu_obstacle
 from dp_kernels.raster import rasterize_pillars
 from dp_kernels.structures import DepthBins, Ground, Lamps, Materials, Raster, Shapes, VoxelGrid
 from dp_kernels.trace import trace_scenes
@@ -30,6 +30,7 @@ __all__ = [
     "box_iou_bev",
     "frustum_to_bev",
     "frustum_to_voxel",
+    "gpu_obstacle",
     "rasterize_pillars",
     "reference",
     "trace_scenes",

@@ -76,7 +76,6 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
     ctx.save_for_backward(*tensors, *output)
 
 
-@torch.autograd.function.once_differentiable
 def _backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
     q, k, v, key_lengths, out, log_sum = ctx.saved_tensors
     return *_attention_backward(grad, q, k, v, key_lengths, out, log_sum, ctx.scale), None, None

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from dp_kernels.checks import INTEGERS, Arguments, widened
+from dp_kernels.dispatch import refuse_derivative
 
 
 def box_iou_bev(a: Tensor, b: Tensor, *, aligned: bool = False) -> Tensor:
@@ -111,7 +112,6 @@ def _save(ctx: Any, inputs: tuple[Tensor, Tensor, bool, bool], output: Tensor) -
     ctx.save_for_backward(a, b)
 
 
-@torch.autograd.function.once_differentiable
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     a, b = ctx.saved_tensors
     gradient = torch.ops.dp_kernels.box_iou_backward
@@ -125,3 +125,4 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 
 
 torch.library.register_autograd("dp_kernels::box_iou", _backward, setup_context=_save)
+refuse_derivative("box_iou_backward")

@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from dp_kernels.native import require_kernel
 
@@ -26,6 +27,8 @@ class Arguments:
         if value.dtype not in dtypes:
             allowed = " or ".join(str(dtype) for dtype in dtypes)
             raise TypeError(f"{self.op}: {name} must be {allowed}, got {value.dtype}")
+        if forward_ad.unpack_dual(value).tangent is not None:
+            raise ValueError(f"{self.op}: gives no forward-mode derivative for {name}")
         if self.first is None:
             require_kernel(self.op, value.device)
             self.first = name, value.device

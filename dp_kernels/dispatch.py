@@ -1,4 +1,4 @@
-"""Registers the ops whose kernels are launched from Python: by `dp_kernels.cpu` or by Triton."""
+"""Registration that the op families share."""
 
 from collections.abc import Callable
 from importlib import import_module
@@ -10,8 +10,17 @@ from torch import Tensor
 Fake = TypeVar("Fake", bound=Callable[..., Any])
 
 
+def refuse_derivative(op: str) -> None:
+    """Makes differentiating the backward op ``dp_kernels::<op>`` an error, not a silent zero."""
+
+    def backward(ctx: Any, *grads: Tensor) -> None:
+        raise RuntimeError(f"{op.removesuffix('_backward')}: has no second derivative")
+
+    torch.library.register_autograd(f"dp_kernels::{op}", backward)
+
+
 def register(family: str) -> Callable[[Fake], Fake]:
-    """Turns an annotated fake kernel into the op ``dp_kernels::<its name>``.
+    """Turns an annotated fake kernel into ``dp_kernels::<its name>``, launched from Python.
 
     The real kernels have the same name and signature, in `dp_kernels.cpu.<family>` and
     `dp_kernels.triton.<family>`. Triton is imported when a CUDA tensor first arrives.
@@ -34,6 +43,8 @@ def register(family: str) -> Callable[[Fake], Fake]:
         )
         op.register_kernel("cuda", on_gpu)
         op.register_fake(fake)
+        if name.endswith("_backward"):
+            refuse_derivative(name)
         return cast(Fake, op)
 
     return decorate

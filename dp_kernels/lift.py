@@ -174,18 +174,15 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.geometry = [x for x in inputs if not isinstance(x, Tensor)]
 
 
-@torch.autograd.function.once_differentiable
 def _voxel_gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     features, depth = _frustum_to_voxel_backward(grad, *ctx.saved_tensors, *ctx.geometry)
     return features, depth, None, None, None, None
 
 
-@torch.autograd.function.once_differentiable
 def _collapse_gradients(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
     return _bev_collapse_backward(grad, *ctx.saved_tensors)
 
 
-@torch.autograd.function.once_differentiable
 def _bev_gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     features, depth, weight = _frustum_to_bev_backward(grad, *ctx.saved_tensors, *ctx.geometry)
     return features, depth, None, weight, None, None, None

@@ -60,3 +60,15 @@ def require_kernel(op: str, device: torch.device) -> None:
             f"{op}: needs compute capability 8.0 or newer, "
             f"but {properties.name} has {properties.major}.{properties.minor}"
         )
+
+
+def gpu_obstacle(device: torch.device | str = "cuda") -> str | None:
+    """Why some op cannot run on this CUDA device, or None if all can."""
+    if not torch.cuda.is_available():
+        return "torch finds no usable GPU"
+    try:
+        for op in _KERNELS:
+            require_kernel(op, torch.device(device))
+    except RuntimeError as error:
+        return str(error)
+    return None

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from dp_kernels.checks import Arguments, widened
+from dp_kernels.dispatch import refuse_derivative
 from dp_kernels.structures import Raster
 
 
@@ -65,7 +66,6 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tenso
     ctx.save_for_backward(output[2])
 
 
-@torch.autograd.function.once_differentiable
 def _backward(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
     (mask,) = ctx.saved_tensors
     table = torch.ops.dp_kernels.rasterize_pillars_backward(grad.contiguous(), mask, ctx.rows)
@@ -73,3 +73,4 @@ def _backward(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
 
 
 torch.library.register_autograd("dp_kernels::rasterize_pillars", _backward, setup_context=_save)
+refuse_derivative("rasterize_pillars_backward")

@@ -1,7 +1,9 @@
+import os
 from importlib import import_module
 
+import numpy as np
 import pytest
-import torch
+from packaging.version import Version
 
 
 @pytest.fixture(params=["cpu", "interpreter", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -9,9 +11,11 @@ def backend(request, monkeypatch):
     """A device for the ops that use Triton. "interpreter" runs their GPU kernels on the CPU."""
     if request.param != "interpreter":
         return request.param
-    if torch.cuda.is_available():
+    if os.environ.get("TRITON_INTERPRET") != "1":
         pytest.skip("the compiled kernels run instead")
-    pytest.importorskip("triton")
+    triton = pytest.importorskip("triton")
+    if Version(triton.__version__) < Version("3.7") and Version(np.__version__) >= Version("2.4"):
+        pytest.skip("this Triton's interpreter cannot run loops under NumPy 2.4")
     for family in ("lift", "attend"):
         cpu, gpu = (import_module(f"dp_kernels.{kind}.{family}") for kind in ("cpu", "triton"))
         for name in vars(cpu):

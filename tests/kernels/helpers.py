@@ -5,16 +5,20 @@ import torch
 from torch.testing import assert_close
 
 import dp_kernels
-from diffpillars import Camera
 
 GRID = dp_kernels.VoxelGrid((-4, -3, 0), (4, 3, 1.6), (11, 7, 3))
 BINS = dp_kernels.DepthBins(5, 15, 6)
 
 
 def projections(size, eyes=((7.5, -6.5, 5.3), (-3.1, 8.2, 2.9))):
-    height, width = size
-    cameras = [Camera.look_at(eye, focal=1.3 * width, width=width, height=height) for eye in eyes]
-    return torch.stack([camera.projection() for camera in cameras])
+    """Float64 projections of level cameras that look at the origin."""
+    (height, width), eyes = size, torch.tensor(eyes, dtype=torch.float64)
+    right = torch.linalg.cross(-eyes, eyes.new_tensor([[0, 0, 1]]))
+    axes = torch.stack([right, torch.linalg.cross(-eyes, right), -eyes], dim=1)
+    focal = 1.3 * width
+    lens = eyes.new_tensor([[focal, 0, (width - 1) / 2], [0, focal, (height - 1) / 2], [0, 0, 1]])
+    matrix = lens @ (axes / axes.norm(dim=2, keepdim=True))
+    return torch.cat([matrix, -matrix @ eyes[..., None]], dim=2)
 
 
 def random_boxes(*shape, spread=1.0):

@@ -5,7 +5,6 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from shapely import affinity, box
 from torch.testing import assert_close
 
 import dp_kernels
@@ -29,7 +28,8 @@ def test_hard_pairs_with_exact_answers(op, device):
 
 
 def footprint(x, y, z, dx, dy, dz, yaw):
-    centered = affinity.rotate(box(-dx / 2, -dy / 2, dx / 2, dy / 2), yaw, use_radians=True)
+    shapely, affinity = map(pytest.importorskip, ("shapely", "shapely.affinity"))
+    centered = affinity.rotate(shapely.box(-dx / 2, -dy / 2, dx / 2, dy / 2), yaw, use_radians=True)
     return affinity.translate(centered, x, y)
 
 

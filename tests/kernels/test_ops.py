@@ -55,6 +55,23 @@ def test_autocast_lowers_products_and_leaves_geometry(op, device):
         assert torch.equal(low, full)
 
 
+@pytest.mark.parametrize("op", [op for op in OPS if op not in ("batched_nms_3d", "trace_scenes")])
+def test_other_derivatives_are_errors_and_never_silent_zeros(op):
+    arguments = example_calls()[op]
+    name, leaf = next((k, v) for k, v in arguments.items() if getattr(v, "requires_grad", False))
+
+    def function(x):
+        return first(getattr(dp_kernels, op)(**arguments | {name: x}))
+
+    # The rasteriser is linear, so only a curved loss gives it a second derivative.
+    loss = function(leaf).square().sum() if op == "rasterize_pillars" else function(leaf).sum()
+    (grad,) = torch.autograd.grad(loss, leaf, create_graph=True)
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        (grad.square().sum() + leaf.sum()).backward()
+    with pytest.raises(ValueError, match=f"no forward-mode derivative for {name}"):
+        torch.func.jvp(function, (leaf,), (torch.ones_like(leaf),))
+
+
 @pytest.mark.parametrize("op", dp_kernels.reference.__all__)
 def test_the_reference_has_the_same_signature(op):
     ours, plain = (

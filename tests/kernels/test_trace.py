@@ -6,12 +6,14 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from diffpillars.geometry.frames import pixel_rays, turned
 from dp_kernels import Ground, Lamps, Materials, Shapes, reference, trace_scenes
 from tests.kernels.helpers import projections
 
 SIZE = (48, 64)
-PROJECTION = projections(SIZE, [(4.0, -3.0, 3.0)])
+EYE = torch.tensor([4.0, -3.0, 3.0])
+PROJECTION = projections(SIZE, [EYE.tolist()])
+PIXELS = torch.tensor([[[[u, v, 1.0] for u in range(SIZE[1])] for v in range(SIZE[0])]])
+RAYS = PIXELS @ PROJECTION[0, :, :3].inverse().T.float()
 LAMP, POWER = torch.tensor([1.0, 2.0, 6.0]), 50.0
 NOTHING = [0.0] * 7
 
@@ -36,8 +38,7 @@ def trace(box, device, *, cylinder=False, bevel=0.0, lobes=(1, 0, 0), seeds=(0,)
 
 
 def hit_points(raster):
-    eye, rays = pixel_rays(PROJECTION, SIZE)
-    return eye + rays * raster.depth[..., None]
+    return EYE + RAYS * raster.depth[..., None]
 
 
 def lit_ground(points):
@@ -68,8 +69,7 @@ def test_a_sphere_casts_its_shadow_and_bounces_fill_it(device):
 
 def test_a_mirror_shows_the_lit_ground(device):
     wall = trace([-0.5, 0, 2, 1, 40, 4, 0.0], device, lobes=(0, 0, 1), bounces=1, samples=64)
-    eye, rays = pixel_rays(PROJECTION, SIZE)
-    mirrored = (eye - rays * eye[..., 2:] / rays[..., 2:]) * torch.tensor([-1, 1, 1])
+    mirrored = (EYE - RAYS * EYE[2] / RAYS[..., 2:]) * torch.tensor([-1, 1, 1])
     seen = (wall.mask == 0) & (hit_points(wall)[..., 2] > 0.3) & (mirrored[..., 0] < 4)
     assert seen.sum() > 100
     assert_close(wall.image[:, 0][seen], lit_ground(mirrored)[seen], rtol=0.05, atol=0)
@@ -80,9 +80,9 @@ def test_a_mirror_shows_the_lit_ground(device):
 )
 def test_hits_lie_on_the_surface(cylinder, bevel, device):
     raster = trace([0.2, 0, 1, 2, 2, 2, 0.5], device, cylinder=cylinder, bevel=bevel, samples=0)
-    local = turned(
-        hit_points(raster)[raster.mask == 0] - torch.tensor([0.2, 0, 1]), torch.tensor(-0.5)
-    )
+    c, s = math.cos(0.5), math.sin(0.5)
+    offsets = hit_points(raster)[raster.mask == 0] - torch.tensor([0.2, 0, 1])
+    local = offsets @ torch.tensor([[c, -s, 0], [s, c, 0], [0, 0, 1]])
     if cylinder:
         local = torch.stack([local[:, :2].norm(dim=1), local[:, 2]], dim=1)
     beyond = local.abs() - (1 - bevel)
