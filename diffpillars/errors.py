@@ -18,6 +18,11 @@ def concerning(subject: object) -> Iterator[None]:
         raise InputError(f"{subject}: {error}") from error
 
 
+def require_type(name: str, value: object, kind: type) -> None:
+    if not isinstance(value, kind):
+        raise InputError(f"{name} must be a {kind.__name__}, got {type(value).__name__}")
+
+
 def require_range(config: object, low: float, high: float, *names: str) -> None:
     """Requires these fields of `config` to be finite and within [low, high]."""
     for name in names:

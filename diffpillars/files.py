@@ -1,6 +1,7 @@
 """Reading typed JSON and images, and writing files whole or not at all."""
 
 import json
+import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -97,11 +98,14 @@ def load_image(path: str | Path) -> Tensor:
     """``[3, H, W]`` sRGB in [0, 1], upright as the file's EXIF tag says."""
     path = Path(path)
     with (
-        reading(path, "image", SyntaxError, Image.DecompressionBombError),
+        reading(path, "image", SyntaxError, struct.error, Image.DecompressionBombError),
         Image.open(path) as file,
     ):
         if file.width * file.height > MAX_PIXELS:
             raise ValueError(f"{file.width} x {file.height} is over the limit of 8192² pixels")
+        # Keep the parsed tags alone: rewriting the raw ones fails on files with odd EXIF data.
+        file.getexif()
+        file.info.pop("exif", None)
         return _from_pillow(ImageOps.exif_transpose(file))
 
 
@@ -141,6 +145,6 @@ def to_bytes(image: Tensor) -> Tensor:
 
 
 def save_image(image: Tensor, path: str | Path) -> None:
-    """Writes ``[3, H, W]`` sRGB in [0, 1], in the format that the file's suffix names."""
+    """Writes ``[3, H, W]`` sRGB, as uint8 or in [0, 1], in the format of the file's suffix."""
     with atomic(Path(path)) as partial:
-        Image.fromarray(to_bytes(image).permute(1, 2, 0).cpu().numpy()).save(partial)
+        Image.fromarray(to_bytes(as_image(image)).permute(1, 2, 0).cpu().numpy()).save(partial)

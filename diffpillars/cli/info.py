@@ -6,6 +6,7 @@ import torch
 
 import dp_kernels
 from diffpillars.cli.options import choose_device, command
+from diffpillars.errors import InputError
 from diffpillars.models.diffusion_pillars import DiffusionPillars
 
 
@@ -15,19 +16,18 @@ def info(json: bool = False) -> None:
     Args:
         json: Print JSON in place of a table.
     """
-    model, device, kernels = (
-        DiffusionPillars.from_pretrained(),
-        choose_device("auto"),
-        dp_kernels.backends(),
-    )
+    device, kernels = choose_device("auto"), dp_kernels.backends()
+    try:
+        weights = DiffusionPillars.from_pretrained().fingerprint
+    except InputError as error:  # a broken install is when this report is needed most
+        weights = str(error)
     facts = {
         "diffpillars": version("diffpillars"),
         "python": platform.python_version(),
         "torch": torch.__version__,
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
         "threads": torch.get_num_threads(),
-        "weights": model.fingerprint,
-        "parameters": sum(p.numel() for p in model.parameters()),
+        "weights": weights,
     }
     if json:
         in_use = {op: row | {"in_use": row[device.type]} for op, row in kernels.items()}

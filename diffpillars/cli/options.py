@@ -1,5 +1,7 @@
 """Options and guards that several commands share."""
 
+import os
+import sys
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -9,11 +11,14 @@ from typing import Annotated, Any
 import torch
 import tyro
 
-from diffpillars.diffusion.samplers import Sampler
+import dp_kernels
+from diffpillars.diffusion.samplers import Sampler, timesteps
 from diffpillars.errors import InputError
 from diffpillars.models.diffusion_pillars import DiffusionPillars
 
-Device = Annotated[str, tyro.conf.arg(help="cpu, cuda, cuda:N, or auto for a GPU if there is one.")]
+Device = Annotated[
+    str, tyro.conf.arg(help="cpu, cuda, cuda:N, or auto for a GPU if one is usable.")
+]
 Overwrite = Annotated[bool, tyro.conf.arg(help="Replace files that already exist.")]
 Seed = Annotated[int, tyro.conf.arg(help="Decides every random choice.")]
 
@@ -28,20 +33,28 @@ def command(name: str, run: Callable[..., None]) -> Callable[[Sequence[str]], No
 def choose_device(name: str) -> torch.device:
     gpus = torch.cuda.device_count()
     if name == "auto":
-        return torch.device("cuda" if gpus else "cpu")
+        obstacle = dp_kernels.gpu_obstacle()
+        if gpus and obstacle:
+            print(f"Using the CPU, not the GPU: {obstacle}", file=sys.stderr)
+        return torch.device("cpu" if obstacle else "cuda")
     present = ["cpu", *["cuda"][:gpus], *(f"cuda:{i}" for i in range(gpus))]
     if name not in present:
         raise InputError(f"there is no device {name!r}: this machine has {', '.join(present)}")
+    if name != "cpu" and (obstacle := dp_kernels.gpu_obstacle(name)):
+        raise InputError(f"cannot use {name}: {obstacle}")
     return torch.device(name)
 
 
 def claim(paths: Sequence[Path], overwrite: bool) -> None:
-    """Checks, before any work starts, that writing these paths will destroy nothing."""
+    """Checks, before any work starts, that these paths can be written and destroy nothing."""
     for path, count in Counter(paths).items():
         if count > 1:
             raise InputError(f"{count} inputs would all be written to {path}: rename them")
         if path.exists() and not overwrite:
             raise InputError(f"{path} already exists: choose another --out, or pass --overwrite")
+        nearest = next(folder for folder in path.parents if folder.exists())
+        if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+            raise InputError(f"cannot write {path}: {nearest} is not a writable folder")
 
 
 @dataclass(frozen=True)
@@ -56,6 +69,8 @@ class ModelOptions:
     device: Device = "auto"
 
     def load(self) -> DiffusionPillars:
+        if self.steps is not None:
+            timesteps(self.steps)  # so that a bad count is not blamed on the first input file
         return DiffusionPillars.from_pretrained(self.weights).to(choose_device(self.device))
 
     @property

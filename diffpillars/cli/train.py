@@ -8,7 +8,7 @@ import torch
 import tyro
 from torch import Tensor
 
-from diffpillars.cli.options import STYLE, Device, choose_device
+from diffpillars.cli.options import STYLE, Device, choose_device, claim
 from diffpillars.data.clevr import Clevr
 from diffpillars.data.samples import Source
 from diffpillars.data.synthetic import SyntheticClevr
@@ -55,11 +55,15 @@ def main(args: Sequence[str]) -> None:
             f"{saved[0]} already exists: choose another --out, or pass --resume or --overwrite"
         )
 
+    claim([run.out / WEIGHTS], overwrite=True)
     device = choose_device(run.device)
     source = _source(run, device)
     shown = source[0].view
     state = _start(run, device)
+    width, classes = run.model.image_size[0], run.model.layout.classes
+    batches = Batches(source, run.training, classes, width, device)
     if run.overwrite:
+        batches(0)  # data that does not suit the model should fail before anything is deleted
         for path in saved:
             path.unlink()
         shutil.rmtree(run.out / LOGS, ignore_errors=True)
@@ -67,8 +71,7 @@ def main(args: Sequence[str]) -> None:
     def draw(model: DiffusionPillars) -> Tensor:
         return pipeline_figure(model, shown.image, shown.truth.camera, steps=PICTURE_STEPS)[0]
 
-    width, classes = run.model.image_size[0], run.model.layout.classes
-    train(state, Batches(source, run.training, classes, width, device), draw, run.out)
+    train(state, batches, draw, run.out)
     print(f"Trained {state.step} steps. The weights are in {run.out / WEIGHTS}")
 
 

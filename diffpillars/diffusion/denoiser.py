@@ -52,7 +52,9 @@ class Denoiser(nn.Module):
         clean, extra = out[:, : self.channels], out[:, self.channels :]
         if self.config.output == "mean":
             step = posterior(self._alpha_bar(t), self._alpha_bar(t - 1))
-            clean = (clean - step.of_x_t * x_t) / (step.of_x_0 * self.config.scale)
+            # The mean is of_x_t·x_t plus the output. Copying x_t through the network instead would
+            # lose x_0, whose share is about 0.003, to bfloat16's rounding.
+            clean = clean / (step.of_x_0 * self.config.scale)
         return Estimate(clean, extra)
 
     def train_on(self, clean: Tensor, condition: Tensor) -> tuple[Estimate, Tensor]:

@@ -16,6 +16,8 @@ from torch import Tensor
 from diffpillars.errors import InputError
 from diffpillars.files import MAX_PIXELS, read_text, reading
 
+MAX_MAGNITUDE = 1e9  # far beyond any real value, and safe to square in float32
+
 Vector = tuple[float, float, float]
 
 
@@ -42,12 +44,23 @@ class Camera:
     nominal: bool = False  # the image came without a camera, and this one was assumed
 
     def __post_init__(self) -> None:
-        if min(self.width, self.height) < 1 or self.width * self.height > MAX_PIXELS:
-            raise InputError(f"a camera needs 1 to 8192² pixels, got {self.width} x {self.height}")
-        if not np.isfinite([*self.focal, *self.principal, *self.position]).all():
-            raise InputError("a camera's focal, principal and position must be finite")
-        if min(self.focal) <= 0:
-            raise InputError(f"a camera's focal lengths must be positive, got {self.focal}")
+        """Arrays and NumPy's scalars become plain tuples and numbers, which JSON can hold."""
+        shapes = {"focal": (2,), "principal": (2,), "position": (3,), "rotation": (3, 3)}
+        for name, shape in shapes.items():
+            value = np.asarray(getattr(self, name), dtype=float)
+            if value.shape != shape or not (np.abs(value) <= MAX_MAGNITUDE).all():
+                raise InputError(
+                    f"a camera's {name} must have shape {list(shape)} and lie within "
+                    f"±{MAX_MAGNITUDE:g}, got {value.tolist()}"
+                )
+            object.__setattr__(self, name, _tuples(value))
+        width, height = self.width, self.height
+        if width % 1 or height % 1 or min(width, height) < 1 or width * height > MAX_PIXELS:
+            raise InputError(f"a camera needs 1 to 8192² whole pixels, got {width} x {height}")
+        object.__setattr__(self, "width", int(width))
+        object.__setattr__(self, "height", int(height))
+        if min(self.focal) < 1e-3:
+            raise InputError(f"a camera's focal lengths must be 0.001 or more, got {self.focal}")
         axes = np.array(self.rotation)
         if not (np.abs(axes @ axes.T - np.eye(3)).max() < 1e-3 and np.linalg.det(axes) > 0):
             raise InputError(f"a camera's rotation must be a rotation matrix, got {self.rotation}")

@@ -11,13 +11,12 @@ import msgspec
 import torch
 from torch import Tensor
 
-from diffpillars.errors import InputError
+from diffpillars.errors import InputError, require_type
 from diffpillars.files import check_version, read_text, reading, write_json
-from diffpillars.geometry.camera import Camera
+from diffpillars.geometry.camera import MAX_MAGNITUDE, Camera
 
 FORMAT_VERSION = 1
 MAX_OBJECTS = 1000
-MAX_MAGNITUDE = 1e9  # far beyond any real value, and safe to square in float32
 
 Box = tuple[float, float, float, float, float, float, float]
 
@@ -61,6 +60,9 @@ class Scene:
     def __post_init__(self) -> None:
         object.__setattr__(self, "background", _numbers("background", self.background))
         object.__setattr__(self, "objects", tuple(self.objects))
+        require_type("a scene's camera", self.camera, Camera)
+        for item in self.objects:
+            require_type("a scene's object", item, SceneObject)
         if len(self.objects) > MAX_OBJECTS:
             raise InputError(
                 f"a scene holds at most {MAX_OBJECTS} objects, got {len(self.objects)}"
@@ -108,7 +110,14 @@ class Scene:
         with reading(Path(path), "scene file"):
             fields = msgspec.convert(json.loads(read_text(Path(path))), dict)
             check_version(fields.get("format_version"), FORMAT_VERSION)
-            return msgspec.convert(fields, cls)
+            scene = msgspec.convert(fields, cls)
+            for i, (written, item) in enumerate(zip(fields["objects"], scene.objects, strict=True)):
+                if unknown := sorted(written.keys() - vars(item).keys()):  # an edit with no effect
+                    known = ", ".join(vars(item))
+                    raise ValueError(
+                        f"objects[{i}] has the field {unknown[0]!r}, not one of {known}"
+                    )
+            return scene
 
     def _object(self, index: int) -> SceneObject:
         if not -len(self.objects) <= index < len(self.objects):

@@ -26,6 +26,8 @@ class EncoderConfig:
 
     def __post_init__(self) -> None:
         require_range(self, 1, 4096, "channels", "aspp_width")
+        if min(self.aspp_rates, default=1) < 1:
+            raise InputError(f"aspp_rates must be positive, got {self.aspp_rates}")
         if max(self.grid.shape) > 1024:
             raise InputError(f"the grid may have 1024 cells a side at most, got {self.grid.shape}")
 

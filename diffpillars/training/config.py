@@ -31,7 +31,8 @@ class TrainConfig:
 
     def __post_init__(self) -> None:
         require_range(self, 1, math.inf, "steps", "batch_size", "checkpoint_every")
-        require_range(self, 0, math.inf, "learning_rate", "weight_decay", "warmup_steps", "seed")
+        require_range(self, 0, math.inf, "learning_rate", "weight_decay", "warmup_steps")
+        require_range(self, 0, 2**63, "seed")
         require_range(self, 1e-9, math.inf, "max_grad_norm")
         require_range(self, 0, 1, "decay_share", "ema_decay", "edit_share")
         if not all(0 <= beta < 1 for beta in self.betas):

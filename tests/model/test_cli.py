@@ -10,6 +10,7 @@ import torch
 from diffpillars import Scene, load_image
 from diffpillars.cli import COMMANDS, main
 from diffpillars.cli.demo import CAMERA, IMAGE
+from diffpillars.cli.options import choose_device
 from diffpillars.data.clevr import Clevr
 from diffpillars.metrics.report import Report
 from diffpillars.models.diffusion_pillars.model import BUNDLED_WEIGHTS
@@ -100,11 +101,22 @@ def test_no_command_overwrites_unless_told_to(cli, line):
     assert not any(path.exists() and path.read_bytes() == b"mine" for path in files)
 
 
+def test_a_gpu_without_its_kernels_is_passed_over_aloud(cli, monkeypatch, capsys):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr("dp_kernels.native._BUILT", {"CUDA": False, "Triton": False})
+    assert choose_device("auto").type == "cpu"
+    assert "Using the CPU" in capsys.readouterr().err
+    assert "kernel is not installed" in cli("demo --device cuda", fails=True)
+
+
 def test_train_resume_and_use(cli, generated):
     line = f"{TRAIN} --out run --split val"
     assert "Trained 2 steps" in cli(f"{line} --training.steps 2 --data", generated)
     assert "freshly traced" in cli(f"{line} --training.steps 3 --resume", fails=True)
     assert "Trained 3 steps" in cli(f"{line} --training.steps 3 --resume --data", generated)
+    wrong = "--overwrite --model.layout.classes box ball can"
+    assert "unknown label" in cli(f"{line} {wrong}", fails=True)
     cli("detect a.png --out . --weights run/weights.safetensors")
     cli("render a.json --out new --weights run/weights.safetensors --sampler ancestral --steps 3")
     assert load_image("new/a.png").shape == (3, 320, 480)
@@ -141,9 +153,9 @@ def test_a_bad_file_gives_one_error_and_writes_nothing(cli, kind, line, damage, 
     [
         ("detect --out work", "either image files or --data"),
         ("detect a.png other/a.jpg --out work", "2 inputs would all be written"),
-        ("detect a.png --out work --steps 0", "between 1 and 1000"),
+        ("detect a.png --out work --steps 0", "error: steps must be between 1 and 1000"),
         ("detect a.png --out work --device tpu", "no device 'tpu'"),
-        ("detect a.png --out a.png", "a.png"),
+        ("detect a.png --out a.png/in", "a.png is not a writable folder"),
         ("evaluate --data nowhere", "CLEVR_val_scenes.json: no such file"),
         ("generate --out work --split ../up", "--split may hold"),
         ("generate --out work --count 0", "count must be at least 1"),
@@ -160,6 +172,9 @@ def test_mistakes_in_options(cli, line, says):
     [
         ("--training.steps 0", "steps must be at least 1"),
         ("--model.encoder.bins.count 0", "count must be a positive integer"),
+        ("--model.layout.gains 0 1 1", "must be positive"),
+        ("--model.encoder.aspp-rates 0", "must be positive"),
+        (f"--training.seed {2**64}", "seed must be between"),
         ("--model.renderer.unet.widths 12", "multiples of 8"),
     ],
 )

@@ -61,18 +61,18 @@ def test_a_sample_does_not_depend_on_its_batch(sampler):
     )
 
 
-def test_a_network_that_outputs_the_true_mean_has_no_loss(monkeypatch):
+def test_the_true_mean_gives_back_the_data_even_in_bfloat16(monkeypatch):
     model = Denoiser(DiffusionConfig(UNetConfig((8,), 1), 0.5, "mean"), 2, 1, limit=9)
     clean = torch.randn(4, 2, 3, 3)
 
     def true_mean(x, t):
         step = posterior(*(ALPHA_BARS[s][:, None, None, None] for s in (t, t - 1)))
-        return step.of_x_t * x[:, :2] + step.of_x_0 * 0.5 * clean
+        return (step.of_x_0 * 0.5 * clean).bfloat16().float()
 
     monkeypatch.setattr(model.unet, "forward", true_mean)
     estimate, loss = model.train_on(clean, torch.zeros(4, 1, 3, 3))
-    assert loss < 1e-12
-    assert_close(estimate.clean, clean, rtol=0, atol=1e-3)
+    assert loss < 1e-8
+    assert_close(estimate.clean, clean, rtol=2**-8, atol=0)
 
 
 @pytest.mark.parametrize("size", [(8, 8), (9, 6), (3, 11)])

@@ -1,10 +1,12 @@
+from itertools import product
+
 import numpy as np
 import pytest
 import torch
 from PIL import Image
 from torch.testing import assert_close
 
-from diffpillars import InputError, load_image
+from diffpillars import InputError, load_image, save_image
 from diffpillars.files import as_image, atomic
 
 GRAY = np.arange(24, dtype=np.uint8).reshape(4, 6) * 10
@@ -28,6 +30,27 @@ def test_exif_rotation_is_applied(tmp_path):
     exif[0x0112] = 6
     Image.fromarray(np.rot90(GRAY)).save(tmp_path / "turned.png", exif=exif)
     assert_close(load_image(tmp_path / "turned.png"), WANT)
+
+
+@pytest.mark.parametrize("image", [WANT, torch.from_numpy(GRAY).expand(3, 4, 6)])
+def test_saved_images_read_back(image, tmp_path):
+    save_image(image, tmp_path / "saved.png")
+    assert_close(load_image(tmp_path / "saved.png"), WANT)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_any_damage_to_a_jpegs_header_is_read_or_refused(tmp_path):
+    exif, path, refused = Image.Exif(), tmp_path / "damaged.jpg", 0
+    exif[0x0112], exif[0x010F], exif[0x011A] = 6, "maker", 72.0
+    Image.fromarray(GRAY).save(path, exif=exif)
+    data = path.read_bytes()
+    for position, value in product(range(110), (0, 1, 2, 3, 5, 7, 255)):
+        path.write_bytes(data[:position] + bytes([value]) + data[position + 1 :])
+        try:
+            assert len(load_image(path)) == 3
+        except InputError:
+            refused += 1
+    assert refused
 
 
 def test_a_huge_image_is_refused_from_its_header(tmp_path):

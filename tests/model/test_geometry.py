@@ -2,6 +2,7 @@ import json
 import math
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from torch.testing import assert_close
@@ -43,11 +44,24 @@ def test_corners_turn_counter_clockwise():
 
 @pytest.mark.parametrize(
     "change",
-    [{"width": 0}, {"width": 10**7}, {"focal": (0, 1)}, {"rotation": ((1, 0, 0),) * 3}],
+    [
+        {"width": 0},
+        {"width": 10**7},
+        {"width": 1.5},
+        {"focal": (1e-40, 1)},
+        {"position": (1, 2)},
+        {"rotation": ((1, 0, 0),) * 3},
+    ],
 )
 def test_impossible_cameras(change):
     with pytest.raises(InputError, match="camera"):
         replace(CAMERA, **change)
+
+
+def test_a_camera_made_of_numpy_values_saves(tmp_path):
+    camera = replace(CAMERA, rotation=np.array(CAMERA.rotation), focal=np.float32([100, 100]))
+    replace(SCENE, camera=camera.resized(128 / 2, np.int64(48))).save(tmp_path / "scene.json")
+    assert Scene.load(tmp_path / "scene.json") == SCENE
 
 
 def test_edits_leave_the_original_alone():
@@ -61,6 +75,8 @@ def test_edits_leave_the_original_alone():
     assert SCENE.objects == (CUBE, BALL)
     with pytest.raises(InputError, match="no object 2 in a scene of 2"):
         SCENE.move(2, dx=1)
+    with pytest.raises(InputError, match="must be a SceneObject, got dict"):
+        SCENE.add(vars(CUBE))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -81,6 +97,7 @@ def test_scene_files_round_trip_however_they_are_saved_again(encoding, tmp_path)
         (lambda f: f["objects"][1]["box"].pop(), r"objects\[1\].box"),
         (lambda f: f["objects"][1].update(score="high"), r"objects\[1\].score"),
         (lambda f: f["objects"][0].update(box=[0, 0, 0, 1, -1, 1, 0]), "positive sizes"),
+        (lambda f: f["objects"][1].update(yaw=1), r"objects\[1\] has the field 'yaw'"),
         (lambda f: f.update(background=[math.nan]), "must be finite"),
         (lambda f: f.update(objects=f["objects"] * 501), "at most 1000"),
     ],

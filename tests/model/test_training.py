@@ -37,8 +37,12 @@ def test_the_paper_preset_takes_optimiser_steps_at_full_size(device):
 def test_each_loss_term_reaches_the_parameters_it_should(preset, rows):
     """`rows` are the layout UNet's output channels that a term must move, and no others."""
     rows = rows | {"focal": CLASSES, "layout": set(range(11)), "image": CLASSES | APPEARANCE}
-    state, batches = start(miniature(preset, batch_size=8), scenes=8)
+    recipe = miniature(preset, batch_size=8)
+    config = replace(recipe.model, layout=replace(recipe.model.layout, min_score=0))
+    state, batches = start(replace(recipe, model=config), scenes=8)
     model = state.model
+    model.detector.unet.head.bias.data.zero_()  # so that every class is among the predicted boxes
+    model.detector.unet.head.weight.data.mul_(0.01)
     for module in model.encoder.backbone.modules():
         if isinstance(module, torch.nn.BatchNorm2d):
             torch.nn.init.ones_(module.weight)  # timm starts residual branches switched off

@@ -74,6 +74,7 @@ def test_the_gpu_finds_and_draws_the_same_scene(bundled, scene):
 def test_scenes_that_these_weights_cannot_render(bundled, scene):
     item = scene.objects[0]
     for spoiled, says in [
+        ("scene.json", "must be a Scene, got str"),
         (replace(scene, weights="other"), "made by weights other"),
         (scene.add(replace(item, label="cone")), "unknown label 'cone'"),
         (scene.add(replace(item, appearance=(1.0,))), "must have 32 values, got 1"),
@@ -81,6 +82,9 @@ def test_scenes_that_these_weights_cannot_render(bundled, scene):
     ]:
         with pytest.raises(InputError, match=says):
             bundled.render(spoiled)
+    for call, first in ((bundled.render, scene), (bundled.reconstruct, IMAGE)):
+        with pytest.raises(InputError, match="must be a Camera, got Tensor"):
+            call(first, scene.camera.projection())
     with pytest.raises(InputError, match="480 x 320, but its camera is 96 x 64"):
         bundled.reconstruct(IMAGE, scene.camera.resized(96, 64))
 

@@ -41,6 +41,10 @@ class LayoutConfig:
     def __post_init__(self) -> None:
         if not self.classes or len(self.classes) != len(self.symmetry):
             raise InputError(f"each of {self.classes} needs a symmetry, got {self.symmetry}")
+        if not all(0 < value < math.inf for value in (*self.gains, *self.anchor[1:])):
+            raise InputError(
+                f"gains and anchor sizes must be positive: {self.gains}, {self.anchor}"
+            )
         require_range(self, 1, 1000, "appearance", "max_objects")
         require_range(self, 0, 1, "min_score", "nms_iou")
         require_range(self, 1e-3, math.inf, "radius")

@@ -14,7 +14,7 @@ from diffpillars.data.clevr import nominal_camera
 from diffpillars.data.samples import SIZE_STEP, Batch, class_indices, resize, working_size
 from diffpillars.diffusion.denoiser import Denoiser, DiffusionConfig, Estimate
 from diffpillars.diffusion.samplers import Sampler
-from diffpillars.errors import InputError
+from diffpillars.errors import InputError, require_type
 from diffpillars.files import ASSETS, as_image
 from diffpillars.geometry import Camera, Scene, SceneObject
 from diffpillars.models.diffusion_pillars.layout import Layout, LayoutConfig, Objects
@@ -121,10 +121,11 @@ class DiffusionPillars(nn.Module):
     ) -> Estimate:
         """The bird's-eye maps of images that share one shape: geometry, and appearance."""
         for image, camera in zip(images, cameras, strict=True):
+            require_type("camera", camera, Camera)
             if image.shape[1:] != camera.size:
                 raise InputError(
                     f"the image is {image.shape[2]} x {image.shape[1]}, but its camera is "
-                    f"{camera.width} x {camera.height}: see Camera.resized"
+                    f"{camera.width} x {camera.height}"
                 )
         size, projections = self._working_view(cameras)
         batch = torch.stack([resize(image, size) for image in images]).to(self.device)
@@ -159,12 +160,13 @@ class DiffusionPillars(nn.Module):
     ) -> Scene:
         """Finds an image's objects. Without a camera it assumes CLEVR's, marked `nominal`."""
         image = as_image(image)
-        cameras = [camera or nominal_camera(image.shape[2], image.shape[1])]
+        cameras = [nominal_camera(image.shape[2], image.shape[1]) if camera is None else camera]
         maps = self.sample_layout([image], cameras, steps=steps, sampler=sampler, seed=seed)
         return self.decode(maps, cameras)[0]
 
     def check(self, scene: Scene) -> None:
         """Raises unless these weights can render the scene."""
+        require_type("scene", scene, Scene)
         if scene.weights and self.fingerprint and scene.weights != self.fingerprint:
             raise InputError(
                 f"the scene was made by weights {scene.weights}, and its appearances mean nothing "
@@ -183,7 +185,9 @@ class DiffusionPillars(nn.Module):
     def pillars(self, scene: Scene, camera: Camera | None = None) -> Tensor:
         """The renderer's condition ``[C, h, w]``. Its first channels are the class scores."""
         self.check(scene)
-        size, projections = self._working_view([camera or scene.camera])
+        camera = scene.camera if camera is None else camera
+        require_type("camera", camera, Camera)
+        size, projections = self._working_view([camera])
         fields = scene.boxes, class_indices(scene, self.classes), scene.scores
         objects = Objects(*(field[None].to(self.device) for field in fields))
         vectors = [scene.background, *(item.appearance for item in scene.objects)]
