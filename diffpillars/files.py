@@ -5,7 +5,7 @@ import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 import numpy as np
@@ -57,20 +57,28 @@ def reading(path: Path, kind: str, *failures: type[Exception]) -> Iterator[None]
 def check_version(found: object, newest: int) -> None:
     if found is None:
         raise ValueError("it has no format_version, so diffpillars did not write it")
-    if found not in range(1, newest + 1):
+    if msgspec.convert(found, int, strict=False) not in range(1, newest + 1):
         raise ValueError(
             f"its format_version is {found!r}, and this diffpillars reads up to {newest}"
         )
 
 
-def read_text(path: Path) -> str:
+def _read_text(path: Path) -> str:
     data = path.read_bytes()
     return data.decode(json.detect_encoding(data))
 
 
+def read_fields(path: Path) -> dict[str, Any]:
+    """The JSON object in a file that people edit. Call it within `reading`."""
+    try:
+        return msgspec.convert(json.loads(_read_text(path)), dict)
+    except json.JSONDecodeError as error:
+        raise ValueError(f"it is not valid JSON: {error}") from error
+
+
 def read_json(path: Path, kind: str, schema: type[T]) -> T:
     with reading(path, kind):
-        return msgspec.json.decode(read_text(path), type=schema)
+        return msgspec.json.decode(_read_text(path), type=schema)
 
 
 def write_json(path: Path, value: object, indent: int = 0) -> None:

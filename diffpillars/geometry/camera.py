@@ -1,6 +1,5 @@
 """A pinhole camera."""
 
-import json
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -14,7 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from diffpillars.errors import InputError
-from diffpillars.files import MAX_PIXELS, read_text, reading
+from diffpillars.files import MAX_PIXELS, read_fields, reading
 
 MAX_MAGNITUDE = 1e9  # far beyond any real value, and safe to square in float32
 
@@ -90,8 +89,8 @@ class Camera:
     def load(cls, path: str | Path) -> Self:
         """From a JSON file of a camera's fields, or from a scene file."""
         with reading(Path(path), "camera file"):
-            fields = msgspec.convert(json.loads(read_text(Path(path))), dict)
-            return msgspec.convert(fields.get("camera", fields), cls)
+            fields = read_fields(Path(path))
+            return msgspec.convert(fields.get("camera", fields), cls, strict=False)
 
     def orbit(self, degrees: float, elevation: float = 0.0) -> Self:
         """Swings about the origin: counter-clockwise from above, and up by `elevation` degrees."""

@@ -1,6 +1,5 @@
 """An editable scene, and its JSON file."""
 
-import json
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -12,7 +11,7 @@ import torch
 from torch import Tensor
 
 from diffpillars.errors import InputError, require_type
-from diffpillars.files import check_version, read_text, reading, write_json
+from diffpillars.files import check_version, read_fields, reading, write_json
 from diffpillars.geometry.camera import MAX_MAGNITUDE, Camera
 
 FORMAT_VERSION = 1
@@ -108,9 +107,9 @@ class Scene:
     @classmethod
     def load(cls, path: str | Path) -> Self:
         with reading(Path(path), "scene file"):
-            fields = msgspec.convert(json.loads(read_text(Path(path))), dict)
+            fields = read_fields(Path(path))
             check_version(fields.get("format_version"), FORMAT_VERSION)
-            scene = msgspec.convert(fields, cls)
+            scene = msgspec.convert(fields, cls, strict=False)
             for i, (written, item) in enumerate(zip(fields["objects"], scene.objects, strict=True)):
                 if unknown := sorted(written.keys() - vars(item).keys()):  # an edit with no effect
                     known = ", ".join(vars(item))

@@ -88,6 +88,14 @@ def test_scene_files_round_trip_however_they_are_saved_again(encoding, tmp_path)
     assert Camera.load(path) == CAMERA
 
 
+@pytest.mark.parametrize("spelling", [{"parse_int": float}, {"parse_int": str, "parse_float": str}])
+def test_numbers_may_gain_a_point_or_quotes(spelling, tmp_path):
+    path = tmp_path / "scene.json"
+    SCENE.save(path)
+    path.write_text(json.dumps(json.loads(path.read_text(), **spelling)))
+    assert (Scene.load(path), Camera.load(path)) == (SCENE, CAMERA)
+
+
 @pytest.mark.parametrize(
     ("spoil", "says"),
     [
