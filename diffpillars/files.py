@@ -1,11 +1,11 @@
-"""Reading typed JSON and images, and writing files whole or not at all."""
+"""Reading JSON, tensors and images, and writing files whole or not at all."""
 
 import json
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -15,8 +15,6 @@ from PIL import Image, ImageOps
 from torch import Tensor
 
 from diffpillars.errors import InputError
-
-T = TypeVar("T")
 
 ASSETS = Path(__file__).parent / "assets"
 MAX_PIXELS = 8192 * 8192
@@ -63,7 +61,7 @@ def check_version(found: object, newest: int) -> None:
         )
 
 
-def _read_text(path: Path) -> str:
+def read_text(path: Path) -> str:
     data = path.read_bytes()
     return data.decode(json.detect_encoding(data))
 
@@ -71,14 +69,9 @@ def _read_text(path: Path) -> str:
 def read_fields(path: Path) -> dict[str, Any]:
     """The JSON object in a file that people edit. Call it within `reading`."""
     try:
-        return msgspec.convert(json.loads(_read_text(path)), dict)
+        return msgspec.convert(json.loads(read_text(path)), dict)
     except json.JSONDecodeError as error:
         raise ValueError(f"it is not valid JSON: {error}") from error
-
-
-def read_json(path: Path, kind: str, schema: type[T]) -> T:
-    with reading(path, kind):
-        return msgspec.json.decode(_read_text(path), type=schema)
 
 
 def write_json(path: Path, value: object, indent: int = 0) -> None:

@@ -14,7 +14,7 @@ from scipy.optimize import least_squares
 
 from diffpillars.data.samples import Sample, View
 from diffpillars.errors import InputError
-from diffpillars.files import check_version, load_image, read_json, reading
+from diffpillars.files import check_version, load_image, read_text, reading
 from diffpillars.geometry import Camera, Scene, SceneObject
 
 FORMAT_VERSION = 1  # of generated data; official files have none
@@ -99,8 +99,8 @@ def scenes_path(root: Path, split: str) -> Path:
 
 
 def read_records(path: Path) -> list[SceneRecord]:
-    content = read_json(path, "CLEVR scenes", _SceneFile)
     with reading(path, "CLEVR scenes"):
+        content = msgspec.json.decode(read_text(path), type=_SceneFile)
         check_version(content.info.format_version, FORMAT_VERSION)
         if not content.scenes:
             raise ValueError("it lists no scenes")

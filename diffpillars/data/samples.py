@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 
 from diffpillars.errors import InputError
-from diffpillars.geometry import Scene
+from diffpillars.geometry import Camera, Scene
 
 SIZE_STEP = 16  # the backbone's coarsest stride
 
@@ -45,6 +45,13 @@ def working_size(size: Sequence[int], width: int) -> tuple[int, int]:
     return max(round(width * size[0] / size[1] / SIZE_STEP), 1) * SIZE_STEP, width
 
 
+def working_view(cameras: Sequence[Camera], width: int) -> tuple[tuple[int, int], Tensor]:
+    """The first camera's working size, and every camera's projection ``[B, 3, 4]`` at that size."""
+    height, width = working_size(cameras[0].size, width)
+    projections = [camera.resized(width, height).projection() for camera in cameras]
+    return (height, width), torch.stack(projections)
+
+
 def resize(image: Tensor, size: tuple[int, int]) -> Tensor:
     """``[3, H, W]`` at another size, antialiased."""
     if image.shape[1:] == size:
@@ -62,12 +69,11 @@ class Views(NamedTuple):
 
     @classmethod
     def stack(cls, views: Sequence[View], classes: Sequence[str], width: int) -> Self:
-        size = working_size(views[0].truth.camera.size, width)
-        cameras = [view.truth.camera.resized(size[1], size[0]) for view in views]
+        size, projections = working_view([view.truth.camera for view in views], width)
         labels = [class_indices(view.truth, classes) for view in views]
         return cls(
             torch.stack([resize(view.image, size) for view in views]),
-            torch.stack([camera.projection() for camera in cameras]),
+            projections,
             pad_sequence([view.truth.boxes for view in views], batch_first=True),
             pad_sequence(labels, batch_first=True, padding_value=-1),
         )

@@ -11,7 +11,14 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from diffpillars.data.clevr import nominal_camera
-from diffpillars.data.samples import SIZE_STEP, Batch, class_indices, resize, working_size
+from diffpillars.data.samples import (
+    SIZE_STEP,
+    Batch,
+    class_indices,
+    resize,
+    working_size,
+    working_view,
+)
 from diffpillars.diffusion.denoiser import Denoiser, DiffusionConfig, Estimate
 from diffpillars.diffusion.samplers import Sampler
 from diffpillars.errors import InputError, require_type
@@ -209,9 +216,8 @@ class DiffusionPillars(nn.Module):
         return resize(((image[0] + 1) / 2).clamp(0, 1), (camera or scene.camera).size)
 
     def _working_view(self, cameras: Sequence[Camera]) -> tuple[tuple[int, int], Tensor]:
-        height, width = working_size(cameras[0].size, self.config.image_size[0])
-        projections = [camera.resized(width, height).projection() for camera in cameras]
-        return (height, width), torch.stack(projections).to(self.device)
+        size, projections = working_view(cameras, self.config.image_size[0])
+        return size, projections.to(self.device)
 
     def _draw(
         self,
