@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: demo test bench lint install
+.PHONY: demo test bench sanitize lint install
 
 # Each run gets a folder of its own, so that none overwrites another.
 demo: $(INSTALLED)
@@ -13,6 +13,15 @@ test: $(INSTALLED)
 
 bench: $(INSTALLED)
 	$(BIN)/pytest benchmarks
+
+# Without torch's caching allocator, each tensor is an allocation whose bounds memcheck knows.
+sanitize: $(INSTALLED)
+	$(BIN)/python -c "import dp_kernels, sys; sys.exit(dp_kernels.gpu_obstacle())"
+	for tool in memcheck racecheck synccheck; do \
+		PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
+			--kernel-name kns=2dp $(BIN)/pytest tests/kernels -m "gpu and not large" \
+			-k "not graph" || exit 1; \
+	done
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -27,6 +36,6 @@ $(BIN)/pip:
 
 # Building against the environment's own torch saves installing a second one just for the build.
 $(INSTALLED): pyproject.toml setup.py $(wildcard csrc/*/*) | $(BIN)/pip
-	$(BIN)/pip install "setuptools>=77" "torch>=2.10" torchvision numpy ninja
+	$(BIN)/pip install "setuptools>=77" "torch>=2.10" torchvision numpy ninja pybind11
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pip install --no-build-isolation -e ".[test,lint]"
 	touch $@

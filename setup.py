@@ -1,4 +1,4 @@
-"""Compiles csrc/ into dp_kernels/_cpu and, where a CUDA toolkit is found, dp_kernels/_cuda."""
+"""Compiles csrc/ into dp_kernels: _cpu, _matching and, where a CUDA toolkit is found, _cuda."""
 
 import os
 import re
@@ -8,9 +8,13 @@ import sys
 from pathlib import Path
 
 import torch
+from pybind11.setup_helpers import Pybind11Extension
 from setuptools import Extension, setup
 
 STABLE_ABI = "-DTORCH_TARGET_VERSION=0x020a000000000000"  # torch 2.10
+CXX_FLAGS = [STABLE_ABI, "-O3", "-g0"]
+CXX_FLAGS += ["-fno-math-errno", "-fno-trapping-math"]  # these let loops vectorise
+CXX_FLAGS += ["-ffp-contract=off"]  # so that results do not depend on the instruction set in use
 
 
 def find_toolkit() -> Path | None:
@@ -51,22 +55,22 @@ def extension(name: str, pattern: str, libraries: list[str], folders: list[str])
         include_dirs=[str(Path("csrc").resolve())],
         libraries=libraries,
         library_dirs=folders,
-        extra_compile_args={
-            # Without contraction, results do not depend on the instruction set in use.
-            "cxx": [STABLE_ABI, "-O3", "-g0", "-fno-math-errno", "-ffp-contract=off"],
-            "nvcc": [STABLE_ABI, "-O3", "-DUSE_CUDA"],
-        },
+        extra_compile_args={"cxx": CXX_FLAGS, "nvcc": [STABLE_ABI, "-O3", "-DUSE_CUDA"]},
         py_limited_api=True,
     )
 
 
-extensions = [extension("_cpu", "*.cpp", [], [])]
+extensions = [
+    extension("_cpu", "*_cpu.cpp", [], []),
+    Pybind11Extension("dp_kernels._matching", ["csrc/matching/matching.cpp"], cxx_std=17),
+]
 if toolkit:
     folders = [str(toolkit / "lib64"), str(toolkit / "lib")]
-    extensions.append(extension("_cuda", "*.cu", ["torch_cuda", "cudart_static", "rt"], folders))
+    extensions.append(
+        extension("_cuda", "*_cuda.cu", ["torch_cuda", "cudart_static", "rt"], folders)
+    )
 
 setup(
     ext_modules=extensions,
     cmdclass={"build_ext": BuildExtension},
-    options={"bdist_wheel": {"py_limited_api": "cp311"}},
 )

@@ -5,32 +5,53 @@ radians counter-clockwise from +x. A ``projection`` maps a world point to (u·w,
 metric depth and pixel centres lie at integer (u, v). The tensors' device chooses the kernel.
 """
 
-from dp_kernels import reference
+from dp_kernels import convert, reference
 from dp_kernels.attend import attention
-from dp_kernels.boxes import batched_nms_3d, box_iou_3d, box_iou_bev
+from dp_kernels.boxes import box_diou_3d, box_giou_3d, box_iou_3d, box_iou_bev
 from dp_kernels.lift import bev_collapse, frustum_to_bev, frustum_to_voxel
+from dp_kernels.matching import Candidates, Role, Tallies, match_detections
 from dp_kernels.native import backends, gpu_obstacle
+from dp_kernels.nms import (
+    batched_nms_3d,
+    batched_nms_bev,
+    batched_nms_center,
+    nms_3d,
+    nms_bev,
+    nms_center,
+)
 from dp_kernels.raster import rasterize_pillars
 from dp_kernels.structures import DepthBins, Ground, Lamps, Materials, Raster, Shapes, VoxelGrid
 from dp_kernels.trace import trace_scenes
 
 __all__ = [
+    "Candidates",
     "DepthBins",
     "Ground",
     "Lamps",
     "Materials",
     "Raster",
+    "Role",
     "Shapes",
+    "Tallies",
     "VoxelGrid",
     "attention",
     "backends",
     "batched_nms_3d",
+    "batched_nms_bev",
+    "batched_nms_center",
     "bev_collapse",
+    "box_diou_3d",
+    "box_giou_3d",
     "box_iou_3d",
     "box_iou_bev",
+    "convert",
     "frustum_to_bev",
     "frustum_to_voxel",
     "gpu_obstacle",
+    "match_detections",
+    "nms_3d",
+    "nms_bev",
+    "nms_center",
     "rasterize_pillars",
     "reference",
     "trace_scenes",

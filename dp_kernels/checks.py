@@ -13,8 +13,9 @@ INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 class Arguments:
     """Checks one call's tensors against their layouts and against each other."""
 
-    def __init__(self, op: str) -> None:
-        self.op = op
+    def __init__(self, op: str, *, native: bool = True) -> None:
+        """`native` is false for a function in plain torch, which needs no kernel of ours."""
+        self.op, self.native = op, native
         self.sizes: dict[str, int] = {}
         self.first: tuple[str, torch.device] | None = None
 
@@ -27,31 +28,31 @@ class Arguments:
         if value.dtype not in dtypes:
             allowed = " or ".join(str(dtype) for dtype in dtypes)
             raise TypeError(f"{self.op}: {name} must be {allowed}, got {value.dtype}")
-        if forward_ad.unpack_dual(value).tangent is not None:
+        if self.native and forward_ad.unpack_dual(value).tangent is not None:
             raise ValueError(f"{self.op}: gives no forward-mode derivative for {name}")
         if self.first is None:
-            require_kernel(self.op, value.device)
+            if self.native:
+                require_kernel(self.op, value.device)
             self.first = name, value.device
         elif value.device != self.first[1]:
             raise ValueError(
                 f"{self.op}: {name} is on {value.device}, but {self.first[0]} is on {self.first[1]}"
             )
 
-        axes = layout.removeprefix("... ").split()
-        shape = value.shape[-len(axes) :] if layout.startswith("...") else value.shape
-        wanted = [int(axis) if axis.isdigit() else self.sizes.get(axis) for axis in axes]
-        if len(shape) != len(axes) or any(
-            want is not None and want != size for want, size in zip(wanted, shape, strict=True)
-        ):
-            known = [f"{a}={self.sizes[a]}" if a in self.sizes else a for a in layout.split()]
+        axes, shape, sizes = layout.split(), value.shape, self.sizes.copy()
+        leads = axes[0] == "..."
+        fits = len(shape) >= len(axes) - 1 if leads else len(shape) == len(axes)
+        for back in range(-1, leads - len(axes) - 1, -1) if fits else ():
+            axis, size = axes[back], shape[back]
+            fits = fits and size == (int(axis) if axis.isdigit() else sizes.setdefault(axis, size))
+        if not fits:
+            known = [f"{a}={self.sizes[a]}" if a in self.sizes else a for a in axes]
             raise ValueError(
-                f"{self.op}: {name} must have shape [{', '.join(known)}], got {list(value.shape)}"
+                f"{self.op}: {name} must have shape [{', '.join(known)}], got {list(shape)}"
             )
-        for axis, size in zip(axes, shape, strict=True):
-            if not axis.isdigit():
-                self.sizes[axis] = size
+        self.sizes = sizes
 
-    def count(self, name: str, value: int, least: int) -> None:
+    def count(self, name: str, value: object, least: int) -> None:
         if not isinstance(value, int | torch.SymInt):
             raise TypeError(f"{self.op}: {name} must be an integer, got {value!r}")
         if value < least:

@@ -32,7 +32,14 @@ _KERNELS = {  # op: (CPU, GPU)
     "rasterize_pillars": ("native C++", "CUDA"),
     "box_iou_bev": ("native C++", "CUDA"),
     "box_iou_3d": ("native C++", "CUDA"),
+    "box_giou_3d": ("native C++", "CUDA"),
+    "box_diou_3d": ("native C++", "CUDA"),
+    "nms_bev": ("native C++", "CUDA"),
+    "nms_3d": ("native C++", "CUDA"),
+    "nms_center": ("native C++", "CUDA"),
+    "batched_nms_bev": ("native C++", "CUDA"),
     "batched_nms_3d": ("native C++", "CUDA"),
+    "batched_nms_center": ("native C++", "CUDA"),
     "trace_scenes": ("native C++", "CUDA"),
 }
 

@@ -2,12 +2,18 @@ from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import settings
+from hypothesis import HealthCheck, settings
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
+)
 settings.load_profile("seeded")
 
-OFFICIAL = Path(__file__).parents[2] / "shared" / "data" / "clevr"
+SAMPLES = Path(__file__).parents[2] / "shared" / "data"
 
 
 @pytest.fixture(autouse=True)
@@ -20,8 +26,17 @@ def device(request):
     return request.param
 
 
+def _samples(name):
+    if not (SAMPLES / name).exists():
+        pytest.skip(f"needs the official {name.upper()} samples")
+    return SAMPLES / name
+
+
 @pytest.fixture(scope="session")
 def official():
-    if not OFFICIAL.exists():
-        pytest.skip("needs the official CLEVR samples")
-    return OFFICIAL
+    return _samples("clevr")
+
+
+@pytest.fixture(scope="session")
+def kitti():
+    return _samples("kitti")

@@ -1,177 +1,90 @@
-// The IoU of two rotated boxes and its gradient, in float64 and without epsilons.
+// The IoU of two rotated boxes, without polygons, branches or epsilons.
 //
-// In the frame of one box, the rectangle |x| <= a, |y| <= b, Green's theorem gives the shared area
-// as the integral of clamp(x, -a, a) d clamp(y, -b, b) around the other box. No polygon is built.
+// In the frame of the smaller box, the rectangle |x| <= a, |y| <= b, Green's theorem gives the
+// shared area as the integral of clamp(x, -a, a) d clamp(y, -b, b) around the larger box. The
+// integrand is continuous, so edges that coincide or nearly do are no special case.
 #pragma once
 
-#include "common/geometry.h"
+#include "boxes/solid.h"
 
 namespace dp::boxes {
 
-using Solid = Box<double>;
-using V = Vec3<double>;
+// The points (x, y) + t (c, s) for |t| <= reach, where c and s are not negative.
+template <typename T>
+struct Edge {
+  T c, s, per_c, per_s, reach;
 
-// The footprint of a box in the frame of another: its centre and its unit axes.
-struct Pose {
-  V center, forward, left;
-
-  static DP_HD Pose of(const Solid& box, const Solid& frame) {
-    const bool parallel = box.c == frame.c && box.s == frame.s;
-    const V forward = parallel ? V{1, 0, 0} : frame.local_direction({box.c, box.s, 0});
-    return {frame.local_point(box.center), forward, {-forward.y, forward.x, 0}};
+  // A zero c or s makes the crossings infinite or NaN, and `bound` moves those to an end.
+  DP_HD T integral(T x, T y, T a, T b) const {
+    const T enters = bound((-b - y) * per_s, -reach, reach);
+    const T leaves = bound((b - y) * per_s, -reach, reach);
+    const T from = bound((-a - x) * per_c, enters, leaves);
+    const T to = bound((a - x) * per_c, enters, leaves);
+    const T beside = (leaves - to) - (from - enters);
+    return s * (a * beside + (to - from) * (x + c * T(0.5) * (from + to)));
   }
 };
 
-// The mean of clamp(x, -a, a) as x runs evenly from x0 to x1.
-DP_HD double mean_clamped(double x0, double x1, double a) {
-  const double low = lesser(x0, x1), high = greater(x0, x1);
-  const double middle = (clamp(low, -a, a) + clamp(high, -a, a)) / 2;
-  if (low == high) return middle;
-  const double below = clamp((-a - low) / (high - low), 0., 1.);
-  const double above = clamp((high - a) / (high - low), 0., 1.);
-  return a * (above - below) + (1 - above - below) * middle;
+template <typename T>
+DP_HD Solid<T> either(bool first, const Solid<T>& a, const Solid<T>& b) {
+  Solid<T> chosen = a;  // field by field, which compiles to vector blends
+  chosen.disc.x = first ? a.disc.x : b.disc.x;
+  chosen.disc.y = first ? a.disc.y : b.disc.y;
+  chosen.half.x = first ? a.half.x : b.half.x;
+  chosen.half.y = first ? a.half.y : b.half.y;
+  chosen.c = first ? a.c : b.c;
+  chosen.s = first ? a.s : b.s;
+  return chosen;
 }
 
-DP_HD double edge_integral(V p, V q, double a, double b) {
-  const double y0 = clamp(p.y, -b, b), y1 = clamp(q.y, -b, b);
-  if (y0 == y1) return 0;
-  const double slope = (q.x - p.x) / (q.y - p.y);
-  return (y1 - y0) * mean_clamped(p.x + (y0 - p.y) * slope, q.x + (y1 - q.y) * slope, a);
+template <typename T>
+DP_HD T shared_area(const Solid<T>& first, const Solid<T>& second) {
+  const bool in_order = first.area() <= second.area();
+  const Solid<T> small = either(in_order, first, second), large = either(in_order, second, first);
+  const Pose<T> pose = Pose<T>::of(large, small);
+  const T a = small.half.x, b = small.half.y, l = large.half.x, w = large.half.y;
+  const T x = pose.x, y = pose.y, c = pose.c, s = pose.s, per_c = 1 / c, per_s = 1 / s;
+
+  const Edge<T> along{c, s, per_c, per_s, l}, across{s, c, per_s, per_c, w};  // across: x negated
+  const T sides = along.integral(x + w * s, y - w * c, a, b) -                //
+                  along.integral(x - w * s, y + w * c, a, b);
+  const T ends = across.integral(l * c - x, y - l * s, a, b) -  //
+                 across.integral(-l * c - x, y + l * s, a, b);
+
+  // A separating axis makes the answer exactly zero, which the sum would only approach.
+  const bool meet = (fabs(x) < a + l * c + w * s) & (fabs(y) < b + l * s + w * c) &
+                    (fabs(x * c + y * s) < l + a * c + b * s) &
+                    (fabs(y * c - x * s) < w + a * s + b * c);
+  return meet ? bound(sides + ends, T(0), small.area()) : 0;
 }
 
-DP_HD double area(const Solid& box) { return 4 * box.half.x * box.half.y; }
-
-DP_HD double shared_area(const Solid& first, const Solid& second) {
-  const double reach = first.half.x + first.half.y + second.half.x + second.half.y;
-  if (fabs(first.center.x - second.center.x) >= reach) return 0;
-  if (fabs(first.center.y - second.center.y) >= reach) return 0;
-
-  const bool first_is_smaller = area(first) <= area(second);
-  const Solid &small = first_is_smaller ? first : second,
-              &large = first_is_smaller ? second : first;
-  Pose pose = Pose::of(large, small);
-  pose.center.z = 0;
-  const double a = small.half.x, b = small.half.y;
-  const V u = pose.forward * large.half.x, v = pose.left * large.half.y, o = pose.center;
-
-  // A separating axis makes the answer exactly zero, which the sum below would only approach.
-  const double c = fabs(pose.forward.x), s = fabs(pose.forward.y);
-  if (fabs(o.x) >= a + fabs(u.x) + fabs(v.x) || fabs(o.y) >= b + fabs(u.y) + fabs(v.y) ||
-      fabs(o.dot(pose.forward)) >= large.half.x + a * c + b * s ||
-      fabs(o.dot(pose.left)) >= large.half.y + a * s + b * c) {
-    return 0;
-  }
-  const V p0 = o + u + v, p1 = o - u + v, p2 = o - u - v, p3 = o + u - v;
-  const double sum = edge_integral(p0, p1, a, b) + edge_integral(p1, p2, a, b) +
-                     edge_integral(p2, p3, a, b) + edge_integral(p3, p0, a, b);
-  return clamp(sum, 0., area(small));
+template <typename T>
+DP_HD T shared_height(const Solid<T>& a, const Solid<T>& b) {
+  return bound(a.half.z + b.half.z - fabs(a.z - b.z), T(0), 2 * lesser(a.half.z, b.half.z));
 }
 
-// The parts of the IoU. In bird's-eye view every height counts as 1.
-struct Overlap {
-  double area = 0, height = 0, united = 1;
-
-  DP_HD Overlap(const Solid& a, const Solid& b, bool in_3d) {
-    if (!(in_3d ? a.has_volume && b.has_volume : a.has_area && b.has_area)) return;
-    const double ha = in_3d ? 2 * a.half.z : 1, hb = in_3d ? 2 * b.half.z : 1;
-    const double apart = in_3d ? fabs(a.center.z - b.center.z) : 0;
-    height = clamp((ha + hb) / 2 - apart, 0., lesser(ha, hb));
-    if (height > 0) area = shared_area(a, b);
-    if (area > 0) united = boxes::area(a) * ha + boxes::area(b) * hb - area * height;
-  }
-
-  DP_HD double iou() const { return lesser(area * height / united, 1.); }
-};
-
-// 1 within the limit and 0 beyond it. Counting a half on it gives equal boxes a zero gradient.
-DP_HD double within(double x, double limit) { return x < limit ? 1 : x == limit ? 0.5 : 0; }
-
-// Narrows [low, high] to where middle + t * tangent is within +-half; returns the part's weight.
-DP_HD double clip(double middle, double tangent, double half, double& low, double& high) {
-  if (tangent == 0) return within(fabs(middle), half);
-  const double center = -middle / tangent, reach = half / fabs(tangent);
-  low = greater(low, center - reach);
-  high = lesser(high, center + reach);
-  return 1;
+// Summed so that it is exact when one box holds the other.
+template <typename T>
+DP_HD T united_volume(const Solid<T>& a, const Solid<T>& b, T shared) {
+  return greater(a.volume(), b.volume()) + (lesser(a.volume(), b.volume()) - shared);
 }
 
-// Adds `weight` times d IoU / d a to grad[0..6].
+template <typename T>
+DP_HD T iou(const Solid<T>& a, const Solid<T>& b) {
+  const T shared = shared_area(a, b) * shared_height(a, b);
+  return bound(shared / united_volume(a, b, shared), T(0), T(1));
+}
+
+// Whether float32 gives this box's IoU with any other such box to within kFloatError.
 //
-// The shared area changes by the outward speed of a's edges, integrated over their parts in b.
-DP_HD void add_iou_gradient(const Solid& a, const Solid& b, bool in_3d, double weight,
-                            double* grad) {
-  const Overlap overlap(a, b, in_3d);
-  if (!(overlap.area > 0)) return;
-  const double iou = overlap.iou(), height = in_3d ? 2 * a.half.z : 1;
-  const double per_shared = weight * (1 + iou) / overlap.united;
-  const double per_own = -weight * iou / overlap.united;
+// Rounding moves an edge in proportion to the boxes' length, and the IoU feels that in proportion
+// to their width, so the error grows with the aspect ratio. The sizes keep volumes in range.
+constexpr float kFloatError = 1e-5f;
 
-  const Pose pose = Pose::of(a, b);
-  V normal = pose.forward, world{a.c, a.s, 0};
-  for (int edge = 0; edge < 4; ++edge) {
-    const double offset = edge % 2 ? a.half.y : a.half.x, reach = edge % 2 ? a.half.x : a.half.y;
-    const V middle = pose.center + normal * offset, tangent{-normal.y, normal.x, 0};
-    double low = -reach, high = reach;
-    double share = clip(middle.x, tangent.x, b.half.x, low, high);
-    share *= clip(middle.y, tangent.y, b.half.y, low, high);
-    if (low < high) {
-      const double gain = per_shared * overlap.height * share * (high - low);
-      grad[0] += gain * world.x;
-      grad[1] += gain * world.y;
-      grad[3 + edge % 2] += gain / 2;
-      grad[6] -= gain * (low + high) / 2;
-    }
-    normal = tangent;
-    world = {-world.y, world.x, 0};
-  }
-  grad[3] += per_own * 2 * a.half.y * height;
-  grad[4] += per_own * 2 * a.half.x * height;
-  if (!in_3d) return;
-  const double top = within(pose.center.z + a.half.z, b.half.z);
-  const double bottom = within(a.half.z - pose.center.z, b.half.z);
-  grad[2] += per_shared * overlap.area * (top - bottom);
-  grad[5] += per_shared * overlap.area * (top + bottom) / 2 + per_own * area(a);
+DP_HD bool suits_float(const Solid<float>& box) {
+  const float length = greater(box.half.x, box.half.y), width = lesser(box.half.x, box.half.y);
+  return length <= 8 * width && lesser(width, box.half.z) > 1e-9f &&
+         greater(length, box.half.z) < 1e9f;
 }
-
-// Batches of n and m boxes. Each of `a` meets all of its batch's `b`, or when aligned its twin.
-struct Pairs {
-  const Solid *a, *b;
-  int64_t n, m;
-  bool aligned, in_3d;
-
-  DP_HD int64_t partners() const { return aligned ? 1 : m; }
-  DP_HD const Solid* first_partner(int64_t row) const { return b + (aligned ? row : row / n * m); }
-};
-
-// Row item: the IoUs of one box of `a`.
-template <typename T>
-struct IouRow {
-  Pairs pairs;
-  T* iou;
-
-  DP_HD void operator()(int64_t row, int lane, int lanes) const {
-    const Solid a = pairs.a[row], *b = pairs.first_partner(row);
-    for (int64_t j = lane; j < pairs.partners(); j += lanes) {
-      iou[row * pairs.partners() + j] = T(Overlap(a, b[j], pairs.in_3d).iou());
-    }
-  }
-};
-
-// Work item: the gradient of one box of `a`, summed in a fixed order.
-template <typename T>
-struct IouGradient {
-  Pairs pairs;
-  const T* grad_iou;
-  T* grad_a;
-
-  DP_HD void operator()(int64_t row) const {
-    const Solid a = pairs.a[row], *b = pairs.first_partner(row);
-    double sum[7] = {};
-    for (int64_t j = 0; j < pairs.partners(); ++j) {
-      add_iou_gradient(a, b[j], pairs.in_3d, grad_iou[row * pairs.partners() + j], sum);
-    }
-    for (int k = 0; k < 7; ++k) grad_a[row * 7 + k] = T(sum[k]);
-  }
-};
 
 }  // namespace dp::boxes

@@ -1,43 +1,71 @@
-// Greedy suppression. Each kept box strikes out the later ones, so memory is linear in the count.
+// The rules by which one detection suppresses another, and the job that the kernels are given.
+//
+// A rule loads a record as a `Solid`. Only solids whose discs meet are compared.
 #pragma once
 
 #include "boxes/iou.h"
 
 namespace dp::boxes {
 
-struct Suppression {
-  const Solid* boxes;
-  const int64_t* order;   // [B, count]: indices by falling score
-  const int64_t* labels;  // [B, count], or null
-  int64_t count, max_keep;
-  double threshold;
-  bool* struck;  // [B, count], by rank, all false at the start
-  int64_t *kept, *kept_counts;
+template <typename T>
+struct ByOverlap {
+  using Stored = T;
+  static constexpr int kWidth = 7;
+  T threshold;
+  bool in_3d;
 
-  // Sweeps sample b with `lanes` cooperating threads, which meet at `barrier()`.
-  template <typename Barrier>
-  DP_HD void sweep(int64_t b, int lane, int lanes, Barrier barrier) const {
-    const int64_t base = b * count;
-    int64_t total = 0;
-    for (int64_t rank = 0; rank < count && total < max_keep; ++rank) {
-      if (struck[base + rank]) continue;
-      const int64_t i = at(base, rank);
-      if (lane == 0) kept[b * max_keep + total] = i - base;
-      ++total;
-      for (int64_t later = rank + 1 + lane; later < count; later += lanes) {
-        if (struck[base + later]) continue;
-        const int64_t j = at(base, later);
-        if (labels && labels[i] != labels[j]) continue;
-        if (Overlap(boxes[i], boxes[j], true).iou() > threshold) struck[base + later] = true;
-      }
-      barrier();
-    }
-    for (int64_t k = total + lane; k < max_keep; k += lanes) kept[b * max_keep + k] = -1;
-    if (lane == 0) kept_counts[b] = total;
+  template <typename Real>
+  DP_HD Solid<Real> load(const T* record) const {
+    return Solid<Real>::load(record, in_3d);
   }
 
-  DP_HD int64_t at(int64_t base, int64_t rank) const {
-    return base + clamp<int64_t>(order[base + rank], 0, count - 1);
+  DP_HD double compare(const Solid<double>& a, const Solid<double>& b) const { return iou(a, b); }
+
+  // Rounded as the IoU op's result is, so that an IoU which equals the threshold stays a tie.
+  DP_HD bool clashes(double iou) const { return T(iou) > threshold; }
+};
+
+template <typename T>
+struct ByCenter {
+  using Stored = T;
+  static constexpr int kWidth = 2;
+  T window_x, window_y;
+
+  template <typename Real>
+  DP_HD Solid<Real> load(const T* record) const {
+    Solid<Real> point = Solid<Real>::empty();
+    if (0 * record[0] + 0 * record[1] == 0) {  // both are finite
+      const Real x = window_x, y = window_y;
+      point.disc = Disc<Real>::around(record[0], record[1], sqrt(x * x + y * y) / 2);
+    }
+    return point;
+  }
+
+  template <typename Real>
+  DP_HD bool compare(const Solid<Real>& a, const Solid<Real>& b) const {
+    return (fabs(T(a.disc.x - b.disc.x)) < window_x) & (fabs(T(a.disc.y - b.disc.y)) < window_y);
+  }
+
+  DP_HD bool clashes(bool within) const { return within; }
+};
+
+template <typename Rule>
+struct Suppression {
+  Rule rule;
+  const typename Rule::Stored* records;  // [batch, count, Rule::kWidth]
+  const int64_t* order;                  // [batch, count]: indices by falling score
+  const int64_t* labels;                 // [batch, count], or null
+  int64_t batch, count, max_keep;
+  int64_t *kept, *kept_counts;  // [batch, max_keep] and [batch]
+
+  DP_HD int64_t ranked(int64_t b, int64_t rank) const {
+    return clamp<int64_t>(order[b * count + rank], 0, count - 1);
+  }
+  DP_HD const typename Rule::Stored* record(int64_t b, int64_t index) const {
+    return records + (b * count + index) * Rule::kWidth;
+  }
+  DP_HD int64_t label(int64_t b, int64_t index) const {
+    return labels ? labels[b * count + index] : 0;
   }
 };
 

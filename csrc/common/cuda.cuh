@@ -11,6 +11,15 @@ namespace dp {
 constexpr int kBlock = 256;
 constexpr int kWarp = 32;
 constexpr int64_t kMaxBlocks = 1 << 20;  // kernels stride over whatever is left
+constexpr unsigned kAllLanes = 0xffffffff;
+
+DP_HD unsigned lanes_below(int lane) { return (1u << lane) - 1; }
+
+template <typename T>
+__device__ T warp_sum(T x) {
+  for (int apart = kWarp / 2; apart > 0; apart /= 2) x += __shfl_xor_sync(kAllLanes, x, apart);
+  return x;
+}
 
 template <typename Item>
 __global__ void __launch_bounds__(kBlock) each_kernel(int64_t count, Item item) {
@@ -27,7 +36,7 @@ struct WarpPerRow {
 
 class Cuda {
  public:
-  explicit Cuda(const Tensor& t) : guard_(t.get_device_index()) {
+  explicit Cuda(const Tensor& t) : peer_(t), guard_(t.get_device_index()) {
     TORCH_ERROR_CODE_CHECK(aoti_torch_get_current_cuda_stream(t.get_device_index(), &stream_));
   }
 
@@ -51,7 +60,14 @@ class Cuda {
     each(count * kWarp, grain, WarpPerRow<Item>{item});
   }
 
+  // Memory for `count` objects from torch's allocator, which orders its reuse on the stream.
+  template <typename T>
+  Tensor workspace(int64_t count) const {
+    return empty(peer_, {count * int64_t(sizeof(T))}, ScalarType::Byte);
+  }
+
  private:
+  const Tensor& peer_;
   torch::stable::accelerator::DeviceGuard guard_;
   void* stream_ = nullptr;
 };

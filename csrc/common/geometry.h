@@ -10,6 +10,17 @@
 #define DP_HD inline
 #endif
 
+// Precede a loop. One that is unrolled indexes its arrays by constants, so they stay in registers.
+// One that is vectorised has independent steps, and is not unrolled first, which would prevent it.
+#if defined(__CUDA_ARCH__) && defined(__CUDACC__)
+#define DP_UNROLL _Pragma("unroll")
+#elif defined(__CUDACC__)
+#define DP_UNROLL
+#else
+#define DP_UNROLL _Pragma("GCC unroll 16")
+#define DP_VECTORISE _Pragma("GCC ivdep") _Pragma("GCC unroll 1")
+#endif
+
 namespace dp {
 
 template <typename T>
@@ -56,8 +67,7 @@ template <typename T>
 struct Box {
   Vec3<T> center, half;
   T c, s;
-  bool has_area;    // false if a footprint value is not finite, or a side is not positive
-  bool has_volume;  // the same for all seven values
+  bool has_volume;  // false if a value is not finite, or a side is not positive
 
   template <typename Stored>
   static DP_HD Box load(const Stored* p) {
@@ -66,9 +76,8 @@ struct Box {
     box.half = Vec3<T>{T(p[3]), T(p[4]), T(p[5])} * T(0.5);
     box.c = cos(T(p[6]));
     box.s = sin(T(p[6]));
-    box.has_area = p[3] > 0 && p[4] > 0 && is_finite(p[0]) && is_finite(p[1]) && is_finite(p[3]) &&
-                   is_finite(p[4]) && is_finite(p[6]);
-    box.has_volume = box.has_area && p[5] > 0 && is_finite(p[2]) && is_finite(p[5]);
+    box.has_volume = p[3] > 0 && p[4] > 0 && p[5] > 0;
+    for (int k = 0; k < 7; ++k) box.has_volume &= is_finite(p[k]);
     return box;
   }
 

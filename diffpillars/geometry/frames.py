@@ -12,13 +12,6 @@ def turned(vectors: Tensor, yaw: Tensor) -> Tensor:
     return torch.stack([cos * x - sin * y, sin * x + cos * y, *vectors.unbind(-1)[2:]], dim=-1)
 
 
-def box_corners(boxes: Tensor) -> Tensor:
-    """``[..., 8, 3]``: the bottom face counter-clockwise from the front left, then the top."""
-    ring = [(1, 1), (-1, 1), (-1, -1), (1, -1)]
-    signs = boxes.new_tensor([(x, y, z) for z in (-1, 1) for x, y in ring])
-    return boxes[..., None, :3] + turned(signs * boxes[..., None, 3:6] / 2, boxes[..., None, 6])
-
-
 def strided_projection(projection: Tensor, stride: int) -> Tensor:
     """The projection into a feature map whose pixel j is centred on the image's pixel j·stride."""
     return torch.cat([projection[:, :2] / stride, projection[:, 2:]], dim=1)

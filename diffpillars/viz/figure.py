@@ -15,8 +15,8 @@ from matplotlib.patches import Patch, Polygon
 from torch import Tensor
 
 from diffpillars.geometry import Camera, Scene
-from diffpillars.geometry.frames import box_corners
 from diffpillars.models.diffusion_pillars import DiffusionPillars
+from dp_kernels.convert import to_corners
 
 # Red, green and blue for the first three classes, as in the paper.
 PALETTE = torch.tensor([colormaps["Set1"](i)[:3] for i in (0, 2, 1, 3, 4, 5, 6, 7, 8)]).float()
@@ -47,7 +47,7 @@ def pipeline_figure(
     (x0, y0, _), (x1, y1, _) = model.layout.grid.lower, model.layout.grid.upper
     scores = painted(model.layout.class_scores(maps.clean)[0])
     _show(top[2], scores, "Bird's-eye map", origin="lower", extent=(x0, x1, y0, y1))
-    for corners in box_corners(scene.boxes).numpy():
+    for corners in to_corners(scene.boxes).numpy():
         top[2].add_patch(Polygon(corners[:4, :2], fill=False, edgecolor="white", linewidth=0.8))
     _show(top[3], painted(model.pillars(scene)[: len(colors)]), "Pillars")
 
@@ -73,7 +73,7 @@ def _show(axes: Axes, image: Tensor, title: str, **placement: Any) -> None:
 
 
 def _draw_boxes(axes: Axes, scene: Scene, colors: dict[str, Any]) -> None:
-    corners = scene.camera.project(box_corners(scene.boxes)).numpy()
+    corners = scene.camera.project(to_corners(scene.boxes)).numpy()
     for points, label in zip(corners, scene.labels, strict=True):
         lines = [points[edge, :2] for edge in EDGES if (points[edge, 2] > 0).all()]
         axes.add_collection(LineCollection(lines, colors=[colors[label]], linewidths=1.3))

@@ -1,17 +1,32 @@
 """The specification: every op in plain PyTorch, with the same signature and any float type."""
 
 from dp_kernels.reference.attend import attention
-from dp_kernels.reference.boxes import batched_nms_3d, box_iou_3d, box_iou_bev
+from dp_kernels.reference.boxes import box_diou_3d, box_giou_3d, box_iou_3d, box_iou_bev
 from dp_kernels.reference.lift import bev_collapse, frustum_to_bev, frustum_to_voxel
+from dp_kernels.reference.nms import (
+    batched_nms_3d,
+    batched_nms_bev,
+    batched_nms_center,
+    nms_3d,
+    nms_bev,
+    nms_center,
+)
 from dp_kernels.reference.raster import rasterize_pillars
 
 __all__ = [
     "attention",
     "batched_nms_3d",
+    "batched_nms_bev",
+    "batched_nms_center",
     "bev_collapse",
+    "box_diou_3d",
+    "box_giou_3d",
     "box_iou_3d",
     "box_iou_bev",
     "frustum_to_bev",
     "frustum_to_voxel",
+    "nms_3d",
+    "nms_bev",
+    "nms_center",
     "rasterize_pillars",
 ]

@@ -1,4 +1,4 @@
-"""IoU by Sutherland-Hodgman clipping and the shoelace formula, and the plain greedy NMS loop."""
+"""Overlaps by Sutherland-Hodgman clipping and the shoelace formula."""
 
 import torch
 from torch import Tensor
@@ -32,27 +32,56 @@ def _clipped(polygon: Tensor, axis: int, limit: Tensor) -> Tensor:
     return torch.stack(coordinates, dim=-1)
 
 
-def _shared_area(a: Tensor, b: Tensor) -> Tensor:
-    center = _turned((b[..., :2] - a[..., :2])[..., None, :], -a[..., 6])
-    polygon = center + _turned(_corners(b), b[..., 6] - a[..., 6])
-    for axis in (0, 1):
-        polygon = _clipped(polygon, axis, a[..., 3 + axis] / 2)
+def _corners_in(frame: Tensor, boxes: Tensor) -> Tensor:
+    center = _turned((boxes[..., :2] - frame[..., :2])[..., None, :], -frame[..., 6])
+    return center + _turned(_corners(boxes), boxes[..., 6] - frame[..., 6])
+
+
+def _area(polygon: Tensor) -> Tensor:
     x, y = (polygon - polygon[..., :1, :]).unbind(-1)
     return ((x * y.roll(-1, dims=-1) - y * x.roll(-1, dims=-1)).sum(-1) / 2).clamp(min=0)
 
 
+def _hull_area(points: Tensor) -> Tensor:
+    """Sums strips in x. Across one, the hull's top and bottom are the extreme chords' heights."""
+    x, y = points.unbind(-1)
+    order = x.argsort(dim=-1)
+    x, y = x.gather(-1, order), y.gather(-1, order)
+    areas = []
+    for k in range(1, x.shape[-1]):
+        x0, y0, x1, y1 = x[..., :k, None], y[..., :k, None], x[..., None, k:], y[..., None, k:]
+        middle = (x[..., k - 1] + x[..., k])[..., None, None] / 2
+        chords = y0 + (y1 - y0) * (middle - x0) / (x1 - x0).where(x1 != x0, 1)
+        areas.append((x[..., k] - x[..., k - 1]) * (chords.amax((-2, -1)) - chords.amin((-2, -1))))
+    return torch.stack(areas).sum(0)
+
+
+class _Pairs:
+    """Boxes in the frame of `a`, with a unit box standing in for each member of an empty pair."""
+
+    def __init__(self, a: Tensor, b: Tensor) -> None:
+        a, b = torch.broadcast_tensors(a, b)
+        finite = a.isfinite().all(-1) & b.isfinite().all(-1)
+        self.valid = finite & (a[..., 3:6] > 0).all(-1) & (b[..., 3:6] > 0).all(-1)
+        a, b = a.where(self.valid[..., None], 1), b.where(self.valid[..., None], 1)
+        self.offset = b[..., :3] - a[..., :3]
+        polygon = _corners_in(a, b)
+        self.corners = torch.cat([_corners(a), polygon], dim=-2)
+        for axis in (0, 1):
+            polygon = _clipped(polygon, axis, a[..., 3 + axis] / 2)
+
+        rise = self.offset[..., 2]
+        top = torch.minimum(a[..., 5] / 2, rise + b[..., 5] / 2)
+        bottom = torch.maximum(-a[..., 5] / 2, rise - b[..., 5] / 2)
+        self.span = a[..., 5] + b[..., 5] - (top - bottom)
+        shared = _area(polygon) * (top - bottom).clamp(min=0)
+        self.united = a[..., 3:6].prod(-1) + b[..., 3:6].prod(-1) - shared
+        self.iou = shared / self.united
+
+
 def box_iou_3d(a: Tensor, b: Tensor, *, aligned: bool = False) -> Tensor:
-    if not aligned:
-        a, b = a[..., :, None, :], b[..., None, :, :]
-    a, b = torch.broadcast_tensors(a, b)
-    valid = a.isfinite().all(-1) & b.isfinite().all(-1)
-    valid &= (a[..., 3:6] > 0).all(-1) & (b[..., 3:6] > 0).all(-1)
-    a, b = a.where(valid[..., None], 1), b.where(valid[..., None], 1)
-    rise = b[..., 2] - a[..., 2]
-    top = torch.minimum(a[..., 5] / 2, rise + b[..., 5] / 2)
-    bottom = torch.maximum(-a[..., 5] / 2, rise - b[..., 5] / 2)
-    shared = _shared_area(a, b) * (top - bottom).clamp(min=0)
-    return (shared / (a[..., 3:6].prod(-1) + b[..., 3:6].prod(-1) - shared)).where(valid, 0)
+    pairs = _Pairs(a, b) if aligned else _Pairs(a[..., :, None, :], b[..., None, :, :])
+    return pairs.iou.where(pairs.valid, 0)
 
 
 def box_iou_bev(a: Tensor, b: Tensor, *, aligned: bool = False) -> Tensor:
@@ -60,24 +89,15 @@ def box_iou_bev(a: Tensor, b: Tensor, *, aligned: bool = False) -> Tensor:
     return box_iou_3d(a.masked_fill(vertical, 1), b.masked_fill(vertical, 1), aligned=aligned)
 
 
-def batched_nms_3d(
-    boxes: Tensor,
-    scores: Tensor,
-    iou_threshold: float,
-    max_keep: int,
-    *,
-    labels: Tensor | None = None,
-) -> tuple[Tensor, Tensor]:
-    kept = torch.full((len(boxes), max_keep), -1, device=boxes.device)
-    for b in range(len(boxes)):
-        waiting = scores[b].argsort(descending=True, stable=True)
-        for slot in range(max_keep):
-            if len(waiting) == 0:
-                break
-            best, waiting = waiting[0], waiting[1:]
-            kept[b, slot] = best
-            struck = box_iou_3d(boxes[b, best][None], boxes[b, waiting])[0] > iou_threshold
-            if labels is not None:
-                struck &= labels[b, waiting] == labels[b, best]
-            waiting = waiting[~struck]
-    return kept, (kept >= 0).sum(1)
+def box_giou_3d(a: Tensor, b: Tensor) -> Tensor:
+    pairs = _Pairs(a, b)
+    # Any turn keeps the area, and this one keeps a's corners from sharing an x.
+    enclosing = _hull_area(_turned(pairs.corners, pairs.span.new_tensor(0.5))) * pairs.span
+    return (pairs.iou - 1 + pairs.united / enclosing).where(pairs.valid, -1)
+
+
+def box_diou_3d(a: Tensor, b: Tensor) -> Tensor:
+    pairs = _Pairs(a, b)
+    gaps = pairs.corners[..., :, None, :] - pairs.corners[..., None, :, :]
+    diagonal = gaps.square().sum(-1).amax((-2, -1)) + pairs.span.square()
+    return (pairs.iou - pairs.offset.square().sum(-1) / diagonal).where(pairs.valid, -1)

@@ -22,6 +22,10 @@ def example_calls(device="cpu"):
     frustum = {"features": leaf(2, 4, 5, 8), "depth": leaf(2, 6, 5, 8), "projection": projection}
     frustum |= {"grid": GRID, "bins": BINS}
     pair = {"a": boxes(5).requires_grad_(), "b": boxes(40).requires_grad_()}
+    twins = pair | {"b": boxes(5).requires_grad_()}
+    batched = {"scores": constant(2, 300), "labels": (constant(2, 300) * 2).long()}
+    single = {name: value[0] for name, value in batched.items()}
+    batched["max_keep"] = 99
     view = {"projection": projection, "size": (5, 8)}
     return {
         "frustum_to_voxel": frustum,
@@ -33,8 +37,14 @@ def example_calls(device="cpu"):
         | {"boxes": boxes(5), "features": leaf(2, 5, 35), "background": leaf(2, 35)},
         "box_iou_bev": pair,
         "box_iou_3d": pair,
-        "batched_nms_3d": {"boxes": boxes(300), "scores": constant(2, 300)}
-        | {"iou_threshold": 0.1, "max_keep": 99, "labels": (constant(2, 300) * 2).long()},
+        "box_giou_3d": twins,
+        "box_diou_3d": twins,
+        "nms_bev": single | {"boxes": boxes(300)[0], "iou_threshold": 0.1},
+        "nms_3d": single | {"boxes": boxes(300)[0], "iou_threshold": 0.1},
+        "nms_center": single | {"centers": constant(300, 2), "window": (0.2, 0.15)},
+        "batched_nms_bev": batched | {"boxes": boxes(300), "iou_threshold": 0.1},
+        "batched_nms_3d": batched | {"boxes": boxes(300), "iou_threshold": 0.1},
+        "batched_nms_center": batched | {"centers": constant(2, 300, 2), "window": (0.2, 0.15)},
         "trace_scenes": view
         | {
             "shapes": Shapes(boxes(3), constant(2, 3) > 0.5, constant(2, 3) / 4),

@@ -5,6 +5,25 @@ import numpy as np
 import pytest
 from packaging.version import Version
 
+from tests.kernels import emulator
+
+
+@pytest.fixture(scope="session")
+def emulated(tmp_path_factory):
+    """Within this context, CPU tensors go to the CUDA kernels."""
+    emulator.build(tmp_path_factory.mktemp("emulator"))
+    return emulator.Emulated()
+
+
+@pytest.fixture(params=["cpu", "emulator", pytest.param("cuda", marks=pytest.mark.gpu)])
+def target(request):
+    """A device for the ops that use CUDA. "emulator" runs their GPU kernels on the CPU."""
+    if request.param != "emulator":
+        yield request.param
+        return
+    with request.getfixturevalue("emulated"):
+        yield "cpu"
+
 
 @pytest.fixture(params=["cpu", "interpreter", pytest.param("cuda", marks=pytest.mark.gpu)])
 def backend(request, monkeypatch):

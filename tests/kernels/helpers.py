@@ -1,5 +1,7 @@
 """Inputs and comparisons that the kernel tests share."""
 
+import cmath
+
 import pytest
 import torch
 from torch.testing import assert_close
@@ -25,6 +27,14 @@ def random_boxes(*shape, spread=1.0):
     """Float64 boxes whose values float32 holds exactly."""
     parts = torch.randn(*shape, 3) * spread, torch.rand(*shape, 3) * 2 + 0.5, torch.randn(*shape, 1)
     return torch.cat(parts, dim=-1).double()
+
+
+def footprint(x, y, z, dx, dy, dz, yaw):
+    """A box seen from above, as a Shapely polygon."""
+    shapely = pytest.importorskip("shapely")
+    ring = [complex(i * dx, j * dy) / 2 for i, j in ((1, 1), (-1, 1), (-1, -1), (1, -1))]
+    corners = [complex(x, y) + corner * cmath.exp(1j * yaw) for corner in ring]
+    return shapely.Polygon([(corner.real, corner.imag) for corner in corners])
 
 
 def with_gradients(function, inputs, dtype, device="cpu"):

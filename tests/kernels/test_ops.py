@@ -14,6 +14,7 @@ from dp_kernels import DepthBins, VoxelGrid, native
 from tests.kernels.calls import example_calls, first, registered_calls
 
 OPS = list(dp_kernels.backends())
+DIFFERENTIABLE = [op for op in OPS if "nms" not in op and op != "trace_scenes"]
 TENSORS = [
     (op, name)
     for op, arguments in example_calls().items()
@@ -27,7 +28,7 @@ def test_opcheck(op, device):
     (forward, arguments), *backward = registered_calls(
         getattr(dp_kernels, op), example_calls(device)[op]
     )
-    assert bool(backward) == (op not in ("batched_nms_3d", "trace_scenes"))
+    assert bool(backward) == (op in DIFFERENTIABLE)
     torch.library.opcheck(forward, arguments)
     for registered, arguments in backward:
         detached = [x.detach() if isinstance(x, torch.Tensor) else x for x in arguments]
@@ -55,7 +56,7 @@ def test_autocast_lowers_products_and_leaves_geometry(op, device):
         assert torch.equal(low, full)
 
 
-@pytest.mark.parametrize("op", [op for op in OPS if op not in ("batched_nms_3d", "trace_scenes")])
+@pytest.mark.parametrize("op", DIFFERENTIABLE)
 def test_other_derivatives_are_errors_and_never_silent_zeros(op):
     arguments = example_calls()[op]
     name, leaf = next((k, v) for k, v in arguments.items() if getattr(v, "requires_grad", False))
@@ -70,6 +71,16 @@ def test_other_derivatives_are_errors_and_never_silent_zeros(op):
         (grad.square().sum() + leaf.sum()).backward()
     with pytest.raises(ValueError, match=f"no forward-mode derivative for {name}"):
         torch.func.jvp(function, (leaf,), (torch.ones_like(leaf),))
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_inputs_stay_as_they_were_and_any_strides_will_do(op, device):
+    function, arguments = getattr(dp_kernels, op), example_calls(device)[op]
+    tensors = {name: arguments[name].detach() for of, name in TENSORS if of == op}
+    strided = {name: torch.stack([t, t], dim=-1)[..., 1] for name, t in tensors.items()}
+    copies = {name: t.clone() for name, t in tensors.items()}
+    assert_close(function(**arguments | strided), function(**arguments))
+    assert_close(tensors, copies, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("op", dp_kernels.reference.__all__)
@@ -118,6 +129,14 @@ def test_a_wrong_tensor_is_named(op, name, spoil, error, says):
         ("box_iou_3d", {"aligned": True}, "N=5"),
         ("batched_nms_3d", {"iou_threshold": 50}, r"in \[0, 1\]"),
         ("batched_nms_3d", {"max_keep": -1}, "at least 0"),
+        ("batched_nms_bev", {"max_keep": None}, "must be an integer"),
+        ("box_giou_3d", {"b": torch.rand(2, 6, 7)}, "N=5"),
+        ("nms_bev", {"boxes": torch.rand(300, 9)}, r"got \[300, 9\]"),
+        ("nms_bev", {"iou_threshold": float("nan")}, r"in \[0, 1\]"),
+        ("nms_3d", {"iou_threshold": "0.5"}, "must be a number"),
+        ("nms_3d", {"scores": torch.rand(299)}, "N=300"),
+        ("nms_center", {"window": 2.0}, "two numbers"),
+        ("nms_center", {"window": (2.0, -1)}, "not be negative"),
     ],
 )
 def test_arguments_that_disagree(op, change, says):

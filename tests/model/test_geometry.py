@@ -8,7 +8,7 @@ import torch
 from torch.testing import assert_close
 
 from diffpillars import Camera, InputError, Scene, SceneObject
-from diffpillars.geometry.frames import box_corners, pixel_rays
+from diffpillars.geometry.frames import pixel_rays
 
 CAMERA = Camera.look_at((10, 0, 0), focal=100, width=64, height=48)
 CUBE = SceneObject("cube", 0.9, (1, 2, 0.5, 1, 1, 1, 0.25), (0.1, -1 / 3))
@@ -35,11 +35,6 @@ def test_rays_return_to_their_pixels():
     camera = CAMERA.orbit(40, 25)
     eye, rays = pixel_rays(camera.projection()[None], camera.size)
     assert_close(camera.project(eye + 3 * rays)[0, 7, 50], torch.tensor([50.0, 7, 3]))
-
-
-def test_corners_turn_counter_clockwise():
-    corners = box_corners(torch.tensor([1, 2, 3, 4, 2, 6, math.pi / 2]))
-    assert_close(corners[[0, 5]], torch.tensor([[0.0, 4, 0], [0, 0, 6]]))
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,136 @@
+"""Boxes ``[..., 7]`` to and from other conventions. These are plain, differentiable torch code."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from dp_kernels.checks import Arguments
+
+# KITTI's camera has x right, y down and z forward. Without a calibration, boxes are in the frame
+# at the same origin with x forward, y left and z up.
+_AXES_TO_CAMERA = ((0, -1, 0, 0), (0, 0, -1, 0), (1, 0, 0, 0))
+
+
+def from_kitti_camera(boxes: Tensor, lidar_to_camera: Tensor | None = None) -> Tensor:
+    """From columns 9 to 15 of KITTI's labels: ``[h, w, l, x, y, z, rotation_y]``.
+
+    (x, y, z) is the centre of the bottom face in the rectified camera frame. The result has x
+    forward, y left and z up, and its yaw is -rotation_y - π/2, wrapped to [-π, π].
+
+    Args:
+        boxes: ``[..., 7]``.
+        lidar_to_camera: ``[3, 4]``, which is ``R0_rect @ Tr_velo_to_cam``. It moves the bottom
+            centre to the LiDAR's frame; as is usual, its slight tilt does not turn the box. Without
+            it the origin stays at the camera, and overlaps are exactly those in the camera frame.
+    """
+    matrix = _calibration("from_kitti_camera", boxes, lidar_to_camera)
+    bottom = _applied(torch.linalg.inv(matrix[:, :3]), boxes[..., 3:6] - matrix[:, 3])
+    x, y, z = bottom.to(boxes.dtype).unbind(-1)
+    height, width, length, *_, rotation = boxes.unbind(-1)
+    return torch.stack([x, y, z + height / 2, length, width, height, _opposite(rotation)], dim=-1)
+
+
+def to_kitti_camera(boxes: Tensor, lidar_to_camera: Tensor | None = None) -> Tensor:
+    """The inverse of `from_kitti_camera`."""
+    matrix = _calibration("to_kitti_camera", boxes, lidar_to_camera)
+    x, y, z, length, width, height, yaw = boxes.unbind(-1)
+    bottom = _applied(matrix[:, :3], torch.stack([x, y, z - height / 2], dim=-1)) + matrix[:, 3]
+    x, y, z = bottom.to(boxes.dtype).unbind(-1)
+    return torch.stack([height, width, length, x, y, z, _opposite(yaw)], dim=-1)
+
+
+def to_corners(boxes: Tensor) -> Tensor:
+    """``[..., 8, 3]``: the bottom face, then the top, each counter-clockwise seen from above.
+
+    ::
+
+        1, 5 ┌───────────┐ 0, 4      y
+             │     ──►   │           │
+        2, 6 └───────────┘ 3, 7      └── x
+    """
+    _check("to_corners", boxes, "... 7")
+    signs = [[x, y, z] for z in (-1, 1) for x, y in ((1, 1), (-1, 1), (-1, -1), (1, -1))]
+    x, y, z = (boxes.new_tensor(signs) * boxes[..., None, 3:6] / 2).unbind(-1)
+    cos, sin = boxes[..., 6:].cos(), boxes[..., 6:].sin()
+    return boxes[..., None, :3] + torch.stack([cos * x - sin * y, sin * x + cos * y, z], dim=-1)
+
+
+def from_corners(corners: Tensor) -> Tensor:
+    """The inverse of `to_corners`, for ``[..., 8, 3]`` in its order. It averages like edges."""
+    _check("from_corners", corners, "... 8 3", "corners")
+    ring = (corners[..., :4, :2] + corners[..., 4:, :2]) / 2
+    front_left, back_left, back_right, front_right = ring.unbind(-2)
+    forward = ((front_left - back_left) + (front_right - back_right)) / 2
+    left = ((front_left - front_right) + (back_left - back_right)) / 2
+    height = (corners[..., 4:, 2] - corners[..., :4, 2]).mean(-1)
+    yaw = torch.atan2(forward[..., 1], forward[..., 0])
+    rest = torch.stack([forward.norm(dim=-1), left.norm(dim=-1), height, yaw], dim=-1)
+    return torch.cat([corners.mean(-2), rest], dim=-1)
+
+
+def from_torchvision(boxes: Tensor) -> Tensor:
+    """From torchvision's ``cxcywhr``, ``[..., 5]``, which detectron2's rotated boxes share.
+
+    Its angle is in degrees, counter-clockwise in an image whose y points down. x and y keep their
+    values, and each box is one unit high at z = 0.
+    """
+    _check("from_torchvision", boxes, "... 5")
+    return _from_plane(boxes, -math.pi / 180)
+
+
+def to_torchvision(boxes: Tensor) -> Tensor:
+    """The footprints, as `from_torchvision` takes them."""
+    _check("to_torchvision", boxes, "... 7")
+    return _to_plane(boxes, -180 / math.pi)
+
+
+def from_mmcv(boxes: Tensor, *, clockwise: bool = True) -> Tensor:
+    """From mmcv's rotated boxes ``[cx, cy, w, h, radians]``, each made one unit high at z = 0.
+
+    `clockwise` is the argument of mmcv's `box_iou_rotated` and `nms_rotated`. Its 3D ops already
+    use our convention.
+    """
+    _check("from_mmcv", boxes, "... 5")
+    return _from_plane(boxes, 1 if clockwise else -1)
+
+
+def to_mmcv(boxes: Tensor, *, clockwise: bool = True) -> Tensor:
+    """The footprints, as `from_mmcv` takes them."""
+    _check("to_mmcv", boxes, "... 7")
+    return _to_plane(boxes, 1 if clockwise else -1)
+
+
+def _check(function: str, value: Tensor, layout: str, name: str = "boxes") -> Arguments:
+    check = Arguments(f"convert.{function}", native=False)
+    check.tensor(name, value, layout)
+    return check
+
+
+def _calibration(function: str, boxes: Tensor, lidar_to_camera: Tensor | None) -> Tensor:
+    check = _check(function, boxes, "... 7")
+    if lidar_to_camera is None:
+        return boxes.new_tensor(_AXES_TO_CAMERA, dtype=torch.float64)
+    check.tensor("lidar_to_camera", lidar_to_camera, "3 4")
+    return lidar_to_camera.double()
+
+
+def _applied(matrix: Tensor, points: Tensor) -> Tensor:
+    """In float64, which neither autocast nor TF32 lowers."""
+    return points.double() @ matrix.T
+
+
+def _opposite(angle: Tensor) -> Tensor:
+    """rotation_y from yaw, or yaw from rotation_y."""
+    return (math.pi / 2 - angle).remainder(math.tau) - math.pi
+
+
+def _from_plane(boxes: Tensor, to_yaw: float) -> Tensor:
+    x, y, width, height, angle = boxes.unbind(-1)
+    zero = torch.zeros_like(x)
+    return torch.stack([x, y, zero, width, height, zero + 1, angle * to_yaw], dim=-1)
+
+
+def _to_plane(boxes: Tensor, from_yaw: float) -> Tensor:
+    x, y, _, dx, dy, _, yaw = boxes.unbind(-1)
+    return torch.stack([x, y, dx, dy, yaw * from_yaw], dim=-1)

@@ -1,0 +1,93 @@
+"""The plain greedy loop, under each rule."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from dp_kernels.reference.boxes import box_iou_3d, box_iou_bev
+
+
+def _greedy(
+    records: Tensor,
+    scores: Tensor,
+    labels: Tensor | None,
+    clash: Callable[[Tensor, Tensor], Tensor],
+) -> Tensor:
+    waiting = scores.argsort(descending=True, stable=True)
+    kept = [waiting[:0]]
+    while len(waiting):
+        best, waiting = waiting[:1], waiting[1:]
+        kept.append(best)
+        struck = clash(records[best], records[waiting])
+        if labels is not None:
+            struck &= labels[waiting] == labels[best]
+        waiting = waiting[~struck]
+    return torch.cat(kept)
+
+
+def _batched(
+    nms: Callable[..., Tensor],
+    records: Tensor,
+    scores: Tensor,
+    rule: object,
+    max_keep: int,
+    labels: Tensor | None,
+) -> tuple[Tensor, Tensor]:
+    kept = torch.full((len(records), max_keep), -1, device=records.device)
+    for b, row in enumerate(kept):
+        found = nms(records[b], scores[b], rule, labels=None if labels is None else labels[b])
+        row[: len(found)] = found[:max_keep]
+    return kept, (kept >= 0).sum(1)
+
+
+def nms_bev(
+    boxes: Tensor, scores: Tensor, iou_threshold: float, *, labels: Tensor | None = None
+) -> Tensor:
+    return _greedy(boxes, scores, labels, lambda a, b: box_iou_bev(a, b)[0] > iou_threshold)
+
+
+def nms_3d(
+    boxes: Tensor, scores: Tensor, iou_threshold: float, *, labels: Tensor | None = None
+) -> Tensor:
+    return _greedy(boxes, scores, labels, lambda a, b: box_iou_3d(a, b)[0] > iou_threshold)
+
+
+def nms_center(
+    centers: Tensor, scores: Tensor, window: tuple[float, float], *, labels: Tensor | None = None
+) -> Tensor:
+    limits = centers.new_tensor(window)
+    return _greedy(centers, scores, labels, lambda a, b: ((a - b).abs() < limits).all(-1))
+
+
+def batched_nms_bev(
+    boxes: Tensor,
+    scores: Tensor,
+    iou_threshold: float,
+    max_keep: int,
+    *,
+    labels: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    return _batched(nms_bev, boxes, scores, iou_threshold, max_keep, labels)
+
+
+def batched_nms_3d(
+    boxes: Tensor,
+    scores: Tensor,
+    iou_threshold: float,
+    max_keep: int,
+    *,
+    labels: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    return _batched(nms_3d, boxes, scores, iou_threshold, max_keep, labels)
+
+
+def batched_nms_center(
+    centers: Tensor,
+    scores: Tensor,
+    window: tuple[float, float],
+    max_keep: int,
+    *,
+    labels: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    return _batched(nms_center, centers, scores, window, max_keep, labels)

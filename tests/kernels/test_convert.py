@@ -1,0 +1,103 @@
+import math
+
+import pytest
+import torch
+import torchvision
+from packaging.version import Version
+from torch.testing import assert_close
+
+from dp_kernels import box_iou_3d, box_iou_bev, convert
+from tests.kernels.helpers import random_boxes
+
+# R0_rect @ Tr_velo_to_cam, rounded, as on KITTI's car: the axes are within a degree of aligned.
+LIDAR_TO_CAMERA = torch.tensor(
+    [
+        [0.0002, -0.9999, -0.0106, -0.0028],
+        [0.0104, 0.0106, -0.9999, -0.0751],
+        [0.9999, 0.0001, 0.0105, -0.2721],
+    ]
+).double()
+
+
+def same_pose(a, b):
+    assert_close(convert.to_corners(a), convert.to_corners(b))
+
+
+def test_corners_by_hand():
+    corners = convert.to_corners(torch.tensor([1, 2, 3, 4, 2, 6, math.pi / 2]))
+    ring = [[0.0, 4], [0, 0], [2, 0], [2, 4]]
+    assert_close(corners, torch.tensor([[*point, z] for z in (0, 6) for point in ring]))
+
+
+def test_corners_go_there_and_back_with_gradients(device):
+    boxes = random_boxes(2, 9).to(device)
+    boxes[..., 6].clamp_(-3, 3)
+    assert_close(convert.from_corners(convert.to_corners(boxes)), boxes)
+    assert torch.autograd.gradcheck(convert.to_corners, boxes[0].requires_grad_())
+
+
+def test_a_kitti_car_that_faces_away_has_no_yaw():
+    label = torch.tensor([1.5, 1.6, 3.9, 2, 1.7, 30, -math.pi / 2])
+    assert_close(convert.from_kitti_camera(label), torch.tensor([30, -2, -0.95, 3.9, 1.6, 1.5, 0]))
+
+
+def test_kitti_corners_are_where_the_devkit_puts_them():
+    labels = random_boxes(20)[:, [3, 4, 5, 0, 1, 2, 6]] * 3
+    height, width, length, x, y, z, rotation = labels[:, :, None].unbind(1)
+    a, b = (
+        length * torch.tensor([1, -1, -1, 1] * 2) / 2,
+        width * torch.tensor([1, 1, -1, -1] * 2) / 2,
+    )
+    right = x + a * rotation.cos() + b * rotation.sin()
+    forward = z - a * rotation.sin() + b * rotation.cos()
+    down = y - height * torch.tensor([0] * 4 + [1] * 4)
+    boxes = convert.from_kitti_camera(labels)
+    assert_close(convert.to_corners(boxes), torch.stack([forward, -right, -down], dim=-1))
+    assert (boxes[:, 6].abs() <= math.pi).all()
+
+
+@pytest.mark.parametrize("matrix", [None, LIDAR_TO_CAMERA])
+def test_kitti_goes_there_and_back(matrix, device):
+    boxes = random_boxes(3, 5, spread=30).to(device)
+    matrix = matrix if matrix is None else matrix.to(device)
+    same_pose(convert.from_kitti_camera(convert.to_kitti_camera(boxes, matrix), matrix), boxes)
+    with torch.autocast(device, torch.bfloat16):
+        low = convert.to_kitti_camera(boxes.float(), matrix)
+    assert_close(low, convert.to_kitti_camera(boxes, matrix).float())
+
+
+def test_a_calibration_moves_the_bottom_centre():
+    label = convert.to_kitti_camera(torch.tensor([10.0, 2, -1, 4, 2, 1.5, 0]), LIDAR_TO_CAMERA)
+    want = LIDAR_TO_CAMERA.float() @ torch.tensor([10, 2, -1.75, 1])
+    assert_close(label, torch.tensor([1.5, 2, 4, *want, -math.pi / 2]))
+
+
+@pytest.mark.skipif(Version(torchvision.__version__) < Version("0.29"), reason="no rotated IoU")
+def test_against_torchvision():
+    boxes = random_boxes(40).float()
+    theirs = convert.to_torchvision(boxes)
+    want = torchvision.ops.box_iou(theirs, theirs, fmt="cxcywhr")[:20, 20:]
+    back = convert.from_torchvision(theirs)
+    assert_close(box_iou_bev(boxes[:20], boxes[20:]), want, rtol=0, atol=1e-4)
+    assert_close(box_iou_3d(back[:20], back[20:]), want, rtol=0, atol=1e-4)
+    corners = torchvision.ops.box_convert(theirs, "cxcywhr", "xyxyxyxy").view(-1, 4, 2)
+    assert_close(convert.to_corners(boxes)[:, [2, 3, 0, 1], :2], corners)
+
+
+# From box_iou_rotated in onedl-mmcv 2.3.6.
+@pytest.mark.parametrize(("clockwise", "want"), [(True, 0.2768609), (False, 0.0318313)])
+def test_against_mmcv(clockwise, want):
+    theirs = torch.tensor([[0, 0, 6, 2, 0.6], [1.5, 1, 5, 1, 0.3]])
+    boxes = convert.from_mmcv(theirs, clockwise=clockwise)
+    assert float(box_iou_bev(boxes, boxes)[0, 1]) == pytest.approx(want, abs=1e-6)
+    assert_close(convert.to_mmcv(boxes, clockwise=clockwise), theirs)
+
+
+@pytest.mark.parametrize(
+    "name", [name for name in vars(convert) if name.startswith(("to_", "from_"))]
+)
+def test_nine_values_are_refused_and_no_boxes_are_not(name):
+    with pytest.raises(ValueError, match=rf"convert.{name}: .* got \[4, 9\]"):
+        getattr(convert, name)(torch.ones(4, 9))
+    shape = {"from_corners": (8, 3), "from_mmcv": (5,), "from_torchvision": (5,)}.get(name, (7,))
+    assert len(getattr(convert, name)(torch.ones(0, *shape))) == 0

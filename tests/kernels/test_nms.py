@@ -1,0 +1,177 @@
+import math
+import subprocess
+import sys
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.testing import assert_close
+
+import dp_kernels
+from dp_kernels import box_iou_bev, nms_3d, nms_bev, nms_center, reference
+from tests.kernels.hard_pairs import KINDS, hard_pairs
+from tests.kernels.helpers import footprint, random_boxes
+
+RULES = ["bev", "3d", "center"]
+WINDOW = (2.0, 1.5)
+
+
+def arguments(rule, boxes, scores, threshold):
+    return (boxes[..., :2], scores, WINDOW) if rule == "center" else (boxes, scores, threshold)
+
+
+def greedy(clashes, scores):
+    """The plain loop over a matrix of clashes."""
+    kept, struck = [], torch.zeros(len(scores), dtype=torch.bool)
+    for i, _ in sorted(enumerate(scores.tolist()), key=lambda pair: -pair[1]):
+        if not struck[i]:
+            kept.append(i)
+            struck |= clashes[i]
+    return kept
+
+
+@pytest.mark.parametrize("labelled", [False, True])
+@pytest.mark.parametrize(
+    ("batch", "count", "threshold", "max_keep"),
+    [(2, 300, 0.1, 400), (4, 300, 0.3, 7), (2, 0, 0.5, 3), (0, 5, 0.5, 3), (2, 5, 0.5, 0)],
+)
+@pytest.mark.parametrize("rule", RULES)
+def test_batched_is_the_reference(rule, batch, count, threshold, max_keep, labelled, target):
+    boxes, scores = random_boxes(batch, count), torch.randint(20, (batch, count)).float()
+    labels = torch.randint(3, (batch, count)) if labelled else None
+    want = getattr(reference, f"batched_nms_{rule}")(
+        *arguments(rule, boxes, scores, threshold), max_keep, labels=labels
+    )
+    for dtype in (torch.float32, torch.float64):
+        got = getattr(dp_kernels, f"batched_nms_{rule}")(
+            *arguments(rule, boxes.to(target, dtype), scores.to(target), threshold),
+            max_keep,
+            labels=labels.to(target) if labelled else None,
+        )
+        assert_close(got, want, check_device=False)
+
+
+@pytest.mark.parametrize("count", [0, 1, 33, 257])
+@pytest.mark.parametrize("rule", RULES)
+def test_single_is_the_reference(rule, count, target):
+    boxes, scores = random_boxes(count, spread=2), torch.rand(count)
+    want = getattr(reference, f"nms_{rule}")(*arguments(rule, boxes, scores, 0.2))
+    given = arguments(rule, boxes.float().to(target), scores.to(target), 0.2)
+    assert_close(getattr(dp_kernels, f"nms_{rule}")(*given), want, check_device=False)
+
+
+def test_against_shapely(target):
+    boxes, scores = random_boxes(120, spread=2), torch.randint(9, (120,)).float()
+    shapes = [footprint(*box) for box in boxes.tolist()]
+    clashes = torch.tensor([[(p & q).area > 0.25 * (p | q).area for q in shapes] for p in shapes])
+    kept = nms_bev(boxes.float().to(target), scores.to(target), 0.25)
+    assert kept.tolist() == greedy(clashes, scores)
+
+
+@pytest.mark.parametrize(("spread", "max_keep"), [(6, 5000), (60, 5000), (60, 2500), (60, 100)])
+def test_thousands_of_boxes_of_all_sizes(spread, max_keep, target):
+    boxes, scores = random_boxes(4500, spread=spread).float(), torch.randint(999, (4500,)).float()
+    boxes[::50, 3] *= 30
+    boxes[7, 0], boxes[8, 3:5], boxes[9, 4] = 1e30, 1e30, math.nan
+    labels = torch.randint(2, (4500,))
+    clashes = (reference_iou(boxes) > 0.05) & (labels[:, None] == labels)
+    want = greedy(clashes, scores)[:max_keep]
+    boxes, scores, labels = (t[None].to(target) for t in (boxes, scores, labels))
+    kept, count = dp_kernels.batched_nms_bev(boxes, scores, 0.05, max_keep, labels=labels)
+    assert kept[0].tolist() == want + [-1] * (max_keep - len(want)) and count == len(want)
+
+
+def reference_iou(boxes):
+    """The CPU kernel's matrix, also while the emulator stands in for it."""
+    with torch.utils._python_dispatch._disable_current_modes():
+        return box_iou_bev(boxes, boxes)
+
+
+def test_a_suppressed_box_suppresses_nothing_along_a_chain(target):
+    boxes = torch.tensor([0.0, 0, 0, 2, 2, 2, 0]).repeat(2100, 1)
+    boxes[:, 0] = torch.arange(2100)
+    kept = nms_3d(boxes.to(target), torch.ones(2100, device=target), 0.3)
+    assert kept.tolist() == list(range(0, 2100, 2))
+
+
+@pytest.mark.parametrize(("threshold", "kept"), [(0.5, [0, 1, 2]), (0.4999, [0, 2]), (0, [0, 2])])
+def test_only_an_iou_above_the_threshold_suppresses(threshold, kept, target):
+    half_of_it, on_top = [0, 0, 0, 1, 2, 2, 0], [0, 0, 2, 2, 2, 2, 0]
+    boxes = torch.tensor([[0.0, 0, 0, 2, 2, 2, 0], half_of_it, on_top], device=target)
+    scores = torch.ones(3, device=target)
+    assert nms_3d(boxes, scores, threshold).tolist() == kept
+    assert nms_bev(boxes, scores, threshold).tolist() == kept[:-1]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_decision_turns_on_the_last_bit_of_the_iou(kind, target):
+    scores = torch.ones(2, device=target)
+    for pair in torch.stack(hard_pairs(kind, 12), dim=1):
+        iou = reference_iou(pair)[0, 1]
+        assert nms_bev(pair.to(target), scores, float(iou)).tolist() == [0, 1]
+        if iou > 1e-6:
+            just_below = float(iou.nextafter(torch.zeros(())))
+            assert nms_bev(pair.to(target), scores, just_below).tolist() == [0]
+
+
+@given(
+    cells=st.lists(st.tuples(*[st.integers(0, 4)] * 4), max_size=40),
+    threshold=st.sampled_from([0, 0.2, 0.25, 1 / 3, 0.5, 1]),
+)
+def test_ties_of_score_and_overlap_on_a_lattice(cells, threshold, target):
+    x, y, extra, scores = torch.tensor(cells).reshape(-1, 4).double().T
+    across = torch.minimum((x + extra + 1)[:, None], x + extra + 1) - torch.maximum(x[:, None], x)
+    shared = across.clamp(min=0) * (2 - (y[:, None] - y).abs()).clamp(min=0)
+    clashes = shared / (2 * (extra[:, None] + extra + 2) - shared) > threshold
+    boxes = torch.stack([x + (extra + 1) / 2, y, x, extra + 1, x * 0 + 2, x + 1, x * 0], dim=1)
+    kept = nms_bev(boxes.float().to(target), scores.to(target), threshold)
+    assert kept.tolist() == greedy(clashes, scores)
+
+
+def test_the_window_is_a_strict_rectangle(target):
+    centers = [[0, 0], [2, 0], [0, -1.5], [-1.99, 1.49], [math.nan, 0], [math.inf, 0]]
+    centers = torch.tensor(centers + centers[-2:], device=target)
+    scores = torch.ones(8, device=target)
+    assert nms_center(centers, scores, WINDOW).tolist() == [0, 1, 2, 4, 5, 6, 7]
+    assert nms_center(centers, scores, (math.inf, 1)).tolist() == [0, 2, 3, 4, 5, 6, 7]
+
+
+def test_labels_are_compared_whole(target):
+    boxes = torch.tensor([[5e6, 5e6, 0, 0.1, 0.1, 0.1, 1]], device=target).repeat(5, 1)
+    labels = torch.tensor([2**62, 2**62 + 1, 0, -(2**32), 2**62], device=target)
+    assert nms_3d(boxes, boxes[:, 0], 0.9, labels=labels).tolist() == [0, 1, 2, 3]
+
+
+def test_empty_boxes_and_odd_scores(target):
+    boxes = torch.ones(6, 7, device=target)
+    boxes[3, 4], boxes[4, 6], boxes[5, 0] = 0, math.nan, 9
+    scores = torch.tensor([math.inf, math.nan, 1, 2, 2, -math.inf], device=target)
+    assert nms_bev(boxes, scores, 0).tolist() == [1, 3, 4, 5]
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_half_precision_leaves_no_duplicates(dtype, target):
+    boxes = torch.tensor([[0, 0, 0, 900, 900, 900, 0.5]] * 2, dtype=dtype, device=target)
+    assert nms_3d(boxes, boxes[:, 0], 0.99).tolist() == [0]
+
+
+CROWD = """
+import resource, sys, torch, dp_kernels
+places = torch.cartesian_prod(torch.arange(400.0), torch.arange(250.0), torch.zeros(1)) * 5
+boxes = torch.cat([places, torch.ones(100_000, 3) * 3, torch.rand(100_000, 1)], 1).repeat(2, 1)
+boxes, scores = boxes.to(sys.argv[1]), torch.rand(200_000).to(sys.argv[1])
+def peak():
+    host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    return torch.cuda.max_memory_allocated() if boxes.is_cuda else host
+before = peak()
+kept = dp_kernels.nms_3d(boxes, scores, 0.5)
+print(peak() - before)
+best = torch.arange(100_000, device=kept.device) + 100_000 * scores.view(2, -1).argmax(0)
+assert torch.equal(kept.sort().values, best.sort().values) and (scores[kept].diff() <= 0).all()
+"""
+
+
+@pytest.mark.large
+def test_200_000_boxes_take_little_memory(device):
+    assert int(subprocess.check_output([sys.executable, "-c", CROWD, device])) < 2**28
