@@ -28,7 +28,7 @@ def test_attention(shape, lengths, backward, race):
     race(
         f"attention {shape}" + ("" if mask is None else " ragged"),
         lambda q, k, v: dp_kernels.attention(q, k, v, key_lengths=lengths),
-        lambda q, k, v: F.scaled_dot_product_attention(q, k, v, mask),
+        {"SDPA": lambda q, k, v: F.scaled_dot_product_attention(q, k, v, mask)},
         [torch.randn(shape, dtype=DTYPE, device=DEVICE) for _ in range(3)],
         backward=backward,
         tolerance=TOLERANCE,

@@ -1,4 +1,4 @@
-"""The rival is torchvision's rotated IoU, with heights and a greedy sweep added where needed."""
+"""The rival is torchvision on the CPU, and mmcv on a GPU."""
 
 import numpy as np
 import pytest
@@ -7,11 +7,15 @@ import torchvision
 from packaging.version import Version
 
 import dp_kernels
+from benchmarks import mmcv_ops
 from benchmarks.workloads import DEVICE, ON_GPU
+from dp_kernels import reference
+from dp_kernels.convert import to_torchvision
 
-HAS_RIVAL = Version(torchvision.__version__) >= Version("0.29")
+HAS_TORCHVISION = Version(torchvision.__version__) >= Version("0.29")
 CAR = torch.tensor([3.9, 1.6, 1.56])
 NOISE = torch.tensor([0.5, 0.5, 0.1, 0.2, 0.1, 0.1, 0.2])
+THRESHOLD = 0.1
 
 
 def clustered(count):
@@ -25,13 +29,12 @@ def dense(count):
     return (torch.cat([torch.zeros(3), CAR, torch.zeros(1)]) + noise).to(DEVICE)
 
 
-def rival_iou_bev(a, b):
-    a, b = (torch.cat([t[:, :2], t[:, 3:5], -t[:, 6:].rad2deg()], dim=1) for t in (a, b))
-    return torchvision.ops.box_iou(a, b, fmt="cxcywhr")
+def torchvision_bev(a, b):
+    return torchvision.ops.box_iou(to_torchvision(a), to_torchvision(b), fmt="cxcywhr")
 
 
-def rival_iou_3d(a, b):
-    iou, a = rival_iou_bev(a, b), a[:, None]
+def torchvision_3d(a, b):
+    iou, a = torchvision_bev(a, b), a[:, None]
     area = iou / (1 + iou) * (a[..., 3:5].prod(-1) + b[..., 3:5].prod(-1))
     top = torch.minimum(a[..., 2] + a[..., 5] / 2, b[..., 2] + b[..., 5] / 2)
     bottom = torch.maximum(a[..., 2] - a[..., 5] / 2, b[..., 2] - b[..., 5] / 2)
@@ -39,41 +42,84 @@ def rival_iou_3d(a, b):
     return shared / (a[..., 3:6].prod(-1) + b[..., 3:6].prod(-1) - shared)
 
 
-def rival_nms(boxes, scores):
-    kept = np.full(scores.shape, -1)
-    for row, sample, order in zip(kept, boxes, scores.argsort(descending=True), strict=True):
-        clashes = (rival_iou_3d(sample[order], sample[order]) > 0.1).cpu().numpy()
-        struck, count = np.zeros(len(order), dtype=bool), 0
-        for rank, index in enumerate(order.tolist()):
-            if not struck[rank]:
-                struck |= clashes[rank]
-                row[count], count = index, count + 1
-    return torch.from_numpy(kept).to(boxes.device)
+def torchvision_nms(boxes, scores, threshold):
+    """The greedy loop, which compares each kept box with those that are left."""
+    kept, waiting = [], scores.argsort(descending=True)
+    planar = to_torchvision(boxes)
+    while len(waiting):
+        kept.append(int(waiting[0]))
+        iou = torchvision.ops.box_iou(planar[waiting[:1]], planar[waiting[1:]], fmt="cxcywhr")
+        waiting = waiting[1:][iou[0] <= threshold]
+    return torch.tensor(kept)
 
 
 @pytest.mark.parametrize("workload", [clustered, dense])
-@pytest.mark.parametrize(
-    ("op", "rival"), [("box_iou_bev", rival_iou_bev), ("box_iou_3d", rival_iou_3d)]
-)
-def test_pairwise_iou(op, rival, workload, race):
-    count = 4096 if ON_GPU else 1024
-    title = f"{op} {workload.__name__} {count} x {count}"
+@pytest.mark.parametrize("op", ["box_iou_bev", "box_iou_3d"])
+def test_pairwise_iou(op, workload, race):
+    count, in_3d = 4096 if ON_GPU else 1024, op == "box_iou_3d"
+    a, b = workload(2 * count).chunk(2)
+    decode = {}
+    if not ON_GPU:
+        rivals = {"torchvision": HAS_TORCHVISION and (torchvision_3d if in_3d else torchvision_bev)}
+    else:
+        mmcv = mmcv_ops.load()
+        rivals = {"mmcv": mmcv and (mmcv.boxes_iou3d if in_3d else mmcv.boxes_overlap_bev)}
+        if not in_3d:  # mmcv gives the shared area, and is not charged for the division
+            areas = a[:, None, 3:5].prod(-1) + b[:, 3:5].prod(-1)
+            decode["mmcv"] = lambda shared: shared / (areas - shared)
     race(
-        title,
+        f"{op} {workload.__name__} {count} x {count}",
         getattr(dp_kernels, op),
-        HAS_RIVAL and rival,
-        workload(2 * count).chunk(2),
+        rivals,
+        [a, b],
+        tolerance=1e-2,
+        decode=decode,
+        limits={"writing the output": a.new_empty(count, count).zero_},
+    )
+
+
+@pytest.mark.parametrize("op", ["box_iou_3d", "box_giou_3d", "box_diou_3d"])
+def test_aligned(op, race):
+    options = {"aligned": True} if op == "box_iou_3d" else {}
+    if ON_GPU and op == "box_iou_3d":
+        mmcv = mmcv_ops.load()
+        rivals = {"mmcv": mmcv and mmcv.diff_iou_rotated_3d}
+    else:
+        rivals = {"reference": lambda a, b: getattr(reference, op)(a, b, **options)}
+    race(
+        f"{op} aligned 65536",
+        lambda a, b: getattr(dp_kernels, op)(a, b, **options),
+        rivals,
+        dense(2 * 65536).view(2, 1, -1, 7).unbind(),
+        backward=True,
         tolerance=1e-2,
     )
 
 
-@pytest.mark.parametrize(("batch", "count"), [(1, 4096), (16, 1024)])
+@pytest.mark.parametrize(("batch", "count"), [(1, 4096), (16, 1024), (1, 32768)])
 def test_nms(batch, count, race):
-    boxes = torch.stack([clustered(count) for _ in range(batch)])
+    def ours(boxes, scores):
+        if batch == 1:
+            return [dp_kernels.nms_bev(boxes[0], scores[0], THRESHOLD)]
+        return dp_kernels.batched_nms_bev(boxes, scores, THRESHOLD, count)[0]
+
+    def as_flags(rows):
+        flags = np.array([np.isin(range(count), row.cpu()) for row in rows])
+        return torch.from_numpy(flags)
+
+    if ON_GPU:
+        name, nms = "mmcv", (mmcv := mmcv_ops.load()) and mmcv.nms3d
+    else:
+        name, nms = "torchvision", HAS_TORCHVISION and torchvision_nms
     race(
-        f"batched_nms_3d {batch} x {count}",
-        lambda boxes, scores: dp_kernels.batched_nms_3d(boxes, scores, 0.1, count)[0],
-        HAS_RIVAL and rival_nms,
-        [boxes, torch.rand(batch, count, device=DEVICE)],
-        tolerance=0,
+        f"nms_bev {batch} x {count}",
+        ours,
+        {name: nms and (lambda *given: [nms(*x, THRESHOLD) for x in zip(*given, strict=True)])},
+        [
+            torch.stack([clustered(count) for _ in range(batch)]),
+            torch.rand(batch, count).to(DEVICE),
+        ],
+        # mmcv takes a corner within a centimetre of a box to be inside, so a choice may differ.
+        tolerance=0.2 if ON_GPU else 0,
+        decode={"ours": as_flags, name: as_flags},
     )

@@ -51,5 +51,5 @@ def test_lift(op, workload, backward, race):
         inputs = [dp_kernels.frustum_to_voxel(*inputs, projection, grid, bins)]
     if op != "frustum_to_voxel":
         inputs.append(weight)
-    title, contenders = f"{op} {workload.__name__}", map(contender, (dp_kernels, reference))
-    race(title, *contenders, inputs, backward=backward, tolerance=TOLERANCE)
+    title, rivals = f"{op} {workload.__name__}", {"eager": contender(reference)}
+    race(title, contender(dp_kernels), rivals, inputs, backward=backward, tolerance=TOLERANCE)

@@ -5,6 +5,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 import dp_kernels
 from benchmarks.workloads import DEVICE, both_directions, clevr_scenes, projections
+from dp_kernels import reference
 
 
 @both_directions
@@ -15,7 +16,7 @@ def test_rasterize_pillars(backward, race):
     race(
         "rasterize_pillars 16 x 256 x 256",
         lambda *table: dp_kernels.rasterize_pillars(boxes, *table, *view).image,
-        lambda *table: dp_kernels.reference.rasterize_pillars(boxes, *table, *view).image,
+        {"reference": lambda *table: reference.rasterize_pillars(boxes, *table, *view).image},
         [torch.randn(*boxes.shape[:2], 35, device=DEVICE), torch.randn(16, 35, device=DEVICE)],
         backward=backward,
         tolerance=1e-2,  # the rival's float32 geometry moves a few edge pixels

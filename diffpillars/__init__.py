@@ -3,6 +3,7 @@
 from diffpillars.errors import InputError
 from diffpillars.files import load_image, save_image
 from diffpillars.geometry import Camera, Scene, SceneObject
+from diffpillars.metrics.kitti import score_kitti
 from diffpillars.models.diffusion_pillars import DiffusionPillars
 
 __all__ = [
@@ -13,4 +14,5 @@ __all__ = [
     "SceneObject",
     "load_image",
     "save_image",
+    "score_kitti",
 ]

@@ -57,13 +57,17 @@ def to_corners(boxes: Tensor) -> Tensor:
 
 
 def from_corners(corners: Tensor) -> Tensor:
-    """The inverse of `to_corners`, for ``[..., 8, 3]`` in its order. It averages like edges."""
+    """The inverse of `to_corners`, for ``[..., 8, 3]`` corners of upright boxes.
+
+    Corners 0 to 3 go round either level face in either direction, and 4 to 7 follow them on the
+    other. The heading is from corner 1 to corner 0. Like edges are averaged.
+    """
     _check("from_corners", corners, "... 8 3", "corners")
     ring = (corners[..., :4, :2] + corners[..., 4:, :2]) / 2
     front_left, back_left, back_right, front_right = ring.unbind(-2)
     forward = ((front_left - back_left) + (front_right - back_right)) / 2
     left = ((front_left - front_right) + (back_left - back_right)) / 2
-    height = (corners[..., 4:, 2] - corners[..., :4, 2]).mean(-1)
+    height = (corners[..., 4:, 2] - corners[..., :4, 2]).mean(-1).abs()
     yaw = torch.atan2(forward[..., 1], forward[..., 0])
     rest = torch.stack([forward.norm(dim=-1), left.norm(dim=-1), height, yaw], dim=-1)
     return torch.cat([corners.mean(-2), rest], dim=-1)

@@ -12,6 +12,7 @@ COMMANDS = {
     "detect": "write a scene file for each image",
     "render": "write a picture for each scene file",
     "evaluate": "score detection and rendering on a labelled split",
+    "score": "score a detector's result files as KITTI does",
     "generate": "trace random CLEVR scenes into a data set",
     "train": "train a preset",
     "info": "show versions, and which kernels are built",

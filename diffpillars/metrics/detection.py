@@ -1,47 +1,85 @@
-"""Average precision over 40 recall positions. Every true object counts."""
+"""Average precision: the steps that every data set shares, and AP over scenes."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from diffpillars.geometry import Scene
+from dp_kernels import Candidates, Role, Tallies, match_detections
 
 RECALL_POSITIONS = 40
+_PAIRS_AT_ONCE = 2**18
 
 Overlap = Callable[[Tensor, Tensor], Tensor]
 
 
+def overlapping_pairs(
+    true_frames: np.ndarray,
+    true_boxes: Tensor,
+    found_frames: np.ndarray,
+    found_boxes: Tensor,
+    overlap: Overlap,
+) -> Candidates:
+    """The pairs within a frame whose aligned `overlap` is positive. Frame numbers must not fall."""
+    first = found_frames.searchsorted(true_frames)
+    counts = found_frames.searchsorted(true_frames, side="right") - first
+    ends = counts.cumsum()
+    parts = []
+    for start in range(0, max(counts.sum(), 1), _PAIRS_AT_ONCE):
+        pairs = np.arange(start, min(start + _PAIRS_AT_ONCE, counts.sum()))
+        truth = ends.searchsorted(pairs, side="right")
+        found = pairs - (ends - counts - first)[truth]
+        values = overlap(true_boxes[truth], found_boxes[found]).numpy()
+        parts.append([array[values > 0] for array in (truth, found, values)])
+    return Candidates(*map(np.concatenate, zip(*parts, strict=True)))
+
+
+def above(pairs: Candidates, min_overlap: float) -> Candidates:
+    return Candidates(*(array[pairs.overlap > min_overlap] for array in pairs))
+
+
+def best_later(tallies: Tallies, gains: np.ndarray, at: np.ndarray, slots: int) -> np.ndarray:
+    """`gains` per detection at the thresholds `at`, each raised to the best that follows it.
+
+    Slots past the last threshold hold zero.
+    """
+    ratios = np.zeros(slots)
+    ratios[: len(at)] = gains[at] / (tallies.true_positives + tallies.false_positives)[at].clip(1)
+    return np.maximum.accumulate(ratios[::-1])[::-1]
+
+
 def average_precision(
-    predicted: Sequence[Scene], true: Sequence[Scene], label: str, overlap: Overlap, min_iou: float
+    predicted: Sequence[Scene],
+    true: Sequence[Scene],
+    label: str,
+    iou: Callable[..., Tensor],
+    min_iou: float,
 ) -> float:
-    """AP of one class, in percent: the mean of the best precision at recall 1/40, 2/40, ... 1."""
-    outcomes: list[tuple[float, bool]] = []
-    for found, truth in zip(predicted, true, strict=True):
-        outcomes += _matches(found, truth, label, overlap, min_iou)
-    objects = sum(scene.labels.count(label) for scene in true)
-    if not outcomes or not objects:
-        return 0.0
+    """AP of one class, in percent: the mean of the best precision at recall 1/40, 2/40, ... 1.
 
-    scores, correct = np.array(sorted(outcomes, reverse=True)).T
-    # A threshold cannot separate equal scores, so the curve has one point for each score.
-    ends = np.flatnonzero(np.diff(scores, append=-np.inf))
-    hits = correct.cumsum()[ends]
-    reached = hits * RECALL_POSITIONS >= np.arange(1, RECALL_POSITIONS + 1)[:, None] * objects
-    return 100 * float((reached * hits / (ends + 1)).max(axis=1).mean())
+    The matching is KITTI's, and every object counts. KITTI fills the positions by rank, which
+    keeps a perfect detector below 100 on fewer than 41 objects; these follow the recall reached.
+    """
+    if len(predicted) != len(true):
+        raise ValueError(f"got {len(predicted)} predicted scenes for {len(true)} true ones")
+    true_frames, objects, _ = _of_class(true, label)
+    frames, boxes, scores = _of_class(predicted, label)
+    pairs = overlapping_pairs(true_frames, objects, frames, boxes, partial(iou, aligned=True))
+    truths, detections = (np.full(len(each), Role.COUNTED) for each in (objects, boxes))
+    tallies = match_detections(above(pairs, min_iou), truths, detections, scores)
+
+    hits = tallies.true_positives
+    precision = best_later(tallies, hits, np.arange(len(hits)), len(hits) + 1)
+    wanted = np.arange(1, RECALL_POSITIONS + 1) * len(objects)
+    reached = (np.maximum.accumulate(hits) * RECALL_POSITIONS).searchsorted(wanted)
+    return 100 * float(precision[reached].mean())
 
 
-def _matches(
-    found: Scene, truth: Scene, label: str, overlap: Overlap, min_iou: float
-) -> list[tuple[float, bool]]:
-    """By falling score, each detection takes the free true box that it overlaps most."""
-    ious = overlap(found.boxes, truth.boxes).numpy()
-    free = [j for j, name in enumerate(truth.labels) if name == label]
-    outcomes = []
-    for i, item in sorted(enumerate(found.objects), key=lambda pair: -pair[1].score):
-        if item.label == label:
-            close = [(ious[i, j], j) for j in free if ious[i, j] >= min_iou]
-            if close:
-                free.remove(max(close)[1])
-            outcomes.append((item.score, bool(close)))
-    return outcomes
+def _of_class(scenes: Sequence[Scene], label: str) -> tuple[np.ndarray, Tensor, np.ndarray]:
+    """The frame numbers, boxes and scores of the objects with this label."""
+    chosen = [(i, item) for i, s in enumerate(scenes) for item in s.objects if item.label == label]
+    boxes = torch.tensor([item.box for _, item in chosen], dtype=torch.float64).view(-1, 7)
+    return np.array([i for i, _ in chosen]), boxes, np.array([item.score for _, item in chosen])

@@ -33,6 +33,7 @@ def test_corners_go_there_and_back_with_gradients(device):
     boxes = random_boxes(2, 9).to(device)
     boxes[..., 6].clamp_(-3, 3)
     assert_close(convert.from_corners(convert.to_corners(boxes)), boxes)
+    assert_close(convert.from_corners(convert.to_corners(boxes).flip(-2)), boxes)
     assert torch.autograd.gradcheck(convert.to_corners, boxes[0].requires_grad_())
 
 

@@ -1,6 +1,5 @@
 import json
 import re
-import shlex
 import shutil
 from pathlib import Path
 
@@ -17,23 +16,6 @@ from diffpillars.models.diffusion_pillars.model import BUNDLED_WEIGHTS
 from tests.kernels.calls import RecordedOps
 
 TRAIN = "train clevr-tiny --no-imagenet --model.image-size 48 32 --training.batch-size 2"
-
-
-@pytest.fixture
-def cli(tmp_path, monkeypatch, capsys):
-    """Runs a command in a folder that holds a.png. Returns its output, or its one-line error."""
-    monkeypatch.chdir(tmp_path)
-    shutil.copy(IMAGE, "a.png")
-
-    def run(line, *paths, fails=False):
-        capsys.readouterr()
-        status = main([*shlex.split(line), *map(str, paths)])
-        out, err = capsys.readouterr()
-        assert status == fails, err
-        assert not fails or (not out and err.count("\n") == 1)
-        return err if fails else out
-
-    return run
 
 
 def test_the_demo_runs_on_the_native_kernels(cli):
@@ -191,7 +173,9 @@ def test_help(command, capsys):
     assert f"diffpillars {command}" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/kernels.md", "docs/model.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/kernels.md", "docs/model.md", "docs/boxes.md", "docs/migrating.md"]
+)
 def test_the_manuals_examples_run(cli, page):
     text = (Path(__file__).parents[2] / page).read_text()
     examples = re.findall(r"```python\n(.*?)```", text, re.DOTALL)

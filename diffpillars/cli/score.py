@@ -1,0 +1,67 @@
+from collections.abc import Sequence
+from itertools import groupby
+from json import dumps
+from pathlib import Path
+
+import tyro
+
+from diffpillars.cli.options import STYLE, Overwrite, claim
+from diffpillars.files import atomic
+from diffpillars.metrics.kitti import DIFFICULTIES, KittiScores, score_kitti
+
+
+def kitti(
+    labels: Path,
+    results: Path,
+    split: Path | None = None,
+    json: bool = False,
+    plots: Path | None = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Scores KITTI result files: 2D, AOS, BEV and 3D, at R40 and R11, strict and loose.
+
+    Args:
+        labels: The folder of label files, such as training/label_2.
+        results: The folder of result files: one for every frame, empty if nothing was detected.
+        split: A list of the frames to score, such as ImageSets/val.txt. By default, all labelled.
+        json: Print JSON in place of a table.
+        plots: A folder in which to draw each class's precision-recall curves.
+    """
+    scores = score_kitti(labels, results, split)
+    if plots is not None:
+        _plot(scores, plots, overwrite)
+    print(dumps(scores.figures(), indent=2) if json else _table(scores))
+
+
+def _plot(scores: KittiScores, folder: Path, overwrite: bool) -> None:
+    from diffpillars.viz.curves import precision_recall_figure  # matplotlib is slow to import
+
+    paths = {curve.name: folder / f"{curve.name.lower()}.png" for curve in scores.curves}
+    claim(list(paths.values()), overwrite)
+    for name, path in paths.items():
+        with atomic(path) as partial:
+            precision_recall_figure([c for c in scores.curves if c.name == name]).savefig(partial)
+
+
+def _table(scores: KittiScores) -> str:
+    levels = "".join(f"{name:>9}" for name in DIFFICULTIES)
+    lines = [f"frames: {scores.frames}" + ("" if scores.curves else ", with no detections")]
+    for (setting, name), group in groupby(scores.curves, lambda c: (c.setting, c.name)):
+        curves = list(group)
+        lines += ["", f"{f'{name}, {setting}':20}R40{levels}   R11{levels}"]
+        for metric in dict.fromkeys(curve.metric for curve in curves):
+            row = [curve for curve in curves if curve.metric == metric]
+            r40, r11 = ("".join(f"{c.ap[key]:9.2f}" for c in row) for key in ("R40", "R11"))
+            lines.append(f"{f'{metric:4}IoU > {row[0].min_overlap}':23}{r40}{'':6}{r11}")
+        lines.append(f"{'objects':23}" + "".join(f"{curve.objects:9}" for curve in row))
+    return "\n".join(lines)
+
+
+def main(args: Sequence[str]) -> None:
+    tyro.extras.subcommand_cli_from_dict(
+        {"kitti": kitti},
+        args=args,
+        prog="diffpillars score",
+        description="Scores a detector's result files by a benchmark's official rules.",
+        config=STYLE,
+    )

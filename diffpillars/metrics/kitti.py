@@ -1,0 +1,216 @@
+"""The KITTI object benchmark's average precision, by the official devkit's rules."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache, partial
+from itertools import product
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from diffpillars.data.kitti import Objects, frame_files, read_objects, read_split
+from diffpillars.errors import InputError
+from diffpillars.metrics.detection import RECALL_POSITIONS, above, best_later, overlapping_pairs
+from dp_kernels import Candidates, Role, Tallies, box_iou_3d, box_iou_bev, match_detections
+from dp_kernels.convert import from_kitti_camera
+
+
+class Category(NamedTuple):
+    neighbour: str | None  # a class that may be mistaken for it without penalty
+    strict: float  # the overlap that a match must exceed
+    loose: float  # the same, for BEV and 3D in the loose setting
+
+
+class Difficulty(NamedTuple):
+    min_height: float  # pixels
+    max_occlusion: int
+    max_truncation: float
+
+
+CLASSES = {
+    "Car": Category("van", 0.7, 0.5),
+    "Pedestrian": Category("person_sitting", 0.5, 0.25),
+    "Cyclist": Category(None, 0.5, 0.25),
+}
+DIFFICULTIES = {
+    "easy": Difficulty(40, 0, 0.15),
+    "moderate": Difficulty(25, 1, 0.3),
+    "hard": Difficulty(25, 2, 0.5),
+}
+NO_ALPHA = -10
+
+
+@dataclass(frozen=True)
+class Curve:
+    """Precision, or for ``"aos"`` orientation similarity, at recall 0, 1/40, ... 1."""
+
+    setting: str
+    name: str
+    metric: str
+    difficulty: str
+    min_overlap: float
+    objects: int
+    precision: np.ndarray
+
+    @property
+    def ap(self) -> dict[str, float]:
+        """In percent, over 40 recall positions and over the older 11."""
+        slots = {"R40": self.precision[1:], "R11": self.precision[::4]}
+        return {name: 100 * float(values.mean()) for name, values in slots.items()}
+
+
+@dataclass(frozen=True)
+class KittiScores:
+    frames: int
+    curves: list[Curve]
+
+    def figures(self) -> dict[str, Any]:
+        """AP in percent, as ``figures["strict"]["Car"]["3d"]["R40"]["moderate"]``."""
+        nested: dict[str, Any] = {"strict": {}, "loose": {}}
+        for curve in self.curves:
+            metric = nested[curve.setting].setdefault(curve.name, {}).setdefault(curve.metric, {})
+            for positions, ap in curve.ap.items():
+                metric.setdefault(positions, {})[curve.difficulty] = ap
+        return nested
+
+
+def score_kitti(
+    labels: str | Path, results: str | Path, split: str | Path | None = None
+) -> KittiScores:
+    """Scores a folder of result files against a folder of label files.
+
+    Args:
+        labels: the label files' folder, or its parent if it is named label_2.
+        results: the result files' folder, or its parent if it is named data. Given the labels'
+            own folder, each label is a detection with a score of 1.
+        split: a file that lists the frames to score. By default, every frame with a label file.
+    """
+    label_files = frame_files(Path(labels), "label_2")
+    own_folders = Path(labels), next(iter(label_files.values())).parent
+    is_same = Path(results).resolve() in map(Path.resolve, own_folders)
+    result_files = label_files if is_same else frame_files(Path(results), "data")
+    frames = list(label_files) if split is None else read_split(Path(split))
+    for folder, files, advice in (
+        (labels, label_files, "the split lists frames without labels"),
+        (results, result_files, "write an empty file if nothing was detected, or give a split"),
+    ):
+        if missing := [frame for frame in frames if frame not in files]:
+            raise InputError(
+                f"{folder} has no file for {len(missing)} of the {len(frames)} frames, "
+                f"such as {missing[0]}.txt: {advice}"
+            )
+    true = read_objects([label_files[frame] for frame in frames], scored=False)
+    found = read_objects([result_files[frame] for frame in frames], scored=not is_same)
+    return KittiScores(len(frames), list(precision_curves(true, found)))
+
+
+def precision_curves(true: Objects, found: Objects) -> Iterator[Curve]:
+    """The curves of each class that was detected, for each metric that the detections allow."""
+    names = [name for name in CLASSES if (found.names == name.lower()).any()]
+    if len(found.names) and not names:
+        raise InputError(
+            f"no detection is a {', '.join(CLASSES)}: "
+            f"the results have {', '.join(sorted(set(found.names))[:5])}"
+        )
+    *pairs, covered = _overlaps(true, found)
+    overlaps = dict(zip(("2d", "bev", "3d"), pairs, strict=True))
+    has_alpha = not (found.column("alpha")[found.names != "dontcare"] == NO_ALPHA).any()
+    has_sizes = found.camera_boxes[:, :3].min(axis=1) > 0
+
+    @cache
+    def roles(name: str, difficulty: str) -> tuple[np.ndarray, np.ndarray]:
+        return _roles(true, found, name, DIFFICULTIES[difficulty])
+
+    for setting, name, metric in product(("strict", "loose"), names, overlaps):
+        if metric != "2d" and not has_sizes[found.names == name.lower()].any():
+            continue
+        min_overlap = getattr(CLASSES[name], "strict" if metric == "2d" else setting)
+        close = above(overlaps[metric], min_overlap)
+        turn = true.column("alpha")[close.truth] - found.column("alpha")[close.detection]
+        for difficulty in DIFFICULTIES:
+            tallies = match_detections(
+                close,
+                *roles(name, difficulty),
+                found.column("score"),
+                similarity=(1 + np.cos(turn)) / 2,
+                forgiven=covered > min_overlap if metric == "2d" else None,
+            )
+            objects = int((roles(name, difficulty)[0] == Role.COUNTED).sum())
+            at = _thresholds(tallies, objects)
+            gains = {metric: tallies.true_positives}
+            if metric == "2d" and has_alpha:
+                gains["aos"] = tallies.similarity
+            for title, gain in gains.items():
+                precision = best_later(tallies, gain, at, RECALL_POSITIONS + 1)
+                yield Curve(setting, name, title, difficulty, min_overlap, objects, precision)
+
+
+def _overlaps(
+    true: Objects, found: Objects
+) -> tuple[Candidates, Candidates, Candidates, np.ndarray]:
+    """The pairs in 2D, BEV and 3D, and the most of each detection that one DontCare covers."""
+    flat = [torch.from_numpy(each.image_boxes) for each in (true, found)]
+    solid = [from_kitti_camera(torch.from_numpy(each.camera_boxes)) for each in (true, found)]
+    in_2d, in_bev, in_3d = (
+        overlapping_pairs(true.frames, boxes[0], found.frames, boxes[1], overlap)
+        for boxes, overlap in (
+            (flat, _image_iou),
+            (solid, partial(box_iou_bev, aligned=True)),
+            (solid, partial(box_iou_3d, aligned=True)),
+        )
+    )
+    regions = true.names == "dontcare"
+    cover = overlapping_pairs(true.frames[regions], flat[0][regions], found.frames, flat[1], _cover)
+    covered = np.zeros(len(found.names))
+    np.maximum.at(covered, cover.detection, cover.overlap)
+    return in_2d, in_bev, in_3d, covered
+
+
+def _area(boxes: Tensor) -> Tensor:
+    return (boxes[:, 2:] - boxes[:, :2]).clamp(min=0).prod(dim=1)
+
+
+def _shared_area(a: Tensor, b: Tensor) -> Tensor:
+    return _area(torch.cat([a[:, :2].maximum(b[:, :2]), a[:, 2:].minimum(b[:, 2:])], dim=1))
+
+
+def _image_iou(a: Tensor, b: Tensor) -> Tensor:
+    shared = _shared_area(a, b)
+    return shared / (_area(a) + _area(b) - shared)
+
+
+def _cover(region: Tensor, box: Tensor) -> Tensor:
+    return _shared_area(region, box) / _area(box)
+
+
+def _roles(
+    true: Objects, found: Objects, name: str, difficulty: Difficulty
+) -> tuple[np.ndarray, np.ndarray]:
+    true_height, found_height = (abs(x.column("bottom") - x.column("top")) for x in (true, found))
+    within = (
+        (true_height > difficulty.min_height)
+        & (true.column("occlusion") <= difficulty.max_occlusion)
+        & (true.column("truncation") <= difficulty.max_truncation)
+    )
+    own = true.names == name.lower()
+    truths = [own & within, own | (true.names == CLASSES[name].neighbour)]
+    detections = [found_height < difficulty.min_height, found.names == name.lower()]
+    return (
+        np.select(truths, [Role.COUNTED, Role.NEUTRAL], Role.ABSENT),
+        np.select(detections, [Role.NEUTRAL, Role.COUNTED], Role.ABSENT),
+    )
+
+
+def _thresholds(tallies: Tallies, objects: int) -> np.ndarray:
+    """Where in `tallies` the score comes nearest to each recall position, using no rank twice."""
+    recall = np.arange(1, len(tallies.leading_scores) + 1) / max(objects, 1)
+    ranks, start, sought = [], 0, 0.0
+    while start < len(recall):
+        next_is_nearer = recall[start + 1 :] - sought < sought - recall[start:-1]
+        ranks.append(start + int(next_is_nearer.sum()))
+        # Adding up, as the devkit does, decides exact ties as it does.
+        start, sought = ranks[-1] + 1, sought + 1 / RECALL_POSITIONS
+    return (-tallies.scores).searchsorted(-tallies.leading_scores[np.array(ranks, dtype=int)])
