@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import timm
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -32,8 +33,6 @@ class EncoderConfig:
 
 
 def _backbone(pretrained: bool) -> nn.Module:
-    import timm  # it takes longer to import than all else, and most commands need no backbone
-
     return timm.create_model(BACKBONE, pretrained, features_only=True, out_indices=(1, 2, 3))
 
 

@@ -157,12 +157,12 @@ def test_half_precision_leaves_no_duplicates(dtype, target):
 
 
 CROWD = """
-import resource, sys, torch, dp_kernels
+import re, sys, torch, dp_kernels
 places = torch.cartesian_prod(torch.arange(400.0), torch.arange(250.0), torch.zeros(1)) * 5
 boxes = torch.cat([places, torch.ones(100_000, 3) * 3, torch.rand(100_000, 1)], 1).repeat(2, 1)
 boxes, scores = boxes.to(sys.argv[1]), torch.rand(200_000).to(sys.argv[1])
 def peak():
-    host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    host = int(re.findall("VmHWM:(.*)kB", open("/proc/self/status").read())[0]) * 1024
     return torch.cuda.max_memory_allocated() if boxes.is_cuda else host
 before = peak()
 kept = dp_kernels.nms_3d(boxes, scores, 0.5)
@@ -174,4 +174,4 @@ assert torch.equal(kept.sort().values, best.sort().values) and (scores[kept].dif
 
 @pytest.mark.large
 def test_200_000_boxes_take_little_memory(device):
-    assert int(subprocess.check_output([sys.executable, "-c", CROWD, device])) < 2**28
+    assert 0 < int(subprocess.check_output([sys.executable, "-c", CROWD, device])) < 2**28
