@@ -2,26 +2,31 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: demo test bench sanitize lint install
+.PHONY: demo test bench sanitize rivals lint install
 
 # Each run gets a folder of its own, so that none overwrites another.
 demo: $(INSTALLED)
 	$(BIN)/diffpillars demo --out out/demo-$$(date +%Y%m%d-%H%M%S)
 
 test: $(INSTALLED)
-	$(BIN)/pytest
+	$(BIN)/python -m pytest
 
 bench: $(INSTALLED)
-	$(BIN)/pytest benchmarks
+	$(BIN)/python -m pytest benchmarks
 
-# Without torch's caching allocator, each tensor is an allocation whose bounds memcheck knows.
+# Without torch's caching allocator, each tensor is an allocation whose bounds the tools know.
+# The race and barrier checks are slow, so they look at namespace dp alone.
+OURS := --kernel-name kns=2dp
+SANITIZED := test_batched_is_the_reference or test_thousands or values_and_gradients or test_raster or test_trace
 sanitize: $(INSTALLED)
 	$(BIN)/python -c "import dp_kernels, sys; sys.exit(dp_kernels.gpu_obstacle())"
-	for tool in memcheck racecheck synccheck; do \
+	for tool in memcheck initcheck "racecheck $(OURS)" "synccheck $(OURS)"; do \
 		PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
-			--kernel-name kns=2dp $(BIN)/pytest tests/kernels -m "gpu and not large" \
-			-k "not graph" || exit 1; \
+			$(BIN)/python -m pytest -q tests/kernels -m gpu -k "$(SANITIZED)" || exit 1; \
 	done
+
+rivals: $(INSTALLED)
+	PATH="$(abspath $(BIN)):$$PATH" python -m benchmarks.mmcv_ops
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -90,7 +90,7 @@ def test_aligned(op, race):
         f"{op} aligned 65536",
         lambda a, b: getattr(dp_kernels, op)(a, b, **options),
         rivals,
-        dense(2 * 65536).view(2, 1, -1, 7).unbind(),
+        dense(2 * 65536).view(2, 256, 256, 7).unbind(),  # mmcv gives each sample one block
         backward=True,
         tolerance=1e-2,
     )

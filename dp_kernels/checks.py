@@ -1,5 +1,6 @@
 """Argument checks. They read metadata only, so nothing waits for the GPU."""
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
@@ -53,7 +54,7 @@ class Arguments:
         self.sizes = sizes
 
     def count(self, name: str, value: object, least: int) -> None:
-        if not isinstance(value, int | torch.SymInt):
+        if not isinstance(value, int | np.integer | torch.SymInt):
             raise TypeError(f"{self.op}: {name} must be an integer, got {value!r}")
         if value < least:
             raise ValueError(f"{self.op}: {name} must be at least {least}, got {value}")

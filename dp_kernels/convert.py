@@ -20,7 +20,7 @@ def from_kitti_camera(boxes: Tensor, lidar_to_camera: Tensor | None = None) -> T
 
     Args:
         boxes: ``[..., 7]``.
-        lidar_to_camera: ``[3, 4]``, which is ``R0_rect @ Tr_velo_to_cam``. It moves the bottom
+        lidar_to_camera: ``R0_rect @ Tr_velo_to_cam``, 3 × 4 or 4 × 4. It moves the bottom
             centre to the LiDAR's frame; as is usual, its slight tilt does not turn the box. Without
             it the origin stays at the camera, and overlaps are exactly those in the camera frame.
     """
@@ -115,8 +115,9 @@ def _calibration(function: str, boxes: Tensor, lidar_to_camera: Tensor | None) -
     check = _check(function, boxes, "... 7")
     if lidar_to_camera is None:
         return boxes.new_tensor(_AXES_TO_CAMERA, dtype=torch.float64)
-    check.tensor("lidar_to_camera", lidar_to_camera, "3 4")
-    return lidar_to_camera.double()
+    is_square = getattr(lidar_to_camera, "shape", None) == (4, 4)
+    check.tensor("lidar_to_camera", lidar_to_camera, "4 4" if is_square else "3 4")
+    return lidar_to_camera[:3].double()
 
 
 def _applied(matrix: Tensor, points: Tensor) -> Tensor:

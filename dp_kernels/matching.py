@@ -60,6 +60,11 @@ def match_detections(
         forgiven: marks the detections that are not false positives if they stay unclaimed.
     """
     scores = np.asarray(scores, dtype=np.float64)
+    if scores.ndim != 1:
+        raise ValueError(f"match_detections: scores must have one axis, got {list(scores.shape)}")
+    for roles in map(np.asarray, (truth_roles, detection_roles)):
+        if roles.dtype == bool or not np.isin(roles, list(Role)).all():
+            raise ValueError(f"match_detections: roles must be Role values, got {np.unique(roles)}")
     if similarity is None:
         similarity = np.ones(len(candidates.overlap))
     if forgiven is None:

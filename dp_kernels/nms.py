@@ -2,7 +2,7 @@
 
 Detections are taken by falling score, and one is kept unless a kept one suppresses it. Equal scores
 go to the lower index, and NaN ranks highest, as in `torch.sort`. An empty box, or a centre that is
-not finite, neither suppresses nor is suppressed. Every device keeps the same detections.
+not finite, neither suppresses nor is suppressed.
 """
 
 from numbers import Real
@@ -107,7 +107,7 @@ def _by_overlap(
     labels: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     batch = _ranked(op, "boxes", boxes, 7, scores, max_keep, labels)
-    if not isinstance(threshold, Real | Tensor):
+    if not (isinstance(threshold, Real) or getattr(threshold, "shape", None) == ()):
         raise TypeError(f"{op}: iou_threshold must be a number, got {threshold!r}")
     if not 0 <= threshold <= 1:
         raise ValueError(f"{op}: iou_threshold must be in [0, 1], got {threshold}")

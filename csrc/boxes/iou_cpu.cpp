@@ -60,6 +60,17 @@ struct CpuKernels : Cpu {
     for (int i = 0; i < lesser<int64_t>(count, kStrip); ++i) result[i] = T(values[i]);
   }
 
+  // Field by field, the gradient of each a(i) against b[first + i].
+  template <Measure kind, typename First, int count>
+  static void differentiate(const First& a, const Strip& b, int first, double (&fields)[7][count]) {
+    DP_VECTORISE
+    for (int i = 0; i < count; ++i) {
+      const Measured pair = measure<kind>(a(i), b[first + i]);
+      DP_UNROLL
+      for (int f = 0; f < 7; ++f) fields[f][i] = pair.gradient[f];
+    }
+  }
+
   // Each lane keeps its own sums, so the result does not depend on the instruction set.
   template <Measure kind, typename T>
   void pairwise_backward(const Pairwise<T>& job, const T* grad, T* grad_a) const {
@@ -78,11 +89,13 @@ struct CpuKernels : Cpu {
           for (int i = 0; i < kLanes; ++i) {
             weights[i] = wanted >> (first + i) & 1 ? grad[row * job.m + k * kStrip + first + i] : 0;
           }
-          DP_VECTORISE
-          for (int i = 0; i < kLanes; ++i) {
-            const Measured pair = measure<kind>(a, strip[first + i]);
-            DP_UNROLL
-            for (int f = 0; f < 7; ++f) sums[f][i] += weights[i] * pair.gradient[f];
+          double gradients[7][kLanes];
+          differentiate<kind>([&](int) { return a; }, strip, first, gradients);
+          for (int f = 0; f < 7; ++f) {
+            DP_VECTORISE
+            for (int i = 0; i < kLanes; ++i) {
+              sums[f][i] += Measured::weighted(gradients[f][i], weights[i]);
+            }
           }
         }
       }
@@ -120,15 +133,10 @@ struct CpuKernels : Cpu {
   void aligned_backward(const Aligned<T>& job, const T* grad, T* grad_a) const {
     each_strip<kind>(job, [=](const Strip& a, const Strip& b, int64_t first, int64_t count) {
       double gradients[7][kStrip];
-      DP_VECTORISE
-      for (int i = 0; i < kStrip; ++i) {
-        const Measured pair = measure<kind>(a[i], b[i]);
-        DP_UNROLL
-        for (int f = 0; f < 7; ++f) gradients[f][i] = pair.gradient[f];
-      }
+      differentiate<kind>([&](int i) { return a[i]; }, b, 0, gradients);
       for (int i = 0; i < count; ++i) {
         for (int f = 0; f < 7; ++f) {
-          grad_a[(first + i) * 7 + f] = T(grad[first + i] * gradients[f][i]);
+          grad_a[(first + i) * 7 + f] = T(Measured::weighted(gradients[f][i], grad[first + i]));
         }
       }
     });

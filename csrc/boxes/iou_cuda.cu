@@ -65,7 +65,8 @@ __global__ void __launch_bounds__(kBlock)
       if (!a.disc.meets(b[j].disc)) continue;
       const Measured pair = measure<kind>(a, b[j]);
       DP_UNROLL
-      for (int f = 0; f < 7; ++f) sums[f] += grad[row * job.m + j] * pair.gradient[f];
+      for (int f = 0; f < 7; ++f)
+        sums[f] += Measured::weighted(pair.gradient[f], grad[row * job.m + j]);
     }
     DP_UNROLL
     for (int f = 0; f < 7; ++f) {
@@ -88,7 +89,8 @@ struct AlignedItem {
         measure<kind>(Exact::load(job.a + i * 7, in_3d), Exact::load(job.b + i * 7, in_3d));
     if constexpr (backward) {
       DP_UNROLL
-      for (int f = 0; f < 7; ++f) result[i * 7 + f] = T(grad[i] * pair.gradient[f]);
+      for (int f = 0; f < 7; ++f)
+        result[i * 7 + f] = T(Measured::weighted(pair.gradient[f], grad[i]));
     } else {
       result[i] = T(pair.value);
     }

@@ -143,6 +143,9 @@ struct Pair {
       hull.value += point[i].x * force.x;
       hull.pull(i / 4, corner_a(i / 4), force * lead[i]);
     }
+    // The sum cancels for boxes 1e16 sizes apart, but the hull holds a trapezium between centres.
+    const double width = lesser(a.half.x, a.half.y) + lesser(b.half.x, b.half.y);
+    hull.value = greater(hull.value, width * greater(fabs(pose.x), fabs(pose.y)));
     return hull;
   }
 
@@ -172,6 +175,11 @@ struct Pair {
 // A measure, and its gradient for the first box's [x, y, z, dx, dy, dz, yaw].
 struct Measured {
   double value, gradient[7];
+
+  // Zero stays zero under an infinite weight, such as the logarithm of an IoU of 0 gives.
+  static DP_HD double weighted(double gradient, double weight) {
+    return gradient == 0 ? 0 : gradient * weight;
+  }
 };
 
 template <Measure kind>

@@ -32,7 +32,7 @@ struct Chunk {
   }
 };
 
-// float32 decides unless it is too close to call, so the GPU keeps what the CPU keeps.
+// float32 decides unless it is too close to call, so its rounding changes no choice.
 template <typename T>
 __device__ bool clash(const ByOverlap<T>& rule, const Entry<T>& a, const Entry<T>& b) {
   if (a.suits && b.suits) {

@@ -1,3 +1,4 @@
+import sys
 from collections.abc import Sequence
 from itertools import groupby
 from json import dumps
@@ -28,6 +29,8 @@ def kitti(
         plots: A folder in which to draw each class's precision-recall curves.
     """
     scores = score_kitti(labels, results, split)
+    if scores.labels_as_results:
+        print("The results are the labels themselves, each with a score of 1.", file=sys.stderr)
     if plots is not None:
         _plot(scores, plots, overwrite)
     print(dumps(scores.figures(), indent=2) if json else _table(scores))

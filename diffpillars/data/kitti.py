@@ -42,27 +42,29 @@ class Objects:
         return self.values[:, 7:14]
 
 
-def frame_files(folder: Path, inner: str) -> dict[str, Path]:
-    """The text files by frame id, in the subfolder `inner` or else in `folder` itself."""
+def frame_files(folder: Path, *inner: str) -> dict[str, Path]:
+    """The text files by frame id, in the first of the `inner` folders that has any."""
     if not folder.is_dir():
         raise InputError(f"{folder} is not a folder")
-    for place in (folder / inner, folder):
+    places = [folder / name for name in inner]
+    for place in places:
         files: dict[str, Path] = {}
         for path in sorted(place.glob("[!.]*.[tT][xX][tT]")):
             if files.setdefault(path.stem, path) != path:
                 raise InputError(f"{path} and {files[path.stem]} are for the same frame")
         if files:
             return files
-    raise InputError(f"there are no .txt files in {folder} or {folder / inner}")
+    raise InputError(f"there are no .txt files in {' or '.join(map(str, places))}")
 
 
 def read_split(path: Path) -> list[str]:
     """The frame ids in a list such as ImageSets/val.txt."""
     lines: dict[str, int] = {}
     with reading(path, "split"):
-        for number, (frame, *rest) in _rows(path):
+        for number, (name, *rest) in _rows(path):
             if rest:
                 raise ValueError(f"line {number}: expected one frame id, found {1 + len(rest)}")
+            frame = re.sub(r"(?i)\.(txt|png|bin)$", "", name)  # some lists name the files
             if lines.setdefault(frame, number) != number:
                 raise ValueError(f"line {number}: frame {frame} is already on line {lines[frame]}")
         if not lines:
@@ -107,6 +109,7 @@ def _numbers(fields: list[str], scored: bool) -> list[float]:
             numbers[i] = float(text)
         except ValueError:
             numbers[i] = math.nan
-        if not math.isfinite(numbers[i]):
+        is_unused = scored and i < 2 and text.lower() == "nan"
+        if not (math.isfinite(numbers[i]) or is_unused):
             raise ValueError(f"{COLUMNS[i]} must be a finite number such as 1.5, found {text!r}")
     return numbers

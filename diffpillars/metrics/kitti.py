@@ -66,6 +66,7 @@ class Curve:
 class KittiScores:
     frames: int
     curves: list[Curve]
+    labels_as_results: bool = False
 
     def figures(self) -> dict[str, Any]:
         """AP in percent, as ``figures["strict"]["Car"]["3d"]["R40"]["moderate"]``."""
@@ -88,10 +89,9 @@ def score_kitti(
             own folder, each label is a detection with a score of 1.
         split: a file that lists the frames to score. By default, every frame with a label file.
     """
-    label_files = frame_files(Path(labels), "label_2")
-    own_folders = Path(labels), next(iter(label_files.values())).parent
-    is_same = Path(results).resolve() in map(Path.resolve, own_folders)
-    result_files = label_files if is_same else frame_files(Path(results), "data")
+    label_files = frame_files(Path(labels), "label_2", ".")
+    result_files = frame_files(Path(results), "data", ".", "label_2")
+    is_same = next(iter(label_files.values())).samefile(next(iter(result_files.values())))
     frames = list(label_files) if split is None else read_split(Path(split))
     for folder, files, advice in (
         (labels, label_files, "the split lists frames without labels"),
@@ -104,7 +104,7 @@ def score_kitti(
             )
     true = read_objects([label_files[frame] for frame in frames], scored=False)
     found = read_objects([result_files[frame] for frame in frames], scored=not is_same)
-    return KittiScores(len(frames), list(precision_curves(true, found)))
+    return KittiScores(len(frames), list(precision_curves(true, found)), is_same)
 
 
 def precision_curves(true: Objects, found: Objects) -> Iterator[Curve]:
@@ -114,6 +114,11 @@ def precision_curves(true: Objects, found: Objects) -> Iterator[Curve]:
         raise InputError(
             f"no detection is a {', '.join(CLASSES)}: "
             f"the results have {', '.join(sorted(set(found.names))[:5])}"
+        )
+    if names and (found.column("bottom") == found.column("top")).all():
+        raise InputError(
+            "every detection's 2D box has a height of 0, so KITTI would ignore them all, in BEV "
+            "and 3D too: write each 3D box's outline in the image as left, top, right and bottom"
         )
     *pairs, covered = _overlaps(true, found)
     overlaps = dict(zip(("2d", "bev", "3d"), pairs, strict=True))

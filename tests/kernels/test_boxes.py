@@ -217,6 +217,21 @@ def test_an_empty_box_touches_no_other_pair(field, value, target):
         assert not torch.autograd.grad(value.sum(), a)[0].any()
 
 
+def test_no_overlap_has_no_gradient_under_an_infinite_slope(target):
+    a = torch.tensor([0.0, 0, 0, 1, 1, 1, 0], device=target).repeat(3, 1).requires_grad_()
+    b = a.new_tensor([[1.1, 0, 0, 1, 1, 1, 0], [9, 0, 0, 1, 1, 1, 0], [0, 0, 0, 0, 1, 1, 0]])
+    for iou in every_form("box_iou_3d", a, b):
+        assert not torch.autograd.grad(iou.sqrt().sum(), a)[0].any()
+
+
+@pytest.mark.parametrize("loss", [box_giou_3d, box_diou_3d])
+def test_losses_approach_minus_one_at_any_distance(loss, target):
+    a, b = random_boxes(2, 300).float().to(target)
+    b[:, :2] = torch.tensor([1, 0.7]) * torch.logspace(9, 38, 300)[:, None]
+    for value in (loss(a, b), loss(b, a)):
+        assert_close(value, -torch.ones_like(value))
+
+
 def test_two_negative_sides_do_not_make_an_area(target):
     a = torch.tensor([[0.0, 0, 0, -2, -2, 1, 0], [0, 0, 0, 2, 2, 1, 0]], device=target)
     assert box_iou_bev(a, a).tolist() == [[0, 0], [0, 1]]

@@ -19,7 +19,6 @@ def constants(op, device):
     return {name: x.detach() if isinstance(x, torch.Tensor) else x for name, x in arguments}
 
 
-@pytest.mark.large
 def test_more_than_two_to_the_31_pairs(device):
     host = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     if (torch.cuda.mem_get_info()[0] if device == "cuda" else host) < 14 * 2**30:
@@ -32,7 +31,6 @@ def test_more_than_two_to_the_31_pairs(device):
     assert torch.equal(iou[-9:], box_iou_bev(a[-9:], b))
 
 
-@pytest.mark.large
 def test_more_samples_than_a_grid_has_blocks(device):
     boxes = random_boxes(2**20 + 5, 2).float().to(device)
     iou = box_iou_bev(boxes[:, :1], boxes[:, 1:], aligned=True)
@@ -65,6 +63,20 @@ def test_a_cuda_graph_replays_on_new_inputs(op):
             arguments[name].copy_(value)
     graph.replay()
     assert_close(result, function(**fresh), rtol=0, atol=0)
+
+
+@pytest.mark.gpu
+def test_a_cuda_graph_replays_nms_of_several_chunks():
+    boxes, scores = random_boxes(2, 5000, spread=9).float().cuda(), torch.rand(2, 5000).cuda()
+    dp_kernels.batched_nms_3d(boxes, scores, 0.1, 5000)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = dp_kernels.batched_nms_3d(boxes, scores, 0.1, 5000)
+    for _ in range(2):
+        scores.uniform_()
+        graph.replay()
+        want = dp_kernels.batched_nms_3d(boxes.cpu(), scores.cpu(), 0.1, 5000)
+        assert_close(result, want, check_device=False)
 
 
 @pytest.mark.gpu

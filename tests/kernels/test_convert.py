@@ -57,7 +57,9 @@ def test_kitti_corners_are_where_the_devkit_puts_them():
     assert (boxes[:, 6].abs() <= math.pi).all()
 
 
-@pytest.mark.parametrize("matrix", [None, LIDAR_TO_CAMERA])
+@pytest.mark.parametrize(
+    "matrix", [None, LIDAR_TO_CAMERA, torch.cat([LIDAR_TO_CAMERA, torch.eye(4)[3:]])]
+)
 def test_kitti_goes_there_and_back(matrix, device):
     boxes = random_boxes(3, 5, spread=30).to(device)
     matrix = matrix if matrix is None else matrix.to(device)

@@ -55,8 +55,15 @@ def test_every_threshold_is_a_fresh_matching(seed, rows, columns, density):
         (([0, 1], [0], [1, 1]), [1, 1], "one length"),
         (([0], [0], [1]), [1, 1, 1], "one length"),
         (([0], [0], [1]), [1, np.nan], "NaN"),
+        (([0], [0], [1]), [[1, 1]], "one axis"),
     ],
 )
 def test_arrays_that_disagree(pairs, scores, says):
     with pytest.raises(ValueError, match=says):
         match_detections(Candidates(*map(np.array, pairs)), np.full(2, 2), np.full(2, 2), scores)
+
+
+@pytest.mark.parametrize("roles", [[3], [True], [1.5]])
+def test_unknown_roles(roles):
+    with pytest.raises(ValueError, match="Role values"):
+        match_detections(Candidates([0], [0], [1]), np.array(roles), np.array([2]), np.ones(1))

@@ -172,6 +172,5 @@ assert torch.equal(kept.sort().values, best.sort().values) and (scores[kept].dif
 """
 
 
-@pytest.mark.large
 def test_200_000_boxes_take_little_memory(device):
     assert 0 < int(subprocess.check_output([sys.executable, "-c", CROWD, device])) < 2**28

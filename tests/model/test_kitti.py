@@ -202,6 +202,23 @@ def test_frames_must_be_accounted_for(tmp_path, cli):
     assert "the results have vehicle" in cli(f"{score} --split val.txt", fails=True)
 
 
+def test_one_folder_may_hold_both_and_only_the_labels_own_scores_them_against_themselves(tmp_path):
+    labels, _ = write(tmp_path, [CARS], [FOUND[:25]])
+    for results, is_same in ((tmp_path, False), (labels, True)):
+        scores = score_kitti(tmp_path, results)
+        assert scores.labels_as_results == is_same
+        assert scores.curves[0].ap["R40"] == (100 if is_same else 50)
+
+
+def test_placeholders_in_results(tmp_path):
+    folders = write(tmp_path, [CARS], [[line(score=1, truncation="nan", occlusion="NaN")]])
+    (tmp_path / "val.txt").write_text("000000.png")
+    assert score_kitti(*folders, tmp_path / "val.txt").curves[0].precision[0] == 1
+    (folders[1] / "000000.txt").write_text(line(score=1, left=-1, top=-1, right=-1, bottom=-1))
+    with pytest.raises(InputError, match="2D box has a height of 0"):
+        score_kitti(*folders)
+
+
 def test_the_table_and_the_plots(tmp_path, cli):
     write(tmp_path, [CARS], [[*FOUND, line("Car", 60, 1), line("Cyclist", score=1)]])
     score = "score kitti --labels . --results data --plots curves"
