@@ -10,6 +10,7 @@ from dp_kernels.attend import attention
 from dp_kernels.boxes import box_diou_3d, box_giou_3d, box_iou_3d, box_iou_bev
 from dp_kernels.lift import bev_collapse, frustum_to_bev, frustum_to_voxel
 from dp_kernels.matching import Candidates, Role, Tallies, match_detections
+from dp_kernels.modules import FrustumToBEV, feature_projection
 from dp_kernels.native import backends, gpu_obstacle
 from dp_kernels.nms import (
     batched_nms_3d,
@@ -26,6 +27,7 @@ from dp_kernels.trace import trace_scenes
 __all__ = [
     "Candidates",
     "DepthBins",
+    "FrustumToBEV",
     "Ground",
     "Lamps",
     "Materials",
@@ -45,6 +47,7 @@ __all__ = [
     "box_iou_3d",
     "box_iou_bev",
     "convert",
+    "feature_projection",
     "frustum_to_bev",
     "frustum_to_voxel",
     "gpu_obstacle",

@@ -61,12 +61,7 @@ def _overlap(op: str, a: Tensor, b: Tensor, aligned: bool) -> Tensor:
     check.tensor("b", b, "... N 7" if aligned else "... M 7")
     # A GPU finishes most calls in microseconds, so the usual inputs skip every conversion.
     if a.dim() + b.dim() > 4 and a.shape[:-2] != b.shape[:-2]:
-        sizes = zip(a.shape[-3::-1], b.shape[-3::-1], strict=False)
-        if any(i != j and i != 1 and j != 1 for i, j in sizes):
-            raise ValueError(
-                f"{op}: the leading axes of a and b must broadcast, "
-                f"got shapes {list(a.shape)} and {list(b.shape)}"
-            )
+        check.broadcast(a=a, b=b)
         batch = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
         a, b = a.expand(*batch, -1, 7), b.expand(*batch, -1, 7)
     if a.dtype != torch.float32 or b.dtype != torch.float32:

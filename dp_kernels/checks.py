@@ -59,6 +59,21 @@ class Arguments:
         if value < least:
             raise ValueError(f"{self.op}: {name} must be at least {least}, got {value}")
 
+    def instance(self, name: str, value: object, kind: type) -> None:
+        if not isinstance(value, kind):
+            raise TypeError(
+                f"{self.op}: {name} must be a {kind.__name__}, got {type(value).__name__}"
+            )
+
+    def broadcast(self, **pair: Tensor) -> None:
+        """Requires the axes before two tensors' last two to broadcast."""
+        a, b = (t.shape for t in pair.values())
+        if any(i != j and i != 1 and j != 1 for i, j in zip(a[-3::-1], b[-3::-1], strict=False)):
+            raise ValueError(
+                f"{self.op}: the leading axes of {' and '.join(pair)} must broadcast, "
+                f"got shapes {list(a)} and {list(b)}"
+            )
+
     def image_size(self, size: tuple[int, int]) -> None:
         if not isinstance(size, tuple | list) or len(size) != 2:
             raise TypeError(f"{self.op}: size must be (height, width), got {size!r}")

@@ -21,7 +21,8 @@ def frustum_to_voxel(
 
     The sample is trilinear with zero padding, as ``grid_sample(align_corners=True)`` gives. A
     voxel behind the camera, with no real depth bin, or with a non-finite projection is zero.
-    Gradients reach `features` and `depth`. They are deterministic on the CPU, but not on the GPU.
+    Gradients reach `features` and `depth`. On a GPU they repeat exactly only under
+    ``torch.use_deterministic_algorithms(True)``.
 
     Args:
         features: ``[B, C, H, W]``.
@@ -51,6 +52,7 @@ def bev_collapse(voxels: Tensor, weight: Tensor) -> Tensor:
     """
     check = Arguments("bev_collapse")
     check.tensor("voxels", voxels, "B C Z Y X")
+    _check_plane(check, "voxels", *voxels.shape[3:])
     weight = _weight_by_level(check, weight, voxels.shape[2])
     voxels, weight = check.one_dtype(voxels=voxels, weight=weight)
     return _bev_collapse(voxels.movedim(1, -1), weight).movedim(-1, 1)
@@ -77,12 +79,9 @@ def frustum_to_bev(
 def _check_frustum(
     op: str, features: Tensor, depth: Tensor, projection: Tensor, grid: VoxelGrid, bins: DepthBins
 ) -> Arguments:
-    if not isinstance(grid, VoxelGrid) or not isinstance(bins, DepthBins):
-        raise TypeError(
-            f"{op}: grid and bins must be a VoxelGrid and DepthBins, "
-            f"got {type(grid).__name__} and {type(bins).__name__}"
-        )
     check = Arguments(op)
+    check.instance("grid", grid, VoxelGrid)
+    check.instance("bins", bins, DepthBins)
     check.sizes["bins.count"] = bins.count
     check.tensor("features", features, "B C H W")
     check.tensor("depth", depth, "B bins.count H W")
@@ -90,7 +89,15 @@ def _check_frustum(
     check.count("the features' height", features.shape[2], least=1)
     check.count("the features' width", features.shape[3], least=1)
     check.constant("projection", projection)
+    _check_plane(check, "the features", *features.shape[2:])
+    _check_plane(check, "the grid", *grid.shape[:2])
     return check
+
+
+def _check_plane(check: Arguments, name: str, first: int, second: int) -> None:
+    """A place in one plane is a 32-bit number. Offsets across planes and channels have 64 bits."""
+    if first * second > 2**30:
+        raise ValueError(f"{check.op}: {name} may have 2³⁰ cells a level, got {first} x {second}")
 
 
 def _weight_by_level(check: Arguments, weight: Tensor, levels: int) -> Tensor:

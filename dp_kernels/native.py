@@ -14,8 +14,8 @@ def _load(name: str) -> bool:
     return spec is not None
 
 
-if not _load("_cpu"):
-    raise ImportError(f"dp_kernels is not compiled: {_REBUILD}")
+if find_spec("dp_kernels._matching") is None or not _load("_cpu"):
+    raise ImportError(f"dp_kernels is not compiled for this Python: {_REBUILD}")
 _BUILT = {
     "CUDA": torch.version.cuda is not None and _load("_cuda"),
     "Triton": find_spec("triton") is not None,
@@ -26,7 +26,7 @@ _REMEDY = {
 }
 _KERNELS = {  # op: (CPU, GPU)
     "frustum_to_voxel": ("native C++", "Triton"),
-    "bev_collapse": ("torch", "Triton"),
+    "bev_collapse": ("native C++", "Triton"),
     "frustum_to_bev": ("native C++", "Triton"),
     "attention": ("torch", "Triton"),
     "rasterize_pillars": ("native C++", "CUDA"),

@@ -1,6 +1,8 @@
 // Runs work items on torch's CPU threads. common/cuda.cuh offers the same interface.
 #pragma once
 
+#include <atomic>
+
 #include "common/tensor.h"
 
 // Compiles a loop, and all that it calls, once per instruction set; the loader picks one.
@@ -17,6 +19,14 @@ DP_MULTI_ISA void run_range(const Item item, int64_t begin, int64_t end) {
   for (int64_t i = begin; i < end; ++i) item(i);
 }
 
+// Numbers that threads take one at a time.
+struct Tasks {
+  const int64_t count;
+  std::atomic<int64_t> next = 0;
+
+  bool take(int64_t& task) { return (task = next++) < count; }
+};
+
 struct Cpu {
   explicit Cpu(const Tensor&) {}
 
@@ -25,6 +35,14 @@ struct Cpu {
   void each(int64_t count, int64_t grain, const Item& item) const {
     torch::stable::parallel_for(0, count, grain,
                                 [&](int64_t begin, int64_t end) { run_range(item, begin, end); });
+  }
+
+  // Calls worker(tasks) on each thread, for tasks that are of uneven size or need scratch memory.
+  template <typename Worker>
+  void share(int64_t count, const Worker& worker) const {
+    Tasks tasks{count};
+    const int64_t threads = lesser<int64_t>(count, torch::stable::get_num_threads());
+    each(threads, 1, [&](int64_t) { worker(tasks); });
   }
 
   // Calls item(i, lane, lanes), which handles channels lane, lane + lanes, ... of row i.

@@ -1,58 +1,232 @@
-// Where a voxel falls in the frustum. dp_kernels/triton/lift.py does the same on the GPU.
+// The lift's passes on the CPU. Voxels exist a handful at a time, in one core's cache.
 //
-// The frustum volume is features x depth, so its trilinear sample factors into a sum over four
-// pixels of: bilinear weight x depth interpolated between two bins x that pixel's features.
+// A source is a `Frustum`, which samples the voxels, or `Stored`, which reads them. No result
+// depends on the number of threads.
 #pragma once
 
-#include "common/geometry.h"
+#include <cstring>
+
+#include "common/cpu.h"
+#include "lift/frustum.h"
 
 namespace dp::lift {
 
-enum Spacing { kLid, kUniform, kSid };
+template <typename T>
+struct Stored {
+  Volume voxels;
+  std::optional<Volume> grad;
 
-// One axis of a linear interpolation. A tap outside the axis has a valid index and no weight.
-struct Taps {
-  int64_t index[2];
-  double weight[2];
-
-  // `x` must lie in (-1, size).
-  static DP_HD Taps at(double x, int64_t size) {
-    const double floored = floor(x), above = x - floored;
-    const int64_t low = int64_t(floored);
-    return {{greater<int64_t>(low, 0), lesser(low + 1, size - 1)},
-            {low >= 0 ? 1 - above : 0, low + 1 < size ? above : 0}};
+  struct Samples {};
+  void select(Handful&, Samples&) const {}
+  void read(const Handful& some, const Samples&, Rows<T>& rows) const { voxels.read(some, rows); }
+  void scatter(const Handful& some, const Samples&, Rows<T>& rows) const {
+    grad->write(some, rows);
   }
 };
 
-struct Sample {
-  Taps u, v, bin;
+template <typename T>
+struct Weight {
+  const T* values;  // [levels, channels, outputs], both padded
+  int64_t levels, channels, outputs, vector_bytes;
+
+  int64_t per_level() const { return channels * outputs; }
 };
 
-struct Geometry {
-  Vec3<double> first, step;  // the centre of the first voxel, and the size of one
-  int64_t nx, height, width, bins;
-  double near, far;
-  Spacing spacing;
+template <typename T>
+void sample(const Cpu& cpu, const Frustum<T>& frustum, const Volume& voxels) {
+  const int64_t spans = ceil_div(voxels.cells, kHandful);
+  cpu.share(voxels.batch * spans, [&](Tasks& tasks) {
+    Rows<T> rows(voxels.channels), zeros(voxels.channels);
+    typename Frustum<T>::Samples samples;
+    for (int64_t task; tasks.take(task);) {
+      for (int64_t z = 0; z < voxels.levels; ++z) {
+        const Handful all(task / spans, z, task % spans * kHandful, voxels.cells);
+        Handful some = all;
+        frustum.select(some, samples);
+        if (some.count < all.count) voxels.write(all, zeros);
+        frustum.read(some, samples, rows);
+        voxels.write(some, rows);
+      }
+    }
+  });
+}
 
-  // The continuous bin at depth w, or NaN where there is none.
-  DP_HD double bin_at(double w) const {
-    if (spacing == kSid) return bins * log((1 + w) / (1 + near)) / log((1 + far) / (1 + near));
-    const double share = (w - near) / (far - near);
-    return spacing == kUniform ? bins * share : sqrt(0.25 + share * bins * (bins + 1)) - 0.5;
+// `bev` has one level.
+template <typename T, typename Source>
+void collapse(const Cpu& cpu, const Source& source, const Weight<T>& weight, const Volume& bev) {
+  const int64_t spans = ceil_div(bev.cells, kHandful);
+  cpu.share(bev.batch * spans, [&](Tasks& tasks) {
+    Rows<T> rows(weight.channels), sums(weight.outputs);
+    typename Source::Samples samples;
+    for (int64_t task; tasks.take(task);) {
+      const Handful all(task / spans, 0, task % spans * kHandful, bev.cells);
+      sums.clear(all.count);
+      for (int64_t z = 0; z < weight.levels; ++z) {
+        Handful some = all;
+        some.z = z;
+        source.select(some, samples);
+        source.read(some, samples, rows);
+        add_product<T>({rows[0], rows.width, 1, weight.values + z * weight.per_level(), sums[0],
+                        some.count, rows.width, sums.width, some.slot},
+                       weight.vector_bytes);
+      }
+      bev.write(all, sums);
+    }
+  });
+}
+
+// The backward passes split each level of each sample into groups that may run side by side.
+// There are about this many in all: enough for the cores, and few enough to each have a sum.
+constexpr int64_t kGroups = 128;
+
+// Groups for stored voxels: runs of cells.
+class Runs {
+ public:
+  Runs(int64_t batch, int64_t cells)
+      : length_(ceil_div(greater<int64_t>(batch * cells, 1), kGroups * kHandful) * kHandful),
+        cells_(cells),
+        per_sample(ceil_div(cells, length_)) {}
+
+  void prepare(const Cpu&, int64_t) {}
+
+  template <typename Visit>
+  void each_handful(int64_t b, int64_t z, int64_t run, const Visit& visit) const {
+    for (int64_t i = run * length_; i < lesser((run + 1) * length_, cells_); i += kHandful) {
+      Handful some(b, z, i, cells_);
+      visit(some);
+    }
   }
 
-  // False if the voxel at level z of this bird's-eye cell is outside the frustum.
-  DP_HD bool locate(const double* p, int64_t cell, int64_t z, Sample& sample) const {
-    const auto point = first + step * Vec3<double>{double(cell % nx), double(cell / nx), double(z)};
-    const double w = point.dot({p[8], p[9], p[10]}) + p[11];
-    const double u = (point.dot({p[0], p[1], p[2]}) + p[3]) / w;
-    const double v = (point.dot({p[4], p[5], p[6]}) + p[7]) / w;
-    if (!(w > 0 && u > -1 && u < width && v > -1 && v < height)) return false;
-    const double i = bin_at(w);
-    if (!(i > -1 && i < bins)) return false;
-    sample = {Taps::at(u, width), Taps::at(v, height), Taps::at(i, bins)};
-    return true;
-  }
+ private:
+  const int64_t length_, cells_;
+
+ public:
+  static constexpr int kRounds = 1;
+  const int64_t per_sample;
 };
+
+// Groups for a frustum: the voxels that fall in a band of the image's columns. A voxel also reaches
+// into the next band, so even and odd bands take turns, and no addition needs to be atomic.
+class Bands {
+ public:
+  Bands(const Geometry& geometry, int64_t batch, int64_t cells)
+      : geometry_(geometry),
+        width_(greater<int64_t>(ceil_div((geometry.width + 1) * batch, kGroups), 4)),
+        batch_(batch),
+        cells_(cells),
+        bands_(batch * cells),
+        per_sample(ceil_div(geometry.width + 1, width_)) {}
+
+  void prepare(const Cpu& cpu, int64_t z) {
+    const int64_t spans = ceil_div(cells_, kHandful);
+    cpu.each(batch_ * spans, 64, [&, per_band = 1. / width_](int64_t task) {
+      const Handful all(task / spans, z, task % spans * kHandful, cells_);
+      Geometry::Places at;
+      geometry_.locate(all, at);
+      uint8_t* const bands = &bands_[all.b * cells_ + all.cell[0]];
+      DP_VECTORISE
+      for (int i = 0, count = all.count; i < count; ++i) {
+        const double column = int(at.u[i]) + (at.u[i] < 0 ? 0.5 : 1.5);  // floor(u) + 1.5
+        bands[i] = int(at.u[i] == Geometry::kOutside ? kNone : column * per_band);
+      }
+    });
+  }
+
+  template <typename Visit>
+  void each_handful(int64_t b, int64_t z, int64_t band, const Visit& visit) const {
+    const uint8_t *first = bands_.data() + b * cells_, *end = first + cells_, *at = first;
+    Handful some(b, z);
+    while ((at = static_cast<const uint8_t*>(memchr(at, band, end - at)))) {
+      for (; at < end && *at == band; ++at) {
+        some.cell[some.count++] = at - first;
+        if (some.count < kHandful) continue;
+        visit(some);
+        some.count = 0;
+      }
+    }
+    if (some.count) visit(some);
+  }
+
+ private:
+  static constexpr int kNone = 255;
+  const Geometry geometry_;
+  const int64_t width_, batch_, cells_;
+  std::vector<uint8_t> bands_;  // of each cell, at one level
+
+ public:
+  static constexpr int kRounds = 2;
+  const int64_t per_sample;
+};
+
+// Has each thread call work(each), where each(visit) calls visit(group, handful) on its share.
+template <typename Groups, typename Work>
+void share_level(const Cpu& cpu, Groups& groups, int64_t batch, int64_t z, const Work& work) {
+  groups.prepare(cpu, z);
+  for (int round = 0; round < Groups::kRounds; ++round) {
+    const int64_t count = ceil_div(groups.per_sample - round, Groups::kRounds);
+    cpu.share(batch * count, [&](Tasks& tasks) {
+      work([&](const auto& visit) {
+        for (int64_t task; tasks.take(task);) {
+          const int64_t b = task / count, group = task % count * Groups::kRounds + round;
+          groups.each_handful(b, z, group,
+                              [&](Handful& some) { visit(b * groups.per_sample + group, some); });
+        }
+      });
+    });
+  }
+}
+
+template <typename T>
+void sample_backward(const Cpu& cpu, const Frustum<T>& frustum, const Volume& grad) {
+  Bands bands(frustum.geometry, grad.batch, grad.cells);
+  for (int64_t z = 0; z < grad.levels; ++z) {
+    share_level(cpu, bands, grad.batch, z, [&](const auto& each) {
+      Rows<T> rows(grad.channels);
+      typename Frustum<T>::Samples samples;
+      each([&](int64_t, Handful& some) {
+        frustum.select(some, samples);
+        grad.read(some, rows);
+        frustum.scatter(some, samples, rows);
+      });
+    });
+  }
+}
+
+// `weight.values` is transposed, as [levels, outputs, channels], but `grad_weight` is not.
+template <typename T, typename Source, typename Groups>
+void collapse_backward(const Cpu& cpu, const Source& source, Groups groups, const Weight<T>& weight,
+                       Volume grad, T* grad_weight) {
+  grad.strides[1] = 0;  // every level has the map's gradient
+  const int64_t size = weight.per_level(), count = grad.batch * groups.per_sample;
+  std::vector<T> partials(count * size);
+  for (int64_t z = 0; z < weight.levels; ++z) {
+    share_level(cpu, groups, grad.batch, z, [&](const auto& each) {
+      Rows<T> rows(weight.channels), upstream(weight.outputs);
+      typename Source::Samples samples;
+      each([&](int64_t group, Handful& some) {
+        source.select(some, samples);
+        source.read(some, samples, rows);
+        grad.read(some, upstream);
+        add_product<T>({rows[0], 1, rows.width, upstream[0], partials.data() + group * size,
+                        rows.width, some.count, upstream.width},
+                       weight.vector_bytes);
+        rows.clear(some.count);
+        add_product<T>({upstream[0], upstream.width, 1, weight.values + z * size, rows[0],
+                        some.count, upstream.width, rows.width},
+                       weight.vector_bytes);
+        source.scatter(some, samples, rows);
+      });
+    });
+    cpu.each(weight.channels, 8, [&](int64_t c) {
+      T* const sum = grad_weight + z * size + c * weight.outputs;
+      std::fill_n(sum, weight.outputs, T(0));
+      for (int64_t group = 0; group < count; ++group) {
+        T* const part = partials.data() + group * size + c * weight.outputs;
+        DP_VECTORISE
+        for (int64_t o = 0; o < weight.outputs; ++o) sum[o] += part[o], part[o] = 0;
+      }
+    });
+  }
+}
 
 }  // namespace dp::lift

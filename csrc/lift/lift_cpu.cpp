@@ -1,153 +1,161 @@
-// Samples a span of bird's-eye cells from the frustum, and scatters their gradients back.
-// Working span by span lets frustum_to_bev collapse each one before it samples the next.
-#include "common/cpu.h"
+// Checks and registers the lift's CPU passes. dp_kernels/cpu/lift.py pads and allocates for them.
 #include "lift/lift.h"
 
 namespace dp::lift {
 namespace {
 
-// features [B, H, W, C], depth [B, H, W, D] and voxels [B, cells, Z, C], of which only the
-// voxels' first three axes may have any strides.
+using Numbers = std::vector<double>;
+
+// `numbers` holds the first voxel's centre, a voxel's size, near, far, nx and the spacing.
 template <typename T>
-struct Span {
-  Geometry geometry;
-  const T *features, *depth;
-  const double* projection;
-  int64_t first_cell, batch, cells, levels, channels, strides[3];
-
-  Span(const Tensor& f, const Tensor& d, const Tensor& p, const Tensor& voxels,
-       const std::vector<double>& g, int64_t nx, int64_t spacing, int64_t first_cell)
-      : features(in<T>(f)),
-        depth(in<T>(d)),
-        projection(in<double>(p)),
-        first_cell(first_cell),
-        batch(f.size(0)),
-        cells(voxels.size(1)),
-        levels(voxels.size(2)),
-        channels(f.size(3)),
-        strides{voxels.stride(0), voxels.stride(1), voxels.stride(2)} {
-    const int64_t H = f.size(1), W = f.size(2), D = d.size(3);
-    expect(f, "features", {batch, H, W, channels}, f.scalar_type(), f);
-    expect(d, "depth", {batch, H, W, D}, f.scalar_type(), f);
-    expect(p, "projection", {batch, 3, 4}, ScalarType::Double, f);
-    STD_TORCH_CHECK(has_sizes(voxels, {batch, cells, levels, channels}) &&
-                        voxels.scalar_type() == f.scalar_type() &&
-                        (channels <= 1 || voxels.numel() == 0 || voxels.stride(3) == 1),
-                    "voxels must be [B, cells, Z, C], with adjacent channels");
-    STD_TORCH_CHECK(g.size() == 8 && nx > 0 && H > 0 && W > 0 && D > 0, "invalid geometry");
-    geometry = {{g[0], g[1], g[2]}, {g[3], g[4], g[5]}, nx, H, W, D, g[6], g[7], Spacing(spacing)};
-  }
-
-  int64_t offset(int64_t b, int64_t cell, int64_t z) const {
-    return b * strides[0] + cell * strides[1] + z * strides[2];
-  }
-
-  // Calls visit(pixel, bilinear weight, interpolated depth, bins) for the voxel's pixels whose
-  // row is `band` modulo `bands`.
-  template <typename Visit>
-  void corners(int64_t b, int64_t cell, int64_t z, int64_t band, int64_t bands, Visit visit) const {
-    Sample s;
-    if (!geometry.locate(projection + 12 * b, first_cell + cell, z, s)) return;
-    for (int j = 0; j < 2; ++j) {
-      if (bands > 1 && s.v.index[j] % bands != band) continue;
-      for (int i = 0; i < 2; ++i) {
-        const double weight = s.v.weight[j] * s.u.weight[i];
-        if (weight == 0) continue;
-        const int64_t pixel = (b * geometry.height + s.v.index[j]) * geometry.width + s.u.index[i];
-        const T* d = depth + pixel * geometry.bins;
-        visit(pixel, weight,
-              s.bin.weight[0] * d[s.bin.index[0]] + s.bin.weight[1] * d[s.bin.index[1]], s.bin);
-      }
-    }
-  }
-};
-
-template <typename T>
-void add_scaled(T* __restrict sum, const T* __restrict row, T scale, int64_t count) {
-  for (int64_t c = 0; c < count; ++c) sum[c] += scale * row[c];
+Frustum<T> frustum(const Tensor& features, const Tensor& depth, const Tensor& projection,
+                   const Numbers& numbers, int64_t batch, int64_t channels) {
+  const int64_t H = depth.size(1), W = depth.size(2), D = depth.size(3);
+  expect(features, "features", {batch, H, W, padded(channels)}, depth.scalar_type(), features);
+  expect(projection, "projection", {batch, 3, 4}, ScalarType::Double, features);
+  STD_TORCH_CHECK(has_sizes(depth, {batch, H, W, D}), "depth has the wrong shape");
+  STD_TORCH_CHECK(numbers.size() == 10 && numbers[8] >= 1 && numbers[8] <= INT32_MAX &&
+                      std::min({H, W, D}) > 0 && std::max({H, W, D}) < INT32_MAX,
+                  "invalid geometry");
+  const double* n = numbers.data();
+  const Geometry geometry{in<double>(projection),
+                          {n[0], n[1], n[2]},
+                          {n[3], n[4], n[5]},
+                          int(n[8]),
+                          int(H),
+                          int(W),
+                          int(D),
+                          n[6],
+                          n[7],
+                          Spacing(int(n[9]))};
+  return {geometry,
+          in<T>(features),
+          padded(channels),
+          in<T>(depth),
+          {depth.stride(0), depth.stride(1), depth.stride(2), depth.stride(3)}};
 }
 
-// Independent partial sums let the compiler vectorise without reordering any addition.
 template <typename T>
-T dot(const T* a, const T* b, int64_t count) {
-  constexpr int kLanes = 16;
-  T partial[kLanes] = {}, sum = 0;
-  int64_t c = 0;
-  for (; c + kLanes <= count; c += kLanes) {
-    for (int k = 0; k < kLanes; ++k) partial[k] += a[c + k] * b[c + k];
-  }
-  for (; c < count; ++c) sum += a[c] * b[c];
-  for (int k = 0; k < kLanes; ++k) sum += partial[k];
-  return sum;
+Frustum<T> with_gradients(Frustum<T> f, const Tensor& features, const Tensor& grad_features,
+                          const Tensor& grad_depth) {
+  const int64_t B = features.size(0), H = f.geometry.height, W = f.geometry.width;
+  const ScalarType dtype = features.scalar_type();
+  expect(grad_features, "grad_features", {B, H, W, f.channels}, dtype, features);
+  expect(grad_depth, "grad_depth", {B, H, W, f.geometry.bins}, dtype, features);
+  f.grad_features = out<T>(grad_features), f.grad_depth = out<T>(grad_depth);
+  return f;
 }
 
-void sample_span(Tensor voxels, Tensor features, Tensor depth, Tensor projection,
-                 std::vector<double> geometry, int64_t nx, int64_t spacing, int64_t first_cell) {
+// `like` is [Z, C, O], which is the shape of `values` or of its gradient.
+template <typename T>
+Weight<T> weight_for(const Volume& bev, const Tensor& values, const Tensor& like,
+                     int64_t vector_bytes) {
+  const int64_t Z = like.size(0), C = padded(like.size(1)), O = padded(bev.channels);
+  expect(like, "weight", {Z, C, O}, values.scalar_type(), values);
+  STD_TORCH_CHECK(values.is_contiguous() && values.numel() == like.numel() && bev.levels == 1,
+                  "weight does not fit the map");
+  return {in<T>(values), Z, C, O, vector_bytes};
+}
+
+template <typename T>
+Volume voxels_for(const Volume& bev, const Weight<T>& weight, const Tensor& t) {
+  const Volume voxels(t);
+  STD_TORCH_CHECK(voxels.batch == bev.batch && voxels.cells == bev.cells &&
+                      voxels.levels == weight.levels && padded(voxels.channels) == weight.channels,
+                  "voxels have the wrong shape");
+  return voxels;
+}
+
+void to_voxel(Tensor result, Tensor features, Tensor depth, Tensor projection, Numbers numbers) {
   dispatch_real(features, [&](auto real) {
     using T = decltype(real);
-    const Span<T> span(features, depth, projection, voxels, geometry, nx, spacing, first_cell);
-    T* const result = out<T>(voxels);
-    Cpu(features).each(span.batch * span.cells, 16, [span, result](int64_t i) {
-      const int64_t b = i / span.cells, cell = i % span.cells, C = span.channels;
-      for (int64_t z = 0; z < span.levels; ++z) {
-        T* const voxel = result + span.offset(b, cell, z);
-        std::fill_n(voxel, C, T(0));
-        span.corners(b, cell, z, 0, 1, [&](int64_t pixel, double weight, double d, const Taps&) {
-          add_scaled(voxel, span.features + pixel * C, T(weight * d), C);
-        });
-      }
-    });
+    const Volume v(result);
+    sample(Cpu(result), frustum<T>(features, depth, projection, numbers, v.batch, v.channels), v);
   });
 }
 
-// Each thread owns interleaved rows of an image, so no atomics are needed and the result does not
-// depend on the thread count.
-void scatter_span(Tensor grad_features, Tensor grad_depth, Tensor grad_voxels, Tensor features,
-                  Tensor depth, Tensor projection, std::vector<double> geometry, int64_t nx,
-                  int64_t spacing, int64_t first_cell) {
-  const auto like = [](const Tensor& t) { return Sizes(t.sizes().begin(), t.sizes().end()); };
-  expect(grad_features, "grad_features", like(features), features.scalar_type(), features);
-  expect(grad_depth, "grad_depth", like(depth), features.scalar_type(), features);
+void to_voxel_backward(Tensor grad_features, Tensor grad_depth, Tensor grad, Tensor features,
+                       Tensor depth, Tensor projection, Numbers numbers) {
   dispatch_real(features, [&](auto real) {
     using T = decltype(real);
-    const Span<T> span(features, depth, projection, grad_voxels, geometry, nx, spacing, first_cell);
-    const T* const grads = in<T>(grad_voxels);
-    T *const to_features = out<T>(grad_features), *const to_depth = out<T>(grad_depth);
-    const int64_t bands =
-        ceil_div(torch::stable::get_num_threads(), greater<int64_t>(span.batch, 1));
-    Cpu(features).each(span.batch * bands, 1, [=](int64_t task) {
-      const int64_t b = task / bands, C = span.channels;
-      for (int64_t cell = 0; cell < span.cells; ++cell) {
-        for (int64_t z = 0; z < span.levels; ++z) {
-          const T* const grad = grads + span.offset(b, cell, z);
-          const auto visit = [&](int64_t pixel, double weight, double d, const Taps& bin) {
-            add_scaled(to_features + pixel * C, grad, T(weight * d), C);
-            const double along = weight * dot(grad, span.features + pixel * C, C);
-            T* const bins = to_depth + pixel * span.geometry.bins;
-            for (int k = 0; k < 2; ++k) bins[bin.index[k]] += T(along * bin.weight[k]);
-          };
-          span.corners(b, cell, z, task % bands, bands, visit);
-        }
-      }
-    });
+    const Volume v(grad);
+    const auto f = frustum<T>(features, depth, projection, numbers, v.batch, v.channels);
+    sample_backward(Cpu(grad), with_gradients(f, features, grad_features, grad_depth), v);
+  });
+}
+
+void to_bev(Tensor result, Tensor weight, int64_t vector_bytes, Tensor features, Tensor depth,
+            Tensor projection, Numbers numbers) {
+  dispatch_real(features, [&](auto real) {
+    using T = decltype(real);
+    STD_TORCH_CHECK(weight.scalar_type() == features.scalar_type(), "weight has the wrong dtype");
+    const Volume bev(result);
+    const auto w = weight_for<T>(bev, weight, weight, vector_bytes);
+    const auto f = frustum<T>(features, depth, projection, numbers, bev.batch, w.channels);
+    collapse(Cpu(result), f, w, bev);
+  });
+}
+
+void to_bev_backward(Tensor grad_features, Tensor grad_depth, Tensor grad_weight, Tensor grad,
+                     Tensor transposed, int64_t vector_bytes, Tensor features, Tensor depth,
+                     Tensor projection, Numbers numbers) {
+  dispatch_real(features, [&](auto real) {
+    using T = decltype(real);
+    STD_TORCH_CHECK(transposed.scalar_type() == features.scalar_type(), "weight: wrong dtype");
+    const Volume bev(grad);
+    const auto w = weight_for<T>(bev, transposed, grad_weight, vector_bytes);
+    const auto f = frustum<T>(features, depth, projection, numbers, bev.batch, w.channels);
+    collapse_backward(Cpu(grad), with_gradients(f, features, grad_features, grad_depth),
+                      Bands(f.geometry, bev.batch, bev.cells), w, bev, out<T>(grad_weight));
+  });
+}
+
+void from_voxels(Tensor result, Tensor weight, int64_t vector_bytes, Tensor voxels) {
+  dispatch_real(weight, [&](auto real) {
+    using T = decltype(real);
+    const Volume bev(result);
+    const auto w = weight_for<T>(bev, weight, weight, vector_bytes);
+    collapse(Cpu(result), Stored<T>{voxels_for(bev, w, voxels), {}}, w, bev);
+  });
+}
+
+void from_voxels_backward(Tensor grad_voxels, Tensor grad_weight, Tensor grad, Tensor transposed,
+                          int64_t vector_bytes, Tensor voxels) {
+  dispatch_real(transposed, [&](auto real) {
+    using T = decltype(real);
+    const Volume bev(grad);
+    const auto w = weight_for<T>(bev, transposed, grad_weight, vector_bytes);
+    const Stored<T> source{voxels_for(bev, w, voxels), voxels_for(bev, w, grad_voxels)};
+    collapse_backward(Cpu(grad), source, Runs(bev.batch, bev.cells), w, bev, out<T>(grad_weight));
   });
 }
 
 }  // namespace
 
+#define DP_FRUSTUM "Tensor features, Tensor depth, Tensor projection, float[] numbers) -> ()"
+
 STABLE_TORCH_LIBRARY_FRAGMENT(dp_kernels, m) {
+  m.def("_to_voxel(Tensor(a!) voxels, " DP_FRUSTUM);
   m.def(
-      "_sample_span(Tensor(a!) voxels, Tensor features, Tensor depth, Tensor projection, "
-      "float[] geometry, int nx, int spacing, int first_cell) -> ()");
+      "_to_voxel_backward(Tensor(a!) grad_features, Tensor(b!) grad_depth, "
+      "Tensor grad, " DP_FRUSTUM);
+  m.def("_to_bev(Tensor(a!) bev, Tensor weight, int vector_bytes, " DP_FRUSTUM);
   m.def(
-      "_scatter_span(Tensor(a!) grad_features, Tensor(b!) grad_depth, Tensor grad_voxels, "
-      "Tensor features, Tensor depth, Tensor projection, float[] geometry, int nx, int spacing, "
-      "int first_cell) -> ()");
+      "_to_bev_backward(Tensor(a!) grad_features, Tensor(b!) grad_depth, Tensor(c!) grad_weight, "
+      "Tensor grad, Tensor transposed, int vector_bytes, " DP_FRUSTUM);
+  m.def("_from_voxels(Tensor(a!) bev, Tensor weight, int vector_bytes, Tensor voxels) -> ()");
+  m.def(
+      "_from_voxels_backward(Tensor(a!) grad_voxels, Tensor(b!) grad_weight, Tensor grad, "
+      "Tensor transposed, int vector_bytes, Tensor voxels) -> ()");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(dp_kernels, CPU, m) {
-  m.impl("_sample_span", TORCH_BOX(&sample_span));
-  m.impl("_scatter_span", TORCH_BOX(&scatter_span));
+  m.impl("_to_voxel", TORCH_BOX(&to_voxel));
+  m.impl("_to_voxel_backward", TORCH_BOX(&to_voxel_backward));
+  m.impl("_to_bev", TORCH_BOX(&to_bev));
+  m.impl("_to_bev_backward", TORCH_BOX(&to_bev_backward));
+  m.impl("_from_voxels", TORCH_BOX(&from_voxels));
+  m.impl("_from_voxels_backward", TORCH_BOX(&from_voxels_backward));
 }
 
 }  // namespace dp::lift

@@ -12,11 +12,6 @@ def turned(vectors: Tensor, yaw: Tensor) -> Tensor:
     return torch.stack([cos * x - sin * y, sin * x + cos * y, *vectors.unbind(-1)[2:]], dim=-1)
 
 
-def strided_projection(projection: Tensor, stride: int) -> Tensor:
-    """The projection into a feature map whose pixel j is centred on the image's pixel j·stride."""
-    return torch.cat([projection[:, :2] / stride, projection[:, 2:]], dim=1)
-
-
 def pixel_rays(projection: Tensor, size: tuple[int, int]) -> tuple[Tensor, Tensor]:
     """The eye ``[B, 1, 1, 3]``, and each pixel's step per unit of depth ``[B, H, W, 3]``."""
     inverse = torch.linalg.inv_ex(projection[..., :3].double()).inverse

@@ -9,7 +9,6 @@ from torch.nn import functional as F
 
 import dp_kernels
 from diffpillars.errors import InputError, require_range
-from diffpillars.geometry.frames import strided_projection
 
 BACKBONE = "resnet18.a1_in1k"
 STRIDE = 4
@@ -92,7 +91,7 @@ class BEVEncoder(nn.Module):
         bev = dp_kernels.frustum_to_bev(  # equations 15 to 17
             F.relu(self.feature_norm(fused)),
             upsampled(self.depth(stages[-1])).softmax(dim=1),
-            strided_projection(projections, STRIDE),
+            dp_kernels.feature_projection(projections, stride=STRIDE),
             self.config.grid,
             self.config.bins,
             self.collapse.weight,

@@ -1,9 +1,5 @@
-"""The lift on the CPU, a span of bird's-eye cells at a time. Signatures are in `dp_kernels.lift`.
+"""Pads and allocates for the lift's C++ passes. Signatures are in `dp_kernels.lift`."""
 
-C++ samples and scatters each span's voxels as ``[B, cells, Z, C]``; torch multiplies them.
-"""
-
-from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -11,77 +7,42 @@ from torch import Tensor
 
 from dp_kernels.checks import widened
 
-SPAN_VALUES = 1 << 20  # 4 MB of float32, so that a span is still cached when it is multiplied
+# As wide as torch's own kernels use, so that ATEN_CPU_CAPABILITY limits both.
+VECTOR_BYTES = {"AVX512": 64, "AVX2": 32}.get(torch.backends.cpu.get_cpu_capability(), 16)
+PAD = 16  # as in csrc/common/matmul.h
+
+_ops = torch.ops.dp_kernels
 
 
-class _Frustum:
-    def __init__(
-        self,
-        features: Tensor,
-        depth: Tensor,
-        projection: Tensor,
-        metric: list[float],
-        shape: list[int],
-        spacing: int,
-    ) -> None:
-        self.dtype, self.levels = features.dtype, shape[2]
-        self.inputs = [t.to(widened(t.dtype)).contiguous() for t in (features, depth)]
-        self.geometry = projection.double().contiguous(), metric, shape[0], spacing
-        self.grads: list[Tensor] = []
-
-    def sample_into(self, voxels: Tensor, first_cell: int) -> Tensor:
-        torch.ops.dp_kernels._sample_span(voxels, *self.inputs, *self.geometry, first_cell)
-        return voxels
-
-    def sample(self, span: slice) -> Tensor:
-        batch, _, _, channels = self.inputs[0].shape
-        voxels = self.inputs[0].new_empty(batch, span.stop - span.start, self.levels, channels)
-        return self.sample_into(voxels, span.start)
-
-    def scatter(self, span: slice, grad: Tensor) -> None:
-        self.grads = self.grads or [t.new_zeros(t.shape) for t in self.inputs]
-        torch.ops.dp_kernels._scatter_span(
-            *self.grads, grad, *self.inputs, *self.geometry, span.start
-        )
-
-    def gradients(self) -> tuple[Tensor, ...]:
-        return tuple(t.to(self.dtype) for t in self.grads)
+def _padded(tensor: Tensor, axes: int) -> Tensor:
+    """Contiguous and widened, with zeros to make the last `axes` sizes multiples of `PAD`."""
+    shape = *tensor.shape[:-axes], *(size + -size % PAD for size in tensor.shape[-axes:])
+    if shape == tensor.shape:
+        return tensor.contiguous().to(widened(tensor.dtype))
+    padded = tensor.new_zeros(shape, dtype=widened(tensor.dtype))
+    padded[tuple(map(slice, tensor.shape))] = tensor
+    return padded
 
 
-def _columns(voxels: Tensor) -> Tensor:
-    """``[B, Z, Y, X, C]`` as ``[B, cells, Z, C]``."""
-    return voxels.flatten(2, 3).transpose(1, 2)
+def _unpadded(padded: Tensor, like: Tensor) -> Tensor:
+    return padded[tuple(map(slice, like.shape))].to(like.dtype).contiguous()
 
 
-def _spans(bev: Tensor, weight: Tensor) -> Iterator[slice]:
-    batch, cells, _ = bev.shape
-    step = max(SPAN_VALUES // max(batch * weight.shape[0] * weight.shape[1], 1), 1)
-    return (slice(start, min(start + step, cells)) for start in range(0, cells, step))
+def _frustum(
+    features: Tensor,
+    depth: Tensor,
+    projection: Tensor,
+    metric: list[float],
+    shape: list[int],
+    spacing: int,
+) -> tuple[Tensor, Tensor, Tensor, list[float]]:
+    tensors = _padded(features, 1), depth.to(widened(depth.dtype)), projection.double().contiguous()
+    return *tensors, [*metric, shape[0], spacing]
 
 
-def _collapse(read: Callable[[slice], Tensor], weight: Tensor, *shape: int) -> Tensor:
-    bev = weight.new_empty(*shape, weight.shape[2])
-    cells, matrix = bev.flatten(1, 2), weight.flatten(0, 1).to(widened(weight.dtype))
-    for span in _spans(cells, weight):
-        cells[:, span] = read(span).flatten(2).to(matrix.dtype) @ matrix
-    return bev
-
-
-def _collapse_backward(
-    grad: Tensor,
-    read: Callable[[slice], Tensor],
-    write: Callable[[slice, Tensor], object],
-    weight: Tensor,
-) -> Tensor:
-    """Hands the voxels' gradients to `write`, and returns the weight's."""
-    cells, matrix = grad.flatten(1, 2), weight.flatten(0, 1).to(widened(weight.dtype))
-    grad_matrix = matrix.new_zeros(matrix.shape)
-    for span in _spans(cells, weight):
-        part = cells[:, span].to(matrix.dtype).contiguous()
-        write(span, (part @ matrix.T).unflatten(2, weight.shape[:2]))
-        voxels = read(span).flatten(2).flatten(0, 1).to(matrix.dtype)
-        grad_matrix.addmm_(voxels.T, part.flatten(0, 1))
-    return grad_matrix.view(weight.shape).to(weight.dtype)
+def _level(bev: Tensor) -> Tensor:
+    """``[B, Y, X, O]`` as ``[B, 1, cells, O]``."""
+    return bev.flatten(1, 2)[:, None]
 
 
 def frustum_to_voxel(
@@ -92,33 +53,31 @@ def frustum_to_voxel(
     shape: list[int],
     spacing: int,
 ) -> Tensor:
-    frustum = _Frustum(features, depth, projection, metric, shape, spacing)
-    voxels = frustum.inputs[0].new_empty(len(features), *shape[::-1], features.shape[3])
-    frustum.sample_into(_columns(voxels), 0)
-    return voxels.to(features.dtype)
+    voxels = features.new_empty(len(features), *shape[::-1], features.shape[3])
+    frustum = _frustum(features, depth, projection, metric, shape, spacing)
+    _ops._to_voxel(voxels.flatten(2, 3), *frustum)
+    return voxels
 
 
 def frustum_to_voxel_backward(grad: Tensor, *inputs: Any) -> tuple[Tensor, ...]:
-    frustum = _Frustum(*inputs)
-    frustum.scatter(slice(0, None), _columns(grad.to(widened(grad.dtype)).contiguous()))
-    return frustum.gradients()
+    frustum = _frustum(*inputs)
+    grads = [t.new_zeros(t.shape) for t in frustum[:2]]
+    _ops._to_voxel_backward(*grads, grad.flatten(2, 3), *frustum)
+    return tuple(map(_unpadded, grads, inputs))
 
 
 def bev_collapse(voxels: Tensor, weight: Tensor) -> Tensor:
-    columns = _columns(voxels)
-    return _collapse(lambda span: columns[:, span], weight, len(voxels), *voxels.shape[2:4])
+    bev = voxels.new_empty(len(voxels), *voxels.shape[2:4], weight.shape[2])
+    _ops._from_voxels(_level(bev), _padded(weight, 2), VECTOR_BYTES, voxels.flatten(2, 3))
+    return bev
 
 
 def bev_collapse_backward(grad: Tensor, voxels: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-    grad_voxels = voxels.new_empty(voxels.shape)
-    columns, grad_columns = _columns(voxels), _columns(grad_voxels)
-    grad_weight = _collapse_backward(
-        grad,
-        lambda span: columns[:, span],
-        lambda span, part: grad_columns[:, span].copy_(part),
-        weight,
-    )
-    return grad_voxels, grad_weight
+    transposed, grad_voxels = _padded(weight.mT, 2), voxels.new_empty(voxels.shape)
+    grad_weight = transposed.new_empty(transposed.mT.shape)
+    given = _level(grad.contiguous()), transposed, VECTOR_BYTES, voxels.flatten(2, 3)
+    _ops._from_voxels_backward(grad_voxels.flatten(2, 3), grad_weight, *given)
+    return grad_voxels, _unpadded(grad_weight, weight)
 
 
 def frustum_to_bev(
@@ -130,13 +89,16 @@ def frustum_to_bev(
     shape: list[int],
     spacing: int,
 ) -> Tensor:
-    frustum = _Frustum(features, depth, projection, metric, shape, spacing)
-    return _collapse(frustum.sample, weight, len(features), shape[1], shape[0])
+    bev = features.new_empty(len(features), shape[1], shape[0], weight.shape[2])
+    frustum = _frustum(features, depth, projection, metric, shape, spacing)
+    _ops._to_bev(_level(bev), _padded(weight, 2), VECTOR_BYTES, *frustum)
+    return bev
 
 
 def frustum_to_bev_backward(
     grad: Tensor, features: Tensor, depth: Tensor, projection: Tensor, weight: Tensor, *grid: Any
 ) -> tuple[Tensor, ...]:
-    frustum = _Frustum(features, depth, projection, *grid)
-    grad_weight = _collapse_backward(grad, frustum.sample, frustum.scatter, weight)
-    return *frustum.gradients(), grad_weight
+    frustum, transposed = _frustum(features, depth, projection, *grid), _padded(weight.mT, 2)
+    grads = [t.new_zeros(t.shape) for t in (*frustum[:2], transposed.mT)]
+    _ops._to_bev_backward(*grads, _level(grad.contiguous()), transposed, VECTOR_BYTES, *frustum)
+    return tuple(map(_unpadded, grads, (features, depth, weight)))

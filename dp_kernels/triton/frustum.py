@@ -1,109 +1,165 @@
-"""Device functions that sample and scatter a tile of voxels. csrc/lift/lift.h is their CPU twin.
+"""Device functions that sample a tile of voxels. csrc/lift/frustum.h is their CPU twin."""
 
-`frustum` is (features, depth, projection, H, W, D, nx, x, y, z, dx, dy, dz, near, far), where
-(x, y, z) is the first voxel's centre and (dx, dy, dz) the size of one.
-"""
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
+from dp_kernels.triton.tiles import block, load_block
+
 LID, UNIFORM = tl.constexpr(0), tl.constexpr(1)
 
 
+class Frustum(NamedTuple):
+    """A kernel's view of the inputs, and of the grid that samples them."""
+
+    features: Any  # [B, H, W, C], contiguous
+    depth: Any  # [B, H, W, D], with the four strides below
+    projection: Any  # [B, 3, 4], contiguous
+    H: Any
+    W: Any
+    D: Any
+    per_sample: Any
+    per_row: Any
+    per_column: Any
+    per_bin: Any
+    x: Any  # the first voxel's centre
+    y: Any
+    z: Any
+    dx: Any  # a voxel's size
+    dy: Any
+    dz: Any
+    near: Any
+    scale: Any  # bins per unit of what the spacing makes linear
+
+
 @triton.jit
-def _locate(
-    frustum: tl.tuple, b: tl.tensor, cells: tl.tensor, z: tl.tensor, SPACING: tl.constexpr
+def _camera_row(frustum: Frustum, row: tl.tensor) -> tl.tuple:
+    x, y, z = tl.load(row), tl.load(row + 1), tl.load(row + 2)
+    first = x * frustum.x + y * frustum.y + z * frustum.z + tl.load(row + 3)
+    return x * frustum.dx, y * frustum.dy, z * frustum.dz, first
+
+
+@triton.jit
+def load_camera(frustum: Frustum, b: tl.tensor) -> tl.tuple:
+    """Sample b's projection, for a voxel's indices in place of its position."""
+    rows = frustum.projection + 12 * b
+    return (
+        _camera_row(frustum, rows),
+        _camera_row(frustum, rows + 4),
+        _camera_row(frustum, rows + 8),
+    )
+
+
+@triton.jit
+def _project(row: tl.tuple, x: tl.tensor, y: tl.tensor, z: tl.tensor) -> tl.tensor:
+    return row[0] * x + row[1] * y + (row[2] * z + row[3])
+
+
+@triton.jit
+def locate(
+    frustum: Frustum,
+    camera: tl.tuple,
+    x: tl.tensor,
+    y: tl.tensor,
+    z: tl.tensor,
+    exists: tl.tensor,
+    SPACING: tl.constexpr,
 ) -> tl.tuple:
-    """Each voxel's (u, v, depth bin). One that is outside the frustum gets -2, beyond any tap."""
-    _, _, projection, H, W, D, nx, x0, y0, z0, dx, dy, dz, near, far = frustum
-    p = projection + 12 * b
-    px, py, pz = x0 + (cells % nx) * dx, y0 + (cells // nx) * dy, z0 + z * dz
-    w = tl.load(p + 8) * px + tl.load(p + 9) * py + tl.load(p + 10) * pz + tl.load(p + 11)
-    u = (tl.load(p) * px + tl.load(p + 1) * py + tl.load(p + 2) * pz + tl.load(p + 3)) / w
-    v = (tl.load(p + 4) * px + tl.load(p + 5) * py + tl.load(p + 6) * pz + tl.load(p + 7)) / w
+    """Each voxel's (u, v, depth bin), and whether it is inside. Others get -2, beyond any tap."""
+    w = _project(camera[2], x, y, z)
+    u, v = _project(camera[0], x, y, z) / w, _project(camera[1], x, y, z) / w
     if SPACING == LID:
-        i = tl.sqrt(0.25 + (w - near) / (far - near) * D * (D + 1)) - 0.5
+        i = tl.sqrt(0.25 + (w - frustum.near) * frustum.scale) - 0.5
     elif SPACING == UNIFORM:
-        i = (w - near) / (far - near) * D
+        i = (w - frustum.near) * frustum.scale
     else:
-        i = tl.log((1 + w) / (1 + near)) / tl.log((1 + far) / (1 + near)) * D
-    inside = (w > 0) & (u > -1) & (u < W) & (v > -1) & (v < H) & (i > -1) & (i < D)
-    return tl.where(inside, u, -2.0), tl.where(inside, v, -2.0), tl.where(inside, i, -2.0)
+        i = tl.log((1 + w) / (1 + frustum.near)) * frustum.scale
+    inside = exists & (w > 0) & (i > -1) & (i < frustum.D)
+    inside = inside & (u > -1) & (u < frustum.W) & (v > -1) & (v < frustum.H)
+    at = tl.where(inside, u, -2.0), tl.where(inside, v, -2.0), tl.where(inside, i, -2.0)
+    return at, inside
 
 
 @triton.jit
-def _tap(x: tl.tensor, size: int, UPPER: tl.constexpr) -> tl.tuple:
+def tap(x: tl.tensor, size: tl.tensor, upper: tl.tensor) -> tl.tuple:
     """One end of a linear interpolation: its index, its weight and whether it exists."""
     floored = tl.floor(x)
-    index = floored.to(tl.int32) + UPPER
-    weight = x - floored if UPPER else 1 - (x - floored)
+    index = floored.to(tl.int32) + upper
+    weight = tl.where(upper == 1, x - floored, 1 - (x - floored))
     return index, weight, (index >= 0) & (index < size)
 
 
 @triton.jit
-def _corner(
-    frustum: tl.tuple, b: tl.tensor, u: tl.tensor, v: tl.tensor, i: tl.tensor, CORNER: tl.constexpr
-) -> tl.tuple:
-    """One of the four pixels: its offset, bilinear weight, depth at bin i and whether it exists."""
-    depth, H, W, D = frustum[1], frustum[3], frustum[4], frustum[5]
-    column, across, has_column = _tap(u, W, CORNER % 2)
-    row, down, has_row = _tap(v, H, CORNER // 2)
-    pixel, exists = (b * H + row) * W + column, has_column & has_row
-    along = tl.zeros_like(u)
+def depth_at(
+    frustum: Frustum,
+    b: tl.tensor,
+    row: tl.tensor,
+    column: tl.tensor,
+    i: tl.tensor,
+    exists: tl.tensor,
+) -> tl.tensor:
+    """These pixels' depth distributions, interpolated at bin i. `b` must be an int64."""
+    ray = frustum.depth + b * frustum.per_sample
+    ray += row.to(tl.int64) * frustum.per_row + column.to(tl.int64) * frustum.per_column
+    along = tl.zeros(exists.shape, tl.float32)
     for upper in tl.static_range(2):
-        index, weight, has_bin = _tap(i, D, upper)
-        along += weight * tl.load(depth + pixel * D + index, exists & has_bin, 0.0).to(tl.float32)
-    return pixel, across * down, along, exists
+        index, weight, has_bin = tap(i, frustum.D, upper)
+        value = tl.load(ray + index.to(tl.int64) * frustum.per_bin, exists & has_bin, 0.0)
+        along += weight * value.to(tl.float32)
+    return along
 
 
 @triton.jit
-def sample_tile(
-    frustum: tl.tuple,
-    b: tl.tensor,
-    cells: tl.tensor,
-    z: tl.tensor,
-    channels: tl.tensor,
-    mask: tl.tensor,
-    C: int,
-    SPACING: tl.constexpr,
+def _corner(frustum: Frustum, b: tl.tensor, at: tl.tuple, corner: tl.tensor) -> tl.tuple:
+    """One of each voxel's four pixels or -1, its bilinear weight, and that times the depth."""
+    column, across, has_column = tap(at[0], frustum.W, corner % 2)
+    row, down, has_row = tap(at[1], frustum.H, corner // 2)
+    exists, weight = has_column & has_row, across * down
+    scale = weight * depth_at(frustum, b, row, column, at[2], exists)
+    # A scale is zero where no pixel exists. Testing it ties the pixel to a load, which keeps Triton
+    # from having every thread that shares a row of channels locate the voxel again.
+    return tl.where(exists | (scale != 0), row * frustum.W + column, -1), weight, scale
+
+
+@triton.jit
+def corners(frustum: Frustum, b: tl.tensor, at: tl.tuple) -> tl.tuple:
+    upper = _corner(frustum, b, at, 0), _corner(frustum, b, at, 1)
+    return upper[0], upper[1], _corner(frustum, b, at, 2), _corner(frustum, b, at, 3)
+
+
+@triton.jit
+def sample(
+    frustum: Frustum, b: tl.tensor, taps: tl.tuple, channels: tl.tensor, C: tl.constexpr
 ) -> tl.tensor:
-    """The float32 voxels [cells, channels] at level z of sample b, which must be an int64."""
-    u, v, i = _locate(frustum, b, cells, z, SPACING)
-    tile = tl.zeros(mask.shape, tl.float32)
+    """The float32 voxels ``[cells, channels]``, from their `corners`."""
+    features = frustum.features + b * frustum.H * frustum.W * C
+    tile = tl.zeros((taps[0][0].shape[0], channels.shape[0]), tl.float32)
     for corner in tl.static_range(4):
-        pixel, weight, along, exists = _corner(frustum, b, u, v, i, corner)
-        offsets = pixel[:, None] * C + channels[None, :]
-        rows = tl.load(frustum[0] + offsets, mask & exists[:, None], 0.0)
-        tile += (weight * along)[:, None] * rows.to(tl.float32)
+        pixel, _, scale = taps[corner]
+        tile += scale[:, None] * load_block(features, pixel, channels, C).to(tl.float32)
     return tile
 
 
 @triton.jit
-def scatter_tile(
+def scatter(
+    grads: tl.tuple,
     grad: tl.tensor,
-    grad_features: tl.tensor,
-    grad_depth: tl.tensor,
-    frustum: tl.tuple,
+    frustum: Frustum,
     b: tl.tensor,
-    cells: tl.tensor,
-    z: tl.tensor,
+    at: tl.tuple,
     channels: tl.tensor,
-    cell_count: int,
-    C: int,
-    SPACING: tl.constexpr,
+    C: tl.constexpr,
 ) -> None:
-    """Adds the gradient of `sample_tile` into the two float32 buffers."""
-    D = frustum[5]
-    u, v, i = _locate(frustum, b, cells, z, SPACING)
-    for corner in tl.static_range(4):
-        pixel, weight, along, exists = _corner(frustum, b, u, v, i, corner)
-        exists = exists & (cells < cell_count)
-        offsets = pixel[:, None] * C + channels[None, :]
-        mask = exists[:, None] & (channels < C)[None, :]
-        tl.atomic_add(grad_features + offsets, (weight * along)[:, None] * grad, mask, "relaxed")
-        rows = tl.load(frustum[0] + offsets, mask, 0.0).to(tl.float32)
-        grad_along = weight * tl.sum(grad * rows, axis=1)
+    """Adds the gradient of `sample` into `grads`, the float32 features and depth, atomically."""
+    first = b * frustum.H * frustum.W
+    for corner in range(4):  # unrolled, it would spill registers
+        pixel, weight, scale = _corner(frustum, b, at, corner)
+        offsets, mask = block(pixel, channels, C)
+        tl.atomic_add(grads[0] + first * C + offsets, scale[:, None] * grad, mask, "relaxed")
+        rows = tl.load(frustum.features + first * C + offsets, mask, 0.0)
+        along = weight * tl.sum(rows.to(tl.float32) * grad, axis=1)
+        ray = grads[1] + (first + pixel) * frustum.D
         for upper in tl.static_range(2):
-            index, share, has_bin = _tap(i, D, upper)
-            target = grad_depth + pixel * D + index
-            tl.atomic_add(target, share * grad_along, exists & has_bin, "relaxed")
+            index, share, has_bin = tap(at[2], frustum.D, upper)
+            tl.atomic_add(ray + index, share * along, (pixel >= 0) & has_bin, "relaxed")

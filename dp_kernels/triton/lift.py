@@ -1,66 +1,141 @@
 """Launches the lift's GPU kernels. Signatures are in `dp_kernels.lift`."""
 
-import warnings
-from typing import Any
+import math
+from collections.abc import Sequence
+from functools import cache
+from typing import Any, NamedTuple
 
 import torch
+import triton.language as tl
 from torch import Tensor
-from triton import cdiv
 
-from dp_kernels.triton import lift_kernels as kernels
-
-# These sizes are not tuned. One stage keeps the gathered tiles out of shared memory.
-CELLS, WIDTH, WEIGHT_SHARES = 64, 64, 64
-LAUNCH = {"CELLS": CELLS, "WIDTH": WIDTH, "num_warps": 8, "num_stages": 1}
-
-Source = tuple[Any, ...]
+from dp_kernels.triton import collapse_kernels, lift_kernels, pixel_kernels
+from dp_kernels.triton.frustum import Frustum
+from dp_kernels.triton.tiles import Tiling
 
 
-def _frustum(
-    features: Tensor, depth: Tensor, projection: Tensor, metric: list[float], nx: int
-) -> Source:
-    tensors = features.contiguous(), depth.contiguous(), projection.float().contiguous()
-    return *tensors, *depth.shape[1:], nx, *metric
+class Config(NamedTuple):
+    across: int
+    down: int
+    channels: int  # at most, in a block
+    warps: int
+    stages: int = 1
 
 
-def _atomic_buffers(op: str, *inputs: Tensor) -> tuple[Tensor, ...]:
+# For 2-byte and for 4-byte values. No GPU has timed these. They were chosen from the instruction
+# and register counts for sm_90, and give the sampling kernels a thread for each cell.
+CONFIGS = {
+    "to_voxel_fwd": (Config(8, 4, 64, 1), Config(8, 4, 32, 1)),
+    "to_bev_fwd": (Config(16, 8, 64, 4), Config(16, 8, 16, 4)),
+    "scatter_bwd": (Config(8, 4, 64, 1), Config(8, 4, 32, 2)),
+    "to_bev_bwd_weight": (Config(16, 8, 64, 4), Config(8, 8, 32, 4)),
+    "voxel_keys": (Config(32, 8, 16, 4), Config(32, 8, 16, 4)),
+    "gather_bwd": (Config(16, 1, 64, 4), Config(16, 1, 64, 4)),
+    "collapse_fwd": (Config(128, 1, 64, 4, 3), Config(64, 1, 32, 4, 3)),
+    "collapse_bwd": (Config(128, 1, 64, 4), Config(64, 1, 32, 4)),
+    "collapse_bwd_weight": (Config(64, 1, 64, 4, 3), Config(32, 1, 64, 4, 3)),
+}
+OUTPUTS, BINS = 64, 128  # at most, in a block
+WEIGHT_PROGRAMS = 1024  # each sums a share of the weight's gradient
+SORTED_VOXELS = 2**22  # at once, unless one sample has more
+
+
+def _block(size: int, most: int) -> int:
+    return min(max(1 << (size - 1).bit_length(), 16), most)
+
+
+@cache
+def _tiling(config: Config, channels: int, outputs: int) -> Tiling:
+    blocks = _block(channels, config.channels), _block(outputs, OUTPUTS)
+    return Tiling(*map(tl.constexpr, (channels, outputs, *blocks, config.across, config.down)))
+
+
+class _Launch:
+    """A kernel with its tiling of a ``[B, Y, X]`` plane."""
+
+    def __init__(
+        self, kernel: Any, like: Tensor, plane: Sequence[int], channels: int, outputs: int = 1
+    ) -> None:
+        config = CONFIGS[kernel.__name__][like.element_size() == 4]
+        self.kernel, self.config, self.tiling = kernel, config, _tiling(config, channels, outputs)
+        self.tiles = plane[0] * -(-plane[1] // config.down) * -(-plane[2] // config.across)
+        self.channel_blocks = -(-channels // self.tiling.CHANNELS.value)
+        self.output_blocks = -(-outputs // self.tiling.OUTPUTS.value)
+
+    def __call__(self, grid: tuple[int, ...], *args: Any, **constants: int) -> None:
+        options = {"num_warps": self.config.warps, "num_stages": self.config.stages}
+        self.kernel[grid](*args, T=self.tiling, **constants, **options)
+
+    def weight_gradient(self, grad: Tensor, weight: Tensor, *source: Any) -> Tensor:
+        grid = len(weight), self.channel_blocks, self.output_blocks
+        shares = min(self.tiles, max(WEIGHT_PROGRAMS // max(math.prod(grid), 1), 1))
+        partials = weight.new_empty(shares, *weight.shape, dtype=torch.float32)
+        self((shares * len(weight), *grid[1:]), partials, grad, self.tiles, *source)
+        return partials.sum(dim=0).to(weight.dtype)
+
+
+def _source(
+    features: Tensor,
+    depth: Tensor,
+    projection: Tensor,
+    metric: list[float],
+    shape: list[int],
+    spacing: int,
+) -> tuple[Frustum, tuple[int, ...], int]:
+    """The sampling kernels' last arguments."""
+    (*grid, near, far), bins = metric, depth.shape[3]
+    scale = (
+        bins * (bins + 1) / (far - near),
+        bins / (far - near),
+        bins / (math.log1p(far) - math.log1p(near)),
+    )[spacing]
+    tensors = features.contiguous(), depth, projection.float().contiguous()
+    fields: tuple[Any, ...] = *tensors, *depth.shape[1:], *depth.stride(), *grid, near, scale
+    return Frustum(*fields), tuple(shape), spacing
+
+
+def _input_gradients(
+    upstream: Tensor, weight: Tensor | None, frustum: Frustum, shape: tuple[int, ...], spacing: int
+) -> tuple[Tensor, ...]:
+    inputs = frustum.features, frustum.depth
     if torch.are_deterministic_algorithms_enabled():
-        message = f"{op}: the GPU backward adds atomically, so it is not deterministic"
-        if not torch.is_deterministic_algorithms_warn_only_enabled():
-            raise RuntimeError(message)
-        warnings.warn(message, stacklevel=2)
-    return tuple(t.new_zeros(t.shape, dtype=torch.float32) for t in inputs)
+        grads = tuple(t.new_empty(t.shape) for t in inputs)
+        step = max(SORTED_VOXELS // math.prod(shape), 1)
+        for first in range(0, len(upstream), step):
+            some = slice(first, first + step)
+            part = Frustum._make([*(t[some] for t in frustum[:3]), *frustum[3:]])
+            _gather(tuple(t[some] for t in grads), upstream[some], weight, part, shape, spacing)
+        return grads
+
+    grads = tuple(t.new_zeros(t.shape, dtype=torch.float32) for t in inputs)
+    plane, sizes = (len(upstream), shape[1], shape[0]), (inputs[0].shape[3], upstream.shape[-1])
+    launch = _Launch(lift_kernels.scatter_bwd, upstream, plane, *sizes)
+    grid = launch.tiles * shape[2], launch.channel_blocks
+    launch(grid, grads, upstream, weight, frustum, shape, spacing)
+    return tuple(t.to(upstream.dtype) for t in grads)
 
 
-def _per_level(batch: int, sizes: tuple[int, ...]) -> tuple[int, int, int]:
-    levels, cells, channels, _ = sizes
-    return batch * cdiv(cells, CELLS), levels, cdiv(channels, WIDTH)
+def _gather(
+    grads: tuple[Tensor, ...],
+    upstream: Tensor,
+    weight: Tensor | None,
+    frustum: Frustum,
+    shape: tuple[int, ...],
+    spacing: int,
+) -> None:
+    (nx, ny, nz), (*image, channels) = shape, frustum.features.shape
+    squares = image[0] * nz * (frustum.H + 1) * (frustum.W + 1)
+    dtype = torch.int32 if squares < 2**31 else torch.int64
+    keys = upstream.new_empty(image[0] * nz * ny * nx, dtype=dtype)
+    launch = _Launch(pixel_kernels.voxel_keys, upstream, (image[0], ny, nx), 1)
+    launch((launch.tiles * nz,), keys, squares, frustum, shape, spacing)
+    keys, order = keys.sort(stable=True)
+    starts = torch.searchsorted(keys, torch.arange(squares + 1, dtype=dtype, device=keys.device))
 
-
-def _collapse(source: Source, weight: Tensor, plane: tuple[int, ...], spacing: int) -> Tensor:
-    (batch, ny, nx), (levels, channels, outputs) = plane, weight.shape
-    bev, sizes = weight.new_empty(*plane, outputs), (levels, ny * nx, channels, outputs)
-    kernels.collapse_fwd[batch * cdiv(ny * nx, CELLS), cdiv(outputs, WIDTH)](
-        bev, weight.contiguous(), source, sizes, len(source) > 1, spacing, **LAUNCH
-    )
-    return bev
-
-
-def _collapse_backward(
-    grads: tuple[Tensor, ...], grad: Tensor, source: Source, weight: Tensor, spacing: int
-) -> Tensor:
-    """Fills `grads`, and returns the weight's gradient."""
-    (batch, ny, nx, outputs), (levels, channels, _) = grad.shape, weight.shape
-    grad, sizes, fused = grad.contiguous(), (levels, ny * nx, channels, outputs), len(source) > 1
-    tiles, _, blocks = grid = _per_level(batch, sizes)
-    kernels.collapse_bwd_input[grid](
-        grads, grad, weight.contiguous(), source, sizes, fused, spacing, **LAUNCH
-    )
-    partials = weight.new_empty(min(tiles, WEIGHT_SHARES), *weight.shape, dtype=torch.float32)
-    kernels.collapse_bwd_weight[len(partials), levels, blocks * cdiv(outputs, WIDTH)](
-        partials, grad, source, sizes, tiles, fused, spacing, **LAUNCH
-    )
-    return partials.sum(dim=0).to(weight.dtype)
+    launch = _Launch(pixel_kernels.gather_bwd, upstream, image, channels, upstream.shape[-1])
+    bins = _block(frustum.D, BINS)
+    grid = launch.tiles, -(-frustum.D // bins)
+    launch(grid, grads, upstream, weight, (order, starts), frustum, shape, spacing, BINS=bins)
 
 
 def frustum_to_voxel(
@@ -72,37 +147,14 @@ def frustum_to_voxel(
     spacing: int,
 ) -> Tensor:
     (nx, ny, nz), (batch, _, _, channels) = shape, features.shape
-    voxels, sizes = features.new_empty(batch, nz, ny, nx, channels), (nz, ny * nx, channels, 0)
-    frustum = _frustum(features, depth, projection, metric, nx)
-    kernels.sample_fwd[_per_level(batch, sizes)](voxels, frustum, sizes, spacing, **LAUNCH)
+    voxels = features.new_empty(batch, nz, ny, nx, channels)
+    launch = _Launch(lift_kernels.to_voxel_fwd, features, (batch, ny, nx), channels)
+    launch((launch.tiles,), voxels, *_source(features, depth, projection, metric, shape, spacing))
     return voxels
 
 
-def frustum_to_voxel_backward(
-    grad: Tensor,
-    features: Tensor,
-    depth: Tensor,
-    projection: Tensor,
-    metric: list[float],
-    shape: list[int],
-    spacing: int,
-) -> tuple[Tensor, ...]:
-    grads = _atomic_buffers("frustum_to_voxel", features, depth)
-    frustum = _frustum(features, depth, projection, metric, shape[0])
-    sizes = shape[2], shape[1] * shape[0], features.shape[3], 0
-    kernels.sample_bwd[_per_level(len(grad), sizes)](
-        *grads, grad.contiguous(), frustum, sizes, spacing, **LAUNCH
-    )
-    return tuple(t.to(grad.dtype) for t in grads)
-
-
-def bev_collapse(voxels: Tensor, weight: Tensor) -> Tensor:
-    return _collapse((voxels.contiguous(),), weight, (len(voxels), *voxels.shape[2:4]), 0)
-
-
-def bev_collapse_backward(grad: Tensor, voxels: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-    grad_voxels = voxels.new_empty(voxels.shape)
-    return grad_voxels, _collapse_backward((grad_voxels,), grad, (voxels.contiguous(),), weight, 0)
+def frustum_to_voxel_backward(grad: Tensor, *inputs: Any) -> tuple[Tensor, ...]:
+    return _input_gradients(grad.contiguous(), None, *_source(*inputs))
 
 
 def frustum_to_bev(
@@ -114,21 +166,41 @@ def frustum_to_bev(
     shape: list[int],
     spacing: int,
 ) -> Tensor:
-    frustum = _frustum(features, depth, projection, metric, shape[0])
-    return _collapse(frustum, weight, (len(features), shape[1], shape[0]), spacing)
+    bev = features.new_empty(len(features), shape[1], shape[0], weight.shape[2])
+    launch = _Launch(lift_kernels.to_bev_fwd, bev, bev.shape, *weight.shape[1:])
+    source = _source(features, depth, projection, metric, shape, spacing)
+    launch((launch.tiles, launch.output_blocks), bev, weight.contiguous(), *source)
+    return bev
 
 
 def frustum_to_bev_backward(
-    grad: Tensor,
-    features: Tensor,
-    depth: Tensor,
-    projection: Tensor,
-    weight: Tensor,
-    metric: list[float],
-    shape: list[int],
-    spacing: int,
+    grad: Tensor, features: Tensor, depth: Tensor, projection: Tensor, weight: Tensor, *grid: Any
 ) -> tuple[Tensor, ...]:
-    grads = _atomic_buffers("frustum_to_bev", features, depth)
-    frustum = _frustum(features, depth, projection, metric, shape[0])
-    grad_weight = _collapse_backward(grads, grad, frustum, weight, spacing)
-    return *(t.to(grad.dtype) for t in grads), grad_weight
+    grad, source = grad.contiguous(), _source(features, depth, projection, *grid)
+    launch = _Launch(lift_kernels.to_bev_bwd_weight, grad, grad.shape, *weight.shape[1:])
+    grad_weight = launch.weight_gradient(grad, weight, *source)
+    return *_input_gradients(grad, weight.contiguous(), *source), grad_weight
+
+
+def _stored(kernel: Any, voxels: Tensor, weight: Tensor) -> tuple[_Launch, Any, tuple[int, ...]]:
+    """A collapse kernel's launch, and its last arguments."""
+    voxels = voxels.flatten(2, 3)
+    batch, levels, cells, _ = voxels.shape
+    launch = _Launch(kernel, voxels, (batch, 1, cells), *weight.shape[1:])
+    return launch, (voxels, *voxels.stride()), (cells, 1, levels)
+
+
+def bev_collapse(voxels: Tensor, weight: Tensor) -> Tensor:
+    bev = voxels.new_empty(len(voxels), *voxels.shape[2:4], weight.shape[2])
+    launch, *source = _stored(collapse_kernels.collapse_fwd, voxels, weight)
+    launch((launch.tiles, launch.output_blocks), bev, weight.contiguous(), *source)
+    return bev
+
+
+def bev_collapse_backward(grad: Tensor, voxels: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    grad, grad_voxels = grad.contiguous(), voxels.new_empty(voxels.shape)
+    launch, _, shape = _stored(collapse_kernels.collapse_bwd, grad_voxels, weight)
+    grid = launch.tiles * len(weight), launch.channel_blocks
+    launch(grid, grad_voxels, grad, weight.contiguous(), shape)
+    launch, *source = _stored(collapse_kernels.collapse_bwd_weight, voxels, weight)
+    return grad_voxels, launch.weight_gradient(grad, weight, *source)

@@ -1,168 +1,109 @@
-"""The lift's GPU kernels. A program owns a tile of bird's-eye cells of one sample.
+"""The GPU kernels that sample the frustum. A program works on tiles of bird's-eye cells.
 
-`sizes` is (Z, cells, C, O). With FUSED, `source` is the frustum tuple and voxels are sampled where
-they are needed; without, it is a one-element tuple of the stored voxels [B, Z, cells, C].
+`shape` is the grid's (X, Y, Z). A tile is square-ish, so that it reads few pixels and is often
+wholly outside the image, where it is skipped.
 """
 
 import triton
 import triton.language as tl
 
-from dp_kernels.triton.frustum import sample_tile, scatter_tile
+from dp_kernels.triton.frustum import Frustum, corners, load_camera, locate, sample, scatter
+from dp_kernels.triton.tiles import (
+    Tiling,
+    add_product,
+    cell_tile,
+    level_rows,
+    load_block,
+    load_weight,
+    own_block,
+    store_block,
+    through_weight,
+)
 
 
 @triton.jit
-def _cell_tile(tile: tl.tensor, cell_count: int, CELLS: tl.constexpr) -> tl.tuple:
-    """The sample, as an int64, and the cells of this tile."""
-    tiles = (cell_count + CELLS - 1) // CELLS
-    return (tile // tiles).to(tl.int64), (tile % tiles) * CELLS + tl.arange(0, CELLS)
-
-
-@triton.jit
-def _block(
-    base: tl.tensor, rows: tl.tensor, height: int, columns: tl.tensor, width: int
-) -> tl.tuple:
-    """Offsets and mask of a block of a [height, width] matrix that starts at row `base`."""
-    offsets = (base + rows)[:, None] * width + columns[None, :]
-    return offsets, (rows < height)[:, None] & (columns < width)[None, :]
-
-
-@triton.jit
-def _voxels(
-    source: tl.tuple,
-    sizes: tl.tuple,
-    b: tl.tensor,
-    cells: tl.tensor,
-    z: tl.tensor,
-    channels: tl.tensor,
-    FUSED: tl.constexpr,
-    SPACING: tl.constexpr,
-) -> tl.tensor:
-    Z, cell_count, C, _ = sizes
-    offsets, mask = _block((b * Z + z) * cell_count, cells, cell_count, channels, C)
-    if FUSED:
-        tile = sample_tile(source, b, cells, z, channels, mask, C, SPACING)
-    else:
-        tile = tl.load(source[0] + offsets, mask, 0.0)
-    return tile.to(source[0].dtype.element_ty)
-
-
-@triton.jit
-def sample_fwd(
-    voxels: tl.tensor,
-    frustum: tl.tuple,
-    sizes: tl.tuple,
-    SPACING: tl.constexpr,
-    CELLS: tl.constexpr,
-    WIDTH: tl.constexpr,
+def to_voxel_fwd(
+    voxels: tl.tensor, frustum: Frustum, shape: tl.tuple, SPACING: tl.constexpr, T: Tiling
 ) -> None:
-    Z, cell_count, C, _ = sizes
-    b, cells = _cell_tile(tl.program_id(0), cell_count, CELLS)
-    z, channels = tl.program_id(1), tl.program_id(2) * WIDTH + tl.arange(0, WIDTH)
-    offsets, mask = _block((b * Z + z) * cell_count, cells, cell_count, channels, C)
-    tl.store(voxels + offsets, _voxels(frustum, sizes, b, cells, z, channels, True, SPACING), mask)
+    nx, ny, nz = shape
+    b, x, y, cells = cell_tile(tl.program_id(0), nx, ny, T)
+    camera = load_camera(frustum, b)
+    for z in range(nz):
+        at, _ = locate(frustum, camera, x, y, z, cells >= 0, SPACING)
+        taps, level = corners(frustum, b, at), voxels + (b * nz + z) * ny * nx * T.C
+        for first in range(0, T.C, T.CHANNELS):
+            channels = first + tl.arange(0, T.CHANNELS)
+            store_block(level, cells, channels, T.C, sample(frustum, b, taps, channels, T.C))
 
 
 @triton.jit
-def sample_bwd(
-    grad_features: tl.tensor,
-    grad_depth: tl.tensor,
-    grad_voxels: tl.tensor,
-    frustum: tl.tuple,
-    sizes: tl.tuple,
-    SPACING: tl.constexpr,
-    CELLS: tl.constexpr,
-    WIDTH: tl.constexpr,
-) -> None:
-    _, cell_count, C, _ = sizes
-    b, cells = _cell_tile(tl.program_id(0), cell_count, CELLS)
-    z, channels = tl.program_id(1), tl.program_id(2) * WIDTH + tl.arange(0, WIDTH)
-    grad = _voxels((grad_voxels,), sizes, b, cells, z, channels, False, SPACING).to(tl.float32)
-    scatter_tile(
-        grad, grad_features, grad_depth, frustum, b, cells, z, channels, cell_count, C, SPACING
-    )
-
-
-@triton.jit
-def collapse_fwd(
+def to_bev_fwd(
     bev: tl.tensor,
     weight: tl.tensor,
-    source: tl.tuple,
-    sizes: tl.tuple,
-    FUSED: tl.constexpr,
+    frustum: Frustum,
+    shape: tl.tuple,
     SPACING: tl.constexpr,
-    CELLS: tl.constexpr,
-    WIDTH: tl.constexpr,
+    T: Tiling,
 ) -> None:
-    Z, cell_count, C, outputs = sizes
-    b, cells = _cell_tile(tl.program_id(0), cell_count, CELLS)
-    columns = tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
-    total = tl.zeros((CELLS, WIDTH), tl.float32)
-    for z in range(Z):
-        for first in range(0, C, WIDTH):
-            channels = first + tl.arange(0, WIDTH)
-            tile = _voxels(source, sizes, b, cells, z, channels, FUSED, SPACING)
-            at, inside = _block(z * C, channels, C, columns, outputs)
-            total = tl.dot(tile, tl.load(weight + at, inside, 0.0), total, input_precision="ieee")
-    offsets, mask = _block(b * cell_count, cells, cell_count, columns, outputs)
-    tl.store(bev + offsets, total.to(bev.dtype.element_ty), mask)
+    nx, ny, nz = shape
+    b, x, y, cells = cell_tile(tl.program_id(0), nx, ny, T)
+    camera, outputs = load_camera(frustum, b), own_block(1, T.OUTPUTS)
+    total = tl.zeros((T.ACROSS * T.DOWN, T.OUTPUTS), tl.float32)
+    for z in range(nz):
+        at, inside = locate(frustum, camera, x, y, z, cells >= 0, SPACING)
+        if tl.max(inside.to(tl.int32)) > 0:
+            taps = corners(frustum, b, at)
+            for first in range(0, T.C, T.CHANNELS):
+                channels = first + tl.arange(0, T.CHANNELS)
+                tile = sample(frustum, b, taps, channels, T.C)
+                total = add_product(total, tile, load_weight(weight, z, channels, outputs, T))
+    store_block(bev + b * ny * nx * T.O, cells, outputs, T.O, total)
 
 
 @triton.jit
-def collapse_bwd_input(
+def scatter_bwd(
     grads: tl.tuple,
-    grad_bev: tl.tensor,
+    upstream: tl.tensor,
     weight: tl.tensor,
-    source: tl.tuple,
-    sizes: tl.tuple,
-    FUSED: tl.constexpr,
+    frustum: Frustum,
+    shape: tl.tuple,
     SPACING: tl.constexpr,
-    CELLS: tl.constexpr,
-    WIDTH: tl.constexpr,
+    T: Tiling,
 ) -> None:
-    """`grads` is (features', depth's) with FUSED, and otherwise (voxels',)."""
-    Z, cell_count, C, outputs = sizes
-    b, cells = _cell_tile(tl.program_id(0), cell_count, CELLS)
-    z, channels = tl.program_id(1), tl.program_id(2) * WIDTH + tl.arange(0, WIDTH)
-    grad = tl.zeros((CELLS, WIDTH), tl.float32)
-    for first in range(0, outputs, WIDTH):
-        columns = first + tl.arange(0, WIDTH)
-        at, inside = _block(b * cell_count, cells, cell_count, columns, outputs)
-        upstream = tl.load(grad_bev + at, inside, 0.0)
-        weight_at, weight_inside = _block(z * C, channels, C, columns, outputs)
-        matrix = tl.load(weight + weight_at, weight_inside, 0.0)
-        grad = tl.dot(upstream, tl.trans(matrix), grad, input_precision="ieee")
-    if FUSED:
-        scatter_tile(
-            grad, grads[0], grads[1], source, b, cells, z, channels, cell_count, C, SPACING
-        )
-    else:
-        offsets, mask = _block((b * Z + z) * cell_count, cells, cell_count, channels, C)
-        tl.store(grads[0] + offsets, grad.to(grads[0].dtype.element_ty), mask)
+    """The inputs' gradients. `upstream` is the map's gradient, or without a weight the voxels'."""
+    nx, ny, nz = shape
+    z, channels = tl.program_id(0) % nz, own_block(1, T.CHANNELS)
+    b, x, y, cells = cell_tile(tl.program_id(0) // nz, nx, ny, T)
+    at, inside = locate(frustum, load_camera(frustum, b), x, y, z, cells >= 0, SPACING)
+    if tl.max(inside.to(tl.int32)) > 0:
+        if weight is None:
+            level = upstream + (b * nz + z) * ny * nx * T.C
+            grad = load_block(level, cells, channels, T.C).to(tl.float32)
+        else:
+            grad = through_weight(upstream + b * ny * nx * T.O, cells, weight, z, channels, T)
+        scatter(grads, grad, frustum, b, at, channels, T.C)
 
 
 @triton.jit
-def collapse_bwd_weight(
+def to_bev_bwd_weight(
     partials: tl.tensor,
     grad_bev: tl.tensor,
-    source: tl.tuple,
-    sizes: tl.tuple,
     tiles: int,
-    FUSED: tl.constexpr,
+    frustum: Frustum,
+    shape: tl.tuple,
     SPACING: tl.constexpr,
-    CELLS: tl.constexpr,
-    WIDTH: tl.constexpr,
+    T: Tiling,
 ) -> None:
-    """Sums a share of the tiles into `partials` [shares, Z, C, O], with no atomics."""
-    Z, cell_count, C, outputs = sizes
-    share, z, blocks = tl.program_id(0), tl.program_id(1), (outputs + WIDTH - 1) // WIDTH
-    channels = tl.program_id(2) // blocks * WIDTH + tl.arange(0, WIDTH)
-    columns = tl.program_id(2) % blocks * WIDTH + tl.arange(0, WIDTH)
-    total = tl.zeros((WIDTH, WIDTH), tl.float32)
-    for step in range((tiles - share + tl.num_programs(0) - 1) // tl.num_programs(0)):
-        b, cells = _cell_tile(share + step * tl.num_programs(0), cell_count, CELLS)
-        tile = _voxels(source, sizes, b, cells, z, channels, FUSED, SPACING)
-        at, inside = _block(b * cell_count, cells, cell_count, columns, outputs)
-        upstream = tl.load(grad_bev + at, inside, 0.0)
-        total = tl.dot(tl.trans(tile), upstream, total, input_precision="ieee")
-    offsets, mask = _block((share.to(tl.int64) * Z + z) * C, channels, C, columns, outputs)
-    tl.store(partials + offsets, total, mask)
+    """Sums a share of the tiles into `partials` ``[shares, Z, C, O]``, with no atomics."""
+    nx, ny, nz = shape
+    z, shares = tl.program_id(0) % nz, tl.num_programs(0) // nz
+    channels, outputs = own_block(1, T.CHANNELS), own_block(2, T.OUTPUTS)
+    total = tl.zeros((T.OUTPUTS, T.CHANNELS), tl.float32)
+    for step in range(tl.cdiv(tiles - tl.program_id(0) // nz, shares)):
+        b, x, y, cells = cell_tile(tl.program_id(0) // nz + step * shares, nx, ny, T)
+        at, inside = locate(frustum, load_camera(frustum, b), x, y, z, cells >= 0, SPACING)
+        if tl.max(inside.to(tl.int32)) > 0:
+            voxels = sample(frustum, b, corners(frustum, b, at), channels, T.C)
+            upstream = load_block(grad_bev + b * ny * nx * T.O, cells, outputs, T.O)
+            total = add_product(total, tl.trans(upstream), voxels.to(upstream.dtype))
+    store_block(partials, level_rows(tl.program_id(0), channels, T), outputs, T.O, tl.trans(total))

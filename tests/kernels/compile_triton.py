@@ -42,13 +42,18 @@ def main():
             torch.empty(2, n, n, n, dtype=dtype),
             torch.empty(2, n, n, n, n, dtype=dtype),
         )
-        frustum, grid = (image, image, torch.empty(2, 3, 4)), ([1.0] * 8, [n, n, n], spacing)
+        frustum, grid = (
+            (image, image, torch.empty(2, 3, 4)),
+            ([1.0] * 7 + [9.0], [n, n, n], spacing),
+        )
         lift.frustum_to_voxel(*frustum, *grid)
-        lift.frustum_to_voxel_backward(voxels, *frustum, *grid)
         lift.bev_collapse(voxels, image[0])
         lift.bev_collapse_backward(image, voxels, image[0])
         lift.frustum_to_bev(*frustum, image[0], *grid)
-        lift.frustum_to_bev_backward(image, *frustum, image[0], *grid)
+        for deterministic in (False, True):
+            torch._C._set_deterministic_algorithms(deterministic)
+            lift.frustum_to_voxel_backward(voxels, *frustum, *grid)
+            lift.frustum_to_bev_backward(image, *frustum, image[0], *grid)
 
         q, lengths = (
             torch.empty(2, n, n, width, dtype=dtype),

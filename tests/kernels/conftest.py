@@ -26,10 +26,16 @@ def target(request):
 
 
 @pytest.fixture(params=["cpu", "interpreter", pytest.param("cuda", marks=pytest.mark.gpu)])
-def backend(request, monkeypatch):
+def backend(request):
     """A device for the ops that use Triton. "interpreter" runs their GPU kernels on the CPU."""
     if request.param != "interpreter":
         return request.param
+    request.getfixturevalue("interpreter")
+    return "cpu"
+
+
+@pytest.fixture
+def interpreter(monkeypatch):
     if os.environ.get("TRITON_INTERPRET") != "1":
         pytest.skip("the compiled kernels run instead")
     triton = pytest.importorskip("triton")
@@ -40,4 +46,3 @@ def backend(request, monkeypatch):
         for name in vars(cpu):
             if name.startswith(("frustum_", "bev_", "attention")):
                 monkeypatch.setattr(cpu, name, getattr(gpu, name))
-    return "cpu"

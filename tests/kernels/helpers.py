@@ -1,6 +1,7 @@
 """Inputs and comparisons that the kernel tests share."""
 
 import cmath
+import os
 
 import pytest
 import torch
@@ -63,6 +64,12 @@ def assert_matches_reference(call, inputs, device="cpu", dtype=torch.float32):
         scale = float(want.abs().max()) if want.numel() else 0
         tolerance = 1e-11 if dtype == torch.float64 else 1e-5
         assert_close(got, want, rtol=0, atol=tolerance * max(scale, 1))
+
+
+def require_memory(device, gibibytes):
+    host = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if (torch.cuda.mem_get_info()[1] if device == "cuda" else host) < gibibytes * 2**30:
+        pytest.skip(f"needs {gibibytes} GiB")
 
 
 def skip_interpreted_bfloat16(request, dtype):

@@ -1,7 +1,5 @@
 """The box ops among other machinery: huge outputs, streams, graphs, threads and export."""
 
-import os
-
 import pytest
 import torch
 from torch.testing import assert_close
@@ -9,7 +7,7 @@ from torch.testing import assert_close
 import dp_kernels
 from dp_kernels import box_iou_bev, reference
 from tests.kernels.calls import example_calls
-from tests.kernels.helpers import random_boxes, with_gradients
+from tests.kernels.helpers import random_boxes, require_memory, with_gradients
 
 OPS = [op for op in dp_kernels.backends() if "box" in op or "nms" in op]
 
@@ -20,9 +18,7 @@ def constants(op, device):
 
 
 def test_more_than_two_to_the_31_pairs(device):
-    host = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    if (torch.cuda.mem_get_info()[0] if device == "cuda" else host) < 14 * 2**30:
-        pytest.skip("needs 14 GiB")
+    require_memory(device, 14)
     a, b = (random_boxes(n, spread=60).float().to(device) for n in (2**15 + 9, 2**16))
     b[-9:] = a[-9:]
     iou = box_iou_bev(a, b)

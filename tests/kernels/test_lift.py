@@ -2,20 +2,26 @@ from dataclasses import replace
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from torch.nn import functional as F
 from torch.testing import assert_close
 
 import dp_kernels
 from dp_kernels import DepthBins, VoxelGrid, reference
 from dp_kernels.reference.lift import frustum_coordinates
+from dp_kernels.structures import SPACINGS
 from tests.kernels.helpers import (
     BINS,
     GRID,
     assert_matches_reference,
     projections,
+    require_memory,
     skip_interpreted_bfloat16,
     with_gradients,
 )
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's, on NaN
 
 OPS = ["frustum_to_voxel", "bev_collapse", "frustum_to_bev"]
 
@@ -53,15 +59,29 @@ CASES = {
         "projection": projections((5, 8), [(1.1, 0.7, 0.9)]),
         "bins": DepthBins(0, 5, 7, "uniform"),
     },
+    "voxels on pixels, bins and borders": {
+        "grid": VoxelGrid((-5, -5, -1), (11, 9, 11), (8, 7, 6)),
+        "bins": DepthBins(2, 8, 3, "uniform"),
+        "size": (3, 4),
+        "projection": torch.eye(3, 4)[None],
+    },
+    "empty view": {"projection": -projections((5, 8))},
     "empty batch": {"projection": torch.empty(0, 3, 4)},
 }
 
 
+@pytest.fixture(params=[False, True], ids=["default", "deterministic"])
+def either_mode(request):
+    torch.use_deterministic_algorithms(request.param)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize("op", OPS)
-def test_values_and_gradients(op, case, backend):
+def test_values_and_gradients(op, case, backend, either_mode):
     call, inputs = problem(op, **CASES[case])
-    assert case == "empty batch" or call(reference, *inputs).any()
+    assert case.startswith("empty") or call(reference, *inputs).any()
     assert_matches_reference(call, inputs, backend)
 
 
@@ -72,7 +92,7 @@ def test_float64(op):
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("op", OPS)
-def test_half_precision(op, dtype, backend, request):
+def test_half_precision(op, dtype, backend, either_mode, request):
     skip_interpreted_bfloat16(request, dtype)
     assert_matches_reference(*problem(op, channels=16, outputs=16), backend, dtype)
 
@@ -89,17 +109,54 @@ def test_any_strides(op, backend):
     assert_matches_reference(strided, inputs, backend)
 
 
-@pytest.mark.parametrize("op", ["bev_collapse", "frustum_to_bev"])
-def test_work_split_into_many_pieces(op, backend, monkeypatch):
-    monkeypatch.setattr("dp_kernels.cpu.lift.SPAN_VALUES", 300)
-    if dp_kernels.backends()[op]["cuda"]:
-        monkeypatch.setattr("dp_kernels.triton.lift.WEIGHT_SHARES", 3)
-    assert_matches_reference(*problem(op), backend)
+@pytest.mark.parametrize("op", OPS)
+def test_gpu_work_split_into_pieces(op, backend, either_mode, monkeypatch):
+    pytest.importorskip("triton")
+    for name, value in {"WEIGHT_PROGRAMS": 9, "SORTED_VOXELS": 1, "BINS": 16}.items():
+        monkeypatch.setattr(f"dp_kernels.triton.lift.{name}", value)
+    grid, bins = replace(GRID, shape=(19, 9, 2)), replace(BINS, count=20)
+    assert_matches_reference(*problem(op, grid, bins, size=(2, 19)), backend)
 
 
-@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("vector_bytes", [16, 32, 64])
+@pytest.mark.parametrize("op", OPS)
+def test_cpu_work_split_into_pieces(op, vector_bytes, monkeypatch):
+    monkeypatch.setattr("dp_kernels.cpu.lift.VECTOR_BYTES", vector_bytes)
+    big = problem(op, replace(GRID, shape=(131, 103, 2)), size=(9, 30), channels=33, outputs=110)
+    for dtype in (torch.float32, torch.float64):
+        assert_matches_reference(*big, dtype=dtype)
+
+
+@given(
+    op=st.sampled_from(OPS),
+    shape=st.tuples(*[st.integers(1, 24)] * 3),
+    size=st.tuples(st.integers(1, 12), st.integers(1, 300)),
+    bins=st.builds(
+        DepthBins, st.floats(0, 4), st.floats(5, 15), st.integers(1, 9), st.sampled_from(SPACINGS)
+    ),
+    widths=st.tuples(*[st.integers(1, 20)] * 2),
+    eyes=st.lists(
+        st.tuples(st.floats(0.3, 7), st.floats(-7, 7), st.floats(-2, 5)), min_size=1, max_size=3
+    ),
+)
+def test_any_sizes_and_cameras(op, shape, size, bins, widths, eyes):
+    case = problem(op, replace(GRID, shape=shape), bins, size, *widths, projections(size, eyes))
+    assert_matches_reference(*case, dtype=torch.float64)
+
+
+@pytest.mark.parametrize("op", ["frustum_to_voxel", "frustum_to_bev"])
+def test_a_value_that_is_not_finite_stays_where_it_is_seen(op, backend, either_mode):
+    call, inputs = problem(op)
+    inputs[0][0, :, 0, 0] = inputs[1][0, :, 0, 0] = float("nan")
+    want = with_gradients(lambda *x: call(reference, *x), inputs, torch.float64)
+    got = with_gradients(lambda *x: call(dp_kernels, *x), inputs, torch.float32, backend)
+    assert_close(got[0], want[0], rtol=0, atol=1e-4, equal_nan=True)
+    for ours, exact in zip(got[1:3], want[1:3], strict=True):
+        assert_close(ours.flatten(2)[..., 1:], exact.flatten(2)[..., 1:], rtol=0, atol=1e-4)
+
+
 @pytest.mark.parametrize("value", [float("nan"), float("inf")])
-def test_non_finite_projection_gives_zero_and_spares_the_others(value, backend):
+def test_non_finite_projection_gives_zero_and_spares_the_others(value, backend, either_mode):
     projection = projections((5, 8))
     projection[0, 0, 1] = value
     call, inputs = problem("frustum_to_bev", projection=projection)
@@ -129,27 +186,84 @@ def test_a_voxel_on_a_pixel_and_a_bin_reads_that_value(spacing, w):
     assert_close(voxel.flatten(), features[0, :, 1, 3] * depth[0, 2, 1, 3])
 
 
-def test_cpu_gradients_do_not_depend_on_the_thread_count():
-    call, inputs = problem("frustum_to_voxel", projection=projections((5, 8))[:1])
+@pytest.mark.parametrize("op", OPS)
+def test_gradients_repeat_bit_for_bit(op, device):
+    grid, size = replace(GRID, shape=(150, 120, 3)), (6, 40)  # hundreds of voxels to a pixel
+    call, inputs = problem(op, grid, size=size, channels=32, projection=projections(size)[:1])
     threads, results = torch.get_num_threads(), []
+    torch.use_deterministic_algorithms(device == "cuda")
     try:
-        for count in (1, 3):
+        for count in (1, 3, 8):
             torch.set_num_threads(count)
-            results.append(with_gradients(lambda *x: call(dp_kernels, *x), inputs, torch.float32))
+            ours = with_gradients(lambda *x: call(dp_kernels, *x), inputs, torch.float32, device)
+            results.append(ours)
     finally:
         torch.set_num_threads(threads)
-    assert_close(*results, rtol=0, atol=0)
-
-
-def test_gpu_backward_refuses_deterministic_mode(backend, request):
-    call, inputs = problem("frustum_to_bev")
-    out = call(dp_kernels, *(t.to(backend).requires_grad_() for t in inputs)).sum()
-    torch.use_deterministic_algorithms(True)
-    try:
-        if request.node.callspec.params["backend"] == "cpu":
-            out.backward()
-        else:
-            with pytest.raises(RuntimeError, match="not deterministic"):
-                out.backward()
-    finally:
         torch.use_deterministic_algorithms(False)
+    assert_close(results[1:], results[:2], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("op", ["frustum_to_voxel", "frustum_to_bev"])
+def test_the_deterministic_gpu_backward_adds_nothing_atomically(op, interpreter, monkeypatch):
+    monkeypatch.setattr("triton.runtime.interpreter.InterpreterBuilder.create_atomic_rmw", None)
+    call, inputs = problem(op, projection=projections((5, 8))[:1])
+    with pytest.raises(Exception, match="not callable"):
+        assert_matches_reference(call, inputs)
+    monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: True)
+    assert_matches_reference(call, inputs)
+
+
+def test_a_volume_of_more_than_two_to_the_31_values(device, either_mode):
+    require_memory(device, 14)
+    if device == "cpu" and torch.are_deterministic_algorithms_enabled():
+        pytest.skip("the CPU has one mode")
+    grid = VoxelGrid((-2, -2, 0), (2, 2, 2.125), (512, 512, 17))
+    top = VoxelGrid((-2, -2, 2), (2, 2, 2.125), (512, 512, 1))
+    features, depth = (torch.rand(1, n, 40, 64).to(device, torch.bfloat16) for n in (512, 6))
+    projection = projections((40, 64))[:1].to(device)
+    voxels = dp_kernels.frustum_to_voxel(features.requires_grad_(), depth, projection, grid, BINS)
+    want = dp_kernels.frustum_to_voxel(features, depth, projection, top, BINS)
+    assert voxels[:, :, :16].numel() == 2**31 and want.any()
+    assert_close(voxels[0, :9, 16:], want[0, :9], rtol=0.02, atol=1e-3)
+
+    weight = torch.zeros(1, 512, 17).to(voxels)
+    weight[0, 7, 16] = 1
+    assert torch.equal(dp_kernels.bev_collapse(voxels, weight.flatten(1))[0, 0], voxels[0, 7, 16])
+    voxels.data[:, :, :16] = 0
+    got, want = (torch.autograd.grad(x, features, x.data)[0] for x in (voxels, want))
+    assert_close(got, want, rtol=0.02, atol=1e-3)
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_rows_more_than_two_to_the_31_apart(op, backend):
+    call, inputs = problem(op, projection=projections((5, 8))[:1])
+    require_memory(backend, 14)
+    given = [t.to(backend, torch.float16) for t in inputs]
+    spread = given[op != "bev_collapse"]  # the voxels or the depth, which are read in place
+    strides = (0, 2**31 // (spread.shape[1] - 2), *spread.stride()[2:])
+    given[op != "bev_collapse"] = spread.new_empty_strided(spread.shape, strides).copy_(spread)
+    want = call(dp_kernels, *(t.contiguous() for t in given))
+    assert_close(call(dp_kernels, *given), want)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("op", OPS)
+def test_a_cuda_graph_replays_forward_and_backward(op, either_mode):
+    call, inputs = problem(op, projection=projections((5, 8)).cuda())
+    leaves = [t.cuda().requires_grad_() for t in inputs]
+
+    def step():
+        out = call(dp_kernels, *leaves)
+        return out.detach(), *torch.autograd.grad(out, leaves, out.detach())
+
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda.synchronize()
+        step()
+    torch.cuda.synchronize()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results = step()
+    for leaf in leaves:
+        leaf.data.uniform_()
+    graph.replay()
+    assert_close(results, step(), rtol=1e-4, atol=1e-4)

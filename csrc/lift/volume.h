@@ -1,0 +1,106 @@
+// The CPU's unit of work, a handful of voxels, and their place in a stored tensor.
+#pragma once
+
+#include <torch/headeronly/util/BFloat16.h>
+#include <torch/headeronly/util/Half.h>
+
+#include "common/matmul.h"
+#include "common/tensor.h"
+
+namespace dp::lift {
+
+constexpr int kHandful = 96;  // 24 kB at 64 channels, so it stays in the first-level cache
+
+// Some of the voxels at level z of sample b.
+struct Handful {
+  int64_t b, z;
+  int count;
+  int cell[kHandful];  // y * nx + x, rising
+  int slot[kHandful];  // a voxel's place before any were dropped
+
+  Handful(int64_t b, int64_t z) : b(b), z(z), count(0) {}
+
+  // The cells from `first`, up to `end` or as many as fit.
+  Handful(int64_t b, int64_t z, int64_t first, int64_t end)
+      : b(b), z(z), count(lesser<int64_t>(end - first, kHandful)) {
+    for (int i = 0; i < count; ++i) cell[i] = first + i, slot[i] = i;
+  }
+};
+
+inline int64_t padded(int64_t channels) { return ceil_div(channels, kPad) * kPad; }
+
+// A matrix with a padded row for each voxel of a handful. It starts as zeros.
+template <typename T>
+class Rows {
+ public:
+  explicit Rows(int64_t channels) : width(padded(channels)), lines_(kHandful * width / kPad) {}
+
+  T* operator[](int64_t row) { return reinterpret_cast<T*>(lines_.data()) + row * width; }
+  void clear(int64_t rows) { std::fill_n((*this)[0], rows * width, T(0)); }
+
+  const int64_t width;
+
+ private:
+  struct alignas(64) Line {
+    T values[kPad];
+  };
+  std::vector<Line> lines_;
+};
+
+// [B, Z, cells, C], of any floating dtype and any strides.
+struct Volume {
+  void* data;
+  ScalarType dtype;
+  int64_t batch, levels, cells, channels, strides[4];
+
+  explicit Volume(const Tensor& t)
+      : data(t.data_ptr()),
+        dtype(t.scalar_type()),
+        batch(t.size(0)),
+        levels(t.size(1)),
+        cells(t.size(2)),
+        channels(t.size(3)),
+        strides{t.stride(0), t.stride(1), t.stride(2), t.stride(3)} {
+    STD_TORCH_CHECK(t.dim() == 4 && cells <= INT32_MAX, "expected [B, Z, cells, C]");
+    STD_TORCH_CHECK(dtype == ScalarType::Float || dtype == ScalarType::Double ||
+                        dtype == ScalarType::Half || dtype == ScalarType::BFloat16,
+                    "expected a floating dtype");
+  }
+
+  template <typename T>
+  void read(const Handful& some, Rows<T>& rows) const {
+    pair_up(some, rows, [](const auto& stored, T& value) { value = T(stored); });
+  }
+
+  template <typename T>
+  void write(const Handful& some, Rows<T>& rows) const {
+    pair_up(some, rows, [](auto& stored, T value) { stored = value; });
+  }
+
+ private:
+  template <typename T, typename Copy>
+  void pair_up(const Handful& some, Rows<T>& rows, const Copy& copy) const {
+    const auto with = [&](auto* all) {
+      auto* const level = all + some.b * strides[0] + some.z * strides[1];
+      if (strides[3] == 1) {
+        for (int i = 0; i < some.count; ++i) {
+          auto* const stored = level + some.cell[i] * strides[2];
+          T* const row = rows[i];
+          DP_VECTORISE
+          for (int64_t c = 0; c < channels; ++c) copy(stored[c], row[c]);
+        }
+        return;
+      }
+      for (int64_t c = 0; c < channels; ++c) {
+        auto* const plane = level + c * strides[3];
+        for (int i = 0; i < some.count; ++i) copy(plane[some.cell[i] * strides[2]], rows[i][c]);
+      }
+    };
+    if (dtype == ScalarType::Float) return with(static_cast<float*>(data));
+    if (dtype == ScalarType::Double) return with(static_cast<double*>(data));
+    if (dtype == ScalarType::Half) return with(static_cast<torch::headeronly::Half*>(data));
+    with(static_cast<torch::headeronly::BFloat16*>(data));
+  }
+};
+
+}  // namespace dp::lift

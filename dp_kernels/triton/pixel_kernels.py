@@ -1,0 +1,139 @@
+"""The lift's backward from the pixels' side, which needs no atomics and so repeats exactly.
+
+Voxels are sorted by a key: their level, and the square between four pixels in which they fall. Each
+pixel then sums over the four squares around it, which are two runs of the sorted voxels per level.
+"""
+
+import triton
+import triton.language as tl
+
+from dp_kernels.triton.frustum import Frustum, depth_at, load_camera, locate
+from dp_kernels.triton.tiles import (
+    Tiling,
+    add_product,
+    cell_tile,
+    load_block,
+    load_weight,
+    own_block,
+    store_block,
+)
+
+
+@triton.jit
+def _key(frustum: Frustum, level: tl.tensor, row: tl.tensor, column: tl.tensor) -> tl.tensor:
+    """Of the square whose bottom right corner is this pixel. `level` is b·Z + z, as an int64."""
+    return (level * (frustum.H + 1) + row) * (frustum.W + 1) + column
+
+
+@triton.jit
+def voxel_keys(
+    keys: tl.tensor,
+    outside: int,
+    frustum: Frustum,
+    shape: tl.tuple,
+    SPACING: tl.constexpr,
+    T: Tiling,
+) -> None:
+    nx, ny, nz = shape
+    z = tl.program_id(0) % nz
+    b, x, y, cells = cell_tile(tl.program_id(0) // nz, nx, ny, T)
+    at, inside = locate(frustum, load_camera(frustum, b), x, y, z, cells >= 0, SPACING)
+    row, column = tl.floor(at[1]).to(tl.int32) + 1, tl.floor(at[0]).to(tl.int32) + 1
+    key = tl.where(inside, _key(frustum, b * nz + z, row, column), outside)
+    tl.store(keys + (b * nz + z) * ny * nx + cells, key.to(keys.dtype.element_ty), cells >= 0)
+
+
+@triton.jit
+def _hat(x: tl.tensor, center: tl.tensor) -> tl.tensor:
+    """The weight that linear interpolation at x gives to the integer `center`."""
+    return tl.maximum(1 - tl.abs(x - center), 0.0)
+
+
+@triton.jit
+def _sum_level(
+    grad_depth: tl.tensor,
+    probe: tl.tensor,
+    upstream: tl.tuple,
+    sorting: tl.tuple,
+    place: tl.tuple,
+    frustum: Frustum,
+    shape: tl.tuple,
+    SPACING: tl.constexpr,
+) -> tl.tuple:
+    """Sums the upstream rows of one level's voxels as each pixel is weighted in them.
+
+    It also adds each row's product with the pixel's `probe` to the bins of `grad_depth`.
+    """
+    nx, ny, nz = shape
+    matrix, columns, width = upstream
+    order, starts = sorting
+    b, z, row, column, exists, bins = place
+    camera, total = load_camera(frustum, b), tl.zeros(probe.shape, tl.float32)
+    for below in range(2):
+        bounds = starts + _key(frustum, b * nz + z, row + below, column)
+        start = tl.load(bounds, exists, 0)
+        count = (tl.load(bounds + 2, exists, 0) - start).to(tl.int32)
+        for step in range(tl.max(count)):
+            busy = step < count
+            cell = (tl.load(order + start + step, busy, 0) - (b * nz + z) * ny * nx).to(tl.int32)
+            at, _ = locate(frustum, camera, cell % nx, cell // nx, z, busy, SPACING)
+            weight = _hat(at[0], column) * _hat(at[1], row)
+            grad = load_block(matrix, tl.where(busy, cell, -1), columns, width).to(tl.float32)
+            total += (weight * depth_at(frustum, b, row, column, at[2], busy))[:, None] * grad
+            along = tl.where(busy, weight * tl.sum(grad * probe, axis=1), 0.0)
+            grad_depth += along[:, None] * _hat(at[2][:, None], bins[None, :])
+    return total, grad_depth
+
+
+@triton.jit
+def gather_bwd(
+    grads: tl.tuple,
+    upstream: tl.tensor,
+    weight: tl.tensor,
+    sorting: tl.tuple,
+    frustum: Frustum,
+    shape: tl.tuple,
+    SPACING: tl.constexpr,
+    T: Tiling,
+    BINS: tl.constexpr,
+) -> None:
+    """As `scatter_bwd`, for a tile of pixels. `sorting` is the voxels' order and each key's start.
+
+    The weight is linear, so it is applied once to a level's sum, not to each voxel.
+    """
+    nx, ny, nz = shape
+    b, column, row, pixels = cell_tile(tl.program_id(0), frustum.W, frustum.H, T)
+    bins, image = own_block(1, BINS), b * frustum.H * frustum.W
+    grad_depth = tl.zeros((pixels.shape[0], BINS), tl.float32)
+    for first in range(0, T.C, T.CHANNELS):
+        channels = first + tl.arange(0, T.CHANNELS)
+        features = load_block(frustum.features + image * T.C, pixels, channels, T.C)
+        grad = tl.zeros(features.shape, tl.float32)
+        for z in range(nz):
+            place = b, z, row, column, pixels >= 0, bins
+            if weight is None:
+                rows = upstream + (b * nz + z) * ny * nx * T.C, channels, T.C
+                total, grad_depth = _sum_level(
+                    grad_depth,
+                    features.to(tl.float32),
+                    rows,
+                    sorting,
+                    place,
+                    frustum,
+                    shape,
+                    SPACING,
+                )
+                grad += total
+            else:
+                for left in range(0, T.O, T.OUTPUTS):
+                    outputs = left + tl.arange(0, T.OUTPUTS)
+                    matrix = load_weight(weight, z, channels, outputs, T)
+                    probe = tl.dot(features, matrix, input_precision="ieee")
+                    rows = upstream + b * ny * nx * T.O, outputs, T.O
+                    total, grad_depth = _sum_level(
+                        grad_depth, probe, rows, sorting, place, frustum, shape, SPACING
+                    )
+                    grad = add_product(grad, total, tl.trans(matrix))
+        if tl.program_id(1) == 0:
+            store_block(grads[0] + image * T.C, pixels, channels, T.C, grad)
+    store_block(grads[1] + image * frustum.D, pixels, bins, frustum.D, grad_depth)
