@@ -1,10 +1,11 @@
 """Times an op beside its rivals, on the GPU if there is one, after checking that they agree."""
 
-import time
 from statistics import median
 
 import pytest
 import torch
+
+from benchmarks.measure import as_call, milliseconds, peak_megabytes
 
 RESULTS = []
 
@@ -12,28 +13,6 @@ RESULTS = []
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
-
-
-def milliseconds(call, on_gpu):
-    if not on_gpu:
-        start = time.perf_counter()
-        call()
-        return (time.perf_counter() - start) * 1e3
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    torch.cuda.synchronize()  # so the time to launch counts
-    start.record()
-    call()
-    end.record()
-    end.synchronize()
-    return start.elapsed_time(end)
-
-
-def as_call(function, inputs, backward):
-    if not backward:
-        return lambda: function(*inputs)
-    leaves = [t.detach().requires_grad_() for t in inputs]
-    upstream = torch.randn_like(function(*leaves))
-    return lambda: torch.autograd.grad(function(*leaves), leaves, upstream)
 
 
 @pytest.fixture
@@ -44,7 +23,7 @@ def race(benchmark):
         """Takes turns between `ours`, the `rivals` and the `limits`, and records their medians.
 
         A rival that is None is absent. `decode` maps a contender's name to a function, not timed,
-        that makes its result comparable. A limit is a call that shows what the hardware can do.
+        that makes its result comparable. A limit is any other call to time, such as a plain copy.
         """
         present = {"ours": ours} | {name: rival for name, rival in rivals.items() if rival}
 
@@ -79,6 +58,7 @@ def race(benchmark):
             name: median(values[-rounds:]) for name, values in times.items()
         }
         if not benchmark.disabled:
+            benchmark.extra_info["mb"] = {n: peak_megabytes(c, on_gpu) for n, c in calls.items()}
             RESULTS.append((benchmark.name, benchmark.extra_info))
 
     return run
@@ -86,11 +66,12 @@ def race(benchmark):
 
 def pytest_terminal_summary(terminalreporter):
     if RESULTS:
-        terminalreporter.section(f"our median on {RESULTS[0][1]['device']}, then the others'")
+        terminalreporter.section(f"median times and peak memory on {RESULTS[0][1]['device']}")
     for title, facts in RESULTS:
-        (_, ours), *others = facts["ms"].items()
-        cells = [
-            f"{name} {ms:,.3f} ms ({ms / ours:.2f}x)" if ms else f"{name} absent"
-            for name, ms in others
-        ]
-        terminalreporter.line(f"{title:58}{ours:10,.3f} ms   {'; '.join(cells)}")
+        terminalreporter.line(title)
+        for name, ms in facts["ms"].items():
+            figures = (
+                ms
+                and f"{ms:12,.3f} ms{ms / facts['ms']['ours']:9.2f}x{facts['mb'][name]:10,.1f} MB"
+            )
+            terminalreporter.line(f"    {name:24}{figures or 'absent':>15}")

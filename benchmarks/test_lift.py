@@ -1,9 +1,16 @@
-"""The rival is what CaDDN runs: an outer product, a 5D grid_sample and a 1 x 1 convolution."""
+"""The eager rival is what CaDDN runs: an outer product, a 5D grid_sample and a 1 x 1 convolution.
+
+The compiled rival is our factored formula, in plain PyTorch under torch.compile.
+"""
+
+from dataclasses import replace
+from itertools import product
 
 import pytest
 import torch
 
 import dp_kernels
+from benchmarks.measure import as_call
 from benchmarks.workloads import (
     DEVICE,
     DTYPE,
@@ -15,8 +22,7 @@ from benchmarks.workloads import (
 )
 from diffpillars import Camera
 from dp_kernels import DepthBins, VoxelGrid, reference
-
-CHANNELS = 64
+from dp_kernels.reference.lift import frustum_coordinates
 
 
 def clevr():
@@ -31,25 +37,128 @@ def kitti():
     return (94, 311), projection.repeat(2 if ON_GPU else 1, 1, 1), grid, DepthBins(2, 46.8, 80)
 
 
+class Problem:
+    def __init__(self, workload, variant="channels-last", finer=(1, 1, 1)):
+        size, self.projection, grid, self.bins = workload()
+        channels, outputs, shape = 64, 64, [n * k for n, k in zip(grid.shape, finer, strict=True)]
+        if variant == "odd":
+            channels, outputs, shape = 61, 67, [n | 1 for n in shape]
+            size, self.bins = [n | 1 for n in size], replace(self.bins, count=self.bins.count | 1)
+        self.grid, self.title = replace(grid, shape=tuple(shape)), f"{workload.__name__} {variant}"
+        layout = torch.channels_last if variant == "channels-last" else torch.contiguous_format
+        features = torch.randn(len(self.projection), channels, *size)
+        depth = torch.randn(len(self.projection), self.bins.count, *size).softmax(dim=1)
+        self.images = [
+            t.to(DEVICE, DTYPE).contiguous(memory_format=layout) for t in (features, depth)
+        ]
+        self.weight = torch.randn(outputs, channels * shape[2]).to(DEVICE, DTYPE)
+
+    def bound(self, op):
+        """The op as a function of its differentiable arguments."""
+        return lambda f, d, *weight: op(f, d, self.projection, self.grid, self.bins, *weight)
+
+
+def factored(features, depth, projection, grid, bins, weight):
+    batch, channels, height, width = features.shape
+    where = frustum_coordinates(projection, grid, bins).permute(4, 0, 2, 3, 1)  # [3, B, Y, X, Z]
+
+    def taps(x, size):
+        for index in (x.floor(), x.floor() + 1):
+            exists = (index >= 0) & (index < size)
+            yield index.clamp(0, size - 1).long(), (1 - (x - index).abs()) * exists
+
+    columns, rows, levels = (
+        list(taps(*x)) for x in zip(where, (width, height, bins.count), strict=True)
+    )
+    b, voxels = torch.arange(batch, device=depth.device)[:, None, None, None], 0
+    for (u, across), (v, down) in product(columns, rows):
+        along = sum(depth[b, i, v, u] * share for i, share in levels)
+        voxels = voxels + (across * down * along)[..., None] * features.movedim(1, -1)[b, v, u]
+    by_level = weight.unflatten(1, (channels, -1)).mT.flatten(1)
+    return (voxels.to(weight.dtype).flatten(3) @ by_level.T).movedim(-1, 1)
+
+
+def copying(*tensors):
+    """A limit: a copy that reads and writes as many bytes in all as these tensors hold."""
+    source = torch.ones(sum(t.nbytes for t in tensors) // 8, device=DEVICE)
+    target = torch.empty_like(source)
+    return {"copying those bytes": lambda: target.copy_(source)}
+
+
 @both_directions
 @pytest.mark.parametrize("workload", [clevr, kitti])
-@pytest.mark.parametrize("op", ["frustum_to_voxel", "bev_collapse", "frustum_to_bev"])
-def test_lift(op, workload, backward, race):
-    size, projection, grid, bins = workload()
-    features = torch.randn(len(projection), *size, CHANNELS, device=DEVICE).to(DTYPE).movedim(3, 1)
-    logits = torch.randn(len(projection), *size, bins.count, device=DEVICE)
-    depth = logits.softmax(dim=3).to(DTYPE).movedim(3, 1)
-    weight = torch.randn(CHANNELS, CHANNELS * grid.shape[2], device=DEVICE).to(DTYPE)
+def test_frustum_to_bev(workload, backward, race):
+    torch.compiler.reset()
+    problem, compiled = Problem(workload), torch.compile(factored, fullgraph=True)
+    race(
+        f"frustum_to_bev {problem.title}",
+        problem.bound(dp_kernels.frustum_to_bev),
+        {"eager": problem.bound(reference.frustum_to_bev), "compiled": problem.bound(compiled)},
+        [*problem.images, problem.weight],
+        backward=backward,
+        tolerance=TOLERANCE,
+    )
 
-    def contender(ops):
-        if op == "bev_collapse":
-            return ops.bev_collapse
-        return lambda f, d, *w: getattr(ops, op)(f, d, projection, grid, bins, *w)
 
-    inputs = [features, depth]
+@pytest.mark.parametrize("variant", ["contiguous", "odd"])
+@pytest.mark.parametrize("workload", [clevr, kitti])
+def test_awkward_inputs(workload, variant, race):
+    problem = Problem(workload, variant)
+    race(
+        f"frustum_to_bev {problem.title}",
+        problem.bound(dp_kernels.frustum_to_bev),
+        {"eager": problem.bound(reference.frustum_to_bev)},
+        [*problem.images, problem.weight],
+        backward=True,
+        tolerance=TOLERANCE,
+    )
+
+
+@pytest.mark.parametrize("workload", [clevr, kitti])
+def test_what_more_voxels_and_determinism_cost(workload, race):
+    ours, finer = Problem(workload), Problem(workload, finer=(2, 1, 5))
+    call, finer_call = (
+        as_call(x.bound(dp_kernels.frustum_to_bev), [*x.images, x.weight], True)
+        for x in (ours, finer)
+    )
+
+    def deterministic():
+        torch._C._set_deterministic_algorithms(True)
+        try:
+            return call()
+        finally:
+            torch._C._set_deterministic_algorithms(False)
+
+    race(
+        f"frustum_to_bev {workload.__name__} beside its variations",
+        ours.bound(dp_kernels.frustum_to_bev),
+        {},
+        [*ours.images, ours.weight],
+        backward=True,
+        limits={"ten times the voxels": finer_call}
+        | ({"deterministic": deterministic} if ON_GPU else {}),
+    )
+
+
+@both_directions
+@pytest.mark.parametrize("workload", [clevr, kitti])
+@pytest.mark.parametrize("op", ["frustum_to_voxel", "bev_collapse"])
+def test_stages(op, workload, backward, race):
+    problem = Problem(workload)
+    ours, eager = (problem.bound(ops.frustum_to_voxel) for ops in (dp_kernels, reference))
+    inputs = problem.images
     if op == "bev_collapse":
-        inputs = [dp_kernels.frustum_to_voxel(*inputs, projection, grid, bins)]
-    if op != "frustum_to_voxel":
-        inputs.append(weight)
-    title, rivals = f"{op} {workload.__name__}", {"eager": contender(reference)}
-    race(title, contender(dp_kernels), rivals, inputs, backward=backward, tolerance=TOLERANCE)
+        ours, eager, inputs = (
+            dp_kernels.bev_collapse,
+            reference.bev_collapse,
+            [ours(*inputs), problem.weight],
+        )
+    race(
+        f"{op} {problem.title}",
+        ours,
+        {"eager": eager},
+        inputs,
+        backward=backward,
+        tolerance=TOLERANCE,
+        limits=None if backward else copying(*inputs, ours(*inputs)),
+    )
