@@ -6,7 +6,7 @@ metric depth and pixel centres lie at integer (u, v). The tensors' device choose
 """
 
 from dp_kernels import convert, reference
-from dp_kernels.attend import attention
+from dp_kernels.attend import attention, window_attention
 from dp_kernels.boxes import box_diou_3d, box_giou_3d, box_iou_3d, box_iou_bev
 from dp_kernels.lift import bev_collapse, frustum_to_bev, frustum_to_voxel
 from dp_kernels.matching import Candidates, Role, Tallies, match_detections
@@ -20,6 +20,7 @@ from dp_kernels.nms import (
     nms_bev,
     nms_center,
 )
+from dp_kernels.norm import group_norm, group_norm_silu
 from dp_kernels.raster import rasterize_pillars
 from dp_kernels.structures import DepthBins, Ground, Lamps, Materials, Raster, Shapes, VoxelGrid
 from dp_kernels.trace import trace_scenes
@@ -51,6 +52,8 @@ __all__ = [
     "frustum_to_bev",
     "frustum_to_voxel",
     "gpu_obstacle",
+    "group_norm",
+    "group_norm_silu",
     "match_detections",
     "nms_3d",
     "nms_bev",
@@ -58,4 +61,5 @@ __all__ = [
     "rasterize_pillars",
     "reference",
     "trace_scenes",
+    "window_attention",
 ]

@@ -1,5 +1,8 @@
 """Argument checks. They read metadata only, so nothing waits for the GPU."""
 
+import math
+from numbers import Real
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -59,6 +62,13 @@ class Arguments:
         if value < least:
             raise ValueError(f"{self.op}: {name} must be at least {least}, got {value}")
 
+    def number(self, name: str, value: float, least: float = -math.inf) -> None:
+        if not isinstance(value, Real | torch.SymFloat):
+            raise TypeError(f"{self.op}: {name} must be a number, got {value!r}")
+        if not (least <= value < math.inf and value > -math.inf):
+            wanted = "finite" if least == -math.inf else f"finite and at least {least}"
+            raise ValueError(f"{self.op}: {name} must be {wanted}, got {value}")
+
     def instance(self, name: str, value: object, kind: type) -> None:
         if not isinstance(value, kind):
             raise TypeError(
@@ -95,9 +105,12 @@ class Arguments:
         if any(t.dtype != values[0].dtype for t in values):
             got = ", ".join(f"{name} {t.dtype}" for name, t in tensors.items())
             raise TypeError(f"{self.op}: needs one dtype, got {got}")
-        if device == "cuda" and values[0].dtype == torch.float64:
-            raise TypeError(f"{self.op}: float64 runs on the CPU only; use float32 on {device}")
+        self.no_float64_on_gpu(values[0])
         return values
+
+    def no_float64_on_gpu(self, value: Tensor) -> None:
+        if value.is_cuda and value.dtype == torch.float64:
+            raise TypeError(f"{self.op}: float64 runs on the CPU only; use float32 on cuda")
 
 
 def widened(dtype: torch.dtype) -> torch.dtype:

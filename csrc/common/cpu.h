@@ -1,6 +1,8 @@
 // Runs work items on torch's CPU threads. common/cuda.cuh offers the same interface.
 #pragma once
 
+#include <sys/mman.h>
+
 #include <atomic>
 
 #include "common/tensor.h"
@@ -17,6 +19,18 @@ namespace dp {
 template <typename Item>
 DP_MULTI_ISA void run_range(const Item item, int64_t begin, int64_t end) {
   for (int64_t i = begin; i < end; ++i) item(i);
+}
+
+// Call this on a large, contiguous result before writing it. Faulting in its 4 kB pages one by one
+// takes longer than most of our kernels do.
+inline void prefer_huge_pages([[maybe_unused]] const Tensor& t) {
+#ifdef MADV_HUGEPAGE
+  constexpr uintptr_t kHuge = 2 << 20;
+  const uintptr_t start = uintptr_t(t.data_ptr()), bytes = t.numel() * t.element_size();
+  const uintptr_t first = (start + kHuge - 1) / kHuge * kHuge,
+                  end = (start + bytes) / kHuge * kHuge;
+  if (bytes >= 16 * kHuge) madvise(reinterpret_cast<void*>(first), end - first, MADV_HUGEPAGE);
+#endif
 }
 
 // Numbers that threads take one at a time.

@@ -7,6 +7,8 @@
 #include <torch/csrc/stable/library.h>
 #include <torch/csrc/stable/ops.h>
 #include <torch/csrc/stable/tensor.h>
+#include <torch/headeronly/util/BFloat16.h>
+#include <torch/headeronly/util/Half.h>
 
 #include <algorithm>
 #include <optional>
@@ -59,6 +61,16 @@ void dispatch_real(const Tensor& t, const Body& body) {
   if (t.scalar_type() == ScalarType::Float) return body(float{});
   STD_TORCH_CHECK(t.scalar_type() == ScalarType::Double, "expected float32 or float64");
   body(double{});
+}
+
+// Calls `body` with a value of this floating dtype.
+template <typename Body>
+void dispatch_floating(ScalarType dtype, const Body& body) {
+  if (dtype == ScalarType::Float) return body(float{});
+  if (dtype == ScalarType::Double) return body(double{});
+  if (dtype == ScalarType::Half) return body(torch::headeronly::Half{});
+  STD_TORCH_CHECK(dtype == ScalarType::BFloat16, "expected a floating dtype");
+  body(torch::headeronly::BFloat16{});
 }
 
 // The records along the last axis of `t`, each unpacked to an `Out`, in memory from torch.

@@ -70,6 +70,7 @@ void to_voxel(Tensor result, Tensor features, Tensor depth, Tensor projection, N
   dispatch_real(features, [&](auto real) {
     using T = decltype(real);
     const Volume v(result);
+    prefer_huge_pages(result);
     sample(Cpu(result), frustum<T>(features, depth, projection, numbers, v.batch, v.channels), v);
   });
 }
@@ -125,6 +126,7 @@ void from_voxels_backward(Tensor grad_voxels, Tensor grad_weight, Tensor grad, T
     using T = decltype(real);
     const Volume bev(grad);
     const auto w = weight_for<T>(bev, transposed, grad_weight, vector_bytes);
+    prefer_huge_pages(grad_voxels);
     const Stored<T> source{voxels_for(bev, w, voxels), voxels_for(bev, w, grad_voxels)};
     collapse_backward(Cpu(grad), source, Runs(bev.batch, bev.cells), w, bev, out<T>(grad_weight));
   });

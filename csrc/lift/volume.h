@@ -1,9 +1,6 @@
 // The CPU's unit of work, a handful of voxels, and their place in a stored tensor.
 #pragma once
 
-#include <torch/headeronly/util/BFloat16.h>
-#include <torch/headeronly/util/Half.h>
-
 #include "common/matmul.h"
 #include "common/tensor.h"
 
@@ -62,9 +59,6 @@ struct Volume {
         channels(t.size(3)),
         strides{t.stride(0), t.stride(1), t.stride(2), t.stride(3)} {
     STD_TORCH_CHECK(t.dim() == 4 && cells <= INT32_MAX, "expected [B, Z, cells, C]");
-    STD_TORCH_CHECK(dtype == ScalarType::Float || dtype == ScalarType::Double ||
-                        dtype == ScalarType::Half || dtype == ScalarType::BFloat16,
-                    "expected a floating dtype");
   }
 
   template <typename T>
@@ -96,10 +90,7 @@ struct Volume {
         for (int i = 0; i < some.count; ++i) copy(plane[some.cell[i] * strides[2]], rows[i][c]);
       }
     };
-    if (dtype == ScalarType::Float) return with(static_cast<float*>(data));
-    if (dtype == ScalarType::Double) return with(static_cast<double*>(data));
-    if (dtype == ScalarType::Half) return with(static_cast<torch::headeronly::Half*>(data));
-    with(static_cast<torch::headeronly::BFloat16*>(data));
+    dispatch_floating(dtype, [&](auto stored) { with(static_cast<decltype(stored)*>(data)); });
   }
 };
 

@@ -36,6 +36,8 @@ class Run(Recipe):
     """Continue from the checkpoint in --out."""
     overwrite: bool = False
     """Discard the run in --out, and start again."""
+    compile: bool = False
+    """Run the networks under torch.compile. The first step then takes minutes."""
     device: Device = "auto"
 
 
@@ -93,4 +95,6 @@ def _start(run: Run, device: torch.device) -> TrainState:
     state = TrainState(model.to(device, memory_format=torch.channels_last), run.training, data)
     if run.resume:
         state.load(run.out / CHECKPOINT)
+    if run.compile:
+        model.compile_networks()
     return state

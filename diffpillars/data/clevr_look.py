@@ -10,6 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 import dp_kernels
 from diffpillars.data.clevr import ObjectRecord
+from diffpillars.devices import upload
 from diffpillars.geometry import Camera
 
 COLORS = {  # divided by 255, these are linear albedos
@@ -70,13 +71,17 @@ def trace(
     shots: Sequence[Shot], samples: int, device: torch.device | str = "cpu"
 ) -> dp_kernels.Raster:
     """sRGB pictures, depths and masks of shots that share one image size."""
+
+    def uploaded(values: object, dtype: torch.dtype = torch.float32) -> Tensor:
+        return upload(torch.as_tensor(values, dtype=dtype), torch.device(device))
+
     rows = [torch.tensor([_row(item) for item in shot.objects]).view(-1, 20) for shot in shots]
-    table = pad_sequence(rows, batch_first=True).to(device)
+    table = uploaded(pad_sequence(rows, batch_first=True))
     boxes, cylinder, bevel, *material = table.split([7, 1, 1, 3, 3, 3, 2], dim=-1)
-    power = table.new_tensor(LAMP_POWERS)[:, None] * table.new_tensor(LAMP_COLORS)
+    power = uploaded(LAMP_POWERS)[:, None] * uploaded(LAMP_COLORS)
     lamps = dp_kernels.Lamps(
-        table.new_tensor([shot.lamp_positions for shot in shots]),
-        table.new_tensor(LAMP_SIDES).expand(len(shots), -1),
+        uploaded([shot.lamp_positions for shot in shots]),
+        uploaded(LAMP_SIDES).expand(len(shots), -1),
         power.expand(len(shots), -1, -1),
     )
     raster = dp_kernels.trace_scenes(
@@ -84,9 +89,9 @@ def trace(
         dp_kernels.Materials(*material),
         lamps,
         GROUND,
-        torch.stack([shot.camera.projection() for shot in shots]).to(device),
+        uploaded(torch.stack([shot.camera.projection() for shot in shots]), torch.float64),
         shots[0].camera.size,
-        torch.tensor([shot.seed for shot in shots], device=device),
+        uploaded([shot.seed for shot in shots], torch.int64),
         samples=samples,
     )
     return raster._replace(image=srgb(raster.image))

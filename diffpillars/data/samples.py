@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 
+from diffpillars.devices import upload
 from diffpillars.errors import InputError
 from diffpillars.geometry import Camera, Scene
 
@@ -79,7 +80,7 @@ class Views(NamedTuple):
         )
 
     def to(self, device: torch.device) -> Self:
-        return type(self)(*(tensor.to(device) for tensor in self))
+        return type(self)(*(upload(tensor, device) for tensor in self))
 
 
 class Batch(NamedTuple):

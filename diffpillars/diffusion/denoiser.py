@@ -1,17 +1,21 @@
 """A conditional diffusion model around a UNet."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Literal, NamedTuple
 
 import torch
 from einops import rearrange
 from torch import Tensor, nn
 
+from diffpillars.devices import replayed
 from diffpillars.diffusion.samplers import SAMPLERS, Sampler, seeded_noise, timesteps
 from diffpillars.diffusion.schedule import T, cosine_alpha_bars, diffuse, posterior
 from diffpillars.errors import InputError, require_range
 from diffpillars.nn.unet import UNet, UNetConfig
+
+GRAPH_STEPS = 8  # from this many sampling steps, a GPU replays the UNet; recording takes two calls
 
 
 @dataclass(frozen=True)
@@ -43,29 +47,29 @@ class Denoiser(nn.Module):
         super().__init__()
         self.config, self.channels, self.limit = config, channels, limit
         self.unet = UNet(channels + conditions, channels + extra, config.unet)
-        self.alpha_bars = cosine_alpha_bars()
 
-    def forward(self, x_t: Tensor, t: Tensor, condition: Tensor) -> Estimate:
-        """`t` is ``[B]``, on the CPU."""
+    def forward(
+        self, x_t: Tensor, t: Tensor, condition: Tensor, unet: Callable[..., Tensor] | None = None
+    ) -> Estimate:
+        """`t` is ``[B]``. `unet` stands in for the network."""
         inputs = [rearrange(x, "b c h w -> b h w c") for x in (x_t.to(condition.dtype), condition)]
-        out = self.unet(rearrange(torch.cat(inputs, -1), "b h w c -> b c h w"), t.to(x_t.device))
+        out = (unet or self.unet)(rearrange(torch.cat(inputs, -1), "b h w c -> b c h w"), t)
         clean, extra = out[:, : self.channels], out[:, self.channels :]
         if self.config.output == "mean":
-            step = posterior(self._alpha_bar(t), self._alpha_bar(t - 1))
             # The mean is of_x_t·x_t plus the output. Copying x_t through the network instead would
             # lose x_0, whose share is about 0.003, to bfloat16's rounding.
-            clean = clean / (step.of_x_0 * self.config.scale)
+            clean = clean / (_at(t)[1] * self.config.scale)
         return Estimate(clean, extra)
 
     def train_on(self, clean: Tensor, condition: Tensor) -> tuple[Estimate, Tensor]:
         """Denoises `clean` from a random timestep. Returns the squared error of the output too."""
-        t = torch.randint(1, T + 1, (len(clean),))
-        x_t = diffuse(self.config.scale * clean, torch.randn_like(clean), self._alpha_bar(t))
+        t = torch.randint(1, T + 1, (len(clean),), device=clean.device)
+        alpha_bar, of_x_0 = _at(t)
+        x_t = diffuse(self.config.scale * clean, torch.randn_like(clean), alpha_bar)
         estimate = self(x_t, t, condition)
         error = estimate.clean - clean
         if self.config.output == "mean":
-            step = posterior(self._alpha_bar(t), self._alpha_bar(t - 1))
-            error = error * step.of_x_0 * self.config.scale
+            error = error * of_x_0 * self.config.scale
         return estimate, error.square().mean()
 
     def sample(
@@ -74,17 +78,32 @@ class Denoiser(nn.Module):
         sampler = sampler or self.config.sampler
         if sampler not in SAMPLERS:
             raise InputError(f"sampler must be {' or '.join(SAMPLERS)}, got {sampler!r}")
-        extra = condition.new_empty(0)
+        times, extra = (
+            timesteps(self.config.steps if steps is None else steps),
+            condition.new_empty(0),
+        )
+        replays = condition.is_cuda and len(times) > GRAPH_STEPS and not torch.is_grad_enabled()
+        unet = replayed(self.unet) if replays else self.unet
 
         def denoise(x_t: Tensor, t: int) -> Tensor:
             nonlocal extra
-            clean, extra = self(x_t, torch.full((len(x_t),), t), condition)
+            clean, extra = self(
+                x_t, x_t.new_full((len(x_t),), t, dtype=torch.int64), condition, unet
+            )
             return clean.clamp(-self.limit, self.limit) * self.config.scale
 
         noise = seeded_noise(seeds, (self.channels, *condition.shape[2:]), condition.device)
-        times = timesteps(self.config.steps if steps is None else steps)
-        x_0 = SAMPLERS[sampler](denoise, noise, times, self.alpha_bars)
+        x_0 = SAMPLERS[sampler](denoise, noise, times, cosine_alpha_bars())
         return Estimate(x_0 / self.config.scale, extra)
 
-    def _alpha_bar(self, t: Tensor) -> Tensor:
-        return rearrange(self.alpha_bars[t], "b -> b 1 1 1").to(self.unet.head.weight.device)
+
+@cache
+def _schedule(device: torch.device) -> tuple[Tensor, Tensor]:
+    with torch.inference_mode(False):
+        alpha_bars = cosine_alpha_bars()
+        return alpha_bars.to(device), posterior(alpha_bars, alpha_bars.roll(1)).of_x_0.to(device)
+
+
+def _at(t: Tensor) -> list[Tensor]:
+    """ᾱ_t, and the share of x_0 in the mean of x_(t-1), each ``[B, 1, 1, 1]``."""
+    return [table[t].view(-1, 1, 1, 1) for table in _schedule(t.device)]

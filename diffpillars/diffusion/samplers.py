@@ -7,6 +7,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from diffpillars.devices import upload
 from diffpillars.diffusion.schedule import T, diffuse, posterior
 from diffpillars.errors import InputError
 
@@ -25,7 +26,9 @@ def timesteps(steps: int) -> list[int]:
 def seeded_noise(seeds: Sequence[int], shape: Sequence[int], device: torch.device) -> Noise:
     """One CPU generator per sample, so its noise depends on neither its batch nor the device."""
     generators = [torch.Generator().manual_seed(seed % 2**64) for seed in seeds]
-    return lambda: torch.stack([torch.randn(*shape, generator=g) for g in generators]).to(device)
+    return lambda: upload(
+        torch.stack([torch.randn(*shape, generator=g) for g in generators]), device
+    )
 
 
 def ancestral(denoise: Denoise, noise: Noise, times: Sequence[int], alpha_bars: Tensor) -> Tensor:

@@ -60,4 +60,4 @@ def load_weights(
         if {n: t.shape for n, t in wanted.items()} != {n: t.shape for n, t in tensors.items()}:
             raise ValueError("its tensors do not fit its config")
     model.load_state_dict({n: t.to(wanted[n].dtype) for n, t in tensors.items()}, assign=True)
-    return model.eval(), metadata["fingerprint"]
+    return model.eval().to(memory_format=torch.channels_last), metadata["fingerprint"]

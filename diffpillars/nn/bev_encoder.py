@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 import dp_kernels
+from diffpillars.devices import constant
 from diffpillars.errors import InputError, require_range
 
 BACKBONE = "resnet18.a1_in1k"
@@ -54,7 +55,8 @@ class ASPP(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         branches = [branch(x) for branch in self.branches]
         branches.append(self.pooled(x).expand_as(branches[0]))
-        return self.head(self.project(torch.cat(branches, dim=1)))
+        joined = torch.cat([branch.movedim(1, -1) for branch in branches], dim=-1)  # channels-last
+        return self.head(self.project(joined.movedim(-1, 1)))
 
 
 class BEVEncoder(nn.Module):
@@ -81,7 +83,7 @@ class BEVEncoder(nn.Module):
             ) from error
 
     def forward(self, images: Tensor, projections: Tensor) -> Tensor:
-        mean, std = images.new_tensor([IMAGENET_MEAN, IMAGENET_STD])[..., None, None]
+        mean, std = constant((IMAGENET_MEAN, IMAGENET_STD), images.device)[..., None, None]
         stages = self.backbone(((images - mean) / std).to(memory_format=torch.channels_last))
 
         def upsampled(x: Tensor) -> Tensor:

@@ -1,14 +1,15 @@
 """The DDPM UNet that both diffusion models use."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import torch
-from einops import rearrange
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from diffpillars.errors import InputError, require_range
 from diffpillars.nn.attention import SelfAttention
+from diffpillars.nn.layers import NormSiLU, Pointwise
 
 GROUPS = 8
 
@@ -45,22 +46,21 @@ class TimeEmbedding(nn.Module):
 
     def forward(self, t: Tensor) -> Tensor:
         angles = t[:, None] * torch.logspace(0, -4, self.features // 2, device=t.device)
-        return self.mlp(torch.cat([angles.sin(), angles.cos()], dim=1))
+        return F.silu(self.mlp(torch.cat([angles.sin(), angles.cos()], dim=1)))
 
 
 class ResBlock(nn.Module):
     def __init__(self, inputs: int, width: int, time_width: int) -> None:
         super().__init__()
-        self.merge = nn.Conv2d(inputs, width, 1) if inputs != width else nn.Identity()
-        self.norm1, self.norm2 = nn.GroupNorm(GROUPS, inputs), nn.GroupNorm(GROUPS, width)
+        self.merge = Pointwise(inputs, width) if inputs != width else nn.Identity()
+        self.norm1, self.norm2 = NormSiLU(GROUPS, inputs), NormSiLU(GROUPS, width)
         self.conv1 = nn.Conv2d(inputs, width, 3, padding=1)
         self.conv2 = nn.Conv2d(width, width, 3, padding=1)
         self.modulation = nn.Linear(time_width, 2 * width)
 
     def forward(self, x: Tensor, time: Tensor) -> Tensor:
-        scale, shift = rearrange(self.modulation(F.silu(time)), "b (n c) -> n b c 1 1", n=2)
-        h = self.norm2(self.conv1(F.silu(self.norm1(x))))
-        return self.merge(x) + self.conv2(F.silu(torch.addcmul(shift, h, 1 + scale)))
+        h = self.norm2(self.conv1(self.norm1(x)), *self.modulation(time).chunk(2, dim=1))
+        return self.merge(x) + self.conv2(h)
 
 
 class Level(nn.Module):
@@ -100,9 +100,9 @@ class UNet(nn.Module):
             self.up.append(Level(2 * width, width, time_width, config, attends))
             if i:
                 self.shrink.append(nn.Conv2d(widths[i - 1], width, 3, stride=2, padding=1))
-                self.narrow.append(nn.Conv2d(width, widths[i - 1], 1))
+                self.narrow.append(Pointwise(width, widths[i - 1]))
         self.middle = Level(widths[-1], widths[-1], time_width, config, attends=True)
-        self.norm = nn.GroupNorm(GROUPS, widths[0])
+        self.norm = NormSiLU(GROUPS, widths[0])
         self.head = nn.Conv2d(widths[0], outputs * patch**2, 3, padding=1)
         nn.init.normal_(self.head.weight, std=2e-3)
 
@@ -115,7 +115,12 @@ class UNet(nn.Module):
         x = self.middle(x, time)
         for i, skip in reversed(list(enumerate(skips))):
             if i < len(self.narrow):
-                x = F.interpolate(self.narrow[i](x), skip.shape[2:])
+                x = _enlarged(self.narrow[i](x), skip.shape[2:])
             x = self.up[i](torch.cat([x, skip], dim=1), time)
-        x = self.head(F.silu(self.norm(x))).float()
-        return rearrange(x, "b (c p q) h w -> b c (h p) (w q)", p=self.patch, q=self.patch)
+        x = self.head(self.norm(x)).float()
+        return F.pixel_shuffle(x, self.patch) if self.patch > 1 else x
+
+
+def _enlarged(x: Tensor, size: torch.Size) -> Tensor:
+    with torch.autocast("cuda", enabled=False) if x.is_cuda else nullcontext():  # or it is float32
+        return F.interpolate(x, size)

@@ -11,6 +11,7 @@ from torch import Tensor
 from torchvision.transforms.v2.functional import gaussian_blur
 
 from diffpillars.data.samples import Batch, Source, Views
+from diffpillars.devices import upload
 from diffpillars.training.config import TrainConfig
 
 
@@ -45,7 +46,7 @@ def _jittered(inputs: Views, targets: Views, rng: np.random.Generator) -> Batch:
     count = len(inputs.images)
 
     def per_image(values: NDArray[np.float64]) -> Tensor:
-        return inputs.images.new_tensor(values)[..., None, None]
+        return upload(torch.from_numpy(values).float(), inputs.images.device)[..., None, None]
 
     gain = per_image(rng.normal(1, 0.03, (count, 1)) + rng.normal(0, 0.01, (count, 3)))
     blur = per_image(rng.uniform(0, 0.8, (count, 1)))

@@ -13,9 +13,11 @@ from tqdm import tqdm
 
 from diffpillars.data.samples import Batch
 from diffpillars.models.weights import save_weights
+from diffpillars.training.config import TrainConfig
 from diffpillars.training.state import TrainState
 
 CHECKPOINT, WEIGHTS, LOGS = "checkpoint.safetensors", "weights.safetensors", "tensorboard"
+REPORT_EVERY = 10  # steps between the host's waits for the device
 
 
 def uses_bf16(precision: str, device: torch.device) -> bool:
@@ -24,8 +26,8 @@ def uses_bf16(precision: str, device: torch.device) -> bool:
     return precision == "bf16"
 
 
-def train_step(state: TrainState, batch: Batch) -> dict[str, float]:
-    """One optimiser step. Returns each loss term, their total and the gradient's norm."""
+def train_step(state: TrainState, batch: Batch) -> dict[str, Tensor]:
+    """Queues one optimiser step. Returns each loss term, their total and the gradient's norm."""
     model: Any = state.model.train()
     config, device = state.config, batch.inputs.images.device
     torch.manual_seed(np.random.SeedSequence([config.seed, state.step]).generate_state(1)[0])
@@ -35,16 +37,23 @@ def train_step(state: TrainState, batch: Batch) -> dict[str, float]:
     total.backward()
     norm = torch.nn.utils.clip_grad_norm_(model.parameters(), config.max_grad_norm)
 
-    values = {f"loss/{name}": loss for name, loss in losses.items()}
-    values |= {"loss/total": total, "gradient_norm": norm}
-    report = dict(zip(values, torch.stack(list(values.values())).tolist(), strict=True))
-    for name, value in report.items():
-        if not math.isfinite(value):
-            raise FloatingPointError(
-                f"{name} is {value} at step {state.step + 1}; the last checkpoint is untouched"
-            )
-    state.advance()
+    report = {f"loss/{name}": loss.detach() for name, loss in losses.items()}
+    report |= {"loss/total": total.detach(), "gradient_norm": norm}
+    state.advance(total.isfinite() & norm.isfinite())
     return report
+
+
+def _log(log: SummaryWriter, reports: dict[int, dict[str, Tensor]], config: TrainConfig) -> float:
+    """Fetches and records these steps' reports. Returns the last total loss."""
+    for step, report in reports.items():
+        values = dict(zip(report, torch.stack(list(report.values())).tolist(), strict=True))
+        for name, value in (values | {"learning_rate": config.learning_rate_at(step - 1)}).items():
+            if not math.isfinite(value):
+                raise FloatingPointError(
+                    f"{name} is {value} at step {step}; the last checkpoint is untouched"
+                )
+            log.add_scalar(name, value, step)
+    return values["loss/total"]
 
 
 def train(
@@ -54,15 +63,17 @@ def train(
     config = state.config
     progress = tqdm(desc="train", unit="step", initial=state.step, total=config.steps, disable=None)
     with progress, SummaryWriter(str(out / LOGS), purge_step=state.step + 1) as log:
+        reports = {}
         while state.step < config.steps:
             report = train_step(state, batches(state.step))
-            report["learning_rate"] = state.optimizer.param_groups[0]["lr"]
-            for name, value in report.items():
-                log.add_scalar(name, value, state.step)
-            progress.set_postfix(loss=f"{report['loss/total']:.3g}", refresh=False)
+            reports[state.step] = report
+            saves = state.step % config.checkpoint_every == 0 or state.step == config.steps
+            if saves or state.step % REPORT_EVERY == 0:
+                progress.set_postfix(loss=f"{_log(log, reports, config):.3g}", refresh=False)
+                reports.clear()
             progress.update()
 
-            if state.step % config.checkpoint_every == 0 or state.step == config.steps:
+            if saves:
                 save_weights(state.average, state.average.config, out / WEIGHTS)
                 state.save(out / CHECKPOINT)
                 log.add_image("predictions", draw(state.average), state.step)

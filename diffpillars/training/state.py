@@ -39,19 +39,26 @@ class TrainState:
         self.optimizer = torch.optim.AdamW(
             groups, config.learning_rate, config.betas, weight_decay=config.weight_decay, fused=True
         )
+        pairs = zip(self.average.state_dict().values(), model.state_dict().values(), strict=True)
+        self._means, self._current = zip(
+            *(p for p in pairs if p[0].is_floating_point()), strict=True
+        )
+        self._has_failed = torch.zeros((), device=self._means[0].device)
 
     @torch.no_grad()
-    def advance(self) -> None:
-        """Applies the gradients, then updates the average, whose memory grows with the run."""
+    def advance(self, is_finite: Tensor) -> None:
+        """Applies the gradients, then updates the average, whose memory grows with the run.
+
+        Once `is_finite` has been false, the parameters stay as they are. The device decides that,
+        by the flag that loss scaling uses, so the host need not wait to find out.
+        """
         for group in self.optimizer.param_groups:
             group["lr"] = self.config.learning_rate_at(self.step)
+        self.optimizer.found_inf = self._has_failed.masked_fill_(~is_finite, 1)  # type: ignore[attr-defined]
         self.optimizer.step()
         self.optimizer.zero_grad()
         decay = min(self.config.ema_decay, self.step / (self.step + 10))
-        current = self.model.state_dict()
-        for name, mean in self.average.state_dict().items():
-            if mean.is_floating_point():
-                mean.lerp_(current[name], 1 - decay)
+        torch._foreach_lerp_(self._means, self._current, 1 - decay)
         self.step += 1
 
     def save(self, path: Path) -> None:

@@ -1,6 +1,6 @@
 """The specification: every op in plain PyTorch, with the same signature and any float type."""
 
-from dp_kernels.reference.attend import attention
+from dp_kernels.reference.attend import attention, window_attention
 from dp_kernels.reference.boxes import box_diou_3d, box_giou_3d, box_iou_3d, box_iou_bev
 from dp_kernels.reference.lift import bev_collapse, frustum_to_bev, frustum_to_voxel
 from dp_kernels.reference.nms import (
@@ -11,6 +11,7 @@ from dp_kernels.reference.nms import (
     nms_bev,
     nms_center,
 )
+from dp_kernels.reference.norm import group_norm, group_norm_silu
 from dp_kernels.reference.raster import rasterize_pillars
 
 __all__ = [
@@ -25,8 +26,11 @@ __all__ = [
     "box_iou_bev",
     "frustum_to_bev",
     "frustum_to_voxel",
+    "group_norm",
+    "group_norm_silu",
     "nms_3d",
     "nms_bev",
     "nms_center",
     "rasterize_pillars",
+    "window_attention",
 ]

@@ -19,3 +19,12 @@ def attention(
     scores = q @ k.masked_fill(ignored, 0).mT * scale
     scores = scores.masked_fill(ignored.mT, torch.finfo(scores.dtype).min)
     return scores.softmax(-1) @ v.masked_fill(ignored, 0)
+
+
+def window_attention(qkv: Tensor, heads: int, window: int) -> Tensor:
+    def attend(part: Tensor) -> Tensor:
+        q, k, v = part.flatten(2).unflatten(1, (3, heads, part.shape[1] // 3 // heads)).mT.unbind(1)
+        return attention(q, k, v).mT.flatten(1, 2).unflatten(2, part.shape[2:])
+
+    bands = [[attend(part) for part in band.split(window, 3)] for band in qkv.split(window, 2)]
+    return torch.cat([torch.cat(band, dim=3) for band in bands], dim=2)

@@ -26,6 +26,7 @@ def example_calls(device="cpu"):
     batched = {"scores": constant(2, 300), "labels": (constant(2, 300) * 2).long()}
     single = {name: value[0] for name, value in batched.items()}
     batched["max_keep"] = 99
+    norm = {"x": leaf(2, 6, 5, 7), "groups": 2, "weight": leaf(6), "bias": leaf(6)}
     view = {"projection": projection, "size": (5, 8)}
     return {
         "frustum_to_voxel": frustum,
@@ -33,6 +34,9 @@ def example_calls(device="cpu"):
         "frustum_to_bev": frustum | {"weight": leaf(5, 12)},
         "attention": {"q": leaf(2, 3, 5, 16), "k": leaf(2, 3, 9, 16), "v": leaf(2, 3, 9, 16)}
         | {"key_lengths": torch.tensor([9, 4], device=device)},
+        "window_attention": {"qkv": leaf(2, 96, 5, 7), "heads": 2, "window": 4},
+        "group_norm_silu": norm | {"scale": leaf(2, 6), "shift": leaf(2, 6)},
+        "group_norm": norm,
         "rasterize_pillars": view
         | {"boxes": boxes(5), "features": leaf(2, 5, 35), "background": leaf(2, 35)},
         "box_iou_bev": pair,

@@ -30,7 +30,7 @@ def compile_only(self, *args, grid, warmup, run=triton.JITFunction.run, **option
 def main():
     triton.runtime.driver.set_active(AbsentGpu())
     triton.JITFunction.run = compile_only
-    from dp_kernels.triton import attend, lift
+    from dp_kernels.triton import attend, lift, norm
 
     # The last row has sizes of 1, which Triton turns into constants.
     for dtype, n, width, spacing in [
@@ -61,6 +61,16 @@ def main():
         )
         outputs = attend.attention(q, q, q, lengths, 0.5)
         attend.attention_backward(q, q, q, q, lengths, *outputs, 0.5)
+
+        x, given = image.flatten(1, 2), (image[0, 0, 0], None, image[:, 0, 0], None, n == 19, n > 1)
+        x = x.mT.contiguous() if n == 19 else x
+        norm.group_norm_backward(*norm.group_norm(x, *given, 1, 1e-5), x, *given)
+
+    # Long sequences take the largest tiles, and windows the backward in one pass.
+    for width, window in (32, 16), (64, 7), (128, 99):
+        qkv = torch.empty(8, 64, 64, 3, 2, width, dtype=torch.bfloat16)
+        out, log_sum = attend.window_attention(qkv, window)
+        attend.window_attention_backward(out, qkv, out, log_sum, window)
 
 
 if __name__ == "__main__":

@@ -41,8 +41,17 @@ def interpreter(monkeypatch):
     triton = pytest.importorskip("triton")
     if Version(triton.__version__) < Version("3.7") and Version(np.__version__) >= Version("2.4"):
         pytest.skip("this Triton's interpreter cannot run loops under NumPy 2.4")
-    for family in ("lift", "attend"):
+    # The interpreter patches its language anew at every call of a device function, which takes
+    # most of these tests' time. For our functions, the launch has already done so.
+    function = import_module("triton.runtime.interpreter").InterpretedFunction
+
+    def call(self, *args, patching=function.__call__, **options):
+        is_ours = self.fn.__module__.startswith("dp_kernels")
+        return self.rewrite()(*args, **options) if is_ours else patching(self, *args, **options)
+
+    monkeypatch.setattr(function, "__call__", call)
+    for family in ("lift", "attend", "norm"):
         cpu, gpu = (import_module(f"dp_kernels.{kind}.{family}") for kind in ("cpu", "triton"))
         for name in vars(cpu):
-            if name.startswith(("frustum_", "bev_", "attention")):
+            if name.startswith(("frustum_", "bev_", "attention", "window_", "group_norm")):
                 monkeypatch.setattr(cpu, name, getattr(gpu, name))

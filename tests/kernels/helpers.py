@@ -2,6 +2,7 @@
 
 import cmath
 import os
+from functools import partial
 
 import pytest
 import torch
@@ -47,19 +48,27 @@ def with_gradients(function, inputs, dtype, device="cpu"):
     return [t.detach().double().cpu() for t in (out, *grads)]
 
 
+def assert_as_accurate_as(function, rival, inputs, device, dtype):
+    """In values and gradients, strays from float64 at most twice as far as PyTorch's `rival`."""
+    inputs = [t.to(dtype) for t in inputs]
+    ours, plain = (with_gradients(f, inputs, dtype, device) for f in (function, rival))
+    exact = with_gradients(rival, inputs, torch.float64, device)
+    for got, want, theirs in zip(ours, exact, plain, strict=True):
+        assert (got - want).norm() <= 2 * (theirs - want).norm()
+
+
 def assert_matches_reference(call, inputs, device="cpu", dtype=torch.float32):
     """Compares call(dp_kernels, ...) with call(reference, ...) in float64, gradients included.
 
     In half precision the op may stray twice as far as the reference does in that precision.
     """
-    inputs = [t.to(dtype) for t in inputs]
-    ours = with_gradients(lambda *x: call(dp_kernels, *x), inputs, dtype, device)
-    exact = with_gradients(lambda *x: call(dp_kernels.reference, *x), inputs, torch.float64)
+    function, plain = partial(call, dp_kernels), partial(call, dp_kernels.reference)
     if dtype.itemsize == 2:
-        plain = with_gradients(lambda *x: call(dp_kernels.reference, *x), inputs, dtype)
-        for got, want, rival in zip(ours, exact, plain, strict=True):
-            assert (got - want).norm() <= 2 * (rival - want).norm()
+        assert_as_accurate_as(function, plain, inputs, device, dtype)
         return
+    inputs = [t.to(dtype) for t in inputs]
+    ours = with_gradients(function, inputs, dtype, device)
+    exact = with_gradients(plain, inputs, torch.float64)
     for got, want in zip(ours, exact, strict=True):
         scale = float(want.abs().max()) if want.numel() else 0
         tolerance = 1e-11 if dtype == torch.float64 else 1e-5

@@ -23,7 +23,7 @@ def test_triton_kernels_compile(architecture):
     command = [sys.executable, HERE / "compile_triton.py", architecture]
     output = subprocess.check_output(command, env=os.environ | {"TRITON_INTERPRET": "0"}, text=True)
     kernels = [json.loads(line) for line in output.splitlines()]
-    assert len({name for name, _, _ in kernels}) == 12
+    assert len({name for name, _, _ in kernels}) == 18
     for name, binary, shared in kernels:
         assert binary > 0 and shared <= SMALLEST_SHARED_MEMORY, name
 

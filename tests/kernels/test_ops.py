@@ -49,7 +49,7 @@ def test_autocast_lowers_products_and_leaves_geometry(op, device):
     with torch.autocast(device, torch.bfloat16):
         low = first(function(**arguments))
     full = first(function(**arguments))
-    if op.startswith(("frustum", "bev", "attention")):
+    if op.startswith(("frustum", "bev", "attention", "window")):
         assert low.dtype == torch.bfloat16
         assert_close(low.float(), full, rtol=0.02, atol=0.01)
     else:
@@ -94,7 +94,7 @@ def test_the_reference_has_the_same_signature(op):
 @pytest.mark.parametrize(
     ("spoil", "error", "says"),
     [
-        (lambda t: t[..., None], ValueError, "must have shape"),
+        (lambda t: t[..., None] if t.dim() < 3 else t.flatten(), ValueError, "must have shape"),
         (lambda t: t.to(torch.complex64), TypeError, "got torch.complex64"),
         (lambda t: t.to("meta"), ValueError, "meta"),
         (lambda t: t.detach().numpy(), TypeError, "must be a tensor, got ndarray"),
@@ -103,6 +103,8 @@ def test_the_reference_has_the_same_signature(op):
 )
 @pytest.mark.parametrize(("op", "name"), TENSORS)
 def test_a_wrong_tensor_is_named(op, name, spoil, error, says):
+    if says == "meta" and op == "window_attention":
+        pytest.skip("its one tensor cannot be on another device than the rest")
     arguments = example_calls()[op]
     with pytest.raises(error, match=rf"^{op}: .*\b{name}\b") as raised:
         getattr(dp_kernels, op)(**arguments | {name: spoil(arguments[name])})
@@ -125,6 +127,15 @@ def test_a_wrong_tensor_is_named(op, name, spoil, error, says):
         ("rasterize_pillars", {"boxes": torch.rand(2, 5, 7).requires_grad_()}, "no gradient"),
         ("rasterize_pillars", {"size": 8}, r"\(height, width\)"),
         ("attention", {"v": torch.rand(2, 3, 8, 16)}, "M=9"),
+        ("attention", {"scale": float("nan")}, "must be finite"),
+        ("attention", {"scale": torch.ones((), requires_grad=True)}, "no gradient"),
+        ("window_attention", {"heads": 5}, "96 channels"),
+        ("window_attention", {"window": 0}, "at least 1"),
+        ("window_attention", {"window": (4, 4)}, "must be an integer"),
+        ("group_norm_silu", {"groups": 4}, "divide the 6 channels"),
+        ("group_norm_silu", {"eps": -1}, "at least 0"),
+        ("group_norm_silu", {"scale": torch.rand(6)}, r"\[B=2, C=6\]"),
+        ("group_norm", {"x": torch.rand(6)}, r"got \[6\]"),
         ("box_iou_3d", {"a": torch.rand(2, 5, 9)}, r"got \[2, 5, 9\]"),
         ("box_iou_3d", {"a": torch.rand(3, 5, 7)}, "must broadcast"),
         ("box_iou_3d", {"aligned": True}, "N=5"),

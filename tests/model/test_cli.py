@@ -24,7 +24,13 @@ def test_the_demo_runs_on_the_native_kernels(cli):
     assert load_image("shown/demo.png").shape == (3, 620, 1600)
     assert not Scene.load("shown/scene.json").camera.nominal
     used = {op.overloadpacket.__name__ for op, _ in record.calls}
-    assert used == {"frustum_to_bev", "attention", "batched_nms_3d", "rasterize_pillars"}
+    assert used == {
+        "frustum_to_bev",
+        "window_attention",
+        "group_norm",
+        "nms_by_overlap",
+        "rasterize_pillars",
+    }
     kernels = json.loads(cli("info --json"))["kernels"]
     assert all(kernels[op]["in_use"] for op in used)
     assert re.search(r"frustum_to_bev +native C\+\+", cli("info"))

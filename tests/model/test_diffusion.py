@@ -7,7 +7,6 @@ from torch.testing import assert_close
 from diffpillars.diffusion.denoiser import Denoiser, DiffusionConfig
 from diffpillars.diffusion.samplers import SAMPLERS, seeded_noise, timesteps
 from diffpillars.diffusion.schedule import cosine_alpha_bars, posterior
-from diffpillars.nn.attention import attend_in_windows
 from diffpillars.nn.unet import UNetConfig
 
 ALPHA_BARS = cosine_alpha_bars()
@@ -73,13 +72,3 @@ def test_the_true_mean_gives_back_the_data_even_in_bfloat16(monkeypatch):
     estimate, loss = model.train_on(clean, torch.zeros(4, 1, 3, 3))
     assert loss < 1e-8
     assert_close(estimate.clean, clean, rtol=2**-8, atol=0)
-
-
-@pytest.mark.parametrize("size", [(8, 8), (9, 6), (3, 11)])
-def test_windows_are_attention_under_a_block_mask(size):
-    qkv = torch.randn(2, 3 * 2 * 5, *size)
-    y, x = torch.meshgrid(torch.arange(size[0]), torch.arange(size[1]), indexing="ij")
-    window = (y // 4 * 100 + x // 4).flatten()
-    q, k, v = qkv.view(2, 3, 2, 5, -1).mT.unbind(1)
-    want = torch.nn.functional.scaled_dot_product_attention(q, k, v, window[:, None] == window)
-    assert_close(attend_in_windows(qkv, 2, (4, 4)), want.mT.reshape(2, 10, *size))

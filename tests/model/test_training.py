@@ -1,4 +1,5 @@
 import copy
+import hashlib
 import math
 from dataclasses import replace
 
@@ -62,7 +63,8 @@ def test_each_loss_term_reaches_the_parameters_it_should(preset, rows):
 def test_training_on_the_references_gives_the_same_losses(preset, device, monkeypatch):
     def run():
         state, batches = start(miniature(preset, steps=5, learning_rate=1e-4), device)
-        return [train_step(state, batches(step)) for step in range(5)]
+        reports = [train_step(state, batches(step)) for step in range(5)]
+        return [{name: float(value) for name, value in report.items()} for report in reports]
 
     native = run()
     for name in dp_kernels.reference.__all__:
@@ -133,10 +135,27 @@ def test_a_checkpoint_refuses_another_recipe(change, says, tmp_path):
         start(miniature(**change))[0].load(tmp_path / CHECKPOINT)
 
 
-def test_a_non_finite_loss_stops_before_it_reaches_the_weights():
-    state, batches = start(miniature())
-    batch = batches(0)
-    batch.targets.images[0, 0, 0, 0] = math.nan
-    with pytest.raises(FloatingPointError, match="is nan at step 1"):
-        train_step(state, batch)
-    assert all(p.isfinite().all() for p in state.model.parameters())
+def test_a_non_finite_loss_reaches_neither_the_weights_nor_a_checkpoint(tmp_path, device):
+    state, batches = start(miniature(steps=9, checkpoint_every=4), device)
+
+    def spoiled(step):
+        batch = batches(step)
+        if step == 5:
+            spoiled.before = copy.deepcopy(list(state.model.parameters()))
+            batch.targets.images[0, 0, 0, 0] = math.nan
+        return batch
+
+    with pytest.raises(FloatingPointError, match="is nan at step 6"):
+        train(state, spoiled, blank, tmp_path)
+    assert_close(list(state.model.parameters()), spoiled.before, rtol=0, atol=0)
+    state.load(tmp_path / CHECKPOINT)
+    assert state.step == 4
+
+
+@pytest.mark.parametrize(
+    ("preset", "digest"), [("clevr-tiny", "dced21c4edc9c927"), ("clevr-paper", "5dbc64e4db9fab11")]
+)
+def test_parameters_keep_the_order_by_which_checkpoints_number_them(preset, digest):
+    with torch.device("meta"):
+        names = [name for name, _ in DiffusionPillars(PRESETS[preset]().model).named_parameters()]
+    assert hashlib.sha256(" ".join(names).encode()).hexdigest().startswith(digest)

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 import dp_kernels
+from diffpillars.devices import constant
 from diffpillars.errors import InputError, require_range
 from diffpillars.geometry.frames import turned
 
@@ -88,7 +89,7 @@ class Layout:
         boxes, labels = boxes.take_along_dim(owner[..., None], 1), labels.gather(1, owner).clamp(0)
 
         origin, unit, size, size_gain = self._anchors(boxes)
-        yaw, order = boxes[..., 6], labels.new_tensor(self.config.symmetry)[labels]
+        yaw, order = boxes[..., 6], self._symmetry(labels)
         if self.config.heading == "symmetric":
             heading = torch.stack([(order * yaw).sin(), (order * yaw).cos() * (order > 0)], dim=-1)
         else:
@@ -156,11 +157,14 @@ class Layout:
         """Each cell's anchor centre, the lengths of a unit residual, the size, and its gain."""
         (z, dx, dy, dz), (xy_gain, z_gain, size_gain) = self.config.anchor, self.config.gains
         across = math.hypot(dx, dy) / xy_gain
-        unit, size = like.new_tensor([[across, across, dz / z_gain], [dx, dy, dz]])
+        unit, size = constant(((across, across, dz / z_gain), (dx, dy, dz)), like.device)
         return F.pad(self._centers(like), (0, 1), value=z), unit, size, size_gain
 
+    def _symmetry(self, labels: Tensor) -> Tensor:
+        return constant(tuple(self.config.symmetry), labels.device, torch.int64)[labels]
+
     def _yaw(self, heading: Tensor, direction: Tensor, labels: Tensor) -> Tensor:
-        order = labels.new_tensor(self.config.symmetry)[labels]
+        order = self._symmetry(labels)
         if self.config.heading == "symmetric":
             yaw = torch.atan2(heading, direction) / order
         else:

@@ -91,6 +91,11 @@ class DiffusionPillars(nn.Module):
     def device(self) -> torch.device:
         return next(self.parameters()).device
 
+    def compile_networks(self) -> None:
+        """Has `torch.compile` fuse the biases, sums and casts that lie between our kernels."""
+        for network in (self.encoder.backbone, self.detector.unet, self.renderer.unet):
+            network.compile()
+
     def losses(self, batch: Batch, progress: float) -> dict[str, Tensor]:
         """The weighted terms of equation 10, when this share of the run is done."""
         config, (inputs, targets) = self.config, batch

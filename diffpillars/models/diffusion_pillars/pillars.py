@@ -6,6 +6,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 import dp_kernels
+from diffpillars.devices import constant
 from diffpillars.geometry.frames import pixel_rays, turned
 from diffpillars.models.diffusion_pillars.layout import Objects
 
@@ -49,6 +50,8 @@ def _geometry(raster: dp_kernels.Raster, boxes: Tensor, projections: Tensor) -> 
     samples = rearrange(torch.arange(batch, device=boxes.device), "b -> b 1 1")
     box = F.pad(boxes, (0, 0, 1, 0))[samples, raster.mask + 1]
     in_box = (turned(points - box[..., :3], -box[..., 6]) / box[..., 3:6] * 2).where(hit, 0)
-    in_world = points.where(hit, F.pad(points[..., :2], (0, 1))) / points.new_tensor(WORLD_UNITS)
+    in_world = points.where(hit, F.pad(points[..., :2], (0, 1))) / constant(
+        WORLD_UNITS, points.device
+    )
     directions = turned(F.normalize(rays, dim=-1), -box[..., 6])
     return torch.cat([in_box, 2 * (in_world / 2).tanh(), directions], dim=-1)

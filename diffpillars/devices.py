@@ -1,0 +1,74 @@
+"""Gets values to a device without making the host wait for it, and replays repeated GPU work."""
+
+import threading
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, nn
+
+
+def upload(tensor: Tensor, device: torch.device) -> Tensor:
+    """As `tensor.to(device)`, which would wait for all that a GPU has queued."""
+    if device.type == "cuda" and tensor.is_cpu:
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
+@cache
+def constant(
+    values: tuple[Any, ...], device: torch.device, dtype: torch.dtype = torch.float32
+) -> Tensor:
+    """A tensor that is made and copied once for each device. Nobody may change it."""
+    with torch.inference_mode(False):
+        return torch.tensor(values, dtype=dtype, device=device)
+
+
+class _Recording:
+    def __init__(self, module: nn.Module, inputs: tuple[Tensor, ...], key: object) -> None:
+        self.key, self.graph = key, torch.cuda.CUDAGraph()
+        dtype, is_low = torch.get_autocast_dtype("cuda"), torch.is_autocast_enabled("cuda")
+        # Autocast's cached weights would be freed under the graph, and miss any training since.
+        with torch.cuda.device(inputs[0].device), torch.autocast("cuda", dtype, is_low, False):
+            self.inputs, stream = [t.clone() for t in inputs], torch.cuda.Stream()
+            stream.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(stream):
+                module(*self.inputs)  # compiles and loads the kernels, which a graph cannot do
+            with torch.cuda.graph(self.graph, stream=stream, capture_error_mode="thread_local"):
+                self.output = module(*self.inputs)
+
+    def __call__(self, *inputs: Tensor) -> Tensor:
+        for own, given in zip(self.inputs, inputs, strict=True):
+            own.copy_(given)
+        self.graph.replay()
+        return self.output.clone()
+
+
+_RECORDINGS: WeakKeyDictionary[nn.Module, _Recording] = WeakKeyDictionary()
+
+
+def replayed(module: nn.Module) -> Callable[..., Tensor]:
+    """`module` as a CUDA graph, for calls without gradients whose inputs all have the same sizes.
+
+    A module keeps its last graph, and the memory of one call, for as long as that graph fits.
+    """
+    recording: _Recording | None = None
+
+    def call(*inputs: Tensor) -> Tensor:
+        nonlocal recording
+        if recording is None:
+            key = (
+                [(t.shape, t.stride(), t.dtype, t.device) for t in inputs],
+                [(p.data_ptr(), p.stride(), p.dtype) for p in module.parameters()],
+                torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda"),
+                (torch.is_inference_mode_enabled(), torch.are_deterministic_algorithms_enabled()),
+                (threading.get_ident(), torch.cuda.current_stream(inputs[0].device)),
+            )
+            recording = _RECORDINGS.get(module)
+            if recording is None or recording.key != key:
+                recording = _RECORDINGS[module] = _Recording(module, inputs, key)
+        return recording(*inputs)
+
+    return call

@@ -1,0 +1,157 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.testing import assert_close
+
+import dp_kernels
+from dp_kernels import group_norm, group_norm_silu, reference
+from tests.kernels.helpers import (
+    assert_as_accurate_as,
+    assert_matches_reference,
+    require_memory,
+    skip_interpreted_bfloat16,
+    with_gradients,
+)
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's, on overflow
+layouts = pytest.mark.parametrize("planar", [True, False], ids=["planar", "channels-last"])
+
+
+def problem(shape, groups, planar):
+    """A call for `assert_matches_reference`, and x, weight, bias, scale and shift."""
+
+    def call(ops, x, weight, bias, scale, shift):
+        x = x if planar else x.movedim(1, -1).contiguous().movedim(-1, 1)
+        return ops.group_norm_silu(x, groups, weight, bias, scale=scale, shift=shift)
+
+    sizes = shape, shape[1:2], shape[1:2], shape[:2], shape[:2]
+    return call, [torch.randn(size) for size in sizes]
+
+
+@layouts
+@pytest.mark.parametrize(
+    ("shape", "groups"),
+    [
+        ((2, 64, 9, 15), 8),
+        ((3, 6, 5), 2),
+        ((1, 70, 3, 2, 11), 1),
+        ((2, 5, 40, 31), 5),
+        ((2, 300, 2, 2), 25),
+        ((3, 12), 2),
+        ((0, 4, 3, 3), 2),
+    ],
+)
+def test_values_and_gradients(shape, groups, planar, backend):
+    assert_matches_reference(*problem(shape, groups, planar), backend)
+
+
+@layouts
+def test_a_gpu_program_takes_several_tiles(planar, interpreter, monkeypatch):
+    monkeypatch.setattr("dp_kernels.triton.norm.PARTS", 2)
+    assert_matches_reference(*problem((1, 24, 51, 47), 3, planar))
+
+
+@given(
+    st.integers(1, 3), st.integers(1, 9), st.integers(1, 40), st.integers(2, 2500), st.booleans()
+)
+def test_any_sizes(batch, groups, width, pixels, planar):
+    call, inputs = problem((batch, groups * width, pixels), groups, planar)
+    assert_matches_reference(call, inputs, dtype=torch.float64)
+
+
+@pytest.mark.parametrize("present", [(), ("weight", "shift"), ("bias", "scale")])
+def test_parameters_are_optional_and_may_be_strided(present, backend):
+    def call(ops, x, table):
+        given = {"weight": table[0, :, 0], "bias": table[1, :, 0], "scale": table[..., 1]}
+        given |= {"shift": table[..., 2]}
+        chosen = {name: value if name in present else None for name, value in given.items()}
+        return ops.group_norm_silu(x, 2, **chosen, eps=0.1) + 0 * table.sum()
+
+    assert_matches_reference(call, [torch.randn(2, 8, 3, 5), torch.randn(2, 8, 3)], backend)
+
+
+@layouts
+def test_without_silu_and_in_the_layout_given(planar, backend):
+    x = torch.randn(2, 12, 7, 5)
+    inputs = [x if planar else x.to(memory_format=torch.channels_last), *torch.randn(2, 12)]
+    assert_matches_reference(lambda ops, x, *rest: ops.group_norm(x, 3, *rest), inputs, backend)
+    assert group_norm(inputs[0].to(backend), 3, None, None).stride() == inputs[0].stride()
+
+
+@layouts
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize(("mean", "spread"), [(0, 1), (100, 1), (3000, 500)])
+def test_half_precision(mean, spread, dtype, planar, backend, request):
+    skip_interpreted_bfloat16(request, dtype)
+    call, (x, *rest) = problem((2, 32, 12, 20), 4, planar)
+    ours, rival = (lambda *given, ops=ops: call(ops, *given) for ops in (dp_kernels, reference))
+    assert_as_accurate_as(ours, rival, [x * spread + mean, *rest], backend, dtype)
+
+
+@layouts
+@pytest.mark.parametrize(("mean", "corner"), [(1e6, 0), (0, 1e3)])
+def test_neither_a_large_mean_nor_an_outlier_costs_accuracy(mean, corner, planar, backend):
+    call, inputs = problem((1, 16, 60, 70), 2, planar)
+    inputs[0] += mean
+    inputs[0][..., 0, 0] += corner
+    got = with_gradients(lambda *x: call(dp_kernels, *x), inputs, torch.float32, backend)
+    want = with_gradients(lambda *x: call(reference, x[0] - mean, *x[1:]), inputs, torch.float64)
+    for ours, exact in zip(got, want, strict=True):
+        assert (ours - exact).norm() <= 1e-5 * exact.norm()
+
+
+def test_silu_is_right_over_its_whole_range(backend):
+    shift = torch.cat([torch.linspace(-110, 110, 501), torch.tensor([-1e30, 1e30])])[None]
+    x = torch.zeros(1, 503, device=backend)
+
+    def silu(shift):
+        return group_norm_silu(x.to(shift.device), 1, None, None, shift=shift)
+
+    got = with_gradients(silu, [shift], torch.float32, backend)
+    want = with_gradients(torch.nn.functional.silu, [shift], torch.float64)
+    assert_close(got[0][0, :-2], want[0][0, :-2], rtol=1e-5, atol=1e-35)
+    assert_close(got, want, rtol=1e-5, atol=1e-6)
+
+
+def test_nan_stays_in_its_group(backend):
+    x = torch.randn(2, 6, 5, 5, device=backend).to(memory_format=torch.channels_last)
+    x[1, 4, 2, 2] = torch.nan
+    y = group_norm_silu(x.requires_grad_(), 2, None, None)
+    for result in (y, *torch.autograd.grad(y.sum(), x)):
+        assert result[1, 3:].isnan().all() and result.isnan().sum() == 75
+
+
+def test_half_activations_take_float32_parameters(backend):
+    _, (x, *rest) = problem((2, 8, 4, 4), 2, True)
+    x, weight, bias = (t.to(backend).requires_grad_() for t in (x.half(), *rest[:2]))
+    y = group_norm_silu(x, 2, weight, bias)
+    want = reference.group_norm_silu(x.float(), 2, weight, bias)
+    assert_close(y, want.half())
+    assert_close(*(torch.autograd.grad(t.sum(), [weight, bias]) for t in (y, want)))
+
+
+@layouts
+def test_results_repeat_with_any_number_of_threads(planar, device):
+    call, inputs = problem((2, 24, 200, 190), 3, planar)
+    assert_matches_reference(call, inputs, device)
+    threads, results = torch.get_num_threads(), []
+    try:
+        for count in (1, 5):
+            torch.set_num_threads(count)
+            results.append(
+                with_gradients(lambda *x: call(dp_kernels, *x), inputs, torch.float32, device)
+            )
+    finally:
+        torch.set_num_threads(threads)
+    assert_close(*results, rtol=0, atol=0)
+
+
+def test_more_than_two_to_the_31_values(device):
+    require_memory(device, 14)
+    last = torch.randn(1, 64, 512, 512).to(
+        device, torch.bfloat16, memory_format=torch.channels_last
+    )
+    y = group_norm_silu(last.expand(129, -1, -1, -1), 8, None, None)
+    assert y[:-1].numel() == 2**31 and torch.equal(y[-1], y[0])
+    assert_close(y[-1:], group_norm_silu(last, 8, None, None))

@@ -1,0 +1,126 @@
+"""What makes a step fast: its layout, its independence of the host, and its graphs."""
+
+from contextlib import contextmanager, nullcontext
+
+import pytest
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.testing import assert_close
+
+from diffpillars.diffusion import denoiser
+from diffpillars.diffusion.samplers import SAMPLERS
+from diffpillars.models.diffusion_pillars import PRESETS
+from diffpillars.nn.layers import Pointwise
+from diffpillars.training.loop import train_step
+from tests.model.helpers import miniature, start
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_every_convolution_sees_channels_last_maps_of_the_low_dtype(preset, device):
+    state, batches = start(miniature(preset, precision="bf16"), device)
+    seen = {}
+    for name, module in state.model.named_modules():
+        if isinstance(module, nn.Conv2d):
+            module.register_forward_pre_hook(lambda _, x, name=name: seen.update({name: x[0]}))
+    train_step(state, batches(0))
+    assert len(seen) > 50
+    assert not [
+        n for n, x in seen.items() if not x.is_contiguous(memory_format=torch.channels_last)
+    ]
+    inside = [name for name in seen if "unet" in name and "stem" not in name]
+    assert {seen[name].dtype for name in inside} == {torch.bfloat16}
+
+
+class Transfers(TorchFunctionMode):
+    """Lists the calls that would copy from the host and wait. Meta tensors refuse the other way."""
+
+    def __init__(self):
+        super().__init__()
+        self.callers = []
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        makes = func in (torch.tensor, torch.as_tensor, Tensor.new_tensor)
+        if (makes or (func is Tensor.to and args[0].is_cpu)) and result.is_meta:
+            self.callers.append(func.__name__)
+        return result
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_no_step_needs_a_value_from_the_device_or_a_copy_to_it(preset, monkeypatch):
+    state, batches = start(miniature(preset))
+    model, batch = state.model.to("meta"), batches(0)
+    batch = batch._make(views.to(model.device) for views in batch)
+    monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())  # it has no meta form
+
+    def steps():
+        sum(model.losses(batch, 1).values()).backward()
+        for sampler in SAMPLERS:
+            model.detector.sample(torch.empty(1, 8, 24, 24, device="meta"), [0], 2, sampler)
+
+    steps()  # constants are copied once
+    with Transfers() as transfers:
+        steps()
+    assert (
+        transfers.callers == ["to"] * 4
+    )  # the samplers' noise, which a GPU gets from pinned memory
+
+
+@contextmanager
+def forbidding_waits():
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("preset", PRESETS)
+def test_the_host_never_waits_for_a_gpu(preset):
+    state, batches = start(miniature(preset, precision="bf16"), "cuda")
+    condition = torch.randn(1, 8, 24, 24, device="cuda")
+    for step, context in enumerate((nullcontext(), forbidding_waits())):
+        with context:
+            train_step(state, batches(step))
+            with torch.no_grad():
+                for count in (2, 12):
+                    state.average.detector.sample(condition, [0], count, "ancestral")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("low", [False, True])
+@torch.no_grad()
+def test_a_replayed_sampler_follows_its_inputs_and_weights(low, monkeypatch):
+    model = start(miniature(), "cuda")[0].model.detector
+    for side in (24, 24, 16):
+        condition = torch.randn(1, 8, side, 24, device="cuda")
+        model.unet.head.weight.mul_(2)
+        results = []
+        for least in (1, 99):
+            monkeypatch.setattr(denoiser, "GRAPH_STEPS", least)
+            with torch.autocast("cuda", torch.bfloat16, low):
+                results.append(model.sample(condition, [side], 5, "ancestral"))
+        assert_close(*results, rtol=0, atol=1e-2 if low else 1e-5)
+
+
+def test_a_pointwise_layer_is_a_convolution_off_the_cpu_too(monkeypatch):
+    layer, x = Pointwise(5, 7), torch.randn(2, 5, 3, 4)
+    want = layer(x)
+    monkeypatch.setattr(Tensor, "is_cpu", False, raising=False)
+    monkeypatch.setattr(nn.Conv2d, "forward", None)
+    assert_close(layer(x), want)
+
+
+def test_each_network_compiles_whole_and_trains_alike(monkeypatch):
+    def report(compiled):
+        state, batches = start(miniature("clevr-paper"))
+        if compiled:
+            state.model.compile_networks()
+        return train_step(state, batches(0))
+
+    torch.compiler.reset()
+    whole = {"fullgraph": True, "backend": "aot_eager"}
+    monkeypatch.setattr(torch, "compile", lambda f, plain=torch.compile, **_: plain(f, **whole))
+    assert_close(report(True), report(False), rtol=1e-4, atol=0)
