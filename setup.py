@@ -14,7 +14,8 @@ from setuptools import Extension, setup
 STABLE_ABI = "-DTORCH_TARGET_VERSION=0x020a000000000000"  # torch 2.10
 CXX_FLAGS = [STABLE_ABI, "-O3", "-g0"]
 CXX_FLAGS += ["-fno-math-errno", "-fno-trapping-math"]  # these let loops vectorise
-CXX_FLAGS += ["-ffp-contract=off"]  # so that results do not depend on the instruction set in use
+# Unless a file includes common/fused.h, its results do not depend on the instruction set in use.
+CXX_FLAGS += ["-ffp-contract=off"]
 
 
 def find_toolkit() -> Path | None:

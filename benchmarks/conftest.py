@@ -1,29 +1,47 @@
 """Times an op beside its rivals, on the GPU if there is one, after checking that they agree."""
 
+import time
+from pathlib import Path
 from statistics import median
 
 import pytest
 import torch
 
-from benchmarks.measure import as_call, milliseconds, peak_megabytes
+from benchmarks import report
+from benchmarks.measure import as_call, machine, milliseconds, peak_megabytes, size_of
+from benchmarks.workloads import ON_GPU
 
-RESULTS = []
+ROWS = []
+WARMUP, ROUNDS = (5, 30) if ON_GPU else (1, 5)
 
 
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+    torch.compiler.reset()
+    with torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=False):
+        yield
 
 
 @pytest.fixture
 def race(benchmark):
     def run(
-        title, ours, rivals, inputs, *, backward=False, tolerance=1e-4, decode=None, limits=None
+        title,
+        ours,
+        rivals,
+        inputs=(),
+        *,
+        backward=False,
+        tolerance=1e-4,
+        decode=None,
+        besides=None,
+        products=None,
     ):
-        """Takes turns between `ours`, the `rivals` and the `limits`, and records their medians.
+        """Takes turns between `ours`, the `rivals` and the calls `besides`, and records medians.
 
         A rival that is None is absent. `decode` maps a contender's name to a function, not timed,
-        that makes its result comparable. A limit is any other call to time, such as a plain copy.
+        that makes its result comparable. `products` is the dtype and the number of floating-point
+        operations of the matrix products that the whole call needs.
         """
         present = {"ours": ours} | {name: rival for name, rival in rivals.items() if rival}
 
@@ -31,47 +49,51 @@ def race(benchmark):
         def result(name):
             return (decode or {}).get(name, lambda x: x)(present[name](*inputs)).float()
 
+        got = result("ours")
         for name in list(present)[1:]:
             want = result(name)
-            assert (result("ours") - want).norm() <= tolerance * want.norm(), name
-            del want
+            assert (got - want).norm() <= tolerance * want.norm(), name
+        got = want = None
 
         calls = {name: as_call(function, inputs, backward) for name, function in present.items()}
-        calls |= limits or {}
-        on_gpu, times = inputs[0].is_cuda, {name: [] for name in calls}
-        warmup, rounds = (5, 30) if on_gpu else (1, 5)
+        calls |= besides or {}
+        times = {name: [] for name in calls}
 
         def take_turns(*names):
             for name in names:
-                times[name].append(milliseconds(calls[name], on_gpu))
+                times[name].append(milliseconds(calls[name]))
 
-        benchmark.name = title + (", forward + backward" if backward else "")
+        def figures(name):
+            if name not in calls:
+                return None
+            return {"ms": median(times[name][-ROUNDS:]), "mb": peak_megabytes(calls[name])}
+
+        benchmark.name = title + (", with backward" if backward else "")
         benchmark.pedantic(
             lambda: take_turns("ours"),
             setup=lambda: take_turns(*list(calls)[1:]),
-            warmup_rounds=warmup,
-            rounds=rounds,
+            warmup_rounds=WARMUP,
+            rounds=ROUNDS,
         )
-        benchmark.extra_info["torch"] = torch.__version__
-        benchmark.extra_info["device"] = torch.cuda.get_device_name() if on_gpu else "cpu"
-        benchmark.extra_info["ms"] = dict.fromkeys(["ours", *rivals]) | {
-            name: median(values[-rounds:]) for name, values in times.items()
-        }
         if not benchmark.disabled:
-            benchmark.extra_info["mb"] = {n: peak_megabytes(c, on_gpu) for n, c in calls.items()}
-            RESULTS.append((benchmark.name, benchmark.extra_info))
+            dtype, operations = products or (torch.float32, 0)
+            benchmark.extra_info |= {
+                "name": benchmark.name,
+                "ours": figures("ours"),
+                "rivals": {name: figures(name) for name in rivals},
+                "besides": {name: figures(name) for name in besides or {}},
+                "bytes": size_of([inputs, calls["ours"]()]) if inputs else 0,
+                "products": {str(dtype): operations},
+            }
+            ROWS.append(benchmark.extra_info)
 
     return run
 
 
 def pytest_terminal_summary(terminalreporter):
-    if RESULTS:
-        terminalreporter.section(f"median times and peak memory on {RESULTS[0][1]['device']}")
-    for title, facts in RESULTS:
-        terminalreporter.line(title)
-        for name, ms in facts["ms"].items():
-            figures = (
-                ms
-                and f"{ms:12,.3f} ms{ms / facts['ms']['ours']:9.2f}x{facts['mb'][name]:10,.1f} MB"
-            )
-            terminalreporter.line(f"    {name:24}{figures or 'absent':>15}")
+    if ROWS:
+        results = {"machine": machine(), "rounds": ROUNDS, "rows": ROWS}
+        folder = Path("out", time.strftime("benchmarks-%Y%m%d-%H%M%S"))
+        report.write(results, folder)
+        terminalreporter.section(f"the report, also in {folder}")
+        terminalreporter.line(report.table(results))

@@ -1,16 +1,20 @@
-"""The time and the peak memory of one call."""
+"""The time and the peak memory of one call, and the limits of the machine."""
 
 import ctypes
+import platform
 import re
 import time
+from importlib.metadata import version
 from pathlib import Path
 
 import torch
 from torch.utils._pytree import tree_leaves
 
+from benchmarks.workloads import DEVICE, ON_GPU
 
-def milliseconds(call, on_gpu):
-    if not on_gpu:
+
+def milliseconds(call):
+    if not ON_GPU:
         start = time.perf_counter()
         call()
         return (time.perf_counter() - start) * 1e3
@@ -27,9 +31,13 @@ def _resident(field):
     return int(re.findall(rf"{field}:(.*)kB", Path("/proc/self/status").read_text())[0]) * 1024
 
 
-def peak_megabytes(call, on_gpu):
+def size_of(tensors):
+    return sum(t.nbytes for t in tree_leaves(tensors))
+
+
+def peak_megabytes(call):
     """The most that the call holds at once, less the tensors that it returns."""
-    if on_gpu:
+    if ON_GPU:
         torch.cuda.reset_peak_memory_stats()
         before, results = torch.cuda.memory_allocated(), call()
         peak = torch.cuda.max_memory_allocated()
@@ -38,7 +46,7 @@ def peak_megabytes(call, on_gpu):
         Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
         before, results = _resident("VmRSS"), call()
         peak = _resident("VmHWM")
-    return max(peak - before - sum(t.nbytes for t in tree_leaves(results)), 0) / 1e6
+    return max(peak - before - size_of(results), 0) / 1e6
 
 
 def as_call(function, inputs, backward):
@@ -47,3 +55,44 @@ def as_call(function, inputs, backward):
     leaves = [t.detach().requires_grad_() for t in inputs]
     upstream = torch.randn_like(function(*leaves))
     return lambda: (out := function(*leaves), torch.autograd.grad(out, leaves, upstream))
+
+
+def _best_rate(amount, call):
+    return amount / min(milliseconds(call) for _ in range(10)) * 1e3
+
+
+def _product_rate(dtype):
+    """The better of a matrix product and a convolution, which on a CPU come from two libraries."""
+    side, width = (8192, 512) if ON_GPU else (2048, 128)
+    matrix = torch.randn(side, side, device=DEVICE).to(dtype)
+    image, kernel = (
+        torch.randn(shape).to(DEVICE, dtype, memory_format=torch.channels_last)
+        for shape in ((8, width, 64, 64), (width, width, 3, 3))
+    )
+    return max(
+        _best_rate(2 * side**3, lambda: matrix @ matrix),
+        _best_rate(18 * width * image.numel(), lambda: torch.conv2d(image, kernel, padding=1)),
+    )
+
+
+def machine():
+    if ON_GPU:
+        device = torch.cuda.get_device_name()
+    else:
+        facts = dict(re.findall(r"(.+?)\s*: (.*)", Path("/proc/cpuinfo").read_text()))
+        name, features = (
+            facts.get("model name", platform.machine()),
+            torch.backends.cpu.get_cpu_capability(),
+        )
+        device = f"{torch.get_num_threads()} threads of {name} ({features})"
+    source = torch.rand(2**28, device=DEVICE)
+    target, dtypes = torch.zeros_like(source), (torch.float32, torch.bfloat16)
+    packages = ["torch", "torchvision", *["triton"] * ON_GPU]
+    return {
+        "kind": "gpu" if ON_GPU else "cpu",
+        "device": device,
+        "versions": {"Python": platform.python_version()}
+        | {name: version(name) for name in packages},
+        "bytes_per_second": _best_rate(2 * source.nbytes, lambda: target.copy_(source)),
+        "operations_per_second": {str(dtype): _product_rate(dtype) for dtype in dtypes},
+    }

@@ -1,12 +1,19 @@
-"""The rival is scaled_dot_product_attention, on the back end that torch picks."""
+"""The rivals are scaled_dot_product_attention's fused back ends."""
+
+from functools import partial
 
 import pytest
 import torch
 from torch.nn import functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import dp_kernels
-from benchmarks.workloads import DEVICE, DTYPE, TOLERANCE, both_directions
+from benchmarks.stock import window_attention
+from benchmarks.workloads import DEVICE, DTYPE, ON_GPU, TOLERANCE, both_directions
 
+BACKENDS = {"flash": SDPBackend.FLASH_ATTENTION}
+if ON_GPU:
+    BACKENDS |= {"cuDNN": SDPBackend.CUDNN_ATTENTION, "efficient": SDPBackend.EFFICIENT_ATTENTION}
 GPU_ONLY = [
     (16, 4, 4096, 32),
     (16, 4, 16384, 32),
@@ -18,18 +25,58 @@ WORKLOADS = [((16, 4, 1024, 32), None), ((4, 8, 1000, 32), [1000, 700, 350, 12])
 WORKLOADS += [pytest.param(shape, None, marks=pytest.mark.gpu) for shape in GPU_ONLY]
 
 
+def on_each_backend(function, inputs):
+    """`function` by back end, or None for one that cannot take these inputs."""
+
+    def on(backend, *given):
+        with sdpa_kernel(backend):
+            return function(*given)
+
+    def if_able(rival):
+        try:
+            rival(*(t.detach().requires_grad_() for t in inputs)).sum().backward()
+        except RuntimeError:
+            return None
+        return rival
+
+    return {f"SDPA {name}": if_able(partial(on, backend)) for name, backend in BACKENDS.items()}
+
+
+def products(scores, width, backward):
+    return DTYPE, (7 if backward else 2) * 2 * scores * width
+
+
 @both_directions
 @pytest.mark.parametrize(("shape", "lengths"), WORKLOADS, ids=str)
 def test_attention(shape, lengths, backward, race):
-    lengths = torch.tensor(lengths, device=DEVICE) if lengths else None
-    mask = None
-    if lengths is not None:
-        mask = (torch.arange(shape[2], device=DEVICE) < lengths[:, None])[:, None, None]
+    batch, heads, tokens, width = shape
+    keys, mask = sum(lengths or [tokens] * batch), None
+    if lengths:
+        lengths = torch.tensor(lengths, device=DEVICE)
+        mask = (torch.arange(tokens, device=DEVICE) < lengths[:, None])[:, None, None]
+    inputs = [torch.randn(shape, dtype=DTYPE, device=DEVICE) for _ in range(3)]
     race(
         f"attention {shape}" + ("" if mask is None else " ragged"),
-        lambda q, k, v: dp_kernels.attention(q, k, v, key_lengths=lengths),
-        {"SDPA": lambda q, k, v: F.scaled_dot_product_attention(q, k, v, mask)},
-        [torch.randn(shape, dtype=DTYPE, device=DEVICE) for _ in range(3)],
+        partial(dp_kernels.attention, key_lengths=lengths),
+        on_each_backend(partial(F.scaled_dot_product_attention, attn_mask=mask), inputs),
+        inputs,
         backward=backward,
         tolerance=TOLERANCE,
+        products=products(heads * tokens * keys, width, backward),
+    )
+
+
+@both_directions
+def test_window_attention(backward, race):
+    batch, heads, width, side, window = 16 if ON_GPU else 1, 4, 32, 256, 16
+    qkv = torch.randn(batch, side, side, 3 * heads * width, dtype=DTYPE, device=DEVICE)
+    inputs = [qkv.movedim(-1, 1)]
+    race(
+        f"window_attention {batch} × {side}², in 16²",
+        partial(dp_kernels.window_attention, heads=heads, window=window),
+        on_each_backend(partial(window_attention, heads=heads, window=window), inputs),
+        inputs,
+        backward=backward,
+        tolerance=TOLERANCE,
+        products=products(batch * heads * side**2 * window**2, width, backward),
     )

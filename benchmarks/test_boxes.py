@@ -68,13 +68,13 @@ def test_pairwise_iou(op, workload, race):
             areas = a[:, None, 3:5].prod(-1) + b[:, 3:5].prod(-1)
             decode["mmcv"] = lambda shared: shared / (areas - shared)
     race(
-        f"{op} {workload.__name__} {count} x {count}",
+        f"{op} {workload.__name__} {count} × {count}",
         getattr(dp_kernels, op),
         rivals,
         [a, b],
         tolerance=1e-2,
         decode=decode,
-        limits={"writing the output": a.new_empty(count, count).zero_},
+        besides={"writing the output": a.new_empty(count, count).zero_},
     )
 
 
@@ -112,7 +112,7 @@ def test_nms(batch, count, race):
     else:
         name, nms = "torchvision", HAS_TORCHVISION and torchvision_nms
     race(
-        f"nms_bev {batch} x {count}",
+        f"nms_bev {batch} × {count}",
         ours,
         {name: nms and (lambda *given: [nms(*x, THRESHOLD) for x in zip(*given, strict=True)])},
         [

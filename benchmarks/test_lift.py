@@ -53,6 +53,14 @@ class Problem:
         ]
         self.weight = torch.randn(outputs, channels * shape[2]).to(DEVICE, DTYPE)
 
+    def products(self, backward, seen=True):
+        """Of the voxels that the camera sees, or of all."""
+        u, v, i = frustum_coordinates(self.projection, self.grid, self.bins).unbind(-1)
+        height, width = self.images[0].shape[2:]
+        inside = (u > -1) & (u < width) & (v > -1) & (v < height) & (i > -1) & (i < self.bins.count)
+        voxels = int(inside.sum()) if seen else inside.numel()
+        return DTYPE, (6 if backward else 2) * voxels * self.weight.numel() // self.grid.shape[2]
+
     def bound(self, op):
         """The op as a function of its differentiable arguments."""
         return lambda f, d, *weight: op(f, d, self.projection, self.grid, self.bins, *weight)
@@ -78,17 +86,9 @@ def factored(features, depth, projection, grid, bins, weight):
     return (voxels.to(weight.dtype).flatten(3) @ by_level.T).movedim(-1, 1)
 
 
-def copying(*tensors):
-    """A limit: a copy that reads and writes as many bytes in all as these tensors hold."""
-    source = torch.ones(sum(t.nbytes for t in tensors) // 8, device=DEVICE)
-    target = torch.empty_like(source)
-    return {"copying those bytes": lambda: target.copy_(source)}
-
-
 @both_directions
 @pytest.mark.parametrize("workload", [clevr, kitti])
 def test_frustum_to_bev(workload, backward, race):
-    torch.compiler.reset()
     problem, compiled = Problem(workload), torch.compile(factored, fullgraph=True)
     race(
         f"frustum_to_bev {problem.title}",
@@ -96,6 +96,7 @@ def test_frustum_to_bev(workload, backward, race):
         {"eager": problem.bound(reference.frustum_to_bev), "compiled": problem.bound(compiled)},
         [*problem.images, problem.weight],
         backward=backward,
+        products=problem.products(backward),
         tolerance=TOLERANCE,
     )
 
@@ -110,6 +111,7 @@ def test_awkward_inputs(workload, variant, race):
         {"eager": problem.bound(reference.frustum_to_bev)},
         [*problem.images, problem.weight],
         backward=True,
+        products=problem.products(True),
         tolerance=TOLERANCE,
     )
 
@@ -130,12 +132,13 @@ def test_what_more_voxels_and_determinism_cost(workload, race):
             torch._C._set_deterministic_algorithms(False)
 
     race(
-        f"frustum_to_bev {workload.__name__} beside its variations",
+        f"frustum_to_bev {workload.__name__} again",
         ours.bound(dp_kernels.frustum_to_bev),
         {},
         [*ours.images, ours.weight],
         backward=True,
-        limits={"ten times the voxels": finer_call}
+        products=ours.products(True),
+        besides={"ten times the voxels": finer_call}
         | ({"deterministic": deterministic} if ON_GPU else {}),
     )
 
@@ -160,5 +163,5 @@ def test_stages(op, workload, backward, race):
         inputs,
         backward=backward,
         tolerance=TOLERANCE,
-        limits=None if backward else copying(*inputs, ours(*inputs)),
+        products=problem.products(backward, seen=False) if op == "bev_collapse" else None,
     )

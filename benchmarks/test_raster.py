@@ -14,7 +14,7 @@ def test_rasterize_pillars(backward, race):
     boxes = pad_sequence([scene.boxes for scene in scenes], batch_first=True).to(DEVICE)
     view = projections(scenes), (256, 256)
     race(
-        "rasterize_pillars 16 x 256 x 256",
+        "rasterize_pillars 16 × 256²",
         lambda *table: dp_kernels.rasterize_pillars(boxes, *table, *view).image,
         {"reference": lambda *table: reference.rasterize_pillars(boxes, *table, *view).image},
         [torch.randn(*boxes.shape[:2], 35, device=DEVICE), torch.randn(16, 35, device=DEVICE)],

@@ -1,6 +1,6 @@
 """Fused softmax attention.
 
-The registered ops take ``[B, N, heads, d]``, or for windows ``[B, H, W, 3, heads, d]``. Beside their
+The registered ops take ``[B, N, heads, d]``, or for windows ``[B, H, W, 3, heads, d]``. With the
 result they return the logarithm of each query's softmax denominator, in a base of their choice.
 """
 
@@ -77,7 +77,7 @@ def window_attention(qkv: Tensor, heads: int, window: int) -> Tensor:
     channels = qkv.shape[1]
     if channels % (3 * heads):
         raise ValueError(
-            f"window_attention: qkv has {channels} channels, which 3·heads = {3 * heads} must divide"
+            f"window_attention: 3·heads = {3 * heads} must divide the {channels} channels of qkv"
         )
     _check_width(check, qkv, channels // (3 * heads))
     (qkv,) = check.one_dtype(qkv=qkv)

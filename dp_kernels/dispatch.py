@@ -30,8 +30,7 @@ def register(family: str) -> Callable[[Fake], Fake]:
         name = fake.__name__.lstrip("_")
 
         def on_cpu(*args: Any) -> Any:
-            with torch.autocast("cpu", enabled=False):
-                return getattr(import_module(f"dp_kernels.cpu.{family}"), name)(*args)
+            return getattr(import_module(f"dp_kernels.cpu.{family}"), name)(*args)
 
         def on_gpu(first: Tensor, *args: Any) -> Any:
             with torch.cuda.device(first.device):

@@ -8,10 +8,13 @@
 #include "common/tensor.h"
 
 // Compiles a loop, and all that it calls, once per instruction set; the loader picks one.
-#if defined(__x86_64__) && defined(__linux__) && !defined(__clang__)
-#define DP_MULTI_ISA __attribute__((target_clones("avx512f", "avx2", "default"), flatten))
-#else
+#if !defined(__x86_64__) || !defined(__linux__) || defined(__clang__)
 #define DP_MULTI_ISA
+#elif __GNUC__ >= 12
+#define DP_MULTI_ISA \
+  [[gnu::target_clones("arch=x86-64-v4", "arch=x86-64-v3", "default"), gnu::flatten]]
+#else
+#define DP_MULTI_ISA [[gnu::target_clones("avx512f", "avx2", "default"), gnu::flatten]]
 #endif
 
 namespace dp {

@@ -1,10 +1,5 @@
-// Fused multiply-adds double a product's speed, so this file alone allows them.
-#ifdef __clang__
-#pragma clang fp contract(fast)
-#else
-#pragma GCC optimize("fp-contract=fast")
-#endif
-
+#include "common/fused.h"
+//
 #include "common/geometry.h"
 #include "common/matmul.h"
 

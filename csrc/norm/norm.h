@@ -17,19 +17,17 @@ inline double sigmoid(double z) { return 1 / (1 + exp(-z)); }
 // The C library's exponential would keep the loops from vectorising.
 inline float sigmoid(float z) {
   constexpr float kRounder = 0x1.8p23f;  // adding it leaves the integer in the low bits
-  const float x = clamp(-z, -87.f, 88.f), rounded = x * float(M_LOG2E) + kRounder;
-  const float n = rounded - kRounder, r = x - n * 0x1.62e4p-1f - n * 0x1.7f7d1cp-20f;  // x - n ln 2
-  float series = 1.f / 5040;
-  DP_UNROLL
-  for (const float term : {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f}) {
-    series = series * r + term;
-  }
+  const float x = -fabsf(z), rounded = x * float(M_LOG2E) + kRounder, n = rounded - kRounder;
+  const float r = x - n * 0x1.62e4p-1f - n * 0x1.7f7d1cp-20f, r2 = r * r;  // x - n ln 2
+  const float high = (1.f / 24 + r * (1.f / 120)) + r2 * (1.f / 720);
+  const float series = (1 + r) + r2 * ((0.5f + r * (1.f / 6)) + r2 * high);
   uint32_t bits;
   float power;
   memcpy(&bits, &rounded, 4);
   bits = (bits + 127) << 23;
   memcpy(&power, &bits, 4);
-  return 1 / (1 + series * power);
+  const float small = x > -87 ? series * power : 0;  // exp(-|z|)
+  return (z < 0 ? small : 1) / (1 + small);
 }
 
 template <typename Stored, bool silu>

@@ -1,4 +1,6 @@
 // Checks and registers the normalisation's CPU passes. dp_kernels/cpu/norm.py allocates for them.
+#include "common/fused.h"
+//
 #include "norm/norm.h"
 
 namespace dp::norm {

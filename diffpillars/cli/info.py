@@ -39,7 +39,7 @@ def info(json: bool = False) -> None:
     for op, row in kernels.items():
         cpu, gpu, used = (row[key] or "not built" for key in ("cpu", "cuda", device.type))
         print(f"{op:20}{cpu:14}{gpu:14}{used}")
-    print("\nCommands run these native kernels only: no op falls back to its reference.")
+    print("\nNo op falls back to its reference.")
 
 
 main = command("info", info)

@@ -1,20 +1,32 @@
 """Layers with the parameters of torch's own, that keep channels-last maps in their dtype."""
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 import dp_kernels
 
+# On two CPU cores (AMD Zen 5), torch's own operators were faster below this many values, or below
+# four times as many without a backward.
+SMALL = 2**17
+
 
 class Norm(nn.GroupNorm):
     def forward(self, x: Tensor) -> Tensor:
+        if x.is_cpu and (x.numel() < SMALL or not x.requires_grad):  # ours gains in the backward
+            return super().forward(x)
         return dp_kernels.group_norm(x, self.num_groups, self.weight, self.bias, eps=self.eps)
 
 
 class NormSiLU(nn.GroupNorm):
-    def forward(
-        self, x: Tensor, scale: Tensor | None = None, shift: Tensor | None = None
-    ) -> Tensor:
+    def forward(self, x: Tensor, modulation: Tensor | None = None) -> Tensor:
+        """`modulation` is ``[B, 2·C]``: a scale, then a shift."""
+        scale, shift = (None, None) if modulation is None else modulation.chunk(2, dim=1)
+        if x.is_cpu and x.numel() < SMALL * (1 if x.requires_grad else 4):
+            x = super().forward(x)
+            if scale is not None and shift is not None:
+                x = torch.addcmul(shift[..., None, None], x, 1 + scale[..., None, None])
+            return F.silu(x)
         return dp_kernels.group_norm_silu(
             x, self.num_groups, self.weight, self.bias, scale=scale, shift=shift, eps=self.eps
         )

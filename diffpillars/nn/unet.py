@@ -59,7 +59,7 @@ class ResBlock(nn.Module):
         self.modulation = nn.Linear(time_width, 2 * width)
 
     def forward(self, x: Tensor, time: Tensor) -> Tensor:
-        h = self.norm2(self.conv1(self.norm1(x)), *self.modulation(time).chunk(2, dim=1))
+        h = self.norm2(self.conv1(self.norm1(x)), self.modulation(time))
         return self.merge(x) + self.conv2(h)
 
 

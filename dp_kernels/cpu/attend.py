@@ -63,7 +63,7 @@ def attention_backward(
 
 
 def _window_views(window: int, *images: Tensor) -> Iterator[list[Tensor]]:
-    """Cuts ``[B, H, W, ...]`` tensors alike into views ``[b, y, x, h, w, ...]`` of equal windows."""
+    """Cuts ``[B, H, W, ...]`` tensors alike into views ``[b, y, x, h, w, ...]`` of windows."""
     batch, height, width = images[0].shape[:3]
     if not images[0].numel():
         return
@@ -92,6 +92,10 @@ def _by_pixel(log_sum: Tensor, qkv: Tensor) -> Tensor:
 
 def window_attention(qkv: Tensor, window: int) -> tuple[Tensor, Tensor]:
     batch, height, width, _, heads, d = qkv.shape
+    if window >= max(height, width):
+        q, k, v = qkv.flatten(1, 2).unbind(2)
+        out, log_sum = attention(q, k, v, None, d**-0.5)
+        return out.view(batch, height, width, heads, d), log_sum
     out = qkv.new_empty(batch, height, width, heads, d)
     log_sum = qkv.new_empty(batch, heads, height * width, dtype=widened(qkv.dtype))
     for inputs, *targets in _window_views(window, qkv, out, _by_pixel(log_sum, qkv)):

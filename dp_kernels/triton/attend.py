@@ -54,7 +54,7 @@ def _operands(*tensors: Tensor) -> tuple[tuple[Any, ...], ...]:
 
 
 class _Problem:
-    """q, k and v as ``[B, rows, heads, d]``. With a `window`, their rows are the `image`'s pixels."""
+    """q, k and v as ``[B, rows, heads, d]``. With a `window`, rows are the `image`'s pixels."""
 
     def __init__(
         self,

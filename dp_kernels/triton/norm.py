@@ -38,7 +38,7 @@ def _plan(shape: torch.Size, groups: int, planar: bool, silu: bool) -> _Plan:
     return _Plan(blocks * spans, (pixels, span, spans), tiling, reducing)
 
 
-def _given(*parameters: Tensor | None) -> tuple[tuple[Any, int, int], ...]:
+def _given(*parameters: Tensor | None) -> tuple[tuple[Any, ...], ...]:
     return tuple((None, 0, 0) if t is None else (t, *(0, *t.stride())[-2:]) for t in parameters)
 
 

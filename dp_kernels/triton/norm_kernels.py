@@ -235,7 +235,7 @@ def norm_bwd_reduce(
     T: Tiling,
     PARTS: tl.constexpr,
 ) -> None:
-    """A program per group. `lines` gets the slope and intercept that its statistics add to grad_x."""
+    """A program per group. `lines` gets the slope and intercept that its sums add to grad_x."""
     pixels, _, spans = sizes
     group, parts = tl.program_id(0).to(tl.int64), tl.arange(0, PARTS)
     b, leader = group // (T.C // T.GROUP), group % (T.C // T.GROUP) * T.GROUP

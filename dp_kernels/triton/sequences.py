@@ -1,6 +1,6 @@
 """Device functions that find attention's tokens, in plain sequences or in an image's windows.
 
-An operand is a ``[B, rows, heads, d]`` tensor with its four strides. `sizes` is (heads, N, M, H, W):
+An operand is a ``[B, rows, heads, d]`` tensor and its four strides. `sizes` is (heads, N, M, H, W):
 a sequence has N queries and M keys. With windows, a sample's rows are its H x W pixels, and each
 window is a sequence. Without, H is N and W is 1.
 """

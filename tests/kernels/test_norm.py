@@ -102,7 +102,7 @@ def test_neither_a_large_mean_nor_an_outlier_costs_accuracy(mean, corner, planar
 
 
 def test_silu_is_right_over_its_whole_range(backend):
-    shift = torch.cat([torch.linspace(-110, 110, 501), torch.tensor([-1e30, 1e30])])[None]
+    shift = torch.cat([torch.linspace(-110, 110, 501), torch.tensor([-3e38, 1e30])])[None]
     x = torch.zeros(1, 503, device=backend)
 
     def silu(shift):

@@ -180,7 +180,15 @@ def test_help(command, capsys):
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/lift.md", "docs/model.md", "docs/boxes.md", "docs/migrating.md"]
+    "page",
+    [
+        "README.md",
+        "docs/lift.md",
+        "docs/layers.md",
+        "docs/model.md",
+        "docs/boxes.md",
+        "docs/migrating.md",
+    ],
 )
 def test_the_manuals_examples_run(cli, page):
     text = (Path(__file__).parents[2] / page).read_text()

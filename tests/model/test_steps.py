@@ -121,6 +121,7 @@ def test_each_network_compiles_whole_and_trains_alike(monkeypatch):
         return train_step(state, batches(0))
 
     torch.compiler.reset()
+    monkeypatch.setattr("diffpillars.nn.layers.SMALL", 0)
     whole = {"fullgraph": True, "backend": "aot_eager"}
     monkeypatch.setattr(torch, "compile", lambda f, plain=torch.compile, **_: plain(f, **whole))
     assert_close(report(True), report(False), rtol=1e-4, atol=0)

@@ -94,7 +94,7 @@ class DiffusionPillars(nn.Module):
     def compile_networks(self) -> None:
         """Has `torch.compile` fuse the biases, sums and casts that lie between our kernels."""
         for network in (self.encoder.backbone, self.detector.unet, self.renderer.unet):
-            network.compile()
+            network.compile(dynamic=False)
 
     def losses(self, batch: Batch, progress: float) -> dict[str, Tensor]:
         """The weighted terms of equation 10, when this share of the run is done."""

@@ -1,0 +1,123 @@
+"""The benchmarks' results as JSON, a table and a chart.
+
+`python -m benchmarks.report RESULTS.json` puts a run's results into the manual.
+"""
+
+import json
+import re
+import sys
+from pathlib import Path
+
+from matplotlib.figure import Figure
+
+DOCS = Path(__file__).parents[1] / "docs"
+
+
+def _number(value):
+    return (
+        f"{value:,.0f}" if value >= 99.5 else f"{value:#.2g}".rstrip(".") if value >= 0.01 else "0"
+    )
+
+
+def _best_rival(row):
+    present = {name: rival for name, rival in row["rivals"].items() if rival}
+    return min(present.items(), key=lambda item: item[1]["ms"], default=(None, None))
+
+
+def share_of_limit(row, machine):
+    """The time that the bytes, or else the products, must take, over the time taken."""
+    ((dtype, operations),) = row["products"].items()
+    moving = row["bytes"] / machine["bytes_per_second"]
+    return (
+        max(moving, operations / machine["operations_per_second"][dtype]) * 1e3 / row["ours"]["ms"]
+    )
+
+
+def table(results):
+    machine, lines = results["machine"], []
+    for row in results["rows"]:
+        ours, (best, rival) = row["ours"], _best_rival(row)
+        others = [
+            f"{name} {_number(other['ms'] / ours['ms'])}×, {_number(other['mb'])} MB"
+            if other
+            else f"{name} absent"
+            for name, other in (row["rivals"] | row["besides"]).items()
+            if name != best
+        ]
+        share = share_of_limit(row, machine)
+        cells = [
+            row["name"],
+            _number(ours["ms"]),
+            _number(ours["mb"]),
+            f"{share:.0%}" if share >= 0.005 else "",
+        ]
+        if best:
+            cells += [
+                best,
+                *map(_number, rival.values()),
+                f"**{_number(rival['ms'] / ours['ms'])}×**",
+            ]
+        lines.append([*cells, *[""] * (8 - len(cells)), "; ".join(others)])
+    header = [
+        "Op and workload",
+        "ms",
+        "MB",
+        "Of limit",
+        "Best rival",
+        "ms",
+        "MB",
+        "Ratio",
+        "Others",
+    ]
+    rates = ", ".join(
+        f"{rate / 1e9:,.0f} GFLOP/s in {dtype.removeprefix('torch.')}"
+        for dtype, rate in machine["operations_per_second"].items()
+    )
+    versions = ", ".join(f"{name} {version}" for name, version in machine["versions"].items())
+    rows = "\n".join(f"| {' | '.join(cells)} |" for cells in [header, ["---"] * 9, *lines])
+    return (
+        f"Medians of {results['rounds']} calls on {machine['device']}, with {versions}.\n"
+        f"Its limits: {machine['bytes_per_second'] / 1e9:,.0f} GB/s copying, "
+        f"and products at {rates}.\n\n{rows}"
+    )
+
+
+def chart(results):
+    ratios = {
+        f"{row['name']} ({name})": rival["ms"] / row["ours"]["ms"]
+        for row in results["rows"]
+        for name, rival in [_best_rival(row)]
+        if rival
+    }
+    figure = Figure(figsize=(11, 1.2 + 0.24 * len(ratios)), layout="constrained")
+    axes = figure.subplots()
+    colors = ["tab:blue" if ratio >= 1 else "tab:red" for ratio in ratios.values()]
+    bars = axes.barh(list(ratios), [ratio - 1 for ratio in ratios.values()], left=1, color=colors)
+    axes.bar_label(bars, [f"{_number(ratio)}×" for ratio in ratios.values()], padding=3, fontsize=8)
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.set(
+        xscale="log", xlabel="the best rival's time over ours", title=results["machine"]["device"]
+    )
+    axes.set_xlim(min([1, *ratios.values()]) / 2, max([1, *ratios.values()]) * 2)
+    axes.set_ylim(len(ratios), -1)
+    axes.tick_params(axis="y", labelsize=8)
+    return figure
+
+
+def write(results, folder):
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "results.json").write_text(json.dumps(results, indent=1) + "\n")
+    (folder / "table.md").write_text(table(results) + "\n", encoding="utf-8")
+    chart(results).savefig(folder / "chart.png")
+
+
+if __name__ == "__main__":
+    results = json.loads(Path(sys.argv[1]).read_text())
+    kind, page = results["machine"]["kind"], DOCS / "benchmarks.md"
+    (DOCS / f"benchmarks-{kind}.json").write_text(json.dumps(results, indent=1) + "\n")
+    chart(results).savefig(DOCS / f"benchmarks-{kind}.png")
+    section = (
+        f"![Each op's speed beside its best rival's](benchmarks-{kind}.png)\n\n{table(results)}"
+    )
+    between = rf"(?s)(?<=<!-- {kind} -->\n).*(?=\n<!-- /{kind} -->)"
+    page.write_text(re.sub(between, lambda _: section, page.read_text("utf-8")), "utf-8")

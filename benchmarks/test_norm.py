@@ -1,0 +1,37 @@
+"""The rival is group_norm, the modulation and SiLU, eager and compiled."""
+
+import pytest
+import torch
+
+import dp_kernels
+from benchmarks.workloads import DEVICE, DTYPE, TOLERANCE, both_directions
+from dp_kernels import reference
+
+LARGE, SMALL = (16, 64, 256, 256), (1, 96, 8, 8)
+
+
+@both_directions
+@pytest.mark.parametrize(
+    ("shape", "variant"),
+    [(LARGE, "modulated"), (LARGE, "plain"), (LARGE, "contiguous"), (SMALL, "modulated")],
+    ids=str,
+)
+def test_group_norm_silu(shape, variant, backward, race):
+    layout = torch.contiguous_format if variant == "contiguous" else torch.channels_last
+    sizes = [shape[1:2]] * 2 + [shape[:2]] * (2 if variant == "modulated" else 0)
+    inputs = [torch.randn(shape).to(DEVICE, DTYPE, memory_format=layout)]
+    inputs += [torch.randn(size).to(DEVICE, DTYPE) for size in sizes]
+
+    def through(ops):
+        return lambda x, weight, bias, scale=None, shift=None: ops.group_norm_silu(
+            x, 8, weight, bias, scale=scale, shift=shift
+        )
+
+    race(
+        f"group_norm_silu {shape} {variant}",
+        through(dp_kernels),
+        {"eager": through(reference), "compiled": torch.compile(through(reference))},
+        inputs,
+        backward=backward,
+        tolerance=TOLERANCE,
+    )
