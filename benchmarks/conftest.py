@@ -6,12 +6,14 @@ from statistics import median
 
 import pytest
 import torch
+from torch.utils._pytree import tree_leaves
 
 from benchmarks import report
-from benchmarks.measure import as_call, machine, milliseconds, peak_megabytes, size_of
+from benchmarks.measure import as_call, assert_agree, machine, milliseconds, peak_megabytes, size_of
 from benchmarks.workloads import ON_GPU
 
 ROWS = []
+FOLDER = Path("out", time.strftime("benchmarks-%Y%m%d-%H%M%S"))
 WARMUP, ROUNDS = (5, 30) if ON_GPU else (1, 5)
 
 
@@ -45,17 +47,17 @@ def race(benchmark):
         """
         present = {"ours": ours} | {name: rival for name, rival in rivals.items() if rival}
 
-        @torch.no_grad()
-        def result(name):
-            return (decode or {}).get(name, lambda x: x)(present[name](*inputs)).float()
-
-        got = result("ours")
-        for name in list(present)[1:]:
-            want = result(name)
-            assert (got - want).norm() <= tolerance * want.norm(), name
-        got = want = None
-
         calls = {name: as_call(function, inputs, backward) for name, function in present.items()}
+
+        def results(name):
+            """The output and, with a backward, the gradients."""
+            return tree_leaves((decode or {}).get(name, lambda x: x)(calls[name]()))
+
+        ours = results("ours")
+        for name in list(present)[1:]:
+            assert_agree(ours, results(name), tolerance, name)
+        del ours
+
         calls |= besides or {}
         times = {name: [] for name in calls}
 
@@ -86,14 +88,21 @@ def race(benchmark):
                 "products": {str(dtype): operations},
             }
             ROWS.append(benchmark.extra_info)
+            report.save(so_far(), FOLDER / "results.json")  # so that a run that is cut short counts
 
     return run
 
 
+def so_far():
+    return {"machine": machine(), "rounds": ROUNDS, "rows": ROWS}
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: "compiled" in item.name)  # they take minutes, so they go last
+
+
 def pytest_terminal_summary(terminalreporter):
     if ROWS:
-        results = {"machine": machine(), "rounds": ROUNDS, "rows": ROWS}
-        folder = Path("out", time.strftime("benchmarks-%Y%m%d-%H%M%S"))
-        report.write(results, folder)
-        terminalreporter.section(f"the report, also in {folder}")
-        terminalreporter.line(report.table(results))
+        report.write(so_far(), FOLDER)
+        terminalreporter.section(f"the report, also in {FOLDER}")
+        terminalreporter.line(report.table(so_far()))

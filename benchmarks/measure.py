@@ -4,6 +4,7 @@ import ctypes
 import platform
 import re
 import time
+from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 
@@ -53,8 +54,17 @@ def as_call(function, inputs, backward):
     if not backward:
         return lambda: function(*inputs)
     leaves = [t.detach().requires_grad_() for t in inputs]
-    upstream = torch.randn_like(function(*leaves))
+    out = function(*leaves)
+    values = torch.randn(out.shape, generator=torch.Generator(DEVICE).manual_seed(1), device=DEVICE)
+    upstream, out = torch.empty_like(out).copy_(values), None  # the same values, in its own layout
     return lambda: (out := function(*leaves), torch.autograd.grad(out, leaves, upstream))
+
+
+@torch.no_grad()
+def assert_agree(ours, theirs, tolerance, name):
+    for i, (got, want) in enumerate(zip(ours, theirs, strict=True)):
+        error = float((got.float() - want.float()).norm() / want.float().norm())
+        assert error <= tolerance, f"result {i} differs from {name}'s by {error:.2g} of its norm"
 
 
 def _best_rate(amount, call):
@@ -75,6 +85,7 @@ def _product_rate(dtype):
     )
 
 
+@cache
 def machine():
     if ON_GPU:
         device = torch.cuda.get_device_name()

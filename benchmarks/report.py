@@ -1,6 +1,6 @@
 """The benchmarks' results as JSON, a table and a chart.
 
-`python -m benchmarks.report RESULTS.json` puts a run's results into the manual.
+`python -m benchmarks.report RESULTS.json...` puts the results of one run or more into the manual.
 """
 
 import json
@@ -104,17 +104,29 @@ def chart(results):
     return figure
 
 
+def save(results, path):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps(results, indent=1) + "\n")
+
+
+def merged(runs):
+    """The rows of several runs on one kind of machine. A later row replaces one of its name."""
+    if len({str([run["machine"][key] for key in ("device", "versions")]) for run in runs}) > 1:
+        sys.exit("these runs differ in their device or versions, so they cannot share a table")
+    rows = {row["name"]: row for run in runs for row in run["rows"]}
+    return runs[0] | {"rows": list(rows.values())}
+
+
 def write(results, folder):
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / "results.json").write_text(json.dumps(results, indent=1) + "\n")
+    save(results, folder / "results.json")
     (folder / "table.md").write_text(table(results) + "\n", encoding="utf-8")
     chart(results).savefig(folder / "chart.png")
 
 
 if __name__ == "__main__":
-    results = json.loads(Path(sys.argv[1]).read_text())
+    results = merged([json.loads(Path(name).read_text()) for name in sys.argv[1:]])
     kind, page = results["machine"]["kind"], DOCS / "benchmarks.md"
-    (DOCS / f"benchmarks-{kind}.json").write_text(json.dumps(results, indent=1) + "\n")
+    save(results, DOCS / f"benchmarks-{kind}.json")
     chart(results).savefig(DOCS / f"benchmarks-{kind}.png")
     section = (
         f"![Each op's speed beside its best rival's](benchmarks-{kind}.png)\n\n{table(results)}"

@@ -1,13 +1,16 @@
 """The model as it would be on PyTorch's own operators."""
 
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from unittest import mock
 
 from einops import rearrange
+from torch import nn
 from torch.nn import functional as F
 
 import dp_kernels
 from diffpillars.diffusion import denoiser
+from diffpillars.nn.layers import Pointwise
+from diffpillars.nn.unet import UNet
 from dp_kernels import reference
 
 
@@ -23,14 +26,30 @@ def window_attention(qkv, heads, window):
 
 
 @contextmanager
-def stock_operators():
-    """The rasteriser and NMS stay ours, since PyTorch has neither."""
-    plain = {
-        name: getattr(reference, name)
-        for name in ("group_norm", "group_norm_silu", "frustum_to_bev")
-    }
+def stock_operators(planar=False):
+    """The rasteriser and NMS stay ours, since PyTorch has neither.
+
+    With `planar`, the UNets' maps are not channels-last, which suits torch's group_norm on a GPU.
+    """
+    names = "group_norm", "group_norm_silu", "frustum_to_bev"
+    plain = {name: getattr(reference, name) for name in names}
+    plain["window_attention"] = _planar_attention if planar else window_attention
     with (
-        mock.patch.multiple(dp_kernels, window_attention=window_attention, **plain),
-        mock.patch.object(denoiser, "GRAPH_STEPS", float("inf")),
+        mock.patch.multiple(dp_kernels, **plain),
+        without_graphs(),
+        mock.patch.object(UNet, "forward", _planar_unet) if planar else nullcontext(),
+        mock.patch.object(Pointwise, "forward", nn.Conv2d.forward) if planar else nullcontext(),
     ):
         yield
+
+
+def without_graphs():
+    return mock.patch.object(denoiser, "GRAPH_STEPS", float("inf"))
+
+
+def _planar_attention(qkv, heads, window):
+    return window_attention(qkv, heads, window).contiguous()
+
+
+def _planar_unet(self, x, t, forward=UNet.forward):
+    return forward(self, x.contiguous(), t)

@@ -67,6 +67,7 @@ class Problem:
 
 
 def factored(features, depth, projection, grid, bins, weight):
+    features, depth = features.float(), depth.float()  # so that gradients sum in float32, as ours
     batch, channels, height, width = features.shape
     where = frustum_coordinates(projection, grid, bins).permute(4, 0, 2, 3, 1)  # [3, B, Y, X, Z]
 
@@ -90,10 +91,11 @@ def factored(features, depth, projection, grid, bins, weight):
 @pytest.mark.parametrize("workload", [clevr, kitti])
 def test_frustum_to_bev(workload, backward, race):
     problem, compiled = Problem(workload), torch.compile(factored, fullgraph=True)
+    rivals = {"eager": reference.frustum_to_bev, "compiled": compiled}
     race(
         f"frustum_to_bev {problem.title}",
         problem.bound(dp_kernels.frustum_to_bev),
-        {"eager": problem.bound(reference.frustum_to_bev), "compiled": problem.bound(compiled)},
+        {name: problem.bound(rival) for name, rival in rivals.items()},
         [*problem.images, problem.weight],
         backward=backward,
         products=problem.products(backward),

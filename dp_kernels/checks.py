@@ -63,7 +63,7 @@ class Arguments:
             raise ValueError(f"{self.op}: {name} must be at least {least}, got {value}")
 
     def number(self, name: str, value: float, least: float = -math.inf) -> None:
-        if not isinstance(value, Real | torch.SymFloat):
+        if not isinstance(value, Real | torch.SymFloat | torch.SymInt):
             raise TypeError(f"{self.op}: {name} must be a number, got {value!r}")
         if not (least <= value < math.inf and value > -math.inf):
             wanted = "finite" if least == -math.inf else f"finite and at least {least}"

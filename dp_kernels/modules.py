@@ -1,8 +1,5 @@
 """The lift as a module, and the projection that it takes."""
 
-import math
-from numbers import Real
-
 import torch
 from torch import Tensor, nn
 
@@ -71,8 +68,8 @@ def feature_projection(
     check = Arguments("feature_projection", native=False)
     columns = 4 if getattr(intrinsics, "shape", ())[-1:] == (4,) else 3
     check.tensor("intrinsics", intrinsics, f"... 3 {columns}")
-    strides, offsets = _pair("stride", stride), _pair("offset", offset)
-    if min(strides) <= 0:
+    strides, offsets = _pair(check, "stride", stride), _pair(check, "offset", offset)
+    if strides[0] <= 0 or strides[1] <= 0:
         raise ValueError(f"feature_projection: stride must be positive, got {stride}")
 
     # float64 is lowered by neither autocast nor TF32.
@@ -89,8 +86,10 @@ def feature_projection(
     return torch.stack(scaled, dim=-2).to(widened(dtype))
 
 
-def _pair(name: str, value: float | tuple[float, float]) -> tuple[float, ...]:
+def _pair(check: Arguments, name: str, value: float | tuple[float, float]) -> tuple[float, ...]:
     pair = tuple(value) if isinstance(value, tuple | list) else (value, value)
-    if len(pair) != 2 or not all(isinstance(x, Real) and math.isfinite(x) for x in pair):
-        raise TypeError(f"feature_projection: {name} must be one or two numbers, got {value!r}")
+    if len(pair) != 2:
+        raise TypeError(f"{check.op}: {name} must be one or two numbers, got {value!r}")
+    for number in pair:
+        check.number(name, number)
     return pair

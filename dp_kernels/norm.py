@@ -26,7 +26,7 @@ def group_norm_silu(
     """SiLU(GN(x)·(1 + scale) + shift). Every tensor gets a gradient, and all repeat exactly.
 
     Args:
-        x: ``[B, C, ...]``. A contiguous one gives a contiguous result; any other, channels-last.
+        x: ``[B, C, ...]``. The result is channels-last if `x` is, and otherwise contiguous.
         groups: divides C.
         weight: ``[C]``, or None for ones.
         bias: ``[C]``, or None for zeros.
@@ -69,8 +69,8 @@ def _normalized(
     if channels % groups:
         raise ValueError(f"{op}: groups must divide the {channels} channels of x, got {groups}")
 
-    planar = x.is_contiguous() and pixels > 1
-    dense = x if planar else x.movedim(1, -1).contiguous()
+    planar = pixels > 1 and (x.is_contiguous() or x.stride(1) != 1)
+    dense = (x if planar else x.movedim(1, -1)).contiguous()
     flat = dense.view((batch, channels, pixels) if planar else (batch, pixels, channels))
     y, _ = _group_norm(flat, weight, bias, scale, shift, planar, op != "group_norm", groups, eps)
     return y.view(dense.shape) if planar else y.view(dense.shape).movedim(-1, 1)

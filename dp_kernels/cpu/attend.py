@@ -8,10 +8,19 @@ from torch import Tensor
 
 from dp_kernels.checks import widened
 
-_forward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+_flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 _backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
 
 WINDOW_VALUES = 1 << 21  # windows are gathered about this many values at a time, in the cache
+
+
+def _forward(q: Tensor, k: Tensor, v: Tensor, scale: float | None = None) -> tuple[Tensor, Tensor]:
+    out, log_sum = _flash(q, k, v, scale=scale)
+    if (
+        k.shape[2] < 16
+    ):  # with less than a vector of keys, torch takes a row of NaN for a masked one
+        out += (0 * q).sum(3, keepdim=True) + (0 * k).sum((2, 3), keepdim=True)
+    return out, log_sum
 
 
 def _heads_first(*tensors: Tensor) -> list[Tensor]:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 import triton.language as tl
 from torch import Tensor
+from torch.nn import functional as F
 
 from dp_kernels.triton import collapse_kernels, lift_kernels, pixel_kernels
 from dp_kernels.triton.frustum import Frustum
@@ -37,7 +38,7 @@ CONFIGS = {
 }
 OUTPUTS, BINS = 64, 128  # at most, in a block
 WEIGHT_PROGRAMS = 1024  # each sums a share of the weight's gradient
-SORTED_VOXELS = 2**22  # at once, unless one sample has more
+SORTED_VOXELS = 2**22  # or pixels times levels, at once, unless one sample has more
 
 
 def _block(size: int, most: int) -> int:
@@ -57,6 +58,8 @@ class _Launch:
         self, kernel: Any, like: Tensor, plane: Sequence[int], channels: int, outputs: int = 1
     ) -> None:
         config = CONFIGS[kernel.__name__][like.element_size() == 4]
+        if channels % 8:  # rows that are not aligned take far more registers
+            config = config._replace(channels=16)
         self.kernel, self.config, self.tiling = kernel, config, _tiling(config, channels, outputs)
         self.tiles = plane[0] * -(-plane[1] // config.down) * -(-plane[2] // config.across)
         self.channel_blocks = -(-channels // self.tiling.CHANNELS.value)
@@ -94,13 +97,20 @@ def _source(
     return Frustum(*fields), tuple(shape), spacing
 
 
+def _aligned(features: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    """With zero channels added, so that every row of features can be read 16 bytes at a time."""
+    if extra := -features.shape[3] % 8:
+        return F.pad(features, (0, extra)), F.pad(weight, (0, 0, 0, extra)).contiguous()
+    return features, weight.contiguous()
+
+
 def _input_gradients(
     upstream: Tensor, weight: Tensor | None, frustum: Frustum, shape: tuple[int, ...], spacing: int
 ) -> tuple[Tensor, ...]:
     inputs = frustum.features, frustum.depth
     if torch.are_deterministic_algorithms_enabled():
         grads = tuple(t.new_empty(t.shape) for t in inputs)
-        step = max(SORTED_VOXELS // math.prod(shape), 1)
+        step = max(SORTED_VOXELS // (max(shape[0] * shape[1], frustum.H * frustum.W) * shape[2]), 1)
         for first in range(0, len(upstream), step):
             some = slice(first, first + step)
             part = Frustum._make([*(t[some] for t in frustum[:3]), *frustum[3:]])
@@ -127,7 +137,7 @@ def _gather(
     squares = image[0] * nz * (frustum.H + 1) * (frustum.W + 1)
     dtype = torch.int32 if squares < 2**31 else torch.int64
     keys = upstream.new_empty(image[0] * nz * ny * nx, dtype=dtype)
-    launch = _Launch(pixel_kernels.voxel_keys, upstream, (image[0], ny, nx), 1)
+    launch = _Launch(pixel_kernels.voxel_keys, upstream, (image[0], ny, nx), 16)
     launch((launch.tiles * nz,), keys, squares, frustum, shape, spacing)
     keys, order = keys.sort(stable=True)
     starts = torch.searchsorted(keys, torch.arange(squares + 1, dtype=dtype, device=keys.device))
@@ -166,20 +176,28 @@ def frustum_to_bev(
     shape: list[int],
     spacing: int,
 ) -> Tensor:
+    features, weight = _aligned(features, weight)
     bev = features.new_empty(len(features), shape[1], shape[0], weight.shape[2])
     launch = _Launch(lift_kernels.to_bev_fwd, bev, bev.shape, *weight.shape[1:])
     source = _source(features, depth, projection, metric, shape, spacing)
-    launch((launch.tiles, launch.output_blocks), bev, weight.contiguous(), *source)
+    launch((launch.tiles, launch.output_blocks), bev, weight, *source)
     return bev
 
 
 def frustum_to_bev_backward(
     grad: Tensor, features: Tensor, depth: Tensor, projection: Tensor, weight: Tensor, *grid: Any
 ) -> tuple[Tensor, ...]:
+    channels = features.shape[3]
+    features, weight = _aligned(features, weight)
     grad, source = grad.contiguous(), _source(features, depth, projection, *grid)
     launch = _Launch(lift_kernels.to_bev_bwd_weight, grad, grad.shape, *weight.shape[1:])
     grad_weight = launch.weight_gradient(grad, weight, *source)
-    return *_input_gradients(grad, weight.contiguous(), *source), grad_weight
+    grad_features, grad_depth = _input_gradients(grad, weight, *source)
+    return (
+        grad_features[..., :channels].contiguous(),
+        grad_depth,
+        grad_weight[:, :channels].contiguous(),
+    )
 
 
 def _stored(kernel: Any, voxels: Tensor, weight: Tensor) -> tuple[_Launch, Any, tuple[int, ...]]:

@@ -28,7 +28,7 @@ def _key(frustum: Frustum, level: tl.tensor, row: tl.tensor, column: tl.tensor) 
 @triton.jit
 def voxel_keys(
     keys: tl.tensor,
-    outside: int,
+    outside: tl.int64,
     frustum: Frustum,
     shape: tl.tuple,
     SPACING: tl.constexpr,

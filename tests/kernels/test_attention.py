@@ -112,6 +112,14 @@ def test_any_windows_in_any_portions_against_masked_attention(monkeypatch, shape
     assert_close([ours, plain], [masked, masked])
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("keys", [1, 5, 40])
+def test_nan_shows_in_the_rows_that_it_reaches(keys, backend):
+    q, k, v = (t.to(backend) for t in operands(keys=keys))
+    q[0, 0, 3, 1] = k[1, 1, 0, 2] = torch.nan
+    assert torch.equal(dp_kernels.attention(q, k, v).isnan(), reference.attention(q, k, v).isnan())
+
+
 @pytest.mark.parametrize("scale", [-0.7, 0, 3])
 def test_any_scale(scale, backend):
     inputs = operands(1, 1)

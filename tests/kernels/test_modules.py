@@ -70,6 +70,15 @@ def test_trains_compiled_under_autocast_with_changing_sizes(low, device):
             assert (ours - eager).norm() <= (1e-2 if low else 1e-5) * eager.norm()
 
 
+def test_a_stride_may_come_from_a_changing_shape():
+    def projection(features):
+        return feature_projection(P2, stride=(374 / (len(features) - 1), 4))
+
+    compiled = torch.compile(projection, fullgraph=True, dynamic=True, backend="aot_eager")
+    for rows in (94, 47):
+        assert_close(compiled(torch.ones(rows)), projection(torch.ones(rows)))
+
+
 def test_a_feature_is_centred_where_the_stride_and_offset_say():
     lens = torch.tensor([[100.0, 0, 50], [0, 100, 30], [0, 0, 1]])
     pose = torch.tensor([[0.0, -1, 0, 0], [0, 0, -1, 1.5], [1, 0, 0, 0]])

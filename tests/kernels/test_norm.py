@@ -77,6 +77,7 @@ def test_without_silu_and_in_the_layout_given(planar, backend):
     inputs = [x if planar else x.to(memory_format=torch.channels_last), *torch.randn(2, 12)]
     assert_matches_reference(lambda ops, x, *rest: ops.group_norm(x, 3, *rest), inputs, backend)
     assert group_norm(inputs[0].to(backend), 3, None, None).stride() == inputs[0].stride()
+    assert group_norm(inputs[0].to(backend)[:, :6], 3, None, None).is_contiguous() == planar
 
 
 @layouts

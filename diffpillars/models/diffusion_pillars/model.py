@@ -92,9 +92,13 @@ class DiffusionPillars(nn.Module):
         return next(self.parameters()).device
 
     def compile_networks(self) -> None:
-        """Has `torch.compile` fuse the biases, sums and casts that lie between our kernels."""
+        """Has `torch.compile` fuse the biases, sums and casts that lie between our kernels.
+
+        On a GPU it also replays each network's forward and backward as CUDA graphs.
+        """
+        mode = "reduce-overhead" if self.device.type == "cuda" else None
         for network in (self.encoder.backbone, self.detector.unet, self.renderer.unet):
-            network.compile(dynamic=False)
+            network.compile(dynamic=False, mode=mode)
 
     def losses(self, batch: Batch, progress: float) -> dict[str, Tensor]:
         """The weighted terms of equation 10, when this share of the run is done."""
