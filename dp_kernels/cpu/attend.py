@@ -14,11 +14,10 @@ _backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
 WINDOW_VALUES = 1 << 21  # windows are gathered about this many values at a time, in the cache
 
 
-def _forward(q: Tensor, k: Tensor, v: Tensor, scale: float | None = None) -> tuple[Tensor, Tensor]:
+def _forward(*qkv: Tensor, scale: float | None = None) -> tuple[Tensor, Tensor]:
+    q, k, v = _heads_first(*qkv)
     out, log_sum = _flash(q, k, v, scale=scale)
-    if (
-        k.shape[2] < 16
-    ):  # with less than a vector of keys, torch takes a row of NaN for a masked one
+    if k.shape[2] < 16:  # with less than a vector of keys, torch takes a NaN row for a masked one
         out += (0 * q).sum(3, keepdim=True) + (0 * k).sum((2, 3), keepdim=True)
     return out, log_sum
 
@@ -40,7 +39,7 @@ def attention(
     q: Tensor, k: Tensor, v: Tensor, key_lengths: Tensor | None, scale: float
 ) -> tuple[Tensor, Tensor]:
     if key_lengths is None and q.numel() and k.numel():
-        out, log_sum = _forward(*_heads_first(q, k, v), scale=scale)
+        out, log_sum = _forward(q, k, v, scale=scale)
         return out.transpose(1, 2).contiguous(), log_sum.contiguous()
     out = q.new_zeros(q.shape)
     log_sum = q.new_zeros(len(q), q.shape[2], q.shape[1], dtype=widened(q.dtype))
@@ -108,7 +107,7 @@ def window_attention(qkv: Tensor, window: int) -> tuple[Tensor, Tensor]:
     out = qkv.new_empty(batch, height, width, heads, d)
     log_sum = qkv.new_empty(batch, heads, height * width, dtype=widened(qkv.dtype))
     for inputs, *targets in _window_views(window, qkv, out, _by_pixel(log_sum, qkv)):
-        results = _forward(*_heads_first(*_sequences(inputs).unbind(2)))
+        results = _forward(*_sequences(inputs).unbind(2))
         for target, result in zip(targets, results, strict=True):
             target.copy_(result.transpose(1, 2).view(target.shape))
     return out, log_sum
