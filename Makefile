@@ -8,8 +8,10 @@ INSTALLED := .venv/.installed
 demo: $(INSTALLED)
 	$(BIN)/diffpillars demo --out out/demo-$$(date +%Y%m%d-%H%M%S)
 
+# Most tests use one core, so two run at a time. Those that take gigabytes share one worker.
+PARALLEL := -n 2 --dist loadgroup --benchmark-disable
 test: $(INSTALLED)
-	$(BIN)/python -m pytest
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest $(PARALLEL)
 
 bench: $(INSTALLED)
 	$(BIN)/python -m pytest benchmarks

@@ -17,6 +17,7 @@ def constants(op, device):
     return {name: x.detach() if isinstance(x, torch.Tensor) else x for name, x in arguments}
 
 
+@pytest.mark.xdist_group("gigabytes")
 def test_more_than_two_to_the_31_pairs(device):
     require_memory(device, 14)
     a, b = (random_boxes(n, spread=60).float().to(device) for n in (2**15 + 9, 2**16))

@@ -213,6 +213,7 @@ def test_the_deterministic_gpu_backward_adds_nothing_atomically(op, interpreter,
     assert_matches_reference(call, inputs)
 
 
+@pytest.mark.xdist_group("gigabytes")
 def test_a_volume_of_more_than_two_to_the_31_values(device, either_mode):
     require_memory(device, 14)
     if device == "cpu" and torch.are_deterministic_algorithms_enabled():

@@ -148,6 +148,7 @@ def test_results_repeat_with_any_number_of_threads(planar, device):
     assert_close(*results, rtol=0, atol=0)
 
 
+@pytest.mark.xdist_group("gigabytes")
 def test_more_than_two_to_the_31_values(device):
     require_memory(device, 14)
     last = torch.randn(1, 64, 512, 512).to(

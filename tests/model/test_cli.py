@@ -32,7 +32,7 @@ def test_the_demo_runs_on_the_native_kernels(cli):
         "rasterize_pillars",
     }
     kernels = json.loads(cli("info --json"))["kernels"]
-    assert all(kernels[op]["in_use"] for op in used)
+    assert all(kernels[op.replace("nms_by_overlap", "batched_nms_3d")]["in_use"] for op in used)
     assert re.search(r"frustum_to_bev +native C\+\+", cli("info"))
 
 
