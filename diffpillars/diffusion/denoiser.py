@@ -78,10 +78,8 @@ class Denoiser(nn.Module):
         sampler = sampler or self.config.sampler
         if sampler not in SAMPLERS:
             raise InputError(f"sampler must be {' or '.join(SAMPLERS)}, got {sampler!r}")
-        times, extra = (
-            timesteps(self.config.steps if steps is None else steps),
-            condition.new_empty(0),
-        )
+        times = timesteps(self.config.steps if steps is None else steps)
+        extra = condition.new_empty(0)
         replays = condition.is_cuda and len(times) > GRAPH_STEPS and not torch.is_grad_enabled()
         unet = replayed(self.unet) if replays else self.unet
 
@@ -93,7 +91,8 @@ class Denoiser(nn.Module):
             return clean.clamp(-self.limit, self.limit) * self.config.scale
 
         noise = seeded_noise(seeds, (self.channels, *condition.shape[2:]), condition.device)
-        x_0 = SAMPLERS[sampler](denoise, noise, times, cosine_alpha_bars())
+        alpha_bars, _ = _schedule(torch.device("cpu"))
+        x_0 = SAMPLERS[sampler](denoise, noise, times, alpha_bars)
         return Estimate(x_0 / self.config.scale, extra)
 
 

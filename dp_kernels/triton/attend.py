@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 import triton.language as tl
 from torch import Tensor
+from triton import cdiv, next_power_of_2
 
 from dp_kernels.triton import attend_kernels as kernels
 from dp_kernels.triton.sequences import Tiling
@@ -66,11 +67,11 @@ class _Problem:
     ) -> None:
         self.q, self.scale, self.inputs = qkv[0], scale, (*_operands(*qkv), key_lengths)
         batch, rows, heads, self.width = self.q.shape
-        self.padded = max(1 << (self.width - 1).bit_length(), 16)
+        self.padded = max(next_power_of_2(self.width), 16)
         self.window = window if window < max(image, default=0) else 0  # one window is a sequence
         if self.window:
             self.sizes = heads, window**2, window**2, *image
-            self.sequences = batch * heads * -(-image[0] // window) * -(-image[1] // window)
+            self.sequences = batch * heads * cdiv(image[0], window) * cdiv(image[1], window)
             self.regular = image[0] % window == image[1] % window == 0
         else:
             self.sizes = heads, rows, qkv[1].shape[1], rows, 1
@@ -83,7 +84,7 @@ class _Problem:
         rows, step, warps, stages = config
         whole = self.regular and own > 0 and own % rows == other % step == 0
         tiling = _tiling(self.width, self.padded, self.window, rows, step, whole)
-        kernel[self.sequences * max(-(-own // rows), 1),](
+        kernel[self.sequences * max(cdiv(own, rows), 1),](
             *outputs,
             self.inputs,
             self.sizes,

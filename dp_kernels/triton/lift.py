@@ -9,6 +9,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 from torch.nn import functional as F
+from triton import cdiv, next_power_of_2
 
 from dp_kernels.triton import collapse_kernels, lift_kernels, pixel_kernels
 from dp_kernels.triton.frustum import Frustum
@@ -42,7 +43,7 @@ SORTED_VOXELS = 2**22  # or pixels times levels, at once, unless one sample has 
 
 
 def _block(size: int, most: int) -> int:
-    return min(max(1 << (size - 1).bit_length(), 16), most)
+    return min(max(next_power_of_2(size), 16), most)
 
 
 @cache
@@ -61,9 +62,9 @@ class _Launch:
         if channels % 8:  # rows that are not aligned take far more registers
             config = config._replace(channels=16)
         self.kernel, self.config, self.tiling = kernel, config, _tiling(config, channels, outputs)
-        self.tiles = plane[0] * -(-plane[1] // config.down) * -(-plane[2] // config.across)
-        self.channel_blocks = -(-channels // self.tiling.CHANNELS.value)
-        self.output_blocks = -(-outputs // self.tiling.OUTPUTS.value)
+        self.tiles = plane[0] * cdiv(plane[1], config.down) * cdiv(plane[2], config.across)
+        self.channel_blocks = cdiv(channels, self.tiling.CHANNELS.value)
+        self.output_blocks = cdiv(outputs, self.tiling.OUTPUTS.value)
 
     def __call__(self, grid: tuple[int, ...], *args: Any, **constants: int) -> None:
         options = {"num_warps": self.config.warps, "num_stages": self.config.stages}
@@ -144,7 +145,7 @@ def _gather(
 
     launch = _Launch(pixel_kernels.gather_bwd, upstream, image, channels, upstream.shape[-1])
     bins = _block(frustum.D, BINS)
-    grid = launch.tiles, -(-frustum.D // bins)
+    grid = launch.tiles, cdiv(frustum.D, bins)
     launch(grid, grads, upstream, weight, (order, starts), frustum, shape, spacing, BINS=bins)
 
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 import triton.language as tl
 from torch import Tensor
+from triton import cdiv, next_power_of_2
 
 from dp_kernels.triton import norm_kernels as kernels
 
@@ -21,18 +22,15 @@ class _Plan(NamedTuple):
     reducing: kernels.Tiling  # for those over the groups
 
 
-def _covering(size: int) -> int:
-    return 1 << (size - 1).bit_length()
-
-
 @lru_cache(maxsize=1024)
 def _plan(shape: torch.Size, groups: int, planar: bool, silu: bool) -> _Plan:
     batch, pixels, channels = (shape[0], shape[2], shape[1]) if planar else shape
-    rows = min(_covering(pixels), 512) if planar else TILE // min(_covering(channels), 64)
-    columns = min(TILE // rows, _covering(channels))
-    blocks = batch * -(-channels // columns)
-    span = -(-pixels // (rows * min(-(-PROGRAMS // blocks), PARTS))) * rows
-    spans, shared = -(-pixels // span), (channels, channels // groups, planar, silu)
+    width = next_power_of_2(channels)
+    rows = min(next_power_of_2(pixels), 512) if planar else TILE // min(width, 64)
+    columns = min(TILE // rows, width)
+    blocks = batch * cdiv(channels, columns)
+    span = cdiv(pixels, rows * min(cdiv(PROGRAMS, blocks), PARTS)) * rows
+    spans, shared = cdiv(pixels, span), (channels, channels // groups, planar, silu)
     tiling = kernels.Tiling(*map(tl.constexpr, (*shared, rows, columns)))
     reducing = kernels.Tiling(*map(tl.constexpr, (*shared, 1, 8)))
     return _Plan(blocks * spans, (pixels, span, spans), tiling, reducing)
