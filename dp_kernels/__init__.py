@@ -22,8 +22,17 @@ from dp_kernels.nms import (
 )
 from dp_kernels.norm import group_norm, group_norm_silu
 from dp_kernels.raster import rasterize_pillars
-from dp_kernels.structures import DepthBins, Ground, Lamps, Materials, Raster, Shapes, VoxelGrid
-from dp_kernels.trace import trace_scenes
+from dp_kernels.structures import (
+    DepthBins,
+    Ground,
+    Lamps,
+    Materials,
+    Raster,
+    Shapes,
+    Surfaces,
+    VoxelGrid,
+)
+from dp_kernels.trace import trace_scenes, trace_surfaces
 
 __all__ = [
     "Candidates",
@@ -35,6 +44,7 @@ __all__ = [
     "Raster",
     "Role",
     "Shapes",
+    "Surfaces",
     "Tallies",
     "VoxelGrid",
     "attention",
@@ -61,5 +71,6 @@ __all__ = [
     "rasterize_pillars",
     "reference",
     "trace_scenes",
+    "trace_surfaces",
     "window_attention",
 ]

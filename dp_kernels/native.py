@@ -44,6 +44,7 @@ _KERNELS = {  # op: (CPU, GPU)
     "batched_nms_3d": ("native C++", "CUDA"),
     "batched_nms_center": ("native C++", "CUDA"),
     "trace_scenes": ("native C++", "CUDA"),
+    "trace_surfaces": ("native C++", "CUDA"),
 }
 
 

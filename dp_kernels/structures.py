@@ -72,6 +72,15 @@ class Raster(NamedTuple):
     mask: Tensor  # [B, H, W], int64: the index of the nearest object, or -1
 
 
+class Surfaces(NamedTuple):
+    """Where each pixel's ray ends. The three float fields are zero where it meets nothing."""
+
+    point: Tensor  # [B, 3, H, W], in the world
+    normal: Tensor  # [B, 3, H, W]
+    irradiance: Tensor  # [B, L, H, W]: from each lamp, with shadows, as a mean over its colours
+    mask: Tensor  # [B, H, W], int64: the index of the shape, -1 for the ground and -2 for nothing
+
+
 class Materials(NamedTuple):
     """The sum of a Lambertian lobe and two GGX lobes. Colours are linear."""
 
@@ -79,6 +88,10 @@ class Materials(NamedTuple):
     rough: Tensor  # [B, N, 3]: a broad lobe, for which lamps are sampled
     sharp: Tensor  # [B, N, 3]: a mirror-like lobe, whose reflections are followed
     alpha: Tensor  # [B, N, 2]: GGX roughness of the two, above 0
+    sheen: Tensor | None = None  # [B, N]: the share of `diffuse` that turns white at grazing views
+    stretch: Tensor | None = (
+        None  # [B, N]: multiplies alpha around the upright axis, divides across
+    )
 
 
 class Shapes(NamedTuple):

@@ -45,6 +45,8 @@ struct Tasks {
 };
 
 struct Cpu {
+  static constexpr int kPacket = 16;  // lanes that one thread can work on at once
+
   explicit Cpu(const Tensor&) {}
 
   // Calls item(i) for every i below `count`. A thread takes at least `grain` of them.

@@ -36,6 +36,8 @@ struct WarpPerRow {
 
 class Cuda {
  public:
+  static constexpr int kPacket = 1;
+
   explicit Cuda(const Tensor& t) : peer_(t), guard_(t.get_device_index()) {
     TORCH_ERROR_CODE_CHECK(aoti_torch_get_current_cuda_stream(t.get_device_index(), &stream_));
   }

@@ -14,8 +14,10 @@
 // One that is vectorised has independent steps, and is not unrolled first, which would prevent it.
 #if defined(__CUDA_ARCH__) && defined(__CUDACC__)
 #define DP_UNROLL _Pragma("unroll")
+#define DP_VECTORISE
 #elif defined(__CUDACC__)
 #define DP_UNROLL
+#define DP_VECTORISE
 #else
 #define DP_UNROLL _Pragma("GCC unroll 16")
 #define DP_VECTORISE _Pragma("GCC ivdep") _Pragma("GCC unroll 1")

@@ -1,29 +1,20 @@
 // What a ray can hit: bevelled boxes and cylinders, the ground with its backdrop, and lamps.
 #pragma once
 
-#include "common/geometry.h"
+#include "trace/packet.h"
 
 namespace dp::trace {
-
-using V = Vec3<float>;
-
-constexpr float kFar = 1e30f;
-constexpr float kPi = 3.14159265358979f;
-
-struct Ray {
-  V origin, direction;  // the direction has unit length
-
-  DP_HD V at(float t) const { return origin + direction * t; }
-};
 
 // A Lambertian lobe and two GGX lobes, each with its colour.
 struct Material {
   V diffuse, rough, sharp;
   float rough_alpha, sharp_alpha;
+  float sheen;    // the share of the diffuse colour that turns white at a grazing view
+  float stretch;  // both alphas are this much larger around the upright axis, and smaller across
 };
 
 struct Shape {
-  static constexpr int kWidth = 20;
+  static constexpr int kWidth = 22;
 
   Box<float> box;
   V core;  // the half sizes of the solid whose `bevel`-neighbourhood is the shape
@@ -38,46 +29,71 @@ struct Shape {
     s.bevel = clamp(p[8], 0.f, -(-s.box.half).largest());
     s.core = s.box.half - V{s.bevel, s.bevel, s.bevel};
     s.bound = V{s.core.x, s.cylinder ? 0 : s.core.y, s.core.z}.length() + s.bevel;
-    s.material = {{p[9], p[10], p[11]}, {p[12], p[13], p[14]}, {p[15], p[16], p[17]}, p[18], p[19]};
+    s.material = {{p[9], p[10], p[11]},
+                  {p[12], p[13], p[14]},
+                  {p[15], p[16], p[17]},
+                  p[18],
+                  p[19],
+                  p[20],
+                  p[21]};
     return s;
   }
 
   // The shortest vector from the core to the local point `p`.
+  template <bool kRound>
   DP_HD V offset(V p) const {
     const float z = p.z - clamp(p.z, -core.z, core.z);
-    if (!cylinder) {
-      return {p.x - clamp(p.x, -core.x, core.x), p.y - clamp(p.y, -core.y, core.y), z};
-    }
-    const float radius = sqrtf(p.x * p.x + p.y * p.y);
-    const float outside = radius > core.x ? 1 - core.x / radius : 0;
+    if (!kRound) return {p.x - clamp(p.x, -core.x, core.x), p.y - clamp(p.y, -core.y, core.y), z};
+    const float outside = greater(1 - core.x / sqrtf(p.x * p.x + p.y * p.y), 0.f);
     return {p.x * outside, p.y * outside, z};
   }
 
-  // Whether the ray enters the shape before `t`; if so, updates `t` and `normal`.
+  // A ray's passage through the bounding sphere of this shape, whose index is `self`.
+  struct Chord {
+    float middle, half_squared;
+    int exists;  // a bool would stop vectorisation
+  };
+
+  template <int W>
+  DP_HD Chord chord(const Rays<W>& rays, int i, int self) const {
+    const V to_center = box.center - rays.origin[i];
+    const float along = to_center.dot(rays.direction[i]);
+    const float square = bound * bound - to_center.dot(to_center) + along * along;
+    const bool may_meet = (rays.t[i] > 0) & (rays.from[i] != self);
+    return {along, square, may_meet & (square > 0) & (along > -bound)};
+  }
+
+  // Shortens the rays that enter the shape.
   //
   // The distance to a convex shape is convex along a ray. Newton's method, started outside,
   // therefore never steps past the first root, and a slope that stops falling proves a miss.
-  DP_HD bool intersect(const Ray& ray, float& t, V& normal) const {
-    const V to_center = box.center - ray.origin;
-    const float along = to_center.dot(ray.direction);
-    const float chord2 = bound * bound - to_center.dot(to_center) + along * along;
-    if (!(chord2 > 0) || along < -bound || !box.has_volume) return false;
-
-    const Ray local{box.local_direction(-to_center), box.local_direction(ray.direction)};
+  template <bool kRound, int W>
+  DP_HD void intersect(Rays<W>& rays, int self) const {
     const float skin = 2e-4f * bound;  // stopping this far out keeps a sharp shape's normal defined
-    float s = greater(along - sqrtf(chord2) - 4 * skin, 0.f);
-    for (int step = 0; step < 16 && s < t; ++step) {
-      const V away = offset(local.at(s));
-      const float distance = away.length(), slope = away.dot(local.direction);
-      if (!(slope < 0)) return false;
-      if (distance - bevel < 2 * skin) {
-        t = s;
-        normal = (away * (1 / distance)).turned(box.c, box.s);
-        return true;
-      }
-      s -= (distance - bevel - skin) * distance / slope;
+    Vectors<W> origin, direction;
+    float s[W];
+    DP_EACH_LANE(i) {
+      origin.set(i, box.local_point(rays.origin[i]));
+      direction.set(i, box.local_direction(rays.direction[i]));
+      const Chord c = chord(rays, i, self);
+      const float start = greater(c.middle - sqrtf(fabsf(c.half_squared)) - 4 * skin, 0.f);
+      s[i] = c.exists ? start : kFar;
     }
-    return false;
+    for (int step = 0, any = 1; step < 16 && any; ++step) {
+      any = 0;
+      DP_EACH_LANE(i) {
+        const V away = offset<kRound>(origin[i] + direction[i] * s[i]);
+        const float distance = away.length(), slope = away.dot(direction[i]);
+        const float next = s[i] - (distance - bevel - skin) * distance / slope;
+        const bool closing = (s[i] < rays.t[i]) & (slope < 0),
+                   touches = distance - bevel < 2 * skin;
+        rays.meet_if(closing & touches, i, self, s[i],
+                     (away * (1 / distance)).turned(box.c, box.s));
+        const bool goes_on = closing & !touches;
+        s[i] = goes_on ? next : kFar;
+        any |= goes_on;
+      }
+    }
   }
 };
 
@@ -88,25 +104,27 @@ struct Ground {
   V behind;
   float start, radius;
 
-  DP_HD bool intersect(const Ray& ray, float& t, V& normal) const {
-    if (ray.direction.z < 0 && ray.origin.z > 0) {
-      const float s = -ray.origin.z / ray.direction.z;
-      if (radius == 0 || ray.at(s).dot(behind) <= start) {
-        t = s;
-        normal = {0, 0, 1};
-        return true;
-      }
+  template <int W>
+  DP_HD void intersect(Rays<W>& rays) const {
+    const float flat_until = radius == 0 ? kFar : 0;
+    DP_EACH_LANE(i) {
+      const V origin = rays.origin[i], direction = rays.direction[i];
+      const float h = origin.dot(behind) - start, z = origin.z - radius;
+      const float dh = direction.dot(behind), dz = direction.z;
+      const float down = -origin.z / dz;
+      const bool on_plane = (dz < 0) & (origin.z > 0) & (h + down * dh <= flat_until);
+
+      const float a = dh * dh + dz * dz, b = h * dh + z * dz;
+      const float discriminant = b * b - a * (h * h + z * z - radius * radius);
+      const float s = (sqrtf(greater(discriminant, 0.f)) - b) / a;
+      const bool on_curve =
+          (radius > 0) & (discriminant > 0) & (s > 0) & (h + s * dh >= 0) & (z + s * dz <= 0);
+      const V inward = (behind * (h + s * dh) + V{0, 0, z + s * dz}) * (-1 / radius);
+
+      const float t = on_plane ? down : s;
+      rays.meet_if((on_plane | on_curve) & (t < rays.t[i]), i, kGround, t,
+                   pick(on_plane, {0, 0, 1}, inward));
     }
-    const float h = ray.origin.dot(behind) - start, z = ray.origin.z - radius;
-    const float dh = ray.direction.dot(behind), dz = ray.direction.z;
-    const float a = dh * dh + dz * dz, b = h * dh + z * dz;
-    const float discriminant = b * b - a * (h * h + z * z - radius * radius);
-    if (radius == 0 || !(discriminant > 0)) return false;
-    const float s = (sqrtf(discriminant) - b) / a;
-    if (s <= 0 || h + s * dh < 0 || z + s * dz > 0) return false;
-    t = s;
-    normal = (behind * (h + s * dh) + V{0, 0, z + s * dz}) * (-1 / radius);
-    return true;
   }
 };
 
@@ -114,15 +132,20 @@ struct Ground {
 struct Frame {
   V u, v, n;
 
-  static DP_HD Frame about(V n) {
-    const V u = (fabsf(n.z) < 0.999f ? V{-n.y, n.x, 0} : V{0, -n.z, n.y}).unit();
-    return {u, n.cross(u), n};
+  static DP_HD Frame about(const V& n) {
+    const V u = pick(fabsf(n.z) < 0.999f, {-n.y, n.x, 0}, {0, -n.z, n.y}).unit();
+    return {u, n.cross(u), {n.x, n.y, n.z}};  // copying n whole would stop vectorisation
   }
 
-  DP_HD V direction(float cos_theta, float phi) const {
-    const float sin_theta = sqrtf(greater(1 - cos_theta * cos_theta, 0.f));
-    return u * (sin_theta * cosf(phi)) + v * (sin_theta * sinf(phi)) + n * cos_theta;
+  // The frame whose u is nearest to `along`, or any if that is parallel to `n`.
+  static DP_HD Frame about(const V& n, V along) {
+    const V across = n.cross(along);
+    const V v = pick(across.dot(across) > 1e-12f, across.unit(), about(n).v);
+    return {v.cross(n), v, {n.x, n.y, n.z}};
   }
+
+  DP_HD V local(const V& d) const { return {d.dot(u), d.dot(v), d.dot(n)}; }
+  DP_HD V world(const V& d) const { return u * d.x + v * d.y + n * d.z; }
 };
 
 // A square Lambertian emitter that faces the origin.
@@ -142,14 +165,13 @@ struct Lamp {
     return position + frame.u * ((a - 0.5f) * side) + frame.v * ((b - 0.5f) * side);
   }
 
-  // The radiance that a ray meets here, if nothing stops it before `limit`.
-  DP_HD V radiance(const Ray& ray, float limit) const {
-    const float facing = ray.direction.dot(frame.n);
-    const float t = (position - ray.origin).dot(frame.n) / facing;
-    const V p = ray.at(t) - position;
-    const bool hit = facing < 0 && t > 0 && t < limit && 2 * fabsf(p.dot(frame.u)) < side &&
-                     2 * fabsf(p.dot(frame.v)) < side;
-    return hit ? intensity * (1 / (side * side)) : V{0, 0, 0};
+  // The share of `intensity` that a ray meets as radiance, if nothing stops it before `limit`.
+  DP_HD float seen(V origin, V direction, float limit) const {
+    const float facing = direction.dot(frame.n), t = (position - origin).dot(frame.n) / facing;
+    const V p = origin + direction * t - position;
+    const float across = 2 * greater(fabsf(p.dot(frame.u)), fabsf(p.dot(frame.v)));
+    const float share = 1 / (side * side);
+    return (facing < 0) & (t > 0) & (t < limit) & (across < side) ? share : 0;
   }
 };
 

@@ -2,7 +2,8 @@
 // finds them by following its reflection.
 #pragma once
 
-#include "trace/surfaces.h"
+#include "trace/lobes.h"
+#include "trace/scene.h"
 
 namespace dp::trace {
 
@@ -14,178 +15,200 @@ DP_HD uint64_t mix(uint64_t z) {
   return z ^ (z >> 31);
 }
 
-// A counter-based generator: a draw depends only on the pixel's key, the path and its position.
-struct Random {
-  uint64_t key;
-  int path, draws = 0;
-
-  DP_HD float uniform() { return to_unit(mix(mix(key + draws++) + path)); }
-
-  // A draw that advances by `step` from each path to the next, from a random start. With a badly
-  // approximable step, a pixel's paths cover [0, 1) more evenly than independent draws would.
-  DP_HD float spread(float step) {
-    const float x = to_unit(mix(key + draws++)) + path * step;
-    return x - floorf(x);
-  }
-
-  static DP_HD float to_unit(uint64_t bits) { return float(int(bits >> 40)) * (1.f / (1 << 24)); }
-};
-
-// Smith's shadowing term for one direction.
-DP_HD float ggx_visible(float cosine, float alpha) {
-  return 2 * cosine / (cosine + sqrtf(alpha * alpha + (1 - alpha * alpha) * cosine * cosine));
+// One of the three numbers in [0, 1) that 64 random bits hold.
+DP_HD float uniform(uint64_t bits, int which) {
+  return float(int(bits >> 21 * which) & 0x1fffff) * (1.f / 0x200000);
 }
 
-// The GGX reflectance times the cosine at the light.
-DP_HD float ggx(V normal, V view, V light, float alpha) {
-  const float n_v = greater(normal.dot(view), 1e-4f), n_h = normal.dot((view + light).unit());
-  const float spread = n_h * n_h * (alpha * alpha - 1) + 1;
-  const float density = alpha * alpha / (kPi * spread * spread);
-  return density * ggx_visible(n_v, alpha) * ggx_visible(normal.dot(light), alpha) / (4 * n_v);
-}
+DP_HD V capped(V light, float cap) { return light * lesser(cap / light.largest(), 1.f); }
 
-// Maps (u, phi) to a GGX reflection `light`, and returns its weight.
-DP_HD float sample_ggx(V normal, V view, float alpha, float u, float phi, V& light) {
-  const float n_h = sqrtf((1 - u) / (1 - u + alpha * alpha * u));
-  const V half = Frame::about(normal).direction(n_h, phi);
-  const float v_h = view.dot(half), n_v = greater(normal.dot(view), 1e-4f);
-  light = half * (2 * v_h) - view;
-  if (v_h <= 0 || normal.dot(light) <= 0) return 0;
-  return ggx_visible(n_v, alpha) * ggx_visible(normal.dot(light), alpha) * v_h / (n_v * n_h);
-}
+// The paths of a tile's pixels. A lane starts its next path as soon as one ends, so few stand idle.
+template <int W>
+struct Paths {
+  // Rare bright paths would be fireflies, so a lamp's reflection is capped, and more tightly once
+  // the path has scattered. White is 1.
+  static constexpr float kGlintCap = 4, kScatteredCap = 0.5f;
 
-constexpr int kGround = -1, kSky = -2;
+  // A path's first draws. Each advances by its own badly approximable step from one path to the
+  // next, so that a pixel's paths cover [0, 1) more evenly than independent draws would.
+  enum Draw { kU, kV, kLampA, kLampB, kLobe, kTilt, kTurn, kDraws };
 
-struct Hit {
-  int shape;  // or kGround, or kSky
-  float t;
-  V normal;
+  Rays<W> rays;
+  Vectors<W> sum, weight, diffuse, rough, sharp, tangent, bitangent;
+  float rough_alpha[W], sharp_alpha[W], stretch[W], cap[W], draws[kDraws][W];
+  int path[W], bounce[W], is_mirrored[W];
+  uint64_t key[W];  // a pixel's draws depend on this alone
+
+  DP_HD void run(const Scene& scene, const typename Tiles<W>::Tile& tile, int64_t seed, int samples,
+                 int bounces) {
+    DP_EACH_LANE(i) {
+      key[i] = mix(mix(seed) + tile.pixel[i]);
+      sum.set(i, {0, 0, 0}), weight.set(i, {0, 0, 0});
+      rays.aim(i, {0, 0, 0}, {0, 0, 1}, kSky, 0);
+      path[i] = -1, bounce[i] = is_mirrored[i] = 0, cap[i] = kFar;
+    }
+    for (int d = 0; d < kDraws; ++d) {
+      DP_EACH_LANE(i) draws[d][i] = uniform(mix(key[i] - 1 - d), 0);
+    }
+    while (restart(tile, samples)) {
+      scene.cast(rays);
+      add_glints(scene);
+      load_materials(scene);
+      add_lamps(scene);
+      scatter(bounces);
+    }
+  }
+
+  // Gives each idle lane its next path. Returns whether any lane has work.
+  DP_HD bool restart(const typename Tiles<W>::Tile& tile, int samples) {
+    constexpr float kSteps[kDraws] = {0.7548777f, 0.5698403f, 0.2928932f, 0.6339746f,
+                                      0.4142136f, 0.6180340f, 0.1339746f};
+    int any = 0;
+    DP_EACH_LANE(i) {
+      const bool starts = (rays.t[i] == 0) & (path[i] + 1 < samples);
+      DP_UNROLL
+      for (int d = 0; d < kDraws; ++d) {
+        const float x = draws[d][i] + (starts ? kSteps[d] : 0);
+        draws[d][i] = x - (x >= 1 ? 1.f : 0.f);
+      }
+      const float u = tile.u[i] + draws[kU][i] - 0.5f, v = tile.v[i] + draws[kV][i] - 0.5f;
+      const V direction = pick(starts, tile.camera.direction(u, v).unit(), rays.direction[i]);
+      const float reach = rays.t[i], limit = cap[i];
+      const int from = rays.from[i], stays = !starts;
+      rays.aim(i, pick(starts, tile.camera.eye, rays.origin[i]), direction, starts ? kSky : from,
+               starts ? kFar : reach);
+      weight.set(i, pick(starts, {1, 1, 1}, weight[i]));
+      cap[i] = starts ? kFar : limit;
+      path[i] += starts, bounce[i] *= stays, is_mirrored[i] *= stays;
+      any |= rays.t[i] > 0;
+    }
+    return any;
+  }
+
+  DP_HD void add_glints(const Scene& scene) {
+    int any = 0;
+    DP_EACH_LANE(i) any |= is_mirrored[i];
+    for (int l = 0; any && l < scene.lamp_count; ++l) {
+      const Lamp lamp = scene.lamps[l];
+      DP_EACH_LANE(i) {
+        const float share =
+            lamp.seen(rays.origin[i], rays.direction[i], rays.t[i]) * is_mirrored[i];
+        sum.set(i, sum[i] + capped(weight[i] * lamp.intensity * share, lesser(cap[i], +kGlintCap)));
+      }
+    }
+  }
+
+  DP_HD void load_materials(const Scene& scene) {
+    const float gray = scene.ground.albedo;
+    int any = 0;
+    DP_EACH_LANE(i) {
+      diffuse.set(i, {gray, gray, gray}), rough.set(i, {0, 0, 0}), sharp.set(i, {0, 0, 0});
+      rough_alpha[i] = sharp_alpha[i] = stretch[i] = 1, tangent.set(i, {1, 0, 0});
+      any |= rays.shape[i] >= 0;
+    }
+    for (int i = 0; any && i < W; ++i) {
+      if (rays.shape[i] < 0) continue;
+      const Shape& shape = scene.shapes[rays.shape[i]];
+      const Material& m = shape.material;
+      const float grazing = 1 + rays.normal[i].dot(rays.direction[i]);
+      const float white = m.sheen * grazing * grazing * grazing;
+      diffuse.set(i, m.diffuse * (1 - white) + V{white, white, white});
+      rough.set(i, m.rough), sharp.set(i, m.sharp);
+      rough_alpha[i] = m.rough_alpha, sharp_alpha[i] = m.sharp_alpha, stretch[i] = m.stretch;
+      tangent.set(i, V{0, 0, 1}.cross(rays.point(i) - shape.box.center));
+    }
+    DP_EACH_LANE(i) {
+      const Frame f = Frame::about(rays.normal[i], tangent[i]);
+      tangent.set(i, f.u), bitangent.set(i, f.v);
+    }
+  }
+
+  DP_HD Frame frame(int i) const { return {tangent[i], bitangent[i], rays.normal[i]}; }
+
+  DP_HD void add_lamps(const Scene& scene) {
+    Rays<W> shadows;
+    Vectors<W> direct;
+    float arriving[W];
+    int any_rough = 0;
+    DP_EACH_LANE(i) direct.set(i, {0, 0, 0}), any_rough |= rough[i].largest() > 0;
+    for (int l = 0; l < scene.lamp_count; ++l) {
+      const V intensity = scene.lamps[l].intensity;
+      scene.light(scene.lamps[l], rays, draws[kLampA], draws[kLampB], shadows, arriving);
+      DP_EACH_LANE(i) {
+        const float share = rays.normal[i].dot(shadows.direction[i]) * arriving[i] * (1 / kPi);
+        direct.set(i, direct[i] + diffuse[i] * intensity * share);
+      }
+      if (!any_rough) continue;
+      DP_EACH_LANE(i) {
+        const float lobe = Ggx::of(rough_alpha[i], stretch[i])
+                               .reflectance(frame(i).local(-rays.direction[i]),
+                                            frame(i).local(shadows.direction[i]));
+        const float share = lobe * arriving[i];
+        direct.set(i, direct[i] + rough[i] * intensity * (share > 0 ? share : 0));
+      }
+    }
+    DP_EACH_LANE(i) sum.set(i, sum[i] + capped(weight[i] * direct[i], cap[i]));
+  }
+
+  // Follows one lobe of each surface, or ends the path.
+  DP_HD void scatter(int bounces) {
+    uint64_t bits[W];
+    DP_EACH_LANE(i) bits[i] = mix(key[i] + (uint64_t(bounce[i]) << 32) + path[i]);
+    DP_EACH_LANE(i) {
+      const bool is_first = bounce[i] == 0;
+      const V random = pick(is_first, {draws[kLobe][i], draws[kTilt][i], draws[kTurn][i]},
+                            {uniform(bits[i], 0), uniform(bits[i], 1), uniform(bits[i], 2)});
+      const float matte = diffuse[i].largest(), broad = rough[i].largest();
+      const float mirror = sharp[i].largest(), total = matte + broad + mirror;
+      const bool is_diffuse = random.x * total < matte;
+      const bool is_sharp = (mirror > 0) & (random.x * total >= matte + broad);
+      const V color = pick(is_diffuse, diffuse[i], pick(is_sharp, sharp[i], rough[i]));
+
+      const float wide = rough_alpha[i], narrow = sharp_alpha[i];
+      const V view = frame(i).local(-rays.direction[i]);
+      const V spread = cosine_sample(random.y, random.z);
+      const Ggx lobe = Ggx::of(is_sharp ? narrow : wide, stretch[i]);
+      const V half = lobe.half_vector(spread), reflected = half * (2 * view.dot(half)) - view;
+      const float kept = lobe.sample_weight(view, half, reflected);
+      const V local = pick(is_diffuse, spread, reflected), light = frame(i).world(local);
+      const float gain = (is_diffuse ? 1 : kept) * total / color.largest();
+
+      const bool goes_on = (rays.shape[i] != kSky) & (bounce[i] < bounces) & (local.z > 0) &
+                           (gain > 0) & (gain < kFar);
+      const float limit = cap[i];
+      weight.set(i, pick(goes_on, weight[i] * color * gain, {0, 0, 0}));
+      rays.aim(i, pick(goes_on, rays.point(i), {0, 0, 0}), pick(goes_on, light, {0, 0, 1}),
+               rays.shape[i], goes_on ? kFar : 0);
+      cap[i] = is_sharp ? limit : +kScatteredCap;
+      is_mirrored[i] = goes_on & is_sharp, bounce[i] += goes_on;
+    }
+  }
 };
 
-struct Scene {
-  const Shape* shapes;
-  const Lamp* lamps;
-  int shape_count, lamp_count;
-  Ground ground;
-
-  // Shapes are convex, so a ray cannot return to the shape `from` that it left.
-  DP_HD Hit nearest(const Ray& ray, int from) const {
-    Hit hit{kSky, kFar, {0, 0, 1}};
-    if (ground.intersect(ray, hit.t, hit.normal)) hit.shape = kGround;
-    for (int i = 0; i < shape_count; ++i) {
-      if (i != from && shapes[i].intersect(ray, hit.t, hit.normal)) hit.shape = i;
-    }
-    return hit;
-  }
-
-  DP_HD bool blocked(const Ray& ray, float limit, int from) const {
-    V normal;
-    for (int i = 0; i < shape_count; ++i) {
-      if (i != from && shapes[i].intersect(ray, limit, normal)) return true;
-    }
-    return false;
-  }
-
-  // Light reflected towards `view` from the point (a, b) of every lamp.
-  DP_HD V direct(V point, const Hit& hit, const Material& m, V view, float a, float b) const {
-    V sum{0, 0, 0};
-    for (int i = 0; i < lamp_count; ++i) {
-      const V to_lamp = lamps[i].point(a, b) - point;
-      const float distance = to_lamp.length(), inverse = 1 / distance;
-      const V light = to_lamp * inverse;
-      const float at_surface = hit.normal.dot(light), at_lamp = -lamps[i].frame.n.dot(light);
-      if (!(at_surface > 0 && at_lamp > 0) || blocked({point, light}, distance, hit.shape))
-        continue;
-      V reflected = m.diffuse * (at_surface / kPi);
-      if (m.rough.largest() > 0) {
-        reflected = reflected + m.rough * ggx(hit.normal, view, light, m.rough_alpha);
-      }
-      sum = sum + reflected * lamps[i].intensity * (at_lamp * inverse * inverse);
-    }
-    return sum;
-  }
-
-  DP_HD V radiance(Ray ray, int bounces, Random& random) const {
-    // Rare bright paths would be fireflies, so a lamp's reflection is capped, and more tightly
-    // once the path has scattered. White is 1.
-    constexpr float kGlintCap = 4, kScatteredCap = 0.5f;
-    const float a = random.spread(0.2928932f), b = random.spread(0.6339746f);
-    V sum{0, 0, 0}, weight{1, 1, 1};
-    float cap = kFar;
-    Hit hit = nearest(ray, kSky);
-    for (int bounce = 0; hit.shape != kSky; ++bounce) {
-      const float gray = ground.albedo;
-      const Material m = hit.shape == kGround
-                             ? Material{{gray, gray, gray}, {0, 0, 0}, {0, 0, 0}, 1, 1}
-                             : shapes[hit.shape].material;
-      const V point = ray.at(hit.t) + hit.normal * 1e-4f, view = -ray.direction;
-      sum = sum + capped(weight * direct(point, hit, m, view, a, b), cap);
-
-      const float diffuse = m.diffuse.largest(), rough = m.rough.largest();
-      const float sharp = m.sharp.largest(), total = diffuse + rough + sharp;
-      if (bounce == bounces || !(total > 0)) break;
-      const float choice = (bounce ? random.uniform() : random.spread(0.4142136f)) * total;
-      const float u = bounce ? random.uniform() : random.spread(0.6180340f);
-      const float phi = (bounce ? random.uniform() : random.spread(0.1339746f)) * 2 * kPi;
-      const bool is_sharp = sharp > 0 && choice >= diffuse + rough;
-      ray.origin = point;
-      if (choice < diffuse) {
-        ray.direction = Frame::about(hit.normal).direction(sqrtf(1 - u), phi);
-        weight = weight * m.diffuse * (total / diffuse);
-      } else {
-        const float alpha = is_sharp ? m.sharp_alpha : m.rough_alpha;
-        const float gain = sample_ggx(hit.normal, view, alpha, u, phi, ray.direction);
-        if (!(gain > 0)) break;
-        weight =
-            weight * (is_sharp ? m.sharp : m.rough) * (gain * total / (is_sharp ? sharp : rough));
-      }
-      if (!is_sharp) cap = kScatteredCap;
-
-      hit = nearest(ray, hit.shape);
-      for (int i = 0; is_sharp && i < lamp_count; ++i) {
-        sum = sum + capped(weight * lamps[i].radiance(ray, hit.t), lesser(cap, kGlintCap));
-      }
-    }
-    return sum;
-  }
-
-  static DP_HD V capped(V light, float cap) {
-    return light.largest() > cap ? light * (cap / light.largest()) : light;
-  }
-};
-
-// Work item: one pixel's radiance, and the depth and shape at its centre.
-struct TracePixel {
-  Scene scenes;  // the first of the batch; the others' shapes and lamps follow its own
-  const Pinhole<float>* cameras;
+// Work item: one tile's radiance, and the depth and shape at each pixel's centre.
+template <int W>
+struct TraceTile {
+  Scene scenes;
+  Tiles<W> tiles;
   const int64_t* seeds;
-  int64_t height, width;
   int samples, bounces;
   float *image, *depth;
   int64_t* index;
 
-  DP_HD void operator()(int64_t i) const {
-    const int64_t b = i / (height * width), pixel = i % (height * width);
-    const float u = float(pixel % width), v = float(pixel / width);
-    const Pinhole<float> camera = cameras[b];
-    Scene scene = scenes;
-    scene.shapes += b * scene.shape_count;
-    scene.lamps += b * scene.lamp_count;
-
-    const V center = camera.direction(u, v);
-    const Hit hit = scene.nearest({camera.eye, center.unit()}, kSky);
-    depth[i] = hit.shape == kSky ? 0 : hit.t / center.length();
-    index[i] = greater(hit.shape, -1);
-
-    const uint64_t key = mix(mix(seeds[b]) + pixel);
-    V sum{0, 0, 0};
-    for (int path = 0; path < samples; ++path) {
-      Random random{key, path};
-      const float du = random.spread(0.7548777f) - 0.5f, dv = random.spread(0.5698403f) - 0.5f;
-      const Ray ray{camera.eye, camera.direction(u + du, v + dv).unit()};
-      sum = sum + scene.radiance(ray, bounces, random) * (1.f / samples);
+  DP_HD void operator()(int64_t item) const {
+    const auto tile = tiles[item];
+    const Scene scene = scenes[tile.image];
+    const Rays<W> centers = first_hits<W>(scene, tile);
+    Paths<W> paths;
+    paths.run(scene, tile, seeds[tile.image], samples, bounces);
+    for (int i = 0; i < W; ++i) {
+      const int64_t at = tile.image * tiles.height * tiles.width + tile.pixel[i];
+      const float per_depth = tile.camera.direction(tile.u[i], tile.v[i]).length();
+      depth[at] = centers.shape[i] == kSky ? 0 : centers.t[i] / per_depth;
+      index[at] = greater(centers.shape[i], -1);
+      const V mean = paths.sum[i] * (1.f / greater(samples, 1));
+      image[3 * at] = mean.x, image[3 * at + 1] = mean.y, image[3 * at + 2] = mean.z;
     }
-    image[3 * i] = sum.x, image[3 * i + 1] = sum.y, image[3 * i + 2] = sum.z;
   }
 };
 

@@ -28,6 +28,12 @@ def example_calls(device="cpu"):
     batched["max_keep"] = 99
     norm = {"x": leaf(2, 6, 5, 7), "groups": 2, "weight": leaf(6), "bias": leaf(6)}
     view = {"projection": projection, "size": (5, 8)}
+    stage = view | {
+        "shapes": Shapes(boxes(3), constant(2, 3) > 0.5, constant(2, 3) / 4),
+        "lamps": Lamps(constant(2, 2, 3) + 4, constant(2, 2) + 1, constant(2, 2, 3) * 99),
+        "ground": Ground(0.8),
+    }
+    finish = constant(2, 3, 2) + 0.01, constant(2, 3), constant(2, 3) + 0.5
     return {
         "frustum_to_voxel": frustum,
         "bev_collapse": {"voxels": leaf(2, 4, 3, 7, 11), "weight": leaf(5, 12)},
@@ -49,14 +55,12 @@ def example_calls(device="cpu"):
         "batched_nms_bev": batched | {"boxes": boxes(300), "iou_threshold": 0.1},
         "batched_nms_3d": batched | {"boxes": boxes(300), "iou_threshold": 0.1},
         "batched_nms_center": batched | {"centers": constant(2, 300, 2), "window": (0.2, 0.15)},
-        "trace_scenes": view
+        "trace_scenes": stage
         | {
-            "shapes": Shapes(boxes(3), constant(2, 3) > 0.5, constant(2, 3) / 4),
-            "materials": Materials(*constant(3, 2, 3, 3) / 3, constant(2, 3, 2) + 0.01),
-            "lamps": Lamps(constant(2, 2, 3) + 4, constant(2, 2) + 1, constant(2, 2, 3) * 99),
-            "ground": Ground(0.8),
+            "materials": Materials(*constant(3, 2, 3, 3) / 3, *finish),
             "seeds": torch.arange(2, device=device),
         },
+        "trace_surfaces": stage,
     }
 
 
@@ -74,7 +78,7 @@ class RecordedOps(torch.utils._python_dispatch.TorchDispatchMode):
 
 
 def first(result):
-    return result[0] if isinstance(result, tuple) else result
+    return first(result[0]) if isinstance(result, tuple) else result
 
 
 def registered_calls(function, arguments):

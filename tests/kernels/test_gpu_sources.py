@@ -28,7 +28,7 @@ def test_triton_kernels_compile(architecture):
         assert binary > 0 and shared <= SMALLEST_SHARED_MEMORY, name
 
 
-@pytest.mark.parametrize("op", ["rasterize_pillars", "trace_scenes"])
+@pytest.mark.parametrize("op", ["rasterize_pillars", "trace_scenes", "trace_surfaces"])
 def test_cuda_launches_agree_with_the_cpu(op, emulated):
     calls = registered_calls(getattr(dp_kernels, op), example_calls()[op])
     assert calls
