@@ -26,6 +26,12 @@ def constant(
         return torch.tensor(values, dtype=dtype, device=device)
 
 
+def product_dtype(device: torch.device) -> torch.dtype:
+    """The dtype in which layers multiply on this device, as autocast now stands."""
+    is_low = device.type != "meta" and torch.is_autocast_enabled(device.type)
+    return torch.get_autocast_dtype(device.type) if is_low else torch.float32
+
+
 class _Recording:
     def __init__(self, module: nn.Module, inputs: tuple[Tensor, ...], key: object) -> None:
         self.key, self.graph = key, torch.cuda.CUDAGraph()

@@ -1,8 +1,9 @@
 """Reading JSON, tensors and images, and writing files whole or not at all."""
 
 import json
+import os
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -87,12 +88,18 @@ def read_tensors(path: Path, newest: int) -> tuple[dict[str, Tensor], dict[str, 
         return {name: file.get_tensor(name) for name in file.keys()}, metadata  # noqa: SIM118
 
 
+def require_finite(tensors: dict[str, Tensor], path: Path) -> None:
+    for name, tensor in tensors.items():
+        if not tensor.isfinite().all():
+            raise FloatingPointError(f"cannot save {path}: {name} is not finite in {tensor.dtype}")
+
+
 def write_tensors(path: Path, tensors: dict[str, Tensor], **metadata: object) -> None:
     tensors = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
-    with atomic(path) as partial:
-        partial.write_bytes(
-            safetensors.torch.save(tensors, {k: str(v) for k, v in metadata.items()})
-        )
+    with atomic(path) as partial, partial.open("wb") as file:
+        file.write(safetensors.torch.save(tensors, {k: str(v) for k, v in metadata.items()}))
+        file.flush()
+        os.fsync(file.fileno())  # or a power cut could leave the new name on an empty file
 
 
 def load_image(path: str | Path) -> Tensor:
@@ -145,7 +152,26 @@ def to_bytes(image: Tensor) -> Tensor:
     return (image.detach().float().clamp(0, 1) * 255).round().byte()
 
 
+def _to_pillow(image: Tensor) -> Image.Image:
+    return Image.fromarray(to_bytes(as_image(image)).permute(1, 2, 0).cpu().numpy())
+
+
 def save_image(image: Tensor, path: str | Path) -> None:
     """Writes ``[3, H, W]`` sRGB, as uint8 or in [0, 1], in the format of the file's suffix."""
     with atomic(Path(path)) as partial:
-        Image.fromarray(to_bytes(as_image(image)).permute(1, 2, 0).cpu().numpy()).save(partial)
+        _to_pillow(image).save(partial)
+
+
+def save_animation(frames: Iterable[Tensor], path: str | Path, fps: float = 20) -> None:
+    """Writes images of one size as a looping GIF, WebP or PNG, by the file's suffix."""
+    path, options = Path(path), {".gif": {}, ".png": {}, ".webp": {"quality": 95}}
+    if path.suffix.lower() not in options:
+        raise InputError(f"an animation's name must end in {', '.join(options)}, got {path.name}")
+    if not 0.1 <= fps <= 50:
+        raise InputError(f"fps must be between 0.1 and 50, got {fps}")
+    images = [_to_pillow(frame) for frame in frames]
+    if len(sizes := {image.size for image in images}) != 1:
+        raise InputError(f"an animation needs frames of one size, got {sorted(sizes) or 'none'}")
+    timing = {"duration": round(1000 / fps), "loop": 0} | options[path.suffix.lower()]
+    with atomic(path) as partial:
+        images[0].save(partial, save_all=True, append_images=images[1:], **timing)

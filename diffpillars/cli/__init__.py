@@ -10,11 +10,12 @@ from diffpillars.errors import InputError
 COMMANDS = {
     "demo": "reconstruct, edit and re-render a bundled image",
     "detect": "write a scene file for each image",
-    "render": "write a picture for each scene file",
-    "evaluate": "score detection and rendering on a labelled split",
+    "render": "edit scene files, and write a picture or an animation of each",
+    "evaluate": "score detection, rendering and editing on a labelled split",
     "score": "score a detector's result files as KITTI does",
     "generate": "trace random CLEVR scenes into a data set",
     "train": "train a preset",
+    "ablate": "train and score the five variants of the paper's Table 1",
     "info": "show versions, and which kernels are built",
 }
 

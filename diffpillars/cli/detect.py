@@ -6,7 +6,8 @@ from torch import Tensor
 from tqdm import tqdm
 
 from diffpillars.cli.options import Model, Overwrite, claim, command
-from diffpillars.data.clevr import Clevr, scenes_path
+from diffpillars.data.clevr import scenes_path
+from diffpillars.data.splits import open_split
 from diffpillars.errors import InputError, concerning
 from diffpillars.files import load_image
 from diffpillars.geometry import Camera
@@ -29,7 +30,7 @@ def detect(
     Args:
         images: Image files.
         out: The folder for the scene files.
-        data: A data set in CLEVR's layout, in place of image files. Its records give the cameras.
+        data: A labelled data set, in place of image files. Its records give the cameras.
         split: The split of --data.
         camera: The images' camera, as JSON or in a scene file. By default, CLEVR's nominal one.
     """
@@ -64,10 +65,9 @@ def _split(root: Path, split: str) -> tuple[list[Path], Inputs]:
     unlabelled = [] if scenes_path(root, split).exists() else sorted(folder.glob("*.[pP][nN][gG]"))
     if unlabelled:  # as CLEVR's test split is
         return unlabelled, ((load_image(path), None) for path in unlabelled)
-    dataset = Clevr(root, split)
-    views = (dataset[i].view for i in range(len(dataset)))
-    paths = [folder / record.image_filename for record in dataset.records]
-    return paths, ((view.image, view.truth.camera) for view in views)
+    dataset = open_split(root, split)
+    views = map(dataset.view, range(len(dataset)))
+    return dataset.paths, ((view.image, view.truth.camera) for view in views)
 
 
 main = command("detect", detect)

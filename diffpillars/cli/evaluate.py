@@ -2,12 +2,20 @@ from json import dumps
 from pathlib import Path
 from typing import Any
 
+import torch
+from torch import Tensor
 from tqdm import trange
 
-from diffpillars.cli.options import Model, command
+from diffpillars.cli.options import Model, ModelOptions, command
 from diffpillars.data.clevr import Clevr
-from diffpillars.errors import InputError
-from diffpillars.metrics.report import Report
+from diffpillars.data.splits import Split, open_split
+from diffpillars.data.true_edits import true_edits
+from diffpillars.errors import InputError, concerning
+from diffpillars.metrics.images import HEIGHT, WIDTH, Quality, box_filtered
+from diffpillars.metrics.report import APS, Report
+
+MEAN_OF = 200  # the first images, whose mean is the floor
+NO_EDITS = "Edits were not scored: only scenes from `diffpillars generate` have true pictures."
 
 
 def evaluate(
@@ -16,37 +24,72 @@ def evaluate(
     split: str = "val",
     limit: int | None = None,
     no_render: bool = False,
+    edits: int = 100,
     json: bool = False,
 ) -> None:
-    """Scores boxes (AP in percent, R40, IoU 0.7) and re-rendered images (PSNR at 192 x 128).
+    """Scores boxes (AP in percent, R40), and renders and edits (PSNR and SSIM at 192 x 128).
 
     Args:
-        data: A data set in CLEVR's layout.
+        data: A data set in CLEVR's layout, or of images with scene files.
         split: The split to score.
         limit: Score only this many images, from the first.
-        no_render: Skip the images.
+        no_render: Skip the renders and the edits.
+        edits: In generated data, edit this many scenes, from the first, and trace their truth.
         json: Print JSON in place of a table.
     """
     if limit is not None and limit < 1:
         raise InputError(f"--limit must be at least 1, got {limit}")
-    dataset, model, report = Clevr(data, split), options.load(), Report()
-    count = min(len(dataset), limit or len(dataset))
-    for index in trange(count, desc="evaluate", unit="image", disable=None):
-        view = dataset[index].view
-        scene = model.reconstruct(view.image, view.truth.camera, **options.sampling)
-        report.add(view, scene, None if no_render else model.render(scene, **options.sampling))
-    figures = report.figures() | {"weights": model.fingerprint}
+    if edits < 0:
+        raise InputError(f"--edits must be at least 0, got {edits}")
+    figures = score(open_split(data, split), options, limit, not no_render, edits)
     print(dumps(figures, indent=2) if json else _table(figures))
+    if edits and not (json or no_render or figures["edits"]):
+        print(f"\n{NO_EDITS}")
+
+
+def score(
+    dataset: Split, options: ModelOptions, limit: int | None, renders: bool, edits: int
+) -> dict[str, Any]:
+    model, count = options.load(), min(len(dataset), limit or len(dataset))
+    report = Report(_mean_image(dataset, min(count, MEAN_OF)) if renders else None)
+    traceable = dataset.traceable()[:edits] if renders and isinstance(dataset, Clevr) else []
+    for index in trange(count, desc="evaluate", unit="image", disable=None):
+        view = dataset.view(index)
+        with concerning(dataset.paths[index]):
+            scene = model.reconstruct(view.image, view.truth.camera, **options.sampling)
+        report.add(view, scene, model.render(scene, **options.sampling) if renders else None)
+        if index < len(traceable):
+            truths = true_edits(traceable[index], scene, (WIDTH, HEIGHT), model.device)
+            for kind, (edited, truth) in truths.items():
+                report.add_edit(kind, truth, model.render(edited, **options.sampling), view.image)
+    return report.figures() | {"weights": model.fingerprint}
+
+
+def _mean_image(dataset: Split, count: int) -> Tensor:
+    return torch.as_tensor(sum(box_filtered(dataset.view(i).image) for i in range(count)) / count)
 
 
 def _table(figures: dict[str, Any]) -> str:
-    lines = [f"{figures['images']} images", f"{'':10}{'ap_bev':>8}{'ap_3d':>8}"]
-    for name, row in (figures["classes"] | {"mean": figures}).items():
-        lines.append(f"{name:10}{row['ap_bev']:8.2f}{row['ap_3d']:8.2f}")
-    for name in ("psnr", "psnr_objects"):
-        if figures[name] is not None:
-            lines.append(f"{name:13}{figures[name]:5.2f} dB")
+    lines = [f"{figures['images']} images", f"{'':10}" + "".join(f"{name:>11}" for name in APS)]
+    for label, row in (figures["classes"] | {"mean": figures}).items():
+        lines.append(f"{label:10}" + "".join(f"{row[name]:11.2f}" for name in APS))
+    if figures["psnr"] is not None:
+        lines += ["", f"{'against the input':32}" + "".join(f"{n:>14}" for n in Quality._fields)]
+        lines += [_row("model", figures), _row("mean image", figures["mean_image"])]
+    if figures["edits"]:
+        lines += ["", f"against the tracer, in {figures['edited_scenes']} scenes"]
+    for kind, pictures in figures["edits"].items():
+        for i, (name, row) in enumerate(pictures.items()):
+            lines.append(_row(f"{'' if i else kind:16}{name}".replace("_", " "), row))
     return "\n".join(lines)
+
+
+def _row(title: str, row: dict[str, Any]) -> str:
+    cells = [
+        "" if row[name] is None else f"{row[name]:.{2 if 'psnr' in name else 3}f}"
+        for name in Quality._fields
+    ]
+    return f"{title:32}" + "".join(f"{cell:>14}" for cell in cells)
 
 
 main = command("evaluate", evaluate)

@@ -4,7 +4,7 @@ from pathlib import Path
 from diffpillars.cli.options import Device, Overwrite, Seed, choose_device, claim, command
 from diffpillars.data.clevr import OFFICIAL_SIZE
 from diffpillars.data.export import split_paths, write_split
-from diffpillars.data.synthetic import SyntheticClevr
+from diffpillars.data.synthetic import CLEVR_COUNTS, SyntheticClevr
 from diffpillars.errors import InputError
 
 
@@ -16,6 +16,8 @@ def generate(
     height: int = OFFICIAL_SIZE[1],
     samples: int = 16,
     edits: bool = False,
+    objects: tuple[int, int] = CLEVR_COUNTS,
+    continuous: float = 0.0,
     seed: Seed = 0,
     device: Device = "auto",
     overwrite: Overwrite = False,
@@ -30,11 +32,15 @@ def generate(
         height: In pixels.
         samples: Paths per pixel.
         edits: Also trace each scene edited or from another view, to train the renderer on.
+        objects: The fewest and the most objects in a scene, from 0 to 15.
+        continuous: The share of scenes whose objects have any size, in place of CLEVR's two.
     """
     if not re.fullmatch(r"[\w-]+", split):
         raise InputError(f"--split may hold letters, digits, - and _ only, got {split!r}")
     size = width, height
-    scenes = SyntheticClevr(count, split, seed, size, samples, edits, choose_device(device))
+    scenes = SyntheticClevr(
+        count, split, seed, size, samples, edits, choose_device(device), objects, continuous
+    )
     claim(split_paths(out, split), overwrite)
     write_split(scenes, out)
     print(f"Wrote {count} scenes to {out}")

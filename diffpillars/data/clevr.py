@@ -16,6 +16,7 @@ from diffpillars.data.samples import Sample, View
 from diffpillars.errors import InputError
 from diffpillars.files import check_version, load_image, read_text, reading
 from diffpillars.geometry import Camera, Scene, SceneObject
+from diffpillars.geometry.camera import Vector
 
 FORMAT_VERSION = 1  # of generated data; official files have none
 NOMINAL_EYE = (7.4811, -6.5076, 5.3437)
@@ -42,6 +43,7 @@ class SceneRecord(msgspec.Struct, omit_defaults=True):
     image_filename: str
     objects: list[ObjectRecord]
     camera: Camera | None = None  # generated data only
+    lamps: tuple[Vector, ...] = ()  # generated data only: the positions, ending with the sun
     edit: "SceneRecord | None" = None  # generated data only
 
     def __post_init__(self) -> None:
@@ -52,7 +54,9 @@ class SceneRecord(msgspec.Struct, omit_defaults=True):
             raise ValueError("an edit must list the first objects of its scene, in the same order")
 
     def truth(self, camera: Camera) -> Scene:
-        return Scene(camera, (), tuple(item.labelled_box() for item in self.objects))
+        return Scene(
+            camera, (), tuple(item.labelled_box() for item in self.objects), lamps=self.lamps
+        )
 
 
 class _Info(msgspec.Struct):
@@ -113,6 +117,7 @@ class Clevr:
     def __init__(self, root: str | Path, split: str) -> None:
         self.root, self.split = Path(root), split
         self.records = read_records(scenes_path(self.root, split))
+        self.paths = [self.root / "images" / split / r.image_filename for r in self.records]
 
     def __len__(self) -> int:
         return len(self.records)
@@ -120,7 +125,17 @@ class Clevr:
     def __getitem__(self, index: int) -> Sample:
         record = self.records[index]
         edit = self._view(record.edit, "edits") if record.edit else None
-        return Sample(Path(record.image_filename).stem, self._view(record, "images"), edit)
+        return Sample(Path(record.image_filename).stem, self.view(index), edit)
+
+    def view(self, index: int) -> View:
+        return self._view(self.records[index], "images")
+
+    def objects(self) -> list[SceneObject]:
+        return [item.labelled_box() for record in self.records for item in record.objects]
+
+    def traceable(self) -> list[SceneRecord]:
+        """The records, if they say all that the tracer needs to draw their images again."""
+        return self.records if all(record.lamps for record in self.records) else []
 
     def _view(self, record: SceneRecord, folder: str) -> View:
         image = load_image(self.root / folder / self.split / record.image_filename)

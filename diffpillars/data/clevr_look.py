@@ -24,13 +24,27 @@ COLORS = {  # divided by 255, these are linear albedos
     "yellow": (255, 238, 51),
 }
 BEVELS = {"cube": 0.176, "sphere": 1.0, "cylinder": 0.046}  # as shares of the half size
-MATERIALS = {  # weights of the diffuse, rough and sharp lobes
-    "rubber": (1.0, 0.0, 0.0),
-    "metal": (0.0, 0.4, 0.6),
-}
-GGX_ALPHA = (0.2, 0.01)
 
-# The sun is a fourth lamp, so far away that its rays are parallel: 11° wide, irradiance 0.45.
+
+class Material(NamedTuple):
+    """The weights of three lobes of the object's colour, and the rest of `dp_kernels.Materials`."""
+
+    diffuse: float
+    rough: float
+    sharp: float
+    alpha: tuple[float, float]
+    sheen: float
+    stretch: float
+
+
+# These, the sun's irradiance and the backdrop are fitted to the first 50 official sample images.
+MATERIALS = {
+    "rubber": Material(0.947, 0.0, 0.0, (0.2, 0.01), sheen=0.115, stretch=1.0),
+    "metal": Material(0.0, 0.42, 0.56, (0.187, 0.01), sheen=0.0, stretch=0.755),
+}
+GROUND = dp_kernels.Ground(0.8, backdrop_heading=2.7, backdrop_start=4.25, backdrop_radius=18.3)
+
+# The sun is a fourth lamp, so far away that its rays are parallel: it is 11° wide.
 _SUN_DISTANCE = 1000.0
 LAMP_POSITIONS = (
     (6.4467, -2.9052, 4.2584),
@@ -39,11 +53,8 @@ LAMP_POSITIONS = (
     (0.4145 * _SUN_DISTANCE, -0.1946 * _SUN_DISTANCE, 0.889 * _SUN_DISTANCE),
 )
 LAMP_SIDES = (0.5, 1.0, 0.5, 0.17 * _SUN_DISTANCE)
-LAMP_POWERS = (78.5, 39.3, 23.6, 0.45 * math.pi * _SUN_DISTANCE**2)
+LAMP_POWERS = (78.5, 39.3, 23.6, 0.466 * math.pi * _SUN_DISTANCE**2)
 LAMP_COLORS = ((1, 0.932, 0.817), (1, 1, 1), (0.762, 0.818, 1), (1, 1, 1))
-
-# The backdrop is fitted to the first 50 of the 200 official sample images.
-GROUND = dp_kernels.Ground(albedo=0.8, backdrop_heading=2.7, backdrop_start=4.5, backdrop_radius=17)
 
 
 class Shot(NamedTuple):
@@ -62,9 +73,18 @@ def srgb(linear: Tensor) -> Tensor:
 
 def _row(item: ObjectRecord) -> list[float]:
     color = [channel / 255 for channel in COLORS[item.color]]
-    lobes = [weight * channel for weight in MATERIALS[item.material] for channel in color]
+    *weights, alpha, sheen, stretch = MATERIALS[item.material]
+    lobes = [weight * channel for weight in weights for channel in color]
     bevel = BEVELS[item.shape] * item.center[2]
-    return [*item.labelled_box().box, item.shape == "cylinder", bevel, *lobes, *GGX_ALPHA]
+    return [
+        *item.labelled_box().box,
+        item.shape == "cylinder",
+        bevel,
+        *lobes,
+        *alpha,
+        sheen,
+        stretch,
+    ]
 
 
 def trace(
@@ -75,9 +95,11 @@ def trace(
     def uploaded(values: object, dtype: torch.dtype = torch.float32) -> Tensor:
         return upload(torch.as_tensor(values, dtype=dtype), torch.device(device))
 
-    rows = [torch.tensor([_row(item) for item in shot.objects]).view(-1, 20) for shot in shots]
+    rows = [torch.tensor([_row(item) for item in shot.objects]).view(-1, 22) for shot in shots]
     table = uploaded(pad_sequence(rows, batch_first=True))
-    boxes, cylinder, bevel, *material = table.split([7, 1, 1, 3, 3, 3, 2], dim=-1)
+    boxes, cylinder, bevel, *lobes, sheen, stretch = table.split(
+        [7, 1, 1, 3, 3, 3, 2, 1, 1], dim=-1
+    )
     power = uploaded(LAMP_POWERS)[:, None] * uploaded(LAMP_COLORS)
     lamps = dp_kernels.Lamps(
         uploaded([shot.lamp_positions for shot in shots]),
@@ -86,7 +108,7 @@ def trace(
     )
     raster = dp_kernels.trace_scenes(
         dp_kernels.Shapes(boxes, cylinder[..., 0].bool(), bevel[..., 0]),
-        dp_kernels.Materials(*material),
+        dp_kernels.Materials(*lobes, sheen[..., 0], stretch[..., 0]),
         lamps,
         GROUND,
         uploaded(torch.stack([shot.camera.projection() for shot in shots]), torch.float64),

@@ -67,6 +67,7 @@ class Views(NamedTuple):
     projections: Tensor  # [B, 3, 4]
     boxes: Tensor  # [B, N, 7]
     labels: Tensor  # [B, N]
+    lamps: Tensor  # [B, L, 3]; L is 0 where the data gives none
 
     @classmethod
     def stack(cls, views: Sequence[View], classes: Sequence[str], width: int) -> Self:
@@ -77,6 +78,7 @@ class Views(NamedTuple):
             projections,
             pad_sequence([view.truth.boxes for view in views], batch_first=True),
             pad_sequence(labels, batch_first=True, padding_value=-1),
+            torch.stack([view.truth.lamp_positions for view in views]),
         )
 
     def to(self, device: torch.device) -> Self:

@@ -11,10 +11,13 @@ from msgspec.structs import replace
 from diffpillars.data.clevr import NOMINAL_EYE, OFFICIAL_SIZE, ObjectRecord, SceneRecord, camera_at
 from diffpillars.data.clevr_look import BEVELS, COLORS, LAMP_POSITIONS, MATERIALS, Shot, trace
 from diffpillars.data.samples import Sample, View
-from diffpillars.errors import InputError
+from diffpillars.errors import InputError, require_range
 from diffpillars.geometry import Camera
 
 HALF_SIZES = {"small": 0.35, "large": 0.7}
+CONTINUOUS_HALF_SIZES = 0.3, 0.75
+CLEVR_COUNTS, MAX_COUNT = (3, 10), 15
+MAX_ZOOM = 2.5  # at which a picture 192 wide has the detail of an official one
 DIRECTIONS = {
     "right": (0.6563113, 0.7544903, 0.0),
     "left": (-0.6563113, -0.7544903, 0.0),
@@ -30,22 +33,26 @@ def offset_along(direction: str, item: ObjectRecord, origin: ObjectRecord) -> fl
     return (item.center[0] - origin.center[0]) * x + (item.center[1] - origin.center[1]) * y
 
 
-def _clear_of(item: ObjectRecord, other: ObjectRecord) -> bool:
+def _clear_of(item: ObjectRecord, other: ObjectRecord, margin: float) -> bool:
     gap = math.dist(item.center[:2], other.center[:2]) - item.center[2] - other.center[2]
     return gap >= MIN_GAP and all(
-        abs(offset_along(direction, item, other)) >= MIN_MARGIN for direction in ("right", "behind")
+        abs(offset_along(direction, item, other)) >= margin for direction in ("right", "behind")
     )
 
 
-def _arranged(objects: Sequence[ObjectRecord], rng: random.Random) -> list[ObjectRecord]:
-    """The objects in new places. After 50 failures to place one, all start again."""
+def arranged(objects: Sequence[ObjectRecord], rng: random.Random) -> list[ObjectRecord]:
+    """The objects in new places. After 50 failures to place one, all start again.
+
+    More objects than CLEVR has could not keep its margins, so they drop them, and spread wider.
+    """
+    margin, reach = (MIN_MARGIN, 3) if len(objects) <= CLEVR_COUNTS[1] else (0, 3.3)
     placed: list[ObjectRecord] = []
     while len(placed) < len(objects):
         item = objects[len(placed)]
         for _ in range(50):
-            center = rng.uniform(-3, 3), rng.uniform(-3, 3), item.center[2]
+            center = rng.uniform(-reach, reach), rng.uniform(-reach, reach), item.center[2]
             moved = replace(item, center=center, rotation=rng.uniform(0, 360))
-            if all(_clear_of(moved, other) for other in placed):
+            if all(_clear_of(moved, other, margin) for other in placed):
                 placed.append(moved)
                 break
         else:
@@ -56,30 +63,47 @@ def _arranged(objects: Sequence[ObjectRecord], rng: random.Random) -> list[Objec
 def _all_visible(objects: Sequence[ObjectRecord], camera: Camera) -> bool:
     mask = trace([Shot(objects, camera.resized(120, 80))], samples=0).mask.flatten()
     pixels = torch.bincount(mask + 1, minlength=len(objects) + 1)[1:]
-    return bool(pixels.min() >= MIN_VISIBLE_SHARE * len(mask))
+    return bool((pixels >= MIN_VISIBLE_SHARE * len(mask)).all())
 
 
-def _random_object(rng: random.Random) -> ObjectRecord:
-    size = rng.choice(list(HALF_SIZES))
+def _random_object(rng: random.Random, is_continuous: bool) -> ObjectRecord:
+    half = (
+        rng.uniform(*CONTINUOUS_HALF_SIZES) if is_continuous else rng.choice([*HALF_SIZES.values()])
+    )
+    size = min(HALF_SIZES, key=lambda name: abs(HALF_SIZES[name] - half))
     shape, material, color = (rng.choice(list(table)) for table in (BEVELS, MATERIALS, COLORS))
-    return ObjectRecord(shape, size, material, color, (0, 0, HALF_SIZES[size]), 0)  # type: ignore[arg-type]
+    return ObjectRecord(shape, size, material, color, (0, 0, half), 0)  # type: ignore[arg-type]
 
 
 def _jittered(point: Sequence[float], reach: float, rng: random.Random) -> list[float]:
     return [value + rng.uniform(-reach, reach) for value in point]
 
 
+def _close_up(camera: Camera, objects: Sequence[ObjectRecord], rng: random.Random) -> Camera:
+    """A part of the camera's picture, enlarged. Most hold an object."""
+    zoom = min(rng.uniform(1.3, 3.3), MAX_ZOOM)
+    width, height = camera.width / zoom, camera.height / zoom
+    u, v = rng.uniform(0, camera.width), rng.uniform(0, camera.height)
+    if objects and rng.random() < 0.85:
+        u, v, _ = camera.project(torch.tensor(rng.choice(objects).center)).tolist()
+    left = min(max(u - rng.uniform(0.2, 0.8) * width, 0), camera.width - width)
+    top = min(max(v - rng.uniform(0.2, 0.8) * height, 0), camera.height - height)
+    return camera.zoomed(zoom, left, top)
+
+
 def _edited(shot: Shot, rng: random.Random) -> Shot:
-    """The edits that users ask for: orbits, mostly modest, and objects moved or removed."""
+    """The edits that users ask for: orbits, mostly modest, objects moved or removed, and detail."""
     objects, camera = shot.objects, shot.camera
     if rng.random() < 0.7:
         degrees = rng.uniform(-180, 180) if rng.random() < 0.3 else rng.gauss(0, 30)
         camera = camera.orbit(degrees, rng.triangular(-12, 25, 0))
     if camera is shot.camera or rng.random() < 0.5:
-        objects = _arranged(objects, rng)
+        objects = arranged(objects, rng)
     seed = rng.getrandbits(63)
-    if rng.random() < 0.25:
+    if objects and rng.random() < 0.25:
         objects = objects[: rng.randrange(len(objects))]
+    if rng.random() < 0.55:
+        camera = _close_up(camera, objects, rng)
     return shot._replace(objects=objects, camera=camera, seed=seed)
 
 
@@ -89,7 +113,9 @@ def _record(filename: str, shot: Shot) -> SceneRecord:
         replace(item, pixel_coords=(round(u + 0.5), round(v + 0.5), w))
         for item, (u, v, w) in zip(shot.objects, shot.camera.project(centers).tolist(), strict=True)
     ]
-    return SceneRecord(filename, objects, shot.camera)
+    return SceneRecord(
+        filename, objects, shot.camera, tuple((x, y, z) for x, y, z in shot.lamp_positions)
+    )
 
 
 @dataclass(frozen=True)
@@ -103,11 +129,16 @@ class SyntheticClevr:
     samples: int = 16
     edits: bool = False
     device: torch.device | str = "cpu"
+    objects: tuple[int, int] = CLEVR_COUNTS  # the fewest and the most in a scene
+    continuous: float = 0.0  # the share of scenes whose objects have any size, not one of two
 
     def __post_init__(self) -> None:
         for name in ("count", "samples"):
             if getattr(self, name) < 1:
                 raise InputError(f"{name} must be at least 1, got {getattr(self, name)}")
+        if not 0 <= self.objects[0] <= self.objects[1] <= MAX_COUNT:
+            raise InputError(f"objects must be a range within 0 to {MAX_COUNT}, got {self.objects}")
+        require_range(self, 0, 1, "continuous")
 
     def __len__(self) -> int:
         return self.count
@@ -129,9 +160,10 @@ class SyntheticClevr:
         rng = random.Random(f"{self.seed}/{self.split}/{index}")
         camera = camera_at(_jittered(NOMINAL_EYE, 0.5, rng), *self.size)
         lamps = [_jittered(position, 1, rng) for position in LAMP_POSITIONS[:-1]]
-        count = rng.randint(3, 10)
+        count = rng.randint(*self.objects)
+        is_continuous = self.continuous > 0 and rng.random() < self.continuous
         while True:
-            objects = _arranged([_random_object(rng) for _ in range(count)], rng)
+            objects = arranged([_random_object(rng, is_continuous) for _ in range(count)], rng)
             # Visibility is judged in the official frame, so layouts do not depend on the size.
             if _all_visible(objects, camera_at(camera.position, *OFFICIAL_SIZE)):
                 break

@@ -108,6 +108,13 @@ class Camera:
         focal, principal = _tuples(scale * self.focal), _tuples(scale * self.principal)
         return replace(self, width=width, height=height, focal=focal, principal=principal)
 
+    def zoomed(self, factor: float, left: float, top: float) -> Self:
+        """Enlarges the part of the picture that starts at this pixel, and keeps the size."""
+        principal = factor * np.subtract(self.principal, (left, top))
+        return replace(
+            self, focal=_tuples(np.multiply(factor, self.focal)), principal=_tuples(principal)
+        )
+
     @property
     def size(self) -> tuple[int, int]:
         """(height, width), as tensors have them."""

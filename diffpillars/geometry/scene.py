@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import msgspec
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from diffpillars.errors import InputError, require_type
 from diffpillars.files import check_version, read_fields, reading, write_json
-from diffpillars.geometry.camera import MAX_MAGNITUDE, Camera
+from diffpillars.geometry.camera import MAX_MAGNITUDE, Camera, Vector
 
 FORMAT_VERSION = 1
 MAX_OBJECTS = 1000
@@ -55,10 +55,14 @@ class Scene:
     background: tuple[float, ...]
     objects: tuple[SceneObject, ...]
     weights: str | None = None  # the fingerprint of the weights that can read the appearances
+    lamps: tuple[Vector, ...] = ()  # their positions, if known
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "background", _numbers("background", self.background))
         object.__setattr__(self, "objects", tuple(self.objects))
+        object.__setattr__(self, "lamps", tuple(_numbers("lamps", lamp) for lamp in self.lamps))
+        if not all(len(lamp) == 3 and math.hypot(*lamp) > 1e-3 for lamp in self.lamps):
+            raise InputError(f"a lamp is an [x, y, z] away from the origin, got {self.lamps}")
         require_type("a scene's camera", self.camera, Camera)
         for item in self.objects:
             require_type("a scene's object", item, SceneObject)
@@ -78,17 +82,27 @@ class Scene:
         return torch.tensor([item.score for item in self.objects])
 
     @property
+    def lamp_positions(self) -> Tensor:
+        """``[L, 3]``."""
+        return torch.tensor(self.lamps).view(-1, 3)
+
+    @property
     def labels(self) -> list[str]:
         return [item.label for item in self.objects]
 
+    def object(self, index: int) -> SceneObject:
+        if not -len(self.objects) <= index < len(self.objects):
+            raise InputError(f"there is no object {index} in a scene of {len(self.objects)}")
+        return self.objects[index]
+
     def move(self, index: int, dx: float = 0.0, dy: float = 0.0, dz: float = 0.0) -> Self:
         """Shifts an object along the world's axes."""
-        x, y, z, *rest = self._object(index).box
+        x, y, z, *rest = self.object(index).box
         return self._with_box(index, (x + dx, y + dy, z + dz, *rest))
 
     def rotate(self, index: int, degrees: float) -> Self:
         """Turns an object about its centre, counter-clockwise from above."""
-        *rest, yaw = self._object(index).box
+        *rest, yaw = self.object(index).box
         return self._with_box(index, (*rest, yaw + math.radians(degrees)))
 
     def add(self, item: SceneObject) -> Self:
@@ -96,7 +110,7 @@ class Scene:
         return replace(self, objects=(*self.objects, item))
 
     def remove(self, index: int) -> Self:
-        self._object(index)
+        self.object(index)
         objects = list(self.objects)
         del objects[index]
         return replace(self, objects=tuple(objects))
@@ -109,19 +123,16 @@ class Scene:
         with reading(Path(path), "scene file"):
             fields = read_fields(Path(path))
             check_version(fields.get("format_version"), FORMAT_VERSION)
-            scene = msgspec.convert(fields, cls, strict=False)
-            for i, (written, item) in enumerate(zip(fields["objects"], scene.objects, strict=True)):
-                if unknown := sorted(written.keys() - vars(item).keys()):  # an edit with no effect
+            written = msgspec.convert(fields.get("objects"), list[dict[str, Any]] | None) or []
+            labels = {"objects": [{"score": 1.0} | item for item in written]} if written else {}
+            scene = msgspec.convert({"background": ()} | fields | labels, cls, strict=False)
+            for i, (given, item) in enumerate(zip(written, scene.objects, strict=True)):
+                if unknown := sorted(given.keys() - vars(item).keys()):  # an edit with no effect
                     known = ", ".join(vars(item))
                     raise ValueError(
                         f"objects[{i}] has the field {unknown[0]!r}, not one of {known}"
                     )
             return scene
-
-    def _object(self, index: int) -> SceneObject:
-        if not -len(self.objects) <= index < len(self.objects):
-            raise InputError(f"there is no object {index} in a scene of {len(self.objects)}")
-        return self.objects[index]
 
     def _with_box(self, index: int, box: tuple[float, ...]) -> Self:
         objects = list(self.objects)

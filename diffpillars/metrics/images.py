@@ -1,9 +1,13 @@
 """Image quality, at one fixed size so that models of any resolution compare."""
 
 import math
+from collections.abc import Sequence
+from statistics import fmean
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
+from scipy.ndimage import gaussian_filter
 from torch import Tensor
 
 import dp_kernels
@@ -12,24 +16,55 @@ from diffpillars.files import to_bytes
 
 WIDTH, HEIGHT = 192, 128
 MAX_PSNR = 100.0  # what equal pictures score
+SSIM_SIGMA, SSIM_RADIUS = 1.5, 5
 
 
-def psnr(image: Tensor, view: View) -> tuple[float, float | None]:
-    """PSNR in dB over the whole picture, and inside the true boxes' outlines if there are any."""
-    errors = np.square(_box_filtered(image) - _box_filtered(view.image)).mean(axis=0)
+class Quality(NamedTuple):
+    """Over the whole picture, and inside the true boxes' outlines if there are any."""
+
+    psnr: float
+    psnr_objects: float | None
+    ssim: float
+    ssim_objects: float | None
+
+
+def quality(image: Tensor, view: View) -> Quality:
+    a, b = box_filtered(image), box_filtered(view.image)
+    errors, similarity = np.square(a - b).mean(axis=0), _ssim_map(a, b)
     boxes = view.truth.boxes[None]
     projection = view.truth.camera.resized(WIDTH, HEIGHT).projection()[None]
     raster = dp_kernels.rasterize_pillars(
         boxes, boxes[..., :0], boxes.new_empty(1, 0), projection, (HEIGHT, WIDTH)
     )
-    inside = errors[raster.mask[0].numpy() >= 0]
-    return _decibels(errors.mean()), _decibels(inside.mean()) if inside.size else None
+    inside = raster.mask[0].numpy() >= 0
+    return Quality(
+        _decibels(errors.mean()),
+        _decibels(errors[inside].mean()) if inside.any() else None,
+        float(similarity[SSIM_RADIUS:-SSIM_RADIUS, SSIM_RADIUS:-SSIM_RADIUS].mean()),
+        float(similarity[inside].mean()) if inside.any() else None,
+    )
 
 
-def _box_filtered(image: Tensor) -> np.ndarray:
+def mean_quality(qualities: Sequence[Quality]) -> dict[str, float | None]:
+    """Each figure's mean over the pictures that have it."""
+    columns = {name: [getattr(q, name) for q in qualities] for name in Quality._fields}
+    known = {name: [v for v in values if v is not None] for name, values in columns.items()}
+    return {name: fmean(values) if values else None for name, values in known.items()}
+
+
+def box_filtered(image: Tensor) -> np.ndarray:
     """The picture as a PNG would hold it, reduced without rounding it again."""
     planes = (Image.fromarray(plane) for plane in (to_bytes(image).cpu() / 255).numpy())
     return np.stack([np.array(p.resize((WIDTH, HEIGHT), Image.Resampling.BOX)) for p in planes])
+
+
+def _ssim_map(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """Wang et al.'s (2004) index in Gaussian windows, as a mean over the colours."""
+    moments = np.stack([a, b, a * a + b * b, a * b]).astype(np.float64)
+    x, y, squares, product = gaussian_filter(moments, SSIM_SIGMA, radius=SSIM_RADIUS, axes=(2, 3))
+    luminance = (2 * x * y + 0.01**2) / (x * x + y * y + 0.01**2)
+    structure = (2 * (product - x * y) + 0.03**2) / (squares - x * x - y * y + 0.03**2)
+    return (luminance * structure).mean(axis=0)
 
 
 def _decibels(mse: float) -> float:

@@ -9,7 +9,7 @@ import msgspec
 import torch
 from torch import Tensor, nn
 
-from diffpillars.files import read_tensors, reading, write_tensors
+from diffpillars.files import read_tensors, reading, require_finite, write_tensors
 
 FORMAT_VERSION = 1
 
@@ -29,9 +29,7 @@ def save_weights(model: nn.Module, config: Any, path: Path) -> None:
         name: (t.half() if t.is_floating_point() else t).cpu().contiguous()
         for name, t in model.state_dict().items()
     }
-    for name, tensor in tensors.items():
-        if not tensor.isfinite().all():
-            raise FloatingPointError(f"cannot save {path}: {name} is not finite in float16")
+    require_finite(tensors, path)
     write_tensors(
         path,
         tensors,
@@ -61,3 +59,10 @@ def load_weights(
             raise ValueError("its tensors do not fit its config")
     model.load_state_dict({n: t.to(wanted[n].dtype) for n, t in tensors.items()}, assign=True)
     return model.eval().to(memory_format=torch.channels_last), metadata["fingerprint"]
+
+
+def borrow_weights(model: nn.Module, source: nn.Module) -> list[str]:
+    """Copies the tensors whose names and shapes match. Returns the names of the model's others."""
+    own = model.state_dict()
+    fitting = {n: t for n, t in source.state_dict().items() if n in own and own[n].shape == t.shape}
+    return model.load_state_dict(fitting, strict=False).missing_keys

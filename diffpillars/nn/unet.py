@@ -4,6 +4,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 
 import torch
+from einops import rearrange
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -29,6 +30,8 @@ class UNetConfig:
     window: int = 16
     patch: int = 1
     """The first level works on squares of this many pixels a side: 1, 2 or 4."""
+    pixel_width: int = 0
+    """Channels of thin layers that work on single pixels before and after the patches, if any."""
 
     def __post_init__(self) -> None:
         if not 1 <= len(self.widths) <= 8 or any(w < 1 or w % GROUPS for w in self.widths):
@@ -36,6 +39,7 @@ class UNetConfig:
         if self.patch not in (1, 2, 4):
             raise InputError(f"patch must be 1, 2 or 4, got {self.patch}")
         require_range(self, 1, 128, "blocks", "heads", "head_width", "window")
+        require_range(self, 0, 4096, "pixel_width")
 
 
 class TimeEmbedding(nn.Module):
@@ -80,6 +84,27 @@ class Level(nn.Module):
         return self.attention(x)
 
 
+class PixelPath(nn.Module):
+    """Keeps the detail that patches lose. Its gate multiplies inputs, as light does a colour."""
+
+    def __init__(self, inputs: int, width: int, outputs: int) -> None:
+        super().__init__()
+        self.value, self.gate = nn.Linear(inputs, width), nn.Linear(inputs, width)
+        nn.init.ones_(self.gate.bias)
+        self.mix, self.blend = nn.Linear(width, width), nn.Linear(width, width)
+        self.out = nn.Conv2d(width, outputs, 3, padding=1)
+
+    def enter(self, x: Tensor) -> Tensor:
+        x = x.movedim(1, -1)
+        return self.mix(self.value(x) * self.gate(x)).relu().movedim(-1, 1)
+
+    def leave(self, pixels: Tensor, patches: Tensor, side: int) -> Tensor:
+        context = rearrange(
+            patches.movedim(1, -1), "b h w (i j c) -> b (h i) (w j) c", i=side, j=side
+        )
+        return self.out(self.blend(pixels.movedim(1, -1) + context).relu().movedim(-1, 1))
+
+
 class UNet(nn.Module):
     """``[B, inputs, H, W]`` and timesteps ``[B]`` to ``[B, outputs, H, W]``."""
 
@@ -88,6 +113,10 @@ class UNet(nn.Module):
         widths, patch, time_width = config.widths, config.patch, 4 * config.widths[0]
         self.patch = patch
         self.time = TimeEmbedding(widths[0], time_width)
+        self.pixels = None
+        if config.pixel_width:
+            self.pixels = PixelPath(inputs, config.pixel_width, outputs)
+            inputs = outputs = config.pixel_width
         self.stem = (
             nn.Conv2d(inputs, widths[0], patch, stride=patch)
             if patch > 1
@@ -103,11 +132,13 @@ class UNet(nn.Module):
                 self.narrow.append(Pointwise(width, widths[i - 1]))
         self.middle = Level(widths[-1], widths[-1], time_width, config, attends=True)
         self.norm = NormSiLU(GROUPS, widths[0])
-        self.head = nn.Conv2d(widths[0], outputs * patch**2, 3, padding=1)
+        side = 1 if self.pixels else 3
+        self.head = nn.Conv2d(widths[0], outputs * patch**2, side, padding=side // 2)
         nn.init.normal_(self.head.weight, std=2e-3)
 
     def forward(self, x: Tensor, t: Tensor) -> Tensor:
-        time, x = self.time(t), self.stem(x)
+        pixels = self.pixels.enter(x) if self.pixels else x
+        time, x = self.time(t), self.stem(pixels)
         skips = []
         for i, level in enumerate(self.down):
             x = level(self.shrink[i - 1](x) if i else x, time)
@@ -117,8 +148,10 @@ class UNet(nn.Module):
             if i < len(self.narrow):
                 x = _enlarged(self.narrow[i](x), skip.shape[2:])
             x = self.up[i](torch.cat([x, skip], dim=1), time)
-        x = self.head(self.norm(x)).float()
-        return F.pixel_shuffle(x, self.patch) if self.patch > 1 else x
+        x = self.head(self.norm(x))
+        if self.pixels:
+            return self.pixels.leave(pixels, x, self.patch).float()
+        return F.pixel_shuffle(x.float(), self.patch) if self.patch > 1 else x.float()
 
 
 def _enlarged(x: Tensor, size: torch.Size) -> Tensor:

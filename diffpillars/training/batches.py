@@ -12,7 +12,9 @@ from torchvision.transforms.v2.functional import gaussian_blur
 
 from diffpillars.data.samples import Batch, Source, Views
 from diffpillars.devices import upload
+from diffpillars.errors import InputError
 from diffpillars.training.config import TrainConfig
+from diffpillars.training.team import ALONE, Team
 
 
 @lru_cache(maxsize=2)
@@ -27,11 +29,20 @@ class Batches:
     classes: Sequence[str]
     width: int
     device: torch.device
+    team: Team = ALONE
+
+    def __post_init__(self) -> None:
+        if self.config.batch_size % self.team.size:
+            raise InputError(
+                f"a batch of {self.config.batch_size} does not divide among "
+                f"{self.team.size} processes"
+            )
 
     def __call__(self, step: int) -> Batch:
         config, count = self.config, len(self.source)
-        rng = np.random.default_rng([config.seed, 1, step])
+        rng = np.random.default_rng([config.seed, 1, step, self.team.rank])
         positions = range(step * config.batch_size, (step + 1) * config.batch_size)
+        positions = positions[self.team.rank :: self.team.size]
         indices = [_shuffled(count, config.seed, p // count)[p % count] for p in positions]
         samples = [self.source[int(index)] for index in indices]
         drawn = [s.edit if s.edit and rng.random() < config.edit_share else s.view for s in samples]
@@ -39,16 +50,20 @@ class Batches:
             Views.stack(views, self.classes, self.width).to(self.device)
             for views in ([sample.view for sample in samples], drawn)
         )
-        return _jittered(inputs, targets, rng) if config.augment else Batch(inputs, targets)
+        return (
+            _jittered(inputs, targets, config.gain_jitter, rng)
+            if config.augment
+            else Batch(inputs, targets)
+        )
 
 
-def _jittered(inputs: Views, targets: Views, rng: np.random.Generator) -> Batch:
+def _jittered(inputs: Views, targets: Views, spread: float, rng: np.random.Generator) -> Batch:
     count = len(inputs.images)
 
     def per_image(values: NDArray[np.float64]) -> Tensor:
         return upload(torch.from_numpy(values).float(), inputs.images.device)[..., None, None]
 
-    gain = per_image(rng.normal(1, 0.03, (count, 1)) + rng.normal(0, 0.01, (count, 3)))
+    gain = per_image(rng.normal(1, spread, (count, 1)) + rng.normal(0, spread / 3, (count, 3)))
     blur = per_image(rng.uniform(0, 0.8, (count, 1)))
     softened = inputs.images.lerp(gaussian_blur(inputs.images, [3, 3]), blur)
     return Batch(

@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
+import torch
+
 from diffpillars.errors import InputError, require_range
 
 
@@ -11,6 +13,7 @@ from diffpillars.errors import InputError, require_range
 class TrainConfig:
     steps: int
     batch_size: int
+    """Over all processes, which take equal shares."""
     learning_rate: float
     betas: tuple[float, float] = (0.9, 0.999)
     weight_decay: float = 0.0
@@ -28,13 +31,17 @@ class TrainConfig:
     seed: int = 0
     checkpoint_every: int = 1000
     """Steps between checkpoints. Each also logs pictures."""
+    optimizer: Literal["adamw", "muon"] = "adamw"
+    """muon takes over the weight matrices and filters, and leaves the rest to AdamW."""
+    gain_jitter: float = 0.03
+    """The standard deviation of `augment`'s brightness. That of each colour is a third of it."""
 
     def __post_init__(self) -> None:
         require_range(self, 1, math.inf, "steps", "batch_size", "checkpoint_every")
         require_range(self, 0, math.inf, "learning_rate", "weight_decay", "warmup_steps")
         require_range(self, 0, 2**63, "seed")
         require_range(self, 1e-9, math.inf, "max_grad_norm")
-        require_range(self, 0, 1, "decay_share", "ema_decay", "edit_share")
+        require_range(self, 0, 1, "decay_share", "ema_decay", "edit_share", "gain_jitter")
         if not all(0 <= beta < 1 for beta in self.betas):
             raise InputError(f"betas must be in [0, 1), got {self.betas}")
 
@@ -42,3 +49,8 @@ class TrainConfig:
         warm = (step + 1) / max(self.warmup_steps, 1)
         cool = (1 - step / self.steps) / self.decay_share if self.decay_share else 1
         return self.learning_rate * min(warm, cool, 1)
+
+    def uses_bf16(self, device: torch.device) -> bool:
+        if self.precision == "auto":
+            return device.type == "cuda" or torch.cpu._is_avx512_bf16_supported()
+        return self.precision == "bf16"

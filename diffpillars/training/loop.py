@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -13,67 +14,85 @@ from tqdm import tqdm
 
 from diffpillars.data.samples import Batch
 from diffpillars.models.weights import save_weights
-from diffpillars.training.config import TrainConfig
 from diffpillars.training.state import TrainState
 
 CHECKPOINT, WEIGHTS, LOGS = "checkpoint.safetensors", "weights.safetensors", "tensorboard"
 REPORT_EVERY = 10  # steps between the host's waits for the device
 
 
-def uses_bf16(precision: str, device: torch.device) -> bool:
-    if precision == "auto":
-        return device.type == "cuda" or torch.cpu._is_avx512_bf16_supported()
-    return precision == "bf16"
-
-
 def train_step(state: TrainState, batch: Batch) -> dict[str, Tensor]:
     """Queues one optimiser step. Returns each loss term, their total and the gradient's norm."""
-    model: Any = state.model.train()
-    config, device = state.config, batch.inputs.images.device
-    torch.manual_seed(np.random.SeedSequence([config.seed, state.step]).generate_state(1)[0])
-    with torch.autocast(device.type, torch.bfloat16, uses_bf16(config.precision, device)):
-        losses = model.losses(batch, state.step / config.steps)
-    total = torch.stack(list(losses.values())).sum()
-    total.backward()
+    model, config, device = state.model.train(), state.config, batch.inputs.images.device
+    entropy = [config.seed, state.step, state.team.rank]
+    torch.manual_seed(np.random.SeedSequence(entropy).generate_state(1)[0])
+    with torch.autocast(device.type, torch.bfloat16, config.uses_bf16(device)):
+        losses = state.losses(batch, state.step / config.steps)
+    terms = torch.stack(list(losses.values()))
+    terms.sum().backward()
     norm = torch.nn.utils.clip_grad_norm_(model.parameters(), config.max_grad_norm)
 
-    report = {f"loss/{name}": loss.detach() for name, loss in losses.items()}
-    report |= {"loss/total": total.detach(), "gradient_norm": norm}
-    state.advance(total.isfinite() & norm.isfinite())
+    terms = state.team.mean(terms.detach())
+    report = {f"loss/{name}": term for name, term in zip(losses, terms, strict=True)}
+    report |= {"loss/total": terms.sum(), "gradient_norm": norm}
+    state.advance(terms.sum().isfinite() & norm.isfinite())
     return report
 
 
-def _log(log: SummaryWriter, reports: dict[int, dict[str, Tensor]], config: TrainConfig) -> float:
-    """Fetches and records these steps' reports. Returns the last total loss."""
-    for step, report in reports.items():
-        values = dict(zip(report, torch.stack(list(report.values())).tolist(), strict=True))
-        for name, value in (values | {"learning_rate": config.learning_rate_at(step - 1)}).items():
-            if not math.isfinite(value):
-                raise FloatingPointError(
-                    f"{name} is {value} at step {step}; the last checkpoint is untouched"
-                )
-            log.add_scalar(name, value, step)
-    return values["loss/total"]
+def _fetched(report: dict[str, Tensor], step: int) -> dict[str, float]:
+    values = dict(zip(report, torch.stack(list(report.values())).tolist(), strict=True))
+    for name, value in values.items():
+        if not math.isfinite(value):
+            raise FloatingPointError(
+                f"{name} is {value} at step {step}; the last checkpoint is untouched"
+            )
+    return values
 
 
 def train(
-    state: TrainState, batches: Callable[[int], Batch], draw: Callable[[Any], Tensor], out: Path
+    state: TrainState,
+    batches: Callable[[int], Batch],
+    draw: Callable[[Any], Tensor],
+    out: Path,
+    must_stop: Callable[[], bool] = lambda: False,
 ) -> None:
-    """Trains to the config's last step. `draw` makes a picture of the averaged model's work."""
-    config = state.config
-    progress = tqdm(desc="train", unit="step", initial=state.step, total=config.steps, disable=None)
-    with progress, SummaryWriter(str(out / LOGS), purge_step=state.step + 1) as log:
-        reports = {}
-        while state.step < config.steps:
+    """Trains to the config's last step, or saves and returns once any process `must_stop`.
+
+    `draw` makes a picture of the averaged model's work.
+    """
+    config, team = state.config, state.team
+    hidden = None if team.leads else True
+    progress = tqdm(
+        desc="train", unit="step", initial=state.step, total=config.steps, disable=hidden
+    )
+    writer = SummaryWriter(str(out / LOGS), purge_step=state.step + 1) if team.leads else None
+    with progress, writer or nullcontext():
+        reports, stops = {}, False
+        while state.step < config.steps and not stops:
             report = train_step(state, batches(state.step))
             reports[state.step] = report
-            saves = state.step % config.checkpoint_every == 0 or state.step == config.steps
-            if saves or state.step % REPORT_EVERY == 0:
-                progress.set_postfix(loss=f"{_log(log, reports, config):.3g}", refresh=False)
-                reports.clear()
             progress.update()
+            stops = team.any(must_stop())
+            is_due = state.step % config.checkpoint_every == 0 or state.step == config.steps
+            if not (stops or is_due or state.step % REPORT_EVERY == 0):
+                continue
 
-            if saves:
-                save_weights(state.average, state.average.config, out / WEIGHTS)
+            # Every process has the same reports, so all stop together at one that is not finite.
+            values = {step: _fetched(report, step) for step, report in reports.items()}
+            reports.clear()
+            if writer is None:
+                continue
+            for step, row in values.items():
+                for name, value in (
+                    row | {"learning_rate": config.learning_rate_at(step - 1)}
+                ).items():
+                    writer.add_scalar(name, value, step)
+            progress.set_postfix(loss=f"{values[state.step]['loss/total']:.3g}", refresh=False)
+            if stops or is_due:
                 state.save(out / CHECKPOINT)
-                log.add_image("predictions", draw(state.average), state.step)
+                save_average(state, out)
+            if is_due and not stops:
+                writer.add_image("predictions", draw(state.average), state.step)
+
+
+def save_average(state: TrainState, out: Path) -> None:
+    save_weights(state.average, state.average.config, out / WEIGHTS)

@@ -2,15 +2,20 @@
 
 import copy
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import msgspec
 import torch
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
-from diffpillars.files import read_tensors, reading, write_tensors
+from diffpillars.data.samples import Batch
+from diffpillars.files import read_tensors, reading, require_finite, write_tensors
+from diffpillars.training import muon
 from diffpillars.training.config import TrainConfig
+from diffpillars.training.team import ALONE, Team
 
 FORMAT_VERSION = 1
 
@@ -25,16 +30,43 @@ def _under(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     return {k.removeprefix(prefix): t for k, t in tensors.items() if k.startswith(prefix)}
 
 
-class TrainState:
-    """A model, its moving average, its optimiser and the count of steps taken."""
+class _Losses(nn.Module):
+    """DistributedDataParallel watches `forward` alone."""
 
-    def __init__(self, model: nn.Module, config: TrainConfig, data: str = "") -> None:
-        """`data` names the training data, so that a run cannot resume on other data by mistake."""
-        self.model, self.config, self.data, self.step = model, config, data, 0
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model: Any = model
+
+    def forward(self, batch: Batch, progress: float) -> dict[str, Tensor]:
+        return self.model.losses(batch, progress)
+
+
+class TrainState:
+    """A model, its moving average, its optimisers and the count of steps taken."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        config: TrainConfig,
+        data: Mapping[str, object] = {},
+        team: Team = ALONE,
+    ) -> None:
+        """`data` describes the training data, so that a run cannot resume on other data."""
+        self.model, self.config, self.data, self.team, self.step = model, config, data, team, 0
+        self.losses: nn.Module = _Losses(model)
+        if team.size > 1:
+            self.losses = DistributedDataParallel(self.losses)
         self.average = copy.deepcopy(model).eval().requires_grad_(False)
+
+        matrices = [p for p in model.parameters() if config.optimizer == "muon" and muon.suits(p)]
+        is_low = config.uses_bf16(next(model.parameters()).device)
+        self.muon = muon.Muon(
+            matrices, config.weight_decay, torch.bfloat16 if is_low else torch.float32
+        )
+        rest = [p for p in model.parameters() if not any(p is matrix for matrix in matrices)]
         groups: list[dict[str, Any]] = [
-            {"params": [p for p in model.parameters() if p.dim() > 1]},
-            {"params": [p for p in model.parameters() if p.dim() <= 1], "weight_decay": 0.0},
+            {"params": [p for p in rest if p.dim() > 1]},
+            {"params": [p for p in rest if p.dim() <= 1], "weight_decay": 0.0},
         ]
         self.optimizer = torch.optim.AdamW(
             groups, config.learning_rate, config.betas, weight_decay=config.weight_decay, fused=True
@@ -52,11 +84,13 @@ class TrainState:
         Once `is_finite` has been false, the parameters stay as they are. The device decides that,
         by the flag that loss scaling uses, so the host need not wait to find out.
         """
+        rate = self.config.learning_rate_at(self.step)
         for group in self.optimizer.param_groups:
-            group["lr"] = self.config.learning_rate_at(self.step)
+            group["lr"] = rate
         self.optimizer.found_inf = self._has_failed.masked_fill_(~is_finite, 1)  # type: ignore[attr-defined]
         self.optimizer.step()
         self.optimizer.zero_grad()
+        self.muon.step(rate, self._has_failed)
         decay = min(self.config.ema_decay, self.step / (self.step + 10))
         torch._foreach_lerp_(self._means, self._current, 1 - decay)
         self.step += 1
@@ -66,9 +100,12 @@ class TrainState:
             "model": self.model.state_dict(),
             "average": self.average.state_dict(),
             "optimizer": self.optimizer.state_dict()["state"],
+            "muon": dict(enumerate(self.muon.momenta)),
         }
+        tensors = _flattened(parts)
+        require_finite(tensors, path)
         metadata = {"step": self.step, "recipe": json.dumps(self._recipe())}
-        write_tensors(path, _flattened(parts), format_version=FORMAT_VERSION, **metadata)
+        write_tensors(path, tensors, format_version=FORMAT_VERSION, **metadata)
 
     def load(self, path: Path) -> None:
         with reading(path, "checkpoint", KeyError, RuntimeError):
@@ -89,9 +126,11 @@ class TrainState:
                     for name, t in _under(f"optimizer.{i}.", tensors).items()
                 }
             self.optimizer.load_state_dict(optimizer)
+            for i, momentum in enumerate(self.muon.momenta):
+                momentum.copy_(tensors[f"muon.{i}"])
 
     def _recipe(self) -> dict[str, Any]:
-        recipe = {"model": self.model.config, "training": self.config, "data": self.data}
+        recipe = {"model": self.model.config, "training": self.config, **self.data}
         return _flattened(json.loads(msgspec.json.encode(recipe)))
 
     def _require_same_recipe(self, saved: dict[str, Any]) -> None:

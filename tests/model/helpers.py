@@ -13,13 +13,14 @@ def miniature(preset="clevr-tiny", **training):
     """A preset's recipe, shrunk so that a step takes a fraction of a second."""
     recipe = PRESETS[preset]()
     model, unet = recipe.model, UNetConfig((16, 16), 1, heads=1, max_global_tokens=300, window=12)
+    fine = {"patch": 2, "pixel_width": 16} if model.renderer.unet.pixel_width else {}
     grid = replace(model.encoder.grid, shape=(24, 24, 2))
     model = replace(
         model,
         image_size=(48, 32),
         encoder=replace(model.encoder, grid=grid, channels=8, aspp_width=8),
         detector=replace(model.detector, unet=unet),
-        renderer=replace(model.renderer, unet=unet),
+        renderer=replace(model.renderer, unet=replace(unet, **fine)),
     )
     training = {"steps": 4, "batch_size": 2, "precision": "fp32", "warmup_steps": 0} | training
     return replace(recipe, model=model, training=replace(recipe.training, **training))

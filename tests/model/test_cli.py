@@ -148,7 +148,10 @@ def test_a_bad_file_gives_one_error_and_writes_nothing(cli, kind, line, damage, 
         ("generate --out work --split ../up", "--split may hold"),
         ("generate --out work --count 0", "count must be at least 1"),
         ("generate --out work --width 0", "0 x 320"),
-        (f"{TRAIN} --resume", "no such file"),
+        ("generate --out work --objects 3 16", "within 0 to 15"),
+        ("generate --out work --continuous 2", "continuous must be between"),
+        (f"{TRAIN} --init nothing", "weights file nothing: no such file"),
+        ("ablate clevr-tiny", "give --test-data"),
     ],
 )
 def test_mistakes_in_options(cli, line, says):

@@ -72,6 +72,18 @@ def test_scenes_follow_clevrs_rules():
     assert counts == set(range(3, 11)) and left == set(range(11))
 
 
+@pytest.mark.parametrize("count", [0, 15])
+def test_empty_and_crowded_scenes_of_any_sizes(count):
+    for index in range(5):
+        record, _ = SyntheticClevr(5, edits=True, objects=(count, count), continuous=1).describe(
+            index
+        )
+        halves = {item.center[2] for item in record.objects}
+        assert len(halves) == count and all(0.3 <= half <= 0.75 for half in halves)
+        for a, b in combinations([item.center for item in record.objects], 2):
+            assert math.dist(a[:2], b[:2]) - a[2] - b[2] >= 0.25
+
+
 def test_a_scene_depends_on_seed_split_and_index_alone():
     def image(count=5, **options):
         return SyntheticClevr(count, size=(48, 32), samples=1, **options)[3].view.image

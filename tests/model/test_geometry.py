@@ -13,7 +13,7 @@ from diffpillars.geometry.frames import pixel_rays
 CAMERA = Camera.look_at((10, 0, 0), focal=100, width=64, height=48)
 CUBE = SceneObject("cube", 0.9, (1, 2, 0.5, 1, 1, 1, 0.25), (0.1, -1 / 3))
 BALL = SceneObject("sphere", 0.8, (-1, 0, 1, 2, 2, 2, 0), (7.0, 1e-9))
-SCENE = Scene(CAMERA, (0.5, 0.25), (CUBE, BALL), "0123")
+SCENE = Scene(CAMERA, (0.5, 0.25), (CUBE, BALL), "0123", ((1, 2, 3),))
 
 
 def test_projection_has_x_right_y_down_and_integer_pixel_centres():
@@ -29,6 +29,11 @@ def test_projection_has_x_right_y_down_and_integer_pixel_centres():
 def test_orbit_keeps_looking_at_the_origin(angles, eye):
     want = Camera.look_at(eye, focal=100, width=64, height=48)
     assert_close(CAMERA.orbit(*angles).projection(), want.projection())
+
+
+def test_a_zoomed_camera_enlarges_part_of_the_picture():
+    corner = CAMERA.zoomed(2, left=32, top=24).project(torch.tensor([[0.0, 0, 0], [0, 1, 0]]))
+    assert_close(corner, torch.tensor([[-0.5, -0.5, 10], [19.5, -0.5, 10]]))
 
 
 def test_rays_return_to_their_pixels():
@@ -101,6 +106,7 @@ def test_numbers_may_gain_a_point_or_quotes(spelling, tmp_path):
         (lambda f: f["objects"][1].update(score="high"), r"objects\[1\].score"),
         (lambda f: f["objects"][0].update(box=[0, 0, 0, 1, -1, 1, 0]), "positive sizes"),
         (lambda f: f["objects"][1].update(yaw=1), r"objects\[1\] has the field 'yaw'"),
+        (lambda f: f.update(lamps=[[0, 0, 0]]), "away from the origin"),
         (lambda f: f.update(background=[math.nan]), "must be finite"),
         (lambda f: f.update(objects=f["objects"] * 501), "at most 1000"),
     ],

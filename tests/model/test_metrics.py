@@ -4,7 +4,7 @@ import torch
 from diffpillars import Camera, Scene, SceneObject
 from diffpillars.data.samples import View
 from diffpillars.metrics.detection import average_precision
-from diffpillars.metrics.images import psnr
+from diffpillars.metrics.images import quality
 from diffpillars.metrics.report import Report
 from dp_kernels import box_iou_3d
 
@@ -49,6 +49,27 @@ def test_psnr_by_hand():
     view = View(torch.zeros(3, 256, 384), scene(("cube", 1, -0.5)))  # 10 x 10 of 192 x 128 pixels
     image = torch.zeros(3, 256, 384)
     image[:, 118:138:2, 182:202] = 0.2  # filters to 0.1
-    whole, objects = psnr(image, view)
+    whole, objects, _, _ = quality(image, view)
     assert objects == pytest.approx(20, abs=1e-4)
     assert whole == pytest.approx(20 + 10 * torch.tensor(192 * 128 / 100).log10().item(), abs=1e-4)
+
+
+def test_ssim_is_scikit_images():
+    oracle = pytest.importorskip("skimage.metrics").structural_similarity
+    a = torch.rand(3, 16, 24).repeat_interleave(8, 1).repeat_interleave(8, 2)
+    a, b = ((255 * x.clamp(0, 1)).round() / 255 for x in (a, a + 0.1 * torch.randn_like(a)))
+    options = {"gaussian_weights": True, "use_sample_covariance": False, "full": True}
+    want, cells = oracle(
+        a.double().numpy(), b.double().numpy(), data_range=1, channel_axis=0, **options
+    )
+    got = quality(a, View(b, scene(("cube", 1, -0.5))))
+    assert got.ssim == pytest.approx(want, abs=1e-6)
+    assert got.ssim_objects == pytest.approx(cells[:, 59:69, 91:101].mean(), abs=1e-6)
+    assert quality(a, View(b, scene()))[1::2] == (None, None)
+
+
+def test_the_strict_threshold():
+    report = Report()
+    report.add(View(torch.empty(0), TRUTH), TRUTH.move(0, dx=0.06).move(1, dx=0.05), None)
+    figures = report.figures()  # IoUs of 0.887 and 0.905
+    assert figures["ap_3d"] == 100 and figures["classes"]["cube"]["ap_3d_90"] == 75 * 3 / 4

@@ -12,6 +12,7 @@ import dp_kernels
 from diffpillars import DiffusionPillars, InputError
 from diffpillars.models.diffusion_pillars import PRESETS
 from diffpillars.training.loop import CHECKPOINT, LOGS, WEIGHTS, train, train_step
+from diffpillars.training.muon import Muon, orthogonalized
 from tests.model.helpers import miniature, start
 
 CLASSES, RESIDUALS, DIRECTION, APPEARANCE = {0, 1, 2}, set(range(3, 10)), {10}, set(range(11, 43))
@@ -32,6 +33,7 @@ def test_the_paper_preset_takes_optimiser_steps_at_full_size(device):
     ("preset", "rows"),
     [
         ("clevr-tiny", {"box": RESIDUALS | DIRECTION}),
+        ("clevr-small", {"box": RESIDUALS | DIRECTION, "lamps": set()}),
         ("clevr-paper", {"box": RESIDUALS, "direction": DIRECTION}),
     ],
 )
@@ -54,9 +56,11 @@ def test_each_loss_term_reaches_the_parameters_it_should(preset, rows):
         loss.backward(retain_graph=True)
         reached = {n for n, p in model.named_parameters() if p.grad is not None and p.grad.any()}
         parts = ("encoder", "detector", "renderer") if term == "image" else ("encoder", "detector")
+        parts = ("lamp_finder",) if term == "lamps" else parts
         assert reached == {n for n, _ in model.named_parameters() if n.startswith(parts)}, term
-        moved = model.detector.unet.head.weight.grad.flatten(1).any(dim=1)
-        assert set(moved.nonzero().flatten().tolist()) == rows[term], term
+        if rows[term]:
+            moved = model.detector.unet.head.weight.grad.flatten(1).any(dim=1)
+            assert set(moved.nonzero().flatten().tolist()) == rows[term], term
 
 
 @pytest.mark.parametrize("preset", PRESETS)
@@ -85,6 +89,28 @@ def test_every_loss_that_drives_the_tiny_preset_falls(precision, device):
     first, *_, last = (train_step(state, batch) for _ in range(30))
     for term in ("box", "focal", "image"):
         assert last[f"loss/{term}"] < 0.8 * first[f"loss/{term}"], term
+
+
+@pytest.mark.parametrize("shape", [(24, 80), (80, 24)])
+def test_muon_keeps_singular_vectors_and_evens_their_values(shape):
+    matrix = torch.randn(shape) * torch.logspace(0, -1, shape[1])
+    u, _, v = torch.linalg.svd(matrix, full_matrices=False)
+    core = u.T @ orthogonalized(matrix, torch.float32) @ v.T
+    assert_close(core, core.diag().diag(), rtol=0, atol=1e-4)
+    assert 0.65 < core.diag().min() < core.diag().max() < 1.25
+
+
+def test_muon_steps_as_torchs_does_on_a_flattened_filter():
+    filters = torch.randn(16, 8, 3, 3).to(memory_format=torch.channels_last)
+    matrix, first = filters.flatten(1).clone(), filters.flatten(1).clone()
+    ours = Muon([filters], 0.1, torch.bfloat16)
+    theirs = torch.optim.Muon([matrix], 0.01, 0.1, adjust_lr_fn="match_rms_adamw")
+    for _ in range(3):
+        filters.grad = torch.randn_like(filters)
+        matrix.grad = filters.grad.flatten(1).clone()
+        ours.step(0.01, torch.zeros(()))
+        theirs.step()
+    assert (filters.flatten(1) - matrix).norm() < 0.03 * (matrix - first).norm()
 
 
 def test_the_average_trails_the_model():
@@ -137,8 +163,9 @@ def test_a_checkpoint_refuses_another_recipe(change, says, tmp_path):
         start(miniature(**change))[0].load(tmp_path / CHECKPOINT)
 
 
-def test_a_non_finite_loss_reaches_neither_the_weights_nor_a_checkpoint(tmp_path, device):
-    state, batches = start(miniature(steps=9, checkpoint_every=4), device)
+@pytest.mark.parametrize("preset", ["clevr-tiny", "clevr-small"])
+def test_a_non_finite_loss_reaches_neither_the_weights_nor_a_checkpoint(preset, tmp_path, device):
+    state, batches = start(miniature(preset, steps=9, checkpoint_every=4), device)
 
     def spoiled(step):
         batch = batches(step)
@@ -155,7 +182,12 @@ def test_a_non_finite_loss_reaches_neither_the_weights_nor_a_checkpoint(tmp_path
 
 
 @pytest.mark.parametrize(
-    ("preset", "digest"), [("clevr-tiny", "dced21c4edc9c927"), ("clevr-paper", "5dbc64e4db9fab11")]
+    ("preset", "digest"),
+    [
+        ("clevr-small", "10d0d88cc6fb26ee"),
+        ("clevr-tiny", "dced21c4edc9c927"),
+        ("clevr-paper", "5dbc64e4db9fab11"),
+    ],
 )
 def test_parameters_keep_the_order_by_which_checkpoints_number_them(preset, digest):
     with torch.device("meta"):

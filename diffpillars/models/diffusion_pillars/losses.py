@@ -23,12 +23,19 @@ class LossConfig:
     direction: float = 0.2
     """Applies to the sine heading only."""
     focal: float = 1.0
+    lamps: float = 2.0
+    """Applies where the model has lamps."""
     image: float = 0.1
+    """At 0, the detector trains alone."""
     ramp: float = 0.3
     """The share of the run over which the image weight grows to its value, by 30 factors of 1.3."""
+    box_beta: float = 1 / 9
+    """The residual below which the box loss is quadratic."""
 
     def __post_init__(self) -> None:
-        require_range(self, 0, math.inf, "layout", "box", "direction", "focal", "image")
+        require_range(
+            self, 0, math.inf, "layout", "box", "direction", "focal", "lamps", "image", "box_beta"
+        )
         require_range(self, 0, 1, "ramp")
 
     def weights(self, progress: float) -> dict[str, float]:
@@ -40,18 +47,21 @@ class LossConfig:
             "box": self.box,
             "direction": self.direction,
             "focal": self.focal,
+            "lamps": self.lamps,
             "image": self.image * RAMP_FACTOR ** (stage - RAMP_STAGES),
         }
 
 
-def detection_losses(predicted: Tensor, true: Tensor, direction_bit: bool) -> dict[str, Tensor]:
+def detection_losses(
+    predicted: Tensor, true: Tensor, direction_bit: bool, beta: float = 1 / 9
+) -> dict[str, Tensor]:
     """Each term of two layouts, summed over its channels and cells, per positive cell (11, 12)."""
     predicted, true = (rearrange(t, "b c y x -> (b y x) c") for t in (predicted, true))
     classes = true[:, :-BOX_CHANNELS]
     positive = classes.sum(dim=1)
     count = positive.sum().clamp(min=1)
     box = slice(-BOX_CHANNELS, -1 if direction_bit else None)
-    errors = F.smooth_l1_loss(predicted[:, box], true[:, box], beta=1 / 9, reduction="none")
+    errors = F.smooth_l1_loss(predicted[:, box], true[:, box], beta=beta, reduction="none")
     logits = as_logits(predicted)
     focal = sigmoid_focal_loss(logits[:, :-BOX_CHANNELS], classes, 0.25, 2, reduction="sum")
     losses = {"box": (errors.sum(dim=1) * positive).sum() / count, "focal": focal / count}

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, Self
+from typing import Literal, NamedTuple, Self
 
 import torch
 from PIL import Image
@@ -19,19 +19,24 @@ from diffpillars.data.samples import (
     working_size,
     working_view,
 )
+from diffpillars.devices import product_dtype
 from diffpillars.diffusion.denoiser import Denoiser, DiffusionConfig, Estimate
 from diffpillars.diffusion.samplers import Sampler
-from diffpillars.errors import InputError, require_type
+from diffpillars.errors import InputError, require_range, require_type
 from diffpillars.files import ASSETS, as_image
 from diffpillars.geometry import Camera, Scene, SceneObject
+from diffpillars.models.diffusion_pillars.lamps import LampFinder
 from diffpillars.models.diffusion_pillars.layout import Layout, LayoutConfig, Objects
 from diffpillars.models.diffusion_pillars.losses import LossConfig, detection_losses
 from diffpillars.models.diffusion_pillars.pillars import GEOMETRY_CHANNELS, draw_pillars
+from diffpillars.models.diffusion_pillars.solids import SolidsConfig, draw_solids
+from diffpillars.models.diffusion_pillars.translation import translators
 from diffpillars.models.weights import load_weights, save_weights
 from diffpillars.nn.bev_encoder import BEVEncoder, EncoderConfig
 
 BUNDLED_WEIGHTS = ASSETS / "clevr-tiny.safetensors"
 LAYOUT_LIMIT = 8.0  # no residual of a plausible box comes near this
+PLAIN_BOXES = SolidsConfig()
 
 
 @dataclass(frozen=True)
@@ -47,6 +52,9 @@ class ModelConfig:
     """Also tell the renderer where each ray hits, and from which side."""
     pillar_boxes: Literal["true", "predicted"] = "true"
     """Which boxes the renderer sees in training. With predicted ones it draws the input view."""
+    solids: SolidsConfig = PLAIN_BOXES
+    render_zoom: float = 1.0
+    """Renders are drawn at their camera's width, up to this many times that of `image_size`."""
 
     def __post_init__(self) -> None:
         if any(side % SIZE_STEP or not 32 <= side <= 2048 for side in self.image_size):
@@ -55,6 +63,18 @@ class ModelConfig:
             )
         if self.detector.unet.patch != 1:
             raise InputError(f"the detector's patch must be 1, got {self.detector.unet.patch}")
+        require_range(self, 1, 8, "render_zoom")
+        classes, solids = self.layout.classes, self.solids
+        if solids.bevels and len(solids.bevels) != len(classes):
+            raise InputError(f"each of {classes} needs a bevel, got {solids.bevels}")
+
+
+class Maps(NamedTuple):
+    """What the model reads from a batch of images."""
+
+    clean: Tensor  # [B, channels, Y, X]: the layout
+    extra: Tensor  # [B, appearance, Y, X]
+    lamps: Tensor  # [B, L, 3]
 
 
 class DiffusionPillars(nn.Module):
@@ -66,12 +86,18 @@ class DiffusionPillars(nn.Module):
         self.fingerprint: str | None = None  # of the weights file that this was loaded from
         self.layout = Layout(config.layout, config.encoder.grid)
         appearance = config.layout.appearance
-        pillars = len(self.classes) + appearance + GEOMETRY_CHANNELS * config.pillar_geometry
+        features = len(self.classes) + appearance
+        pillars = features + GEOMETRY_CHANNELS * config.pillar_geometry
+        if config.solids.bevels:
+            pillars = config.solids.channels(features)
         self.encoder = BEVEncoder(config.encoder)
         self.detector = Denoiser(
             config.detector, self.layout.channels, config.encoder.channels, LAYOUT_LIMIT, appearance
         )
         self.renderer = Denoiser(config.renderer, 3, pillars, limit=1.0)
+        self.renderer.requires_grad_(config.losses.image > 0)
+        lamps = len(config.solids.lamps) if config.solids.bevels else 0
+        self.lamp_finder = LampFinder(lamps, config.encoder.grid) if lamps else None
 
     @classmethod
     def from_pretrained(cls, path: str | Path | None = None) -> Self:
@@ -102,13 +128,26 @@ class DiffusionPillars(nn.Module):
 
     def losses(self, batch: Batch, progress: float) -> dict[str, Tensor]:
         """The weighted terms of equation 10, when this share of the run is done."""
-        config, (inputs, targets) = self.config, batch
+        config, inputs = self.config, batch.inputs
         true = self.layout.encode(inputs.boxes, inputs.labels)
         features = self.encoder(inputs.images, inputs.projections)
         estimate, layout_loss = self.detector.train_on(true, features)
 
+        is_sine = config.layout.heading == "sine"
+        terms = detection_losses(estimate.clean, true, is_sine, config.losses.box_beta)
+        terms["layout"] = layout_loss
+        if config.losses.image > 0:
+            terms["image"] = self._image_loss(batch, estimate)
+        if self.lamp_finder:
+            found = self._find_lamps(inputs.images, inputs.projections)
+            terms["lamps"] = F.mse_loss(found, self._or_usual(inputs.lamps))
+        weights = config.losses.weights(progress)
+        return {name: weights[name] * value for name, value in terms.items()}
+
+    def _image_loss(self, batch: Batch, estimate: Estimate) -> Tensor:
+        """Draws the targets with the appearances found in the inputs, under their true lamps."""
+        config, (inputs, targets) = self.config, batch
         with torch.autocast(self.device.type, enabled=False):  # coordinates need float32
-            terms = detection_losses(estimate.clean, true, config.layout.heading == "sine")
             boxes, labels = inputs.boxes, inputs.labels
             drawn = F.pad(targets.boxes, (0, 0, 0, boxes.shape[1] - targets.boxes.shape[1]))
             if config.pillar_boxes == "predicted":
@@ -117,13 +156,12 @@ class DiffusionPillars(nn.Module):
             scores, _ = self.layout.pool(self.layout.class_scores(estimate.clean), boxes)
             objects = Objects(drawn, labels, scores.gather(2, labels.clamp(0)[..., None])[..., 0])
             appearance, background = self.layout.pool(estimate.extra, boxes)
-            size = targets.images.shape[2], targets.images.shape[3]
-            pillars = self._draw(objects, appearance, background, targets.projections, size)
-
-        _, image_loss = self.renderer.train_on(2 * targets.images - 1, pillars)
-        weights = config.losses.weights(progress)
-        terms |= {"layout": layout_loss, "image": image_loss}
-        return {name: weights[name] * value for name, value in terms.items()}
+        size, lamps = (
+            (targets.images.shape[2], targets.images.shape[3]),
+            self._or_usual(inputs.lamps),
+        )
+        pillars = self._draw(objects, appearance, background, lamps, targets.projections, size)
+        return self.renderer.train_on(2 * targets.images - 1, pillars)[1]
 
     @torch.no_grad()
     def sample_layout(
@@ -134,7 +172,7 @@ class DiffusionPillars(nn.Module):
         steps: int | None = None,
         sampler: Sampler | None = None,
         seed: int = 0,
-    ) -> Estimate:
+    ) -> Maps:
         """The bird's-eye maps of images that share one shape: geometry, and appearance."""
         for image, camera in zip(images, cameras, strict=True):
             require_type("camera", camera, Camera)
@@ -143,13 +181,14 @@ class DiffusionPillars(nn.Module):
                     f"the image is {image.shape[2]} x {image.shape[1]}, but its camera is "
                     f"{camera.width} x {camera.height}"
                 )
-        size, projections = self._working_view(cameras)
+        size, projections = self._working_view(cameras, self.config.image_size[0])
         batch = torch.stack([resize(image, size) for image in images]).to(self.device)
         features = self.encoder(batch, projections)
-        return self.detector.sample(features, [seed] * len(images), steps, sampler)
+        estimate = self.detector.sample(features, [seed] * len(images), steps, sampler)
+        return Maps(*estimate, self._find_lamps(batch, projections))
 
     @torch.no_grad()
-    def decode(self, maps: Estimate, cameras: Sequence[Camera]) -> list[Scene]:
+    def decode(self, maps: Maps, cameras: Sequence[Camera]) -> list[Scene]:
         """The scenes in bird's-eye maps, with their objects by falling score."""
         with torch.autocast(self.device.type, enabled=False):
             objects = self.layout.decode(maps.clean)
@@ -162,7 +201,8 @@ class DiffusionPillars(nn.Module):
                 for box, label, score, looks in rows
                 if label >= 0
             )
-            scenes.append(Scene(camera, tuple(background[b].tolist()), items, self.fingerprint))
+            floor, lamps = background[b].tolist(), maps.lamps[b].tolist()
+            scenes.append(Scene(camera, tuple(floor), items, self.fingerprint, tuple(lamps)))
         return scenes
 
     def reconstruct(
@@ -182,33 +222,47 @@ class DiffusionPillars(nn.Module):
 
     def check(self, scene: Scene) -> None:
         """Raises unless these weights can render the scene."""
+        self.adopt(scene)
+
+    def adopt(self, scene: Scene) -> Scene:
+        """The scene with appearances that these weights can read, or an error that says why not.
+
+        The bundled weights translate the scenes of earlier bundled weights.
+        """
         require_type("scene", scene, Scene)
+        translator, length = None, self.config.layout.appearance
         if scene.weights and self.fingerprint and scene.weights != self.fingerprint:
-            raise InputError(
-                f"the scene was made by weights {scene.weights}, and its appearances mean nothing "
-                f"to weights {self.fingerprint}: render with the former, or detect again"
-            )
+            if not (translator := translators().get((scene.weights, self.fingerprint))):
+                raise InputError(
+                    f"the scene was made by weights {scene.weights}, and its appearances mean "
+                    f"nothing to weights {self.fingerprint}: render with the former, "
+                    "or detect again"
+                )
+            length = translator.old
         class_indices(scene, self.classes)
+        self._or_usual(scene.lamp_positions[None])
         working_size(scene.camera.size, self.config.image_size[0])
         vectors = {f"object {i}'s appearance": o.appearance for i, o in enumerate(scene.objects)}
         for name, vector in (vectors | {"the background": scene.background}).items():
-            if len(vector) != self.config.layout.appearance:
-                raise InputError(
-                    f"{name} must have {self.config.layout.appearance} values, got {len(vector)}"
-                )
+            if len(vector) != length:
+                raise InputError(f"{name} must have {length} values, got {len(vector)}")
+        return translator(scene, self.fingerprint) if translator else scene
 
     @torch.no_grad()
     def pillars(self, scene: Scene, camera: Camera | None = None) -> Tensor:
         """The renderer's condition ``[C, h, w]``. Its first channels are the class scores."""
-        self.check(scene)
+        scene = self.adopt(scene)
         camera = scene.camera if camera is None else camera
         require_type("camera", camera, Camera)
-        size, projections = self._working_view([camera])
+        least = self.config.image_size[0]
+        width = min(max(camera.width, least), self.config.render_zoom * least)
+        size, projections = self._working_view([camera], round(width / SIZE_STEP) * SIZE_STEP)
         fields = scene.boxes, class_indices(scene, self.classes), scene.scores
         objects = Objects(*(field[None].to(self.device) for field in fields))
         vectors = [scene.background, *(item.appearance for item in scene.objects)]
         table = torch.tensor([vectors], device=self.device)
-        return self._draw(objects, table[:, 1:], table[:, 0], projections, size)[0]
+        lamps = self._or_usual(scene.lamp_positions[None].to(self.device))
+        return self._draw(objects, table[:, 1:], table[:, 0], lamps, projections, size)[0]
 
     @torch.no_grad()
     def render(
@@ -220,21 +274,41 @@ class DiffusionPillars(nn.Module):
         sampler: Sampler | None = None,
         seed: int = 0,
     ) -> Tensor:
-        """The scene from its own camera or another: sampled at the model's width, then resized."""
+        """The scene from its own camera or another: at that camera's size."""
         image, _ = self.renderer.sample(self.pillars(scene, camera)[None], [seed], steps, sampler)
         return resize(((image[0] + 1) / 2).clamp(0, 1), (camera or scene.camera).size)
 
-    def _working_view(self, cameras: Sequence[Camera]) -> tuple[tuple[int, int], Tensor]:
-        size, projections = working_view(cameras, self.config.image_size[0])
+    def _working_view(
+        self, cameras: Sequence[Camera], width: int
+    ) -> tuple[tuple[int, int], Tensor]:
+        size, projections = working_view(cameras, width)
         return size, projections.to(self.device)
+
+    def _find_lamps(self, images: Tensor, projections: Tensor) -> Tensor:
+        usual = self.config.solids.usual_lamps(self.device).expand(len(images), -1, -1)
+        return usual + self.lamp_finder(images, projections) if self.lamp_finder else usual
+
+    def _or_usual(self, lamps: Tensor) -> Tensor:
+        """``[B, L, 3]``. Where a scene does not say, its lamps stand in their usual places."""
+        usual = self.config.solids.usual_lamps(self.device)
+        if not (lamps.shape[1] and len(usual)):
+            return usual.expand(len(lamps), -1, -1)
+        if lamps.shape[1] != len(usual):
+            raise InputError(f"the model knows {len(usual)} lamps, got {lamps.shape[1]}")
+        return lamps
 
     def _draw(
         self,
         objects: Objects,
         appearance: Tensor,
         background: Tensor,
+        lamps: Tensor,
         projections: Tensor,
         size: tuple[int, int],
     ) -> Tensor:
-        style = len(self.classes), self.config.pillar_geometry
-        return draw_pillars(objects, appearance, background, projections, size, *style)
+        config, looks, view = self.config, (objects, appearance, background), (projections, size)
+        dtype = product_dtype(self.device)
+        with torch.autocast(self.device.type, enabled=False):
+            if config.solids.bevels:
+                return draw_solids(*looks, lamps, *view, self.classes, config.solids, dtype)
+            return draw_pillars(*looks, *view, len(self.classes), config.pillar_geometry)

@@ -14,6 +14,12 @@ GEOMETRY_CHANNELS = 9
 WORLD_UNITS = (6.0, 6.0, 1.0)  # the lengths at which the world coordinates begin to saturate
 
 
+def object_features(objects: Objects, appearance: Tensor, classes: int) -> Tensor:
+    """``[B, N, C]``: each object's score in its class's channel, then its appearance."""
+    scores = F.one_hot(objects.labels.clamp(0), classes) * objects.scores[..., None]
+    return torch.cat([scores, appearance], dim=-1)
+
+
 def draw_pillars(
     objects: Objects,
     appearance: Tensor,
@@ -24,8 +30,7 @@ def draw_pillars(
     with_geometry: bool,
 ) -> Tensor:
     """``[B, C, H, W]``: each pixel's class score and appearance, then its geometry if asked."""
-    scores = F.one_hot(objects.labels.clamp(0), classes) * objects.scores[..., None]
-    features = torch.cat([scores, appearance], dim=-1)
+    features = object_features(objects, appearance, classes)
     raster = dp_kernels.rasterize_pillars(
         objects.boxes, features, F.pad(background, (classes, 0)), projections, size
     )

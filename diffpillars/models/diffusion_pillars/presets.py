@@ -1,11 +1,14 @@
 """Named recipes: a model, and how to train it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from diffpillars.data.clevr_look import BEVELS, GROUND, LAMP_POSITIONS, LAMP_SIDES
+from diffpillars.data.synthetic import MAX_ZOOM
 from diffpillars.diffusion.denoiser import DiffusionConfig
 from diffpillars.models.diffusion_pillars.layout import LayoutConfig
 from diffpillars.models.diffusion_pillars.losses import LossConfig
 from diffpillars.models.diffusion_pillars.model import ModelConfig
+from diffpillars.models.diffusion_pillars.solids import SolidsConfig
 from diffpillars.nn.bev_encoder import EncoderConfig
 from diffpillars.nn.unet import UNetConfig
 from diffpillars.training.config import TrainConfig
@@ -67,4 +70,35 @@ def clevr_tiny() -> Recipe:
     return Recipe(model, training)
 
 
-PRESETS = {"clevr-tiny": clevr_tiny, "clevr-paper": clevr_paper}
+def clevr_small() -> Recipe:
+    """The bundled weights' recipe: clevr-tiny's detector, and a renderer of lit solids."""
+    tiny = clevr_tiny()
+    unet = UNetConfig((32, 48, 64, 96), 1, attention_from=4, patch=2, pixel_width=48)
+    solids = SolidsConfig(
+        bevels=tuple(BEVELS[name] for name in tiny.model.layout.classes),
+        cylinders=("cylinder",),
+        lamps=LAMP_POSITIONS,
+        lamp_sides=LAMP_SIDES,
+        backdrop=GROUND[1:],
+    )
+    model = replace(
+        tiny.model,
+        renderer=DiffusionConfig(unet),
+        losses=LossConfig(image=300.0, ramp=0.0, box_beta=0.02),
+        solids=solids,
+        render_zoom=MAX_ZOOM,
+    )
+    training = replace(
+        tiny.training,
+        steps=8000,
+        learning_rate=2.5e-3,
+        optimizer="muon",
+        decay_share=0.8,
+        edit_share=0.85,
+        gain_jitter=0.008,
+        weight_decay=0.05,
+    )
+    return Recipe(model, training)
+
+
+PRESETS = {"clevr-small": clevr_small, "clevr-tiny": clevr_tiny, "clevr-paper": clevr_paper}

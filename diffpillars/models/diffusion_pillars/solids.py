@@ -1,0 +1,124 @@
+"""A richer condition than pillars: each box filled with its class's solid, under the scene's lamps.
+
+It holds geometry and direct light only. Colour, material and bounced light are the renderer's work.
+"""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from einops import rearrange
+from torch import Tensor
+from torch.nn import functional as F
+
+import dp_kernels
+from diffpillars.devices import constant
+from diffpillars.errors import InputError
+from diffpillars.geometry.camera import Vector
+from diffpillars.geometry.frames import pixel_rays
+from diffpillars.models.diffusion_pillars.layout import Objects
+from diffpillars.models.diffusion_pillars.pillars import WORLD_UNITS, object_features
+
+MIRRORED_FEATURES = 12  # of the first class and appearance channels of what a surface mirrors
+SHININESS = 8.0, 200.0  # of a broad and of a narrow highlight
+
+
+@dataclass(frozen=True)
+class SolidsConfig:
+    bevels: tuple[float, ...] = ()
+    """Per class, the edges' radius as a share of the half size. Without any, pillars are boxes."""
+    cylinders: tuple[str, ...] = ()
+    """The classes that are upright cylinders. The others are boxes, or spheres at a bevel of 1."""
+    lamps: tuple[Vector, ...] = ()
+    """Where each lamp usually stands. The model learns how far it has moved in each image."""
+    lamp_sides: tuple[float, ...] = ()
+    backdrop: tuple[float, float, float] = (0.0, 0.0, 0.0)
+    """Its heading, start and radius. A radius of 0 leaves the ground flat."""
+
+    def __post_init__(self) -> None:
+        if not all(0 <= bevel <= 1 for bevel in self.bevels):
+            raise InputError(f"bevels must be between 0 and 1, got {self.bevels}")
+        if len(self.lamps) != len(self.lamp_sides):
+            raise InputError(f"each of {len(self.lamps)} lamps needs a side, got {self.lamp_sides}")
+        if not all(0 < math.hypot(*lamp) < math.inf for lamp in self.lamps):
+            raise InputError(f"lamps face the origin, so must stand elsewhere, got {self.lamps}")
+
+    def channels(self, features: int) -> int:
+        """Of the condition, when an object has this many class and appearance channels."""
+        lit = (2 + len(SHININESS)) * len(self.lamps)
+        return features + min(features, MIRRORED_FEATURES) + 18 + lit
+
+    def usual_lamps(self, device: torch.device) -> Tensor:
+        return constant(tuple(map(tuple, self.lamps)), device).view(-1, 3)
+
+
+def draw_solids(
+    objects: Objects,
+    appearance: Tensor,
+    background: Tensor,
+    lamps: Tensor,
+    projections: Tensor,
+    size: tuple[int, int],
+    classes: tuple[str, ...],
+    config: SolidsConfig,
+    dtype: torch.dtype,
+) -> Tensor:
+    """``[B, C, H, W]``: each pixel's class score and appearance first. `lamps` is ``[B, L, 3]``."""
+    device, labels = lamps.device, objects.labels.clamp(0)
+    is_round = constant(tuple(name in config.cylinders for name in classes), device, torch.bool)
+    bevels = constant(tuple(config.bevels), device)[labels] * objects.boxes[..., 3:6].amin(-1) / 2
+    sides = constant(tuple(config.lamp_sides), device).expand(len(lamps), -1)
+    power = math.pi * config.usual_lamps(device).square().sum(-1, True)  # 1 arrives at the origin
+    seen, mirrored = dp_kernels.trace_surfaces(
+        dp_kernels.Shapes(objects.boxes, is_round[labels], bevels),
+        dp_kernels.Lamps(lamps, sides, power.expand_as(lamps)),
+        dp_kernels.Ground(1.0, *config.backdrop),
+        projections,
+        size,
+    )
+
+    # The rows are those of the mask: the sky, the ground, then the objects.
+    floor = F.pad(background, (len(classes), 0))[:, None]
+    features = object_features(objects, appearance, len(classes))
+    table = torch.cat([torch.zeros_like(floor), floor, features], dim=1)
+    first_rows = 2 + table.shape[1] * torch.arange(len(table), device=device)[:, None, None]
+    table = table.flatten(0, 1)
+    parts = [
+        F.embedding(seen.mask + first_rows, table),
+        F.embedding(mirrored.mask + first_rows, table[:, :MIRRORED_FEATURES]),
+        _geometry(seen, mirrored, lamps, projections)
+        .to(dtype)
+        .contiguous(memory_format=torch.channels_last)
+        .movedim(1, -1),
+    ]
+    return rearrange(torch.cat([part.to(dtype) for part in parts], dim=-1), "b h w c -> b c h w")
+
+
+def _geometry(
+    seen: dp_kernels.Surfaces, mirrored: dp_kernels.Surfaces, lamps: Tensor, projections: Tensor
+) -> Tensor:
+    _, rays = pixel_rays(projections, (seen.mask.shape[1], seen.mask.shape[2]))
+    rays = rearrange(rays, "b h w xyz -> b xyz h w").contiguous()
+    rays = rays * _dot(rays, rays).rsqrt()
+    facing = -_dot(rays, seen.normal)
+    reflected = rays + 2 * facing * seen.normal
+
+    def per_lamp(vectors: Tensor) -> Tensor:
+        return torch.einsum("blc,bchw->blhw", lamps, vectors)
+
+    squared = lamps.square().sum(-1)[..., None, None] - 2 * per_lamp(seen.point)
+    distances = (squared + _dot(seen.point, seen.point)).clamp(min=1e-6).sqrt()
+    off_mirror = (per_lamp(reflected) - _dot(reflected, seen.point)) / distances - 1
+    highlights = [3 * seen.irradiance * (k * off_mirror).clamp(-30, 0).exp() for k in SHININESS]
+
+    gap, mirrors = mirrored.point - seen.point, mirrored.mask[:, None]
+    in_world = seen.point / constant(WORLD_UNITS, lamps.device)[:, None, None]
+    planes = [2 * (in_world / 2).tanh(), seen.normal, rays, reflected, facing]
+    planes += [(mirrors > -2) / (1 + _dot(gap, gap)), mirrors == -1, mirrors >= 0]
+    planes += [mirrored.normal[:, 2:], (-4 * seen.point[:, 2:].abs()).clamp(min=-30).exp()]
+    light = [seen.irradiance, mirrored.irradiance, *highlights]
+    return torch.cat([*planes, *light], dim=1).clamp(max=8)
+
+
+def _dot(a: Tensor, b: Tensor) -> Tensor:
+    return (a * b).sum(dim=1, keepdim=True)

@@ -1,0 +1,175 @@
+"""Runs that are stopped, killed, shared between processes, or fed a user's own images."""
+
+import json
+import os
+import random
+import shlex
+import signal
+import subprocess
+import sys
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from torch.testing import assert_close
+
+from diffpillars import DiffusionPillars, InputError, save_image
+from diffpillars.cli.ablate import VARIANTS
+from diffpillars.data.clevr import Clevr
+from diffpillars.data.posed import Posed
+from diffpillars.training.loop import CHECKPOINT, WEIGHTS
+from diffpillars.training.team import Team
+from tests.model.helpers import miniature, start
+
+ROOT = Path(__file__).parents[2]
+SHRUNK = (
+    "clevr-small --no-imagenet --device cpu --model.image-size 48 32 --training.batch-size 2 "
+    "--model.detector.unet.widths 16 16 --model.renderer.unet.widths 16 16 "
+    "--model.encoder.grid.shape 16 16 2 --training.precision fp32"
+)
+
+
+def launch(*arguments):
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT)}
+    return subprocess.Popen(
+        [sys.executable, *arguments], env=environment, stderr=subprocess.PIPE, text=True
+    )
+
+
+def interrupted(process, checkpoint, number, delay):
+    """Sends the signal this long after the checkpoint next changes. Returns standard error."""
+
+    def version():
+        return checkpoint.exists() and checkpoint.stat().st_mtime_ns
+
+    before = version()
+    while version() == before:
+        assert process.poll() is None, process.stderr.read()
+        time.sleep(0.01)
+    time.sleep(delay)
+    process.send_signal(number)
+    return process.communicate()[1]
+
+
+def test_a_run_that_is_killed_and_stopped_ends_as_an_unbroken_one(tmp_path):
+    def train(folder, every):
+        line = f"-m diffpillars train {SHRUNK} --training.steps 16 --resume"
+        every = "--training.checkpoint-every", str(every)
+        return launch(*shlex.split(line), *every, "--out", tmp_path / folder)
+
+    whole, checkpoint = train("whole", 99), tmp_path / "broken" / CHECKPOINT
+    interrupted(train("broken", 2), checkpoint, signal.SIGKILL, random.Random(0).uniform(0, 0.5))
+    stopped = train("broken", 5)
+    said = interrupted(stopped, checkpoint, signal.SIGTERM, 0)
+    assert stopped.returncode == 143 and "and saved it" in said
+    last = train("broken", 99)
+    assert f"from step {said.split('Stopped at step ')[1].split(',')[0]}." in last.communicate()[1]
+    whole.communicate()
+    assert last.returncode == whole.returncode == 0
+    for name in (CHECKPOINT, WEIGHTS):
+        assert_close(
+            *(load_file(tmp_path / run / name) for run in ("whole", "broken")), rtol=0, atol=0
+        )
+
+
+def test_two_processes_stay_in_step_on_different_data(tmp_path):
+    torchrun = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
+    process = launch(*torchrun.split(), "-m", "tests.model.team_member", tmp_path)
+    said = process.communicate()[1]
+    assert process.returncode == 0, said
+    first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in (0, 1))
+    assert first["steps"] == second["steps"] == [2, 4]  # only the second was asked to stop
+    assert_close(first["parameters"], second["parameters"], rtol=0, atol=0)
+    assert_close(first["parameters"], first["unbroken"], rtol=0, atol=0)
+    assert not torch.equal(first["images"], second["images"])
+    assert first["failure"] == second["failure"] and "is nan at step 5" in first["failure"]
+    assert {path.name for path in (tmp_path / "run").iterdir()} == {
+        CHECKPOINT,
+        WEIGHTS,
+        "tensorboard",
+    }
+
+
+def test_a_teams_shares_make_up_the_batch():
+    _, alone = start(miniature(batch_size=4), scenes=9)
+    shares = [replace(alone, team=Team(rank, 2))(1).inputs.projections for rank in (0, 1)]
+    assert torch.equal(torch.stack(shares, dim=1).flatten(0, 1), alone(1).inputs.projections)
+    with pytest.raises(InputError, match="does not divide among 3"):
+        replace(alone, team=Team(0, 3))
+
+
+def test_the_ablation_trains_and_scores_five_variants(cli, generated):
+    line = f"ablate {SHRUNK} --split val --training.steps 1 --out table"
+    shown = cli(f"{line} --data", generated)
+    assert "1 steps of batch 2" in shown and "test sets differ" in shown
+    assert Path("table/table.md").read_text("utf-8") in shown
+    assert json.loads(Path("table/results.json").read_text())["results"].keys() == VARIANTS.keys()
+    used = set()
+    for name in VARIANTS:
+        config = DiffusionPillars.from_pretrained(f"table/{name}/{WEIGHTS}").config
+        assert config.pillar_boxes == "predicted"
+        used.add(tuple(getattr(config.losses, term) > 0 for term in ("layout", "focal", "image")))
+    assert used == {(0, 1, 1), (1, 0, 1), (0, 0, 1), (1, 1, 0), (1, 1, 1)}
+    assert "already exists" in cli(f"{line} --data", generated, fails=True)
+
+
+@pytest.fixture
+def own(cli, generated):
+    """Three posed images in mine/train, with boxes of other classes, and one second view."""
+    samples, names = (
+        Clevr(generated, "val"),
+        {"cube": "crate", "sphere": "ball", "cylinder": "ball"},
+    )
+    views = {
+        f"shot {i}.v2{suffix}": samples.view(i)
+        for i, suffix in enumerate((".png", ".JPG", ".webp"))
+    }
+    for name, view in (views | {"edits/shot 0.v2.png": samples[0].edit}).items():
+        path = Path("mine/train", name)
+        save_image(view.image, path)
+        objects = [{"label": names[item.label], "box": item.box} for item in view.truth.objects]
+        fields = {"format_version": 1, "camera": vars(view.truth.camera), "objects": objects}
+        path.with_suffix(".json").write_text(json.dumps(fields), encoding="utf-8-sig")
+    Path("mine/train/notes.txt").write_text("ignored")
+    return Path("mine/train")
+
+
+OWN = f"train {SHRUNK} --data mine --out run --training.steps 1"
+CLASSES = "--model.layout.classes crate ball --model.layout.symmetry 4 0 --model.solids.bevels 0 1"
+
+
+def test_training_on_ones_own_images(cli, own, bundled):
+    assert [sample.edit is not None for sample in Posed("mine", "train")] == [True, False, False]
+    assert "unknown label 'ball'" in cli(OWN, fails=True)
+    elsewhere = "--model.encoder.grid.lower 5 5 0 --model.encoder.grid.upper 9 9 2"
+    assert "outside the grid" in cli(f"{OWN} {CLASSES} {elsewhere}", fails=True)
+    cli(f"{OWN} {CLASSES} --init bundled")
+    tuned = DiffusionPillars.from_pretrained(f"run/{WEIGHTS}")
+    assert_close(*(m.encoder.backbone.conv1.weight for m in (tuned, bundled)), rtol=0, atol=1e-3)
+
+    using = f"--data mine --split train --weights run/{WEIGHTS}"
+    assert json.loads(cli(f"evaluate --json {using}"))["classes"].keys() == {"ball", "crate"}
+    cli(f"detect {using} --out found")
+    assert Path("found/shot 1.v2.json").exists()
+
+
+@pytest.mark.parametrize(
+    ("spoil", "says"),
+    [
+        (lambda d: (d / "shot 1.v2.json").unlink(), "has no scene file"),
+        (lambda d: (d / "shot 1.v2.JPG").unlink(), "has no image"),
+        (lambda d: save_image(torch.zeros(3, 9, 9), d / "shot 0.v2.jpg"), "share one scene file"),
+        (lambda d: save_image(torch.zeros(3, 9, 9), d / "shot 0.v2.png"), "is 9 x 9 when upright"),
+        (
+            lambda d: [p.rename(p.with_stem("x")) for p in [*(d / "edits").iterdir()]],
+            "first objects",
+        ),
+    ],
+)
+def test_faults_in_ones_own_images(own, spoil, says):
+    spoil(own)
+    with pytest.raises(InputError, match=says):
+        Posed("mine", "train")[0]
