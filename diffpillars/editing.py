@@ -113,4 +113,5 @@ def _placed(scene: Scene, item: SceneObject, generator: torch.Generator, stays: 
         return scene.add(item)
     if not len(free := places[_has_room(scene, item, places)]):
         raise InputError(f"there is no room for a {item.label} beside {len(scene.objects)} objects")
-    return scene.add(replace(item, box=(*free[0].tolist(), *item.box[2:])))
+    x, y = free[0].tolist()
+    return scene.add(replace(item, box=(x, y, *item.box[2:])))

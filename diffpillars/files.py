@@ -88,12 +88,6 @@ def read_tensors(path: Path, newest: int) -> tuple[dict[str, Tensor], dict[str, 
         return {name: file.get_tensor(name) for name in file.keys()}, metadata  # noqa: SIM118
 
 
-def require_finite(tensors: dict[str, Tensor], path: Path) -> None:
-    for name, tensor in tensors.items():
-        if not tensor.isfinite().all():
-            raise FloatingPointError(f"cannot save {path}: {name} is not finite in {tensor.dtype}")
-
-
 def write_tensors(path: Path, tensors: dict[str, Tensor], **metadata: object) -> None:
     tensors = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
     with atomic(path) as partial, partial.open("wb") as file:
@@ -172,6 +166,8 @@ def save_animation(frames: Iterable[Tensor], path: str | Path, fps: float = 20) 
     images = [_to_pillow(frame) for frame in frames]
     if len(sizes := {image.size for image in images}) != 1:
         raise InputError(f"an animation needs frames of one size, got {sorted(sizes) or 'none'}")
-    timing = {"duration": round(1000 / fps), "loop": 0} | options[path.suffix.lower()]
+    timing: dict[str, Any] = {"duration": round(1000 / fps), "loop": 0} | options[
+        path.suffix.lower()
+    ]
     with atomic(path) as partial:
         images[0].save(partial, save_all=True, append_images=images[1:], **timing)

@@ -16,6 +16,8 @@ def _load(name: str) -> bool:
 
 if find_spec("dp_kernels._matching") is None or not _load("_cpu"):
     raise ImportError(f"dp_kernels is not compiled for this Python: {_REBUILD}")
+if not hasattr(torch.ops.dp_kernels, "trace_surfaces"):  # the newest op
+    raise ImportError(f"dp_kernels was compiled from older sources: {_REBUILD}")
 _BUILT = {
     "CUDA": torch.version.cuda is not None and _load("_cuda"),
     "Triton": find_spec("triton") is not None,

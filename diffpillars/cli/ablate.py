@@ -6,13 +6,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from diffpillars.cli.evaluate import score
-from diffpillars.cli.options import ModelOptions, choose_device, claim
-from diffpillars.cli.train import Run, execute, parse, saved_files
+from diffpillars.cli.options import ModelOptions, claim
+from diffpillars.cli.runs import Run, execute, parse, saved_files, teamed
 from diffpillars.data.splits import open_split
 from diffpillars.errors import InputError
 from diffpillars.files import atomic, write_json
 from diffpillars.training.loop import WEIGHTS
-from diffpillars.training.team import joined
 
 FORMAT_VERSION = 1
 DETECTION = "box", "direction", "focal"
@@ -44,14 +43,19 @@ def main(args: Sequence[str]) -> None:
     plan = parse("ablate", Ablation, args)
     if (root := plan.test_data or plan.data) is None:
         raise InputError("give --test-data, a data set to score the variants on")
+    if plan.init:
+        raise InputError("--init would give every variant a trained detector, whatever its losses")
     test, runs = open_split(root, plan.test_split), {n: _run(plan, n) for n in VARIANTS}
-    outputs = plan.out / "table.md", plan.out / "results.json"
+    tested = f"{root.resolve().name}-{plan.test_split}"
+    outputs = plan.out / f"{tested}.md", plan.out / f"{tested}.json"
     claim(outputs, plan.resume or plan.overwrite)
-    for run in runs.values():
+    first, *rest = runs.values()
+    for run in (first, *rest):
         saved_files(run)
 
-    with joined(choose_device(plan.device)) as (team, device):
-        for run in runs.values():
+    with teamed(plan) as (team, device):
+        execute(first, team, device, [run.out for run in rest])  # so old and new runs never mix
+        for run in rest:
             execute(run, team, device)
     if not team.leads:
         return
@@ -59,10 +63,14 @@ def main(args: Sequence[str]) -> None:
         name: score(test, ModelOptions(run.out / WEIGHTS, device=plan.device), None, False, 0)
         for name, run in runs.items()
     }
-    table = _table(plan, results, f"{root.resolve().name}/{plan.test_split}")
+    table = _table(plan, results, tested)
     with atomic(outputs[0]) as partial:
         partial.write_text(table + "\n", encoding="utf-8")
-    recipe = {"model": runs["all"].model, "training": plan.training}
+    recipe = {
+        "model": runs["all"].model,
+        "training": first.training,
+        "imagenet": not plan.no_imagenet,
+    }
     write_json(
         outputs[1], {"format_version": FORMAT_VERSION, **recipe, "results": results}, indent=1
     )
@@ -73,7 +81,9 @@ def _run(plan: Ablation, name: str) -> Run:
     """The renderer sees predicted boxes, as in the paper: true ones would tell it the layout."""
     losses = replace(plan.model.losses, **dict.fromkeys(VARIANTS[name].without, 0.0))
     model = replace(plan.model, losses=losses, pillar_boxes="predicted")
-    return replace(plan, model=model, out=plan.out / name)
+    return replace(
+        plan, model=model, training=replace(plan.training, edit_share=0.0), out=plan.out / name
+    )
 
 
 def _table(plan: Ablation, results: dict[str, dict[str, Any]], test: str) -> str:

@@ -14,8 +14,8 @@ from diffpillars.errors import InputError, concerning
 from diffpillars.metrics.images import HEIGHT, WIDTH, Quality, box_filtered
 from diffpillars.metrics.report import APS, Report
 
-MEAN_OF = 200  # the first images, whose mean is the floor
-NO_EDITS = "Edits were not scored: only scenes from `diffpillars generate` have true pictures."
+MEAN_OF = range(10, 201)  # so many first images give the mean; fewer would give themselves away
+NO_EDITS = "Edits were not scored: that needs the lamps which `generate` records since 0.3.0."
 
 
 def evaluate(
@@ -24,7 +24,7 @@ def evaluate(
     split: str = "val",
     limit: int | None = None,
     no_render: bool = False,
-    edits: int = 100,
+    edits: int = 50,
     json: bool = False,
 ) -> None:
     """Scores boxes (AP in percent, R40), and renders and edits (PSNR and SSIM at 192 x 128).
@@ -51,7 +51,7 @@ def score(
     dataset: Split, options: ModelOptions, limit: int | None, renders: bool, edits: int
 ) -> dict[str, Any]:
     model, count = options.load(), min(len(dataset), limit or len(dataset))
-    report = Report(_mean_image(dataset, min(count, MEAN_OF)) if renders else None)
+    report = Report(_mean_image(dataset) if renders else None)
     traceable = dataset.traceable()[:edits] if renders and isinstance(dataset, Clevr) else []
     for index in trange(count, desc="evaluate", unit="image", disable=None):
         view = dataset.view(index)
@@ -65,7 +65,9 @@ def score(
     return report.figures() | {"weights": model.fingerprint}
 
 
-def _mean_image(dataset: Split, count: int) -> Tensor:
+def _mean_image(dataset: Split) -> Tensor | None:
+    if (count := min(len(dataset), MEAN_OF[-1])) not in MEAN_OF:
+        return None
     return torch.as_tensor(sum(box_filtered(dataset.view(i).image) for i in range(count)) / count)
 
 

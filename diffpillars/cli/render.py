@@ -28,7 +28,7 @@ def render(
     orbit: Angles = (),
     elevation: Angles = (),
     frames: int = 1,
-    format: Literal["gif", "webp", "png"] = "gif",
+    format: Literal["gif", "webp", "png"] | None = None,
     overwrite: Overwrite = False,
 ) -> None:
     """Writes a picture, OUT/<scene stem>.png, or an animation, from each scene file alone.
@@ -39,14 +39,17 @@ def render(
         orbit: Swing the camera about the origin, counter-clockwise. Each use adds a column.
         elevation: Raise the camera. Each use adds a row.
         frames: Above 1, animate the orbit and the objects' moves in this many frames.
-        format: Of an animation.
+        format: Of an animation. By default, gif.
     """
     if not scenes:
         raise InputError("give at least one scene file")
     if not 1 <= frames <= MAX_FRAMES:
         raise InputError(f"--frames must be between 1 and {MAX_FRAMES}, got {frames}")
+    if format and frames == 1:
+        raise InputError("--format goes with --frames")
+    suffix = format or ("gif" if frames > 1 else "png")
     orbits, elevations = orbit or (0.0,), elevation or (0.0,)
-    targets = [out / f"{path.stem}.{format if frames > 1 else 'png'}" for path in scenes]
+    targets = [out / f"{path.stem}.{suffix}" for path in scenes]
     claim(targets, overwrite)
     model = options.load()
 
@@ -88,7 +91,8 @@ def render(
             if frames > 1:
                 save_animation(pictures(start, end), target)
             else:
-                save_image(*pictures(start, end), path=target)  # type: ignore[misc]
+                (picture,) = pictures(start, end)
+                save_image(picture, target)
     print(f"Wrote {len(targets)} {'animation' if frames > 1 else 'picture'}(s) to {out}")
 
 

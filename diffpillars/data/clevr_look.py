@@ -97,8 +97,8 @@ def trace(
 
     rows = [torch.tensor([_row(item) for item in shot.objects]).view(-1, 22) for shot in shots]
     table = uploaded(pad_sequence(rows, batch_first=True))
-    boxes, cylinder, bevel, *lobes, sheen, stretch = table.split(
-        [7, 1, 1, 3, 3, 3, 2, 1, 1], dim=-1
+    boxes, cylinder, bevel, diffuse, rough, sharp, alpha, finish = table.split(
+        [7, 1, 1, 3, 3, 3, 2, 2], dim=-1
     )
     power = uploaded(LAMP_POWERS)[:, None] * uploaded(LAMP_COLORS)
     lamps = dp_kernels.Lamps(
@@ -108,7 +108,7 @@ def trace(
     )
     raster = dp_kernels.trace_scenes(
         dp_kernels.Shapes(boxes, cylinder[..., 0].bool(), bevel[..., 0]),
-        dp_kernels.Materials(*lobes, sheen[..., 0], stretch[..., 0]),
+        dp_kernels.Materials(diffuse, rough, sharp, alpha, finish[..., 0], finish[..., 1]),
         lamps,
         GROUND,
         uploaded(torch.stack([shot.camera.projection() for shot in shots]), torch.float64),

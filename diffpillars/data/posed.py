@@ -1,12 +1,13 @@
 """Reads a user's own posed images: each has a scene file of the same stem beside it."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from PIL import Image
 
 from diffpillars.data.samples import Sample, View
 from diffpillars.errors import InputError
-from diffpillars.files import load_image
+from diffpillars.files import load_image, reading
 from diffpillars.geometry import Scene, SceneObject
 
 EDITS = "edits"
@@ -22,7 +23,11 @@ def _labelled_images(folder: Path) -> dict[str, tuple[Path, Scene]]:
             raise InputError(f"{path} and {found[path.stem][0]} would share one scene file")
         if path.stem not in scenes:
             raise InputError(f"{path} has no scene file {path.stem}.json beside it")
-        found[path.stem] = path, Scene.load(scenes[path.stem])
+        truth = Scene.load(scenes[path.stem])
+        with reading(path, "image"), Image.open(path) as header:  # which EXIF may yet turn upright
+            if sorted(header.size) != sorted(truth.camera.size):
+                raise ValueError(_mismatch(header.size, truth))
+        found[path.stem] = path, truth
     if alone := sorted(scenes.keys() - found.keys()):
         raise InputError(f"{scenes[alone[0]]} has no image beside it")
     return found
@@ -67,10 +72,12 @@ class Posed:
 
 
 def _view(path: Path, truth: Scene) -> View:
-    image, camera = load_image(path), truth.camera
-    if image.shape[1:] != camera.size:
-        raise InputError(
-            f"{path} is {image.shape[2]} x {image.shape[1]} when upright, but its camera is "
-            f"{camera.width} x {camera.height}"
-        )
+    image = load_image(path)
+    if image.shape[1:] != truth.camera.size:
+        raise InputError(f"{path}: when upright, {_mismatch(image.shape[:0:-1], truth)}")
     return View(image, truth)
+
+
+def _mismatch(size: Sequence[int], truth: Scene) -> str:
+    height, width = truth.camera.size
+    return f"it is {size[0]} x {size[1]}, but its camera is {width} x {height}"

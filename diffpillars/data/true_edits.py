@@ -12,10 +12,10 @@ from diffpillars.data.clevr import SceneRecord
 from diffpillars.data.clevr_look import Shot, trace
 from diffpillars.data.samples import View
 from diffpillars.data.synthetic import arranged
-from diffpillars.geometry import Camera, Scene
+from diffpillars.geometry import Scene
 
 ORBIT_DEGREES = 30
-SAMPLES = 64  # paths per pixel
+SAMPLES = 128  # paths per pixel
 MIN_IOU = 0.1  # with which a found object stands for a true one
 
 
@@ -46,7 +46,7 @@ def true_edits(
     remaining = tuple(item for item, twin, _ in pairs if twin not in gone)
 
     def edit(scene: Scene, drawn: SceneRecord, boxes: SceneRecord) -> TrueEdit:
-        small: Camera = scene.camera.resized(*size)
+        small = scene.camera.resized(*size)
         shot = Shot(drawn.objects, small, rng.getrandbits(63), record.lamps)
         return TrueEdit(scene, View(trace([shot], SAMPLES, device).image[0], boxes.truth(small)))
 

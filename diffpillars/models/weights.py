@@ -9,7 +9,7 @@ import msgspec
 import torch
 from torch import Tensor, nn
 
-from diffpillars.files import read_tensors, reading, require_finite, write_tensors
+from diffpillars.files import read_tensors, reading, write_tensors
 
 FORMAT_VERSION = 1
 
@@ -29,7 +29,9 @@ def save_weights(model: nn.Module, config: Any, path: Path) -> None:
         name: (t.half() if t.is_floating_point() else t).cpu().contiguous()
         for name, t in model.state_dict().items()
     }
-    require_finite(tensors, path)
+    for name, tensor in tensors.items():
+        if not tensor.isfinite().all():
+            raise FloatingPointError(f"cannot save the weights: {name} is not finite in float16")
     write_tensors(
         path,
         tensors,

@@ -13,6 +13,8 @@ from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
 from diffpillars.data.samples import Batch
+from diffpillars.errors import InputError
+from diffpillars.files import atomic
 from diffpillars.models.weights import save_weights
 from diffpillars.training.state import TrainState
 
@@ -43,7 +45,8 @@ def _fetched(report: dict[str, Tensor], step: int) -> dict[str, float]:
     for name, value in values.items():
         if not math.isfinite(value):
             raise FloatingPointError(
-                f"{name} is {value} at step {step}; the last checkpoint is untouched"
+                f"{name} is {value} at step {step}; the last checkpoint is untouched. Resuming "
+                "would repeat this, so start a run with a lower rate and --init from its weights"
             )
     return values
 
@@ -66,33 +69,42 @@ def train(
     )
     writer = SummaryWriter(str(out / LOGS), purge_step=state.step + 1) if team.leads else None
     with progress, writer or nullcontext():
-        reports, stops = {}, False
-        while state.step < config.steps and not stops:
-            report = train_step(state, batches(state.step))
-            reports[state.step] = report
-            progress.update()
-            stops = team.any(must_stop())
-            is_due = state.step % config.checkpoint_every == 0 or state.step == config.steps
-            if not (stops or is_due or state.step % REPORT_EVERY == 0):
-                continue
+        reports: dict[int, dict[str, Tensor]] = {}
 
+        def record(saves: bool) -> None:
             # Every process has the same reports, so all stop together at one that is not finite.
-            values = {step: _fetched(report, step) for step, report in reports.items()}
+            rows = {step: _fetched(report, step) for step, report in reports.items()}
             reports.clear()
             if writer is None:
-                continue
-            for step, row in values.items():
+                return
+            for step, row in rows.items():
                 for name, value in (
                     row | {"learning_rate": config.learning_rate_at(step - 1)}
                 ).items():
                     writer.add_scalar(name, value, step)
-            progress.set_postfix(loss=f"{values[state.step]['loss/total']:.3g}", refresh=False)
-            if stops or is_due:
-                state.save(out / CHECKPOINT)
-                save_average(state, out)
-            if is_due and not stops:
+                progress.set_postfix(loss=f"{row['loss/total']:.3g}", refresh=False)
+            if saves:
+                with atomic(out / WEIGHTS) as staged:  # weights that float16 cannot hold fail first
+                    save_average(state, staged)
+                    state.save(out / CHECKPOINT)
+
+        first, stops = state.step, False
+        while state.step < config.steps and not stops:
+            try:
+                batch = batches(state.step)
+            except InputError:  # one unreadable image should not cost the steps before it
+                record(saves=state.step > first)
+                raise
+            report = train_step(state, batch)
+            reports[state.step] = report
+            progress.update()
+            stops = team.any(must_stop())
+            is_due = state.step % config.checkpoint_every == 0 or state.step == config.steps
+            if stops or is_due or state.step % REPORT_EVERY == 0:
+                record(saves=stops or is_due)
+            if writer and is_due and not stops:
                 writer.add_image("predictions", draw(state.average), state.step)
 
 
-def save_average(state: TrainState, out: Path) -> None:
-    save_weights(state.average, state.average.config, out / WEIGHTS)
+def save_average(state: TrainState, path: Path) -> None:
+    save_weights(state.average, state.average.config, path)

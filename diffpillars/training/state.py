@@ -3,6 +3,8 @@
 import copy
 import json
 from collections.abc import Mapping
+from dataclasses import asdict
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from diffpillars.data.samples import Batch
-from diffpillars.files import read_tensors, reading, require_finite, write_tensors
+from diffpillars.files import read_tensors, reading, write_tensors
 from diffpillars.training import muon
 from diffpillars.training.config import TrainConfig
 from diffpillars.training.team import ALONE, Team
@@ -26,8 +28,21 @@ def _flattened(tree: Any, prefix: str = "") -> dict[str, Any]:
     return {k: v for key in tree for k, v in _flattened(tree[key], f"{prefix}.{key}").items()}
 
 
-def _under(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    return {k.removeprefix(prefix): t for k, t in tensors.items() if k.startswith(prefix)}
+def _completed(config: Any, saved: dict[str, Any], prefix: str) -> dict[str, Any]:
+    """The config that a checkpoint holds under `prefix`, with defaults for fields it predates."""
+    tree: dict[str, Any] = {}
+    for name, value in _under(f"{prefix}.", saved).items():
+        *groups, last = name.split(".")
+        reduce(lambda node, group: node.setdefault(group, {}), groups, tree)[last] = value
+    return _plain({prefix: asdict(msgspec.convert(tree, type(config)))})
+
+
+def _plain(recipe: dict[str, Any]) -> dict[str, Any]:
+    return _flattened(json.loads(msgspec.json.encode(recipe)))
+
+
+def _under(prefix: str, values: dict[str, Any]) -> dict[str, Any]:
+    return {k.removeprefix(prefix): v for k, v in values.items() if k.startswith(prefix)}
 
 
 class _Losses(nn.Module):
@@ -102,10 +117,8 @@ class TrainState:
             "optimizer": self.optimizer.state_dict()["state"],
             "muon": dict(enumerate(self.muon.momenta)),
         }
-        tensors = _flattened(parts)
-        require_finite(tensors, path)
         metadata = {"step": self.step, "recipe": json.dumps(self._recipe())}
-        write_tensors(path, tensors, format_version=FORMAT_VERSION, **metadata)
+        write_tensors(path, _flattened(parts), format_version=FORMAT_VERSION, **metadata)
 
     def load(self, path: Path) -> None:
         with reading(path, "checkpoint", KeyError, RuntimeError):
@@ -130,10 +143,11 @@ class TrainState:
                 momentum.copy_(tensors[f"muon.{i}"])
 
     def _recipe(self) -> dict[str, Any]:
-        recipe = {"model": self.model.config, "training": self.config, **self.data}
-        return _flattened(json.loads(msgspec.json.encode(recipe)))
+        return _plain({"model": self.model.config, "training": self.config, **self.data})
 
     def _require_same_recipe(self, saved: dict[str, Any]) -> None:
+        saved |= _completed(self.model.config, saved, "model")
+        saved |= _completed(self.config, saved, "training")
         free = ("training.steps", "training.checkpoint_every", "training.precision")
         for name, value in self._recipe().items():
             if name not in free and saved.get(name, value) != value:

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, distributed
 
+from diffpillars.errors import InputError
+
 
 @dataclass(frozen=True)
 class Team:
@@ -35,6 +37,13 @@ class Team:
         """Whether any process says so. It waits for them all, but for no GPU."""
         return bool(self.mean(torch.tensor(float(flag))))
 
+    def agree(self, value: int) -> bool:
+        """Whether all processes have this value."""
+        extremes = torch.tensor([value, -value])
+        if self.size > 1:
+            distributed.all_reduce(extremes, distributed.ReduceOp.MAX)
+        return not extremes.sum()
+
 
 ALONE = Team(rank=0, size=1)
 
@@ -46,7 +55,13 @@ def joined(device: torch.device) -> Iterator[tuple[Team, torch.device]]:
         yield ALONE, device
         return
     if device.type == "cuda":
-        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+        processes, gpus = int(os.environ["LOCAL_WORLD_SIZE"]), torch.cuda.device_count()
+        if processes > gpus or (device.index is not None and processes > 1):
+            raise InputError(
+                f"each of {processes} processes needs a GPU of its own, and this machine has "
+                f"{gpus}: choose them with CUDA_VISIBLE_DEVICES, not --device"
+            )
+        device = torch.device("cuda", device.index or int(os.environ["LOCAL_RANK"]))
         torch.cuda.set_device(device)
     distributed.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
     try:

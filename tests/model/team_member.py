@@ -46,4 +46,5 @@ with joined(torch.device("cpu")) as (team, _):
         "parameters": [*resumed.model.parameters()],
         "unbroken": [*unbroken.model.parameters()],
     }
+    seen["agreements"] = [team.agree(7), team.agree(team.rank)]
     torch.save(seen, out / f"{team.rank}.pt")

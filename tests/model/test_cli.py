@@ -189,6 +189,7 @@ def test_help(command, capsys):
         "docs/lift.md",
         "docs/layers.md",
         "docs/model.md",
+        "docs/editing.md",
         "docs/boxes.md",
         "docs/migrating.md",
     ],

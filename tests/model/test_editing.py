@@ -15,6 +15,7 @@ from torch.testing import assert_close
 
 from diffpillars import Camera, InputError, editing, load_image, save_animation
 from diffpillars.cli.demo import CAMERA, IMAGE
+from diffpillars.data.clevr_look import Shot, trace
 from diffpillars.data.synthetic import SyntheticClevr
 from diffpillars.data.true_edits import true_edits
 from diffpillars.files import as_image
@@ -88,7 +89,10 @@ def test_true_edits_keep_the_detectors_errors():
     moved, view = edits["moved"]
     assert moved.objects[-1] == ghost and (view.truth.boxes - exact.boxes).norm(dim=1).min() > 0.1
     assert_close(moved.boxes[:5].flip(0), editing.move_all(view.truth, dx=0.05).boxes)
-    assert len(edits["removed"].scene.objects) == 3
+    kept = [record.objects[4 - found.objects.index(i)] for i in edits["removed"].scene.objects[:-1]]
+    want = trace([Shot(kept, record.camera.resized(24, 16), 0, record.lamps)], 128).image[0]
+    assert len(kept) == 2
+    assert_close(edits["removed"].view.image, want, rtol=0, atol=0.05)
     orbited, view = edits["new_view"]
     assert orbited.camera in (record.camera.orbit(30), record.camera.orbit(-30))
     assert view.truth.camera == orbited.camera.resized(24, 16)
@@ -160,6 +164,7 @@ def test_an_animation_loops_through_its_frames(suffix, tmp_path):
         ("--count -1", "count must be between"),
         ("--pool a.json", "--pool goes with --count"),
         ("--frames 5", "nothing moves"),
+        ("--format webp", "--format goes with --frames"),
         ("--frames 0", "--frames must be between"),
         ("--frames 1000" + " --orbit 9" * 30, "over the limits"),
     ],

@@ -66,7 +66,9 @@ def test_a_run_that_is_killed_and_stopped_ends_as_an_unbroken_one(tmp_path):
     said = interrupted(stopped, checkpoint, signal.SIGTERM, 0)
     assert stopped.returncode == 143 and "and saved it" in said
     last = train("broken", 99)
-    assert f"from step {said.split('Stopped at step ')[1].split(',')[0]}." in last.communicate()[1]
+    assert (
+        f"from step {said.split('Stopped at step ')[1].split(',')[0]} in" in last.communicate()[1]
+    )
     whole.communicate()
     assert last.returncode == whole.returncode == 0
     for name in (CHECKPOINT, WEIGHTS):
@@ -84,6 +86,7 @@ def test_two_processes_stay_in_step_on_different_data(tmp_path):
     assert first["steps"] == second["steps"] == [2, 4]  # only the second was asked to stop
     assert_close(first["parameters"], second["parameters"], rtol=0, atol=0)
     assert_close(first["parameters"], first["unbroken"], rtol=0, atol=0)
+    assert first["agreements"] == second["agreements"] == [True, False]
     assert not torch.equal(first["images"], second["images"])
     assert first["failure"] == second["failure"] and "is nan at step 5" in first["failure"]
     assert {path.name for path in (tmp_path / "run").iterdir()} == {
@@ -101,12 +104,15 @@ def test_a_teams_shares_make_up_the_batch():
         replace(alone, team=Team(0, 3))
 
 
-def test_the_ablation_trains_and_scores_five_variants(cli, generated):
+def test_the_ablation_trains_and_scores_five_variants(cli, generated, monkeypatch):
     line = f"ablate {SHRUNK} --split val --training.steps 1 --out table"
     shown = cli(f"{line} --data", generated)
     assert "1 steps of batch 2" in shown and "test sets differ" in shown
-    assert Path("table/table.md").read_text("utf-8") in shown
-    assert json.loads(Path("table/results.json").read_text())["results"].keys() == VARIANTS.keys()
+    assert next(Path("table").glob("*-val.md")).read_text("utf-8") in shown
+    assert (
+        json.loads(next(Path("table").glob("*-val.json")).read_text())["results"].keys()
+        == VARIANTS.keys()
+    )
     used = set()
     for name in VARIANTS:
         config = DiffusionPillars.from_pretrained(f"table/{name}/{WEIGHTS}").config
@@ -114,6 +120,15 @@ def test_the_ablation_trains_and_scores_five_variants(cli, generated):
         used.add(tuple(getattr(config.losses, term) > 0 for term in ("layout", "focal", "image")))
     assert used == {(0, 1, 1), (1, 0, 1), (0, 0, 1), (1, 1, 0), (1, 1, 1)}
     assert "already exists" in cli(f"{line} --data", generated, fails=True)
+    assert "trained detector" in cli(f"{line} --init bundled --data", generated, fails=True)
+
+    # A signal in a variant's last step stops the others, and leaves none of the discarded ones.
+    monkeypatch.setattr(
+        "diffpillars.cli.runs.train", lambda *_: signal.raise_signal(signal.SIGTERM)
+    )
+    with pytest.raises(SystemExit, match="143"):
+        cli(f"{line} --overwrite --data", generated)
+    assert not list(Path("table").glob("*/*.safetensors"))
 
 
 @pytest.fixture
@@ -146,6 +161,7 @@ def test_training_on_ones_own_images(cli, own, bundled):
     assert "unknown label 'ball'" in cli(OWN, fails=True)
     elsewhere = "--model.encoder.grid.lower 5 5 0 --model.encoder.grid.upper 9 9 2"
     assert "outside the grid" in cli(f"{OWN} {CLASSES} {elsewhere}", fails=True)
+    assert "behind --model" in cli(f"{OWN} {CLASSES} --model.solids.backdrop 0 -9 1", fails=True)
     cli(f"{OWN} {CLASSES} --init bundled")
     tuned = DiffusionPillars.from_pretrained(f"run/{WEIGHTS}")
     assert_close(*(m.encoder.backbone.conv1.weight for m in (tuned, bundled)), rtol=0, atol=1e-3)
@@ -161,8 +177,14 @@ def test_training_on_ones_own_images(cli, own, bundled):
     [
         (lambda d: (d / "shot 1.v2.json").unlink(), "has no scene file"),
         (lambda d: (d / "shot 1.v2.JPG").unlink(), "has no image"),
-        (lambda d: save_image(torch.zeros(3, 9, 9), d / "shot 0.v2.jpg"), "share one scene file"),
-        (lambda d: save_image(torch.zeros(3, 9, 9), d / "shot 0.v2.png"), "is 9 x 9 when upright"),
+        (
+            lambda d: save_image(torch.zeros(3, 128, 192), d / "shot 0.v2.jpg"),
+            "share one scene file",
+        ),
+        (
+            lambda d: save_image(torch.zeros(3, 9, 9), d / "shot 0.v2.png"),
+            "it is 9 x 9, but its camera",
+        ),
         (
             lambda d: [p.rename(p.with_stem("x")) for p in [*(d / "edits").iterdir()]],
             "first objects",

@@ -1,5 +1,6 @@
 import copy
 import hashlib
+import json
 import math
 from dataclasses import replace
 
@@ -10,6 +11,7 @@ from torch.testing import assert_close
 
 import dp_kernels
 from diffpillars import DiffusionPillars, InputError
+from diffpillars.files import read_tensors, write_tensors
 from diffpillars.models.diffusion_pillars import PRESETS
 from diffpillars.training.loop import CHECKPOINT, LOGS, WEIGHTS, train, train_step
 from diffpillars.training.muon import Muon, orthogonalized
@@ -161,6 +163,36 @@ def test_a_checkpoint_refuses_another_recipe(change, says, tmp_path):
     start(miniature())[0].save(tmp_path / CHECKPOINT)
     with pytest.raises(InputError, match=says):
         start(miniature(**change))[0].load(tmp_path / CHECKPOINT)
+
+
+def test_fields_that_a_checkpoint_predates_had_their_defaults(tmp_path):
+    start(miniature())[0].save(tmp_path / CHECKPOINT)
+    tensors, metadata = read_tensors(tmp_path / CHECKPOINT, 1)
+    added = "optimizer", "gain_jitter", "solids", "render_zoom", "pixel_width", "lamps", "box_beta"
+    recipe = {
+        k: v for k, v in json.loads(metadata["recipe"]).items() if not {*k.split(".")} & {*added}
+    }
+    write_tensors(tmp_path / CHECKPOINT, tensors, **metadata | {"recipe": json.dumps(recipe)})
+    start(miniature())[0].load(tmp_path / CHECKPOINT)
+    with pytest.raises(InputError, match=r"gain_jitter = 0\.03, not 0\.5"):
+        start(miniature(gain_jitter=0.5))[0].load(tmp_path / CHECKPOINT)
+
+
+def test_an_unreadable_image_costs_no_steps_and_huge_weights_no_checkpoint(tmp_path):
+    state, batches = start(miniature(checkpoint_every=9))
+
+    def failing(step):
+        if step == 2:
+            raise InputError("cannot read image")
+        return batches(step)
+
+    with pytest.raises(InputError):
+        train(state, failing, blank, tmp_path)
+    state.average.renderer.unet.head.bias[0] = 1e30
+    with pytest.raises(FloatingPointError, match="not finite in float16"):
+        train(state, batches, blank, tmp_path)
+    state.load(tmp_path / CHECKPOINT)
+    assert state.step == 2
 
 
 @pytest.mark.parametrize("preset", ["clevr-tiny", "clevr-small"])

@@ -156,10 +156,8 @@ class DiffusionPillars(nn.Module):
             scores, _ = self.layout.pool(self.layout.class_scores(estimate.clean), boxes)
             objects = Objects(drawn, labels, scores.gather(2, labels.clamp(0)[..., None])[..., 0])
             appearance, background = self.layout.pool(estimate.extra, boxes)
-        size, lamps = (
-            (targets.images.shape[2], targets.images.shape[3]),
-            self._or_usual(inputs.lamps),
-        )
+        size = targets.images.shape[2], targets.images.shape[3]
+        lamps = self._or_usual(targets.lamps)
         pillars = self._draw(objects, appearance, background, lamps, targets.projections, size)
         return self.renderer.train_on(2 * targets.images - 1, pillars)[1]
 
@@ -219,10 +217,6 @@ class DiffusionPillars(nn.Module):
         cameras = [nominal_camera(image.shape[2], image.shape[1]) if camera is None else camera]
         maps = self.sample_layout([image], cameras, steps=steps, sampler=sampler, seed=seed)
         return self.decode(maps, cameras)[0]
-
-    def check(self, scene: Scene) -> None:
-        """Raises unless these weights can render the scene."""
-        self.adopt(scene)
 
     def adopt(self, scene: Scene) -> Scene:
         """The scene with appearances that these weights can read, or an error that says why not.

@@ -48,6 +48,12 @@ class SolidsConfig:
         lit = (2 + len(SHININESS)) * len(self.lamps)
         return features + min(features, MIRRORED_FEATURES) + 18 + lit
 
+    def buries(self, point: Vector) -> bool:
+        """Whether the point lies under the ground, or behind the backdrop."""
+        (x, y, z), (heading, start, radius) = point, self.backdrop
+        past = max(x * math.cos(heading) + y * math.sin(heading) - start, 0) if radius else 0
+        return z < 0 or (past > 0 and math.hypot(past, min(z - radius, 0)) > radius)
+
     def usual_lamps(self, device: torch.device) -> Tensor:
         return constant(tuple(map(tuple, self.lamps)), device).view(-1, 3)
 
