@@ -51,17 +51,31 @@ def best_later(tallies: Tallies, gains: np.ndarray, at: np.ndarray, slots: int) 
     return np.maximum.accumulate(ratios[::-1])[::-1]
 
 
+def devkit_thresholds(tallies: Tallies, objects: int) -> np.ndarray:
+    """Where in `tallies` the score comes nearest to each recall position, using no rank twice."""
+    recall = np.arange(1, len(tallies.leading_scores) + 1) / max(objects, 1)
+    ranks, start, sought = [], 0, 0.0
+    while start < len(recall):
+        next_is_nearer = recall[start + 1 :] - sought < sought - recall[start:-1]
+        ranks.append(start + int(next_is_nearer.sum()))
+        # Adding up, as the devkit does, decides exact ties as it does.
+        start, sought = ranks[-1] + 1, sought + 1 / RECALL_POSITIONS
+    return (-tallies.scores).searchsorted(-tallies.leading_scores[np.array(ranks, dtype=int)])
+
+
 def average_precision(
     predicted: Sequence[Scene],
     true: Sequence[Scene],
     label: str,
     iou: Callable[..., Tensor],
     min_iou: float,
+    by_rank: bool = False,
 ) -> float:
     """AP of one class, in percent: the mean of the best precision at recall 1/40, 2/40, ... 1.
 
-    The matching is KITTI's, and every object counts. KITTI fills the positions by rank, which
-    keeps a perfect detector below 100 on fewer than 41 objects; these follow the recall reached.
+    The matching is KITTI's, and every object counts. KITTI fills the positions `by_rank`, which
+    keeps a perfect detector below 100 on fewer than 41 objects, and forgives a few misses among
+    many. By default they follow the recall reached.
     """
     if len(predicted) != len(true):
         raise ValueError(f"got {len(predicted)} predicted scenes for {len(true)} true ones")
@@ -72,6 +86,9 @@ def average_precision(
     tallies = match_detections(above(pairs, min_iou), truths, detections, scores)
 
     hits = tallies.true_positives
+    if by_rank:
+        at = devkit_thresholds(tallies, len(objects))
+        return 100 * float(best_later(tallies, hits, at, RECALL_POSITIONS + 1)[1:].mean())
     precision = best_later(tallies, hits, np.arange(len(hits)), len(hits) + 1)
     wanted = np.arange(1, RECALL_POSITIONS + 1) * len(objects)
     reached = (np.maximum.accumulate(hits) * RECALL_POSITIONS).searchsorted(wanted)

@@ -13,8 +13,14 @@ from torch import Tensor
 
 from diffpillars.data.kitti import Objects, frame_files, read_objects, read_split
 from diffpillars.errors import InputError
-from diffpillars.metrics.detection import RECALL_POSITIONS, above, best_later, overlapping_pairs
-from dp_kernels import Candidates, Role, Tallies, box_iou_3d, box_iou_bev, match_detections
+from diffpillars.metrics.detection import (
+    RECALL_POSITIONS,
+    above,
+    best_later,
+    devkit_thresholds,
+    overlapping_pairs,
+)
+from dp_kernels import Candidates, Role, box_iou_3d, box_iou_bev, match_detections
 from dp_kernels.convert import from_kitti_camera
 
 
@@ -144,7 +150,7 @@ def precision_curves(true: Objects, found: Objects) -> Iterator[Curve]:
                 forgiven=covered > min_overlap if metric == "2d" else None,
             )
             objects = int((roles(name, difficulty)[0] == Role.COUNTED).sum())
-            at = _thresholds(tallies, objects)
+            at = devkit_thresholds(tallies, objects)
             gains = {metric: tallies.true_positives}
             if metric == "2d" and has_alpha:
                 gains["aos"] = tallies.similarity
@@ -207,15 +213,3 @@ def _roles(
         np.select(truths, [Role.COUNTED, Role.NEUTRAL], Role.ABSENT),
         np.select(detections, [Role.NEUTRAL, Role.COUNTED], Role.ABSENT),
     )
-
-
-def _thresholds(tallies: Tallies, objects: int) -> np.ndarray:
-    """Where in `tallies` the score comes nearest to each recall position, using no rank twice."""
-    recall = np.arange(1, len(tallies.leading_scores) + 1) / max(objects, 1)
-    ranks, start, sought = [], 0, 0.0
-    while start < len(recall):
-        next_is_nearer = recall[start + 1 :] - sought < sought - recall[start:-1]
-        ranks.append(start + int(next_is_nearer.sum()))
-        # Adding up, as the devkit does, decides exact ties as it does.
-        start, sought = ranks[-1] + 1, sought + 1 / RECALL_POSITIONS
-    return (-tallies.scores).searchsorted(-tallies.leading_scores[np.array(ranks, dtype=int)])

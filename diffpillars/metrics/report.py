@@ -14,11 +14,13 @@ from diffpillars.metrics.detection import RECALL_POSITIONS, average_precision
 from diffpillars.metrics.images import Quality, mean_quality, quality
 
 MIN_IOU, STRICT_IOU = 0.7, 0.9
-APS = {
+APS: dict[str, tuple[Any, ...]] = {  # the last arguments of `average_precision`
     "ap_bev": (dp_kernels.box_iou_bev, MIN_IOU),
     "ap_3d": (dp_kernels.box_iou_3d, MIN_IOU),
     "ap_bev_90": (dp_kernels.box_iou_bev, STRICT_IOU),
     "ap_3d_90": (dp_kernels.box_iou_3d, STRICT_IOU),
+    "kitti_bev": (dp_kernels.box_iou_bev, MIN_IOU, True),
+    "kitti_3d": (dp_kernels.box_iou_3d, MIN_IOU, True),
 }
 
 

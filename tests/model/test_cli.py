@@ -29,7 +29,7 @@ def test_the_demo_runs_on_the_native_kernels(cli):
         "window_attention",
         "group_norm",
         "nms_by_overlap",
-        "rasterize_pillars",
+        "trace_surfaces",
     }
     kernels = json.loads(cli("info --json"))["kernels"]
     assert all(kernels[op.replace("nms_by_overlap", "batched_nms_3d")]["in_use"] for op in used)
@@ -37,8 +37,8 @@ def test_the_demo_runs_on_the_native_kernels(cli):
 
 
 def test_detect_then_render_scores_as_evaluate_says(cli, generated):
-    figures = json.loads(cli("evaluate --json --data", generated))
-    assert figures["ap_3d"] >= 90 and figures["psnr"] >= 27 and figures["psnr_objects"] >= 24
+    figures = json.loads(cli("evaluate --json --edits 0 --data", generated))
+    assert figures["ap_3d"] >= 97 and figures["psnr"] >= 31 and figures["psnr_objects"] >= 27
 
     assert "nominal" not in cli("detect --out scenes --data", generated)
     cli("render --out pictures", *Path("scenes").iterdir())
@@ -46,16 +46,33 @@ def test_detect_then_render_scores_as_evaluate_says(cli, generated):
     for sample in Clevr(generated, "val"):
         scene = Scene.load(f"scenes/{sample.name}.json")
         report.add(sample.view, scene, load_image(f"pictures/{sample.name}.png"))
-    for name in ("ap_bev", "ap_3d", "psnr", "psnr_objects"):
+    for name in ("ap_bev", "ap_3d", "psnr", "psnr_objects", "ssim", "ssim_objects"):
         assert report.figures()[name] == pytest.approx(figures[name], abs=0.01)
     table = cli("evaluate --no-render --data", generated)
     assert f"{figures['ap_3d']:.2f}" in table and "psnr" not in table
 
 
+def test_edits_score_near_reconstruction_and_far_above_their_floors(cli, generated):
+    figures = json.loads(cli("evaluate --json --limit 5 --data", generated))
+    edits = figures["edits"]
+    assert figures["edited_scenes"] == 5 and len(edits) == 4
+    assert edits["reconstruction"]["unedited_input"]["psnr"] > 33  # two traces of one scene
+    for kind in ("moved", "removed", "new_view"):
+        rows = edits[kind]
+        assert rows["model"]["psnr"] > edits["reconstruction"]["model"]["psnr"] - 2
+        for floor in (rows["unedited_input"], rows["mean_image"]):
+            assert rows["model"]["psnr_objects"] > floor["psnr_objects"] + 8
+            assert rows["model"]["ssim_objects"] > floor["ssim_objects"] + 0.1
+    assert re.search(r"new view +model +\d", cli("evaluate --limit 1 --data", generated))
+
+
 def test_the_bundled_weights_meet_their_targets_on_official_images(cli, official):
-    figures = json.loads(cli("evaluate --split train --json --data", official / "CLEVR_v1.0"))
-    assert figures["images"] == 200
-    assert figures["ap_3d"] >= 90 and figures["psnr"] >= 27 and figures["psnr_objects"] >= 24
+    line = "evaluate --split train --json"
+    figures = json.loads(cli(f"{line} --no-render --data", official / "CLEVR_v1.0"))
+    assert figures["images"] == 200 and min(figures["ap_bev"], figures["ap_3d"]) >= 97
+    assert figures["classes"]["cube"]["ap_3d"] >= 95
+    figures = json.loads(cli(f"{line} --limit 20 --data", official / "CLEVR_v1.0"))
+    assert figures["psnr"] >= 31 and figures["psnr_objects"] >= 27 and not figures["edits"]
 
 
 def test_an_image_without_a_camera_gets_the_nominal_one_and_says_so(cli):

@@ -50,13 +50,13 @@ def test_official_cameras_reproduce_the_records(official):
 
 
 def test_the_tracer_reproduces_official_images(official, device):
-    """Over every tenth image that the backdrop was not fitted to."""
+    """Over every tenth image that no constant was fitted to."""
     dataset, scores = Clevr(official / "CLEVR_v1.0", "train"), []
     for index in range(50, 200, 10):
         view = dataset[index].view
         image = trace([Shot(dataset.records[index].objects, view.truth.camera)], 16, device).image
         scores.append(-10 * (image[0].cpu() - view.image).square().mean().log10())
-    assert torch.stack(scores).mean() >= 29
+    assert torch.stack(scores).mean() >= 31
 
 
 def test_scenes_follow_clevrs_rules():

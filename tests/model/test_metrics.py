@@ -73,3 +73,13 @@ def test_the_strict_threshold():
     report.add(View(torch.empty(0), TRUTH), TRUTH.move(0, dx=0.06).move(1, dx=0.05), None)
     figures = report.figures()  # IoUs of 0.887 and 0.905
     assert figures["ap_3d"] == 100 and figures["classes"]["cube"]["ap_3d_90"] == 75 * 3 / 4
+
+
+@pytest.mark.parametrize(("count", "found", "want"), [(400, 399, (97.5, 100)), (5, 5, (100, 10))])
+def test_positions_by_recall_and_by_kittis_ranks(count, found, want):
+    truth = scene(*[("cube", 1, 2 * i) for i in range(count)])
+    some = scene(*[("cube", 1 - i / 1000, 2 * i) for i in range(found)])
+    got = [
+        average_precision([some], [truth], "cube", box_iou_3d, 0.7, rank) for rank in (False, True)
+    ]
+    assert got == pytest.approx(want)

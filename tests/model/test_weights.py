@@ -1,6 +1,10 @@
 """The bundled weights, and the file format."""
 
+import re
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from statistics import fmean
 
 import pytest
 import torch
@@ -8,15 +12,15 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
-from diffpillars import Camera, DiffusionPillars, InputError, load_image
+from diffpillars import Camera, DiffusionPillars, InputError, Scene, load_image
 from diffpillars.cli.demo import CAMERA, IMAGE
 from diffpillars.data.clevr import Clevr
-from diffpillars.data.clevr_look import trace
 from diffpillars.data.samples import View
-from diffpillars.data.synthetic import SyntheticClevr
-from diffpillars.metrics.images import psnr
+from diffpillars.files import read_tensors
+from diffpillars.metrics.images import quality
 from diffpillars.models.diffusion_pillars.model import BUNDLED_WEIGHTS
 from dp_kernels import box_iou_3d
+from tests.model.helpers import miniature
 
 
 @pytest.fixture(scope="module")
@@ -25,7 +29,7 @@ def scene(bundled):
 
 
 def test_the_bundled_file_is_small_and_half_precision():
-    assert BUNDLED_WEIGHTS.stat().st_size <= 25e6
+    assert sum(path.stat().st_size for path in BUNDLED_WEIGHTS.parent.rglob("*")) <= 25e6
     assert {t.dtype for t in load_file(BUNDLED_WEIGHTS).values()} == {torch.float16, torch.int64}
 
 
@@ -37,24 +41,36 @@ def test_the_demo_image_comes_with_its_official_camera(official):
     assert_close(view.truth.camera.projection(), Camera.load(CAMERA).projection())
 
 
-def test_an_edited_scene_renders_as_the_tracer_draws_it(bundled):
-    """Moves the detected objects to their places in a traced edit, seen from the edit's camera."""
-    source, gains = SyntheticClevr(6, "val", 99, (192, 128), edits=True), []
-    for index in range(len(source)):
-        record, shots = source.describe(index)
-        before, after = record.truth(record.camera), record.edit.truth(record.edit.camera)
-        images = trace(shots, samples=16).image
-        found = bundled.reconstruct(images[0], before.camera)
-        twins = box_iou_3d(found.boxes, before.boxes).argmax(dim=1)
-        moved = [
-            replace(item, box=after.objects[j].box)
-            for item, j in zip(found.objects, twins, strict=True)
-            if j < len(after.objects)
-        ]
-        edited = bundled.render(replace(found, objects=moved), after.camera)
-        gains.append([psnr(image, View(images[1], after))[1] for image in (edited, images[0])])
-    rendered, unedited = torch.tensor([pair for pair in gains if pair[0]]).mean(dim=0)
-    assert rendered > 24 and rendered > unedited + 5
+def test_a_scene_by_the_earlier_bundled_weights_still_shows_its_image(bundled, scene):
+    old = Scene.load(Path(__file__).parents[1] / "data" / "scene-0.2.0.json")
+    adopted = bundled.adopt(old)
+    assert old.weights != adopted.weights == bundled.fingerprint
+    assert torch.equal(adopted.boxes, old.boxes) and adopted.labels == old.labels
+    view = View(load_image(IMAGE), scene)
+    untranslated = quality(bundled.render(replace(old, weights=None)), view)
+    translated = quality(bundled.render(old), view)  # the earlier weights scored 33.6 and 28.3
+    assert translated.psnr > max(34, untranslated.psnr + 1) and translated.psnr_objects > 30
+    assert not bundled.adopt(replace(old, objects=())).objects
+
+
+@pytest.mark.parametrize(("width", "drawn"), [(96, 192), (288, 288), (960, 480)])
+def test_renders_are_drawn_at_the_cameras_width_within_limits(bundled, scene, width, drawn):
+    camera = scene.camera.resized(width, width * 2 // 3)
+    assert bundled.pillars(scene, camera).shape[1:] == (drawn * 2 // 3, drawn)
+
+
+def test_the_lamps_are_found_and_light_the_render(bundled, generated):
+    views = [Clevr(generated, "val").view(i) for i in range(6)]
+    scenes = [bundled.reconstruct(view.image, view.truth.camera) for view in views]
+    errors = [s.lamp_positions - v.truth.lamp_positions for s, v in zip(scenes, views, strict=True)]
+    assert torch.stack(errors)[:, :3].square().mean().sqrt() < 0.25  # guessing gives 0.58
+    lit, usual = (
+        fmean(
+            quality(bundled.render(change(s)), v).psnr for s, v in zip(scenes, views, strict=True)
+        )
+        for change in (replace, partial(replace, lamps=()))
+    )
+    assert lit > usual + 2
 
 
 def test_removing_every_object_leaves_the_bare_floor(bundled, scene):
@@ -78,6 +94,7 @@ def test_scenes_that_these_weights_cannot_render(bundled, scene):
         (replace(scene, weights="other"), "made by weights other"),
         (scene.add(replace(item, label="cone")), "unknown label 'cone'"),
         (scene.add(replace(item, appearance=(1.0,))), "must have 32 values, got 1"),
+        (replace(scene, lamps=scene.lamps[:2]), "knows 4 lamps, got 2"),
         (replace(scene, camera=scene.camera.resized(500, 20)), "fourfold"),
     ]:
         with pytest.raises(InputError, match=says):
@@ -87,6 +104,17 @@ def test_scenes_that_these_weights_cannot_render(bundled, scene):
             call(first, scene.camera.projection())
     with pytest.raises(InputError, match="480 x 320, but its camera is 96 x 64"):
         bundled.reconstruct(IMAGE, scene.camera.resized(96, 64))
+
+
+def test_weights_whose_config_predates_some_fields_load(tmp_path):
+    model = DiffusionPillars(miniature().model)
+    model.save(tmp_path / "old")
+    tensors, metadata = read_tensors(tmp_path / "old", 1)
+    added = r',"(solids":{.*?}|(render_zoom|pixel_width|lamps|box_beta)":[\d.]+)'
+    config, count = re.subn(added, "", metadata["config"])
+    assert count == 6
+    save_file(tensors, tmp_path / "old", metadata | {"config": config})
+    assert DiffusionPillars.from_pretrained(tmp_path / "old").config == model.config
 
 
 def test_saving_again_changes_nothing(bundled, tmp_path):

@@ -34,7 +34,7 @@ from diffpillars.models.diffusion_pillars.translation import translators
 from diffpillars.models.weights import load_weights, save_weights
 from diffpillars.nn.bev_encoder import BEVEncoder, EncoderConfig
 
-BUNDLED_WEIGHTS = ASSETS / "clevr-tiny.safetensors"
+BUNDLED_WEIGHTS = ASSETS / "clevr-small.safetensors"
 LAYOUT_LIMIT = 8.0  # no residual of a plausible box comes near this
 PLAIN_BOXES = SolidsConfig()
 

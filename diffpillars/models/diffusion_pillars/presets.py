@@ -83,7 +83,7 @@ def clevr_small() -> Recipe:
     )
     model = replace(
         tiny.model,
-        renderer=DiffusionConfig(unet),
+        renderer=DiffusionConfig(unet, steps=2),
         losses=LossConfig(image=300.0, ramp=0.0, box_beta=0.02),
         solids=solids,
         render_zoom=MAX_ZOOM,
