@@ -166,6 +166,8 @@ def save_animation(frames: Iterable[Tensor], path: str | Path, fps: float = 20) 
     images = [_to_pillow(frame) for frame in frames]
     if len(sizes := {image.size for image in images}) != 1:
         raise InputError(f"an animation needs frames of one size, got {sorted(sizes) or 'none'}")
+    if path.suffix.lower() == ".gif":  # Pillow's own palette would spend its colours on the floor
+        images = [i.quantize(palette=i.quantize(256, Image.Quantize.MAXCOVERAGE)) for i in images]
     timing: dict[str, Any] = {"duration": round(1000 / fps), "loop": 0} | options[
         path.suffix.lower()
     ]

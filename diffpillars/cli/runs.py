@@ -107,10 +107,8 @@ def execute(run: Run, team: Team, device: torch.device, others: Sequence[Path] =
     )
     if resumes:
         state.load(run.out / CHECKPOINT)
-        if team.leads:
-            save_average(
-                state, run.out / WEIGHTS
-            )  # the run may have been killed between its two files
+        if team.leads:  # the run may have been killed between its two files
+            save_average(state, run.out / WEIGHTS)
     if not team.agree(state.step):
         raise InputError(
             f"the processes see different checkpoints in {run.out}: they must share it"

@@ -78,9 +78,8 @@ def train(
             if writer is None:
                 return
             for step, row in rows.items():
-                for name, value in (
-                    row | {"learning_rate": config.learning_rate_at(step - 1)}
-                ).items():
+                row["learning_rate"] = config.learning_rate_at(step - 1)
+                for name, value in row.items():
                     writer.add_scalar(name, value, step)
                 progress.set_postfix(loss=f"{row['loss/total']:.3g}", refresh=False)
             if saves:

@@ -154,6 +154,13 @@ def test_an_animation_loops_through_its_frames(suffix, tmp_path):
         save_animation([frames[0], frames[0].mT], tmp_path / f"b.{suffix}")
 
 
+def test_a_gif_keeps_the_colours_of_small_objects(tmp_path):
+    image = load_image(IMAGE)
+    save_animation([image, image.flip(2)], tmp_path / "a.gif")
+    errors = torch.nn.functional.avg_pool2d(load_image(tmp_path / "a.gif") - image, 4)
+    assert errors.abs().max() < 0.03
+
+
 @pytest.mark.parametrize(
     ("options", "says"),
     [

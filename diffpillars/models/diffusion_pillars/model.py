@@ -1,9 +1,8 @@
 """The whole model: its training losses, and inference from and to scenes."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import torch
 from PIL import Image
@@ -20,53 +19,23 @@ from diffpillars.data.samples import (
     working_view,
 )
 from diffpillars.devices import product_dtype
-from diffpillars.diffusion.denoiser import Denoiser, DiffusionConfig, Estimate
+from diffpillars.diffusion.denoiser import Denoiser, Estimate
 from diffpillars.diffusion.samplers import Sampler
-from diffpillars.errors import InputError, require_range, require_type
+from diffpillars.errors import InputError, require_type
 from diffpillars.files import ASSETS, as_image
 from diffpillars.geometry import Camera, Scene, SceneObject
+from diffpillars.models.diffusion_pillars.config import ModelConfig
 from diffpillars.models.diffusion_pillars.lamps import LampFinder
-from diffpillars.models.diffusion_pillars.layout import Layout, LayoutConfig, Objects
-from diffpillars.models.diffusion_pillars.losses import LossConfig, detection_losses
+from diffpillars.models.diffusion_pillars.layout import Layout, Objects
+from diffpillars.models.diffusion_pillars.losses import detection_losses
 from diffpillars.models.diffusion_pillars.pillars import GEOMETRY_CHANNELS, draw_pillars
-from diffpillars.models.diffusion_pillars.solids import SolidsConfig, draw_solids
+from diffpillars.models.diffusion_pillars.solids import draw_solids
 from diffpillars.models.diffusion_pillars.translation import translators
 from diffpillars.models.weights import load_weights, save_weights
-from diffpillars.nn.bev_encoder import BEVEncoder, EncoderConfig
+from diffpillars.nn.bev_encoder import BEVEncoder
 
 BUNDLED_WEIGHTS = ASSETS / "clevr-small.safetensors"
 LAYOUT_LIMIT = 8.0  # no residual of a plausible box comes near this
-PLAIN_BOXES = SolidsConfig()
-
-
-@dataclass(frozen=True)
-class ModelConfig:
-    image_size: tuple[int, int]
-    """Width and height of generated training images. Others are resized to this width."""
-    encoder: EncoderConfig
-    layout: LayoutConfig
-    detector: DiffusionConfig
-    renderer: DiffusionConfig
-    losses: LossConfig
-    pillar_geometry: bool = True
-    """Also tell the renderer where each ray hits, and from which side."""
-    pillar_boxes: Literal["true", "predicted"] = "true"
-    """Which boxes the renderer sees in training. With predicted ones it draws the input view."""
-    solids: SolidsConfig = PLAIN_BOXES
-    render_zoom: float = 1.0
-    """Renders are drawn at their camera's width, up to this many times that of `image_size`."""
-
-    def __post_init__(self) -> None:
-        if any(side % SIZE_STEP or not 32 <= side <= 2048 for side in self.image_size):
-            raise InputError(
-                f"image_size needs multiples of {SIZE_STEP} from 32 to 2048, got {self.image_size}"
-            )
-        if self.detector.unet.patch != 1:
-            raise InputError(f"the detector's patch must be 1, got {self.detector.unet.patch}")
-        require_range(self, 1, 8, "render_zoom")
-        classes, solids = self.layout.classes, self.solids
-        if solids.bevels and len(solids.bevels) != len(classes):
-            raise InputError(f"each of {classes} needs a bevel, got {solids.bevels}")
 
 
 class Maps(NamedTuple):
@@ -268,7 +237,7 @@ class DiffusionPillars(nn.Module):
         sampler: Sampler | None = None,
         seed: int = 0,
     ) -> Tensor:
-        """The scene from its own camera or another: at that camera's size."""
+        """The scene from its own camera or another, at that camera's size."""
         image, _ = self.renderer.sample(self.pillars(scene, camera)[None], [seed], steps, sampler)
         return resize(((image[0] + 1) / 2).clamp(0, 1), (camera or scene.camera).size)
 

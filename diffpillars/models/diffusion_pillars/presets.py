@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 from diffpillars.data.clevr_look import BEVELS, GROUND, LAMP_POSITIONS, LAMP_SIDES
 from diffpillars.data.synthetic import MAX_ZOOM
 from diffpillars.diffusion.denoiser import DiffusionConfig
+from diffpillars.models.diffusion_pillars.config import ModelConfig
 from diffpillars.models.diffusion_pillars.layout import LayoutConfig
 from diffpillars.models.diffusion_pillars.losses import LossConfig
-from diffpillars.models.diffusion_pillars.model import ModelConfig
 from diffpillars.models.diffusion_pillars.solids import SolidsConfig
 from diffpillars.nn.bev_encoder import EncoderConfig
 from diffpillars.nn.unet import UNetConfig
