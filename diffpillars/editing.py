@@ -59,10 +59,8 @@ def populate(scene: Scene, count: int, donors: Sequence[Scene] = (), *, seed: in
         raise InputError(f"the count must be between 0 and {MAX_OBJECTS}, got {count}")
     for donor in donors:
         _require_same_weights(scene, donor)
-    pool, missing = (
-        [i for donor in donors or [scene] for i in donor.objects],
-        count - len(scene.objects),
-    )
+    pool = [item for donor in donors or [scene] for item in donor.objects]
+    missing = count - len(scene.objects)
     if missing > 0 and not pool:
         raise InputError("there is no object to copy")
     random.Random(seed).shuffle(pool)

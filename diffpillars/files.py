@@ -159,17 +159,15 @@ def save_image(image: Tensor, path: str | Path) -> None:
 def save_animation(frames: Iterable[Tensor], path: str | Path, fps: float = 20) -> None:
     """Writes images of one size as a looping GIF, WebP or PNG, by the file's suffix."""
     path, options = Path(path), {".gif": {}, ".png": {}, ".webp": {"quality": 95}}
-    if path.suffix.lower() not in options:
+    if (suffix := path.suffix.lower()) not in options:
         raise InputError(f"an animation's name must end in {', '.join(options)}, got {path.name}")
     if not 0.1 <= fps <= 50:
         raise InputError(f"fps must be between 0.1 and 50, got {fps}")
     images = [_to_pillow(frame) for frame in frames]
     if len(sizes := {image.size for image in images}) != 1:
         raise InputError(f"an animation needs frames of one size, got {sorted(sizes) or 'none'}")
-    if path.suffix.lower() == ".gif":  # Pillow's own palette would spend its colours on the floor
+    if suffix == ".gif":  # Pillow's own palette would spend its colours on the floor
         images = [i.quantize(palette=i.quantize(256, Image.Quantize.MAXCOVERAGE)) for i in images]
-    timing: dict[str, Any] = {"duration": round(1000 / fps), "loop": 0} | options[
-        path.suffix.lower()
-    ]
+    timing: dict[str, Any] = {"duration": round(1000 / fps), "loop": 0} | options[suffix]
     with atomic(path) as partial:
         images[0].save(partial, save_all=True, append_images=images[1:], **timing)

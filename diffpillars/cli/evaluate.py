@@ -52,16 +52,18 @@ def score(
 ) -> dict[str, Any]:
     model, count = options.load(), min(len(dataset), limit or len(dataset))
     report = Report(_mean_image(dataset) if renders else None)
-    traceable = dataset.traceable()[:edits] if renders and isinstance(dataset, Clevr) else []
+    traceable = dataset.traceable()[:edits] if isinstance(dataset, Clevr) else []
     for index in trange(count, desc="evaluate", unit="image", disable=None):
         view = dataset.view(index)
         with concerning(dataset.paths[index]):
             scene = model.reconstruct(view.image, view.truth.camera, **options.sampling)
-        report.add(view, scene, model.render(scene, **options.sampling) if renders else None)
-        if index < len(traceable):
+        rendered = model.render(scene, **options.sampling) if renders else None
+        report.add(view, scene, rendered)
+        if rendered is not None and index < len(traceable):
             truths = true_edits(traceable[index], scene, (WIDTH, HEIGHT), model.device)
             for kind, (edited, truth) in truths.items():
-                report.add_edit(kind, truth, model.render(edited, **options.sampling), view.image)
+                picture = rendered if edited is scene else model.render(edited, **options.sampling)
+                report.add_edit(kind, truth, picture, view.image)
     return report.figures() | {"weights": model.fingerprint}
 
 
