@@ -70,7 +70,7 @@ def stepping(preset, batch_size):
         recipe.model.image_size,
     )
     source = SyntheticClevr(batch_size, size=size, samples=2, edits=True, device=DEVICE)
-    batch = Batches(source, config, recipe.model.layout.classes, size[0], torch.device(DEVICE))(0)
+    batch = Batches(source, config, new_model(recipe, nullcontext), torch.device(DEVICE))(0)
 
     def contender(operators=nullcontext, compiled=False):
         state = TrainState(new_model(recipe, operators), config)

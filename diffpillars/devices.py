@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -30,6 +31,11 @@ def product_dtype(device: torch.device) -> torch.dtype:
     """The dtype in which layers multiply on this device, as autocast now stands."""
     is_low = device.type != "meta" and torch.is_autocast_enabled(device.type)
     return torch.get_autocast_dtype(device.type) if is_low else torch.float32
+
+
+def full_precision(device: torch.device) -> AbstractContextManager[object]:
+    """Suspends autocast, as coordinates need."""
+    return nullcontext() if device.type == "meta" else torch.autocast(device.type, enabled=False)
 
 
 class _Recording:

@@ -1,7 +1,7 @@
 """The exception for mistakes that a user can correct."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 
 
@@ -21,6 +21,13 @@ def concerning(subject: object) -> Iterator[None]:
 def require_type(name: str, value: object, kind: type) -> None:
     if not isinstance(value, kind):
         raise InputError(f"{name} must be a {kind.__name__}, got {type(value).__name__}")
+
+
+def require_among(name: str, values: Sequence[str], known: Collection[str]) -> None:
+    if not values or not set(values) <= set(known):
+        raise InputError(
+            f"{name} takes some of {', '.join(known)}, got {', '.join(values) or 'none'}"
+        )
 
 
 def require_range(config: object, low: float, high: float, *names: str) -> None:

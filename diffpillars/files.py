@@ -111,6 +111,21 @@ def load_image(path: str | Path) -> Tensor:
         return _from_pillow(ImageOps.exif_transpose(file))
 
 
+def load_depth(path: Path, size: tuple[int, int]) -> Tensor:
+    """Metres, from a NumPy file or from a 16-bit PNG of 256 times them. Unknown depths become 0."""
+    with reading(path, "depth map", EOFError, SyntaxError, Image.DecompressionBombError):
+        if path.suffix.lower() == ".npy":
+            depth = np.load(path, allow_pickle=False).astype(np.float32)
+        else:
+            with Image.open(path) as file:
+                if not file.mode.startswith("I"):
+                    raise ValueError(f"it must be 16-bit grey, but its mode is {file.mode}")
+                depth = np.array(file, dtype=np.float32) / 256
+        if depth.shape != size:
+            raise ValueError(f"its shape is {list(depth.shape)}, but its image's is {list(size)}")
+    return torch.from_numpy(depth).nan_to_num(0, 0, 0).clamp(min=0)
+
+
 def _from_pillow(image: Image.Image) -> Tensor:
     if image.mode.startswith(("I", "F")):  # deep grey, which Pillow's conversion would clip
         white = 1 if image.mode == "F" else 65535

@@ -16,9 +16,9 @@ def demo(options: Model, out: Path = Path("out/demo"), overwrite: Overwrite = Fa
     """
     figure_path, scene_path = out / "demo.png", out / "scene.json"
     claim([figure_path, scene_path], overwrite)
-    model = options.load()
+    model = options.load_renderer()
     figure, scene = pipeline_figure(
-        model, load_image(IMAGE), Camera.load(CAMERA), **options.sampling
+        model, load_image(IMAGE), Camera.load(CAMERA), **options.sampling(model)
     )
     save_image(figure, figure_path)
     scene.save(scene_path)

@@ -1,3 +1,4 @@
+from collections.abc import Iterator
 from json import dumps
 from pathlib import Path
 from typing import Any
@@ -6,13 +7,20 @@ import torch
 from torch import Tensor
 from tqdm import trange
 
-from diffpillars.cli.options import Model, ModelOptions, command
+from diffpillars.cli.options import Model, command
+from diffpillars.cli.score import kitti_table
 from diffpillars.data.clevr import Clevr
+from diffpillars.data.kitti import Kitti, as_results
+from diffpillars.data.samples import View
 from diffpillars.data.splits import Split, open_split
 from diffpillars.data.true_edits import true_edits
 from diffpillars.errors import InputError, concerning
+from diffpillars.geometry import Scene
 from diffpillars.metrics.images import HEIGHT, WIDTH, Quality, box_filtered
+from diffpillars.metrics.kitti import KittiScores, precision_curves
 from diffpillars.metrics.report import APS, Report
+from diffpillars.models import base
+from diffpillars.models.diffusion_pillars import DiffusionPillars
 
 MEAN_OF = range(10, 201)  # so many first images give the mean; fewer would give themselves away
 NO_EDITS = "Edits were not scored: that needs the lamps which `generate` records since 0.3.0."
@@ -29,8 +37,10 @@ def evaluate(
 ) -> None:
     """Scores boxes (AP in percent, R40), and renders and edits (PSNR and SSIM at 192 x 128).
 
+    KITTI's frames are scored by its own rules, as `diffpillars score kitti` does.
+
     Args:
-        data: A data set in CLEVR's layout, or of images with scene files.
+        data: A data set in CLEVR's or KITTI's layout, or of images with scene files.
         split: The split to score.
         limit: Score only this many images, from the first.
         no_render: Skip the renders and the edits.
@@ -41,28 +51,57 @@ def evaluate(
         raise InputError(f"--limit must be at least 1, got {limit}")
     if edits < 0:
         raise InputError(f"--edits must be at least 0, got {edits}")
-    figures = score(open_split(data, split), options, limit, not no_render, edits)
+    dataset, model = open_split(data, split), options.load()
+    sampling = options.sampling(model)
+    if isinstance(dataset, Kitti):
+        scores = score_frames(dataset, model, limit, **sampling)
+        print(dumps(scores.figures(), indent=2) if json else kitti_table(scores))
+        return
+    renders = isinstance(model, DiffusionPillars) and not no_render
+    figures = score(dataset, model, sampling, limit, renders, edits)
     print(dumps(figures, indent=2) if json else _table(figures))
-    if edits and not (json or no_render or figures["edits"]):
+    if edits and renders and not (json or figures["edits"]):
         print(f"\n{NO_EDITS}")
 
 
-def score(
-    dataset: Split, options: ModelOptions, limit: int | None, renders: bool, edits: int
-) -> dict[str, Any]:
-    model, count = options.load(), min(len(dataset), limit or len(dataset))
-    report = Report(_mean_image(dataset) if renders else None)
-    traceable = dataset.traceable()[:edits] if isinstance(dataset, Clevr) else []
+def _reconstructions(
+    dataset: Split, model: base.Model[Any], limit: int | None, sampling: dict[str, Any]
+) -> Iterator[tuple[View, Scene]]:
+    count = min(len(dataset), limit or len(dataset))
     for index in trange(count, desc="evaluate", unit="image", disable=None):
         view = dataset.view(index)
         with concerning(dataset.paths[index]):
-            scene = model.reconstruct(view.image, view.truth.camera, **options.sampling)
-        rendered = model.render(scene, **options.sampling) if renders else None
+            scene = model.reconstruct(view.image, view.truth.camera, **sampling)
+        yield view, scene
+
+
+def score_frames(
+    frames: Kitti, model: base.Model[Any], limit: int | None = None, **sampling: Any
+) -> KittiScores:
+    if not frames.is_labelled:
+        raise InputError("KITTI's test frames have no labels: `detect` writes files for its server")
+    scenes = [scene for _, scene in _reconstructions(frames, model, limit, sampling)]
+    true = frames.labels.only(frames.labels.frames < len(scenes))
+    return KittiScores(len(scenes), list(precision_curves(true, as_results(scenes))))
+
+
+def score(
+    dataset: Split,
+    model: Any,
+    sampling: dict[str, Any],
+    limit: int | None,
+    renders: bool,
+    edits: int,
+) -> dict[str, Any]:
+    report = Report(_mean_image(dataset) if renders else None)
+    traceable = dataset.traceable()[:edits] if isinstance(dataset, Clevr) else []
+    for index, (view, scene) in enumerate(_reconstructions(dataset, model, limit, sampling)):
+        rendered = model.render(scene, **sampling) if renders else None
         report.add(view, scene, rendered)
         if rendered is not None and index < len(traceable):
             truths = true_edits(traceable[index], scene, (WIDTH, HEIGHT), model.device)
             for kind, (edited, truth) in truths.items():
-                picture = rendered if edited is scene else model.render(edited, **options.sampling)
+                picture = rendered if edited is scene else model.render(edited, **sampling)
                 report.add_edit(kind, truth, picture, view.image)
     return report.figures() | {"weights": model.fingerprint}
 

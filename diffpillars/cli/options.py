@@ -14,6 +14,8 @@ import tyro
 import dp_kernels
 from diffpillars.diffusion.samplers import Sampler, timesteps
 from diffpillars.errors import InputError
+from diffpillars.models import base
+from diffpillars.models.catalog import load_model
 from diffpillars.models.diffusion_pillars import DiffusionPillars
 
 Device = Annotated[
@@ -68,14 +70,23 @@ class ModelOptions:
     seed: Seed = 0
     device: Device = "auto"
 
-    def load(self) -> DiffusionPillars:
+    def load(self) -> base.Model[Any]:
         if self.steps is not None:
             timesteps(self.steps)  # so that a bad count is not blamed on the first input file
-        return DiffusionPillars.from_pretrained(self.weights).to(choose_device(self.device))
+        model = load_model(self.weights) if self.weights else DiffusionPillars.from_pretrained()
+        if (self.steps or self.sampler) and not isinstance(model, DiffusionPillars):
+            raise InputError(f"--steps and --sampler are for diffusion, not {type(model).__name__}")
+        return model.to(choose_device(self.device))
 
-    @property
-    def sampling(self) -> dict[str, Any]:
-        return {"steps": self.steps, "sampler": self.sampler, "seed": self.seed}
+    def load_renderer(self) -> DiffusionPillars:
+        if not isinstance(model := self.load(), DiffusionPillars):
+            raise InputError(f"{self.weights} holds a {type(model).__name__}, which cannot render")
+        return model
+
+    def sampling(self, model: base.Model[Any]) -> dict[str, Any]:
+        """The options that this model's methods take."""
+        options = {"steps": self.steps, "sampler": self.sampler, "seed": self.seed}
+        return options if isinstance(model, DiffusionPillars) else {}
 
 
 Model = Annotated[ModelOptions, tyro.conf.arg(name="")]

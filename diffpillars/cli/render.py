@@ -51,7 +51,7 @@ def render(
     orbits, elevations = orbit or (0.0,), elevation or (0.0,)
     targets = [out / f"{path.stem}.{suffix}" for path in scenes]
     claim(targets, overwrite)
-    model = options.load()
+    model = options.load_renderer()
 
     @cache
     def load(path: Path) -> Scene:
@@ -81,7 +81,9 @@ def render(
             share = frame / (frames - (not is_loop)) if frames > 1 else 1
             scene = between(start, end, share)
             cameras = [[end.camera.orbit(share * x, y) for x in orbits] for y in elevations]
-            rows = [[model.render(scene, c, **options.sampling) for c in row] for row in cameras]
+            rows = [
+                [model.render(scene, c, **options.sampling(model)) for c in row] for row in cameras
+            ]
             yield torch.cat([torch.cat(row, dim=2) for row in rows], dim=1)
             progress.update()
 

@@ -1,11 +1,11 @@
-"""A training run, as the commands `train` and `ablate` describe and carry it out."""
+"""A training run, as `train` and the commands that train several describe and carry it out."""
 
 import shutil
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -14,17 +14,23 @@ import tyro
 from torch import Tensor
 
 from diffpillars.cli.options import STYLE, Device, choose_device, claim
+from diffpillars.data.clevr_look import BEVELS
+from diffpillars.data.kitti import Kitti
 from diffpillars.data.samples import Source
-from diffpillars.data.splits import Split, open_split
+from diffpillars.data.splits import open_split
 from diffpillars.data.synthetic import SyntheticClevr
 from diffpillars.errors import InputError
-from diffpillars.models.diffusion_pillars import PRESETS, DiffusionPillars, Recipe
+from diffpillars.models.base import Model
+from diffpillars.models.catalog import build_model, load_model
+from diffpillars.models.diffusion_pillars import DiffusionPillars
 from diffpillars.models.weights import borrow_weights
 from diffpillars.training.batches import Batches
+from diffpillars.training.config import Recipe
 from diffpillars.training.loop import CHECKPOINT, LOGS, WEIGHTS, save_average, train
 from diffpillars.training.signals import deferred_signals
 from diffpillars.training.state import TrainState
 from diffpillars.training.team import Team, joined
+from diffpillars.viz.boxes import boxes_figure
 from diffpillars.viz.figure import pipeline_figure
 
 TRACED_SAMPLES = 8  # paths per pixel, when scenes are traced during training
@@ -36,7 +42,7 @@ class Run(Recipe):
     out: Path = Path("runs")
     """The folder for the checkpoint, the weights and TensorBoard's logs."""
     data: Path | None = None
-    """In CLEVR's layout, or images with scene files. Without any, each step traces new scenes."""
+    """In CLEVR's or KITTI's layout, or images with scene files. By default, newly traced scenes."""
     split: str = "train"
     init: Path | None = None
     """Start from a weights file, or from "bundled", wherever its tensors fit the model."""
@@ -49,21 +55,30 @@ class Run(Recipe):
     compile: bool = False
     """Run the networks under torch.compile. The first step then takes minutes."""
     device: Device = "auto"
+    bca: bool = False
+    """Add bi-contextual attention to GUPNet, DEVIANT or DID-M3D."""
 
 
 AnyRun = TypeVar("AnyRun", bound=Run)
 
 
-def parse(command: str, kind: type[AnyRun], args: Sequence[str]) -> AnyRun:
+def parse(
+    command: str,
+    kind: type[AnyRun],
+    presets: Mapping[str, Callable[[], Recipe]],
+    args: Sequence[str],
+) -> AnyRun:
     """A preset's run, with the fields that the arguments change."""
     folder = Path("runs") if command == "train" else Path("runs", command)
     runs = {
         name: (recipe.__doc__ or "", kind(**vars(recipe()), out=folder / name))
-        for name, recipe in PRESETS.items()
+        for name, recipe in presets.items()
     }
-    return tyro.extras.overridable_config_cli(
-        runs, args=args, prog=f"diffpillars {command}", config=STYLE
-    )
+    prog = f"diffpillars {command}"
+    run = tyro.extras.overridable_config_cli(runs, args=args, prog=prog, config=STYLE)
+    if run.bca and not hasattr(run.model, "bca"):
+        raise InputError("--bca goes with GUPNet, DEVIANT and DID-M3D")
+    return replace(run, model=replace(run.model, bca=True)) if run.bca else run
 
 
 def teamed(run: Run) -> AbstractContextManager[tuple[Team, torch.device]]:
@@ -88,12 +103,17 @@ def execute(run: Run, team: Team, device: torch.device, others: Sequence[Path] =
 
     --overwrite discards the runs in the folders `others` along with this one.
     """
-    saved, source = saved_files(run), _source(run, team, device)
-    shown, resumes = source[0].view, run.resume and bool(saved)
-    width, classes = run.model.image_size[0], run.model.layout.classes
-    batches = Batches(source, run.training, classes, width, device, team)
+    saved = saved_files(run)
     torch.manual_seed(run.training.seed)
-    model: Any = DiffusionPillars(run.model)
+    model: Any = build_model(run.model)
+    source = _source(run, model, team, device)
+    shown, resumes = source[0].view, run.resume and bool(saved)
+    if model.needs_depth and shown.depth is None:
+        raise InputError(
+            f"the model learns each pixel's depth, and {run.data} has no depth maps or LiDAR: add "
+            "them, or pass --model.depth-from boxes to use the true boxes' faces"
+        )
+    batches = Batches(source, run.training, model, device, team)
     if not resumes and (fresh := _initialize(model, run)):
         team.say(
             f"{run.init} has nothing for {len(fresh)} tensors, such as {fresh[0]}: they start anew."
@@ -125,8 +145,11 @@ def execute(run: Run, team: Team, device: torch.device, others: Sequence[Path] =
         for folder in (run.out, *others):
             _discard(folder)
 
-    def draw(model: DiffusionPillars) -> Tensor:
-        return pipeline_figure(model, shown.image, shown.truth.camera, steps=PICTURE_STEPS)[0]
+    def draw(model: Model[Any]) -> Tensor:
+        image, camera = shown.image, shown.truth.camera
+        if isinstance(model, DiffusionPillars):
+            return pipeline_figure(model, image, camera, steps=PICTURE_STEPS)[0]
+        return boxes_figure(image, model.reconstruct(image, camera), model.classes, shown.truth)
 
     with deferred_signals() as received:
         train(state, batches, draw, run.out, lambda: bool(received))
@@ -144,48 +167,36 @@ def _discard(folder: Path) -> None:
     shutil.rmtree(folder / LOGS, ignore_errors=True)
 
 
-def _source(run: Run, team: Team, device: torch.device) -> Source:
-    if run.data:
-        dataset = open_split(run.data, run.split)
-        _check_objects(dataset, run, team)
-        return dataset
-    config = run.training
-    count, edits = config.steps * config.batch_size, config.edit_share > 0
-    size = run.model.image_size
-    return SyntheticClevr(count, run.split, config.seed, size, TRACED_SAMPLES, edits, device)
-
-
-def _check_objects(dataset: Split, run: Run, team: Team) -> None:
+def _source(run: Run, model: Model[Any], team: Team, device: torch.device) -> Source:
     """Finds labels and places that the model cannot learn before it trains, not hours later."""
-    objects, classes, grid = dataset.objects(), run.model.layout.classes, run.model.encoder.grid
-    if unknown := sorted({item.label for item in objects} - set(classes)):
+    known, config = ", ".join(model.classes), run.training
+    if run.data is None:
+        if not set(BEVELS) <= set(model.classes):
+            raise InputError(f"give --data: generated scenes do not suit the classes {known}")
+        count, edits = config.steps * config.batch_size, config.edit_share > 0
+        size = run.model.image_size
+        return SyntheticClevr(count, run.split, config.seed, size, TRACED_SAMPLES, edits, device)
+
+    dataset = open_split(run.data, run.split, model.classes, model.needs_depth)
+    objects = dataset.objects()
+    if isinstance(dataset, Kitti) and not objects:
+        raise InputError(f"the split {run.split} has no label of the model's classes, {known}")
+    if unknown := sorted({item.label for item in objects} - set(model.classes)):
         raise InputError(
-            f"unknown label {unknown[0]!r}: --model.layout.classes has {', '.join(classes)}"
+            f"unknown label {unknown[0]!r}: the model's classes are {known}; see --help for the "
+            "option that sets them, and for the other presets"
         )
-    outside = sum(
-        not all(grid.lower[k] <= item.box[k] <= grid.upper[k] for k in (0, 1)) for item in objects
-    )
-    message = (
-        f"{outside} of {len(objects)} boxes lie outside the grid, from {grid.lower[:2]} to "
-        f"{grid.upper[:2]}, and cannot be learned: see --model.encoder.grid.lower and .upper"
-    )
-    if 2 * outside > len(objects):
-        raise InputError(message)
-    if outside:
-        team.say(message)
-    solids = run.model.solids
-    if solids.bevels and (hidden := sum(solids.buries(item.box[:3]) for item in objects)):
-        raise InputError(
-            f"{hidden} boxes lie below z = 0 or behind --model.solids.backdrop, where the renderer "
-            "cannot see them: move the backdrop, or use clevr-tiny, which assumes no ground"
-        )
+    if warning := model.check_objects(objects):
+        team.say(warning)
+    return dataset
 
 
-def _initialize(model: DiffusionPillars, run: Run) -> list[str]:
+def _initialize(model: Model[Any], run: Run) -> list[str]:
     """Returns the names of the tensors that --init could not supply."""
     if run.init:
-        path = None if str(run.init) == "bundled" else run.init
-        return borrow_weights(model, DiffusionPillars.from_pretrained(path))
+        is_bundled = str(run.init) == "bundled"
+        source = DiffusionPillars.from_pretrained() if is_bundled else load_model(run.init)
+        return borrow_weights(model, source)
     if not run.no_imagenet:
-        model.encoder.load_imagenet_backbone()
+        model.load_imagenet()
     return []

@@ -7,8 +7,9 @@ from pathlib import Path
 import tyro
 
 from diffpillars.cli.options import STYLE, Overwrite, claim
+from diffpillars.data.kitti_files import DIFFICULTIES
 from diffpillars.files import atomic
-from diffpillars.metrics.kitti import DIFFICULTIES, KittiScores, score_kitti
+from diffpillars.metrics.kitti import KittiScores, score_kitti
 
 
 def kitti(
@@ -33,7 +34,7 @@ def kitti(
         print("The results are the labels themselves, each with a score of 1.", file=sys.stderr)
     if plots is not None:
         _plot(scores, plots, overwrite)
-    print(dumps(scores.figures(), indent=2) if json else _table(scores))
+    print(dumps(scores.figures(), indent=2) if json else kitti_table(scores))
 
 
 def _plot(scores: KittiScores, folder: Path, overwrite: bool) -> None:
@@ -46,7 +47,7 @@ def _plot(scores: KittiScores, folder: Path, overwrite: bool) -> None:
             precision_recall_figure([c for c in scores.curves if c.name == name]).savefig(partial)
 
 
-def _table(scores: KittiScores) -> str:
+def kitti_table(scores: KittiScores) -> str:
     levels = "".join(f"{name:>9}" for name in DIFFICULTIES)
     lines = [f"frames: {scores.frames}" + ("" if scores.curves else ", with no detections")]
     for (setting, name), group in groupby(scores.curves, lambda c: (c.setting, c.name)):

@@ -14,7 +14,7 @@ from scipy.optimize import least_squares
 
 from diffpillars.data.samples import Sample, View
 from diffpillars.errors import InputError
-from diffpillars.files import check_version, load_image, read_text, reading
+from diffpillars.files import check_version, load_depth, load_image, read_text, reading
 from diffpillars.geometry import Camera, Scene, SceneObject
 from diffpillars.geometry.camera import Vector
 
@@ -114,8 +114,10 @@ def read_records(path: Path) -> list[SceneRecord]:
 class Clevr:
     """The labelled images of one split, under ``root/images/split`` and ``root/scenes``."""
 
-    def __init__(self, root: str | Path, split: str) -> None:
+    def __init__(self, root: str | Path, split: str, depth: bool = False) -> None:
+        """With `depth`, samples carry the depth maps that generated data has."""
         self.root, self.split = Path(root), split
+        self.has_depth = depth and (self.root / "depth" / split).is_dir()
         self.records = read_records(scenes_path(self.root, split))
         self.paths = [self.root / "images" / split / r.image_filename for r in self.records]
 
@@ -125,7 +127,11 @@ class Clevr:
     def __getitem__(self, index: int) -> Sample:
         record = self.records[index]
         edit = self._view(record.edit, "edits") if record.edit else None
-        return Sample(Path(record.image_filename).stem, self.view(index), edit)
+        name, view = Path(record.image_filename).stem, self.view(index)
+        if self.has_depth:
+            path = self.root / "depth" / self.split / f"{name}.npy"
+            view = replace(view, depth=load_depth(path, view.truth.camera.size))
+        return Sample(name, view, edit)
 
     def view(self, index: int) -> View:
         return self._view(self.records[index], "images")

@@ -1,115 +1,178 @@
-"""KITTI's label and result files: a file per frame, and a line per object."""
+"""Reads KITTI's object data as it is distributed, and turns scenes into its result files.
 
-import math
-import re
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+The world is the rectified camera frame with its axes renamed: x forward, y left and z up. Overlaps
+in it are exactly the benchmark's.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any, Self
 
 import numpy as np
+import torch
+from torch import Tensor
 
-from diffpillars.errors import InputError
-from diffpillars.files import read_text, reading
-
-COLUMNS = (
-    *("truncation", "occlusion", "alpha", "left", "top", "right", "bottom"),
-    *("height", "width", "length", "x", "y", "z", "rotation_y", "score"),
+from diffpillars.data.kitti_files import (
+    CLASSES,
+    DIFFICULTIES,
+    Objects,
+    frame_files,
+    read_matrices,
+    read_objects,
+    read_split,
 )
-_CLASS_NAME = re.compile(r"[^\W\d][\w./-]*")
+from diffpillars.data.samples import Sample, View
+from diffpillars.errors import InputError, concerning
+from diffpillars.files import load_depth, load_image, reading
+from diffpillars.geometry import Camera, Scene, SceneObject, frames
+from dp_kernels.convert import from_kitti_camera, to_kitti_camera
+
+AXES = (0.0, -1.0, 0.0), (0.0, 0.0, -1.0), (1.0, 0.0, 0.0)  # the camera's, in the world
+PARTS = "training", "testing"
+IMAGE_SUFFIXES = ".png", ".jpg", ".jpeg"
+DEPTH_SOURCES = {"depth_2": ".png", "depth_dense": ".png", "velodyne": ".bin"}  # the first found
 
 
 @dataclass(frozen=True)
-class Objects:
-    """The objects of many frames, in file order."""
+class Calibration:
+    path: Path
+    projection: np.ndarray  # P2
 
-    frames: np.ndarray
-    """``[N]``: each one's frame, counted from 0."""
-    names: np.ndarray
-    """``[N]``: its class, in lower case."""
-    values: np.ndarray
-    """``[N, 15]``, as in `COLUMNS`. A label's score is 1."""
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        (projection,) = read_matrices(path, P2=(3, 4))
+        (fx, skew, _), (shear, fy, _), forward = projection[:, :3].tolist()
+        if skew or shear or min(fx, fy) <= 0 or forward != [0, 0, 1]:
+            raise InputError(f"{path}: P2 must be a rectified camera's, got {projection.tolist()}")
+        return cls(path, projection)
 
-    def column(self, name: str) -> np.ndarray:
-        return self.values[:, COLUMNS.index(name)]
+    def camera(self, size: Sequence[int]) -> Camera:
+        """For an image of (height, width)."""
+        lens: Any = self.projection[:, :3]
+        with concerning(self.path):
+            eye: Any = -np.linalg.solve(lens, self.projection[:, 3]) @ AXES
+            return Camera(size[1], size[0], lens.diagonal()[:2], lens[:2, 2] + 0.5, eye, AXES)
 
-    @property
-    def image_boxes(self) -> np.ndarray:
-        return self.values[:, 3:7]
-
-    @property
-    def camera_boxes(self) -> np.ndarray:
-        """As `dp_kernels.convert.from_kitti_camera` takes them."""
-        return self.values[:, 7:14]
-
-
-def frame_files(folder: Path, *inner: str) -> dict[str, Path]:
-    """The text files by frame id, in the first of the `inner` folders that has any."""
-    if not folder.is_dir():
-        raise InputError(f"{folder} is not a folder")
-    places = [folder / name for name in inner]
-    for place in places:
-        files: dict[str, Path] = {}
-        for path in sorted(place.glob("[!.]*.[tT][xX][tT]")):
-            if files.setdefault(path.stem, path) != path:
-                raise InputError(f"{path} and {files[path.stem]} are for the same frame")
-        if files:
-            return files
-    raise InputError(f"there are no .txt files in {' or '.join(map(str, places))}")
-
-
-def read_split(path: Path) -> list[str]:
-    """The frame ids in a list such as ImageSets/val.txt."""
-    lines: dict[str, int] = {}
-    with reading(path, "split"):
-        for number, (name, *rest) in _rows(path):
-            if rest:
-                raise ValueError(f"line {number}: expected one frame id, found {1 + len(rest)}")
-            frame = re.sub(r"(?i)\.(txt|png|bin)$", "", name)  # some lists name the files
-            if lines.setdefault(frame, number) != number:
-                raise ValueError(f"line {number}: frame {frame} is already on line {lines[frame]}")
-        if not lines:
-            raise ValueError("it lists no frames")
-    return list(lines)
+    def lidar_depth(self, path: Path, size: tuple[int, int]) -> Tensor:
+        """``[H, W]``: the nearest return in each pixel, or 0."""
+        rectify, to_camera = read_matrices(self.path, R0_rect=(3, 3), Tr_velo_to_cam=(3, 4))
+        with reading(path, "LiDAR scan"):
+            if path.stat().st_size % 16:
+                raise ValueError("it must hold four float32 values a point")
+            points = np.fromfile(path, "<f4").reshape(-1, 4)[:, :3]
+        points = points[np.isfinite(points).all(axis=1)]
+        points = (points @ to_camera[:, :3].T + to_camera[:, 3]) @ rectify.T
+        seen = torch.from_numpy(points @ self.projection[:, :3].T + self.projection[:, 3])
+        seen = seen[seen[:, 2] > frames.NEAR]
+        (u, v), depths = (seen[:, :2] / seen[:, 2:]).round().long().T, seen[:, 2].float()
+        inside = (u >= 0) & (u < size[1]) & (v >= 0) & (v < size[0])
+        depth, pixels = torch.zeros(size), (v * size[1] + u)[inside]
+        depth.view(-1).scatter_reduce_(0, pixels, depths[inside], "amin", include_self=False)
+        return depth
 
 
-def read_objects(paths: Sequence[Path], *, scored: bool) -> Objects:
-    """Reads result files if `scored`, and otherwise label files."""
-    kind, frames, names, values = "result" if scored else "label", [], [], []
-    for frame, path in enumerate(paths):
-        with reading(path, f"{kind} file"):
-            for number, fields in _rows(path):
-                try:
-                    values.append(_numbers(fields, scored))
-                except ValueError as error:
-                    raise ValueError(f"line {number}: {error}") from None
-                frames.append(frame)
-                names.append(fields[0].lower())
-    table = np.array(values, dtype=float).reshape(-1, len(COLUMNS))
-    return Objects(np.array(frames, dtype=int), np.array(names, dtype=object), table)
+def is_kitti(root: Path) -> bool:
+    return any((root / part / "image_2").is_dir() for part in PARTS)
 
 
-def _rows(path: Path) -> Iterator[tuple[int, list[str]]]:
-    """The number and the fields of each line that is not blank."""
-    lines = enumerate(read_text(path).splitlines(), start=1)
-    return ((number, fields) for number, line in lines if (fields := line.split()))
+class Kitti:
+    """The frames that ``root/ImageSets/<split>.txt`` lists, or all of "training" or "testing".
 
+    Scenes hold the objects of `classes` alone. With `depth`, samples carry what depth there is.
+    """
 
-def _numbers(fields: list[str], scored: bool) -> list[float]:
-    if len(fields) != 15 + scored:
-        ending = "a result ends with its score" if scored else "a label has no score"
-        raise ValueError(
-            f"expected {15 + scored} fields separated by spaces, found {len(fields)}"
-            + (f" ({ending})" if len(fields) == 16 - scored else "")
+    def __init__(
+        self,
+        root: str | Path,
+        split: str,
+        classes: Sequence[str] = (*CLASSES,),
+        depth: bool = False,
+    ) -> None:
+        listing = Path(root, "ImageSets", f"{split}.txt")
+        self.folder = Path(root, "testing" if split in ("test", "testing") else "training")
+        self.is_labelled = self.folder.name == "training"
+        if split not in PARTS and not listing.exists():
+            lists = sorted(path.stem for path in listing.parent.glob("*.txt"))
+            raise InputError(
+                f"there is no list {listing}: the splits are {', '.join([*lists, *PARTS])}"
+            )
+        images = frame_files(self.folder, "image_2", suffixes=IMAGE_SUFFIXES)
+        self.frames = read_split(listing) if listing.exists() else list(images)
+        self.paths = self._files("image_2", *IMAGE_SUFFIXES)
+        self.calibrations = [Calibration.load(path) for path in self._files("calib", ".txt")]
+        self.label_paths = self._files("label_2", ".txt") if self.is_labelled else []
+        self.labels = read_objects(self.label_paths, scored=False)
+        self._classes = {name.lower(): name for name in classes}
+
+        sources = [name for name in DEPTH_SOURCES if depth and (self.folder / name).is_dir()]
+        self._depths = self._files(sources[0], DEPTH_SOURCES[sources[0]]) if sources else []
+
+    def __len__(self) -> int:
+        return len(self.frames)
+
+    def __getitem__(self, index: int) -> Sample:
+        view = self.view(index)
+        if self._depths:
+            path, size = self._depths[index], view.truth.camera.size
+            is_scan = path.suffix.lower() == ".bin"
+            read = self.calibrations[index].lidar_depth if is_scan else load_depth
+            view = replace(view, depth=read(path, size))
+        return Sample(self.frames[index], view)
+
+    def view(self, index: int) -> View:
+        image, labels = load_image(self.paths[index]), self._labels(index)
+        camera = self.calibrations[index].camera(image.shape[1:])
+        return View(
+            image,
+            Scene(camera, (), self._objects(index)),
+            outlines=torch.from_numpy(labels.image_boxes).float(),
+            obscure=torch.from_numpy(~labels.within(DIFFICULTIES["hard"])),
         )
-    if not _CLASS_NAME.fullmatch(fields[0]):
-        raise ValueError(f"expected a class name such as Car, found {fields[0]!r}")
-    numbers = [1.0] * len(COLUMNS)
-    for i, text in enumerate(fields[1:]):
-        try:
-            numbers[i] = float(text)
-        except ValueError:
-            numbers[i] = math.nan
-        is_unused = scored and i < 2 and text.lower() == "nan"
-        if not (math.isfinite(numbers[i]) or is_unused):
-            raise ValueError(f"{COLUMNS[i]} must be a finite number such as 1.5, found {text!r}")
-    return numbers
+
+    def objects(self) -> list[SceneObject]:
+        return [item for index in range(len(self.label_paths)) for item in self._objects(index)]
+
+    def _labels(self, index: int) -> Objects:
+        labels = self.labels.only(slice(*self.labels.frames.searchsorted([index, index + 1])))
+        return labels.only(np.isin(labels.names, list(self._classes)))
+
+    def _objects(self, index: int) -> tuple[SceneObject, ...]:
+        labels = self._labels(index)
+        boxes = from_kitti_camera(torch.from_numpy(labels.camera_boxes)).tolist()
+        with concerning(self.folder / "label_2" / f"{self.frames[index]}.txt"):
+            return tuple(
+                SceneObject(self._classes[name], 1.0, box)
+                for name, box in zip(labels.names, boxes, strict=True)
+            )
+
+    def _files(self, name: str, *suffixes: str) -> list[Path]:
+        files = frame_files(self.folder, name, suffixes=suffixes)
+        if missing := [frame for frame in self.frames if frame not in files]:
+            raise InputError(
+                f"{self.folder / name} has no file for {len(missing)} of the {len(self.frames)} "
+                f"frames, such as {missing[0]}{suffixes[0]}"
+            )
+        return [files[frame] for frame in self.frames]
+
+
+def as_results(scenes: Sequence[Scene]) -> Objects:
+    """Scenes in KITTI's world as its result lines. A 2D box is the outline of its 3D box."""
+    rows = []
+    for scene in scenes:
+        boxes, camera = scene.boxes.double(), scene.camera
+        solid = to_kitti_camera(boxes)
+        alpha = solid[:, 6] - torch.atan2(solid[:, 3], solid[:, 5])
+        columns = (
+            torch.full((len(boxes), 2), -1.0),
+            ((alpha + torch.pi).remainder(2 * torch.pi) - torch.pi)[:, None],
+            frames.outlines(boxes[None], camera.projection()[None], camera.size)[0],
+            solid,
+            scene.scores[:, None],
+        )
+        rows.append(torch.cat(columns, dim=1).numpy())
+    return Objects(
+        np.repeat(np.arange(len(scenes)), [len(scene.objects) for scene in scenes]),
+        np.array([label.lower() for scene in scenes for label in scene.labels], dtype=object),
+        np.concatenate(rows),
+    )

@@ -1,7 +1,7 @@
 """What every data source yields, and the batches that models take."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol, Self
 
 import torch
@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from diffpillars.devices import upload
 from diffpillars.errors import InputError
-from diffpillars.geometry import Camera, Scene
+from diffpillars.geometry import Camera, Scene, frames
 
 SIZE_STEP = 16  # the backbone's coarsest stride
 
@@ -22,6 +22,22 @@ class View:
 
     image: Tensor  # [3, H, W], sRGB in [0, 1]
     truth: Scene
+    depth: Tensor | None = None  # [H, W] along the optical axis, and 0 where it is not known
+    outlines: Tensor | None = None  # [N, 4]: labelled 2D boxes, as left, top, right and bottom
+    obscure: Tensor | None = None  # [N]: too small, hidden or cut off for its benchmark to count
+
+    def resized(self, size: tuple[int, int]) -> Self:
+        """Stretched to (height, width)."""
+        camera, depth, outlines = self.truth.camera, self.depth, self.outlines
+        if camera.size == size:
+            return self
+        if depth is not None:  # a mean would blur edges, and mix depths with their absence
+            depth = F.interpolate(depth[None, None], size, mode="nearest-exact")[0, 0]
+        if outlines is not None:
+            scale = outlines.new_tensor([size[1] / camera.width, size[0] / camera.height] * 2)
+            outlines = (outlines + 0.5) * scale - 0.5
+        truth = replace(self.truth, camera=camera.resized(*size[::-1]))
+        return type(self)(resize(self.image, size), truth, depth, outlines, self.obscure)
 
 
 @dataclass(frozen=True)
@@ -46,11 +62,9 @@ def working_size(size: Sequence[int], width: int) -> tuple[int, int]:
     return max(round(width * size[0] / size[1] / SIZE_STEP), 1) * SIZE_STEP, width
 
 
-def working_view(cameras: Sequence[Camera], width: int) -> tuple[tuple[int, int], Tensor]:
-    """The first camera's working size, and every camera's projection ``[B, 3, 4]`` at that size."""
-    height, width = working_size(cameras[0].size, width)
-    projections = [camera.resized(width, height).projection() for camera in cameras]
-    return (height, width), torch.stack(projections)
+def projections_at(cameras: Sequence[Camera], size: tuple[int, int]) -> Tensor:
+    """``[B, 3, 4]``, for their pictures stretched to (height, width)."""
+    return torch.stack([camera.resized(*size[::-1]).projection() for camera in cameras])
 
 
 def resize(image: Tensor, size: tuple[int, int]) -> Tensor:
@@ -68,17 +82,32 @@ class Views(NamedTuple):
     boxes: Tensor  # [B, N, 7]
     labels: Tensor  # [B, N]
     lamps: Tensor  # [B, L, 3]; L is 0 where the data gives none
+    depth: Tensor  # [B, H, W]; H is 0 unless every view has one
+    outlines: Tensor  # [B, N, 4]; where the data gives none, those of the boxes
+    obscure: Tensor  # [B, N]
 
     @classmethod
-    def stack(cls, views: Sequence[View], classes: Sequence[str], width: int) -> Self:
-        size, projections = working_view([view.truth.camera for view in views], width)
+    def stack(cls, views: Sequence[View], classes: Sequence[str], size: tuple[int, int]) -> Self:
+        views = [view.resized(size) for view in views]
+        projections = projections_at([view.truth.camera for view in views], size)
+        boxes = pad_sequence([view.truth.boxes for view in views], batch_first=True)
         labels = [class_indices(view.truth, classes) for view in views]
+        outlines = frames.outlines(boxes, projections, size)
+        obscure = torch.zeros(boxes.shape[:2], dtype=torch.bool)
+        for b, view in enumerate(views):
+            for rows, given in ((outlines, view.outlines), (obscure, view.obscure)):
+                if given is not None:
+                    rows[b, : len(given)] = given
+        depths = [view.depth for view in views if view.depth is not None]
         return cls(
-            torch.stack([resize(view.image, size) for view in views]),
+            torch.stack([view.image for view in views]),
             projections,
-            pad_sequence([view.truth.boxes for view in views], batch_first=True),
+            boxes,
             pad_sequence(labels, batch_first=True, padding_value=-1),
             torch.stack([view.truth.lamp_positions for view in views]),
+            torch.stack(depths) if len(depths) == len(views) else torch.empty(len(views), 0, 0),
+            outlines,
+            obscure,
         )
 
     def to(self, device: torch.device) -> Self:
@@ -88,6 +117,27 @@ class Views(NamedTuple):
 class Batch(NamedTuple):
     inputs: Views
     targets: Views  # what a renderer should draw: the inputs' first objects or all, in order
+
+
+class Objects(NamedTuple):
+    """What a model finds, padded with zero boxes and the label -1."""
+
+    boxes: Tensor  # [B, N, 7]
+    labels: Tensor  # [B, N]
+    scores: Tensor  # [B, N]
+
+    def only(self, kept: Tensor) -> Self:
+        """Turns the others into padding."""
+        return type(self)(
+            self.boxes.where(kept[..., None], 0),
+            self.labels.where(kept, -1),
+            self.scores.where(kept, 0),
+        )
+
+    def at(self, index: Tensor) -> Self:
+        """The objects ``[B, M]``, as NMS lists them: -1 gives padding."""
+        rows = torch.arange(len(index), device=index.device)[:, None]
+        return type(self)(*(field[rows, index] for field in self)).only(index >= 0)
 
 
 def class_indices(scene: Scene, classes: Sequence[str]) -> Tensor:

@@ -1,20 +1,30 @@
 """Opens a split of a data set on disk, whichever layout it has."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from diffpillars.data.clevr import Clevr, scenes_path
+from diffpillars.data.kitti import Kitti, is_kitti
+from diffpillars.data.kitti_files import CLASSES
 from diffpillars.data.posed import Posed
 from diffpillars.errors import InputError
 
-Split = Clevr | Posed
+Split = Clevr | Kitti | Posed
 
 
-def open_split(root: Path, split: str) -> Split:
+def open_split(
+    root: Path, split: str, classes: Sequence[str] = (*CLASSES,), depth: bool = False
+) -> Split:
+    """KITTI labels more than models learn, so it keeps `classes`. `depth` reads any depth maps."""
+    if is_kitti(root):
+        return Kitti(root, split, classes, depth)
     if scenes_path(root, split).exists():
-        return Clevr(root, split)
+        return Clevr(root, split, depth)
     if (root / split).is_dir():
         return Posed(root, split)
+    if (root / "image_2").is_dir():
+        raise InputError(f"{root} is a part of KITTI: give the folder that holds training/image_2")
     raise InputError(
-        f"cannot read {scenes_path(root, split)}: no such file, and no folder {root / split} of "
-        "images with scene files"
+        f"cannot read {scenes_path(root, split)}: no such file, no folder {root / split} of "
+        f"images with scene files, and no KITTI folder {root / 'training' / 'image_2'}"
     )

@@ -145,10 +145,10 @@ class SyntheticClevr:
 
     def __getitem__(self, index: int) -> Sample:
         record, shots = self.describe(index)
-        images = trace(shots, self.samples, self.device).image
+        raster = trace(shots, self.samples, self.device)
         views = [
-            View(image, part.truth(shot.camera))
-            for image, part, shot in zip(images, (record, record.edit), shots, strict=False)
+            View(raster.image[i], part.truth(shots[i].camera), raster.depth[i])
+            for i, part in enumerate((record, record.edit))
             if part
         ]
         return Sample(record.image_filename.removesuffix(".png"), *views)

@@ -115,6 +115,11 @@ class Camera:
             self, focal=_tuples(np.multiply(factor, self.focal)), principal=_tuples(principal)
         )
 
+    def cropped(self, left: int, top: int, width: int, height: int) -> Self:
+        """The camera of this window of the picture. The window may reach past its borders."""
+        principal = _tuples(np.subtract(self.principal, (left, top)))
+        return replace(self, width=width, height=height, principal=principal)
+
     @property
     def size(self) -> tuple[int, int]:
         """(height, width), as tensors have them."""

@@ -5,13 +5,21 @@ from dataclasses import dataclass
 from functools import cache, partial
 from itertools import product
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from diffpillars.data.kitti import Objects, frame_files, read_objects, read_split
+from diffpillars.data.kitti_files import (
+    CLASSES,
+    DIFFICULTIES,
+    Difficulty,
+    Objects,
+    frame_files,
+    read_objects,
+    read_split,
+)
 from diffpillars.errors import InputError
 from diffpillars.metrics.detection import (
     RECALL_POSITIONS,
@@ -23,29 +31,6 @@ from diffpillars.metrics.detection import (
 from dp_kernels import Candidates, Role, box_iou_3d, box_iou_bev, match_detections
 from dp_kernels.convert import from_kitti_camera
 
-
-class Category(NamedTuple):
-    neighbour: str | None  # a class that may be mistaken for it without penalty
-    strict: float  # the overlap that a match must exceed
-    loose: float  # the same, for BEV and 3D in the loose setting
-
-
-class Difficulty(NamedTuple):
-    min_height: float  # pixels
-    max_occlusion: int
-    max_truncation: float
-
-
-CLASSES = {
-    "Car": Category("van", 0.7, 0.5),
-    "Pedestrian": Category("person_sitting", 0.5, 0.25),
-    "Cyclist": Category(None, 0.5, 0.25),
-}
-DIFFICULTIES = {
-    "easy": Difficulty(40, 0, 0.15),
-    "moderate": Difficulty(25, 1, 0.3),
-    "hard": Difficulty(25, 2, 0.5),
-}
 NO_ALPHA = -10
 
 
@@ -60,6 +45,8 @@ class Curve:
     min_overlap: float
     objects: int
     precision: np.ndarray
+    hits: int  # among all detections, whatever their scores
+    false_positives: int
 
     @property
     def ap(self) -> dict[str, float]:
@@ -151,12 +138,15 @@ def precision_curves(true: Objects, found: Objects) -> Iterator[Curve]:
             )
             objects = int((roles(name, difficulty)[0] == Role.COUNTED).sum())
             at = devkit_thresholds(tallies, objects)
+            counts = [int(x[-1:].sum()) for x in (tallies.true_positives, tallies.false_positives)]
             gains = {metric: tallies.true_positives}
             if metric == "2d" and has_alpha:
                 gains["aos"] = tallies.similarity
             for title, gain in gains.items():
                 precision = best_later(tallies, gain, at, RECALL_POSITIONS + 1)
-                yield Curve(setting, name, title, difficulty, min_overlap, objects, precision)
+                yield Curve(
+                    setting, name, title, difficulty, min_overlap, objects, precision, *counts
+                )
 
 
 def _overlaps(
@@ -200,15 +190,9 @@ def _cover(region: Tensor, box: Tensor) -> Tensor:
 def _roles(
     true: Objects, found: Objects, name: str, difficulty: Difficulty
 ) -> tuple[np.ndarray, np.ndarray]:
-    true_height, found_height = (abs(x.column("bottom") - x.column("top")) for x in (true, found))
-    within = (
-        (true_height > difficulty.min_height)
-        & (true.column("occlusion") <= difficulty.max_occlusion)
-        & (true.column("truncation") <= difficulty.max_truncation)
-    )
     own = true.names == name.lower()
-    truths = [own & within, own | (true.names == CLASSES[name].neighbour)]
-    detections = [found_height < difficulty.min_height, found.names == name.lower()]
+    truths = [own & true.within(difficulty), own | (true.names == CLASSES[name].neighbour)]
+    detections = [found.pixel_heights < difficulty.min_height, found.names == name.lower()]
     return (
         np.select(truths, [Role.COUNTED, Role.NEUTRAL], Role.ABSENT),
         np.select(detections, [Role.NEUTRAL, Role.COUNTED], Role.ABSENT),

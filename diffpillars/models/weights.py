@@ -1,9 +1,8 @@
 """Weights files: float16 safetensors that carry their config and a format version."""
 
 import hashlib
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 import torch
@@ -12,9 +11,6 @@ from torch import Tensor, nn
 from diffpillars.files import read_tensors, reading, write_tensors
 
 FORMAT_VERSION = 1
-
-Config = TypeVar("Config")
-Model = TypeVar("Model", bound=nn.Module)
 
 
 def _fingerprint(tensors: dict[str, Tensor]) -> str:
@@ -42,15 +38,19 @@ def save_weights(model: nn.Module, config: Any, path: Path) -> None:
     )
 
 
-def load_weights(
-    path: Path, build: Callable[[Config], Model], schema: type[Config]
-) -> tuple[Model, str]:
-    """The model in float32 and in evaluation mode, and the fingerprint of its weights."""
+def load_weights(path: Path, *kinds: Any) -> Any:
+    """The model, in float32 and in evaluation mode, with the `fingerprint` of its weights.
+
+    `kinds` are the classes that the file may name, each with the `schema` of its config.
+    """
     with reading(path, "weights file"):
         tensors, metadata = read_tensors(path, FORMAT_VERSION)
         if "config" not in metadata:
             raise ValueError("it has no model config; a run's weights are in weights.safetensors")
-        config = msgspec.json.decode(metadata["config"], type=schema)
+        known = {kind.__name__: kind for kind in kinds}
+        if (build := known.get(metadata.get("model", ""))) is None:
+            raise ValueError(f"it holds a {metadata.get('model')}, not a {' or '.join(known)}")
+        config = msgspec.json.decode(metadata["config"], type=build.schema)
         if _fingerprint(tensors) != metadata.get("fingerprint"):
             raise ValueError("it is corrupt: its tensors do not match their fingerprint")
 
@@ -60,7 +60,8 @@ def load_weights(
         if {n: t.shape for n, t in wanted.items()} != {n: t.shape for n, t in tensors.items()}:
             raise ValueError("its tensors do not fit its config")
     model.load_state_dict({n: t.to(wanted[n].dtype) for n, t in tensors.items()}, assign=True)
-    return model.eval().to(memory_format=torch.channels_last), metadata["fingerprint"]
+    model.fingerprint = metadata["fingerprint"]
+    return model.eval().to(memory_format=torch.channels_last)
 
 
 def borrow_weights(model: nn.Module, source: nn.Module) -> list[str]:

@@ -1,14 +1,47 @@
 """Layers with the parameters of torch's own, that keep channels-last maps in their dtype."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 import dp_kernels
+from diffpillars.devices import full_precision
 
 # On two CPU cores (AMD Zen 5), torch's own operators were faster below this many values, or below
 # four times as many without a backward.
 SMALL = 2**17
+
+
+def normalized(conv: nn.Conv2d | nn.ConvTranspose2d, **norm: float) -> nn.Sequential:
+    return nn.Sequential(conv, nn.BatchNorm2d(conv.out_channels, **norm), nn.ReLU())  # type: ignore[arg-type]
+
+
+def joined(maps: Sequence[Tensor]) -> Tensor:
+    """All their channels, as one channels-last map."""
+    return torch.cat([x.movedim(1, -1) for x in maps], dim=-1).movedim(-1, 1)
+
+
+class Precise(nn.Linear):
+    """A last layer over the last axis, in float32: bfloat16 would round 40 m to 25 cm."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        with full_precision(x.device):
+            return super().forward(x.to(self.weight.dtype))
+
+
+class _ChannelsLast(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        return x.movedim(1, -1)
+
+
+def dense_head(inputs: int, width: int, outputs: int, act: nn.Module, start: float) -> nn.Module:
+    """A 3 × 3 convolution and a `Precise` layer: ``[B, H, W, outputs]``, at first near `start`."""
+    last = Precise(width, outputs)
+    nn.init.normal_(last.weight, std=1e-3)
+    nn.init.constant_(last.bias, start)
+    return nn.Sequential(nn.Conv2d(inputs, width, 3, padding=1), act, _ChannelsLast(), last)
 
 
 class Norm(nn.GroupNorm):

@@ -1,7 +1,7 @@
 """The batch of any step, from the seed alone, so that a resumed run sees what it would have."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
 from functools import lru_cache
 
 import numpy as np
@@ -10,11 +10,15 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torchvision.transforms.v2.functional import gaussian_blur
 
-from diffpillars.data.samples import Batch, Source, Views
+from diffpillars.data.augment import flipped, randomly_cropped
+from diffpillars.data.samples import Batch, Sample, Source, View, Views
 from diffpillars.devices import upload
 from diffpillars.errors import InputError
+from diffpillars.models.base import Model
 from diffpillars.training.config import TrainConfig
 from diffpillars.training.team import ALONE, Team
+
+HELD = 16  # a source of so few samples is read once
 
 
 @lru_cache(maxsize=2)
@@ -26,10 +30,10 @@ def _shuffled(count: int, seed: int, epoch: int) -> NDArray[np.int64]:
 class Batches:
     source: Source
     config: TrainConfig
-    classes: Sequence[str]
-    width: int
+    model: Model
     device: torch.device
     team: Team = ALONE
+    _held: dict[tuple[int, bool], Sample] = field(default_factory=dict, init=False)
 
     def __post_init__(self) -> None:
         if self.config.batch_size % self.team.size:
@@ -43,18 +47,43 @@ class Batches:
         rng = np.random.default_rng([config.seed, 1, step, self.team.rank])
         positions = range(step * config.batch_size, (step + 1) * config.batch_size)
         positions = positions[self.team.rank :: self.team.size]
-        indices = [_shuffled(count, config.seed, p // count)[p % count] for p in positions]
-        samples = [self.source[int(index)] for index in indices]
+
+        def load(position: int) -> Sample:
+            index = _shuffled(count, config.seed, position // count)[position % count]
+            return self._sample(int(index), np.random.default_rng([config.seed, 2, position]))
+
+        if self.device.type == "cuda":  # the host's cores are free, and a GPU would wait for one
+            with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+                samples = list(pool.map(load, positions))
+        else:
+            samples = list(map(load, positions))
+
+        views = [sample.view for sample in samples]
         drawn = [s.edit if s.edit and rng.random() < config.edit_share else s.view for s in samples]
-        inputs, targets = (
-            Views.stack(views, self.classes, self.width).to(self.device)
-            for views in ([sample.view for sample in samples], drawn)
-        )
-        return (
-            _jittered(inputs, targets, config.gain_jitter, rng)
-            if config.augment
-            else Batch(inputs, targets)
-        )
+        inputs = self._stacked(views)
+        targets = self._stacked(drawn) if any(s.edit for s in samples) else inputs
+        if config.augment:
+            return _jittered(inputs, targets, config.gain_jitter, rng)
+        return Batch(inputs, targets)
+
+    def _sample(self, index: int, rng: np.random.Generator) -> Sample:
+        flips, crops = rng.random(2) < (self.config.flip, self.config.crop)
+        if not crops and (index, flips) in self._held:
+            return self._held[index, flips]
+        sample = self.source[index]
+        view, edit = sample.view, sample.edit
+        if flips:
+            view, edit = flipped(view), edit and flipped(edit)
+        size = self.model.input_size(view.truth.camera.size)
+        view = randomly_cropped(view, rng) if crops else view
+        sample = Sample(sample.name, view.resized(size), edit)
+        if not crops and len(self.source) <= HELD:
+            self._held[index, flips] = sample
+        return sample
+
+    def _stacked(self, views: list[View]) -> Views:
+        size = self.model.input_size(views[0].truth.camera.size)
+        return Views.stack(views, self.model.classes, size).to(self.device)
 
 
 def _jittered(inputs: Views, targets: Views, spread: float, rng: np.random.Generator) -> Batch:

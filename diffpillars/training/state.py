@@ -83,7 +83,8 @@ class TrainState:
             {"params": [p for p in rest if p.dim() > 1]},
             {"params": [p for p in rest if p.dim() <= 1], "weight_decay": 0.0},
         ]
-        self.optimizer = torch.optim.AdamW(
+        adam = torch.optim.Adam if config.optimizer == "adam" else torch.optim.AdamW
+        self.optimizer = adam(
             groups, config.learning_rate, config.betas, weight_decay=config.weight_decay, fused=True
         )
         pairs = zip(self.average.state_dict().values(), model.state_dict().values(), strict=True)
@@ -101,7 +102,7 @@ class TrainState:
         """
         rate = self.config.learning_rate_at(self.step)
         for group in self.optimizer.param_groups:
-            group["lr"] = rate
+            group["lr"], group["betas"] = rate, self.config.betas_at(self.step)
         self.optimizer.found_inf = self._has_failed.masked_fill_(~is_finite, 1)  # type: ignore[attr-defined]
         self.optimizer.step()
         self.optimizer.zero_grad()
@@ -118,6 +119,7 @@ class TrainState:
             "muon": dict(enumerate(self.muon.momenta)),
         }
         metadata = {"step": self.step, "recipe": json.dumps(self._recipe())}
+        metadata["model"] = type(self.model).__name__
         write_tensors(path, _flattened(parts), format_version=FORMAT_VERSION, **metadata)
 
     def load(self, path: Path) -> None:
@@ -126,6 +128,9 @@ class TrainState:
             if "step" not in metadata:
                 raise ValueError("it holds weights alone, with no training state")
             self.step = int(metadata["step"])
+            kinds = metadata.get("model", "DiffusionPillars"), type(self.model).__name__
+            if kinds[0] != kinds[1]:
+                raise ValueError(f"it is that of a {kinds[0]}, not of a {kinds[1]}")
             self._require_same_recipe(json.loads(metadata["recipe"]))
             self.model.load_state_dict(_under("model.", tensors))
             self.average.load_state_dict(_under("average.", tensors))

@@ -6,6 +6,7 @@ import pytest
 from diffpillars import DiffusionPillars
 from diffpillars.cli import main
 from diffpillars.cli.demo import IMAGE
+from tests.model.street import write_street
 
 
 @pytest.fixture(scope="session")
@@ -37,3 +38,8 @@ def cli(tmp_path, monkeypatch, capsys):
         return err if fails else out
 
     return run
+
+
+@pytest.fixture
+def street(tmp_path):
+    return write_street(tmp_path / "my street")

@@ -32,5 +32,5 @@ def start(recipe, device="cpu", scenes=4):
     model = DiffusionPillars(recipe.model).to(device, memory_format=torch.channels_last)
     size = recipe.model.image_size
     source = SyntheticClevr(scenes, size=size, samples=2, edits=True)
-    batches = Batches(source, recipe.training, model.classes, size[0], torch.device(device))
+    batches = Batches(source, recipe.training, model, torch.device(device))
     return TrainState(model, recipe.training), batches

@@ -121,7 +121,7 @@ def test_train_resume_and_use(cli, generated):
     assert "freshly traced" in cli(f"{line} --training.steps 3 --resume", fails=True)
     assert "Trained 3 steps" in cli(f"{line} --training.steps 3 --resume --data", generated)
     wrong = "--overwrite --model.layout.classes box ball can"
-    assert "unknown label" in cli(f"{line} {wrong}", fails=True)
+    assert "do not suit the classes box" in cli(f"{line} {wrong}", fails=True)
     cli("detect a.png --out . --weights run/weights.safetensors")
     cli("render a.json --out new --weights run/weights.safetensors --sampler ancestral --steps 3")
     assert load_image("new/a.png").shape == (3, 320, 480)

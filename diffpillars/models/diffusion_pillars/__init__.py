@@ -6,6 +6,6 @@ Scene, any camera → pillar image → image diffusion → image
 
 from diffpillars.models.diffusion_pillars.config import ModelConfig
 from diffpillars.models.diffusion_pillars.model import DiffusionPillars
-from diffpillars.models.diffusion_pillars.presets import PRESETS, Recipe
+from diffpillars.models.diffusion_pillars.presets import PRESETS
 
-__all__ = ["PRESETS", "DiffusionPillars", "ModelConfig", "Recipe"]
+__all__ = ["PRESETS", "DiffusionPillars", "ModelConfig"]

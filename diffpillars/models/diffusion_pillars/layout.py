@@ -6,7 +6,7 @@ and a direction. All are zero in the background.
 
 import math
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import torch
 from einops import einsum, rearrange
@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 import dp_kernels
+from diffpillars.data.samples import Objects
 from diffpillars.devices import constant
 from diffpillars.errors import InputError, require_range
 from diffpillars.geometry.frames import turned
@@ -49,14 +50,6 @@ class LayoutConfig:
         require_range(self, 1, 1000, "appearance", "max_objects")
         require_range(self, 0, 1, "min_score", "nms_iou")
         require_range(self, 1e-3, math.inf, "radius")
-
-
-class Objects(NamedTuple):
-    """Padded with zero boxes and the label -1."""
-
-    boxes: Tensor  # [B, N, 7]
-    labels: Tensor  # [B, N]
-    scores: Tensor  # [B, N]
 
 
 def as_logits(values: Tensor) -> Tensor:
@@ -124,14 +117,8 @@ class Layout:
         boxes = torch.cat([means[..., :3], sizes, yaw[..., None]], dim=-1)
 
         kept, _ = dp_kernels.batched_nms_3d(boxes, scores, config.nms_iou, config.max_objects)
-        index = kept.clamp(0)
-        scores = scores.gather(1, index)
-        found = (kept >= 0) & (scores > config.min_score)
-        return Objects(
-            boxes.take_along_dim(index[..., None], 1).where(found[..., None], 0),
-            labels.gather(1, index).where(found, -1),
-            scores.where(found, 0),
-        )
+        objects = Objects(boxes, labels, scores).at(kept)
+        return objects.only(objects.scores > config.min_score)
 
     def pool(self, values: Tensor, boxes: Tensor) -> tuple[Tensor, Tensor]:
         """Means of ``[B, C, Y, X]`` over each footprint ``[B, N, C]``, and elsewhere ``[B, C]``.

@@ -13,25 +13,26 @@ from diffpillars.data.clevr import nominal_camera
 from diffpillars.data.samples import (
     SIZE_STEP,
     Batch,
+    Objects,
     class_indices,
+    projections_at,
     resize,
     working_size,
-    working_view,
 )
-from diffpillars.devices import product_dtype
+from diffpillars.devices import full_precision, product_dtype
 from diffpillars.diffusion.denoiser import Denoiser, Estimate
 from diffpillars.diffusion.samplers import Sampler
 from diffpillars.errors import InputError, require_type
 from diffpillars.files import ASSETS, as_image
 from diffpillars.geometry import Camera, Scene, SceneObject
+from diffpillars.models.base import Model
 from diffpillars.models.diffusion_pillars.config import ModelConfig
 from diffpillars.models.diffusion_pillars.lamps import LampFinder
-from diffpillars.models.diffusion_pillars.layout import Layout, Objects
+from diffpillars.models.diffusion_pillars.layout import Layout
 from diffpillars.models.diffusion_pillars.losses import detection_losses
 from diffpillars.models.diffusion_pillars.pillars import GEOMETRY_CHANNELS, draw_pillars
 from diffpillars.models.diffusion_pillars.solids import draw_solids
 from diffpillars.models.diffusion_pillars.translation import translators
-from diffpillars.models.weights import load_weights, save_weights
 from diffpillars.nn.bev_encoder import BEVEncoder
 
 BUNDLED_WEIGHTS = ASSETS / "clevr-small.safetensors"
@@ -46,13 +47,13 @@ class Maps(NamedTuple):
     lamps: Tensor  # [B, L, 3]
 
 
-class DiffusionPillars(nn.Module):
+class DiffusionPillars(Model[ModelConfig]):
     """Images are sRGB tensors ``[3, H, W]`` in [0, 1]."""
 
+    schema = ModelConfig
+
     def __init__(self, config: ModelConfig) -> None:
-        super().__init__()
-        self.config = config
-        self.fingerprint: str | None = None  # of the weights file that this was loaded from
+        super().__init__(config)
         self.layout = Layout(config.layout, config.encoder.grid)
         appearance = config.layout.appearance
         features = len(self.classes) + appearance
@@ -71,35 +72,36 @@ class DiffusionPillars(nn.Module):
     @classmethod
     def from_pretrained(cls, path: str | Path | None = None) -> Self:
         """The bundled weights, or those of a file, on the CPU and in evaluation mode."""
-        model, fingerprint = load_weights(Path(path or BUNDLED_WEIGHTS), cls, ModelConfig)
-        model.fingerprint = fingerprint
-        return model
-
-    def save(self, path: str | Path) -> None:
-        save_weights(self, self.config, Path(path))
+        return super().from_pretrained(path or BUNDLED_WEIGHTS)
 
     @property
     def classes(self) -> tuple[str, ...]:
         return self.config.layout.classes
 
-    @property
-    def device(self) -> torch.device:
-        return next(self.parameters()).device
+    def input_size(self, size: tuple[int, int]) -> tuple[int, int]:
+        return working_size(size, self.config.image_size[0])
 
-    def compile_networks(self) -> None:
-        """Has `torch.compile` fuse the biases, sums and casts that lie between our kernels.
+    def networks(self) -> list[nn.Module]:
+        return [self.encoder.backbone, self.detector.unet, self.renderer.unet]
 
-        On a GPU it also replays each network's forward and backward as CUDA graphs.
-        """
-        mode = "reduce-overhead" if self.device.type == "cuda" else None
-        for network in (self.encoder.backbone, self.detector.unet, self.renderer.unet):
-            network.compile(dynamic=False, mode=mode)
+    def load_imagenet(self) -> None:
+        self.config.encoder.backbone.load_imagenet(self.encoder.backbone)
+
+    def check_objects(self, objects: Sequence[SceneObject]) -> str | None:
+        warning, solids = self.config.encoder.check_objects(objects), self.config.solids
+        if solids.bevels and (hidden := sum(solids.buries(item.box[:3]) for item in objects)):
+            raise InputError(
+                f"{hidden} boxes lie below z = 0 or behind --model.solids.backdrop, where the "
+                "renderer cannot see them: move the backdrop, or use clevr-tiny, which assumes "
+                "no ground"
+            )
+        return warning
 
     def losses(self, batch: Batch, progress: float) -> dict[str, Tensor]:
         """The weighted terms of equation 10, when this share of the run is done."""
         config, inputs = self.config, batch.inputs
         true = self.layout.encode(inputs.boxes, inputs.labels)
-        features = self.encoder(inputs.images, inputs.projections)
+        features, _ = self.encoder(inputs.images, inputs.projections)
         estimate, layout_loss = self.detector.train_on(true, features)
 
         is_sine = config.layout.heading == "sine"
@@ -116,7 +118,7 @@ class DiffusionPillars(nn.Module):
     def _image_loss(self, batch: Batch, estimate: Estimate) -> Tensor:
         """Draws the targets with the appearances found in the inputs, under their true lamps."""
         config, (inputs, targets) = self.config, batch
-        with torch.autocast(self.device.type, enabled=False):  # coordinates need float32
+        with full_precision(self.device):
             boxes, labels = inputs.boxes, inputs.labels
             drawn = F.pad(targets.boxes, (0, 0, 0, boxes.shape[1] - targets.boxes.shape[1]))
             if config.pillar_boxes == "predicted":
@@ -141,23 +143,15 @@ class DiffusionPillars(nn.Module):
         seed: int = 0,
     ) -> Maps:
         """The bird's-eye maps of images that share one shape: geometry, and appearance."""
-        for image, camera in zip(images, cameras, strict=True):
-            require_type("camera", camera, Camera)
-            if image.shape[1:] != camera.size:
-                raise InputError(
-                    f"the image is {image.shape[2]} x {image.shape[1]}, but its camera is "
-                    f"{camera.width} x {camera.height}"
-                )
-        size, projections = self._working_view(cameras, self.config.image_size[0])
-        batch = torch.stack([resize(image, size) for image in images]).to(self.device)
-        features = self.encoder(batch, projections)
+        batch, projections = self.inputs(images, cameras)
+        features, _ = self.encoder(batch, projections)
         estimate = self.detector.sample(features, [seed] * len(images), steps, sampler)
         return Maps(*estimate, self._find_lamps(batch, projections))
 
     @torch.no_grad()
     def decode(self, maps: Maps, cameras: Sequence[Camera]) -> list[Scene]:
         """The scenes in bird's-eye maps, with their objects by falling score."""
-        with torch.autocast(self.device.type, enabled=False):
+        with full_precision(self.device):
             objects = self.layout.decode(maps.clean)
             appearance, background = self.layout.pool(maps.extra, objects.boxes)
         scenes = []
@@ -204,7 +198,7 @@ class DiffusionPillars(nn.Module):
             length = translator.old
         class_indices(scene, self.classes)
         self._or_usual(scene.lamp_positions[None])
-        working_size(scene.camera.size, self.config.image_size[0])
+        self.input_size(scene.camera.size)
         vectors = {f"object {i}'s appearance": o.appearance for i, o in enumerate(scene.objects)}
         for name, vector in (vectors | {"the background": scene.background}).items():
             if len(vector) != length:
@@ -219,7 +213,8 @@ class DiffusionPillars(nn.Module):
         require_type("camera", camera, Camera)
         least = self.config.image_size[0]
         width = min(max(camera.width, least), self.config.render_zoom * least)
-        size, projections = self._working_view([camera], round(width / SIZE_STEP) * SIZE_STEP)
+        size = working_size(camera.size, round(width / SIZE_STEP) * SIZE_STEP)
+        projections = projections_at([camera], size).to(self.device)
         fields = scene.boxes, class_indices(scene, self.classes), scene.scores
         objects = Objects(*(field[None].to(self.device) for field in fields))
         vectors = [scene.background, *(item.appearance for item in scene.objects)]
@@ -240,12 +235,6 @@ class DiffusionPillars(nn.Module):
         """The scene from its own camera or another, at that camera's size."""
         image, _ = self.renderer.sample(self.pillars(scene, camera)[None], [seed], steps, sampler)
         return resize(((image[0] + 1) / 2).clamp(0, 1), (camera or scene.camera).size)
-
-    def _working_view(
-        self, cameras: Sequence[Camera], width: int
-    ) -> tuple[tuple[int, int], Tensor]:
-        size, projections = working_view(cameras, width)
-        return size, projections.to(self.device)
 
     def _find_lamps(self, images: Tensor, projections: Tensor) -> Tensor:
         usual = self.config.solids.usual_lamps(self.device).expand(len(images), -1, -1)
@@ -271,7 +260,7 @@ class DiffusionPillars(nn.Module):
     ) -> Tensor:
         config, looks, view = self.config, (objects, appearance, background), (projections, size)
         dtype = product_dtype(self.device)
-        with torch.autocast(self.device.type, enabled=False):
+        with full_precision(self.device):
             if config.solids.bevels:
                 return draw_solids(*looks, lamps, *view, self.classes, config.solids, dtype)
             return draw_pillars(*looks, *view, len(self.classes), config.pillar_geometry)

@@ -6,9 +6,9 @@ from torch import Tensor
 from torch.nn import functional as F
 
 import dp_kernels
+from diffpillars.data.samples import Objects
 from diffpillars.devices import constant
 from diffpillars.geometry.frames import pixel_rays, turned
-from diffpillars.models.diffusion_pillars.layout import Objects
 
 GEOMETRY_CHANNELS = 9
 WORLD_UNITS = (6.0, 6.0, 1.0)  # the lengths at which the world coordinates begin to saturate

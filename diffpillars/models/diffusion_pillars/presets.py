@@ -1,6 +1,6 @@
 """Named recipes: a model, and how to train it."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from diffpillars.data.clevr_look import BEVELS, GROUND, LAMP_POSITIONS, LAMP_SIDES
 from diffpillars.data.synthetic import MAX_ZOOM
@@ -11,17 +11,11 @@ from diffpillars.models.diffusion_pillars.losses import LossConfig
 from diffpillars.models.diffusion_pillars.solids import SolidsConfig
 from diffpillars.nn.bev_encoder import EncoderConfig
 from diffpillars.nn.unet import UNetConfig
-from diffpillars.training.config import TrainConfig
+from diffpillars.training.config import Recipe, TrainConfig
 from dp_kernels import DepthBins, VoxelGrid
 
 CLEVR_BOUNDS = (-4.0, -4.0, 0.0), (4.0, 4.0, 1.6)
 CLEVR_DEPTHS = 5.0, 18.0
-
-
-@dataclass(frozen=True)
-class Recipe:
-    model: ModelConfig
-    training: TrainConfig
 
 
 def clevr_paper() -> Recipe:

@@ -12,11 +12,11 @@ from torch import Tensor
 from torch.nn import functional as F
 
 import dp_kernels
+from diffpillars.data.samples import Objects
 from diffpillars.devices import constant
 from diffpillars.errors import InputError
 from diffpillars.geometry.camera import Vector
 from diffpillars.geometry.frames import pixel_rays
-from diffpillars.models.diffusion_pillars.layout import Objects
 from diffpillars.models.diffusion_pillars.pillars import WORLD_UNITS, object_features
 
 MIRRORED_FEATURES = 12  # of the first class and appearance channels of what a surface mirrors

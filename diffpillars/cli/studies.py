@@ -1,0 +1,56 @@
+"""Several runs under one folder, and the table of their scores."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from diffpillars.cli.options import Device, claim
+from diffpillars.cli.runs import Run, execute, saved_files, teamed
+from diffpillars.files import atomic, write_json
+
+FORMAT_VERSION = 1
+TEST_SETS_DIFFER = "The test sets differ: the paper's 5,500 scenes are not public."
+
+
+@dataclass(frozen=True, kw_only=True)
+class StudyOptions:
+    no_imagenet: bool = False
+    """Start the backbones from random weights, and download nothing."""
+    resume: bool = False
+    """Continue each run in --out from its checkpoint."""
+    overwrite: bool = False
+    """Discard these runs in --out, and start again."""
+    device: Device = "auto"
+
+
+def table_paths(out: Path, data: Path, split: str) -> tuple[Path, Path]:
+    stem = f"{data.resolve().name}-{split}"
+    return out / f"{stem}.md", out / f"{stem}.json"
+
+
+def train_all(runs: Sequence[Run], outputs: Sequence[Path]) -> bool:
+    """Returns whether this process leads, and so should score them."""
+    first, *rest = runs
+    claim(outputs, first.resume or first.overwrite)
+    for run in runs:
+        saved_files(run)
+    with teamed(first) as (team, device):
+        execute(first, team, device, [run.out for run in rest])  # so old and new runs never mix
+        for run in rest:
+            execute(run, team, device)
+    return team.leads
+
+
+def publish(
+    outputs: Sequence[Path], rows: Sequence[Sequence[object]], note: str, **record: object
+) -> None:
+    """Prints and writes a table, whose first row is its header, and writes the `record` as JSON."""
+    lines = [
+        "| " + " | ".join(f"{x:.2f}" if isinstance(x, float) else str(x) for x in row) + " |"
+        for row in rows
+    ]
+    table = "\n".join([lines[0], "|---" * len(rows[0]) + "|", *lines[1:], "", note])
+    with atomic(outputs[0]) as partial:
+        partial.write_text(table + "\n", encoding="utf-8")
+    write_json(outputs[1], {"format_version": FORMAT_VERSION, **record}, indent=1)
+    print(f"\n{table}")

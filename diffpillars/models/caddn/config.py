@@ -1,0 +1,45 @@
+"""Everything that decides a CaDDN's shape and its losses. A weights file carries it."""
+
+import math
+from dataclasses import dataclass
+
+from diffpillars.errors import InputError, require_range
+from diffpillars.models.detector import DetectorConfig
+from diffpillars.nn.bev_encoder import EncoderConfig
+
+
+@dataclass(frozen=True, kw_only=True)
+class CaDDNConfig(DetectorConfig):
+    encoder: EncoderConfig
+    bottoms: tuple[float, ...]
+    """Per class, the z of its anchors' bottom faces."""
+    matches: tuple[tuple[float, float], ...]
+    """Per class, the IoU below which an anchor is background, and that from which it is matched."""
+    widths: tuple[int, ...] = (64, 128, 256)
+    """Of the bird's-eye backbone's stages, each of which halves the map."""
+    layers: int = 10
+    """In each stage, after the one that halves."""
+    merged_width: int = 128
+    """Each stage's share of the head's input."""
+    norm_momentum: float = 0.01
+    candidates: int = 4096
+    """So many of the best anchors enter NMS."""
+    nms_iou: float = 0.01
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require_per_class("bottoms", "matches")
+        if not all(0 <= low <= high <= 1 and high for low, high in self.matches):
+            raise InputError(f"matches must be rising pairs of IoUs, got {self.matches}")
+        if not all(map(math.isfinite, self.bottoms)):
+            raise InputError(f"bottoms must be finite, got {self.bottoms}")
+        if not (0 < len(self.widths) <= 8 and min(self.widths) > 0):
+            raise InputError(f"widths must be 1 to 8 positive numbers, got {self.widths}")
+        if any(cells % 2 ** len(self.widths) for cells in self.encoder.grid.shape[:2]):
+            raise InputError(
+                f"{len(self.widths)} stages need a grid whose x and y are multiples of "
+                f"{2 ** len(self.widths)}, got {self.encoder.grid.shape}"
+            )
+        require_range(self, 0, 100, "layers")
+        require_range(self, 1, 2**20, "merged_width", "candidates")
+        require_range(self, 0, 1, "norm_momentum", "nms_iou")

@@ -1,0 +1,103 @@
+"""The networks after the lift, and the whole model."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from itertools import pairwise
+
+from torch import Tensor, nn
+
+import dp_kernels
+from diffpillars.data.samples import Batch, Objects
+from diffpillars.geometry import SceneObject
+from diffpillars.models.caddn.anchors import TURNS, Anchors
+from diffpillars.models.caddn.config import CaDDNConfig
+from diffpillars.models.caddn.losses import WEIGHTS, anchor_losses, depth_loss
+from diffpillars.models.detector import Detector
+from diffpillars.nn.bev_encoder import BEVEncoder
+from diffpillars.nn.layers import Precise, joined, normalized
+
+OBJECT_PRIOR = 0.01
+
+
+class BEVBackbone(nn.Module):
+    """PointPillars' stages, all brought to half the grid's size and joined."""
+
+    def __init__(self, config: CaDDNConfig) -> None:
+        super().__init__()
+        block = partial(normalized, eps=1e-3, momentum=config.norm_momentum)
+        self.stages = nn.ModuleList(
+            nn.Sequential(
+                block(nn.Conv2d(inputs, width, 3, 2, 1, bias=False)),
+                *(
+                    block(nn.Conv2d(width, width, 3, 1, 1, bias=False))
+                    for _ in range(config.layers)
+                ),
+            )
+            for inputs, width in pairwise((config.encoder.channels, *config.widths))
+        )
+        self.enlarge = nn.ModuleList(
+            block(nn.ConvTranspose2d(width, config.merged_width, 2**i, 2**i, bias=False))
+            for i, width in enumerate(config.widths)
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        maps = []
+        for stage, enlarge in zip(self.stages, self.enlarge, strict=True):
+            x = stage(x)
+            maps.append(enlarge(x))
+        return joined(maps)
+
+
+class CaDDN(Detector[CaDDNConfig]):
+    schema = CaDDNConfig
+
+    def __init__(self, config: CaDDNConfig) -> None:
+        super().__init__(config)
+        self.encoder, self.backbone = BEVEncoder(config.encoder, spare_bins=1), BEVBackbone(config)
+        classes = len(config.classes)
+        self.outputs = classes, 7, 2  # of an anchor: class logits, residuals, direction logits
+        width = config.merged_width * len(config.widths)
+        self.head = Precise(width, TURNS * classes * sum(self.outputs))
+        nn.init.normal_(self.head.weight, std=1e-3)
+        bias = nn.init.zeros_(self.head.bias).detach().view(-1, sum(self.outputs))
+        bias[:, :classes] = math.log(OBJECT_PRIOR / (1 - OBJECT_PRIOR))
+
+    @property
+    def needs_depth(self) -> bool:
+        return self.config.depth_from == "data"
+
+    def networks(self) -> list[nn.Module]:
+        return [self.encoder.backbone, self.backbone]
+
+    def load_imagenet(self) -> None:
+        self.config.encoder.backbone.load_imagenet(self.encoder.backbone)
+
+    def check_objects(self, objects: Sequence[SceneObject]) -> str | None:
+        return self.config.encoder.check_objects(objects)
+
+    def losses(self, batch: Batch, progress: float) -> dict[str, Tensor]:
+        config, views = self.config, batch.inputs
+        depth, anchors = config.true_depth(views), Anchors.of(config, self.device)
+        bev, depth_logits = self.encoder(views.images, views.projections)
+        true = anchors.encode(views.boxes, views.labels)
+        terms = anchor_losses(*self._per_anchor(bev), true, anchors)
+        terms["depth"] = depth_loss(depth_logits, depth, views.outlines, config.encoder.bins)
+        return {name: WEIGHTS[name] * term for name, term in terms.items()}
+
+    def predict(self, images: Tensor, projections: Tensor) -> Objects:
+        """NMS is over all classes together, by the footprints' IoU."""
+        config, anchors = self.config, Anchors.of(self.config, self.device)
+        logits, residuals, directions = self._per_anchor(self.encoder(images, projections)[0])
+        scores, labels = logits.sigmoid().max(dim=-1)
+        found = Objects(anchors.decode(residuals, directions.argmax(dim=-1)), labels, scores)
+        found = found.at(scores.topk(min(config.candidates, scores.shape[1])).indices)
+        found = found.only(found.scores > config.min_score)
+        kept, _ = dp_kernels.batched_nms_bev(
+            found.boxes, found.scores, config.nms_iou, config.max_objects
+        )
+        return found.at(kept)
+
+    def _per_anchor(self, bev: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        values = self.head(self.backbone(bev).movedim(1, -1))
+        return values.reshape(len(bev), -1, sum(self.outputs)).split(self.outputs, dim=-1)

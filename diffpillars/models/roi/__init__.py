@@ -1,0 +1,10 @@
+"""GUPNet, DEVIANT and DID-M3D: one skeleton, two kinds of convolution and two depth heads.
+
+image → backbone → neck → centres and 2D boxes → a RoI each → offset, size, heading, depth → boxes
+"""
+
+from diffpillars.models.roi.config import RoiConfig
+from diffpillars.models.roi.model import RoiDetector
+from diffpillars.models.roi.presets import PRESETS
+
+__all__ = ["PRESETS", "RoiConfig", "RoiDetector"]

@@ -1,0 +1,34 @@
+"""Everything that decides a RoI detector's shape and its losses. A weights file carries it."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+from diffpillars.errors import InputError, require_range
+from diffpillars.models.detector import DetectorConfig
+from diffpillars.nn.backbones import BackboneConfig
+
+
+@dataclass(frozen=True, kw_only=True)
+class RoiConfig(DetectorConfig):
+    backbone: BackboneConfig
+    depth_head: Literal["projected", "decoupled"]
+    """GUPNet's, from the object's two heights, or DID-M3D's, from visual and attribute depth."""
+    bca: bool = False
+    """Put bi-contextual attention before the depth bias, or before the attribute depth."""
+    head_width: int = 256
+    usual_depth: float = 25.0
+    """Where the visual depth starts, for a focal length as long as the image is wide."""
+    surface_reach: float = 3.0
+    """A surface this near to an object's centre, in depth, is taken to be the object's."""
+    task_periods: int = 140
+    """Hierarchical task weights change this many times in a run. At 0, every task weighs 1."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_range(self, 16, 4096, "head_width")
+        require_range(self, 1e-3, math.inf, "usual_depth", "surface_reach")
+        if self.task_periods and not 6 < self.task_periods <= 10_000:
+            raise InputError(f"task_periods must be 0, or 7 to 10000, got {self.task_periods}")
+        if self.backbone.dilated:
+            raise InputError("the neck needs each stage at half the size of the last: not dilated")

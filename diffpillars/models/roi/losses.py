@@ -1,0 +1,73 @@
+"""The loss terms of the RoI detectors, and GUPNet's hierarchical weights for them."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from diffpillars.devices import constant
+
+FLAT = "heatmap", "offset_2d", "size_2d"
+PREREQUISITES = {
+    **dict.fromkeys(FLAT, ()),
+    **dict.fromkeys(("offset_3d", "size_3d", "heading"), FLAT[1:]),
+    "depth": (*FLAT[1:], "size_3d"),
+}
+WINDOW = 5  # periods
+
+
+def mean_over(values: Tensor, counted: Tensor) -> Tensor:
+    """Over the rows that `counted` marks, and all their further axes. Without any it is 0."""
+    counted = counted[(..., *[None] * (values.dim() - counted.dim()))].expand_as(values)
+    return values.where(counted, 0).sum() / counted.sum().clamp(min=1)
+
+
+def laplace(error: Tensor, log_variance: Tensor) -> Tensor:
+    return math.sqrt(2) * error.abs() * torch.exp(-log_variance / 2) + log_variance / 2
+
+
+def heatmap_loss(logits: Tensor, true: Tensor) -> Tensor:
+    """CornerNet's focal loss, per peak."""
+    p, is_peak = logits.sigmoid().clamp(1e-4, 1 - 1e-4), true == 1
+    terms = torch.where(is_peak, (1 - p) ** 2 * p.log(), (1 - true) ** 4 * p**2 * (1 - p).log())
+    return -terms.sum() / is_peak.sum().clamp(min=1)
+
+
+class TaskWeights(nn.Module):
+    """A task's weight rises sooner, the more the losses of its prerequisites have levelled off.
+
+    A run of any length is cut into `periods`, which stand for GUPNet's 140 epochs.
+    """
+
+    history: Tensor  # the first step's losses, then each period's means
+    steps: Tensor  # taken in each period
+
+    def __init__(self, periods: int) -> None:
+        super().__init__()
+        self.register_buffer("history", torch.zeros(periods + 1, len(PREREQUISITES)))
+        self.register_buffer("steps", torch.zeros(periods, dtype=torch.int64))
+
+    @torch.no_grad()
+    def forward(self, losses: Tensor, progress: float) -> Tensor:
+        """Notes a step's `losses`, in the order of `PREREQUISITES`. Returns their weights."""
+        periods = len(self.steps)
+        period = min(int(progress * periods + 1e-9), periods - 1)
+        if self.training:
+            losses = losses.nan_to_num(0, 0, 0).clamp(-6e4, 6e4)  # weights files are float16
+            self.steps[period] += 1
+            mean = self.history[period + 1].lerp(losses, 1 / self.steps[period])
+            self.history[period + 1 if progress else 0 :] = mean  # short runs skip some periods
+
+        needs = tuple(
+            tuple(name in each for name in PREREQUISITES) for each in PREREQUISITES.values()
+        )
+        needed = constant(needs, losses.device, torch.bool)
+        if period <= WINDOW:
+            return (~needed.any(dim=1)).float()
+        falling = self._fall(period) / self._fall(WINDOW).clamp(min=1e-12)
+        readiness = (1 - falling).clamp(0, 1).where(needed, 1).prod(dim=1)
+        return ((period - WINDOW) / (periods - WINDOW)) ** (1 - readiness)
+
+    def _fall(self, period: int) -> Tensor:
+        window = self.history[period - WINDOW : period]
+        return (window[:-2] - window[2:]).mean(dim=0)

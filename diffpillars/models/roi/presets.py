@@ -1,0 +1,78 @@
+"""Each RoI detector as published for KITTI, shrunk to overfit a few frames, and for CLEVR."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from diffpillars.models import budgets
+from diffpillars.models.roi.config import RoiConfig
+from diffpillars.nn.backbones import BackboneConfig
+from diffpillars.training.config import Recipe, TrainConfig
+
+
+def _published(epochs: int, batch_size: int, learning_rate: float) -> TrainConfig:
+    return TrainConfig(
+        steps=budgets.kitti_steps(epochs, batch_size),
+        batch_size=batch_size,
+        learning_rate=learning_rate,
+        optimizer="adam",
+        weight_decay=1e-5,
+        warmup_steps=budgets.kitti_steps(5, batch_size),
+        drops=(90 / epochs, 120 / epochs),
+        max_grad_norm=1e9,
+        ema_decay=0.0,
+        flip=0.5,
+        crop=0.5,
+    )
+
+
+def kitti_gupnet() -> Recipe:
+    """GUPNet's published recipe."""
+    model = RoiConfig(
+        **budgets.KITTI,
+        image_size=(1280, 384),
+        sizes=((3.883, 1.629, 1.526), (0.844, 0.661, 1.763), (1.763, 0.597, 1.737)),
+        min_score=0.2,
+        max_objects=50,
+        backbone=BackboneConfig("dla34"),
+        depth_head="projected",
+        usual_depth=45.0,
+    )
+    return Recipe(model, _published(140, 32, 1.25e-3))
+
+
+def kitti_deviant() -> Recipe:
+    """DEVIANT's published recipe."""
+    model = replace(kitti_gupnet().model, backbone=BackboneConfig("dla34", equivariant=True))
+    return Recipe(model, _published(140, 12, 1.25e-3))
+
+
+def kitti_did_m3d() -> Recipe:
+    """DID-M3D's published recipe. It needs depth maps or LiDAR."""
+    model = replace(kitti_gupnet().model, depth_head="decoupled", task_periods=150)
+    return Recipe(model, _published(150, 16, 1e-3))
+
+
+def _small(model: RoiConfig) -> RoiConfig:
+    backbone = replace(budgets.SMALL_BACKBONE, equivariant=model.backbone.equivariant)
+    return replace(model, backbone=backbone, head_width=64)
+
+
+def _family(name: str, published: Callable[[], Recipe]) -> dict[str, Callable[[], Recipe]]:
+    def overfit() -> Recipe:
+        """A small model that learns a few KITTI frames by heart. It needs no depth."""
+        model = replace(_small(published().model), image_size=budgets.OVERFIT_SIZE)
+        return Recipe(replace(model, depth_from="boxes"), budgets.OVERFITTING)
+
+    def clevr() -> Recipe:
+        """A small model for generated scenes, at the budget of `diffpillars compare`."""
+        model = replace(_small(published().model), **budgets.CLEVR, max_objects=16)
+        return Recipe(replace(model, usual_depth=10.0, surface_reach=1.5), budgets.COMPARISON)
+
+    return {f"kitti-{name}": published, f"overfit-{name}": overfit, f"clevr-{name}": clevr}
+
+
+PRESETS = (
+    _family("gupnet", kitti_gupnet)
+    | _family("deviant", kitti_deviant)
+    | _family("did-m3d", kitti_did_m3d)
+)

@@ -1,0 +1,75 @@
+"""timm's ImageNet networks, as feature maps from stride 4 on."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import timm
+import torch
+from torch import Tensor, nn
+
+from diffpillars.devices import constant
+from diffpillars.errors import InputError, require_range
+from diffpillars.nn.steerable import ScaleEquivariant
+
+STRIDE = 4  # of the first map. Its cell i is centred on pixel 4·i
+IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+TAGS = {"resnet18": "resnet18.a1_in1k", "resnet101": "resnet101.a1_in1k", "dla34": "dla34.in1k"}
+# The modules after which a scale-equivariant network takes the maximum over its scales.
+RESNET_JOINTS = "maxpool", "layer1", "layer2", "layer3", "layer4"
+DLA_JOINTS = (
+    *("base_layer", "level0", "level1", "level2"),
+    *("level3.tree1", "level3.tree2", "level4.tree1", "level4.tree2", "level5"),
+)
+
+
+@dataclass(frozen=True)
+class BackboneConfig:
+    name: Literal["dla34", "resnet18", "resnet101"]
+    stages: int = 4
+    """Of those at strides 4, 8, 16 and 32."""
+    dilated: bool = False
+    """A ResNet's later stages stay at stride 8, as in DeepLabv3. DLA-34 has no such form."""
+    equivariant: bool = False
+    """Use DEVIANT's scale-equivariant convolutions."""
+
+    def __post_init__(self) -> None:
+        require_range(self, 2, 4, "stages")
+        if self.dilated and self.equivariant:
+            raise InputError("a backbone cannot be both dilated and equivariant")
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        first = 256 if self.name == "resnet101" else 64
+        return tuple(first * 2**i for i in range(self.stages))
+
+    def build(self) -> nn.Module:
+        """From `standardized` images to a list of maps, with random weights."""
+        network = self._timm(pretrained=False)
+        joints = DLA_JOINTS if self.name == "dla34" else RESNET_JOINTS
+        return ScaleEquivariant(network, joints) if self.equivariant else network
+
+    def load_imagenet(self, network: nn.Module) -> None:
+        """Fetches timm's weights from the Hugging Face Hub, or its local cache."""
+        try:
+            weights = self._timm(pretrained=True).state_dict()
+        except OSError as error:
+            raise InputError(
+                f"cannot fetch timm/{TAGS[self.name]} ({error}); --no-imagenet trains without it"
+            ) from error
+        network.get_submodule("plain" if self.equivariant else "").load_state_dict(weights)
+
+    def _timm(self, pretrained: bool) -> nn.Module:
+        first = 2 if self.name == "dla34" else 1
+        return timm.create_model(
+            TAGS[self.name],
+            pretrained,
+            features_only=True,
+            out_indices=tuple(range(first, first + self.stages)),
+            output_stride=8 if self.dilated and self.name != "dla34" else 32,
+        )
+
+
+def standardized(images: Tensor) -> Tensor:
+    """sRGB ``[B, 3, H, W]`` in [0, 1], as ImageNet's networks expect it."""
+    mean, std = constant((IMAGENET_MEAN, IMAGENET_STD), images.device)[..., None, None]
+    return ((images - mean) / std).to(memory_format=torch.channels_last)

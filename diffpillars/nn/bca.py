@@ -1,0 +1,87 @@
+"""Bi-contextual attention (Lee et al., CVPR 2023): objects attend to each other and the scene."""
+
+import torch
+from einops import rearrange
+from torch import Tensor, nn
+
+import dp_kernels
+from diffpillars.errors import InputError
+
+TOKENS, WIDTH, HEADS = 8, 256, 8
+FIRST_GAIN = 1e-6
+
+
+class _Attention(nn.Module):
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.heads, self.scale = heads, width**-0.5  # BAAM's is the whole width's, not a head's
+        self.q, self.kv = nn.Linear(width, width), nn.Linear(width, 2 * width)
+        self.out = nn.Linear(width, width)
+
+    def project(self, queries: Tensor, context: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        k, v = rearrange(self.kv(context), "b n (kv h d) -> kv b h n d", kv=2, h=self.heads)
+        return rearrange(self.q(queries), "b n (h d) -> b h n d", h=self.heads), k, v
+
+    def forward(self, queries: Tensor, context: Tensor, counts: Tensor | None = None) -> Tensor:
+        qkv = self.project(queries, context)
+        mixed = dp_kernels.attention(*qkv, scale=self.scale, key_lengths=counts)
+        return self.out(rearrange(mixed, "b h n d -> b n (h d)"))
+
+
+class BCA(nn.Module):
+    """One block. A new one is almost exactly its linear embedding of `inputs` to `width`.
+
+    Objects are ``[B, N, inputs]``, of which image b has the first ``counts[b]``. The other rows may
+    hold anything: they give zeros, and take no gradient.
+    """
+
+    def __init__(self, inputs: int = WIDTH, width: int = WIDTH, heads: int = HEADS) -> None:
+        super().__init__()
+        if width % heads:
+            raise InputError(f"BCA's {heads} heads must divide its width, got {width}")
+        self.embed = nn.Linear(inputs, width)
+        self.norms = nn.ModuleList(nn.LayerNorm(width) for _ in range(4))
+        self.relation, self.scene = _Attention(width, heads), _Attention(width, heads)
+        self.mlp = nn.Sequential(nn.Linear(width, width), nn.GELU(), nn.Linear(width, width))
+        self.gains = nn.ParameterList(torch.full((width,), FIRST_GAIN) for _ in range(3))
+
+    def forward(self, objects: Tensor, counts: Tensor, tokens: Tensor) -> Tensor:
+        """``[B, N, width]``, given each image's `GlobalTokens` ``[B, g, width]``."""
+        z, exists = self._embedded(objects, counts)
+        peers = self.norms[0](z)
+        y = z + self.gains[0] * self.relation(peers, peers, counts)
+        y = y + self.gains[1] * self.scene(self.norms[1](z), self.norms[2](tokens))
+        return (y + self.gains[2] * self.mlp(self.norms[3](y))).where(exists, 0)
+
+    def relations(self, objects: Tensor, counts: Tensor) -> Tensor:
+        """``[B, N, N]``: the share of row i's attention that goes to j, averaged over heads."""
+        z, exists = self._embedded(objects, counts)
+        q, k, _ = self.relation.project(*[self.norms[0](z)] * 2)
+        scores = (q @ k.mT * self.relation.scale).where(exists.mT[:, None], -torch.inf)
+        return scores.softmax(dim=-1).mean(dim=1).where(exists, 0)
+
+    def _embedded(self, objects: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
+        if objects.dim() != 3 or counts.shape != objects.shape[:1]:
+            raise InputError(
+                f"BCA takes objects [B, N, inputs] and counts [B], got shapes "
+                f"{list(objects.shape)} and {list(counts.shape)}"
+            )
+        exists = (torch.arange(objects.shape[1], device=counts.device) < counts[:, None])[..., None]
+        return self.embed(objects.where(exists, 0)), exists
+
+
+class GlobalTokens(nn.Module):
+    """From a feature map to ``[B, tokens, width]``. Tokens are groups of channels, not regions."""
+
+    def __init__(self, channels: int, width: int = WIDTH, tokens: int = TOKENS) -> None:
+        super().__init__()
+        layers = (
+            (nn.Conv2d(inputs, width, 3, padding=1), nn.GroupNorm(16, width), nn.GELU())
+            for inputs in (channels, width)
+        )
+        self.convs = nn.Sequential(*(layer for triple in layers for layer in triple))
+        self.spread = nn.Linear(width, tokens * width)  # as a 1 × 1 convolution before the mean
+
+    def forward(self, features: Tensor) -> Tensor:
+        pooled = self.convs(features).mean(dim=(2, 3))
+        return self.spread(pooled).unflatten(1, (-1, pooled.shape[1]))

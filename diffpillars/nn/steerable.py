@@ -1,0 +1,90 @@
+"""Scale-equivariant steerable convolutions (Sosnovik et al., 2020), as DEVIANT uses them.
+
+A map's scales lie along its batch axis, so pooling and BatchNorm need no change.
+"""
+
+from collections.abc import Sequence
+from functools import cache
+
+import numpy as np
+import torch
+from numpy.polynomial.hermite_e import hermevander
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from diffpillars.devices import constant, full_precision
+
+SCALES = 0.83, 0.9, 1.0
+
+
+def hermite_basis(size: int, scale: float) -> np.ndarray:
+    """``[size + 2, size]``: Heₙ(u/σ)·exp(−u²/2σ²)/σ at whole u. The 2D basis is their products."""
+    u = np.arange(size + 2) - (size + 1) // 2
+    basis = hermevander(u / scale, size - 1) * np.exp(-0.5 * (u[:, None] / scale) ** 2) / scale
+    if size >= 7 and scale == SCALES[0]:
+        basis[[0, -1]] = 0
+    return basis
+
+
+@cache
+def _steering(size: int) -> tuple[tuple[tuple[float, ...], ...], ...]:
+    """``[scales, size + 2, size]``: from a filter's taps to its basis, and on to each scale."""
+    to_basis = np.linalg.inv(hermite_basis(size, SCALES[0])[1:-1])
+    return tuple(tuple(map(tuple, (hermite_basis(size, s) @ to_basis).tolist())) for s in SCALES)
+
+
+class SteerableConv(nn.Module):
+    """A square convolution at every scale, on maps ``[scales·B, C, H, W]``.
+
+    `weight` is the middle of the smallest scale's kernel, which decides the basis's coefficients.
+    So plain weights load as they are, and fit float16, though the 7 × 7 basis is ill-conditioned.
+    """
+
+    def __init__(self, plain: nn.Conv2d) -> None:
+        super().__init__()
+        self.weight, self.bias, self.stride = plain.weight, plain.bias, plain.stride
+
+    def kernels(self) -> Tensor:
+        """``[scales, C_out, C_in, size + 2, size + 2]``, each channels-last."""
+        steering = constant(_steering(self.weight.shape[-1]), self.weight.device, self.weight.dtype)
+        with full_precision(self.weight.device):
+            taps = torch.einsum("sum,svn->suvmn", steering, steering).flatten(3).flatten(1, 2)
+            kernels = taps[:, None] @ self.weight.movedim(1, -1).flatten(1, 2)
+        return kernels.unflatten(2, (steering.shape[1], -1)).movedim(-1, 2)
+
+    def forward(self, x: Tensor) -> Tensor:
+        pairs = zip(x.chunk(len(SCALES)), self.kernels(), strict=True)
+        return torch.cat(
+            [F.conv2d(m, k, self.bias, self.stride, k.shape[-1] // 2) for m, k in pairs]
+        )
+
+
+def _strongest(x: Tensor) -> Tensor:
+    return x.unflatten(0, (len(SCALES), -1)).amax(dim=0)
+
+
+def _at_every_scale(x: Tensor) -> Tensor:
+    return torch.cat([x.contiguous(memory_format=torch.channels_last)] * len(SCALES))
+
+
+def _merge_scales(module: nn.Module, inputs: object, x: Tensor) -> Tensor:
+    return _at_every_scale(_strongest(x.movedim(1, -1)).movedim(-1, 1))
+
+
+class ScaleEquivariant(nn.Module):
+    """Takes over a network of feature maps, each of which must come from one of the `joints`.
+
+    After each of those modules, every scale continues from the maximum over all.
+    """
+
+    def __init__(self, plain: nn.Module, joints: Sequence[str]) -> None:
+        super().__init__()
+        self.plain = plain
+        for name, module in list(plain.named_modules()):
+            if isinstance(module, nn.Conv2d) and module.kernel_size[0] > 1:
+                plain.set_submodule(name, SteerableConv(module))
+            elif name in joints:
+                module.register_forward_hook(_merge_scales)
+
+    def forward(self, x: Tensor) -> list[Tensor]:
+        return [each[: len(x)] for each in self.plain(_at_every_scale(x))]

@@ -1,0 +1,76 @@
+"""Boxes in their image and from above, and BCA's scores between them."""
+
+import numpy as np
+import torch
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.patches import Polygon
+from torch import Tensor
+
+from diffpillars.geometry import Scene, frames
+from diffpillars.viz.drawing import Colors, draw_boxes, legend, palette, rendered, show
+from dp_kernels.convert import to_corners
+
+MOST_RELATIONS = 20
+
+
+def boxes_figure(
+    image: Tensor,
+    scene: Scene,
+    classes: tuple[str, ...],
+    truth: Scene | None = None,
+    relations: Tensor | None = None,
+) -> Tensor:
+    """The figure as an image. True boxes are dashed, and `relations` adds a second row."""
+    colors, aspect = palette(classes), np.clip(image.shape[1] / image.shape[2], 0.33, 0.7)
+    rows = 1 if relations is None else 2
+    figure = Figure(figsize=(16, rows * (11 * aspect + 0.8)), dpi=100, layout="constrained")
+    panels = figure.subplots(rows, 2, width_ratios=(11, 5), squeeze=False)
+    show(panels[0, 0], image, f"{len(scene.objects)} boxes")
+    draw_boxes(panels[0, 0], scene, colors)
+    _from_above(panels[0, 1], scene, truth, colors)
+    panels[0, 0].legend(handles=legend(colors), loc="upper left", ncols=min(len(colors), 6))
+    if relations is not None:
+        scores = relations.cpu()[:MOST_RELATIONS, :MOST_RELATIONS]
+        _relations(panels[1, 0], panels[1, 1], image, scene, scores)
+    return rendered(figure)
+
+
+def _from_above(axes: Axes, scene: Scene, truth: Scene | None, colors: Colors) -> None:
+    """With the camera at the bottom, looking up the page. A tick marks each box's front."""
+    camera = scene.camera
+    right = np.array(camera.rotation[0][:2])
+    basis = np.array([right, [-right[1], right[0]]]).T / max(np.linalg.norm(right), 1e-9)
+    for each, is_true in ((truth, True), (scene, False)):
+        if each is None:
+            continue
+        rings = (to_corners(each.boxes)[:, :4, :2].numpy() - camera.position[:2]) @ basis
+        for ring, label in zip(rings, each.labels, strict=True):
+            color, style = ("0.3", "--") if is_true else (colors[label], "-")
+            axes.add_patch(Polygon(ring, fill=False, edgecolor=color, linestyle=style))
+            if not is_true:
+                axes.plot(*np.stack([ring.mean(0), ring[[0, 3]].mean(0)]).T, color=color, lw=1)
+    axes.plot(0, 0, "k^")
+    axes.set_aspect("equal", adjustable="datalim")
+    axes.set_title("From above" + (", with the truth dashed" if truth else ""), fontsize="x-large")
+    axes.set(xlabel="right of the camera", ylabel="ahead")
+
+
+def _relations(seen: Axes, table: Axes, image: Tensor, scene: Scene, scores: Tensor) -> None:
+    show(seen, image, "Where object 0 attends")
+    table.set_title("BCA's relation scores", fontsize="x-large")
+    if not len(scores):
+        table.set_axis_off()
+        return
+    centers = frames.projected(scene.boxes[None, :, :3], scene.camera.projection()[None])[0]
+    centers = (centers[:, :2] / centers[:, 2:].clamp(min=frames.NEAR))[: len(scores)]
+    shares = (scores[0] / scores[0].max().clamp(min=1e-9)).tolist()
+    for i, (center, share) in enumerate(zip(centers, shares, strict=True)):
+        seen.plot(
+            *torch.stack([centers[0], center]).T, color="yellow", lw=0.5 + 4 * share, alpha=0.7
+        )
+        box = {"facecolor": "black", "alpha": 0.6, "pad": 1, "linewidth": 0}
+        seen.annotate(str(i), center.tolist(), color="white", ha="center", va="center", bbox=box)
+    table.get_figure().colorbar(table.imshow(scores.numpy(), vmin=0), ax=table)  # type: ignore[union-attr]
+    ticks = range(len(scores))
+    table.set(xticks=ticks, yticks=ticks, xlabel="attended to", ylabel="attending")

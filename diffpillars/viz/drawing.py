@@ -1,0 +1,50 @@
+"""What the figures share."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from einops import rearrange
+from matplotlib import colormaps
+from matplotlib.axes import Axes
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.collections import LineCollection
+from matplotlib.figure import Figure
+from matplotlib.patches import Patch
+from torch import Tensor
+
+from diffpillars.geometry import Scene, frames
+
+HUES = 0, 2, 1, 3, 4, 5, 6, 7, 8  # red, green and blue come first, as in DiffusionPillars' figures
+
+Colors = dict[str, tuple[float, float, float]]
+
+
+def palette(classes: Sequence[str]) -> Colors:
+    return {name: colormaps["Set1"](HUES[i % len(HUES)])[:3] for i, name in enumerate(classes)}
+
+
+def legend(colors: Colors) -> list[Patch]:
+    """Labels are users' text, in which $ starts no formula."""
+    return [Patch(color=color, label=name.replace("$", r"\$")) for name, color in colors.items()]
+
+
+def show(axes: Axes, image: Tensor, title: str, **placement: Any) -> None:
+    axes.imshow(rearrange(image.cpu().clamp(0, 1), "c h w -> h w c").numpy(), **placement)
+    axes.set_title(title, fontsize="x-large")
+    axes.set_autoscale_on(False)
+    axes.set_axis_off()
+
+
+def draw_boxes(axes: Axes, scene: Scene, colors: Colors) -> None:
+    (edges,), (is_seen,) = frames.visible_edges(scene.boxes[None], scene.camera.projection()[None])
+    for lines, seen, label in zip(edges, is_seen, scene.labels, strict=True):
+        axes.add_collection(LineCollection(lines[seen].tolist(), colors=[colors[label]], lw=1.3))
+
+
+def rendered(figure: Figure) -> Tensor:
+    canvas = FigureCanvasAgg(figure)
+    canvas.draw()
+    pixels = torch.from_numpy(np.array(canvas.buffer_rgba())[..., :3])
+    return rearrange(pixels, "h w c -> c h w") / 255
