@@ -10,6 +10,7 @@ from dp_kernels.attend import attention, window_attention
 from dp_kernels.boxes import box_diou_3d, box_giou_3d, box_iou_3d, box_iou_bev
 from dp_kernels.lift import bev_collapse, frustum_to_bev, frustum_to_voxel
 from dp_kernels.matching import Candidates, Role, Tallies, match_detections
+from dp_kernels.mesh import rasterize_meshes
 from dp_kernels.modules import FrustumToBEV, feature_projection
 from dp_kernels.native import backends, gpu_obstacle
 from dp_kernels.nms import (
@@ -27,6 +28,7 @@ from dp_kernels.structures import (
     Ground,
     Lamps,
     Materials,
+    MeshRaster,
     Raster,
     Shapes,
     Surfaces,
@@ -41,6 +43,7 @@ __all__ = [
     "Ground",
     "Lamps",
     "Materials",
+    "MeshRaster",
     "Raster",
     "Role",
     "Shapes",
@@ -68,6 +71,7 @@ __all__ = [
     "nms_3d",
     "nms_bev",
     "nms_center",
+    "rasterize_meshes",
     "rasterize_pillars",
     "reference",
     "trace_scenes",

@@ -16,7 +16,7 @@ def _load(name: str) -> bool:
 
 if find_spec("dp_kernels._matching") is None or not _load("_cpu"):
     raise ImportError(f"dp_kernels is not compiled for this Python: {_REBUILD}")
-if not hasattr(torch.ops.dp_kernels, "trace_surfaces"):  # the newest op
+if not hasattr(torch.ops.dp_kernels, "rasterize_meshes"):  # the newest op
     raise ImportError(f"dp_kernels was compiled from older sources: {_REBUILD}")
 _BUILT = {
     "CUDA": torch.version.cuda is not None and _load("_cuda"),
@@ -35,6 +35,7 @@ _KERNELS = {  # op: (CPU, GPU)
     "group_norm_silu": ("native C++", "Triton"),
     "group_norm": ("native C++", "Triton"),
     "rasterize_pillars": ("native C++", "CUDA"),
+    "rasterize_meshes": ("native C++", "CUDA"),
     "box_iou_bev": ("native C++", "CUDA"),
     "box_iou_3d": ("native C++", "CUDA"),
     "box_giou_3d": ("native C++", "CUDA"),

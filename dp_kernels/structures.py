@@ -72,6 +72,14 @@ class Raster(NamedTuple):
     mask: Tensor  # [B, H, W], int64: the index of the nearest object, or -1
 
 
+class MeshRaster(NamedTuple):
+    """The triangle that a camera sees at each pixel. All are ``[B, H, W]``."""
+
+    silhouette: Tensor  # bool
+    depth: Tensor  # float32: its w, and 0 where there is none
+    face: Tensor  # int64: its index, or -1
+
+
 class Surfaces(NamedTuple):
     """Where each pixel's ray ends. The three float fields are zero where it meets nothing."""
 

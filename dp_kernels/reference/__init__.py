@@ -3,6 +3,7 @@
 from dp_kernels.reference.attend import attention, window_attention
 from dp_kernels.reference.boxes import box_diou_3d, box_giou_3d, box_iou_3d, box_iou_bev
 from dp_kernels.reference.lift import bev_collapse, frustum_to_bev, frustum_to_voxel
+from dp_kernels.reference.mesh import rasterize_meshes
 from dp_kernels.reference.nms import (
     batched_nms_3d,
     batched_nms_bev,
@@ -31,6 +32,7 @@ __all__ = [
     "nms_3d",
     "nms_bev",
     "nms_center",
+    "rasterize_meshes",
     "rasterize_pillars",
     "window_attention",
 ]

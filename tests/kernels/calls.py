@@ -45,6 +45,8 @@ def example_calls(device="cpu"):
         "group_norm": norm,
         "rasterize_pillars": view
         | {"boxes": boxes(5), "features": leaf(2, 5, 35), "background": leaf(2, 35)},
+        "rasterize_meshes": view
+        | {"vertices": constant(2, 9, 3) * 8 - 4, "faces": (constant(12, 3) * 9).long()},
         "box_iou_bev": pair,
         "box_iou_3d": pair,
         "box_giou_3d": twins,

@@ -14,7 +14,7 @@ from dp_kernels import DepthBins, VoxelGrid, native
 from tests.kernels.calls import example_calls, first, registered_calls
 
 OPS = list(dp_kernels.backends())
-DIFFERENTIABLE = [op for op in OPS if "nms" not in op and "trace" not in op]
+DIFFERENTIABLE = [op for op in OPS if not any(kind in op for kind in ("nms", "trace", "meshes"))]
 TENSORS = [
     (op, name)
     for op, arguments in example_calls().items()

@@ -133,6 +133,9 @@ T __shfl_xor_sync(unsigned, T value, int apart, int line = __builtin_LINE()) {
 inline int __popc(unsigned bits) { return std::popcount(bits); }
 inline int __ffsll(long long bits) { return __builtin_ffsll(bits); }
 inline void atomicOr(unsigned* word, unsigned bits) { *word |= bits; }
+inline void atomicMin(unsigned long long* word, unsigned long long value) {
+  *word = std::min(*word, value);
+}
 inline const char* cudaGetErrorString(cudaError_t error) { return error; }
 
 template <typename... Args>
