@@ -3,7 +3,8 @@
 import json
 import os
 import struct
-from collections.abc import Iterable, Iterator
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -34,6 +35,17 @@ def atomic(path: Path) -> Iterator[Path]:
 
 
 @contextmanager
+def staging(folder: Path) -> Iterator[Path]:
+    """Yields a temporary folder, whose files move into `folder` only if the block succeeds."""
+    nearest = next(place for place in (folder, *folder.parents) if place.exists())
+    with tempfile.TemporaryDirectory(prefix=".partial-", dir=nearest) as staged:
+        yield Path(staged)
+        for path in [path for path in Path(staged).rglob("*") if path.is_file()]:
+            (target := folder / path.relative_to(staged)).parent.mkdir(parents=True, exist_ok=True)
+            path.replace(target)
+
+
+@contextmanager
 def reading(path: Path, kind: str, *failures: type[Exception]) -> Iterator[None]:
     """Turns a failure to read or parse `path` into one `InputError` that names it."""
     failures += (
@@ -53,6 +65,23 @@ def reading(path: Path, kind: str, *failures: type[Exception]) -> Iterator[None]
         raise InputError(f"cannot read {kind} {path}: {error}") from error
 
 
+def files_by_stem(
+    folder: Path, *inner: str, suffixes: Sequence[str] = (".txt",)
+) -> dict[str, Path]:
+    """The files in the first of the `inner` folders that has any."""
+    if not folder.is_dir():
+        raise InputError(f"{folder} is not a folder")
+    places = [folder / name for name in inner]
+    for place in places:
+        files: dict[str, Path] = {}
+        for path in sorted(place.glob("[!.]*")):
+            if path.suffix.lower() in suffixes and files.setdefault(path.stem, path) != path:
+                raise InputError(f"{path} and {files[path.stem]} are for the same frame")
+        if files:
+            return files
+    raise InputError(f"there are no {suffixes[0]} files in {' or '.join(map(str, places))}")
+
+
 def check_version(found: object, newest: int) -> None:
     if found is None:
         raise ValueError("it has no format_version, so diffpillars did not write it")
@@ -67,12 +96,16 @@ def read_text(path: Path) -> str:
     return data.decode(json.detect_encoding(data))
 
 
-def read_fields(path: Path) -> dict[str, Any]:
-    """The JSON object in a file that people edit. Call it within `reading`."""
+def read_json(path: Path) -> Any:
+    """Of a file that people edit. Call it within `reading`."""
     try:
-        return msgspec.convert(json.loads(read_text(path)), dict)
+        return json.loads(read_text(path))
     except json.JSONDecodeError as error:
         raise ValueError(f"it is not valid JSON: {error}") from error
+
+
+def read_fields(path: Path) -> dict[str, Any]:
+    return msgspec.convert(read_json(path), dict)
 
 
 def write_json(path: Path, value: object, indent: int = 0) -> None:

@@ -40,3 +40,8 @@ def official():
 @pytest.fixture(scope="session")
 def kitti():
     return _samples("kitti")
+
+
+@pytest.fixture(scope="session")
+def apollo():
+    return _samples("apollocar3d")

@@ -9,14 +9,16 @@ from diffpillars.errors import InputError
 
 COMMANDS = {
     "demo": "reconstruct, edit and re-render a bundled image",
-    "detect": "write a scene file for each image, and for KITTI its result file",
+    "studio": "edit a scene in a browser",
+    "detect": "write a scene file for each image, and any benchmark's result file",
     "render": "edit scene files, and write a picture or an animation of each",
     "evaluate": "score detection, rendering and editing on a labelled split",
-    "score": "score a detector's result files as KITTI does",
+    "score": "score a detector's result files as KITTI or ApolloCar3D does",
     "generate": "trace random CLEVR scenes into a data set",
+    "streets": "draw random street scenes into a data set for BAAM",
     "train": "train a preset",
-    "ablate": "train and score the five variants of the paper's Table 1",
-    "compare": "train and score the detectors of the paper's Table 2",
+    "ablate": "train and score the variants of DiffusionPillars or of BAAM",
+    "compare": "train and score the detectors of DiffusionPillars' Table 2",
     "overfit": "check that each detector can learn a few KITTI frames",
     "info": "show versions, and which kernels are built",
 }

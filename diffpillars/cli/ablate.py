@@ -1,16 +1,17 @@
-"""The supplement's Table 1: five choices of loss terms, trained and scored alike."""
+"""DiffusionPillars' Table 1: five choices of loss terms, trained and scored alike."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import replace
 from typing import NamedTuple
 
+from diffpillars.cli import ablate_baam
 from diffpillars.cli.evaluate import score
 from diffpillars.cli.options import ModelOptions
 from diffpillars.cli.runs import Run, parse
-from diffpillars.cli.studies import TEST_SETS_DIFFER, publish, table_paths, train_all
+from diffpillars.cli.studies import TEST_SETS_DIFFER, Ablation, publish, table_paths, train_all
 from diffpillars.data.splits import open_split
 from diffpillars.errors import InputError
+from diffpillars.models import baam
 from diffpillars.models.diffusion_pillars import PRESETS
 from diffpillars.training.loop import WEIGHTS
 
@@ -32,20 +33,18 @@ VARIANTS = {
 }
 
 
-@dataclass(frozen=True)
-class Ablation(Run):
-    test_data: Path | None = None
-    """The data set to score on. By default, --data."""
-    test_split: str = "val"
-
-
 def main(args: Sequence[str]) -> None:
-    plan = parse("ablate", Ablation, PRESETS, args)
+    plan = parse("ablate", Ablation, PRESETS | baam.PRESETS, args)
+    (ablate_baam.ablate if isinstance(plan.model, baam.BaamConfig) else _ablate)(plan)
+
+
+def _ablate(plan: Ablation) -> None:
+    variants = plan.chosen(VARIANTS)
     if (root := plan.test_data or plan.data) is None:
         raise InputError("give --test-data, a data set to score the variants on")
     if plan.init:
         raise InputError("--init would give every variant a trained detector, whatever its losses")
-    test, runs = open_split(root, plan.test_split), {n: _run(plan, n) for n in VARIANTS}
+    test, runs = open_split(root, plan.test_split), {n: _run(plan, n) for n in variants}
     outputs = table_paths(plan.out, root, plan.test_split)
     if not train_all(list(runs.values()), outputs):
         return
@@ -58,15 +57,16 @@ def main(args: Sequence[str]) -> None:
     rows: list[tuple[object, ...]] = [
         ("Variant", "AP BEV", "AP 3D", "Paper's AP BEV", "Paper's AP 3D")
     ]
-    for name, variant in VARIANTS.items():
+    for name, variant in variants.items():
         ours = results[name]["ap_bev"], results[name]["ap_3d"]
         rows.append((variant.title, *ours, *map(float, variant.paper)))
-    budget = runs["all"].training
+    first = next(iter(runs.values()))
+    budget = first.training
     note = (
         f"Each variant took {budget.steps:,} steps of batch {budget.batch_size}, and was scored on "
         f"{len(test):,} images of {outputs[0].stem}.\n{TEST_SETS_DIFFER}"
     )
-    recipe = {"model": runs["all"].model, "training": budget, "imagenet": not plan.no_imagenet}
+    recipe = {"model": first.model, "training": budget, "imagenet": not plan.no_imagenet}
     publish(outputs, rows, note, **recipe, results=results)
 
 

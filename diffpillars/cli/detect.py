@@ -1,4 +1,5 @@
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -7,21 +8,36 @@ from torch import Tensor
 from tqdm import tqdm
 
 from diffpillars.cli.options import Model, Overwrite, claim, command
+from diffpillars.data.apollo import Apollo, apollo_camera, is_apollo
+from diffpillars.data.apollo_files import write_poses
 from diffpillars.data.clevr import scenes_path
 from diffpillars.data.kitti import Calibration, Kitti, as_results, is_kitti
 from diffpillars.data.kitti_files import write_results
+from diffpillars.data.meshes import write_obj
 from diffpillars.data.splits import open_split
 from diffpillars.errors import InputError, concerning
-from diffpillars.files import load_image, save_image
+from diffpillars.files import load_image, save_image, staging
 from diffpillars.geometry import Camera, Scene
+from diffpillars.geometry.cars import Cars, Mesh, as_scene, posed
 from diffpillars.models import base
+from diffpillars.models.baam import Baam
 from diffpillars.models.roi import RoiDetector
+
+SCENE, RESULT, PICTURE = "{}.json", "data/{}.txt", "pictures/{}.png"
+POSES, MESHES, OVERLAY, PLAN = (
+    "car_poses/{}.json",
+    "meshes/{}.obj",
+    "overlays/{}.png",
+    "above/{}.png",
+)
 
 
 class Shown(NamedTuple):
     image: Tensor
     camera: Camera | None = None
     truth: Scene | None = None
+    cars: Cars | None = None
+    counted: Callable[[Cars, Camera], Cars] = lambda found, camera: found
 
 
 class Inputs(NamedTuple):
@@ -44,6 +60,8 @@ def detect(
     """Writes a scene file, OUT/<image stem>.json, for each image.
 
     With KITTI's data or calibration, it also writes the official OUT/data/<image stem>.txt.
+    BAAM also writes its official results to OUT/car_poses, its meshes to OUT/meshes, and pictures
+    to OUT/overlays and OUT/above.
 
     Args:
         images: Image files.
@@ -51,7 +69,7 @@ def detect(
         data: A labelled data set, in place of image files. Its records give the cameras.
         split: The split of --data.
         camera: The images' camera, as JSON, a scene file or KITTI's calibration (.txt). Without
-            one, DiffusionPillars assumes CLEVR's nominal camera.
+            one, DiffusionPillars assumes CLEVR's nominal camera, and BAAM ApolloCar3D's.
         pictures: Also draw the boxes in the image and from above, and any BCA's relation scores,
             as OUT/pictures/<image stem>.png.
     """
@@ -60,31 +78,45 @@ def detect(
     if data and camera:
         raise InputError("--camera goes with image files: --data brings its own cameras")
     inputs = _split(data, split) if data else _files(list(images), camera)
-    stems = [path.stem for path in inputs.paths]
-    targets = [out / f"{stem}.json" for stem in stems]
-    results = [out / "data" / f"{stem}.txt" for stem in stems if inputs.is_kitti]
-    figures = [out / "pictures" / f"{stem}.png" for stem in stems if pictures]
-    claim(targets + results + figures, overwrite)
+    claim([out / SCENE.format(path.stem) for path in inputs.paths], overwrite)
+    model = options.load()
+    names = [RESULT] * inputs.is_kitti + [PICTURE] * pictures
+    names = [POSES, MESHES, OVERLAY, PLAN] if isinstance(model, Baam) else names
+    claim([out / name.format(path.stem) for name in names for path in inputs.paths], overwrite)
 
-    # Nothing is written until every image has been read, so a failed command can simply be rerun.
-    model, scenes = options.load(), []
-    for index, path in enumerate(tqdm(inputs.paths, desc="detect", unit="image", disable=None)):
-        shown = inputs.read(index)
-        with concerning(path):
-            scenes.append(model.reconstruct(shown.image, shown.camera, **options.sampling(model)))
-    for scene, target in zip(scenes, targets, strict=True):
-        scene.save(target)
-    for scene, target in zip(scenes, results, strict=False):
-        write_results(as_results([scene]), target)
-    for index, target in enumerate(tqdm(figures, desc="draw", disable=None if figures else True)):
-        save_image(_picture(model, inputs.read(index), scenes[index]), target)
+    objects = 0
+    with staging(out) as staged:  # so a failed command can simply be rerun
+        for index, path in enumerate(tqdm(inputs.paths, desc="detect", unit="image", disable=None)):
+            shown, files = inputs.read(index), {x: staged / x.format(path.stem) for x in names}
+            with concerning(path):
+                if isinstance(model, Baam):
+                    scene = _write_cars(model, shown, files)
+                else:
+                    scene = model.reconstruct(shown.image, shown.camera, **options.sampling(model))
+            scene.save(staged / SCENE.format(path.stem))
+            if RESULT in files:
+                write_results(as_results([scene]), files[RESULT])
+            if PICTURE in files:
+                save_image(_picture(model, shown, scene), files[PICTURE])
+            objects += len(scene.objects)
 
-    objects = sum(len(scene.objects) for scene in scenes)
-    print(f"Wrote {len(scenes)} scene file(s) with {objects} objects to {out}")
-    if results:
-        print(f"KITTI's result files are in {out / 'data'}")
-    if scenes[0].camera.nominal:
+    print(f"Wrote {len(inputs.paths)} scene file(s) with {objects} objects to {out}")
+    for name in {RESULT, POSES}.intersection(names):
+        print(f"The official result files are in {(out / name).parent}")
+    if scene.camera.nominal:
         print("The images have no camera of their own, so CLEVR's nominal camera was assumed.")
+
+
+def _write_cars(model: Baam, shown: Shown, files: dict[str, Path]) -> Scene:
+    from diffpillars.viz.cars import from_above, overlay  # matplotlib is slow to import
+
+    camera, faces = shown.camera or apollo_camera(shown.image.shape[1:]), model.templates.faces
+    found = shown.counted(model.find_cars(shown.image, camera), camera)
+    write_poses(found, files[POSES])
+    write_obj(Mesh(posed(found.vertices, found.poses), faces), files[MESHES])
+    save_image(overlay(shown.image, camera, found, faces), files[OVERLAY])
+    save_image(from_above(camera, found, faces, shown.cars), files[PLAN])
+    return as_scene(found, camera, model.fingerprint)
 
 
 def _picture(model: base.Model[Any], shown: Shown, scene: Scene) -> Tensor:
@@ -109,7 +141,7 @@ def _files(paths: list[Path], camera: Path | None) -> Inputs:
 
 
 def _split(root: Path, split: str) -> Inputs:
-    has_records = is_kitti(root) or scenes_path(root, split).exists()
+    has_records = is_kitti(root) or is_apollo(root, split) or scenes_path(root, split).exists()
     unlabelled = [] if has_records else sorted((root / "images" / split).glob("*.[pP][nN][gG]"))
     if unlabelled:  # as CLEVR's test split is
         return _files(unlabelled, None)
@@ -117,7 +149,10 @@ def _split(root: Path, split: str) -> Inputs:
 
     def read(index: int) -> Shown:
         view = dataset.view(index)
-        return Shown(view.image, view.truth.camera, view.truth if view.truth.objects else None)
+        shown = Shown(view.image, view.truth.camera, view.truth if view.truth.objects else None)
+        if isinstance(dataset, Apollo):
+            return shown._replace(cars=view.cars, counted=partial(dataset.counted, index))
+        return shown
 
     return Inputs(dataset.paths, read, isinstance(dataset, Kitti))
 

@@ -8,18 +8,23 @@ from torch import Tensor
 from tqdm import trange
 
 from diffpillars.cli.options import Model, command
-from diffpillars.cli.score import kitti_table
+from diffpillars.cli.score import a3dp_table, kitti_table
+from diffpillars.data.apollo import Apollo
 from diffpillars.data.clevr import Clevr
 from diffpillars.data.kitti import Kitti, as_results
 from diffpillars.data.samples import View
 from diffpillars.data.splits import Split, open_split
+from diffpillars.data.streets import Streets
 from diffpillars.data.true_edits import true_edits
 from diffpillars.errors import InputError, concerning
 from diffpillars.geometry import Scene
+from diffpillars.geometry.cars import Cars
+from diffpillars.metrics.cars import score_cars
 from diffpillars.metrics.images import HEIGHT, WIDTH, Quality, box_filtered
 from diffpillars.metrics.kitti import KittiScores, precision_curves
 from diffpillars.metrics.report import APS, Report
 from diffpillars.models import base
+from diffpillars.models.baam import Baam
 from diffpillars.models.diffusion_pillars import DiffusionPillars
 
 MEAN_OF = range(10, 201)  # so many first images give the mean; fewer would give themselves away
@@ -37,10 +42,10 @@ def evaluate(
 ) -> None:
     """Scores boxes (AP in percent, R40), and renders and edits (PSNR and SSIM at 192 x 128).
 
-    KITTI's frames are scored by its own rules, as `diffpillars score kitti` does.
+    KITTI and ApolloCar3D are scored by their own rules, as `diffpillars score` does.
 
     Args:
-        data: A data set in CLEVR's or KITTI's layout, or of images with scene files.
+        data: A data set in CLEVR's, KITTI's or ApolloCar3D's layout, or images with scene files.
         split: The split to score.
         limit: Score only this many images, from the first.
         no_render: Skip the renders and the edits.
@@ -53,6 +58,14 @@ def evaluate(
         raise InputError(f"--edits must be at least 0, got {edits}")
     dataset, model = open_split(data, split), options.load()
     sampling = options.sampling(model)
+    if isinstance(dataset, Apollo) != isinstance(model, Baam):
+        raise InputError(
+            f"BAAM, and no other model, is scored on ApolloCar3D's layout: {data} does not suit these weights"
+        )
+    if isinstance(dataset, Apollo) and isinstance(model, Baam):
+        figures = score_streets(dataset, model, limit)
+        print(dumps(figures, indent=2) if json else a3dp_table(figures))
+        return
     if isinstance(dataset, Kitti):
         scores = score_frames(dataset, model, limit, **sampling)
         print(dumps(scores.figures(), indent=2) if json else kitti_table(scores))
@@ -83,6 +96,21 @@ def score_frames(
     scenes = [scene for _, scene in _reconstructions(frames, model, limit, sampling)]
     true = frames.labels.only(frames.labels.frames < len(scenes))
     return KittiScores(len(scenes), list(precision_curves(true, as_results(scenes))))
+
+
+def score_streets(data: Apollo | Streets, model: Baam, limit: int | None = None) -> dict[str, Any]:
+    def frames() -> Iterator[tuple[Cars, Cars]]:
+        for index in trange(min(len(data), limit or len(data)), desc="evaluate", disable=None):
+            if (view := data.view(index)).cars is None:
+                raise InputError("these frames have no labels: `detect` writes their result files")
+            found = model.find_cars(view.image, view.truth.camera)
+            if isinstance(data, Apollo):
+                found = data.counted(index, found, view.truth.camera)
+            yield view.cars, found
+
+    if data.templates.vertices.shape[1] != model.config.templates[1]:
+        raise InputError("the data's templates have another topology than the model's meshes")
+    return score_cars(frames(), data.templates, model.templates.faces)
 
 
 def score(

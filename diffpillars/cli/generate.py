@@ -1,11 +1,17 @@
-import re
 from pathlib import Path
 
-from diffpillars.cli.options import Device, Overwrite, Seed, choose_device, claim, command
+from diffpillars.cli.options import (
+    Device,
+    Overwrite,
+    Seed,
+    check_split,
+    choose_device,
+    claim,
+    command,
+)
 from diffpillars.data.clevr import OFFICIAL_SIZE
 from diffpillars.data.export import split_paths, write_split
 from diffpillars.data.synthetic import CLEVR_COUNTS, SyntheticClevr
-from diffpillars.errors import InputError
 
 
 def generate(
@@ -35,8 +41,7 @@ def generate(
         objects: The fewest and the most objects in a scene, from 0 to 15.
         continuous: The share of scenes whose objects have any size, in place of CLEVR's two.
     """
-    if not re.fullmatch(r"[\w-]+", split):
-        raise InputError(f"--split may hold letters, digits, - and _ only, got {split!r}")
+    check_split(split)
     size = width, height
     scenes = SyntheticClevr(
         count, split, seed, size, samples, edits, choose_device(device), objects, continuous

@@ -1,6 +1,7 @@
 """Options and guards that several commands share."""
 
 import os
+import re
 import sys
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -45,6 +46,12 @@ def choose_device(name: str) -> torch.device:
     if name != "cpu" and (obstacle := dp_kernels.gpu_obstacle(name)):
         raise InputError(f"cannot use {name}: {obstacle}")
     return torch.device(name)
+
+
+def check_split(name: str) -> None:
+    """For a split that is to be written."""
+    if not re.fullmatch(r"[\w-]+", name):
+        raise InputError(f"--split may hold letters, digits, - and _ only, got {name!r}")
 
 
 def claim(paths: Sequence[Path], overwrite: bool) -> None:

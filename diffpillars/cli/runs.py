@@ -14,12 +14,8 @@ import tyro
 from torch import Tensor
 
 from diffpillars.cli.options import STYLE, Device, choose_device, claim
-from diffpillars.data.clevr_look import BEVELS
-from diffpillars.data.kitti import Kitti
-from diffpillars.data.samples import Source
-from diffpillars.data.splits import open_split
-from diffpillars.data.synthetic import SyntheticClevr
 from diffpillars.errors import InputError
+from diffpillars.models.baam import Baam
 from diffpillars.models.base import Model
 from diffpillars.models.catalog import build_model, load_model
 from diffpillars.models.diffusion_pillars import DiffusionPillars
@@ -28,12 +24,13 @@ from diffpillars.training.batches import Batches
 from diffpillars.training.config import Recipe
 from diffpillars.training.loop import CHECKPOINT, LOGS, WEIGHTS, save_average, train
 from diffpillars.training.signals import deferred_signals
+from diffpillars.training.sources import generated_source, stored_source
 from diffpillars.training.state import TrainState
 from diffpillars.training.team import Team, joined
 from diffpillars.viz.boxes import boxes_figure
+from diffpillars.viz.cars import overlay
 from diffpillars.viz.figure import pipeline_figure
 
-TRACED_SAMPLES = 8  # paths per pixel, when scenes are traced during training
 PICTURE_STEPS = 4
 
 
@@ -42,7 +39,7 @@ class Run(Recipe):
     out: Path = Path("runs")
     """The folder for the checkpoint, the weights and TensorBoard's logs."""
     data: Path | None = None
-    """In CLEVR's or KITTI's layout, or images with scene files. By default, newly traced scenes."""
+    """CLEVR, KITTI, ApolloCar3D, or images with scene files. By default, newly made scenes."""
     split: str = "train"
     init: Path | None = None
     """Start from a weights file, or from "bundled", wherever its tensors fit the model."""
@@ -106,13 +103,14 @@ def execute(run: Run, team: Team, device: torch.device, others: Sequence[Path] =
     saved = saved_files(run)
     torch.manual_seed(run.training.seed)
     model: Any = build_model(run.model)
-    source = _source(run, model, team, device)
+    source: Any = (
+        stored_source(model, run.data, run.split, team.say)
+        if run.data
+        else generated_source(model, run.training, run.split, device)
+    )
+    if isinstance(model, Baam):
+        model.heads.adopt(source.templates)
     shown, resumes = source[0].view, run.resume and bool(saved)
-    if model.needs_depth and shown.depth is None:
-        raise InputError(
-            f"the model learns each pixel's depth, and {run.data} has no depth maps or LiDAR: add "
-            "them, or pass --model.depth-from boxes to use the true boxes' faces"
-        )
     batches = Batches(source, run.training, model, device, team)
     if not resumes and (fresh := _initialize(model, run)):
         team.say(
@@ -149,6 +147,8 @@ def execute(run: Run, team: Team, device: torch.device, others: Sequence[Path] =
         image, camera = shown.image, shown.truth.camera
         if isinstance(model, DiffusionPillars):
             return pipeline_figure(model, image, camera, steps=PICTURE_STEPS)[0]
+        if isinstance(model, Baam):
+            return overlay(image, camera, model.find_cars(image, camera), model.templates.faces)
         return boxes_figure(image, model.reconstruct(image, camera), model.classes, shown.truth)
 
     with deferred_signals() as received:
@@ -167,35 +167,13 @@ def _discard(folder: Path) -> None:
     shutil.rmtree(folder / LOGS, ignore_errors=True)
 
 
-def _source(run: Run, model: Model[Any], team: Team, device: torch.device) -> Source:
-    """Finds labels and places that the model cannot learn before it trains, not hours later."""
-    known, config = ", ".join(model.classes), run.training
-    if run.data is None:
-        if not set(BEVELS) <= set(model.classes):
-            raise InputError(f"give --data: generated scenes do not suit the classes {known}")
-        count, edits = config.steps * config.batch_size, config.edit_share > 0
-        size = run.model.image_size
-        return SyntheticClevr(count, run.split, config.seed, size, TRACED_SAMPLES, edits, device)
-
-    dataset = open_split(run.data, run.split, model.classes, model.needs_depth)
-    objects = dataset.objects()
-    if isinstance(dataset, Kitti) and not objects:
-        raise InputError(f"the split {run.split} has no label of the model's classes, {known}")
-    if unknown := sorted({item.label for item in objects} - set(model.classes)):
-        raise InputError(
-            f"unknown label {unknown[0]!r}: the model's classes are {known}; see --help for the "
-            "option that sets them, and for the other presets"
-        )
-    if warning := model.check_objects(objects):
-        team.say(warning)
-    return dataset
-
-
 def _initialize(model: Model[Any], run: Run) -> list[str]:
     """Returns the names of the tensors that --init could not supply."""
     if run.init:
         is_bundled = str(run.init) == "bundled"
         source = DiffusionPillars.from_pretrained() if is_bundled else load_model(run.init)
+        if isinstance(source, Baam) and isinstance(model, Baam):
+            source.heads.templates, source.heads.faces = model.templates  # the data's own stay
         return borrow_weights(model, source)
     if not run.no_imagenet:
         model.load_imagenet()

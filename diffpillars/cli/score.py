@@ -1,14 +1,16 @@
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import groupby
 from json import dumps
 from pathlib import Path
+from typing import Any
 
 import tyro
 
 from diffpillars.cli.options import STYLE, Overwrite, claim
 from diffpillars.data.kitti_files import DIFFICULTIES
 from diffpillars.files import atomic
+from diffpillars.metrics.cars import score_a3dp
 from diffpillars.metrics.kitti import KittiScores, score_kitti
 
 
@@ -61,9 +63,50 @@ def kitti_table(scores: KittiScores) -> str:
     return "\n".join(lines)
 
 
+def a3dp(
+    labels: Path,
+    results: Path,
+    similarity: Path | None = None,
+    meshes: Path | None = None,
+    full: bool = False,
+    json: bool = False,
+) -> None:
+    """Scores ApolloCar3D result files by the toolkit's A3DP, and by BAAM's A3DP-Abs and A3DP-Rel.
+
+    Args:
+        labels: The folder of label files, such as val/car_poses.
+        results: The folder of result files, one for every frame, or the --out of `detect`.
+        similarity: The toolkit's table of shape similarities, sim_mat.txt.
+        meshes: The true meshes, such as car_deform_result or car_models, from which to render
+            the similarities. BAAM's variants then compare the meshes that `detect` wrote.
+        full: Render BAAM's 100 views at 1280², in place of its light 10 at 128².
+        json: Print JSON in place of a table.
+    """
+    figures = score_a3dp(labels, results, similarity, meshes, full)
+    print(dumps(figures, indent=2) if json else a3dp_table(figures))
+
+
+def a3dp_table(figures: dict[str, Any]) -> str:
+    def row(title: str, values: Iterable[float]) -> str:
+        return f"{title:12}" + "".join(f"{100 * x:7.2f}" if x >= 0 else f"{'-':>7}" for x in values)
+
+    def header(title: str, names: Iterable[str]) -> str:
+        return f"\n{title:12}" + "".join(f"{name:>7}" for name in names)
+
+    lines = [f"frames: {figures['frames']}, in percent; c0 is loose and c5 strict"]
+    lines += [header("BAAM's", figures["baam"]["A3DP-Abs"])]
+    lines += [row(name, levels.values()) for name, levels in figures["baam"].items()]
+    if toolkit := figures.get("apolloscape"):
+        lines += [header("", toolkit["metrics"]), row("The toolkit", toolkit["metrics"].values())]
+    if figures.get("matched"):
+        lines += [f"\nMean errors of the {figures['matched']} loose matches, in metres and degrees"]
+        lines += [f"{name.replace('_', ' '):19}{x:7.3f}" for name, x in figures["errors"].items()]
+    return "\n".join(lines)
+
+
 def main(args: Sequence[str]) -> None:
     tyro.extras.subcommand_cli_from_dict(
-        {"kitti": kitti},
+        {"kitti": kitti, "a3dp": a3dp},
         args=args,
         prog="diffpillars score",
         description="Scores a detector's result files by a benchmark's official rules.",

@@ -1,15 +1,19 @@
 """Several runs under one folder, and the table of their scores."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 from diffpillars.cli.options import Device, claim
 from diffpillars.cli.runs import Run, execute, saved_files, teamed
+from diffpillars.errors import require_among
 from diffpillars.files import atomic, write_json
 
 FORMAT_VERSION = 1
 TEST_SETS_DIFFER = "The test sets differ: the paper's 5,500 scenes are not public."
+
+Variant = TypeVar("Variant")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,6 +25,19 @@ class StudyOptions:
     overwrite: bool = False
     """Discard these runs in --out, and start again."""
     device: Device = "auto"
+
+
+@dataclass(frozen=True)
+class Ablation(Run):
+    test_data: Path | None = None
+    """The data set to score on. By default, --data."""
+    test_split: str = "val"
+    variants: tuple[str, ...] = ()
+    """Some of them, by their folders' names. By default, all."""
+
+    def chosen(self, known: Mapping[str, Variant]) -> dict[str, Variant]:
+        require_among("--variants", self.variants or [*known], known)
+        return {name: known[name] for name in self.variants or known}
 
 
 def table_paths(out: Path, data: Path, split: str) -> tuple[Path, Path]:

@@ -42,6 +42,7 @@ def flipped(view: View) -> View:
         None if depth is None else depth.flip(-1),
         outlines,
         view.obscure,
+        view.cars and view.cars.mirrored(camera.width),
     )
 
 
@@ -55,6 +56,7 @@ def cropped(view: View, left: int, top: int, width: int, height: int) -> View:
         None if depth is None else F.pad(depth, borders),
         None if outlines is None else outlines - outlines.new_tensor([left, top] * 2),
         view.obscure,
+        view.cars and view.cars.in_pixels((1, 1), (-left, -top)),
     )
 
 

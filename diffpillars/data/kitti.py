@@ -17,18 +17,17 @@ from diffpillars.data.kitti_files import (
     CLASSES,
     DIFFICULTIES,
     Objects,
-    frame_files,
     read_matrices,
     read_objects,
-    read_split,
 )
 from diffpillars.data.samples import Sample, View
+from diffpillars.data.tables import read_split
 from diffpillars.errors import InputError, concerning
-from diffpillars.files import load_depth, load_image, reading
+from diffpillars.files import files_by_stem, load_depth, load_image, reading
 from diffpillars.geometry import Camera, Scene, SceneObject, frames
+from diffpillars.geometry.camera import FORWARD_X
 from dp_kernels.convert import from_kitti_camera, to_kitti_camera
 
-AXES = (0.0, -1.0, 0.0), (0.0, 0.0, -1.0), (1.0, 0.0, 0.0)  # the camera's, in the world
 PARTS = "training", "testing"
 IMAGE_SUFFIXES = ".png", ".jpg", ".jpeg"
 DEPTH_SOURCES = {"depth_2": ".png", "depth_dense": ".png", "velodyne": ".bin"}  # the first found
@@ -51,8 +50,8 @@ class Calibration:
         """For an image of (height, width)."""
         lens: Any = self.projection[:, :3]
         with concerning(self.path):
-            eye: Any = -np.linalg.solve(lens, self.projection[:, 3]) @ AXES
-            return Camera(size[1], size[0], lens.diagonal()[:2], lens[:2, 2] + 0.5, eye, AXES)
+            eye: Any = -np.linalg.solve(lens, self.projection[:, 3]) @ FORWARD_X
+            return Camera(size[1], size[0], lens.diagonal()[:2], lens[:2, 2] + 0.5, eye, FORWARD_X)
 
     def lidar_depth(self, path: Path, size: tuple[int, int]) -> Tensor:
         """``[H, W]``: the nearest return in each pixel, or 0."""
@@ -97,7 +96,7 @@ class Kitti:
             raise InputError(
                 f"there is no list {listing}: the splits are {', '.join([*lists, *PARTS])}"
             )
-        images = frame_files(self.folder, "image_2", suffixes=IMAGE_SUFFIXES)
+        images = files_by_stem(self.folder, "image_2", suffixes=IMAGE_SUFFIXES)
         self.frames = read_split(listing) if listing.exists() else list(images)
         self.paths = self._files("image_2", *IMAGE_SUFFIXES)
         self.calibrations = [Calibration.load(path) for path in self._files("calib", ".txt")]
@@ -147,7 +146,7 @@ class Kitti:
             )
 
     def _files(self, name: str, *suffixes: str) -> list[Path]:
-        files = frame_files(self.folder, name, suffixes=suffixes)
+        files = files_by_stem(self.folder, name, suffixes=suffixes)
         if missing := [frame for frame in self.frames if frame not in files]:
             raise InputError(
                 f"{self.folder / name} has no file for {len(missing)} of the {len(self.frames)} "

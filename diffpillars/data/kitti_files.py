@@ -1,16 +1,16 @@
-"""KITTI's text files: labels and results, calibrations and lists of frames."""
+"""KITTI's text files: labels and results, and calibrations."""
 
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Self
 
 import numpy as np
 
-from diffpillars.errors import InputError
-from diffpillars.files import atomic, read_text, reading
+from diffpillars.data.tables import finite_number, read_rows
+from diffpillars.files import atomic, reading
 
 COLUMNS = (
     *("truncation", "occlusion", "alpha", "left", "top", "right", "bottom"),
@@ -81,42 +81,12 @@ class Objects:
         return type(self)(self.frames[rows], self.names[rows], self.values[rows])
 
 
-def frame_files(folder: Path, *inner: str, suffixes: Sequence[str] = (".txt",)) -> dict[str, Path]:
-    """The files by frame id, in the first of the `inner` folders that has any."""
-    if not folder.is_dir():
-        raise InputError(f"{folder} is not a folder")
-    places = [folder / name for name in inner]
-    for place in places:
-        files: dict[str, Path] = {}
-        for path in sorted(place.glob("[!.]*")):
-            if path.suffix.lower() in suffixes and files.setdefault(path.stem, path) != path:
-                raise InputError(f"{path} and {files[path.stem]} are for the same frame")
-        if files:
-            return files
-    raise InputError(f"there are no {suffixes[0]} files in {' or '.join(map(str, places))}")
-
-
-def read_split(path: Path) -> list[str]:
-    """The frame ids in a list such as ImageSets/val.txt."""
-    lines: dict[str, int] = {}
-    with reading(path, "split"):
-        for number, (name, *rest) in _rows(path):
-            if rest:
-                raise ValueError(f"line {number}: expected one frame id, found {1 + len(rest)}")
-            frame = re.sub(r"(?i)\.(txt|png|bin)$", "", name)  # some lists name the files
-            if lines.setdefault(frame, number) != number:
-                raise ValueError(f"line {number}: frame {frame} is already on line {lines[frame]}")
-        if not lines:
-            raise ValueError("it lists no frames")
-    return list(lines)
-
-
 def read_objects(paths: Sequence[Path], *, scored: bool) -> Objects:
     """Reads result files if `scored`, and otherwise label files."""
     kind, frames, names, values = "result" if scored else "label", [], [], []
     for frame, path in enumerate(paths):
         with reading(path, f"{kind} file"):
-            for number, fields in _rows(path):
+            for number, fields in read_rows(path):
                 try:
                     values.append(_numbers(fields, scored))
                 except ValueError as error:
@@ -139,44 +109,28 @@ def read_matrices(path: Path, **shapes: tuple[int, int]) -> list[np.ndarray]:
     """The named matrices of a calibration file, whose lines read ``P2: 721.5 0 609.6 ...``."""
     matrices = []
     with reading(path, "calibration"):
-        lines = [line.replace(":", " ", 1).split() for line in read_text(path).splitlines()]
+        lines = [fields for _, fields in read_rows(path)]
         for name, shape in shapes.items():
-            rows = [line[1:] for line in lines if line and line[0].lower() == name.lower()]
+            rows = [line[1:] for line in lines if line[0].lower() == name.lower()]
             if len(rows) != 1:
                 raise ValueError(f"it must have one line for {name}, and has {len(rows)}")
             if len(rows[0]) != math.prod(shape):
-                raise ValueError(
-                    f"{name} must be {math.prod(shape)} numbers separated by spaces, "
-                    f"found {len(rows[0])}"
-                )
-            matrices.append(np.array(rows[0], dtype=float).reshape(shape))
-            if not np.isfinite(matrices[-1]).all():
-                raise ValueError(f"{name} must be finite, got {' '.join(rows[0])}")
+                raise ValueError(f"{name} must be {math.prod(shape)} numbers, found {len(rows[0])}")
+            matrices.append(np.reshape([finite_number(name, text) for text in rows[0]], shape))
     return matrices
-
-
-def _rows(path: Path) -> Iterator[tuple[int, list[str]]]:
-    """The number and the fields of each line that is not blank."""
-    lines = enumerate(read_text(path).splitlines(), start=1)
-    return ((number, fields) for number, line in lines if (fields := line.split()))
 
 
 def _numbers(fields: list[str], scored: bool) -> list[float]:
     if len(fields) != 15 + scored:
         ending = "a result ends with its score" if scored else "a label has no score"
         raise ValueError(
-            f"expected {15 + scored} fields separated by spaces, found {len(fields)}"
+            f"expected {15 + scored} fields, found {len(fields)}"
             + (f" ({ending})" if len(fields) == 16 - scored else "")
         )
     if not _CLASS_NAME.fullmatch(fields[0]):
         raise ValueError(f"expected a class name such as Car, found {fields[0]!r}")
     numbers = [1.0] * len(COLUMNS)
     for i, text in enumerate(fields[1:]):
-        try:
-            numbers[i] = float(text)
-        except ValueError:
-            numbers[i] = math.nan
         is_unused = scored and i < 2 and text.lower() == "nan"
-        if not (math.isfinite(numbers[i]) or is_unused):
-            raise ValueError(f"{COLUMNS[i]} must be a finite number such as 1.5, found {text!r}")
+        numbers[i] = math.nan if is_unused else finite_number(COLUMNS[i], text)
     return numbers

@@ -8,10 +8,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
+from torch.utils._pytree import tree_map_only
 
 from diffpillars.devices import upload
 from diffpillars.errors import InputError
 from diffpillars.geometry import Camera, Scene, frames
+from diffpillars.geometry.cars import Cars
 
 SIZE_STEP = 16  # the backbone's coarsest stride
 
@@ -25,6 +27,7 @@ class View:
     depth: Tensor | None = None  # [H, W] along the optical axis, and 0 where it is not known
     outlines: Tensor | None = None  # [N, 4]: labelled 2D boxes, as left, top, right and bottom
     obscure: Tensor | None = None  # [N]: too small, hidden or cut off for its benchmark to count
+    cars: Cars | None = None  # ApolloCar3D's labels, in place of the scene's boxes
 
     def resized(self, size: tuple[int, int]) -> Self:
         """Stretched to (height, width)."""
@@ -33,11 +36,12 @@ class View:
             return self
         if depth is not None:  # a mean would blur edges, and mix depths with their absence
             depth = F.interpolate(depth[None, None], size, mode="nearest-exact")[0, 0]
+        scale = size[1] / camera.width, size[0] / camera.height
         if outlines is not None:
-            scale = outlines.new_tensor([size[1] / camera.width, size[0] / camera.height] * 2)
-            outlines = (outlines + 0.5) * scale - 0.5
+            outlines = (outlines + 0.5) * outlines.new_tensor(scale * 2) - 0.5
+        cars = self.cars and self.cars.in_pixels(scale, [(s - 1) / 2 for s in scale])
         truth = replace(self.truth, camera=camera.resized(*size[::-1]))
-        return type(self)(resize(self.image, size), truth, depth, outlines, self.obscure)
+        return type(self)(resize(self.image, size), truth, depth, outlines, self.obscure, cars)
 
 
 @dataclass(frozen=True)
@@ -85,6 +89,7 @@ class Views(NamedTuple):
     depth: Tensor  # [B, H, W]; H is 0 unless every view has one
     outlines: Tensor  # [B, N, 4]; where the data gives none, those of the boxes
     obscure: Tensor  # [B, N]
+    cars: Cars | None
 
     @classmethod
     def stack(cls, views: Sequence[View], classes: Sequence[str], size: tuple[int, int]) -> Self:
@@ -108,10 +113,11 @@ class Views(NamedTuple):
             torch.stack(depths) if len(depths) == len(views) else torch.empty(len(views), 0, 0),
             outlines,
             obscure,
+            Cars.stack(cars) if (cars := [view.cars for view in views if view.cars]) else None,
         )
 
     def to(self, device: torch.device) -> Self:
-        return type(self)(*(upload(tensor, device) for tensor in self))
+        return tree_map_only(Tensor, lambda tensor: upload(tensor, device), self)
 
 
 class Batch(NamedTuple):

@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from diffpillars.data.apollo import Apollo, is_apollo
 from diffpillars.data.clevr import Clevr, scenes_path
 from diffpillars.data.kitti import Kitti, is_kitti
 from diffpillars.data.kitti_files import CLASSES
 from diffpillars.data.posed import Posed
 from diffpillars.errors import InputError
 
-Split = Clevr | Kitti | Posed
+Split = Apollo | Clevr | Kitti | Posed
 
 
 def open_split(
@@ -18,6 +19,8 @@ def open_split(
     """KITTI labels more than models learn, so it keeps `classes`. `depth` reads any depth maps."""
     if is_kitti(root):
         return Kitti(root, split, classes, depth)
+    if is_apollo(root, split):
+        return Apollo(root, split)
     if scenes_path(root, split).exists():
         return Clevr(root, split, depth)
     if (root / split).is_dir():

@@ -19,6 +19,8 @@ MAX_MAGNITUDE = 1e9  # far beyond any real value, and safe to square in float32
 
 Vector = tuple[float, float, float]
 
+FORWARD_X = (0.0, -1.0, 0.0), (0.0, 0.0, -1.0), (1.0, 0.0, 0.0)  # a level camera that looks along x
+
 
 def _tuples(array: NDArray[np.float64]) -> Any:
     return tuple(map(_tuples, array)) if array.ndim > 1 else tuple(array.tolist())

@@ -16,11 +16,11 @@ from diffpillars.data.kitti_files import (
     DIFFICULTIES,
     Difficulty,
     Objects,
-    frame_files,
     read_objects,
-    read_split,
 )
+from diffpillars.data.tables import read_split
 from diffpillars.errors import InputError
+from diffpillars.files import files_by_stem
 from diffpillars.metrics.detection import (
     RECALL_POSITIONS,
     above,
@@ -82,8 +82,8 @@ def score_kitti(
             own folder, each label is a detection with a score of 1.
         split: a file that lists the frames to score. By default, every frame with a label file.
     """
-    label_files = frame_files(Path(labels), "label_2", ".")
-    result_files = frame_files(Path(results), "data", ".", "label_2")
+    label_files = files_by_stem(Path(labels), "label_2", ".")
+    result_files = files_by_stem(Path(results), "data", ".", "label_2")
     is_same = next(iter(label_files.values())).samefile(next(iter(result_files.values())))
     frames = list(label_files) if split is None else read_split(Path(split))
     for folder, files, advice in (

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from diffpillars.models import caddn, diffusion_pillars, roi
+from diffpillars.models import baam, caddn, diffusion_pillars, roi
 from diffpillars.models.base import Model
 from diffpillars.models.weights import load_weights
 
@@ -11,8 +11,9 @@ MODELS: tuple[type[Model[Any]], ...] = (
     diffusion_pillars.DiffusionPillars,
     caddn.CaDDN,
     roi.RoiDetector,
+    baam.Baam,
 )
-PRESETS = diffusion_pillars.PRESETS | caddn.PRESETS | roi.PRESETS
+PRESETS = diffusion_pillars.PRESETS | caddn.PRESETS | roi.PRESETS | baam.PRESETS
 
 
 def build_model(config: object) -> Model[Any]:

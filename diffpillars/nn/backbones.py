@@ -5,15 +5,22 @@ from typing import Literal
 
 import timm
 import torch
+from timm.utils import freeze
 from torch import Tensor, nn
 
 from diffpillars.devices import constant
 from diffpillars.errors import InputError, require_range
+from diffpillars.nn.deformable import make_deformable
 from diffpillars.nn.steerable import ScaleEquivariant
 
 STRIDE = 4  # of the first map. Its cell i is centred on pixel 4·i
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
-TAGS = {"resnet18": "resnet18.a1_in1k", "resnet101": "resnet101.a1_in1k", "dla34": "dla34.in1k"}
+TAGS = {
+    "res2net101": "res2net101_26w_4s.in1k",
+    "resnet18": "resnet18.a1_in1k",
+    "resnet101": "resnet101.a1_in1k",
+    "dla34": "dla34.in1k",
+}
 # The modules after which a scale-equivariant network takes the maximum over its scales.
 RESNET_JOINTS = "maxpool", "layer1", "layer2", "layer3", "layer4"
 DLA_JOINTS = (
@@ -24,27 +31,37 @@ DLA_JOINTS = (
 
 @dataclass(frozen=True)
 class BackboneConfig:
-    name: Literal["dla34", "resnet18", "resnet101"]
+    name: Literal["dla34", "resnet18", "resnet101", "res2net101"]
     stages: int = 4
     """Of those at strides 4, 8, 16 and 32."""
     dilated: bool = False
     """A ResNet's later stages stay at stride 8, as in DeepLabv3. DLA-34 has no such form."""
     equivariant: bool = False
     """Use DEVIANT's scale-equivariant convolutions."""
+    deformable: bool = False
+    """A ResNet's last two stages get modulated deformable convolutions."""
+    frozen: bool = False
+    """A ResNet's stem and first stage do not learn."""
 
     def __post_init__(self) -> None:
         require_range(self, 2, 4, "stages")
-        if self.dilated and self.equivariant:
-            raise InputError("a backbone cannot be both dilated and equivariant")
+        if self.dilated + self.equivariant + self.deformable > 1:
+            raise InputError("a backbone can be only one of dilated, equivariant and deformable")
+        if self.name == "dla34" and (self.deformable or self.frozen):
+            raise InputError("deformable and frozen are for the ResNets, not for dla34")
 
     @property
     def widths(self) -> tuple[int, ...]:
-        first = 256 if self.name == "resnet101" else 64
+        first = 256 if self.name.endswith("101") else 64
         return tuple(first * 2**i for i in range(self.stages))
 
     def build(self) -> nn.Module:
         """From `standardized` images to a list of maps, with random weights."""
         network = self._timm(pretrained=False)
+        for stage in (self.stages - 1, self.stages) if self.deformable else ():
+            make_deformable(network.get_submodule(f"layer{stage}"))
+        if self.frozen:
+            freeze(network, ["conv1", "bn1", "layer1"])
         joints = DLA_JOINTS if self.name == "dla34" else RESNET_JOINTS
         return ScaleEquivariant(network, joints) if self.equivariant else network
 
@@ -56,7 +73,8 @@ class BackboneConfig:
             raise InputError(
                 f"cannot fetch timm/{TAGS[self.name]} ({error}); --no-imagenet trains without it"
             ) from error
-        network.get_submodule("plain" if self.equivariant else "").load_state_dict(weights)
+        network = network.get_submodule("plain" if self.equivariant else "")
+        network.load_state_dict(network.state_dict() | weights)  # deformations keep their start
 
     def _timm(self, pretrained: bool) -> nn.Module:
         first = 2 if self.name == "dla34" else 1

@@ -62,6 +62,9 @@ class Batches:
         drawn = [s.edit if s.edit and rng.random() < config.edit_share else s.view for s in samples]
         inputs = self._stacked(views)
         targets = self._stacked(drawn) if any(s.edit for s in samples) else inputs
+        if config.brightness:
+            gain = _per_image(1 + config.brightness * rng.uniform(-1, 1, (len(views), 1)), inputs)
+            inputs, targets = _scaled(inputs, gain), _scaled(targets, gain)
         if config.augment:
             return _jittered(inputs, targets, config.gain_jitter, rng)
         return Batch(inputs, targets)
@@ -86,16 +89,17 @@ class Batches:
         return Views.stack(views, self.model.classes, size).to(self.device)
 
 
+def _per_image(values: NDArray[np.float64], views: Views) -> Tensor:
+    return upload(torch.from_numpy(values).float(), views.images.device)[..., None, None]
+
+
+def _scaled(views: Views, gain: Tensor) -> Views:
+    return views._replace(images=(views.images * gain).clamp(0, 1))
+
+
 def _jittered(inputs: Views, targets: Views, spread: float, rng: np.random.Generator) -> Batch:
     count = len(inputs.images)
-
-    def per_image(values: NDArray[np.float64]) -> Tensor:
-        return upload(torch.from_numpy(values).float(), inputs.images.device)[..., None, None]
-
-    gain = per_image(rng.normal(1, spread, (count, 1)) + rng.normal(0, spread / 3, (count, 3)))
-    blur = per_image(rng.uniform(0, 0.8, (count, 1)))
+    gains = rng.normal(1, spread, (count, 1)) + rng.normal(0, spread / 3, (count, 3))
+    gain, blur = _per_image(gains, inputs), _per_image(rng.uniform(0, 0.8, (count, 1)), inputs)
     softened = inputs.images.lerp(gaussian_blur(inputs.images, [3, 3]), blur)
-    return Batch(
-        inputs._replace(images=(softened * gain).clamp(0, 1)),
-        targets._replace(images=(targets.images * gain).clamp(0, 1)),
-    )
+    return Batch(_scaled(inputs._replace(images=softened), gain), _scaled(targets, gain))

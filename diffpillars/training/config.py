@@ -44,6 +44,8 @@ class TrainConfig:
     one_cycle: float = 0.0
     """Above 0, the rate rises from a tenth over this share of the run and then falls to zero, on
     half cosines, while the first beta dips by 0.1 and returns."""
+    brightness: float = 0.0
+    """Each image is multiplied by a factor that is uniform within this of 1."""
 
     def __post_init__(self) -> None:
         require_range(self, 1, math.inf, "steps", "batch_size", "checkpoint_every")
@@ -51,7 +53,7 @@ class TrainConfig:
         require_range(self, 0, 2**63, "seed")
         require_range(self, 1e-9, math.inf, "max_grad_norm")
         require_range(self, 0, 1, "decay_share", "ema_decay", "edit_share", "gain_jitter")
-        require_range(self, 0, 1, "flip", "crop")
+        require_range(self, 0, 1, "flip", "crop", "brightness")
         require_range(self, 0, 0.99, "one_cycle")
         if not all(0 <= share <= 1 for share in self.drops):
             raise InputError(f"drops must be shares of the run, from 0 to 1, got {self.drops}")

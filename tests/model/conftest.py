@@ -6,7 +6,7 @@ import pytest
 from diffpillars import DiffusionPillars
 from diffpillars.cli import main
 from diffpillars.cli.demo import IMAGE
-from tests.model.street import write_street
+from tests.model.painted_kitti import write_painted_kitti
 
 
 @pytest.fixture(scope="session")
@@ -41,5 +41,19 @@ def cli(tmp_path, monkeypatch, capsys):
 
 
 @pytest.fixture
-def street(tmp_path):
-    return write_street(tmp_path / "my street")
+def painted(tmp_path):
+    return write_painted_kitti(tmp_path / "my kitti")
+
+
+@pytest.fixture(scope="session")
+def streets(tmp_path_factory):
+    root = tmp_path_factory.mktemp("rues générées")
+    assert main(["streets", "--out", str(root), "--split", "val", "--count", "6"]) == 0
+    return root
+
+
+@pytest.fixture(scope="session")
+def real_templates(apollo, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("gsnet")
+    shutil.unpack_archive(apollo / "gsnet/car_deform_result.tar.gz", folder, filter="data")
+    return folder / "car_deform_result"

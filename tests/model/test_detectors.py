@@ -124,8 +124,8 @@ def prepared(preset, source, device, model=None, **training):
 
 @pytest.mark.xdist_group("gigabytes")
 @pytest.mark.parametrize("name", NAMES)
-def test_each_published_preset_takes_a_step_at_full_size(name, street, device):
-    source = Kitti(street, "train", depth=True)
+def test_each_published_preset_takes_a_step_at_full_size(name, painted, device):
+    source = Kitti(painted, "train", depth=True)
     options = {"steps": 2, "batch_size": 2 if device == "cuda" else 1, "crop": 0.0}
     state, batches = prepared(f"kitti-{name}", source, device, **options)
     first = next(state.model.parameters())
@@ -136,8 +136,8 @@ def test_each_published_preset_takes_a_step_at_full_size(name, street, device):
 
 
 @pytest.mark.parametrize("name", RUNS)
-def test_a_short_overfit_finds_the_cars(name, street, device):
-    source, model = Kitti(street, "train", depth=True), {"image_size": (96, 64)}
+def test_a_short_overfit_finds_the_cars(name, painted, device):
+    source, model = Kitti(painted, "train", depth=True), {"image_size": (96, 64)}
     model |= {"bca": True} if name.endswith("-bca") else {}
     preset = f"overfit-{name.removesuffix('-bca')}"
     config = PRESETS[preset]().model
@@ -158,13 +158,13 @@ def test_a_short_overfit_finds_the_cars(name, street, device):
 
 
 @pytest.mark.parametrize("name", ["caddn", "gupnet", "did-m3d"])
-def test_an_image_without_objects_trains_every_parameter(name, street, device):
+def test_an_image_without_objects_trains_every_parameter(name, painted, device):
     """DistributedDataParallel needs a gradient for each."""
-    for path in street.glob("training/label_2/*"):
+    for path in painted.glob("training/label_2/*"):
         path.write_text("")
     model = {"image_size": (96, 64)} | ({} if name == "caddn" else {"bca": True})
     state, batches = prepared(
-        f"overfit-{name}", Kitti(street, "train"), device, model, batch_size=2
+        f"overfit-{name}", Kitti(painted, "train"), device, model, batch_size=2
     )
     sum(state.model.losses(batches(0), 0.5).values()).backward()
     assert all(p.grad.isfinite().all() for p in state.model.parameters())
@@ -174,18 +174,19 @@ QUICK = "--no-imagenet --training.steps 2 --training.batch-size 2 --model.image-
 
 
 @pytest.mark.parametrize("preset", ["overfit-caddn", "overfit-did-m3d --bca"])
-def test_train_detect_and_evaluate_on_kittis_layout(preset, street, cli, tmp_path):
+def test_train_detect_and_evaluate_on_kittis_layout(preset, painted, cli, tmp_path):
     cli(
-        f"train {preset} {QUICK} --model.min-score 0 --model.max-objects 5 --out run --data", street
+        f"train {preset} {QUICK} --model.min-score 0 --model.max-objects 5 --out run --data",
+        painted,
     )
     model = "--weights run/weights.safetensors"
-    cli(f"detect {model} --out found --pictures --split train --data", street)
+    cli(f"detect {model} --out found --pictures --split train --data", painted)
     assert load_image("found/pictures/000001.png").std() > 0.1
-    scores = score_kitti(street / "training/label_2", tmp_path / "found")
-    printed = json.loads(cli(f"evaluate {model} --json --split train --data", street))
+    scores = score_kitti(painted / "training/label_2", tmp_path / "found")
+    printed = json.loads(cli(f"evaluate {model} --json --split train --data", painted))
     assert scores.curves and printed == scores.figures()
 
-    frame = street / "training/calib/000001.txt", street / "training/image_2/000001.png"
+    frame = painted / "training/calib/000001.txt", painted / "training/image_2/000001.png"
     cli(f"detect {model} --out one --camera", *frame)
     one, found = ((tmp_path / name / "data/000001.txt").read_text() for name in ("one", "found"))
     assert one == found and one.count("\n") == 5
@@ -193,27 +194,29 @@ def test_train_detect_and_evaluate_on_kittis_layout(preset, street, cli, tmp_pat
     assert "cannot render" in cli(f"render one/000001.json {model} --out none", fails=True)
 
 
-def test_a_run_resumes_exactly(street, cli):
+def test_a_run_resumes_exactly(painted, cli):
     line = (
         f"train overfit-gupnet --bca {QUICK} --training.flip 0.5 --training.crop 0.5 --device cpu"
     )
     line += " --training.decay-share 0 --model.task-periods 0"
-    cli(f"{line} --training.steps 4 --out whole --data", street)
-    cli(f"{line} --out parts --data", street)
-    cli(f"{line} --training.steps 4 --out parts --resume --data", street)
+    cli(f"{line} --training.steps 4 --out whole --data", painted)
+    cli(f"{line} --out parts --data", painted)
+    cli(f"{line} --training.steps 4 --out parts --resume --data", painted)
     whole, parts = (load_model(f"{name}/weights.safetensors") for name in ("whole", "parts"))
     assert whole.config.bca and whole.fingerprint == parts.fingerprint
 
 
-def test_mistakes_are_named_before_training(street, cli):
+def test_mistakes_are_named_before_training(painted, cli):
     assert "give --data" in cli("train kitti-gupnet --no-imagenet", fails=True)
     assert "--bca goes with" in cli("train clevr-caddn --bca", fails=True)
-    assert "training/image_2" in cli("train overfit-gupnet --data", street / "training", fails=True)
-    (street / "training/depth_2").rename(street / "elsewhere")
-    assert "no depth maps or LiDAR" in cli("train kitti-did-m3d --data", street, fails=True)
+    assert "training/image_2" in cli(
+        "train overfit-gupnet --data", painted / "training", fails=True
+    )
+    (painted / "training/depth_2").rename(painted / "elsewhere")
+    assert "no depth maps or LiDAR" in cli("train kitti-did-m3d --data", painted, fails=True)
 
 
-def test_compare_and_overfit_write_their_tables(generated, street, cli, tmp_path):
+def test_compare_and_overfit_write_their_tables(generated, painted, cli, tmp_path):
     assert open_split(generated, "val", depth=True)[0].view.depth.shape == (128, 192)
     line = "compare --no-imagenet --steps 1 --batch-size 2 --out table --test-data"
     table = cli(line, generated)
@@ -221,4 +224,4 @@ def test_compare_and_overfit_write_their_tables(generated, street, cli, tmp_path
     assert "1 steps of batch 2" in table and "test sets differ" in table
     assert table.endswith(next(tmp_path.glob("table/*.md")).read_text())
     line = "overfit --no-imagenet --steps 1 --models gupnet --split train --data"
-    assert "of 3 Moderate cars" in cli(line, street)
+    assert "of 3 Moderate cars" in cli(line, painted)

@@ -168,7 +168,7 @@ def test_files_as_people_save_them(change, encoding, tmp_path):
     [
         ("data", line(), r"16 fields.*found 15 \(a result ends with its score\)"),
         ("label_2", line(score=1), r"15 fields.*found 16 \(a label has no score\)"),
-        ("data", line(score=1).replace(" ", ","), "separated by spaces, found 1"),
+        ("data", line(score=1).replace(" ", "|"), "16 fields, found 1"),
         ("data", line(score=1, z="20,5"), "z must be a finite number.*'20,5'"),
         ("data", line(score="nan"), "score must be a finite number"),
         ("label_2", line(h="1e999"), "height must be a finite number"),

@@ -51,9 +51,9 @@ CHANGES = {
 
 
 @pytest.mark.parametrize("change", CHANGES)
-def test_flips_and_crops_keep_the_geometry(change, street):
+def test_flips_and_crops_keep_the_geometry(change, painted):
     """Drawing the changed scene with the changed camera gives the changed pixels."""
-    view = CHANGES[change](Kitti(street, "train", depth=True)[0].view)
+    view = CHANGES[change](Kitti(painted, "train", depth=True)[0].view)
     boxes, camera = view.truth.boxes[None], view.truth.camera
     table, projection = (torch.eye(3)[None, :2], torch.full((1, 3), 0.5)), camera.projection()[None]
     drawn, is_inside = rasterize_pillars(boxes, *table, projection, camera.size), view.image.any(0)
@@ -65,28 +65,28 @@ def test_flips_and_crops_keep_the_geometry(change, street):
     torch.testing.assert_close(view.outlines.clamp(0 * last, last), outlines, atol=0.01, rtol=0)
 
 
-def test_lidar_gives_each_pixel_its_nearest_return(street):
-    shutil.rmtree(street / "training/depth_2")
-    assert Kitti(street, "train", depth=True)[0].view.depth is None
-    (folder := street / "training/velodyne").mkdir()
+def test_lidar_gives_each_pixel_its_nearest_return(painted):
+    shutil.rmtree(painted / "training/depth_2")
+    assert Kitti(painted, "train", depth=True)[0].view.depth is None
+    (folder := painted / "training/velodyne").mkdir()
     near, far = (10.27, -1, -0.58, 0), (20.27, -2.08, -1.08, 0)  # at (1, 0.5, 10) from the camera
     points = [far, near, (-5, 0, 0, 0), (3, 50, 0, 0), (np.nan,) * 4]
     np.array(points, dtype="<f4").tofile(folder / "000000.bin")
     (folder / "000001.bin").write_bytes(b"12345")
-    data = Kitti(street, "train", depth=True)
+    data = Kitti(painted, "train", depth=True)
     depth = data[0].view.depth
     assert depth.nonzero().tolist() == [[44, 117]] and depth[44, 117] == pytest.approx(10.003)
     with pytest.raises(InputError, match=r"000001\.bin: it must hold four"):
         data[1]
 
 
-def test_files_read_alike_however_they_were_saved(street):
-    want = Kitti(street, "train").view(0).truth
-    for path in street.rglob("*.txt"):
+def test_files_read_alike_however_they_were_saved(painted):
+    want = Kitti(painted, "train").view(0).truth
+    for path in painted.rglob("*.txt"):
         text = "\n" + path.read_text().replace(" ", "\t ").upper() + "\n\n"
         path.write_text(text, encoding="utf-8-sig", newline="\r\n")
-    (street / "training/image_2/000000.png").rename(street / "training/image_2/000000.PNG")
-    assert Kitti(street, "train").view(0).truth == want == Kitti(street, "training").view(0).truth
+    (painted / "training/image_2/000000.png").rename(painted / "training/image_2/000000.PNG")
+    assert Kitti(painted, "train").view(0).truth == want == Kitti(painted, "training").view(0).truth
 
 
 @pytest.mark.parametrize(
@@ -96,18 +96,18 @@ def test_files_read_alike_however_they_were_saved(street):
         ("ImageSets/train.txt", "000007", "no file for 1 of the 1 frames, such as 000007.png"),
         ("training/label_2/000001.txt", None, "label_2 has no file for 1 of the 2"),
         ("training/calib/000000.txt", "P1: 1 2", "one line for P2"),
-        ("training/calib/000000.txt", "P2: 1,2,3", "12 numbers separated by spaces"),
+        ("training/calib/000000.txt", "P2: 1,2,3", "12 numbers, found 3"),
         ("training/calib/000000.txt", "P2:" + " 1" * 12, "rectified"),
         ("training/calib/000000.txt", "P2:" + " 0" * 10 + " 1 0", "rectified"),
         ("training/depth_2/000000.png", Image.new("L", (192, 96)), "16-bit"),
         ("training/depth_2/000000.png", Image.new("I;16", (9, 9)), r"its image's is \[96, 192\]"),
     ],
 )
-def test_bad_files_are_named(name, content, message, street):
-    (street / name).unlink()
+def test_bad_files_are_named(name, content, message, painted):
+    (painted / name).unlink()
     if content:
-        (street / name).write_text(content) if isinstance(content, str) else content.save(
-            street / name
+        (painted / name).write_text(content) if isinstance(content, str) else content.save(
+            painted / name
         )
     with pytest.raises(InputError, match=message):
-        Kitti(street, "train", depth=True)[0]
+        Kitti(painted, "train", depth=True)[0]

@@ -4,6 +4,7 @@ import math
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from diffpillars.devices import constant
 
@@ -27,10 +28,10 @@ def laplace(error: Tensor, log_variance: Tensor) -> Tensor:
 
 
 def heatmap_loss(logits: Tensor, true: Tensor) -> Tensor:
-    """CornerNet's focal loss, per peak."""
-    p, is_peak = logits.sigmoid().clamp(1e-4, 1 - 1e-4), true == 1
-    terms = torch.where(is_peak, (1 - p) ** 2 * p.log(), (1 - true) ** 4 * p**2 * (1 - p).log())
-    return -terms.sum() / is_peak.sum().clamp(min=1)
+    """CornerNet's focal loss, per peak. Its clamp is left out: a peak below that never recovers."""
+    p, is_peak = logits.sigmoid(), true == 1
+    missed, stray = (1 - p) ** 2 * F.logsigmoid(logits), p**2 * F.logsigmoid(-logits)
+    return -torch.where(is_peak, missed, (1 - true) ** 4 * stray).sum() / is_peak.sum().clamp(min=1)
 
 
 class TaskWeights(nn.Module):

@@ -19,7 +19,7 @@ CARS = (
 )
 
 
-def write_street(root):
+def write_painted_kitti(root):
     for name in ("image_2", "label_2", "calib", "depth_2"):
         (root / "training" / name).mkdir(parents=True)
     (root / "ImageSets").mkdir()

@@ -1,0 +1,169 @@
+"""A3DP, as ApolloScape's toolkit and BAAM's evaluator each compute it.
+
+It is COCO's average precision, for matches that must pass in shape, translation and rotation.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from diffpillars.geometry.cars import Cars, rotations
+
+Similarity = Callable[[Cars, int, int], float]  # of detection i's shape and a true car id's
+
+MOST_DETECTIONS, RECALLS = 100, np.linspace(0, 1, 101)
+LOOSE, STRICT = "c0", "c5"
+BANDS = {"s": (0, 64**2), "m": (64**2, 192**2), "l": (192**2, 1e10)}  # of area
+
+
+def _levels(*ranges: tuple[float, float]) -> np.ndarray:
+    """``[10, 3]``: the most that the negated similarity, the distance and the angle may be."""
+    return np.stack([np.linspace(*ends, 10) for ends in ((0.5, 0.95), *ranges)], axis=1) * (
+        -1,
+        1,
+        1,
+    )
+
+
+TOOLKIT, ABS, REL = (
+    _levels((2.8, 0.1), (50, 5)),
+    _levels((2.8, 0.1), (30, 3)),
+    _levels((0.1, 0.01), (30, 3)),
+)
+
+
+class Pair(NamedTuple):
+    truth: int
+    errors: tuple[float, float, float]  # as the levels have them
+
+
+class Frame(NamedTuple):
+    """One image under one variant, with its detections by falling score."""
+
+    scores: np.ndarray
+    areas: np.ndarray
+    true_areas: np.ndarray
+    pairs: list[list[Pair]]  # for each detection, those that pass the loosest level
+
+    def matches(self, level: Sequence[float], ignored: np.ndarray) -> np.ndarray:
+        """Each detection's truth, or -1. A later truth wins only if it is as good in every way."""
+        matched, taken = np.full(len(self.scores), -1), set()
+        for detection, pairs in enumerate(self.pairs):
+            for are_ignored in (False, True) if pairs else ():
+                bar = level
+                for truth, errors in pairs:
+                    is_free = truth not in taken and ignored[truth] == are_ignored
+                    if is_free and all(a <= b for a, b in zip(errors, bar, strict=True)):
+                        matched[detection], bar = truth, errors
+                if matched[detection] >= 0:
+                    taken.add(matched[detection])
+                    break
+        return matched
+
+
+@dataclass(frozen=True)
+class Table:
+    """Similarity by the detection's car id."""
+
+    values: np.ndarray
+
+    def __call__(self, found: Cars, index: int, true_id: int) -> float:
+        return float(self.values[int(found.ids[index]), true_id])
+
+
+class A3dp:
+    """Collects images one by one. Without `toolkit`, it scores BAAM's two variants alone."""
+
+    def __init__(self, baam: Similarity, toolkit: Similarity | None = None) -> None:
+        self._variants = {"A3DP-Abs": (ABS, baam), "A3DP-Rel": (REL, baam)}
+        self._variants |= {"toolkit": (TOOLKIT, toolkit)} if toolkit else {}
+        self._frames: dict[str, list[Frame]] = {name: [] for name in self._variants}
+
+    def add(self, true: Cars, found: Cars) -> list[tuple[int, int, float, float]]:
+        """Returns A3DP-Abs's loose matches, as detection, truth, metres and degrees."""
+        order = found.scores.argsort(descending=True, stable=True)[:MOST_DETECTIONS]
+        found, theirs = found.at(order), true.poses.double()
+        ours = found.poses.double()[:, None]
+        turns = (rotations(ours[..., :3]) * rotations(theirs[:, :3])).sum(dim=(2, 3))
+        degrees = ((turns - 1) / 2).clamp(-1, 1).arccos().rad2deg().numpy()
+        shifts = ours[..., 3:] - theirs[:, 3:]
+        metres, shares = (
+            shifts.norm(dim=2).numpy(),
+            (shifts.abs().sum(2) / theirs[:, 3:].norm(dim=1)).numpy(),
+        )
+
+        known: dict[tuple[int, int, int], float] = {}
+        for name, (levels, similarity) in self._variants.items():
+            distances = shares if levels is REL else metres
+            pairs: list[list[Pair]] = [[] for _ in order]
+            for i, j in np.argwhere(
+                (distances <= levels[0, 1]) & (degrees <= levels[0, 2])
+            ).tolist():
+                if (key := (id(similarity), i, j)) not in known:
+                    known[key] = similarity(found, i, int(true.ids[j]))
+                pairs[i].append(Pair(j, (-known[key], distances[i, j], degrees[i, j])))
+            frame = Frame(found.scores.numpy(), found.areas.numpy(), true.areas.numpy(), pairs)
+            self._frames[name].append(frame)
+        loose = self._frames["A3DP-Abs"][-1].matches(ABS[0], np.zeros(len(theirs), dtype=bool))
+        return [
+            (int(order[i]), j, metres[i, j], degrees[i, j]) for i, j in enumerate(loose) if j >= 0
+        ]
+
+    def figures(self) -> dict[str, Any]:
+        """Fractions. A figure for which there is no true car is -1, as in the toolkit."""
+        baam = {}
+        for name in ("A3DP-Abs", "A3DP-Rel"):
+            aps = _curves(self._frames[name], self._variants[name][0])[0]
+            baam[name] = {"mean": float(aps.mean())} | {
+                f"c{i}": ap for i, ap in enumerate(aps.tolist())
+            }
+        figures: dict[str, Any] = {"frames": len(self._frames["A3DP-Abs"]), "unit": "fraction"}
+        if "toolkit" in self._frames:
+            figures["apolloscape"] = {"metrics": _toolkit(self._frames["toolkit"])}
+        return figures | {"baam": baam}
+
+
+def _toolkit(frames: list[Frame]) -> dict[str, float]:
+    aps, recalls = _curves(frames, TOOLKIT)
+    bands = {name: _curves(frames, TOOLKIT, band) for name, band in BANDS.items()}
+    figures = {"AP": aps, "AP_c0": aps[0], "AP_c3": aps[3]}
+    figures |= {f"AP_{name}": ap for name, (ap, _) in bands.items()}
+    figures |= {f"AR_{most}": _curves(frames, TOOLKIT, most=most)[1] for most in (1, 10)}
+    figures |= {"AR_100": recalls} | {f"AR_{name}": recall for name, (_, recall) in bands.items()}
+    return {name: float(np.mean(values)) for name, values in figures.items()}
+
+
+def _curves(
+    frames: Sequence[Frame],
+    levels: np.ndarray,
+    band: tuple[float, float] = (-np.inf, np.inf),
+    most: int = MOST_DETECTIONS,
+) -> tuple[np.ndarray, np.ndarray]:
+    """The average precision and the final recall at each level."""
+
+    def outside(areas: np.ndarray) -> np.ndarray:
+        return (areas < band[0]) | (areas > band[1])
+
+    def pooled(parts: Iterable[np.ndarray]) -> np.ndarray:
+        return np.concatenate([part[:most] for part in parts])
+
+    ignored = [outside(frame.true_areas) for frame in frames]
+    if not (truths := sum((~flags).sum() for flags in ignored)):
+        return np.full(len(levels), -1.0), np.full(len(levels), -1.0)
+    order = np.argsort(-pooled(frame.scores for frame in frames), kind="stable")
+    is_stray = outside(pooled(frame.areas for frame in frames))
+    aps, recalls = [], []
+    for level in levels.tolist():
+        matches = [
+            frame.matches(level, flags) for frame, flags in zip(frames, ignored, strict=True)
+        ]
+        is_hit = pooled(matches) >= 0
+        is_excused = pooled(np.append(f, False)[m] for f, m in zip(ignored, matches, strict=True))
+        hits = is_hit[order][~np.where(is_hit, is_excused, is_stray)[order]].cumsum()
+        precision = np.append(hits / np.arange(1, len(hits) + 1), 0)
+        envelope = np.maximum.accumulate(precision[::-1])[::-1]
+        aps.append(envelope[np.searchsorted(hits / truths, RECALLS)].mean())
+        recalls.append(hits.max(initial=0) / truths)
+    return np.array(aps), np.array(recalls)

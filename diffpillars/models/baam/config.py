@@ -1,0 +1,80 @@
+"""Everything that decides a BAAM's shape and its losses. The defaults are the published ones."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+from diffpillars.errors import InputError, require_range
+from diffpillars.geometry.scene import MAX_OBJECTS
+from diffpillars.nn.backbones import STRIDE, BackboneConfig
+
+
+@dataclass(frozen=True)
+class RcnnConfig:
+    backbone: BackboneConfig = BackboneConfig("res2net101", deformable=True, frozen=True)  # noqa: RUF009
+    imagenet: bool = True
+    """Start the backbone from ImageNet's weights, which are downloaded."""
+    anchors: tuple[int, ...] = (32, 64, 128, 256, 512)
+    """A size for each level of the pyramid, which starts at the backbone's third-last map."""
+    width: int = 288
+    pyramid_layers: int = 7
+    proposals: tuple[int, int] = (2000, 1000)
+    """Kept in training, and in use."""
+    rois: int = 512
+    """Sampled from each training image. Up to half are cars, and pass through all the heads."""
+    box_width: int = 1024
+    classify: bool = True
+    """The box head names the car model. Otherwise the template nearest to the mesh does."""
+    keypoint_side: int = 14
+    keypoint_width: int = 512
+    keypoint_layers: int = 8
+    candidates: int = 1000
+    """At most so many boxes pass through the heads, in use."""
+    min_probability: float = 0.0
+
+    def __post_init__(self) -> None:
+        if self.backbone.stages < 3 or self.backbone.dilated:
+            raise InputError("the pyramid needs a backbone of 3 or 4 stages, not dilated")
+        if not (3 <= len(self.anchors) <= 6 and min(self.anchors) > 0):
+            raise InputError(f"anchors must be 3 to 6 positive sizes, got {self.anchors}")
+        if not all(1 <= count <= 2**14 for count in self.proposals):
+            raise InputError(f"proposals must be from 1 to 16384, got {self.proposals}")
+        require_range(self, 2, 4096, "width", "rois", "box_width", "keypoint_width", "candidates")
+        require_range(self, 1, 32, "pyramid_layers", "keypoint_side", "keypoint_layers")
+        require_range(self, 0, 1, "min_probability")
+
+    @property
+    def coarsest_stride(self) -> int:
+        return STRIDE * 2 ** (self.backbone.stages - 4 + len(self.anchors))
+
+
+@dataclass(frozen=True)
+class BaamConfig:
+    image_size: tuple[int, int] = (1692, 1355)
+    """Width and height. Every image is stretched to this, and its camera with it."""
+    rcnn: RcnnConfig = RcnnConfig()
+    shape_head: Literal["attention", "regression", "pca", "divided"] = "attention"
+    """Attention-guided modelling, or one of the supplement's three other heads."""
+    rotation_from: Literal["object", "bca"] = "object"
+    nms: Literal["3d", "2d"] = "3d"
+    nms_window: tuple[float, float] = (2.0, 1.5)
+    """Metres in the camera's x and z."""
+    nms_iou: float = 0.5
+    """For 2D NMS."""
+    max_objects: int = 100
+    templates: tuple[int, int, int] = (79, 1352, 2700)
+    """How many the data has, and their vertices and faces."""
+    keypoints_from: float = 2 / 7
+    """The share of the run after which the keypoints' loss counts."""
+    solids_from: float = 4 / 7
+    """The same for the 3D losses."""
+
+    def __post_init__(self) -> None:
+        if not all(32 <= side <= 4096 for side in self.image_size):
+            raise InputError(f"image_size needs sides from 32 to 4096, got {self.image_size}")
+        if not all(0 <= side < math.inf for side in self.nms_window):
+            raise InputError(f"nms_window must be finite and not negative, got {self.nms_window}")
+        if min(self.templates) < 4:
+            raise InputError(f"templates needs three counts of 4 or more, got {self.templates}")
+        require_range(self, 0, 1, "nms_iou", "keypoints_from", "solids_from")
+        require_range(self, 1, MAX_OBJECTS, "max_objects")

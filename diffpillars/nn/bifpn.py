@@ -1,0 +1,65 @@
+"""EfficientDet's bidirectional feature pyramid (Tan et al., 2020)."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+
+def _halved(x: Tensor) -> Tensor:
+    return F.max_pool2d(x, 3, 2, 1)
+
+
+class _Fusion(nn.Module):
+    """A learned convex mix of maps, then a separable convolution."""
+
+    def __init__(self, inputs: int, width: int) -> None:
+        super().__init__()
+        self.shares = nn.Parameter(torch.ones(inputs))
+        self.conv = nn.Sequential(
+            nn.SiLU(),
+            nn.Conv2d(width, width, 3, padding=1, groups=width, bias=False),
+            nn.Conv2d(width, width, 1, bias=False),
+            nn.BatchNorm2d(width),
+        )
+
+    def forward(self, *maps: Tensor) -> Tensor:
+        shares = self.shares.relu()
+        shares = shares / (shares.sum() + 1e-4)
+        return self.conv(sum(share * x for share, x in zip(shares, maps, strict=True)))
+
+
+class _Layer(nn.Module):
+    def __init__(self, levels: int, width: int) -> None:
+        super().__init__()
+        self.down = nn.ModuleList(_Fusion(2, width) for _ in range(levels - 1))
+        self.up = nn.ModuleList(_Fusion(2 + (i < levels - 1), width) for i in range(1, levels))
+
+    def forward(self, given: list[Tensor]) -> list[Tensor]:
+        maps = list(given)
+        for i in reversed(range(len(maps) - 1)):
+            maps[i] = self.down[i](maps[i], F.interpolate(maps[i + 1], maps[i].shape[2:]))
+        for i, fuse in enumerate(self.up, start=1):
+            shortcut = [given[i]] if i < len(maps) - 1 else []
+            maps[i] = fuse(maps[i], _halved(maps[i - 1]), *shortcut)
+        return maps
+
+
+class BiFPN(nn.Module):
+    """From maps of these `widths`, each half the size of the last, to `levels` maps of `width`."""
+
+    def __init__(self, widths: Sequence[int], width: int, levels: int, layers: int) -> None:
+        super().__init__()
+        self.levels = levels
+        self.project = nn.ModuleList(
+            nn.Sequential(nn.Conv2d(inputs, width, 1, bias=False), nn.BatchNorm2d(width))
+            for inputs in widths
+        )
+        self.layers = nn.Sequential(*(_Layer(levels, width) for _ in range(layers)))
+
+    def forward(self, given: Sequence[Tensor]) -> list[Tensor]:
+        maps = [project(x) for project, x in zip(self.project, given, strict=True)]
+        while len(maps) < self.levels:
+            maps.append(_halved(maps[-1]))
+        return self.layers(maps)

@@ -1,0 +1,1 @@
+"""The scene editor in a browser."""

@@ -1,0 +1,174 @@
+import json
+import math
+from dataclasses import replace
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+from torchvision import ops
+
+from diffpillars import Apollo, Scene, load_image, load_model
+from diffpillars.cli.evaluate import score_streets
+from diffpillars.data.car_templates import procedural_templates
+from diffpillars.data.streets import Streets
+from diffpillars.geometry.cars import Cars
+from diffpillars.models.baam import PRESETS, Baam, proposals, shapes
+from diffpillars.models.baam.heads import Heads, Solids
+from diffpillars.nn.deformable import DeformableConv
+from diffpillars.training.batches import Batches
+from diffpillars.training.loop import train_step
+from diffpillars.training.state import TrainState
+from tools.real_heads import translation_errors
+
+TINY = PRESETS["streets-baam"]()
+
+
+def prepared(config, training, source, device):
+    model = Baam(config)
+    model.heads.adopt(source.templates)
+    state = TrainState(model.to(device, memory_format=torch.channels_last), training)
+    return state, Batches(source, training, model, torch.device(device))
+
+
+def test_box_arithmetic_is_torchvisions():
+    first = torch.rand(2, 60, 2) * 50
+    boxes, scores = (
+        torch.cat([first, first + 5 + torch.rand(2, 60, 2) * 30], dim=-1),
+        torch.rand(2, 60),
+    )
+    assert_close(proposals.overlaps(*boxes), ops.box_iou(*boxes))
+    kept = proposals.nms(boxes, scores, 0.3, 60)[1]
+    assert kept[kept >= 0].tolist() == ops.nms(boxes[1], scores[1], 0.3).tolist()
+    assert_close(
+        proposals.decode(proposals.encode(*boxes), boxes[1], (99, 99)), boxes[0], atol=1e-4, rtol=0
+    )
+
+
+def test_samples_are_at_most_half_objects():
+    number = torch.arange(30).expand(3, -1)
+    is_object, is_background = (
+        number < torch.tensor([[9], [1], [0]]),
+        number >= torch.tensor([[12], [12], [28]]),
+    )
+    index = proposals.sample(is_object, is_background, 8)
+    kinds = proposals.picked(2 * is_object + is_background, index)
+    assert kinds.tolist() == [[2] * 4 + [1] * 4, [2] + [1] * 7, [1] * 2 + [0] * 6]
+
+
+def test_a_deformable_convolution_starts_plain_and_can_shift():
+    plain, x = nn.Conv2d(3, 5, 3, 2, 1), torch.randn(1, 3, 9, 12)
+    conv = DeformableConv(plain)
+    assert_close(conv(x), plain(x))
+    conv.shifts.bias.data[1:18:2] = 2
+    assert_close(conv(x)[..., :-1], plain(x)[..., 1:])
+
+
+@pytest.mark.parametrize(("sizes", "most"), [((10,), 0.01), (shapes.GROUP_SIZES, 0.02)])
+def test_bases_span_the_templates(sizes, most):
+    templates = procedural_templates().vertices.flatten(1)
+    head = shapes.Bases(8, templates.shape[1], sizes)
+    head.adopt(templates)
+    left = [
+        (templates - mean - (templates - mean) @ basis.pinverse() @ basis).square().sum(dim=1)
+        for mean, basis in zip(head.means, head.bases.split(sizes), strict=True)
+    ]
+    assert torch.stack(left).amin(dim=0).mean() < most * templates.var(dim=0).sum()
+
+
+def test_losses_are_the_published_formulas():
+    heads = Heads(TINY.model)
+    heads.adopt(procedural_templates().mesh)
+    true = Cars.stack([Cars.of(torch.tensor([[0, 0, 3.1, 1, 2, 20]]), torch.tensor([5]))])
+    poses = torch.tensor([[[0, 0, -3.1, 1.3, 2, 20.4]]], requires_grad=True)
+    found = Solids(
+        poses, torch.tensor([[math.log(4)]]), heads.templates[true.ids] + torch.tensor([0, 0, 0.1])
+    )
+    terms = heads.losses(found, true, true.ids >= 0)
+    want = {"mesh": 0.1, "translated": math.hypot(0.3, 0.5), "rotation": math.tau - 6.2}
+    want["translation"] = 2 / 3 * 0.3 + (math.sqrt(2) * 0.4 / 2 + math.log(2)) / 3
+    assert {name: terms[name].item() for name in want} == pytest.approx(want, abs=1e-4)
+    assert torch.autograd.grad(terms["rotated"], poses)[0][0, 0, 2] > 0
+
+
+@pytest.mark.xdist_group("gigabytes")
+def test_the_published_model_takes_a_step_and_finds_cars(device):
+    """A CPU gets smaller images and fewer boxes, but the same networks."""
+    config, training = vars(PRESETS["apollo-baam"]()).values()
+    config, training = (
+        replace(config, keypoints_from=0, solids_from=0),
+        replace(training, batch_size=1),
+    )
+    if device == "cpu":
+        config = replace(
+            config, image_size=(212, 169), rcnn=replace(config.rcnn, rois=4, candidates=3)
+        )
+    state, batches = prepared(config, training, source := Streets(1), device)
+    backbone = state.model.rcnn.backbone
+    frozen, shifts = (
+        backbone.layer1[0].conv1.weight.clone(),
+        backbone.layer4[0].convs[0].shifts.weight,
+    )
+    report = train_step(state, batches(0))
+    assert len(report) == 13 and all(value.isfinite() and value != 0 for value in report.values())
+    assert torch.equal(frozen, backbone.layer1[0].conv1.weight) and shifts.any()
+    found = state.average.find_cars(source.view(0).image, source.camera)
+    assert found.vertices.shape[1:] == (1352, 3) and len(found.ids) and found.ids.max() < 79
+
+
+def test_a_short_run_learns_two_streets_from_their_pixels(device):
+    source = Streets(2, size=(160, 64), seed=1)
+    training = replace(TINY.training, steps=150, batch_size=2, warmup_steps=5, ema_decay=0.9)
+    state, batches = prepared(replace(TINY.model, image_size=source.size), training, source, device)
+    batch = batches(0)
+    for _ in range(training.steps):
+        train_step(state, batch)
+    figures = score_streets(source, state.average)
+    assert figures["baam"]["A3DP-Abs"]["c0"] > 0.5
+    assert figures["errors"]["vertex"] < figures["errors"]["mean_shape_vertex"] / 2
+
+
+def test_a_batch_without_cars_trains_every_parameter(device):
+    state, batches = prepared(TINY.model, replace(TINY.training, batch_size=2), Streets(2), device)
+    inputs = batches(0).inputs
+    none = inputs._replace(cars=Cars.stack([inputs.cars.at(0, slice(0))] * 2))
+    sum(state.model.losses(type(batches(0))(none, none), 1.0).values()).backward()
+    assert all(p.grad.isfinite().all() for p in state.model.parameters())
+
+
+def test_the_heads_beat_depth_from_box_height_on_real_labels(apollo, real_templates):
+    errors = translation_errors(apollo / "gsnet/apollo_val.json.gz", real_templates, steps=600)
+    assert errors["heads"].mean() < 0.9 * errors["box height"].mean()
+
+
+def test_train_detect_score_and_ablate(streets, cli, tmp_path):
+    quick = "streets-baam --training.steps 2 --training.batch-size 2 --training.flip 0.5 --training.brightness 0.3"
+    table = cli(f"ablate {quick} --model.max-objects 3 --split val --out runs --data", streets)
+    assert table.count("\n| ") == 7 and "2 steps of batch 2" in table
+    heads = {load_model(path).config.shape_head for path in tmp_path.glob("runs/*/weights*")}
+    assert heads == {"attention", "regression", "pca", "divided"}
+
+    weights = "--weights runs/baam/weights.safetensors"
+    cli(f"detect {weights} --out found --data", streets)
+    results = json.loads((tmp_path / "found/car_poses/val_000002.json").read_text())
+    assert 0 < len(results) == len(Scene.load("found/val_000002.json").objects) <= 3
+    assert results[0].keys() == {"car_id", "pose", "score", "area", "visible_rate"}
+    assert (tmp_path / "found/meshes/val_000002.obj").read_text().count("\nv ") == 1352 * len(
+        results
+    )
+    assert (
+        load_image("found/overlays/val_000002.png").shape
+        == Apollo(streets, "val").view(2).image.shape
+    )
+    assert load_image("found/above/val_000002.png").std() > 0.01
+    line = f"score a3dp --json --results found --labels '{streets}/val' --meshes '{streets}/car_deform_result'"
+    assert (
+        json.loads(cli(line))["baam"]
+        == json.loads(cli(f"evaluate {weights} --json --data", streets))["baam"]
+    )
+
+    assert "needs a camera" in cli(f"detect a.png {weights} --out none", fails=True)
+    assert not (tmp_path / "none").exists()
+    assert "no other model" in cli("evaluate --data", streets, fails=True)
+    assert "no other model" in cli("train clevr-tiny --split val --data", streets, fails=True)
+    assert "give --data" in cli("train apollo-baam", fails=True)

@@ -1,0 +1,94 @@
+"""Trains BAAM's 3D heads on real labels alone, and compares them with depth from a box's height.
+
+    python -m tools.real_heads apollo_val.json car_deform_result
+
+The heads see the labelled boxes and keypoints, and no pixels. The first 100 images by name train
+both, and the others test them.
+"""
+
+from pathlib import Path
+
+import torch
+import tyro
+from torch import Tensor
+
+from diffpillars.data.apollo import CAMERA, FARTHEST
+from diffpillars.data.apollo_files import read_coco
+from diffpillars.data.meshes import read_templates
+from diffpillars.geometry import frames
+from diffpillars.geometry.cars import Cars, Mesh, in_own_frame
+from diffpillars.models.baam.config import BaamConfig, RcnnConfig
+from diffpillars.models.baam.heads import Heads, Solids
+from diffpillars.models.baam.model import SOLID_WEIGHTS
+from diffpillars.models.baam.proposals import centered
+from diffpillars.models.baam.rcnn import Sightings
+
+TRAINING_IMAGES, BATCH, LEARNING_RATE = 100, 4, 1e-3
+PROJECTION = in_own_frame(CAMERA).projection()[None]
+
+
+def _read(heads: Heads, cars: Cars, projections: Tensor) -> Solids:
+    batch, slots = cars.ids.shape
+    blank = torch.zeros(batch, slots, 2, 1, 1), torch.zeros(batch, 2, 1, 1)
+    return heads(
+        Sightings((cars.ids >= 0).sum(1), cars.outlines, cars.keypoints, *blank), projections
+    )
+
+
+def trained_heads(images: list[Cars], templates: Mesh, steps: int) -> Heads:
+    """Half of the images are mirrored, and their camera with them."""
+    heads = Heads(BaamConfig(rcnn=RcnnConfig(width=2)))
+    heads.adopt(templates)
+    views = [images, [cars.mirrored(CAMERA.width) for cars in images]]
+    projections = PROJECTION.repeat(2, 1, 1)
+    projections[1, 0, 2] = CAMERA.width - 1 - projections[1, 0, 2]
+    optimizer = torch.optim.AdamW(heads.parameters(), fused=True)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, LEARNING_RATE, steps, pct_start=0.1)
+    for _ in range(steps):
+        flips, chosen = torch.randint(2, (BATCH,)), torch.randint(len(images), (BATCH,))
+        true = Cars.stack([views[flip][i] for flip, i in zip(flips, chosen, strict=True)])
+        terms = heads.losses(_read(heads, true, projections[flips]), true, true.ids >= 0)
+        torch.stack([SOLID_WEIGHTS[name] * term for name, term in terms.items()]).sum().backward()
+        torch.nn.utils.clip_grad_norm_(heads.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        schedule.step()
+    return heads
+
+
+def by_box_height(cars: Cars, height: float) -> Tensor:
+    """On the ray through each box's centre, where a car of this height would fill the box."""
+    center, size = centered(cars.outlines)
+    return frames.rays_through(center, PROJECTION)[1] * CAMERA.focal[1] * height / size[..., 1:]
+
+
+def translation_errors(
+    labels: Path, templates: Path, steps: int = 1500, seed: int = 0
+) -> dict[str, Tensor]:
+    """Each test car's, in metres. The baseline's height is the one that errs least in training."""
+    torch.manual_seed(seed)
+    images = [
+        cars.at(cars.poses[:, 5] <= FARTHEST) for _, cars in sorted(read_coco(labels)[0].items())
+    ]
+    train, test = Cars.stack(images[:TRAINING_IMAGES]), Cars.stack(images[TRAINING_IMAGES:])
+
+    def errors(places: Tensor, true: Cars) -> Tensor:
+        return (places - true.poses[..., 3:]).norm(dim=-1)[true.ids >= 0]
+
+    heights = torch.linspace(1, 3, 201).tolist()
+    height = min(heights, key=lambda h: float(errors(by_box_height(train, h), train).mean()))
+    heads = trained_heads(images[:TRAINING_IMAGES], read_templates(templates), steps)
+    with torch.no_grad():
+        places = _read(heads, test, PROJECTION).poses[..., 3:]
+    return {"heads": errors(places, test), "box height": errors(by_box_height(test, height), test)}
+
+
+def main(labels: Path, templates: Path, /, steps: int = 1500, seed: int = 0) -> None:
+    for name, errors in translation_errors(labels, templates, steps, seed).items():
+        print(
+            f"{name}: mean {errors.mean():.2f} m, median {errors.median():.2f} m, of {len(errors)} cars"
+        )
+
+
+if __name__ == "__main__":
+    tyro.cli(main, description=__doc__)
