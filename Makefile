@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: demo test bench sanitize rivals lint install
+.PHONY: demo test gpu bench sanitize rivals lint install dist
 
 # Each run gets a folder of its own, so that none overwrites another.
 demo: $(INSTALLED)
@@ -12,6 +12,9 @@ demo: $(INSTALLED)
 PARALLEL := -n 2 --dist loadgroup --benchmark-disable
 test: $(INSTALLED)
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest $(PARALLEL)
+
+gpu: $(INSTALLED)
+	$(BIN)/python -m tools.gpu_report
 
 bench: $(INSTALLED)
 	$(BIN)/python -m pytest benchmarks
@@ -37,6 +40,10 @@ lint: $(INSTALLED)
 	find csrc -type f | xargs $(BIN)/clang-format --dry-run --Werror
 
 install: $(INSTALLED)
+
+# The wheel is built from the sdist, so that proves both.
+dist: $(INSTALLED)
+	PATH="$(abspath $(BIN)):$$PATH" python -m build --no-isolation
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

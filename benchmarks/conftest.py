@@ -1,5 +1,6 @@
 """Times an op beside its rivals, on the GPU if there is one, after checking that they agree."""
 
+import os
 import time
 from pathlib import Path
 from statistics import median
@@ -13,7 +14,7 @@ from benchmarks.measure import as_call, assert_agree, machine, milliseconds, pea
 from benchmarks.workloads import ON_GPU
 
 ROWS = []
-FOLDER = Path("out", time.strftime("benchmarks-%Y%m%d-%H%M%S"))
+FOLDER = Path(os.environ.get("BENCHMARKS_OUT") or time.strftime("out/benchmarks-%Y%m%d-%H%M%S"))
 WARMUP, ROUNDS = (5, 30) if ON_GPU else (1, 5)
 
 

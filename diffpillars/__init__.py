@@ -4,8 +4,8 @@ from diffpillars import editing
 from diffpillars.data.apollo import Apollo
 from diffpillars.data.kitti import Kitti
 from diffpillars.errors import InputError
-from diffpillars.files import load_image, save_animation, save_image
 from diffpillars.geometry import Camera, Scene, SceneObject
+from diffpillars.images import load_image, save_animation, save_image
 from diffpillars.metrics.cars import score_a3dp
 from diffpillars.metrics.kitti import score_kitti
 from diffpillars.models.catalog import load_model

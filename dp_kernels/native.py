@@ -4,7 +4,7 @@ from importlib.util import find_spec
 
 import torch
 
-_REBUILD = "run `pip install --no-build-isolation -e .` in the diffpillars checkout"
+_REBUILD = "install diffpillars again from its source, as with `pip install -e .` in a checkout"
 
 
 def _load(name: str) -> bool:
@@ -23,7 +23,7 @@ _BUILT = {
     "Triton": find_spec("triton") is not None,
 }
 _REMEDY = {
-    "CUDA": f"put an nvcc of torch's CUDA version on the PATH, then {_REBUILD}",
+    "CUDA": f"put an nvcc of CUDA 12 or newer on the PATH, then {_REBUILD}",
     "Triton": "install the triton package that matches your torch",
 }
 _KERNELS = {  # op: (CPU, GPU)

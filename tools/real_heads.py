@@ -85,9 +85,8 @@ def translation_errors(
 
 def main(labels: Path, templates: Path, /, steps: int = 1500, seed: int = 0) -> None:
     for name, errors in translation_errors(labels, templates, steps, seed).items():
-        print(
-            f"{name}: mean {errors.mean():.2f} m, median {errors.median():.2f} m, of {len(errors)} cars"
-        )
+        mean, median = errors.mean(), errors.median()
+        print(f"{name}: mean {mean:.2f} m, median {median:.2f} m, of {len(errors)} cars")
 
 
 if __name__ == "__main__":

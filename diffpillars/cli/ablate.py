@@ -5,12 +5,12 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from diffpillars.cli import ablate_baam
-from diffpillars.cli.evaluate import score
 from diffpillars.cli.options import ModelOptions
 from diffpillars.cli.runs import Run, parse
 from diffpillars.cli.studies import TEST_SETS_DIFFER, Ablation, publish, table_paths, train_all
 from diffpillars.data.splits import open_split
 from diffpillars.errors import InputError
+from diffpillars.evaluation import score_scenes
 from diffpillars.models import baam
 from diffpillars.models.diffusion_pillars import PRESETS
 from diffpillars.training.loop import WEIGHTS
@@ -49,7 +49,7 @@ def _ablate(plan: Ablation) -> None:
     if not train_all(list(runs.values()), outputs):
         return
     results = {
-        name: score(
+        name: score_scenes(
             test, ModelOptions(run.out / WEIGHTS, device=plan.device).load(), {}, None, False, 0
         )
         for name, run in runs.items()

@@ -1,13 +1,13 @@
-"""The ablations of BAAM's supplement: its shape heads, the rotation's input, and the kind of NMS."""
+"""The ablations of BAAM's supplement: its shape heads, the rotation's input, and its NMS."""
 
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from diffpillars.cli.evaluate import score_streets
 from diffpillars.cli.options import choose_device
 from diffpillars.cli.studies import Ablation, publish, table_paths, train_all
 from diffpillars.data.apollo import Apollo
 from diffpillars.data.streets import Streets
+from diffpillars.evaluation import score_streets
 from diffpillars.metrics.a3dp import LOOSE, STRICT
 from diffpillars.models.baam import Baam
 from diffpillars.training.loop import WEIGHTS

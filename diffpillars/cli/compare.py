@@ -6,12 +6,12 @@ from typing import Annotated, NamedTuple
 
 import tyro
 
-from diffpillars.cli.evaluate import score
 from diffpillars.cli.options import ModelOptions, Seed, command
 from diffpillars.cli.runs import Run
 from diffpillars.cli.studies import TEST_SETS_DIFFER, StudyOptions, publish, table_paths, train_all
 from diffpillars.data.splits import open_split
 from diffpillars.errors import require_among
+from diffpillars.evaluation import score_scenes
 from diffpillars.models.budgets import COMPARISON
 from diffpillars.models.catalog import PRESETS
 from diffpillars.training.loop import WEIGHTS
@@ -72,7 +72,7 @@ def compare(
     results = {}
     for name, run in runs.items():
         trained = ModelOptions(run.out / WEIGHTS, device=options.device)
-        results[name] = score(test, trained.load(), {}, None, False, 0)
+        results[name] = score_scenes(test, trained.load(), {}, None, False, 0)
         figures = (results[name][key] for key in ("ap_bev", "ap_3d", "ap_3d_90"))
         rows.append((ENTRANTS[name].title, *figures, *ENTRANTS[name].paper))
     note = (

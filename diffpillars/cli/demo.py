@@ -1,8 +1,9 @@
 from pathlib import Path
 
 from diffpillars.cli.options import Model, Overwrite, claim, command
-from diffpillars.files import ASSETS, load_image, save_image
+from diffpillars.files import ASSETS
 from diffpillars.geometry import Camera
+from diffpillars.images import load_image, save_image
 from diffpillars.viz.figure import pipeline_figure
 
 IMAGE, CAMERA = ASSETS / "demo.png", ASSETS / "demo-camera.json"

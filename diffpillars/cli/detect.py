@@ -16,9 +16,10 @@ from diffpillars.data.kitti_files import write_results
 from diffpillars.data.meshes import write_obj
 from diffpillars.data.splits import open_split
 from diffpillars.errors import InputError, concerning
-from diffpillars.files import load_image, save_image, staging
+from diffpillars.files import staging
 from diffpillars.geometry import Camera, Scene
 from diffpillars.geometry.cars import Cars, Mesh, as_scene, posed
+from diffpillars.images import load_image, save_image
 from diffpillars.models import base
 from diffpillars.models.baam import Baam
 from diffpillars.models.roi import RoiDetector

@@ -6,13 +6,13 @@ from typing import Annotated
 
 import tyro
 
-from diffpillars.cli.evaluate import score_frames
 from diffpillars.cli.options import ModelOptions, Seed, command
 from diffpillars.cli.runs import Run
 from diffpillars.cli.studies import StudyOptions, publish, table_paths, train_all
 from diffpillars.data.kitti import Kitti
 from diffpillars.data.kitti_files import DIFFICULTIES
 from diffpillars.errors import InputError, require_among
+from diffpillars.evaluation import score_frames
 from diffpillars.models.budgets import OVERFITTING
 from diffpillars.models.catalog import PRESETS
 from diffpillars.training.loop import WEIGHTS

@@ -12,8 +12,8 @@ from diffpillars.cli.edits import Edits
 from diffpillars.cli.options import Model, Overwrite, claim, command
 from diffpillars.editing import between
 from diffpillars.errors import InputError, concerning
-from diffpillars.files import MAX_PIXELS, save_animation, save_image
 from diffpillars.geometry import Scene
+from diffpillars.images import MAX_PIXELS, save_animation, save_image
 
 MAX_FRAMES, MAX_ANIMATED_PIXELS = 1000, 2**29  # an animation is held in memory until it is saved
 Angles = Annotated[tyro.conf.UseAppendAction[tuple[float, ...]], tyro.conf.arg(metavar="DEGREES")]

@@ -19,9 +19,9 @@ from diffpillars.models.baam import Baam
 from diffpillars.models.base import Model
 from diffpillars.models.catalog import build_model, load_model
 from diffpillars.models.diffusion_pillars import DiffusionPillars
+from diffpillars.models.recipe import Recipe
 from diffpillars.models.weights import borrow_weights
 from diffpillars.training.batches import Batches
-from diffpillars.training.config import Recipe
 from diffpillars.training.loop import CHECKPOINT, LOGS, WEIGHTS, save_average, train
 from diffpillars.training.signals import deferred_signals
 from diffpillars.training.sources import generated_source, stored_source

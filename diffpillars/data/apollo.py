@@ -14,10 +14,11 @@ from diffpillars.data.samples import Sample, View
 from diffpillars.data.streets import Streets
 from diffpillars.data.tables import read_split
 from diffpillars.errors import InputError, concerning
-from diffpillars.files import files_by_stem, load_image, save_image, staging
+from diffpillars.files import files_by_stem, staging
 from diffpillars.geometry import Camera, Scene
 from diffpillars.geometry.camera import FORWARD_X
 from diffpillars.geometry.cars import KEYPOINTS, Cars, Mesh, bounds, posed
+from diffpillars.images import load_image, save_image
 
 # Camera 5, which the toolkit and BAAM take for every image.
 CAMERA = Camera(
@@ -26,6 +27,7 @@ CAMERA = Camera(
 IMAGE_SUFFIXES = ".jpg", ".jpeg", ".png"
 LISTS = {"train": "train-list.txt", "val": "validation-list.txt"}
 FARTHEST = 300  # metres. BAAM does not train on cars beyond
+ONLY_BAAM = "BAAM needs data in ApolloCar3D's layout, and no other model can use that"
 
 
 def _coco_path(root: Path, split: str) -> Path | None:
@@ -49,7 +51,7 @@ def apollo_camera(size: tuple[int, ...]) -> Camera:
     """For an image of (height, width), which may have been shrunk."""
     if abs(size[0] / size[1] * CAMERA.width / CAMERA.height - 1) > 0.01:
         raise InputError(
-            f"an image of {size[1]} x {size[0]} is not ApolloCar3D's, so it needs a camera of its own"
+            f"an image of {size[1]} x {size[0]} is not ApolloCar3D's, so it needs a camera"
         )
     return CAMERA.resized(size[1], size[0])
 
@@ -76,7 +78,8 @@ class Apollo:
             self.frames = list(images)
         if missing := [frame for frame in self.frames if frame not in images]:
             raise InputError(
-                f"{self.folder} has no image for {len(missing)} of the {len(self.frames)} frames, such as {missing[0]}"
+                f"{self.folder} has no image for {len(missing)} of the {len(self.frames)} frames, "
+                f"such as {missing[0]}"
             )
         self.paths = [images[frame] for frame in self.frames]
         self.is_labelled = self._is_coco or (self.folder / "car_poses").is_dir()
@@ -110,8 +113,7 @@ class Apollo:
         if not self._is_coco:
             outlines = bounds(posed(self.templates.vertices[cars.ids], cars.poses), full)
             cars = cars._replace(outlines=outlines, keypoints=self._keypoints(frame, outlines))
-        scale = camera.width / full.width, camera.height / full.height
-        cars = cars.at(cars.poses[:, 5] <= FARTHEST).in_pixels(scale, [(s - 1) / 2 for s in scale])
+        cars = cars.at(cars.poses[:, 5] <= FARTHEST).resized(full.size, camera.size)
         return Sample(frame, replace(view, cars=cars))
 
     def view(self, index: int) -> View:
@@ -155,7 +157,7 @@ def street_paths(root: Path, split: str) -> list[Path]:
 
 
 def write_streets(streets: Streets, root: Path) -> None:
-    """As GSNet's form, with the official car_poses and the templates. All is written, or nothing."""
+    """As GSNet's form, with the official car_poses and the templates. All or nothing."""
     with staging(root) as staged:
         (folder, coco), labels = street_paths(staged, streets.split), {}
         for index in trange(len(streets), desc="generate", unit="image", disable=None):

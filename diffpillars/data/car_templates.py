@@ -1,6 +1,6 @@
 """Procedural cars of one topology, in place of ApolloCar3D's meshes, which cannot be shipped.
 
-Each is a deformed cube of 15 × 15 squares a side. That gives GSNet's 1,352 vertices and 2,700 faces.
+Each is a deformed cube of 15 × 15 squares a side, with GSNet's 1,352 vertices and 2,700 faces.
 """
 
 from enum import IntEnum

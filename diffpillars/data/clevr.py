@@ -14,9 +14,10 @@ from scipy.optimize import least_squares
 
 from diffpillars.data.samples import Sample, View
 from diffpillars.errors import InputError
-from diffpillars.files import check_version, load_depth, load_image, read_text, reading
+from diffpillars.files import check_version, read_text, reading
 from diffpillars.geometry import Camera, Scene, SceneObject
 from diffpillars.geometry.camera import Vector
+from diffpillars.images import load_depth, load_image
 
 FORMAT_VERSION = 1  # of generated data; official files have none
 NOMINAL_EYE = (7.4811, -6.5076, 5.3437)

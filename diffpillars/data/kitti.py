@@ -23,9 +23,10 @@ from diffpillars.data.kitti_files import (
 from diffpillars.data.samples import Sample, View
 from diffpillars.data.tables import read_split
 from diffpillars.errors import InputError, concerning
-from diffpillars.files import files_by_stem, load_depth, load_image, reading
+from diffpillars.files import files_by_stem, reading
 from diffpillars.geometry import Camera, Scene, SceneObject, frames
 from diffpillars.geometry.camera import FORWARD_X
+from diffpillars.images import load_depth, load_image
 from dp_kernels.convert import from_kitti_camera, to_kitti_camera
 
 PARTS = "training", "testing"

@@ -56,7 +56,9 @@ def _array(value: Any) -> np.ndarray:
     if (code := dtype.arguments[0]) not in (k + n for k in "fiu" for n in "1248"):
         raise ValueError(f"its arrays must hold numbers, got the type {code}")
     data = data.encode("latin1") if isinstance(data, str) else data
-    return np.frombuffer(data, dtype.state[1] + code).reshape(shape, order="CF"[is_fortran])
+    return np.frombuffer(data, dtype.state[1] + code).reshape(
+        shape, order="F" if is_fortran else "C"
+    )
 
 
 def _checked(vertices: np.ndarray, faces: np.ndarray) -> Mesh:

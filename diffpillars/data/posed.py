@@ -7,8 +7,9 @@ from PIL import Image
 
 from diffpillars.data.samples import Sample, View
 from diffpillars.errors import InputError
-from diffpillars.files import load_image, reading
+from diffpillars.files import reading
 from diffpillars.geometry import Scene, SceneObject
+from diffpillars.images import load_image
 
 EDITS = "edits"
 

@@ -36,10 +36,10 @@ class View:
             return self
         if depth is not None:  # a mean would blur edges, and mix depths with their absence
             depth = F.interpolate(depth[None, None], size, mode="nearest-exact")[0, 0]
-        scale = size[1] / camera.width, size[0] / camera.height
         if outlines is not None:
+            scale = size[1] / camera.width, size[0] / camera.height
             outlines = (outlines + 0.5) * outlines.new_tensor(scale * 2) - 0.5
-        cars = self.cars and self.cars.in_pixels(scale, [(s - 1) / 2 for s in scale])
+        cars = self.cars and self.cars.resized(camera.size, size)
         truth = replace(self.truth, camera=camera.resized(*size[::-1]))
         return type(self)(resize(self.image, size), truth, depth, outlines, self.obscure, cars)
 
@@ -96,7 +96,7 @@ class Views(NamedTuple):
         views = [view.resized(size) for view in views]
         projections = projections_at([view.truth.camera for view in views], size)
         boxes = pad_sequence([view.truth.boxes for view in views], batch_first=True)
-        labels = [class_indices(view.truth, classes) for view in views]
+        labels = [class_indices(view.truth.spelled_as(classes), classes) for view in views]
         outlines = frames.outlines(boxes, projections, size)
         obscure = torch.zeros(boxes.shape[:2], dtype=torch.bool)
         for b, view in enumerate(views):

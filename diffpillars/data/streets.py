@@ -143,7 +143,7 @@ def _traffic(rng: np.random.Generator) -> tuple[Tensor, Tensor]:
     sizes = 2 * procedural_templates().vertices[ids].amax(dim=1)[:, [2, 0, 1]]
     boxes = _tensor(np.column_stack([x, y, sizes[:, 2] / 2 - EYE_HEIGHT, sizes, yaw]))
     roomy = boxes + _tensor((0, 0, 0, 0.6, 0.4, 0, 0))
-    kept = dp_kernels.nms_bev(roomy, torch.zeros(count), 0.0)
+    kept = dp_kernels.nms_bev(roomy, torch.zeros(len(ids)), 0.0)
     return ids[kept], boxes[kept]
 
 

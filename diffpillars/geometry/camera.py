@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from diffpillars.errors import InputError
-from diffpillars.files import MAX_PIXELS, read_fields, reading
+from diffpillars.files import read_fields, reading
+from diffpillars.images import MAX_PIXELS
 
 MAX_MAGNITUDE = 1e9  # far beyond any real value, and safe to square in float32
 
@@ -57,7 +58,7 @@ class Camera:
             object.__setattr__(self, name, _tuples(value))
         width, height = self.width, self.height
         if width % 1 or height % 1 or min(width, height) < 1 or width * height > MAX_PIXELS:
-            raise InputError(f"a camera needs 1 to 8192² whole pixels, got {width} x {height}")
+            raise InputError(f"a camera needs 1 to {MAX_PIXELS:,} pixels, got {width} x {height}")
         object.__setattr__(self, "width", int(width))
         object.__setattr__(self, "height", int(height))
         if min(self.focal) < 1e-3:

@@ -63,6 +63,11 @@ class Cars(NamedTuple):
             areas=self.areas * abs(scale[0] * scale[1]),
         )
 
+    def resized(self, old: Sequence[int], new: Sequence[int]) -> Self:
+        """From an image of one (height, width) to the same at another."""
+        scale = new[1] / old[1], new[0] / old[0]
+        return self.in_pixels(scale, [(s - 1) / 2 for s in scale])
+
     def mirrored(self, width: int) -> Self:
         cars = self.in_pixels((-1, 1), (width - 1, 0))
         poses = cars.poses * torch.tensor([1, -1, -1, -1, 1, 1])

@@ -1,7 +1,7 @@
 """An editable scene, and its JSON file."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -26,6 +26,11 @@ def _numbers(name: str, values: Iterable[float]) -> tuple[float, ...]:
         if not abs(number) <= MAX_MAGNITUDE:
             raise InputError(f"{name} must be finite and within ±{MAX_MAGNITUDE:g}, got {number}")
     return numbers
+
+
+def spelling(label: str, classes: Sequence[str]) -> str:
+    alike = (name for name in classes if name.casefold() == label.casefold())
+    return label if label in classes else next(alike, label)
 
 
 @dataclass(frozen=True)
@@ -114,6 +119,11 @@ class Scene:
         objects = list(self.objects)
         del objects[index]
         return replace(self, objects=tuple(objects))
+
+    def spelled_as(self, classes: Sequence[str]) -> Self:
+        """With the labels that differ from one of `classes` in case alone replaced by that."""
+        objects = (replace(item, label=spelling(item.label, classes)) for item in self.objects)
+        return self if {*self.labels} <= {*classes} else replace(self, objects=tuple(objects))
 
     def save(self, path: str | Path) -> None:
         write_json(Path(path), {"format_version": FORMAT_VERSION, **vars(self)}, indent=1)

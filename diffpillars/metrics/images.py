@@ -12,7 +12,7 @@ from torch import Tensor
 
 import dp_kernels
 from diffpillars.data.samples import View
-from diffpillars.files import to_bytes
+from diffpillars.images import to_bytes
 
 WIDTH, HEIGHT = 192, 128
 MAX_PSNR = 100.0  # what equal pictures score

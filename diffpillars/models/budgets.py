@@ -3,8 +3,8 @@
 from dataclasses import replace
 from typing import Any
 
+from diffpillars.models.recipe import TrainConfig
 from diffpillars.nn.backbones import BackboneConfig
-from diffpillars.training.config import TrainConfig
 
 KITTI_FRAMES = 3712  # in the customary training split
 KITTI: dict[str, Any] = {"classes": ("Car", "Pedestrian", "Cyclist"), "symmetry": (1, 1, 1)}

@@ -15,9 +15,9 @@ import dp_kernels
 from diffpillars.data.samples import Objects, Views
 from diffpillars.devices import constant
 from diffpillars.errors import InputError, require_range
-from diffpillars.files import as_image
 from diffpillars.geometry import Camera, Scene, SceneObject
 from diffpillars.geometry.scene import MAX_OBJECTS
+from diffpillars.images import as_image
 from diffpillars.models.base import Model
 from diffpillars.nn.backbones import STRIDE
 

@@ -12,8 +12,9 @@ from torch import Tensor
 from diffpillars import editing
 from diffpillars.data.samples import resize
 from diffpillars.errors import InputError
-from diffpillars.files import load_image, read_fields, reading, save_image
+from diffpillars.files import read_fields, reading
 from diffpillars.geometry import Camera, Scene
+from diffpillars.images import load_image, save_image
 from diffpillars.models.diffusion_pillars import DiffusionPillars
 
 HISTORY = 1000  # steps

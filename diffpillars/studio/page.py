@@ -13,7 +13,7 @@ import viser
 from torch import Tensor
 
 from diffpillars.errors import InputError
-from diffpillars.files import to_bytes
+from diffpillars.images import to_bytes
 from diffpillars.studio.editor import Draft, Editor, preview
 from diffpillars.studio.stage import Stage
 from diffpillars.viz.boxes import plan_figure
@@ -64,11 +64,11 @@ class Page:
             lambda _: self._act(lambda: editor.upload(opener.value.name, opener.value.content))
         )
         self.message = gui.add_html("")
-        self.chosen = gui.add_dropdown("Object", ["none"])
+        self.chosen: Any = gui.add_dropdown("Object", ["none"])
         self.chosen.on_update(
             self._handler(lambda _: editor.select(self.chosen.options.index(self.chosen.value)))
         )
-        self.fields = [gui.add_number(name, 0.0, step=0.01) for name in ("x", "y")]
+        self.fields: list[Any] = [gui.add_number(name, 0.0, step=0.01) for name in ("x", "y")]
         self.fields.append(gui.add_slider("Heading", -180.0, 180.0, 1.0, 0.0))
         for index, field in enumerate(self.fields):
             field.on_update(self._handler(partial(self._typed, index)))
@@ -76,7 +76,7 @@ class Page:
         buttons("Edit", {name: partial(self._edit, edit) for name, edit in edits.items()})
         buttons("History", {"Undo": lambda _: editor.undo(), "Redo": lambda _: editor.redo()})
 
-        self.angles = {
+        self.angles: dict[str, Any] = {
             "orbit": gui.add_slider("Orbit", -180.0, 180.0, 1.0, 0.0),
             "elevation": gui.add_slider("Elevation", -20.0, 45.0, 1.0, 0.0),
         }

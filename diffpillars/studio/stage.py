@@ -43,7 +43,7 @@ class Stage:
             self.boxes.pop().remove()
         for index in range(len(self.boxes), len(objects)):
             self.boxes.append(self.server.scene.add_box(f"/boxes/{index}", opacity=1.0))
-            self.boxes[index].on_click(lambda _, index=index: self.select(index))  # type: ignore[misc,type-var]
+            self.boxes[index].on_click(lambda _, index=index: self.select(index))  # type: ignore[misc]
         for index, (box, item) in enumerate(zip(self.boxes, objects, strict=True)):
             box.position, box.dimensions, box.wxyz = (
                 item.box[:3],

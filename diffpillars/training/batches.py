@@ -15,7 +15,7 @@ from diffpillars.data.samples import Batch, Sample, Source, View, Views
 from diffpillars.devices import upload
 from diffpillars.errors import InputError
 from diffpillars.models.base import Model
-from diffpillars.training.config import TrainConfig
+from diffpillars.models.recipe import TrainConfig
 from diffpillars.training.team import ALONE, Team
 
 HELD = 16  # a source of so few samples is read once

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from diffpillars.data.apollo import Apollo
+from diffpillars.data.apollo import ONLY_BAAM, Apollo
 from diffpillars.data.clevr_look import BEVELS
 from diffpillars.data.kitti import Kitti
 from diffpillars.data.samples import Source
@@ -14,9 +14,10 @@ from diffpillars.data.splits import open_split
 from diffpillars.data.streets import Streets
 from diffpillars.data.synthetic import SyntheticClevr
 from diffpillars.errors import InputError
+from diffpillars.geometry.scene import spelling
 from diffpillars.models.baam import Baam
 from diffpillars.models.base import Model
-from diffpillars.training.config import TrainConfig
+from diffpillars.models.recipe import TrainConfig
 
 TRACED_SAMPLES = 8  # paths per pixel, when scenes are traced during training
 
@@ -43,15 +44,13 @@ def stored_source(model: Model[Any], root: Path, split: str, warn: Callable[[str
         ", ".join(model.classes),
     )
     if isinstance(dataset, Apollo) != isinstance(model, Baam):
-        raise InputError(
-            f"BAAM, and no other model, learns from ApolloCar3D's layout: {root} does not suit this one"
-        )
+        raise InputError(f"{root}: {ONLY_BAAM}")
     if isinstance(dataset, Apollo):
         return dataset
     objects = dataset.objects()
     if isinstance(dataset, Kitti) and not objects:
         raise InputError(f"the split {split} has no label of the model's classes, {known}")
-    if unknown := sorted({item.label for item in objects} - set(model.classes)):
+    if unknown := sorted({spelling(x.label, model.classes) for x in objects} - set(model.classes)):
         raise InputError(
             f"unknown label {unknown[0]!r}: the model's classes are {known}; see --help for the "
             "option that sets them, and for the other presets"

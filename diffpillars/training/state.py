@@ -15,8 +15,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from diffpillars.data.samples import Batch
 from diffpillars.files import read_tensors, reading, write_tensors
+from diffpillars.models.recipe import TrainConfig
 from diffpillars.training import muon
-from diffpillars.training.config import TrainConfig
 from diffpillars.training.team import ALONE, Team
 
 FORMAT_VERSION = 1

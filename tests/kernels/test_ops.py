@@ -13,11 +13,13 @@ import dp_kernels
 from dp_kernels import DepthBins, VoxelGrid, native
 from tests.kernels.calls import example_calls, first, registered_calls
 
-OPS = list(dp_kernels.backends())
-DIFFERENTIABLE = [op for op in OPS if not any(kind in op for kind in ("nms", "trace", "meshes"))]
+OPS, CALLS = list(dp_kernels.backends()), example_calls()
+DIFFERENTIABLE = [
+    op for op in OPS if any(getattr(x, "requires_grad", False) for x in CALLS[op].values())
+]
 TENSORS = [
     (op, name)
-    for op, arguments in example_calls().items()
+    for op, arguments in CALLS.items()
     for name, value in arguments.items()
     if isinstance(value, torch.Tensor)
 ]
@@ -103,7 +105,7 @@ def test_the_reference_has_the_same_signature(op):
 )
 @pytest.mark.parametrize(("op", "name"), TENSORS)
 def test_a_wrong_tensor_is_named(op, name, spoil, error, says):
-    if says == "meta" and op == "window_attention":
+    if says == "meta" and sum(of == op for of, _ in TENSORS) == 1:
         pytest.skip("its one tensor cannot be on another device than the rest")
     arguments = example_calls()[op]
     with pytest.raises(error, match=rf"^{op}: .*\b{name}\b") as raised:

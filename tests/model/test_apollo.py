@@ -172,7 +172,8 @@ def test_a_mesh_reads_alike_in_every_form(form, tmp_path):
         "faces": FACES.astype(">i4"),
     }
     if form == "python 2":
-        content = f"(dS'vertices'\n{python_2_array(VERTICES)}sS'faces'\n{python_2_array(FACES)}s.".encode()
+        vertices, faces = map(python_2_array, (VERTICES, FACES))
+        content = f"(dS'vertices'\n{vertices}sS'faces'\n{faces}s.".encode()
     elif form == "json":
         content = json.dumps(fields, default=np.ndarray.tolist).encode()
     elif form == "obj":

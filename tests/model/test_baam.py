@@ -9,9 +9,9 @@ from torch.testing import assert_close
 from torchvision import ops
 
 from diffpillars import Apollo, Scene, load_image, load_model
-from diffpillars.cli.evaluate import score_streets
 from diffpillars.data.car_templates import procedural_templates
 from diffpillars.data.streets import Streets
+from diffpillars.evaluation import score_streets
 from diffpillars.geometry.cars import Cars
 from diffpillars.models.baam import PRESETS, Baam, proposals, shapes
 from diffpillars.models.baam.heads import Heads, Solids
@@ -142,7 +142,8 @@ def test_the_heads_beat_depth_from_box_height_on_real_labels(apollo, real_templa
 
 
 def test_train_detect_score_and_ablate(streets, cli, tmp_path):
-    quick = "streets-baam --training.steps 2 --training.batch-size 2 --training.flip 0.5 --training.brightness 0.3"
+    quick = "streets-baam --training.steps 2 --training.batch-size 2 --training.flip 0.5"
+    quick += " --training.brightness 0.3"
     table = cli(f"ablate {quick} --model.max-objects 3 --split val --out runs --data", streets)
     assert table.count("\n| ") == 7 and "2 steps of batch 2" in table
     heads = {load_model(path).config.shape_head for path in tmp_path.glob("runs/*/weights*")}
@@ -161,7 +162,8 @@ def test_train_detect_score_and_ablate(streets, cli, tmp_path):
         == Apollo(streets, "val").view(2).image.shape
     )
     assert load_image("found/above/val_000002.png").std() > 0.01
-    line = f"score a3dp --json --results found --labels '{streets}/val' --meshes '{streets}/car_deform_result'"
+    line = f"score a3dp --json --results found --labels '{streets}/val'"
+    line += f" --meshes '{streets}/car_deform_result'"
     assert (
         json.loads(cli(line))["baam"]
         == json.loads(cli(f"evaluate {weights} --json --data", streets))["baam"]

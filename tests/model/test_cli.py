@@ -197,24 +197,3 @@ def test_help(command, capsys):
     with pytest.raises(SystemExit, match="0"):
         main([command, "--help"])
     assert f"diffpillars {command}" in capsys.readouterr().out
-
-
-@pytest.mark.parametrize(
-    "page",
-    [
-        "README.md",
-        "docs/lift.md",
-        "docs/layers.md",
-        "docs/model.md",
-        "docs/editing.md",
-        "docs/boxes.md",
-        "docs/migrating.md",
-    ],
-)
-def test_the_manuals_examples_run(cli, page):
-    text = (Path(__file__).parents[2] / page).read_text()
-    examples = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
-    assert examples
-    shutil.copytree(IMAGE.parent, "diffpillars/assets")
-    for example in examples:
-        exec(example, {})

@@ -18,7 +18,7 @@ from diffpillars.cli.demo import CAMERA, IMAGE
 from diffpillars.data.clevr_look import Shot, trace
 from diffpillars.data.synthetic import SyntheticClevr
 from diffpillars.data.true_edits import true_edits
-from diffpillars.files import as_image
+from diffpillars.images import as_image
 from dp_kernels.convert import to_corners
 
 
@@ -179,3 +179,12 @@ def test_a_gif_keeps_the_colours_of_small_objects(tmp_path):
 def test_mistaken_edits_write_nothing(cli, small, options, says):
     assert says in cli(f"render a.json --out work {options}", fails=True)
     assert not Path("work").exists()
+
+
+def test_labels_may_be_in_any_case(bundled, cli, tmp_path):
+    scene = bundled.reconstruct("a.png")
+    shouted = replace(scene, objects=[replace(x, label=x.label.upper()) for x in scene.objects])
+    assert bundled.adopt(shouted) == scene
+    shouted.save("mine/val/a.json")
+    (tmp_path / "a.png").rename("mine/val/a.png")
+    assert '"ap_3d": 100' in cli("evaluate --data mine --no-render --json")

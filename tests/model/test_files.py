@@ -1,3 +1,4 @@
+import resource
 from itertools import product
 
 import numpy as np
@@ -7,7 +8,8 @@ from PIL import Image
 from torch.testing import assert_close
 
 from diffpillars import InputError, load_image, save_image
-from diffpillars.files import as_image, atomic
+from diffpillars.files import atomic
+from diffpillars.images import as_image
 
 GRAY = np.arange(24, dtype=np.uint8).reshape(4, 6) * 10
 WANT = torch.from_numpy(GRAY).expand(3, 4, 6) / 255
@@ -32,6 +34,22 @@ def test_exif_rotation_is_applied(tmp_path):
     assert_close(load_image(tmp_path / "turned.png"), WANT)
 
 
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_a_jpeg_is_upright_whatever_its_orientation(orientation, tmp_path):
+    blocks, exif = GRAY.repeat(16, axis=0).repeat(16, axis=1), Image.Exif()
+    turned = blocks.T if orientation > 4 else blocks
+    axes = {1: (), 2: 1, 3: (0, 1), 4: 0, 5: (), 6: 0, 7: (0, 1), 8: 1}[orientation]
+    exif[0x0112] = orientation
+    Image.fromarray(np.flip(turned, axes)).convert("CMYK").save(tmp_path / "été 1.JPG", exif=exif)
+    assert_close(load_image(tmp_path / "été 1.JPG")[:, 8::16, 8::16], WANT, atol=0.01, rtol=0)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_palette_with_transparency_reads_quietly(tmp_path):
+    Image.fromarray(GRAY).convert("P").save(tmp_path / "a.png", transparency=bytes(range(256)))
+    assert_close(load_image(tmp_path / "a.png"), WANT)
+
+
 @pytest.mark.parametrize("image", [WANT, torch.from_numpy(GRAY).expand(3, 4, 6)])
 def test_saved_images_read_back(image, tmp_path):
     save_image(image, tmp_path / "saved.png")
@@ -54,8 +72,8 @@ def test_any_damage_to_a_jpegs_header_is_read_or_refused(tmp_path):
 
 
 def test_a_huge_image_is_refused_from_its_header(tmp_path):
-    (tmp_path / "huge.pgm").write_bytes(b"P5 9000 9000 255\n")
-    with pytest.raises(InputError, match="9000 x 9000 is over the limit"):
+    (tmp_path / "huge.pgm").write_bytes(b"P5 13000 13000 255\n")
+    with pytest.raises(InputError, match="13000 x 13000 is over the limit"):
         load_image(tmp_path / "huge.pgm")
 
 
@@ -81,3 +99,14 @@ def test_a_failed_write_leaves_the_old_file(tmp_path):
         partial.write_text("ne")
         raise OSError("disk full")
     assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("kept", "old")]
+
+
+@pytest.mark.parametrize("command", ["detect a.png", "streets --count 1", "demo"])
+def test_a_full_disk_leaves_no_part_of_a_file(command, cli, tmp_path):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2000, limits[1]))
+    try:
+        assert "too large" in cli(f"{command} --out out", fails=True)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert [path.name for path in tmp_path.rglob("*") if path.is_file()] == ["a.png"]

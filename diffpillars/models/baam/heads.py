@@ -14,8 +14,8 @@ from diffpillars.models.baam.config import BaamConfig
 from diffpillars.models.baam.proposals import centered
 from diffpillars.models.baam.rcnn import Sightings
 from diffpillars.models.baam.shapes import mlp, projection, shape_head
-from diffpillars.models.roi.losses import laplace, mean_over
 from diffpillars.nn.bca import BCA, WIDTH, GlobalTokens
+from diffpillars.nn.losses import laplace, mean_over
 
 APPEARANCE, BOX, POINTS = 128, 128, 300
 FEATURES = APPEARANCE + BOX + POINTS

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 import dp_kernels
 from diffpillars.data.samples import Batch
 from diffpillars.errors import InputError
-from diffpillars.files import as_image
 from diffpillars.geometry import Camera, Scene
 from diffpillars.geometry.cars import Cars, Mesh, as_scene, merged, posed, seen_by
+from diffpillars.images import as_image
 from diffpillars.models.baam import proposals
 from diffpillars.models.baam.config import BaamConfig
 from diffpillars.models.baam.heads import Heads, Solids
@@ -81,8 +81,7 @@ class Baam(Model[BaamConfig]):
         areas = torch.bincount(face[face >= 0] // len(faces), minlength=len(kept)).float()
         rest = seen.boxes[0, kept], seen.keypoints[0, kept], vertices
         cars = Cars(*(x.cpu() for x in (poses, ids, scores[0, kept], areas, *rest)))
-        scale = camera.width / images.shape[3], camera.height / images.shape[2]
-        return cars.in_pixels(scale, [(s - 1) / 2 for s in scale])._replace(areas=cars.areas)
+        return cars.resized(images.shape[2:], camera.size)._replace(areas=cars.areas)
 
     def reconstruct(
         self, image: Tensor | Image.Image | str | Path, camera: Camera | None = None

@@ -5,7 +5,7 @@ from dataclasses import replace
 from diffpillars.data.streets import SIZE
 from diffpillars.models import budgets
 from diffpillars.models.baam.config import BaamConfig, RcnnConfig
-from diffpillars.training.config import Recipe, TrainConfig
+from diffpillars.models.recipe import Recipe, TrainConfig
 
 
 def apollo_baam() -> Recipe:
@@ -43,7 +43,7 @@ def streets_baam() -> Recipe:
         min_probability=0.1,
     )
     model = BaamConfig(SIZE, rcnn, keypoints_from=0, solids_from=0)
-    return Recipe(model, replace(budgets.COMPARISON, augment=False, max_grad_norm=5.0))
+    return Recipe(model, replace(budgets.COMPARISON, steps=600, augment=False, max_grad_norm=5.0))
 
 
 PRESETS = {"apollo-baam": apollo_baam, "streets-baam": streets_baam}

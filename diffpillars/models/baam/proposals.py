@@ -14,7 +14,7 @@ from torchvision.models.detection.rpn import RPNHead
 
 import dp_kernels
 from diffpillars.models.baam.config import RcnnConfig
-from diffpillars.models.roi.losses import mean_over
+from diffpillars.nn.losses import mean_over
 
 RATIOS, SAMPLED_ANCHORS, BACKGROUND_IOU, OBJECT_IOU, NMS_IOU = (0.5, 1, 2), 256, 0.3, 0.7, 0.7
 MOST_GROWTH = 4.0  # as a logarithm
@@ -65,7 +65,7 @@ def picked(values: Tensor, index: Tensor) -> Tensor:
 
 
 def sample(is_object: Tensor, is_background: Tensor, count: int) -> Tensor:
-    """Random indices ``[B, count]``: up to half objects, which come first, then background or -1."""
+    """Random indices ``[B, count]``: up to half objects, then background, then -1."""
     keys, count = torch.rand_like(is_object, dtype=torch.float32), min(count, is_object.shape[1])
     best, objects = keys.where(is_object, -1).topk(max(count // 2, 1))
     keys = keys.where(is_background, -1).scatter_reduce(

@@ -14,10 +14,10 @@ from diffpillars.geometry.cars import KEYPOINTS, Cars
 from diffpillars.models.baam import proposals
 from diffpillars.models.baam.config import BaamConfig
 from diffpillars.models.baam.proposals import Proposer, centered, picked
-from diffpillars.models.roi.losses import mean_over
 from diffpillars.nn.backbones import standardized
 from diffpillars.nn.bifpn import BiFPN
 from diffpillars.nn.layers import Precise
+from diffpillars.nn.losses import mean_over
 
 SIDE, OBJECT_IOU, BOX_BETA = 7, 0.5, 0.5
 DELTA_UNITS = 0.1, 0.1, 0.2, 0.2

@@ -6,9 +6,9 @@ from typing import Any
 from diffpillars.models import budgets
 from diffpillars.models.caddn.config import CaDDNConfig
 from diffpillars.models.diffusion_pillars.presets import clevr_tiny
+from diffpillars.models.recipe import Recipe, TrainConfig
 from diffpillars.nn.backbones import BackboneConfig
 from diffpillars.nn.bev_encoder import EncoderConfig
-from diffpillars.training.config import Recipe, TrainConfig
 from dp_kernels import DepthBins, VoxelGrid
 
 KITTI_BOUNDS, KITTI_DEPTHS = ((2.0, -30.08, -3.0), (46.8, 30.08, 1.0)), (2.0, 46.8)

@@ -23,8 +23,9 @@ from diffpillars.devices import full_precision, product_dtype
 from diffpillars.diffusion.denoiser import Denoiser, Estimate
 from diffpillars.diffusion.samplers import Sampler
 from diffpillars.errors import InputError, require_type
-from diffpillars.files import ASSETS, as_image
+from diffpillars.files import ASSETS
 from diffpillars.geometry import Camera, Scene, SceneObject
+from diffpillars.images import as_image
 from diffpillars.models.base import Model
 from diffpillars.models.diffusion_pillars.config import ModelConfig
 from diffpillars.models.diffusion_pillars.lamps import LampFinder
@@ -187,6 +188,7 @@ class DiffusionPillars(Model[ModelConfig]):
         The bundled weights translate the scenes of earlier bundled weights.
         """
         require_type("scene", scene, Scene)
+        scene = scene.spelled_as(self.classes)
         translator, length = None, self.config.layout.appearance
         if scene.weights and self.fingerprint and scene.weights != self.fingerprint:
             if not (translator := translators().get((scene.weights, self.fingerprint))):

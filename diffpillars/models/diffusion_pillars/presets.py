@@ -9,9 +9,9 @@ from diffpillars.models.diffusion_pillars.config import ModelConfig
 from diffpillars.models.diffusion_pillars.layout import LayoutConfig
 from diffpillars.models.diffusion_pillars.losses import LossConfig
 from diffpillars.models.diffusion_pillars.solids import SolidsConfig
+from diffpillars.models.recipe import Recipe, TrainConfig
 from diffpillars.nn.bev_encoder import EncoderConfig
 from diffpillars.nn.unet import UNetConfig
-from diffpillars.training.config import Recipe, TrainConfig
 from dp_kernels import DepthBins, VoxelGrid
 
 CLEVR_BOUNDS = (-4.0, -4.0, 0.0), (4.0, 4.0, 1.6)

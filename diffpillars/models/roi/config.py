@@ -21,6 +21,9 @@ class RoiConfig(DetectorConfig):
     """Where the visual depth starts, for a focal length as long as the image is wide."""
     surface_reach: float = 3.0
     """A surface this near to an object's centre, in depth, is taken to be the object's."""
+    ground: float | None = None
+    """For a camera whose height or tilt varies, the ground's z. Each RoI then tells how near the
+    ground is at its places, where it would tell their y."""
     task_periods: int = 140
     """Hierarchical task weights change this many times in a run. At 0, every task weighs 1."""
 
@@ -28,6 +31,8 @@ class RoiConfig(DetectorConfig):
         super().__post_init__()
         require_range(self, 16, 4096, "head_width")
         require_range(self, 1e-3, math.inf, "usual_depth", "surface_reach")
+        if self.ground is not None:
+            require_range(self, -1e6, 1e6, "ground")
         if self.task_periods and not 6 < self.task_periods <= 10_000:
             raise InputError(f"task_periods must be 0, or 7 to 10000, got {self.task_periods}")
         if self.backbone.dilated:

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from diffpillars.models.roi.config import RoiConfig
-from diffpillars.models.roi.losses import laplace, mean_over
 from diffpillars.models.roi.rois import SIDE, Rois, pooling
 from diffpillars.nn.bca import BCA, WIDTH, GlobalTokens
 from diffpillars.nn.layers import Precise, dense_head
+from diffpillars.nn.losses import laplace, mean_over
 
 
 class Guess(NamedTuple):

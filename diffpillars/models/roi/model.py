@@ -10,17 +10,18 @@ from torch.nn import functional as F
 
 from diffpillars.data.samples import Batch, Objects, Views
 from diffpillars.errors import InputError
-from diffpillars.files import as_image
 from diffpillars.geometry import Camera, frames
+from diffpillars.images import as_image
 from diffpillars.models.detector import Detector
 from diffpillars.models.roi import coding, rois
 from diffpillars.models.roi.coding import HEADING_BINS, Code, Slots
 from diffpillars.models.roi.config import RoiConfig
 from diffpillars.models.roi.depth import Decoupled, DecoupledDepth, Guess, Projected, ProjectedDepth
-from diffpillars.models.roi.losses import PREREQUISITES, TaskWeights, heatmap_loss, mean_over
+from diffpillars.models.roi.losses import PREREQUISITES, TaskWeights, heatmap_loss
 from diffpillars.nn.backbones import standardized
 from diffpillars.nn.dla_up import DLAUp
 from diffpillars.nn.layers import Precise, dense_head
+from diffpillars.nn.losses import mean_over
 
 PEAK_PRIOR = -2.19  # the logit of 0.1
 
@@ -150,11 +151,12 @@ class RoiDetector(Detector[RoiConfig]):
         at = image, slots.cells[..., 1], slots.cells[..., 0]
         offset_2d, size_2d = maps.offset_2d[at], maps.size_2d[at]
         outlines = coding.outlines(slots, offset_2d, size_2d)
-        windows = rois.cut(maps.features, slots, outlines, projections, len(self.classes))
+        windows = rois.cut(maps.features, slots, outlines, projections, self.config)
         offset_3d, size_3d, heading = (
             head(windows).unflatten(0, slots.labels.shape)
             for head in (self.offset_3d, self.size_3d, self.heading)
         )
+        offset_3d = offset_3d + offset_2d.detach()  # a RoI shows where its box is, not its cell
         usual = self.config.of_class("sizes", slots.labels)
         height = Guess(usual[..., 2] + size_3d[..., 2], size_3d[..., 3])
         focal = frames.lens(projections)[0][..., 1]

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from diffpillars.models import budgets
+from diffpillars.models.recipe import Recipe, TrainConfig
 from diffpillars.models.roi.config import RoiConfig
 from diffpillars.nn.backbones import BackboneConfig
-from diffpillars.training.config import Recipe, TrainConfig
 
 
 def _published(epochs: int, batch_size: int, learning_rate: float) -> TrainConfig:
@@ -53,7 +53,7 @@ def kitti_did_m3d() -> Recipe:
 
 
 def _small(model: RoiConfig) -> RoiConfig:
-    backbone = replace(budgets.SMALL_BACKBONE, equivariant=model.backbone.equivariant)
+    backbone = replace(budgets.SMALL_BACKBONE, stages=2, equivariant=model.backbone.equivariant)
     return replace(model, backbone=backbone, head_width=64)
 
 
@@ -66,7 +66,8 @@ def _family(name: str, published: Callable[[], Recipe]) -> dict[str, Callable[[]
     def clevr() -> Recipe:
         """A small model for generated scenes, at the budget of `diffpillars compare`."""
         model = replace(_small(published().model), **budgets.CLEVR, max_objects=16)
-        return Recipe(replace(model, usual_depth=10.0, surface_reach=1.5), budgets.COMPARISON)
+        model = replace(model, usual_depth=10.0, surface_reach=1.5, ground=0.0)
+        return Recipe(model, budgets.COMPARISON)
 
     return {f"kitti-{name}": published, f"overfit-{name}": overfit, f"clevr-{name}": clevr}
 

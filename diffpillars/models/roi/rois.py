@@ -9,10 +9,12 @@ from torchvision.ops import roi_align
 
 from diffpillars.geometry import frames
 from diffpillars.models.roi.coding import Slots
+from diffpillars.models.roi.config import RoiConfig
 from diffpillars.nn.backbones import STRIDE
 from diffpillars.nn.layers import normalized
 
 SIDE = 7
+NEARNESS_GAIN = 10  # so that it varies about as much as a feature does
 
 
 class Rois(NamedTuple):
@@ -34,18 +36,31 @@ def aligned(maps: Tensor, outlines: Tensor) -> Tensor:
     return windows.unflatten(0, outlines.shape[:2])
 
 
-def cut(
-    features: Tensor, slots: Slots, outlines: Tensor, projections: Tensor, classes: int
-) -> Tensor:
-    """``[B·N, C + 2 + classes, 7, 7]``: the features, x and y at depth 1, and the class."""
+def _places(outlines: Tensor, projections: Tensor, config: RoiConfig) -> Tensor:
+    """``[B, N, 7, 7, 2]``: x and y at depth 1. For a level camera, y is the ground's nearness."""
+    first, last = (STRIDE * outlines.detach()[..., None]).chunk(2, dim=2)
+    u, v = first.lerp(last, torch.linspace(0, 1, SIDE, device=outlines.device)).unbind(2)
+    pixels = torch.stack(torch.broadcast_tensors(u[..., None, :], v[..., None]), dim=-1)
     focal, principal = frames.lens(projections)
-    first, last = ((corner * STRIDE - principal) / focal for corner in outlines.chunk(2, dim=-1))
-    steps = torch.linspace(0, 1, SIDE, device=features.device)
-    x, y = first[..., None].lerp(last[..., None], steps).unbind(-2)
+    places = (pixels.flatten(1, 3) - principal) / focal
+    if config.ground is not None:
+        eye, rays = frames.rays_through(pixels.flatten(1, 3), projections)
+        nearness = (
+            config.usual_depth * -rays[..., 2] / (eye[..., 2] - config.ground).clamp(min=1e-3)
+        )
+        places[..., 1] = NEARNESS_GAIN * (nearness - 1)
+    return places.view(pixels.shape)
+
+
+def cut(
+    features: Tensor, slots: Slots, outlines: Tensor, projections: Tensor, config: RoiConfig
+) -> Tensor:
+    """``[B·N, C + 2 + classes, 7, 7]``: the features, the `_places`, and the class."""
+    classes = F.one_hot(slots.labels, len(config.classes))
     parts = [
         aligned(features, outlines).movedim(2, -1),
-        torch.stack(torch.broadcast_tensors(x[..., None, :], y[..., None]), dim=-1),
-        F.one_hot(slots.labels, classes)[:, :, None, None].expand(-1, -1, SIDE, SIDE, -1),
+        _places(outlines, projections, config),
+        classes[:, :, None, None].expand(-1, -1, SIDE, SIDE, -1),
     ]
     windows = torch.cat(parts, dim=-1).flatten(0, 1)
 

@@ -1,4 +1,4 @@
-"""How a model is trained. The defaults are plain Adam, with averaging and clipping added."""
+"""A model's config with how it is trained. The defaults are plain Adam, averaged and clipped."""
 
 import math
 from dataclasses import dataclass

@@ -1,0 +1,115 @@
+"""Images as files and as ``[3, H, W]`` sRGB tensors."""
+
+import struct
+import warnings
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image, ImageOps
+from torch import Tensor
+
+from diffpillars.errors import InputError
+from diffpillars.files import atomic, reading
+
+MAX_PIXELS = 160_000_000  # a medium-format camera gives 151 million
+
+
+def load_image(path: str | Path) -> Tensor:
+    """``[3, H, W]`` sRGB in [0, 1], upright as the file's EXIF tag says."""
+    path = Path(path)
+    with (
+        reading(path, "image", SyntaxError, struct.error, Image.DecompressionBombError),
+        warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning),
+        Image.open(path) as file,
+    ):
+        if file.width * file.height > MAX_PIXELS:
+            raise ValueError(
+                f"{file.width} x {file.height} is over the limit of {MAX_PIXELS:,} pixels"
+            )
+        # Keep the parsed tags alone: rewriting the raw ones fails on files with odd EXIF data.
+        file.getexif()
+        file.info.pop("exif", None)
+        ImageOps.exif_transpose(file, in_place=True)
+        return _from_pillow(file)
+
+
+def load_depth(path: Path, size: tuple[int, int]) -> Tensor:
+    """Metres, from a NumPy file or from a 16-bit PNG of 256 times them. Unknown depths become 0."""
+    with reading(path, "depth map", EOFError, SyntaxError, Image.DecompressionBombError):
+        if path.suffix.lower() == ".npy":
+            depth = np.load(path, allow_pickle=False).astype(np.float32)
+        else:
+            with Image.open(path) as file:
+                if not file.mode.startswith("I"):
+                    raise ValueError(f"it must be 16-bit grey, but its mode is {file.mode}")
+                depth = np.array(file, dtype=np.float32) / 256
+        if depth.shape != size:
+            raise ValueError(f"its shape is {list(depth.shape)}, but its image's is {list(size)}")
+    return torch.from_numpy(depth).nan_to_num(0, 0, 0).clamp(min=0)
+
+
+def _from_pillow(image: Image.Image) -> Tensor:
+    if image.mode.startswith(("I", "F")):  # deep grey, which Pillow's conversion would clip
+        white = 1 if image.mode == "F" else 65535
+        return as_image(torch.from_numpy(np.array(image, dtype=np.float32) / white).repeat(3, 1, 1))
+    if image.mode != "RGB":  # Pillow warns if a palette's transparency does not pass through RGBA
+        image = (image.convert("RGBA") if image.mode == "P" else image).convert("RGB")
+    return torch.from_numpy(np.array(image)).permute(2, 0, 1).float().div_(255)
+
+
+def as_image(image: Tensor | Image.Image | str | Path) -> Tensor:
+    """A file, a Pillow image or a tensor, as ``[3, H, W]`` float32 in [0, 1]."""
+    if isinstance(image, str | Path):
+        return load_image(image)
+    if isinstance(image, Image.Image):
+        return _from_pillow(image)
+    if not isinstance(image, Tensor):
+        raise InputError(
+            f"an image must be a tensor, a Pillow image or a path, got {type(image).__name__}"
+        )
+    if image.dim() != 3 or len(image) != 3 or image.numel() == 0:
+        raise InputError(f"an image must have shape [3, H, W], got {list(image.shape)}")
+    if image.is_meta:
+        raise InputError("an image must be on the CPU or a GPU, got the meta device")
+    if image.dtype == torch.uint8:
+        return image / 255
+    if not image.is_floating_point():
+        raise InputError(f"an image must be uint8 or floating point, got {image.dtype}")
+    low, high = map(float, image.detach().aminmax())
+    if not -0.25 <= low <= high <= 1.25:  # resampling may overshoot a little
+        raise InputError(f"a float image must lie in [0, 1], got values from {low:g} to {high:g}")
+    return image.float()
+
+
+def to_bytes(image: Tensor) -> Tensor:
+    return (image.detach().float().clamp(0, 1) * 255).round().byte()
+
+
+def _to_pillow(image: Tensor) -> Image.Image:
+    return Image.fromarray(to_bytes(as_image(image)).permute(1, 2, 0).cpu().numpy())
+
+
+def save_image(image: Tensor, path: str | Path) -> None:
+    """Writes ``[3, H, W]`` sRGB, as uint8 or in [0, 1], in the format of the file's suffix."""
+    with atomic(Path(path)) as partial:
+        _to_pillow(image).save(partial)
+
+
+def save_animation(frames: Iterable[Tensor], path: str | Path, fps: float = 20) -> None:
+    """Writes images of one size as a looping GIF, WebP or PNG, by the file's suffix."""
+    path, options = Path(path), {".gif": {}, ".png": {}, ".webp": {"quality": 95}}
+    if (suffix := path.suffix.lower()) not in options:
+        raise InputError(f"an animation's name must end in {', '.join(options)}, got {path.name}")
+    if not 0.1 <= fps <= 50:
+        raise InputError(f"fps must be between 0.1 and 50, got {fps}")
+    images = [_to_pillow(frame) for frame in frames]
+    if len(sizes := {image.size for image in images}) != 1:
+        raise InputError(f"an animation needs frames of one size, got {sorted(sizes) or 'none'}")
+    if suffix == ".gif":  # Pillow's own palette would spend its colours on the floor
+        images = [i.quantize(palette=i.quantize(256, Image.Quantize.MAXCOVERAGE)) for i in images]
+    timing: dict[str, Any] = {"duration": round(1000 / fps), "loop": 0} | options[suffix]
+    with atomic(path) as partial:
+        images[0].save(partial, save_all=True, append_images=images[1:], **timing)
