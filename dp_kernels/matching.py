@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dp_kernels import _matching
+from dp_kernels._matching import match
 
 
 class Role(IntEnum):
@@ -69,7 +69,7 @@ def match_detections(
         similarity = np.ones(len(candidates.overlap))
     if forgiven is None:
         forgiven = np.zeros(len(scores), dtype=bool)
-    changes, leading = _matching.match(
+    changes, leading = match(
         *candidates, similarity, truth_roles, detection_roles, scores, forgiven
     )
     present = np.flatnonzero(detection_roles)

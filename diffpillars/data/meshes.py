@@ -64,8 +64,8 @@ def _array(value: Any) -> np.ndarray:
 def _checked(vertices: np.ndarray, faces: np.ndarray) -> Mesh:
     """Files count vertices from 1."""
     for name, table in (("vertices", vertices), ("faces", faces)):
-        if table.shape[1:] != (3,) or not (np.abs(table) < 1e9).all():
-            raise ValueError(f"its {name} must be rows of three finite numbers")
+        if not len(table) or table.shape[1:] != (3,) or not (np.abs(table) < 1e9).all():
+            raise ValueError(f"its {name} must be one or more rows of three finite numbers")
     if not np.isin(faces, np.arange(len(vertices)) + 1).all():
         raise ValueError(f"its faces must count the vertices from 1 to {len(vertices)}")
     return Mesh(

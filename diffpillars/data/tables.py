@@ -15,6 +15,7 @@ def read_rows(path: Path) -> Iterator[tuple[int, list[str]]]:
     numbers have nothing else between them, since they could otherwise be decimal ones.
     """
     for number, line in enumerate(read_text(path).splitlines(), start=1):
+        line = line.replace('"', "")  # a spreadsheet may quote every field
         has_others = re.search(r"\d[\s;]+[-+]?\d", line)
         if fields := re.findall(r"[^\s;:]+" if has_others else r"[^\s;:,]+", line):
             yield number, fields

@@ -55,8 +55,9 @@ class Stage:
 
         self.handle.visible = bool(objects)
         if objects and not is_dragging:
-            own = objects[draft.selected].box
-            self.handle.position, self.handle.wxyz = own[:3], _turned(own[6])
+            x, y, z, _, _, dz, yaw = objects[draft.selected].box
+            above = x, y, z + 0.55 * dz  # within the box, the box would take its clicks
+            self.handle.position, self.handle.wxyz = above, _turned(yaw)
         self.camera.position, self.camera.aspect = camera.position, camera.width / camera.height
         self.camera.wxyz = np.roll(Rotation.from_matrix(camera.rotation).inv().as_quat(), 1)
         self.camera.fov = 2 * math.atan(camera.height / 2 / camera.focal[1])

@@ -109,7 +109,8 @@ def test_the_published_model_takes_a_step_and_finds_cars(device):
         backbone.layer1[0].conv1.weight.clone(),
         backbone.layer4[0].convs[0].shifts.weight,
     )
-    report = train_step(state, batches(0))
+    for _ in range(2):  # timm's blocks start closed, so the first step reaches no convolution
+        report = train_step(state, batches(0))
     assert len(report) == 13 and all(value.isfinite() and value != 0 for value in report.values())
     assert torch.equal(frozen, backbone.layer1[0].conv1.weight) and shifts.any()
     found = state.average.find_cars(source.view(0).image, source.camera)

@@ -173,7 +173,7 @@ def test_files_as_people_save_them(change, encoding, tmp_path):
         ("data", line(score="nan"), "score must be a finite number"),
         ("label_2", line(h="1e999"), "height must be a finite number"),
         ("data", line("0", score=1), "class name such as Car, found '0'"),
-        ("data", line('"Car"', score=1), "class name"),
+        ("data", line("<Car>", score=1), "class name"),
     ],
 )
 def test_a_malformed_line_is_named(folder, bad, says, tmp_path):

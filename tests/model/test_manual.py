@@ -51,9 +51,8 @@ def test_commands_parse(cli, monkeypatch):
 
 @pytest.mark.parametrize("name", PAGES)
 def test_links(name):
-    for path, anchor in re.findall(
-        r"\]\((?!http)([^)#]*)#?([^)]*)\)", PAGES[name].read_text("utf-8")
-    ):
+    prose = re.sub(r"(?s)```.*?```", "", PAGES[name].read_text("utf-8"))
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
         target = PAGES[name].parent / path if path else PAGES[name]
         assert target.exists(), path
         if anchor:

@@ -15,6 +15,7 @@ import pytest
 import torch
 from PIL import Image
 from playwright.sync_api import expect, sync_playwright
+from scipy.ndimage import binary_erosion
 from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
@@ -143,16 +144,11 @@ def test_dragging_the_handle_is_one_step(tab, studio, editor):
     shows(tab, editor)
     tab.get_by_role("button", name="Top", exact=True).click()
     tab.wait_for_timeout(3000)
-    canvas = max(
-        (c.bounding_box() for c in tab.locator("canvas").all()),
-        key=lambda b: b["width"] if b else 0,
-    )
-    x, y, steps = (
-        canvas["x"] + canvas["width"] / 2,
-        canvas["y"] + canvas["height"] / 2,
-        len(editor.past),
-    )
-    tab.mouse.move(x + 37, y, steps=2)  # on the square between the two arrows
+    middle = {"x": 600, "y": 300, "width": 140, "height": 160}
+    view = np.array(Image.open(io.BytesIO(tab.screenshot(clip=middle))).convert("RGB"))
+    square = binary_erosion(np.abs(view - np.array([34, 139, 230])).max(axis=2) < 30, iterations=4)
+    (y, x), steps = np.argwhere(square).mean(axis=0) + np.array([300, 600]), len(editor.past)
+    tab.mouse.move(x, y, steps=2)
     tab.mouse.down()
     tab.mouse.move(x + 160, y + 90, steps=4)
     tab.mouse.up()

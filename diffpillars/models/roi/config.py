@@ -17,6 +17,8 @@ class RoiConfig(DetectorConfig):
     bca: bool = False
     """Put bi-contextual attention before the depth bias, or before the attribute depth."""
     head_width: int = 256
+    head_norm: bool = True
+    """BatchNorm in the pooled heads. A small batch's statistics blur the depth that they learn."""
     usual_depth: float = 25.0
     """Where the visual depth starts, for a focal length as long as the image is wide."""
     surface_reach: float = 3.0

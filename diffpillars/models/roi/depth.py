@@ -53,7 +53,7 @@ class ProjectedDepth(nn.Module):
 
     def __init__(self, channels: int, config: RoiConfig) -> None:
         super().__init__()
-        self.pool = pooling(channels, config.head_width)
+        self.pool = pooling(channels, config)
         self.context = Context(config.head_width, config) if config.bca else None
         self.bias = Precise(WIDTH if config.bca else config.head_width, 2)
 

@@ -61,7 +61,7 @@ class RoiDetector(Detector[RoiConfig]):
         )
         channels = widths[0] + 2 + classes
         self.offset_3d, self.size_3d, self.heading = (
-            nn.Sequential(rois.pooling(channels, width), Precise(width, outputs))
+            nn.Sequential(rois.pooling(channels, config), Precise(width, outputs))
             for outputs in (2, 4, 2 * HEADING_BINS)
         )
         is_projected = config.depth_head == "projected"

@@ -66,7 +66,7 @@ def _family(name: str, published: Callable[[], Recipe]) -> dict[str, Callable[[]
     def clevr() -> Recipe:
         """A small model for generated scenes, at the budget of `diffpillars compare`."""
         model = replace(_small(published().model), **budgets.CLEVR, max_objects=16)
-        model = replace(model, usual_depth=10.0, surface_reach=1.5, ground=0.0)
+        model = replace(model, usual_depth=10.0, surface_reach=1.5, ground=0.0, head_norm=False)
         return Recipe(model, budgets.COMPARISON)
 
     return {f"kitti-{name}": published, f"overfit-{name}": overfit, f"clevr-{name}": clevr}

@@ -71,7 +71,8 @@ def cut(
     return windows[own.where(exists, repeats)].movedim(-1, 1)
 
 
-def pooling(channels: int, width: int) -> nn.Sequential:
-    """From windows to ``[B·N, width]``."""
-    conv = nn.Conv2d(channels, width, 3, padding=1, bias=False)
-    return nn.Sequential(*normalized(conv), nn.AdaptiveAvgPool2d(1), nn.Flatten())
+def pooling(channels: int, config: RoiConfig) -> nn.Sequential:
+    """From windows to ``[B·N, head_width]``."""
+    conv = nn.Conv2d(channels, config.head_width, 3, padding=1, bias=not config.head_norm)
+    layers = normalized(conv) if config.head_norm else (conv, nn.ReLU())
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten())
