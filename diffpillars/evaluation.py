@@ -59,8 +59,6 @@ def score_streets(data: Apollo | Streets, model: Baam, limit: int | None = None)
                 found = data.counted(index, found, view.truth.camera)
             yield view.cars, found
 
-    if data.templates.vertices.shape[1] != model.config.templates[1]:
-        raise InputError("the data's templates have another topology than the model's meshes")
     return score_cars(frames(), data.templates, model.templates.faces)
 
 

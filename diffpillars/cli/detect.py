@@ -71,7 +71,7 @@ def detect(
         split: The split of --data.
         camera: The images' camera, as JSON, a scene file or KITTI's calibration (.txt). Without
             one, DiffusionPillars assumes CLEVR's nominal camera, and BAAM ApolloCar3D's.
-        pictures: Also draw the boxes in the image and from above, and any BCA's relation scores,
+        pictures: Also draw the boxes in the image and from above, and a --bca model's scores,
             as OUT/pictures/<image stem>.png.
     """
     if bool(images) == bool(data):
@@ -81,8 +81,8 @@ def detect(
     inputs = _split(data, split) if data else _files(list(images), camera)
     claim([out / SCENE.format(path.stem) for path in inputs.paths], overwrite)
     model = options.load()
-    names = [RESULT] * inputs.is_kitti + [PICTURE] * pictures
-    names = [POSES, MESHES, OVERLAY, PLAN] if isinstance(model, Baam) else names
+    names = [POSES, MESHES, OVERLAY, PLAN] if isinstance(model, Baam) else []
+    names += [RESULT] * inputs.is_kitti + [PICTURE] * pictures
     claim([out / name.format(path.stem) for name in names for path in inputs.paths], overwrite)
 
     objects = 0

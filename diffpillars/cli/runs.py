@@ -15,7 +15,7 @@ from torch import Tensor
 
 from diffpillars.cli.options import STYLE, Device, choose_device, claim
 from diffpillars.errors import InputError
-from diffpillars.models.baam import Baam
+from diffpillars.models.baam import Baam, BaamConfig
 from diffpillars.models.base import Model
 from diffpillars.models.catalog import build_model, load_model
 from diffpillars.models.diffusion_pillars import DiffusionPillars
@@ -73,6 +73,10 @@ def parse(
     }
     prog = f"diffpillars {command}"
     run = tyro.extras.overridable_config_cli(runs, args=args, prog=prog, config=STYLE)
+    if isinstance(run.model, BaamConfig) and run.no_imagenet and not run.init:
+        rcnn = run.model.rcnn  # random weights must not stay frozen
+        rcnn = replace(rcnn, backbone=replace(rcnn.backbone, frozen=False))
+        run = replace(run, model=replace(run.model, rcnn=rcnn))
     if run.bca and not hasattr(run.model, "bca"):
         raise InputError("--bca goes with GUPNet, DEVIANT and DID-M3D")
     return replace(run, model=replace(run.model, bca=True)) if run.bca else run
@@ -173,7 +177,9 @@ def _initialize(model: Model[Any], run: Run) -> list[str]:
         is_bundled = str(run.init) == "bundled"
         source = DiffusionPillars.from_pretrained() if is_bundled else load_model(run.init)
         if isinstance(source, Baam) and isinstance(model, Baam):
-            source.heads.templates, source.heads.faces = model.templates  # the data's own stay
+            if not source.templates.matches(model.templates):
+                del source.heads.shape  # all that it knows is of other cars
+            source.heads.templates, source.heads.faces = model.templates
         return borrow_weights(model, source)
     if not run.no_imagenet:
         model.load_imagenet()

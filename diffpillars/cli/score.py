@@ -96,11 +96,14 @@ def a3dp_table(figures: dict[str, Any]) -> str:
     lines = [f"frames: {figures['frames']}, in percent; c0 is loose and c5 strict"]
     lines += [header("BAAM's", figures["baam"]["A3DP-Abs"])]
     lines += [row(name, levels.values()) for name, levels in figures["baam"].items()]
+    if shapes := figures.get("baam_shapes"):
+        lines += [f"Their shape similarities come from {shapes}."]
     if toolkit := figures.get("apolloscape"):
         lines += [header("", toolkit["metrics"]), row("The toolkit", toolkit["metrics"].values())]
     if figures.get("matched"):
         lines += [f"\nMean errors of the {figures['matched']} loose matches, in metres and degrees"]
-        lines += [f"{name.replace('_', ' '):19}{x:7.3f}" for name, x in figures["errors"].items()]
+        errors = {name: x for name, x in figures["errors"].items() if x is not None}
+        lines += [f"{name.replace('_', ' '):19}{x:7.3f}" for name, x in errors.items()]
     return "\n".join(lines)
 
 

@@ -1,7 +1,5 @@
 from pathlib import Path
 
-import torch
-
 from diffpillars.cli.options import Overwrite, Seed, check_split, claim, command
 from diffpillars.data.apollo import street_paths, write_streets
 from diffpillars.data.meshes import TEMPLATES_FOLDER, read_templates
@@ -30,10 +28,8 @@ def streets(
     check_split(split)
     scenes, folder = Streets(count, split, seed, (width, height)), out / TEMPLATES_FOLDER
     claim(street_paths(out, split), overwrite)
-    if folder.exists():
-        theirs, ours = read_templates(folder).vertices, scenes.templates.vertices
-        if theirs.shape != ours.shape or not torch.allclose(theirs, ours, atol=1e-3):
-            raise InputError(f"{folder} holds other cars than the streets': choose another --out")
+    if folder.exists() and not read_templates(folder).matches(scenes.templates):
+        raise InputError(f"{folder} holds other cars than the streets': choose another --out")
     write_streets(scenes, out)
     print(f"Wrote {count} scenes to {out}")
 

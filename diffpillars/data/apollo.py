@@ -40,11 +40,8 @@ def _coco_path(root: Path, split: str) -> Path | None:
 
 
 def is_apollo(root: Path, split: str) -> bool:
-    return (
-        bool(_coco_path(root, split))
-        or any(root.glob("*/car_poses"))
-        or (root / meshes.MODELS_FOLDER).is_dir()
-    )
+    has_poses = any(poses.with_name("images").is_dir() for poses in root.glob("*/car_poses"))
+    return has_poses or bool(_coco_path(root, split)) or (root / meshes.MODELS_FOLDER).is_dir()
 
 
 def apollo_camera(size: tuple[int, ...]) -> Camera:
@@ -137,7 +134,9 @@ class Apollo:
 
     def _keypoints(self, frame: str, outlines: Tensor) -> Tensor:
         """Keypoint files name no car, so each goes to the outline that fits its points best."""
-        files = sorted((self.folder / "keypoints" / frame).glob("[!.]*.[tT][xX][tT]"))
+        if not (folder := self.folder / "keypoints").is_dir():
+            raise InputError(f"{folder} is missing, and BAAM learns from keypoints")
+        files = sorted((folder / frame).glob("[!.]*.[tT][xX][tT]"))
         sets = [points for points in map(apollo_files.read_keypoints, files) if points[:, 2].any()]
         inside, fit = torch.zeros(2, len(sets), len(outlines))
         first, last = outlines.chunk(2, dim=1)

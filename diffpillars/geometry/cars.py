@@ -24,6 +24,11 @@ class Mesh(NamedTuple):
     vertices: Tensor  # [V, 3], or [T, V, 3] for templates of one topology
     faces: Tensor  # [F, 3], counted from 0
 
+    def matches(self, other: Self) -> bool:
+        """To within what a file's rounding changes."""
+        is_alike = self.vertices.shape == other.vertices.shape and self.faces.equal(other.faces)
+        return is_alike and self.vertices.allclose(other.vertices, atol=0.01)
+
 
 class Cars(NamedTuple):
     """One image's. A batch has one more axis, and pads with the id -1."""

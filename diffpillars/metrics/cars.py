@@ -1,11 +1,13 @@
 """Scores cars: result files by A3DP, and a model's own output with its mean errors beside that."""
 
 from collections.abc import Iterable
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from torch import Tensor
+from tqdm import tqdm
 
 from diffpillars.data.apollo_files import read_poses, read_similarities
 from diffpillars.data.meshes import read_car_meshes, read_mesh
@@ -32,10 +34,10 @@ def score_a3dp(
     truths, answers = (
         files_by_stem(Path(x), "car_poses", "", suffixes=(".json",)) for x in (labels, results)
     )
-    for folder, own, others in ((results, answers, truths), (labels, truths, answers)):
-        if missing := sorted(others.keys() - own.keys()):
+    for place, files, others in ((results, answers, truths), (labels, truths, answers)):
+        if missing := sorted(others.keys() - files.keys()):
             raise InputError(
-                f"{folder} has no file for {len(missing)} of the {len(others)} frames, such as "
+                f"{place} has no file for {len(missing)} of the {len(others)} frames, such as "
                 f"{missing[0]}.json; one with no cars holds []"
             )
 
@@ -48,21 +50,25 @@ def score_a3dp(
     )
     baam: Similarity = table if table and not meshes else drawn
     scorer = A3dp(baam, table or Silhouettes(true_meshes, TOOLKIT_VIEWS, side=TOOLKIT_SIDE))
-    for frame in sorted(truths, key=lambda stem: truths[stem].name):
+    folder = next(iter(answers.values())).parent.resolve()
+    own = folder.with_name("meshes")  # as `detect` lays them out
+    has_own = meshes and folder.name == "car_poses" and own.is_dir() and not own.samefile(meshes)
+    frames = sorted(truths, key=lambda stem: truths[stem].name)
+    for frame in tqdm(frames, desc="score", unit="image", disable=None, leave=False):
         true, found = (
             read_poses(truths[frame], scored=False),
             read_poses(answers[frame], scored=True),
         )
-        own_meshes = answers[frame].parent.parent / "meshes"
-        if meshes and own_meshes.is_dir() and len(found.ids):
-            found, drawn.faces = _with_meshes(found, own_meshes / f"{frame}.obj")
+        if has_own and len(found.ids):
+            found, drawn.faces = _with_meshes(found, own / f"{frame}.obj")
         with concerning(f"frame {frame}"):
             if table and (last := max([0, *true.ids.tolist(), *found.ids.tolist()])) >= len(
                 table.values
             ):
                 raise InputError(f"the car_id {last} is not among the table's {len(table.values)}")
             scorer.add(true, found)
-    return scorer.figures()
+    shapes = "the results' meshes" if has_own else "the ids' meshes" if meshes else "the table"
+    return scorer.figures() | {"baam_shapes": shapes}
 
 
 def _with_meshes(found: Cars, path: Path) -> tuple[Cars, Tensor]:
@@ -81,7 +87,10 @@ def _with_meshes(found: Cars, path: Path) -> tuple[Cars, Tensor]:
 def score_cars(
     frames: Iterable[tuple[Cars, Cars]], templates: Mesh, faces: Tensor
 ) -> dict[str, Any]:
-    """Of true and found cars. The errors are means over the matches of A3DP-Abs's loose level."""
+    """Of true and found cars. The errors are means over the matches of A3DP-Abs's loose level.
+
+    Those of vertices are None unless the found meshes' `faces` are the templates'.
+    """
     meshes = {i: Mesh(vertices, templates.faces) for i, vertices in enumerate(templates.vertices)}
     scorer, mean, errors = (
         A3dp(Silhouettes(meshes, faces=faces)),
@@ -92,9 +101,9 @@ def score_cars(
         for i, j, *pose_errors in scorer.add(true, found):
             mesh = templates.vertices[true.ids[j]]
             gaps = (float((x - mesh).norm(dim=1).mean()) for x in (found.vertices[i], mean))
-            errors.append([*pose_errors, *gaps])
-    means = np.mean(errors, axis=0).tolist() if errors else [None] * len(ERRORS)
+            errors.append([*pose_errors, *(gaps if faces.equal(templates.faces) else ())])
+    means = np.mean(errors, axis=0).tolist() if errors else []
     return scorer.figures() | {
         "matched": len(errors),
-        "errors": dict(zip(ERRORS, means, strict=True)),
+        "errors": dict(zip_longest(ERRORS, means)),
     }

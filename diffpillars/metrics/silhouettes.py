@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import torch
-from scipy.ndimage import distance_transform_edt
+from scipy.ndimage import distance_transform_edt, find_objects
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -69,7 +69,12 @@ class Silhouettes:
         rows, reach = [], self.ring.margin * self.side
         for some in self.ring.projections(self.views, self.side).split(10):
             masks = dp_kernels.rasterize_meshes(*mesh, some, (self.side,) * 2).silhouette.numpy()
-            for mask in masks:
-                grows = reach and mask.any()
-                rows.append(np.packbits(distance_transform_edt(~mask) <= reach if grows else mask))
+            rows += [np.packbits(_grown(mask, reach) if reach else mask) for mask in masks]
         return np.stack(rows)
+
+
+def _grown(mask: np.ndarray, reach: float) -> np.ndarray:
+    for sides in find_objects(mask.view(np.uint8)):
+        near = tuple(slice(max(x.start - int(reach), 0), x.stop + int(reach)) for x in sides)
+        mask[near] = distance_transform_edt(~mask[near]) <= reach
+    return mask

@@ -101,7 +101,9 @@ def folders(tmp_path):
     return tmp_path / "labels", tmp_path / "out", tmp_path / "table.txt"
 
 
-def test_a_results_own_mesh_counts_for_baam_and_its_id_for_the_toolkit(folders, tmp_path):
+def test_a_results_own_mesh_counts_for_baam_and_its_id_for_the_toolkit(
+    folders, tmp_path, monkeypatch
+):
     vertices, faces = procedural_templates().mesh
     write_templates(Mesh(vertices[:2], faces), tmp_path / "meshes")
     poses = cars((0, 10, 1, 20), (1, 0, -3, 9)).poses
@@ -110,6 +112,12 @@ def test_a_results_own_mesh_counts_for_baam_and_its_id_for_the_toolkit(folders, 
         figures = score_a3dp(*folders[:2], meshes=tmp_path / "meshes")
         assert low <= figures["baam"]["A3DP-Abs"]["mean"] <= high
         assert figures["apolloscape"]["metrics"]["AP"] == 1
+    monkeypatch.chdir(tmp_path / "out/car_poses")
+    assert score_a3dp(folders[0], ".", meshes=tmp_path / "meshes") == figures
+    assert (
+        score_a3dp(*[folders[0]] * 2, meshes=tmp_path / "meshes")["baam_shapes"]
+        == "the ids' meshes"
+    )
 
 
 @pytest.mark.parametrize("separator", [",", ";", "\t"])

@@ -12,7 +12,7 @@ from scipy.spatial.transform import Rotation
 from torch.testing import assert_close
 
 from diffpillars import Apollo, InputError, save_image
-from diffpillars.data.apollo import CAMERA
+from diffpillars.data.apollo import CAMERA, is_apollo
 from diffpillars.data.apollo_files import read_coco, write_poses
 from diffpillars.data.augment import cropped, flipped
 from diffpillars.data.car_templates import procedural_templates
@@ -147,6 +147,13 @@ def test_the_official_layout(official):
     (root / "train/keypoints/b/b_0.txt").write_text("66 1 2\n")
     with pytest.raises(InputError, match=r"b_0\.txt: a keypoint's index must be 0 to 65"):
         data[0]
+    shutil.rmtree(root / "train/keypoints")
+    with pytest.raises(InputError, match="keypoints is missing"):
+        data[0]
+    assert is_apollo(root, "val")
+    (root / "train/images").rename(root / "train/overlays")  # as `detect` leaves a folder
+    assert not is_apollo(root, "val")
+    (root / "train/overlays").rename(root / "train/images")
     (root / "car_deform_result/5.obj").unlink()
     with pytest.raises(InputError, match=r"has no 5\.obj"):
         Apollo(root, "val")[0]

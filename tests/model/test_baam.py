@@ -1,6 +1,8 @@
 import json
 import math
+import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,10 +11,13 @@ from torch.testing import assert_close
 from torchvision import ops
 
 from diffpillars import Apollo, Scene, load_image, load_model
+from diffpillars.cli.runs import Run, parse
 from diffpillars.data.car_templates import procedural_templates
+from diffpillars.data.meshes import write_templates
 from diffpillars.data.streets import Streets
 from diffpillars.evaluation import score_streets
-from diffpillars.geometry.cars import Cars
+from diffpillars.geometry.cars import Cars, Mesh
+from diffpillars.metrics.cars import score_cars
 from diffpillars.models.baam import PRESETS, Baam, proposals, shapes
 from diffpillars.models.baam.heads import Heads, Solids
 from diffpillars.nn.deformable import DeformableConv
@@ -117,7 +122,7 @@ def test_the_published_model_takes_a_step_and_finds_cars(device):
     assert found.vertices.shape[1:] == (1352, 3) and len(found.ids) and found.ids.max() < 79
 
 
-def test_a_short_run_learns_two_streets_from_their_pixels(device):
+def test_a_short_run_learns_two_streets_from_their_pixels(device, cli):
     source = Streets(2, size=(160, 64), seed=1)
     training = replace(TINY.training, steps=150, batch_size=2, warmup_steps=5, ema_decay=0.9)
     state, batches = prepared(replace(TINY.model, image_size=source.size), training, source, device)
@@ -127,6 +132,14 @@ def test_a_short_run_learns_two_streets_from_their_pixels(device):
     figures = score_streets(source, state.average)
     assert figures["baam"]["A3DP-Abs"]["c0"] > 0.5
     assert figures["errors"]["vertex"] < figures["errors"]["mean_shape_vertex"] / 2
+
+    state.average.save("weights")
+    cli("streets --out two --count 2 --width 160 --height 64 --seed 1")
+    model = f"--weights weights --device {device} --data two --split train"
+    cli(f"detect {model} --out found")
+    line = "score a3dp --json --results found --labels two/train --meshes two/car_deform_result"
+    written, direct = (json.loads(cli(x))["baam"] for x in (line, f"evaluate {model} --json"))
+    assert written == direct and written["A3DP-Abs"]["c0"] > 0.5
 
 
 def test_a_batch_without_cars_trains_every_parameter(device):
@@ -142,7 +155,7 @@ def test_the_heads_beat_depth_from_box_height_on_real_labels(apollo, real_templa
     assert errors["heads"].mean() < 0.9 * errors["box height"].mean()
 
 
-def test_train_detect_score_and_ablate(streets, cli, tmp_path):
+def test_ablate_and_detect(streets, cli, tmp_path):
     quick = "streets-baam --training.steps 2 --training.batch-size 2 --training.flip 0.5"
     quick += " --training.brightness 0.3"
     table = cli(f"ablate {quick} --model.max-objects 3 --split val --out runs --data", streets)
@@ -163,15 +176,34 @@ def test_train_detect_score_and_ablate(streets, cli, tmp_path):
         == Apollo(streets, "val").view(2).image.shape
     )
     assert load_image("found/above/val_000002.png").std() > 0.01
-    line = f"score a3dp --json --results found --labels '{streets}/val'"
-    line += f" --meshes '{streets}/car_deform_result'"
-    assert (
-        json.loads(cli(line))["baam"]
-        == json.loads(cli(f"evaluate {weights} --json --data", streets))["baam"]
-    )
 
     assert "needs a camera" in cli(f"detect a.png {weights} --out none", fails=True)
     assert not (tmp_path / "none").exists()
     assert "no other model" in cli("evaluate --data", streets, fails=True)
     assert "no other model" in cli("train clevr-tiny --split val --data", streets, fails=True)
     assert "give --data" in cli("train apollo-baam", fails=True)
+
+
+def test_other_templates_never_mix_with_a_models_own(streets, cli):
+    vertices, faces = procedural_templates().mesh
+    other = Mesh(vertices.flip(1), 1351 - faces)
+    shutil.copytree(streets, "other")
+    write_templates(other, Path("other/car_deform_result"))
+    line = "train streets-baam --training.steps 1 --training.batch-size 1 --model.shape-head pca"
+    cli(f"{line} --out first")
+    cli(f"{line} --out second --init first/weights.safetensors --data other --split val")
+    model = load_model("second/weights.safetensors")
+    assert model.templates.matches(other)
+    assert_close(model.heads.shape.means.view(-1, 3), other.vertices.mean(0), atol=0.01, rtol=0)
+
+    cars = Streets(1).view(0).cars
+    errors = score_cars([(cars, cars._replace(vertices=vertices[cars.ids]))], other, faces)[
+        "errors"
+    ]
+    assert errors["translation"] == 0 and errors["vertex"] is None
+
+
+def test_a_random_backbone_is_not_frozen():
+    for options, frozen in (([], True), (["--no-imagenet"], False)):
+        run = parse("train", Run, PRESETS, ["apollo-baam", *options])
+        assert run.model.rcnn.backbone.frozen == frozen

@@ -136,7 +136,7 @@ def test_each_published_preset_takes_a_step_at_full_size(name, painted, device):
 
 
 @pytest.mark.parametrize("name", RUNS)
-def test_a_short_overfit_finds_the_cars(name, painted, device):
+def test_a_short_overfit_finds_the_cars(name, painted, device, cli):
     source, model = Kitti(painted, "train", depth=True), {"image_size": (96, 64)}
     model |= {"bca": True} if name.endswith("-bca") else {}
     preset = f"overfit-{name.removesuffix('-bca')}"
@@ -145,8 +145,8 @@ def test_a_short_overfit_finds_the_cars(name, painted, device):
         grid = dp_kernels.VoxelGrid((4, -6, -2), (16, 6, 0), (24, 24, 3))
         model["encoder"] = replace(config.encoder, grid=grid, bins=dp_kernels.DepthBins(4, 16, 16))
     else:
-        model |= {"backbone": replace(config.backbone, stages=2), "max_objects": 4}
-    options = {"steps": 100, "batch_size": 2, "warmup_steps": 5, "learning_rate": 4e-3}
+        model |= {"usual_depth": 6.0, "max_objects": 4, "head_norm": False}
+    options = {"steps": 150, "batch_size": 2, "warmup_steps": 5}
     state, batches = prepared(preset, source, device, model | {"depth_from": "data"}, **options)
     batch = batches(0)
     for _ in range(state.config.steps):
@@ -155,6 +155,14 @@ def test_a_short_overfit_finds_the_cars(name, painted, device):
         found, true = state.average.reconstruct(view.image, view.truth.camera), view.truth.boxes
         iou = dp_kernels.box_iou_3d(found.boxes[: len(true)], true)
         assert len(iou) == len(true) and iou.amax(dim=0).min() > 0.5, iou
+
+    state.average.save("weights")
+    model = f"--weights weights --device {device} --split train --data '{painted}'"
+    cli(f"detect {model} --out found")
+    written = score_kitti(painted / "training/label_2", "found").figures()
+    direct = json.loads(cli(f"evaluate {model} --json"))
+    assert written["loose"]["Car"]["3d"] == direct["loose"]["Car"]["3d"]
+    assert direct["loose"]["Car"]["3d"]["R40"]["hard"] == pytest.approx(5)  # all three
 
 
 @pytest.mark.parametrize("name", ["caddn", "gupnet", "did-m3d"])
@@ -174,7 +182,7 @@ QUICK = "--no-imagenet --training.steps 2 --training.batch-size 2 --model.image-
 
 
 @pytest.mark.parametrize("preset", ["overfit-caddn", "overfit-did-m3d --bca"])
-def test_train_detect_and_evaluate_on_kittis_layout(preset, painted, cli, tmp_path):
+def test_train_and_detect_on_kittis_layout(preset, painted, cli, tmp_path):
     cli(
         f"train {preset} {QUICK} --model.min-score 0 --model.max-objects 5 --out run --data",
         painted,
@@ -182,9 +190,6 @@ def test_train_detect_and_evaluate_on_kittis_layout(preset, painted, cli, tmp_pa
     model = "--weights run/weights.safetensors"
     cli(f"detect {model} --out found --pictures --split train --data", painted)
     assert load_image("found/pictures/000001.png").std() > 0.1
-    scores = score_kitti(painted / "training/label_2", tmp_path / "found")
-    printed = json.loads(cli(f"evaluate {model} --json --split train --data", painted))
-    assert scores.curves and printed == scores.figures()
 
     frame = painted / "training/calib/000001.txt", painted / "training/image_2/000001.png"
     cli(f"detect {model} --out one --camera", *frame)

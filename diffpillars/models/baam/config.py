@@ -35,6 +35,8 @@ class RcnnConfig:
     def __post_init__(self) -> None:
         if self.backbone.stages < 3 or self.backbone.dilated:
             raise InputError("the pyramid needs a backbone of 3 or 4 stages, not dilated")
+        if self.backbone.frozen and not self.imagenet:
+            raise InputError("a frozen backbone needs ImageNet's weights")
         if not (3 <= len(self.anchors) <= 6 and min(self.anchors) > 0):
             raise InputError(f"anchors must be 3 to 6 positive sizes, got {self.anchors}")
         if not all(1 <= count <= 2**14 for count in self.proposals):
