@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -37,7 +38,7 @@ def staging(folder: Path) -> Iterator[Path]:
         yield Path(staged)
         for path in [path for path in Path(staged).rglob("*") if path.is_file()]:
             (target := folder / path.relative_to(staged)).parent.mkdir(parents=True, exist_ok=True)
-            path.replace(target)
+            shutil.move(path, target)
 
 
 @contextmanager

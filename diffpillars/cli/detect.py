@@ -25,12 +25,8 @@ from diffpillars.models.baam import Baam
 from diffpillars.models.roi import RoiDetector
 
 SCENE, RESULT, PICTURE = "{}.json", "data/{}.txt", "pictures/{}.png"
-POSES, MESHES, OVERLAY, PLAN = (
-    "car_poses/{}.json",
-    "meshes/{}.obj",
-    "overlays/{}.png",
-    "above/{}.png",
-)
+POSES, MESHES = "car_poses/{}.json", "meshes/{}.obj"
+OVERLAY, PLAN = "overlays/{}.png", "above/{}.png"
 
 
 class Shown(NamedTuple):

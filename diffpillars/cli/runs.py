@@ -1,37 +1,16 @@
-"""A training run, as `train` and the commands that train several describe and carry it out."""
+"""A training run, as `train` and the commands that train several describe it."""
 
-import shutil
-import signal
-import sys
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
-import torch
 import tyro
-from torch import Tensor
 
-from diffpillars.cli.options import STYLE, Device, choose_device, claim
+from diffpillars.cli.options import STYLE, Device
 from diffpillars.errors import InputError
-from diffpillars.models.baam import Baam, BaamConfig
-from diffpillars.models.base import Model
-from diffpillars.models.catalog import build_model, load_model
-from diffpillars.models.diffusion_pillars import DiffusionPillars
+from diffpillars.models.baam import BaamConfig
 from diffpillars.models.recipe import Recipe
-from diffpillars.models.weights import borrow_weights
-from diffpillars.training.batches import Batches
-from diffpillars.training.loop import CHECKPOINT, LOGS, WEIGHTS, save_average, train
-from diffpillars.training.signals import deferred_signals
-from diffpillars.training.sources import generated_source, stored_source
-from diffpillars.training.state import TrainState
-from diffpillars.training.team import Team, joined
-from diffpillars.viz.boxes import boxes_figure
-from diffpillars.viz.cars import overlay
-from diffpillars.viz.figure import pipeline_figure
-
-PICTURE_STEPS = 4
 
 
 @dataclass(frozen=True)
@@ -80,107 +59,3 @@ def parse(
     if run.bca and not hasattr(run.model, "bca"):
         raise InputError("--bca goes with GUPNet, DEVIANT and DID-M3D")
     return replace(run, model=replace(run.model, bca=True)) if run.bca else run
-
-
-def teamed(run: Run) -> AbstractContextManager[tuple[Team, torch.device]]:
-    return joined(choose_device(run.device))
-
-
-def saved_files(run: Run) -> list[Path]:
-    """What an earlier run left in this one's folder. Raises if the run may not touch it."""
-    if run.resume and run.overwrite:
-        raise InputError("pass --resume or --overwrite, not both")
-    claim([run.out / WEIGHTS], overwrite=True)
-    saved = [path for path in (run.out / CHECKPOINT, run.out / WEIGHTS) if path.exists()]
-    if saved and not (run.resume or run.overwrite):
-        raise InputError(
-            f"{saved[0]} already exists: choose another --out, or pass --resume or --overwrite"
-        )
-    return saved
-
-
-def execute(run: Run, team: Team, device: torch.device, others: Sequence[Path] = ()) -> None:
-    """Trains to the last step. After SIGTERM or Ctrl-C it saves, and exits as the signal would.
-
-    --overwrite discards the runs in the folders `others` along with this one.
-    """
-    saved = saved_files(run)
-    torch.manual_seed(run.training.seed)
-    model: Any = build_model(run.model)
-    source: Any = (
-        stored_source(model, run.data, run.split, team.say)
-        if run.data
-        else generated_source(model, run.training, run.split, device)
-    )
-    if isinstance(model, Baam):
-        model.heads.adopt(source.templates)
-    shown, resumes = source[0].view, run.resume and bool(saved)
-    batches = Batches(source, run.training, model, device, team)
-    if not resumes and (fresh := _initialize(model, run)):
-        team.say(
-            f"{run.init} has nothing for {len(fresh)} tensors, such as {fresh[0]}: they start anew."
-        )
-
-    data: dict[str, object] = {"data": "freshly traced scenes"}
-    if run.data:
-        data = {"data": f"{run.data.resolve().name}/{run.split}", "scenes": len(source)}
-    state = TrainState(
-        model.to(device, memory_format=torch.channels_last), run.training, data, team
-    )
-    if resumes:
-        state.load(run.out / CHECKPOINT)
-        if team.leads:  # the run may have been killed between its two files
-            save_average(state, run.out / WEIGHTS)
-    if not team.agree(state.step):
-        raise InputError(
-            f"the processes see different checkpoints in {run.out}: they must share it"
-        )
-    if run.resume:
-        start = (
-            f"Continuing from step {state.step}" if resumes else "Starting: there is no checkpoint"
-        )
-        team.say(f"{start} in {run.out}.")
-    if run.compile:
-        model.compile_networks()
-    if run.overwrite and team.leads:
-        batches(0)  # data that does not suit the model should fail before anything is deleted
-        for folder in (run.out, *others):
-            _discard(folder)
-
-    def draw(model: Model[Any]) -> Tensor:
-        image, camera = shown.image, shown.truth.camera
-        if isinstance(model, DiffusionPillars):
-            return pipeline_figure(model, image, camera, steps=PICTURE_STEPS)[0]
-        if isinstance(model, Baam):
-            return overlay(image, camera, model.find_cars(image, camera), model.templates.faces)
-        return boxes_figure(image, model.reconstruct(image, camera), model.classes, shown.truth)
-
-    with deferred_signals() as received:
-        train(state, batches, draw, run.out, lambda: bool(received))
-        stopped = team.any(bool(received))  # this also waits for the leader's files
-    if stopped:
-        team.say(f"Stopped at step {state.step}, and saved it. Pass --resume to continue.")
-        sys.exit(128 + (received[0] if received else signal.SIGTERM))
-    if team.leads:
-        print(f"Trained {state.step} steps. The weights are in {run.out / WEIGHTS}", flush=True)
-
-
-def _discard(folder: Path) -> None:
-    for name in (WEIGHTS, CHECKPOINT):
-        (folder / name).unlink(missing_ok=True)
-    shutil.rmtree(folder / LOGS, ignore_errors=True)
-
-
-def _initialize(model: Model[Any], run: Run) -> list[str]:
-    """Returns the names of the tensors that --init could not supply."""
-    if run.init:
-        is_bundled = str(run.init) == "bundled"
-        source = DiffusionPillars.from_pretrained() if is_bundled else load_model(run.init)
-        if isinstance(source, Baam) and isinstance(model, Baam):
-            if not source.templates.matches(model.templates):
-                del source.heads.shape  # all that it knows is of other cars
-            source.heads.templates, source.heads.faces = model.templates
-        return borrow_weights(model, source)
-    if not run.no_imagenet:
-        model.load_imagenet()
-    return []

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
+from diffpillars.cli.execution import execute, saved_files, teamed
 from diffpillars.cli.options import Device, claim
-from diffpillars.cli.runs import Run, execute, saved_files, teamed
+from diffpillars.cli.runs import Run
 from diffpillars.errors import require_among
 from diffpillars.files import atomic, write_json
 

@@ -1,6 +1,7 @@
 from collections.abc import Sequence
 
-from diffpillars.cli.runs import Run, execute, parse, teamed
+from diffpillars.cli.execution import execute, teamed
+from diffpillars.cli.runs import Run, parse
 from diffpillars.models.catalog import PRESETS
 
 

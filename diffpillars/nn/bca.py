@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 import dp_kernels
 from diffpillars.errors import InputError
+from diffpillars.nn.layers import occupied
 
 TOKENS, WIDTH, HEADS = 8, 256, 8
 FIRST_GAIN = 1e-6
@@ -66,7 +67,7 @@ class BCA(nn.Module):
                 f"BCA takes objects [B, N, inputs] and counts [B], got shapes "
                 f"{list(objects.shape)} and {list(counts.shape)}"
             )
-        exists = (torch.arange(objects.shape[1], device=counts.device) < counts[:, None])[..., None]
+        exists = occupied(counts, objects.shape[1])[..., None]
         return self.embed(objects.where(exists, 0)), exists
 
 

@@ -23,6 +23,11 @@ def joined(maps: Sequence[Tensor]) -> Tensor:
     return torch.cat([x.movedim(1, -1) for x in maps], dim=-1).movedim(-1, 1)
 
 
+def occupied(counts: Tensor, slots: int) -> Tensor:
+    """``[B, slots]``: image b's first ``counts[b]`` hold objects, and the others padding."""
+    return torch.arange(slots, device=counts.device) < counts[:, None]
+
+
 class Precise(nn.Linear):
     """A last layer over the last axis, in float32: bfloat16 would round 40 m to 25 cm."""
 

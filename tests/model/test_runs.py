@@ -124,7 +124,7 @@ def test_the_ablation_trains_and_scores_five_variants(cli, generated, monkeypatc
 
     # A signal in a variant's last step stops the others, and leaves none of the discarded ones.
     monkeypatch.setattr(
-        "diffpillars.cli.runs.train", lambda *_: signal.raise_signal(signal.SIGTERM)
+        "diffpillars.cli.execution.train", lambda *_: signal.raise_signal(signal.SIGTERM)
     )
     with pytest.raises(SystemExit, match="143"):
         cli(f"{line} --overwrite --data", generated)

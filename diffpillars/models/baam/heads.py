@@ -70,7 +70,7 @@ class Heads(nn.Module):
         self.shape.adopt(templates.vertices.flatten(1))
 
     def forward(self, seen: Sightings, projections: Tensor) -> Solids:
-        (focal, principal), (center, size) = frames.lens(projections), centered(seen.boxes)
+        (focal, principal), (center, size) = frames.lens(projections), centered(seen.outlines)
         boxes = torch.cat([(center - principal) / focal, size / focal], dim=-1).flatten(0, 1)
         points, confidence = seen.keypoints.split([2, 1], dim=-1)
         points = ((points - principal[:, None]) / focal[:, None]).where(confidence > 0, 0)
@@ -83,7 +83,7 @@ class Heads(nn.Module):
                 self.box(boxes),
                 self.points(points.reshape(len(boxes), -1)) * gate,
             )
-            x, slots = torch.cat(parts, dim=1), seen.boxes.shape[:2]
+            x, slots = torch.cat(parts, dim=1), seen.outlines.shape[:2]
             context = self.bca(self.placing(x).unflatten(0, slots), seen.counts, tokens.float())
             place = self.translation(context)
             angles = self.rotation(self.turning(x).unflatten(0, slots) if self.turning else context)

@@ -79,7 +79,7 @@ class Baam(Model[BaamConfig]):
         poses, faces = found.poses[0, kept], self.heads.faces
         face = seen_by(camera, merged(posed(vertices, poses), faces)).face
         areas = torch.bincount(face[face >= 0] // len(faces), minlength=len(kept)).float()
-        rest = seen.boxes[0, kept], seen.keypoints[0, kept], vertices
+        rest = seen.outlines[0, kept], seen.keypoints[0, kept], vertices
         cars = Cars(*(x.cpu() for x in (poses, ids, scores[0, kept], areas, *rest)))
         return cars.resized(images.shape[2:], camera.size)._replace(areas=cars.areas)
 
@@ -98,6 +98,6 @@ class Baam(Model[BaamConfig]):
             kept = dp_kernels.nms_center(centers, scores[0, :count], config.nms_window)
             return kept[: config.max_objects]
         kept = proposals.nms(
-            seen.boxes[:, :count], scores[:, :count], config.nms_iou, config.max_objects
+            seen.outlines[:, :count], scores[:, :count], config.nms_iou, config.max_objects
         )
         return kept[kept >= 0]

@@ -16,7 +16,7 @@ from diffpillars.models.baam.config import BaamConfig
 from diffpillars.models.baam.proposals import Proposer, centered, picked
 from diffpillars.nn.backbones import standardized
 from diffpillars.nn.bifpn import BiFPN
-from diffpillars.nn.layers import Precise
+from diffpillars.nn.layers import Precise, occupied
 from diffpillars.nn.losses import mean_over
 
 SIDE, OBJECT_IOU, BOX_BETA = 7, 0.5, 0.5
@@ -24,17 +24,17 @@ DELTA_UNITS = 0.1, 0.1, 0.2, 0.2
 
 
 class Sightings(NamedTuple):
-    """Image b has the first ``counts[b]`` of N. No gradient reaches boxes and keypoints."""
+    """Image b has the first ``counts[b]`` of N. No gradient reaches outlines and keypoints."""
 
     counts: Tensor  # [B]
-    boxes: Tensor  # [B, N, 4]
+    outlines: Tensor  # [B, N, 4]
     keypoints: Tensor  # [B, N, 66, 3]: u, v and a confidence
     windows: Tensor  # [B, N, C, 7, 7]
     coarse: Tensor  # [B, C, h, w]
 
     @property
     def exists(self) -> Tensor:
-        return torch.arange(self.boxes.shape[1], device=self.counts.device) < self.counts[:, None]
+        return occupied(self.counts, self.outlines.shape[1])
 
 
 class KeypointRcnn(nn.Module):
@@ -156,8 +156,9 @@ def _by_name(maps: list[Tensor]) -> dict[str, Tensor]:
 
 def _keypoint_loss(heatmaps: Tensor, true: Tensor, seen: Sightings) -> Tensor:
     """Cross-entropy, for the visible keypoints that lie within their box."""
-    side, size = heatmaps.shape[-1], centered(seen.boxes)[1].clamp(min=0.01)
-    cells = ((true[..., :2] - seen.boxes[:, :, None, :2]) / size[:, :, None] * side).floor().long()
+    side, outlines = heatmaps.shape[-1], seen.outlines[:, :, None]
+    place = (true[..., :2] - outlines[..., :2]) / centered(outlines)[1].clamp(min=0.01)
+    cells = (place * side).floor().long()
     counted = (true[..., 2] > 0) & ((cells >= 0) & (cells < side)).all(-1) & seen.exists[..., None]
     cell = (cells[..., 1] * side + cells[..., 0]) * counted
     return mean_over(-heatmaps.flatten(3).gather(3, cell[..., None])[..., 0], counted)

@@ -15,6 +15,7 @@ from diffpillars.devices import constant
 from diffpillars.geometry import frames
 from diffpillars.models.roi.config import RoiConfig
 from diffpillars.nn.backbones import STRIDE
+from diffpillars.nn.layers import occupied
 
 HEADING_BINS = 12
 BIN_WIDTH = math.tau / HEADING_BINS
@@ -31,7 +32,7 @@ class Slots(NamedTuple):
 
     @property
     def exists(self) -> Tensor:
-        return torch.arange(self.labels.shape[1], device=self.counts.device) < self.counts[:, None]
+        return occupied(self.counts, self.labels.shape[1])
 
 
 class Code(NamedTuple):
