@@ -1,3 +1,4 @@
+import sys
 from json import dumps
 from pathlib import Path
 from typing import Any
@@ -5,6 +6,7 @@ from typing import Any
 from diffpillars.cli.options import Model, command
 from diffpillars.cli.score import a3dp_table, kitti_table
 from diffpillars.data.apollo import ONLY_BAAM, Apollo
+from diffpillars.data.clevr import Clevr
 from diffpillars.data.kitti import Kitti
 from diffpillars.data.splits import open_split
 from diffpillars.errors import InputError
@@ -14,7 +16,7 @@ from diffpillars.metrics.report import APS
 from diffpillars.models.baam import Baam
 from diffpillars.models.diffusion_pillars import DiffusionPillars
 
-NO_EDITS = "Edits were not scored: that needs the lamps which `generate` records since 0.3.0."
+NO_EDITS = "Edits were not scored: that needs records with lamps, as `generate` writes them."
 
 
 def evaluate(
@@ -57,17 +59,23 @@ def evaluate(
     renders = isinstance(model, DiffusionPillars) and not no_render
     figures = score_scenes(dataset, model, sampling, limit, renders, edits)
     print(dumps(figures, indent=2) if json else _table(figures))
-    if edits and renders and not (json or figures["edits"]):
+    if unknown := [label for label in figures["classes"] if label not in model.classes]:
+        known = ", ".join(model.classes)
+        print(f"These weights know {known}, not {unknown[0]}: see --weights.", file=sys.stderr)
+    if edits and renders and isinstance(dataset, Clevr) and not (json or figures["edits"]):
         print(f"\n{NO_EDITS}")
 
 
 def _table(figures: dict[str, Any]) -> str:
-    lines = [f"{figures['images']} images", f"{'':10}" + "".join(f"{name:>11}" for name in APS)]
+    width = max([10, *map(len, figures["classes"])])
+    lines = [f"{figures['images']} images", " " * width + "".join(f"{name:>11}" for name in APS)]
     for label, row in (figures["classes"] | {"mean": figures}).items():
-        lines.append(f"{label:10}" + "".join(f"{row[name]:11.2f}" for name in APS))
+        lines.append(f"{label:{width}}" + "".join(f"{row[name]:11.2f}" for name in APS))
     if figures["psnr"] is not None:
         lines += ["", f"{'against the input':32}" + "".join(f"{n:>14}" for n in Quality._fields)]
-        lines += [_row("model", figures), _row("mean image", figures["mean_image"])]
+        lines += [_row("model", figures)]
+    if figures["mean_image"]["psnr"] is not None:
+        lines += [_row("mean image", figures["mean_image"])]
     if figures["edits"]:
         lines += ["", f"against the tracer, in {figures['edited_scenes']} scenes"]
     for kind, pictures in figures["edits"].items():

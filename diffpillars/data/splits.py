@@ -29,5 +29,5 @@ def open_split(
         raise InputError(f"{root} is a part of KITTI: give the folder that holds training/image_2")
     raise InputError(
         f"cannot read {scenes_path(root, split)}: no such file, no folder {root / split} of "
-        f"images with scene files, and no KITTI folder {root / 'training' / 'image_2'}"
+        f"images with scene files, and no layout of KITTI or ApolloCar3D: check --data and --split"
     )
