@@ -47,8 +47,9 @@ class Cuda {
     if (blocks == 0) return;
     const dim3 grid(unsigned(lesser(blocks, kMaxBlocks)));
     void* pointers[] = {&args...};
+    using Kernel = void(Args...);  // which CUDA 12 cannot deduce
     const cudaError_t status =
-        cudaLaunchKernel(kernel, grid, dim3(kBlock), pointers, 0, cudaStream_t(stream_));
+        cudaLaunchKernel<Kernel>(kernel, grid, dim3(kBlock), pointers, 0, cudaStream_t(stream_));
     STD_TORCH_CHECK(status == cudaSuccess, "CUDA launch failed: ", cudaGetErrorString(status));
   }
 

@@ -37,6 +37,7 @@ class LayoutConfig:
     """A cell this near to an object's centre is positive."""
     appearance: int = 32
     min_score: float = 0.3
+    """Boxes that score less are dropped."""
     nms_iou: float = 0.1
     max_objects: int = 32
 

@@ -138,7 +138,7 @@ inline void atomicMin(unsigned long long* word, unsigned long long value) {
 }
 inline const char* cudaGetErrorString(cudaError_t error) { return error; }
 
-template <typename... Args>
+template <typename Kernel, typename... Args>
 cudaError_t cudaLaunchKernel(void (*kernel)(Args...), dim3 grid, dim3 block, void** args, int,
                              cudaStream_t) {
   if (grid.x == 0 || block.x != emulator::kThreads) return "invalid configuration";
