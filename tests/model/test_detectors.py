@@ -10,7 +10,6 @@ import torch
 
 import dp_kernels
 from diffpillars import Kitti, load_image, load_model, score_kitti
-from diffpillars.cli.overfit import RUNS
 from diffpillars.data.augment import flipped, randomly_cropped
 from diffpillars.data.samples import Views
 from diffpillars.data.splits import open_split
@@ -135,7 +134,7 @@ def test_each_published_preset_takes_a_step_at_full_size(name, painted, device):
     assert not torch.equal(first, before)
 
 
-@pytest.mark.parametrize("name", RUNS)
+@pytest.mark.parametrize("name", ["caddn", "gupnet-bca", "deviant", "did-m3d"])
 def test_a_short_overfit_finds_the_cars(name, painted, device, cli):
     source, model = Kitti(painted, "train", depth=True), {"image_size": (96, 64)}
     model |= {"bca": True} if name.endswith("-bca") else {}

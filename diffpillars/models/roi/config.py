@@ -19,6 +19,9 @@ class RoiConfig(DetectorConfig):
     head_width: int = 256
     head_norm: bool = True
     """BatchNorm in the pooled heads. A small batch's statistics blur the depth that they learn."""
+    peak_prior: float = -2.19
+    """The heatmap's first logit. With few objects, this one of 0.1 lets the background turn a rare
+    class's weights negative, and the head then falls silent on it for good."""
     usual_depth: float = 25.0
     """Where the visual depth starts, for a focal length as long as the image is wide."""
     surface_reach: float = 3.0
@@ -33,6 +36,7 @@ class RoiConfig(DetectorConfig):
         super().__post_init__()
         require_range(self, 16, 4096, "head_width")
         require_range(self, 1e-3, math.inf, "usual_depth", "surface_reach")
+        require_range(self, -20, 0, "peak_prior")
         if self.ground is not None:
             require_range(self, -1e6, 1e6, "ground")
         if self.task_periods and not 6 < self.task_periods <= 10_000:

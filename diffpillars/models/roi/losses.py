@@ -16,7 +16,7 @@ WINDOW = 5  # periods
 
 
 def heatmap_loss(logits: Tensor, true: Tensor) -> Tensor:
-    """CornerNet's focal loss, per peak. Its clamp is left out: a peak below that never recovers."""
+    """CornerNet's focal loss, per peak. Logarithms of sigmoids need no clamp."""
     p, is_peak = logits.sigmoid(), true == 1
     missed, stray = (1 - p) ** 2 * F.logsigmoid(logits), p**2 * F.logsigmoid(-logits)
     return -torch.where(is_peak, missed, (1 - true) ** 4 * stray).sum() / is_peak.sum().clamp(min=1)

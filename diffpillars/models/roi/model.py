@@ -23,8 +23,6 @@ from diffpillars.nn.dla_up import DLAUp
 from diffpillars.nn.layers import Precise, dense_head
 from diffpillars.nn.losses import mean_over
 
-PEAK_PRIOR = -2.19  # the logit of 0.1
-
 
 class Maps(NamedTuple):
     features: Tensor
@@ -57,7 +55,7 @@ class RoiDetector(Detector[RoiConfig]):
         self.backbone, self.neck = config.backbone.build(), DLAUp(widths)
         self.heatmap, self.offset_2d, self.size_2d = (
             dense_head(widths[0], width, outputs, nn.ReLU(), bias)
-            for outputs, bias in ((classes, PEAK_PRIOR), (2, 0), (2, 0))
+            for outputs, bias in ((classes, config.peak_prior), (2, 0), (2, 0))
         )
         channels = widths[0] + 2 + classes
         self.offset_3d, self.size_3d, self.heading = (

@@ -61,7 +61,7 @@ def _family(name: str, published: Callable[[], Recipe]) -> dict[str, Callable[[]
     def overfit() -> Recipe:
         """A small model that learns a few KITTI frames by heart. It needs no depth."""
         model = replace(_small(published().model), image_size=budgets.OVERFIT_SIZE)
-        return Recipe(replace(model, depth_from="boxes"), budgets.OVERFITTING)
+        return Recipe(replace(model, depth_from="boxes", peak_prior=-4.6), budgets.OVERFITTING)
 
     def clevr() -> Recipe:
         """A small model for generated scenes, at the budget of `diffpillars compare`."""
