@@ -1,9 +1,9 @@
-"""No rasteriser installs with pip beside torch 2.10, so both rivals are vectorised PyTorch."""
+"""The rivals are two forms in vectorised PyTorch."""
 
 import torch
 
 import dp_kernels
-from benchmarks.workloads import DEVICE
+from benchmarks.workloads import DEVICE, ON_GPU
 from diffpillars.data.car_templates import procedural_templates
 from diffpillars.metrics.silhouettes import BAAM_VIEWS
 from dp_kernels import reference
@@ -41,7 +41,9 @@ def test_rasterize_meshes(race):
     templates = procedural_templates()
     projection = BAAM_VIEWS.projections(100, 128)
     given = [t.to(DEVICE) for t in (templates.vertices[0], templates.faces, projection.float())]
-    rivals = {"PyTorch by windows": by_windows, "reference": reference.rasterize_meshes}
+    rivals = {"PyTorch by windows": by_windows}
+    if ON_GPU:  # on two CPU cores, a call takes about a minute
+        rivals["reference"] = reference.rasterize_meshes
     centers = given[0][given[1]].mean(dim=1)
 
     def comparable(raster):  # neighbouring faces have near centres, but not near numbers
