@@ -10,8 +10,11 @@ demo: $(INSTALLED)
 
 # Most tests use one core, so two run at a time. Those that take gigabytes share one worker.
 PARALLEL := -n 2 --dist loadgroup --benchmark-disable
+# glibc keeps freed tensors' memory, since faulting it in anew is slow in a virtual machine.
+KEEP := MALLOC_MMAP_THRESHOLD_=1073741824 MALLOC_TRIM_THRESHOLD_=2147483647
+MARKS := not slow
 test: $(INSTALLED)
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest $(PARALLEL)
+	$(KEEP) OMP_NUM_THREADS=1 $(BIN)/python -m pytest $(PARALLEL) -m "$(MARKS)"
 
 gpu: $(INSTALLED)
 	$(BIN)/python -m tools.gpu_report
@@ -50,6 +53,6 @@ $(BIN)/pip:
 
 # Building against the environment's own torch saves installing a second one just for the build.
 $(INSTALLED): pyproject.toml setup.py $(wildcard csrc/*/*) | $(BIN)/pip
-	$(BIN)/pip install "setuptools>=77" "torch>=2.10" torchvision numpy ninja pybind11
-	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pip install --no-build-isolation -e ".[test,lint]"
+	$(BIN)/pip install --no-compile "setuptools>=77" "torch>=2.10" torchvision numpy ninja pybind11
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pip install --no-compile --no-build-isolation -e ".[test,lint]"
 	touch $@

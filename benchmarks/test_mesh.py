@@ -42,7 +42,7 @@ def test_rasterize_meshes(race):
     projection = BAAM_VIEWS.projections(100, 128)
     given = [t.to(DEVICE) for t in (templates.vertices[0], templates.faces, projection.float())]
     rivals = {"PyTorch by windows": by_windows}
-    if ON_GPU:  # on two CPU cores, a call takes about a minute
+    if ON_GPU:  # on two CPU cores, a call takes minutes
         rivals["reference"] = reference.rasterize_meshes
     centers = given[0][given[1]].mean(dim=1)
 

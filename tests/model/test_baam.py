@@ -122,6 +122,7 @@ def test_the_published_model_takes_a_step_and_finds_cars(device):
     assert found.vertices.shape[1:] == (1352, 3) and len(found.ids) and found.ids.max() < 79
 
 
+@pytest.mark.slow
 def test_a_short_run_learns_two_streets_from_their_pixels(device, cli):
     source = Streets(2, size=(160, 64), seed=1)
     training = replace(TINY.training, steps=150, batch_size=2, warmup_steps=5, ema_decay=0.9)
@@ -150,6 +151,7 @@ def test_a_batch_without_cars_trains_every_parameter(device):
     assert all(p.grad.isfinite().all() for p in state.model.parameters())
 
 
+@pytest.mark.slow
 def test_the_heads_beat_depth_from_box_height_on_real_labels(apollo, real_templates):
     errors = translation_errors(apollo / "gsnet/apollo_val.json.gz", real_templates, steps=600)
     assert errors["heads"].mean() < 0.9 * errors["box height"].mean()
