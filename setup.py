@@ -16,6 +16,8 @@ CXX_FLAGS = [STABLE_ABI, "-O3", "-g0"]
 CXX_FLAGS += ["-fno-math-errno", "-fno-trapping-math"]  # these let loops vectorise
 # Unless a file includes common/fused.h, its results do not depend on the instruction set in use.
 CXX_FLAGS += ["-ffp-contract=off"]
+# sm_86 and sm_89 run the code for sm_80. For a GPU that is not listed, the driver compiles the PTX.
+ARCHITECTURES = {"sm_75": "7.5", "sm_80": "8.0", "sm_90": "9.0+PTX", "sm_120": "12.0"}
 
 
 def find_toolkit() -> Path | None:
@@ -39,10 +41,16 @@ def find_toolkit() -> Path | None:
     return None
 
 
+def architectures(toolkit: Path) -> str:
+    """Those of `ARCHITECTURES` that this toolkit can compile for."""
+    known = subprocess.check_output([toolkit / "bin/nvcc", "--list-gpu-code"], text=True).split()
+    return " ".join(name for code, name in ARCHITECTURES.items() if code in known)
+
+
 toolkit = find_toolkit()
 if toolkit:
     os.environ["CUDA_HOME"] = str(toolkit)
-    os.environ.setdefault("TORCH_CUDA_ARCH_LIST", "8.0 9.0+PTX")
+    os.environ.setdefault("TORCH_CUDA_ARCH_LIST", architectures(toolkit))
 
 # torch reads CUDA_HOME when this module is imported.
 from torch.utils import cpp_extension  # noqa: E402
@@ -70,9 +78,9 @@ extensions = [
 ]
 if toolkit:
     folders = [str(toolkit / "lib64"), str(toolkit / "lib")]
-    extensions.append(
-        extension("_cuda", "*_cuda.cu", ["torch_cuda", "cudart_static", "rt"], folders)
-    )
+    cuda = extension("_cuda", "*_cuda.cu", ["torch_cuda", "cudart_static", "rt"], folders)
+    cuda.extra_link_args.append("-Wl,--wrap=cudaLaunchKernel")  # see csrc/common/launch_cuda.cu
+    extensions.append(cuda)
 
 setup(
     ext_modules=extensions,
