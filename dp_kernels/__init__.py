@@ -8,11 +8,11 @@ metric depth and pixel centres lie at integer (u, v). The tensors' device choose
 from dp_kernels import convert, reference
 from dp_kernels.attend import attention, window_attention
 from dp_kernels.boxes import box_diou_3d, box_giou_3d, box_iou_3d, box_iou_bev
+from dp_kernels.gpus import gpu_obstacle
 from dp_kernels.lift import bev_collapse, frustum_to_bev, frustum_to_voxel
 from dp_kernels.matching import Candidates, Role, Tallies, match_detections
 from dp_kernels.mesh import rasterize_meshes
 from dp_kernels.modules import FrustumToBEV, feature_projection
-from dp_kernels.native import backends, gpu_obstacle
 from dp_kernels.nms import (
     batched_nms_3d,
     batched_nms_bev,
@@ -22,6 +22,7 @@ from dp_kernels.nms import (
     nms_center,
 )
 from dp_kernels.norm import group_norm, group_norm_silu
+from dp_kernels.ops import backends
 from dp_kernels.raster import rasterize_pillars
 from dp_kernels.structures import (
     DepthBins,
@@ -35,6 +36,7 @@ from dp_kernels.structures import (
     VoxelGrid,
 )
 from dp_kernels.trace import trace_scenes, trace_surfaces
+from dp_kernels.verify import OpCheck, check_ops
 
 __all__ = [
     "Candidates",
@@ -44,6 +46,7 @@ __all__ = [
     "Lamps",
     "Materials",
     "MeshRaster",
+    "OpCheck",
     "Raster",
     "Role",
     "Shapes",
@@ -60,6 +63,7 @@ __all__ = [
     "box_giou_3d",
     "box_iou_3d",
     "box_iou_bev",
+    "check_ops",
     "convert",
     "feature_projection",
     "frustum_to_bev",

@@ -1,20 +1,102 @@
 """Fused softmax attention.
 
-The registered ops take ``[B, N, heads, d]``, or for windows ``[B, H, W, 3, heads, d]``. With the
-result they return the logarithm of each query's softmax denominator, in a base of their choice.
+With the result, the kernels return the logarithm of each query's softmax denominator, in a base of
+their choice. Their results lie in memory as ``[B, N, heads, d]``, or for windows channels-last.
 """
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from dp_kernels.calls import checked
 from dp_kernels.checks import INTEGERS, Arguments, widened
-from dp_kernels.dispatch import register
+from dp_kernels.dispatch import TritonKernel
+from dp_kernels.examples import Examples
+from dp_kernels.layouts import TOKENS_FIRST, empty_channels_last, empty_in_order
+from dp_kernels.ops import declare
 
 MAX_GPU_HEAD_WIDTH = 128
 
 
+@TritonKernel.with_cpu("torch")
+def _attention(
+    q: Tensor, k: Tensor, v: Tensor, key_lengths: Tensor | None, scale: float
+) -> tuple[Tensor, Tensor]:
+    log_sum = q.new_empty(q.shape[:3], dtype=widened(q.dtype))
+    return empty_in_order(q, q.shape, TOKENS_FIRST), log_sum
+
+
+@TritonKernel.with_cpu("torch")
+def _attention_backward(
+    grad: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    key_lengths: Tensor | None,
+    out: Tensor,
+    log_sum: Tensor,
+    scale: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    grad_q, grad_k, grad_v = (empty_in_order(t, t.shape, TOKENS_FIRST) for t in (q, k, v))
+    return grad_q, grad_k, grad_v
+
+
+@TritonKernel.with_cpu("torch")
+def _window_attention(qkv: Tensor, heads: int, window: int) -> tuple[Tensor, Tensor]:
+    batch, channels, height, width = qkv.shape
+    log_sum = qkv.new_empty(batch, heads, height * width, dtype=widened(qkv.dtype))
+    return empty_channels_last(qkv, (batch, channels // 3, height, width)), log_sum
+
+
+@TritonKernel.with_cpu("torch")
+def _window_attention_backward(
+    grad: Tensor, qkv: Tensor, out: Tensor, log_sum: Tensor, heads: int, window: int
+) -> Tensor:
+    return empty_channels_last(qkv, qkv.shape)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.scale = inputs[4]
+    ctx.mark_non_differentiable(output[1])
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(*inputs[:4], *output)
+
+
+def _gradients(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+    if grad is None:
+        return (None,) * 5
+    return *_attention_backward(grad, *ctx.saved_tensors, ctx.scale), None, None
+
+
+def _save_windows(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.sizes = inputs[1:]
+    ctx.mark_non_differentiable(output[1])
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(inputs[0], *output)
+
+
+def _window_gradients(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+    if grad is None:
+        return (None,) * 3
+    return _window_attention_backward(grad, *ctx.saved_tensors, *ctx.sizes), None, None
+
+
+_attention.differentiable(_save, _gradients)
+_window_attention.differentiable(_save_windows, _window_gradients)
+
+
+def _example(make: Examples) -> dict[str, Any]:
+    queries, keys, width = make.sizes((5, 9, 16), (200, 300, 32))
+    q, k, v = (make.leaf(2, 3, count, width) for count in (queries, keys, keys))
+    return {"q": q, "k": k, "v": v, "key_lengths": make.tensor([keys, keys // 2])}
+
+
+def _window_example(make: Examples) -> dict[str, Any]:
+    *image, window = make.sizes((5, 7, 4), (20, 27, 8))
+    return {"qkv": make.leaf(2, 96, *image), "heads": 2, "window": window}
+
+
+@declare(_attention, _example, autocasts=True)
 def attention(
     q: Tensor,
     k: Tensor,
@@ -36,27 +118,17 @@ def attention(
     Returns:
         ``[B, heads, N, d]``.
     """
-    check = Arguments("attention")
-    check.tensor("q", q, "B heads N d")
-    check.tensor("k", k, "B heads M d")
-    check.tensor("v", v, "B heads M d")
-    _check_width(check, q, q.shape[3])
-    if key_lengths is not None:
-        check.tensor("key_lengths", key_lengths, "B", INTEGERS)
-        key_lengths = key_lengths.contiguous()
-    if scale is None:
-        scale = q.shape[3] ** -0.5
-    elif isinstance(scale, Tensor):
-        check.constant("scale", scale)
+    if scale is not None and isinstance(scale, Tensor):
+        Arguments("attention").constant("scale", scale)
         scale = float(scale)
-    check.number("scale", scale)
+    call = _check_sequences("attention", q, k, v, key_lengths, scale)
+    scale = call.derived
     if scale <= 0:  # the kernels scale a row's largest score, which must stay the largest
         q, scale = q * (-1 if scale else 0), -scale or 1.0
-    q, k, v = (t.transpose(1, 2) for t in check.one_dtype(q=q, k=k, v=v))
-    out, _ = _attention(q, k, v, key_lengths, float(scale))
-    return out.transpose(1, 2)
+    return call.run(_attention, *call.autocast(q, k, v), key_lengths, scale)[0]
 
 
+@declare(_window_attention, _window_example, autocasts=True)
 def window_attention(qkv: Tensor, heads: int, window: int) -> Tensor:
     """Self-attention within each `window` × `window` square of a feature map.
 
@@ -70,19 +142,45 @@ def window_attention(qkv: Tensor, heads: int, window: int) -> Tensor:
     Returns:
         ``[B, heads·d, H, W]``, with channels-last strides.
     """
-    check = Arguments("window_attention")
+    call = _check_windows("window_attention", qkv, heads, window)
+    return call.run(_window_attention, *call.autocast(qkv), *call.derived)[0]
+
+
+@checked
+def _check_sequences(
+    check: Arguments,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    key_lengths: Tensor | None,
+    scale: float | None,
+) -> float:
+    """Returns the scale."""
+    check.tensor("q", q, "B heads N d")
+    check.tensor("k", k, "B heads M d")
+    check.tensor("v", v, "B heads M d")
+    _check_width(check, q, q.shape[3])
+    if key_lengths is not None:
+        check.tensor("key_lengths", key_lengths, "B", INTEGERS)
+    scale = q.shape[3] ** -0.5 if scale is None else scale
+    check.number("scale", scale)
+    check.one_dtype(q=q, k=k, v=v)
+    return float(scale)
+
+
+@checked
+def _check_windows(check: Arguments, qkv: Tensor, heads: int, window: int) -> tuple[int, int]:
+    """Returns `heads` and `window` as Python's own integers."""
     check.tensor("qkv", qkv, "B 3·heads·d H W")
-    check.count("heads", heads, least=1)
-    check.count("window", window, least=1)
+    heads, window = check.count("heads", heads, least=1), check.count("window", window, least=1)
     channels = qkv.shape[1]
     if channels % (3 * heads):
         raise ValueError(
             f"window_attention: 3·heads = {3 * heads} must divide the {channels} channels of qkv"
         )
     _check_width(check, qkv, channels // (3 * heads))
-    (qkv,) = check.one_dtype(qkv=qkv)
-    out, _ = _window_attention(qkv.movedim(1, -1).unflatten(3, (3, heads, -1)), window)
-    return out.flatten(3).movedim(-1, 1)
+    check.one_dtype(qkv=qkv)
+    return heads, window
 
 
 def _check_width(check: Arguments, like: Tensor, width: int) -> None:
@@ -91,61 +189,3 @@ def _check_width(check: Arguments, like: Tensor, width: int) -> None:
         raise ValueError(
             f"{check.op}: d must be at most {MAX_GPU_HEAD_WIDTH} on a GPU, got {width}"
         )
-
-
-@register("attend")
-def _attention(
-    q: Tensor, k: Tensor, v: Tensor, key_lengths: Tensor | None, scale: float
-) -> tuple[Tensor, Tensor]:
-    batch, rows, heads, _ = q.shape
-    return q.new_empty(q.shape), q.new_empty(batch, heads, rows, dtype=widened(q.dtype))
-
-
-@register("attend")
-def _attention_backward(
-    grad: Tensor,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    key_lengths: Tensor | None,
-    out: Tensor,
-    log_sum: Tensor,
-    scale: float,
-) -> tuple[Tensor, Tensor, Tensor]:
-    return q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
-
-
-@register("attend")
-def _window_attention(qkv: Tensor, window: int) -> tuple[Tensor, Tensor]:
-    batch, height, width, _, heads, d = qkv.shape
-    log_sum = qkv.new_empty(batch, heads, height * width, dtype=widened(qkv.dtype))
-    return qkv.new_empty(batch, height, width, heads, d), log_sum
-
-
-@register("attend")
-def _window_attention_backward(
-    grad: Tensor, qkv: Tensor, out: Tensor, log_sum: Tensor, window: int
-) -> Tensor:
-    return qkv.new_empty(qkv.shape)
-
-
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    *tensors, ctx.last = inputs
-    ctx.mark_non_differentiable(output[1])
-    ctx.save_for_backward(*tensors, *output)
-
-
-def _gradients(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-    q, k, v, key_lengths, out, log_sum = ctx.saved_tensors
-    return *_attention_backward(grad, q, k, v, key_lengths, out, log_sum, ctx.last), None, None
-
-
-def _window_gradients(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor, None]:
-    qkv, out, log_sum = ctx.saved_tensors
-    return _window_attention_backward(grad, qkv, out, log_sum, ctx.last), None
-
-
-torch.library.register_autograd("dp_kernels::attention", _gradients, setup_context=_save)
-torch.library.register_autograd(
-    "dp_kernels::window_attention", _window_gradients, setup_context=_save
-)

@@ -4,24 +4,80 @@ A box with a size that is not positive, or with a value that is not finite, is e
 nothing, and a pair that includes it has no gradient.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from dp_kernels.calls import checked
 from dp_kernels.checks import Arguments, widened
-from dp_kernels.dispatch import refuse_derivative
+from dp_kernels.dispatch import CudaKernel
+from dp_kernels.examples import Examples
+from dp_kernels.ops import declare
 
 # As in csrc/boxes/measures.h.
 _MEASURES = {"box_iou_bev": 0, "box_iou_3d": 1, "box_giou_3d": 2, "box_diou_3d": 3}
-_ops = torch.ops.dp_kernels
 
 
+@CudaKernel
+def _pairwise_iou(a: Tensor, b: Tensor, measure: int) -> Tensor:
+    return a.new_empty(*a.shape[:-1], b.shape[-2])
+
+
+@CudaKernel
+def _pairwise_iou_backward(grad: Tensor, a: Tensor, b: Tensor, measure: int) -> Tensor:
+    """The gradient of `a`. Every measure is symmetric, so swapping the boxes gives the other."""
+    return a.new_empty(a.shape)
+
+
+@CudaKernel
+def _aligned_iou(a: Tensor, b: Tensor, measure: int) -> Tensor:
+    return a.new_empty(a.shape[:-1])
+
+
+@CudaKernel
+def _aligned_iou_backward(grad: Tensor, a: Tensor, b: Tensor, measure: int) -> Tensor:
+    return a.new_empty(a.shape)
+
+
+def _save(ctx: Any, inputs: tuple[Tensor, Tensor, int], output: Tensor) -> None:
+    a, b, ctx.measure = inputs
+    ctx.save_for_backward(a, b)
+
+
+def _gradients(aligned: bool, ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    kernel = _aligned_iou_backward if aligned else _pairwise_iou_backward
+    a, b = (t.contiguous() for t in ctx.saved_tensors)
+    grad_a = grad_b = None
+    if ctx.needs_input_grad[0]:
+        grad = grad.contiguous()
+        grad_a = kernel(grad, a, b, ctx.measure)
+    if ctx.needs_input_grad[1]:
+        grad_b = kernel((grad if aligned else grad.mT).contiguous(), b, a, ctx.measure)
+    return grad_a, grad_b, None
+
+
+_pairwise_iou.differentiable(_save, partial(_gradients, False))
+_aligned_iou.differentiable(_save, partial(_gradients, True))
+
+
+def _pairwise_example(make: Examples) -> dict[str, Any]:
+    a, b = (make.boxes(2, count).requires_grad_() for count in make.sizes((5, 40), (70, 300)))
+    return {"a": a, "b": b}
+
+
+def _aligned_example(make: Examples) -> dict[str, Any]:
+    return {name: make.boxes(2, make.sizes(5, 700)).requires_grad_() for name in "ab"}
+
+
+@declare(_pairwise_iou, _pairwise_example)
 def box_iou_bev(a: Tensor, b: Tensor, *, aligned: bool = False) -> Tensor:
     """IoU of the footprints; z and dz play no part. Otherwise as `box_iou_3d`."""
     return _overlap("box_iou_bev", a, b, aligned)
 
 
+@declare(_pairwise_iou, _pairwise_example)
 def box_iou_3d(a: Tensor, b: Tensor, *, aligned: bool = False) -> Tensor:
     """IoU of the volumes, with deterministic gradients for both arguments.
 
@@ -36,6 +92,7 @@ def box_iou_3d(a: Tensor, b: Tensor, *, aligned: bool = False) -> Tensor:
     return _overlap("box_iou_3d", a, b, aligned)
 
 
+@declare(_aligned_iou, _aligned_example)
 def box_giou_3d(a: Tensor, b: Tensor) -> Tensor:
     """Generalised IoU of aligned boxes ``[..., N, 7]``, in [-1, 1]. The loss is 1 minus it.
 
@@ -46,6 +103,7 @@ def box_giou_3d(a: Tensor, b: Tensor) -> Tensor:
     return _overlap("box_giou_3d", a, b, aligned=True)
 
 
+@declare(_aligned_iou, _aligned_example)
 def box_diou_3d(a: Tensor, b: Tensor) -> Tensor:
     """Distance IoU of aligned boxes ``[..., N, 7]``, in [-1, 1]. The loss is 1 minus it.
 
@@ -56,49 +114,25 @@ def box_diou_3d(a: Tensor, b: Tensor) -> Tensor:
 
 
 def _overlap(op: str, a: Tensor, b: Tensor, aligned: bool) -> Tensor:
-    check = Arguments(op)
+    call = _check(op, a, b, aligned)
+    batch, dtype = call.derived
+    if batch is not None:
+        a, b = a.expand(*batch, -1, 7), b.expand(*batch, -1, 7)
+    if a.dtype != dtype or b.dtype != dtype:
+        a, b = a.to(dtype), b.to(dtype)
+    kernel = _aligned_iou if aligned else _pairwise_iou
+    return call.run(kernel, a.contiguous(), b.contiguous(), _MEASURES[op])
+
+
+@checked
+def _check(
+    check: Arguments, a: Tensor, b: Tensor, aligned: bool
+) -> tuple[torch.Size | None, torch.dtype]:
+    """Returns the leading sizes if the boxes must be broadcast to them, and the kernel's dtype."""
     check.tensor("a", a, "... N 7")
     check.tensor("b", b, "... N 7" if aligned else "... M 7")
-    # A GPU finishes most calls in microseconds, so the usual inputs skip every conversion.
-    if a.dim() + b.dim() > 4 and a.shape[:-2] != b.shape[:-2]:
-        check.broadcast(a=a, b=b)
-        batch = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
-        a, b = a.expand(*batch, -1, 7), b.expand(*batch, -1, 7)
-    if a.dtype != torch.float32 or b.dtype != torch.float32:
-        dtype = widened(torch.promote_types(a.dtype, b.dtype))
-        a, b = a.to(dtype), b.to(dtype)
-    kernel = _ops.aligned_iou if aligned else _ops.pairwise_iou
-    return kernel.default(a.contiguous(), b.contiguous(), _MEASURES[op])
-
-
-def _register(name: str, aligned: bool) -> None:
-    gradient = getattr(_ops, f"{name}_backward").default
-
-    def fake(a: Tensor, b: Tensor, measure: int) -> Tensor:
-        return a.new_empty(a.shape[:-1] if aligned else (*a.shape[:-1], b.shape[-2]))
-
-    def fake_gradient(grad: Tensor, a: Tensor, b: Tensor, measure: int) -> Tensor:
-        return a.new_empty(a.shape)
-
-    def save(ctx: Any, inputs: tuple[Tensor, Tensor, int], output: Tensor) -> None:
-        a, b, ctx.measure = inputs
-        ctx.save_for_backward(a, b)
-
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        a, b = ctx.saved_tensors
-        grad_a = grad_b = None
-        if ctx.needs_input_grad[0]:
-            grad = grad.contiguous()
-            grad_a = gradient(grad, a, b, ctx.measure)
-        if ctx.needs_input_grad[1]:  # every measure is symmetric
-            grad_b = gradient((grad if aligned else grad.mT).contiguous(), b, a, ctx.measure)
-        return grad_a, grad_b, None
-
-    torch.library.register_fake(f"dp_kernels::{name}", fake)
-    torch.library.register_fake(f"dp_kernels::{name}_backward", fake_gradient)
-    torch.library.register_autograd(f"dp_kernels::{name}", backward, setup_context=save)
-    refuse_derivative(f"{name}_backward")
-
-
-_register("pairwise_iou", aligned=False)
-_register("aligned_iou", aligned=True)
+    dtype = widened(torch.promote_types(a.dtype, b.dtype))
+    if a.shape[:-2] == b.shape[:-2]:
+        return None, dtype
+    check.broadcast(a=a, b=b)
+    return torch.broadcast_shapes(a.shape[:-2], b.shape[:-2]), dtype

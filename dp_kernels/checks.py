@@ -2,13 +2,14 @@
 
 import math
 from numbers import Real
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from dp_kernels.native import require_kernel
+from dp_kernels.native import GpuBackend
 
 FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
@@ -17,9 +18,10 @@ INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 class Arguments:
     """Checks one call's tensors against their layouts and against each other."""
 
-    def __init__(self, op: str, *, native: bool = True) -> None:
-        """`native` is false for a function in plain torch, which needs no kernel of ours."""
-        self.op, self.native = op, native
+    def __init__(self, op: str, gpu: GpuBackend | None = None) -> None:
+        """`gpu` is the backend of the op's GPU kernel. A function in plain torch has none."""
+        self.op, self.gpu = op, gpu
+        self.autocast_dtype: torch.dtype | None = None
         self.sizes: dict[str, int] = {}
         self.first: tuple[str, torch.device] | None = None
 
@@ -32,11 +34,11 @@ class Arguments:
         if value.dtype not in dtypes:
             allowed = " or ".join(str(dtype) for dtype in dtypes)
             raise TypeError(f"{self.op}: {name} must be {allowed}, got {value.dtype}")
-        if self.native and forward_ad.unpack_dual(value).tangent is not None:
+        if self.gpu and forward_ad.unpack_dual(value).tangent is not None:
             raise ValueError(f"{self.op}: gives no forward-mode derivative for {name}")
         if self.first is None:
-            if self.native:
-                require_kernel(self.op, value.device)
+            if self.gpu:
+                self.gpu.require(self.op, value.device)
             self.first = name, value.device
         elif value.device != self.first[1]:
             raise ValueError(
@@ -56,11 +58,13 @@ class Arguments:
             )
         self.sizes = sizes
 
-    def count(self, name: str, value: object, least: int) -> None:
+    def count(self, name: str, value: Any, least: int) -> Any:
+        """Returns `value`, with a NumPy integer as Python's own."""
         if not isinstance(value, int | np.integer | torch.SymInt):
             raise TypeError(f"{self.op}: {name} must be an integer, got {value!r}")
         if value < least:
             raise ValueError(f"{self.op}: {name} must be at least {least}, got {value}")
+        return int(value) if isinstance(value, np.integer) else value
 
     def number(self, name: str, value: float, least: float = -math.inf) -> None:
         if not isinstance(value, Real | torch.SymFloat | torch.SymInt):
@@ -95,18 +99,18 @@ class Arguments:
         if value.requires_grad and torch.is_grad_enabled():
             raise ValueError(f"{self.op}: gives no gradient for {name}; pass {name}.detach()")
 
-    def one_dtype(self, **tensors: Tensor) -> list[Tensor]:
-        """The operands of a matrix product: cast under autocast, or else required to agree."""
+    def one_dtype(self, **tensors: Tensor) -> None:
+        """Requires the operands of a matrix product to agree, once autocast has lowered them."""
         values = list(tensors.values())
-        device = values[0].device.type
-        if device != "meta" and torch.is_autocast_enabled(device):
+        device, dtypes = values[0].device.type, [t.dtype for t in values]
+        is_lowered = device != "meta" and torch.is_autocast_enabled(device)
+        if is_lowered and torch.float64 not in dtypes:
             low = torch.get_autocast_dtype(device)
-            values = [t if t.dtype == torch.float64 else t.to(low) for t in values]
-        if any(t.dtype != values[0].dtype for t in values):
+            self.autocast_dtype = low if any(dtype != low for dtype in dtypes) else None
+        elif any(dtype != dtypes[0] for dtype in dtypes):
             got = ", ".join(f"{name} {t.dtype}" for name, t in tensors.items())
             raise TypeError(f"{self.op}: needs one dtype, got {got}")
         self.no_float64_on_gpu(values[0])
-        return values
 
     def no_float64_on_gpu(self, value: Tensor) -> None:
         if value.is_cuda and value.dtype == torch.float64:
@@ -116,3 +120,8 @@ class Arguments:
 def widened(dtype: torch.dtype) -> torch.dtype:
     """The dtype in which values of `dtype` are accumulated."""
     return torch.promote_types(dtype, torch.float32)
+
+
+def as_real(tensor: Tensor) -> Tensor:
+    """The tensor as csrc takes it: contiguous, and in float32 unless it is in float64."""
+    return (tensor if tensor.dtype == torch.float64 else tensor.float()).contiguous()

@@ -106,7 +106,7 @@ def to_mmcv(boxes: Tensor, *, clockwise: bool = True) -> Tensor:
 
 
 def _check(function: str, value: Tensor, layout: str, name: str = "boxes") -> Arguments:
-    check = Arguments(f"convert.{function}", native=False)
+    check = Arguments(f"convert.{function}")
     check.tensor(name, value, layout)
     return check
 

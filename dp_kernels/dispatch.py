@@ -1,49 +1,182 @@
-"""Registration that the op families share."""
+"""Kernels: their registration as torch ops, their gradients, and the short way to launch them.
 
-from collections.abc import Callable
+A kernel is declared by its fake implementation, an annotated function that only allocates the
+results. There are three ways to run it, and all share one gradient formula:
+
+- Ordinary eager code calls the device's launcher directly, within a lean `autograd.Function`.
+- `torch.compile`, `torch.export`, dispatch modes and tensor subclasses see the registered op.
+- `torch.func` gets an `autograd.Function` around the registered op.
+"""
+
+import inspect
+from collections.abc import Callable, Sequence
+from functools import partial
 from importlib import import_module
-from typing import Any, TypeVar, cast
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map
 
-Fake = TypeVar("Fake", bound=Callable[..., Any])
+from dp_kernels import layouts
+from dp_kernels.layouts import LayoutCache, layout_key
+from dp_kernels.native import CUDA, REBUILD, TRITON, GpuBackend, compiled_op
+
+Launcher = Callable[..., Any]  # takes a kernel's arguments, and returns its results
+KERNELS: dict[str, "Kernel"] = {}
+
+_LIBRARY = torch.library.Library("dp_kernels", "FRAGMENT")
 
 
-def refuse_derivative(op: str) -> None:
-    """Makes differentiating the backward op ``dp_kernels::<op>`` an error, not a silent zero."""
+class Kernel:
+    """The op ``dp_kernels::<name>``, whose name is that of `fake` without the underscore."""
 
-    def backward(ctx: Any, *grads: Tensor) -> None:
-        raise RuntimeError(f"{op.removesuffix('_backward')}: has no second derivative")
+    gpu: GpuBackend
 
-    torch.library.register_autograd(f"dp_kernels::{op}", backward)
+    def __init__(self, fake: Callable[..., Any], cpu: str = "native C++") -> None:
+        self.name, self.cpu = fake.__name__.lstrip("_"), cpu
+        self.registered = self._register(fake)
+        self._launchers: LayoutCache[Launcher] = LayoutCache()
+        self._transformable: Callable[..., Any] = self.registered
+        torch.library.register_fake(self.registered, fake, lib=_LIBRARY)
+        torch.library.register_vmap(self.registered, self._mapped, lib=_LIBRARY)
+        if self.name.endswith("_backward"):  # so that differentiating it is no silent zero
+            self.differentiable(lambda *_: None, self._refuse_derivative)
+        KERNELS[self.name] = self
+
+    def _register(self, fake: Callable[..., Any]) -> Any:
+        raise NotImplementedError
+
+    def plan(self, *args: Any) -> Launcher:
+        """The launcher for all arguments that have the `layout_key` of these."""
+        raise NotImplementedError
+
+    def differentiable(self, save: Callable[..., None], backward: Callable[..., Any]) -> None:
+        """Gives it a gradient, by ``save(ctx, inputs, output)`` and ``backward(ctx, *grads)``."""
+        registered = self.registered
+
+        def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+            save(ctx, inputs, output)
+
+        def eager_forward(ctx: Any, *args: Any) -> Any:
+            inputs = args[:-1]
+            output = args[-1](*inputs)
+            save(ctx, inputs, output)
+            return output
+
+        class Transformable(torch.autograd.Function):
+            generate_vmap_rule = True
+
+            @staticmethod
+            def forward(*args: Any) -> Any:
+                output = registered(*args)
+                return tuple(output) if isinstance(output, list) else output
+
+            @staticmethod
+            def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+                save(ctx, inputs, output)
+
+            @staticmethod
+            def backward(ctx: Any, *grads: Any) -> Any:
+                return backward(ctx, *grads)
+
+        # Its name shows in profiles and as a result's `grad_fn`.
+        eager: Any = type(
+            self.name.title().replace("_", ""),
+            (torch.autograd.Function,),
+            {
+                "forward": staticmethod(eager_forward),
+                "backward": staticmethod(lambda ctx, *grads: (*backward(ctx, *grads), None)),
+            },
+        )
+        # This takes the kernel's arguments, then their launcher. `Function.apply` would first do
+        # what only `torch.func` needs.
+        self.launch_with_gradient = super(torch.autograd.Function, eager).apply  # type: ignore[misc]
+        self._transformable = Transformable.apply
+        torch.library.register_autograd(
+            registered, backward, setup_context=setup_context, lib=_LIBRARY
+        )
+
+    def dispatch(self, *args: Any) -> Any:
+        """Runs the kernel through torch's dispatcher, which suits any arguments and any mode."""
+        if torch._C._are_functorch_transforms_active():
+            return self._transformable(*args)
+        return self.registered(*args)
+
+    def __call__(self, *args: Any) -> Any:
+        """Runs the kernel from a gradient formula. `dp_kernels.calls` runs it from an op."""
+        if torch.is_grad_enabled() or torch.compiler.is_compiling() or layouts.is_intercepted():
+            return self.dispatch(*args)
+        return self._launch(self.dispatch, *args)
+
+    def _launch(self, otherwise: Launcher, *args: Any) -> Any:
+        if (key := layout_key(args)) is None:
+            return otherwise(*args)
+        return (self._launchers.get(key) or self._launchers.remember(key, self.plan(*args)))(*args)
+
+    def _mapped(self, info: Any, axes: Sequence[Any], *args: Any) -> tuple[Any, Any]:
+        """The rule for `torch.vmap`, which `jacrev` needs: one call for each item."""
+
+        def item(i: int) -> Any:
+            pairs = zip(args, axes, strict=True)
+            return self.registered(
+                *(x.select(axis, i).contiguous() if type(axis) is int else x for x, axis in pairs)
+            )
+
+        results = tree_map(lambda *parts: torch.stack(parts), *map(item, range(info.batch_size)))
+        return results, tree_map(lambda _: 0, results)
+
+    def _refuse_derivative(self, ctx: Any, *grads: Tensor) -> None:
+        raise RuntimeError(f"{self.name.removesuffix('_backward')}: has no second derivative")
 
 
-def register(family: str) -> Callable[[Fake], Fake]:
-    """Turns an annotated fake kernel into ``dp_kernels::<its name>``, launched from Python.
+class CudaKernel(Kernel):
+    """A kernel that csrc defines and implements, in C++ for the CPU and in CUDA for a GPU."""
 
-    The real kernels have the same name and signature, in `dp_kernels.cpu.<family>` and
-    `dp_kernels.triton.<family>`. Triton is imported when a CUDA tensor first arrives.
+    gpu = CUDA
+
+    def _register(self, fake: Callable[..., Any]) -> Any:
+        op = compiled_op(self.name)
+        if [x.name for x in op._schema.arguments] != list(inspect.signature(fake).parameters):
+            raise ImportError(f"dp_kernels was compiled with another {self.name}: {REBUILD}")
+        return op
+
+    def plan(self, *args: Any) -> Launcher:
+        key = torch._C.DispatchKey.CUDA if args[0].is_cuda else torch._C.DispatchKey.CPU
+        return partial(self.registered._op_dk, key)
+
+
+class TritonKernel(Kernel):
+    """A kernel that is launched from Python. Its family is the name of the module that declares it.
+
+    The function of its name in `dp_kernels.cpu.<family>` is its launcher on the CPU. The one in
+    `dp_kernels.triton.<family>` takes the same arguments, and returns a launcher for their layout.
     """
 
-    def decorate(fake: Fake) -> Fake:
-        name = fake.__name__.lstrip("_")
+    gpu = TRITON
 
-        def on_cpu(*args: Any) -> Any:
-            return getattr(import_module(f"dp_kernels.cpu.{family}"), name)(*args)
+    @classmethod
+    def with_cpu(cls, cpu: str) -> Callable[[Callable[..., Any]], "TritonKernel"]:
+        """The decorator for a kernel whose CPU launcher does not run our own C++."""
+        return partial(cls, cpu=cpu)
 
-        def on_gpu(first: Tensor, *args: Any) -> Any:
-            with torch.cuda.device(first.device):
-                return getattr(import_module(f"dp_kernels.triton.{family}"), name)(first, *args)
-
+    def _register(self, fake: Callable[..., Any]) -> Any:
+        self.family = fake.__module__.rpartition(".")[2]
+        self.cpu_launcher = getattr(import_module(f"dp_kernels.cpu.{self.family}"), self.name)
         schema = torch.library.infer_schema(fake, mutates_args=())
-        op = torch.library.custom_op(
-            f"dp_kernels::{name}", on_cpu, mutates_args=(), device_types="cpu", schema=schema
-        )
-        op.register_kernel("cuda", on_gpu)
-        op.register_fake(fake)
-        if name.endswith("_backward"):
-            refuse_derivative(name)
-        return cast(Fake, op)
+        _LIBRARY.define(self.name + schema, tags=(torch.Tag.pt2_compliant_tag,))
 
-    return decorate
+        def implementation(*args: Any) -> Any:
+            with torch.no_grad():
+                return self._launch(lambda *_: self.plan(*args)(*args), *args)
+
+        for device in ("CPU", "CUDA"):
+            _LIBRARY.impl(self.name, implementation, device)
+        return getattr(torch.ops.dp_kernels, self.name).default
+
+    def plan(self, *args: Any) -> Launcher:
+        return self.plan_triton(*args) if args[0].is_cuda else self.cpu_launcher
+
+    def plan_triton(self, *args: Any) -> Launcher:
+        """Triton is imported here, when a CUDA tensor first arrives."""
+        return getattr(import_module(f"dp_kernels.triton.{self.family}"), self.name)(*args)

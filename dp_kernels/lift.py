@@ -1,19 +1,136 @@
 """Lifts image features along their depth distributions into voxels and the bird's-eye view.
 
-The registered ops take their channels last: features ``[B, H, W, C]``, depth ``[B, H, W, D]``,
-voxels ``[B, Z, Y, X, C]``, weight ``[Z, C, O]`` and the bird's-eye map ``[B, Y, X, O]``.
+The kernels' results, and the gradients of their images and voxels, are channels-last. The kernels
+know the grid and the bins by `_geometry`.
 """
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from dp_kernels.calls import checked
 from dp_kernels.checks import Arguments
-from dp_kernels.dispatch import register
+from dp_kernels.dispatch import TritonKernel
+from dp_kernels.examples import Examples
+from dp_kernels.layouts import empty_channels_last
+from dp_kernels.ops import declare
 from dp_kernels.structures import SPACINGS, DepthBins, VoxelGrid
 
+Geometry = tuple[list[float], list[int], int]
 
+
+def _gradient_of(image: Tensor) -> Tensor:
+    return empty_channels_last(image, image.shape)
+
+
+@TritonKernel
+def _frustum_to_voxel(
+    features: Tensor,
+    depth: Tensor,
+    projection: Tensor,
+    metric: list[float],
+    shape: list[int],
+    spacing: int,
+) -> Tensor:
+    return empty_channels_last(features, (*features.shape[:2], *shape[::-1]))
+
+
+@TritonKernel
+def _frustum_to_voxel_backward(
+    grad: Tensor,
+    features: Tensor,
+    depth: Tensor,
+    projection: Tensor,
+    metric: list[float],
+    shape: list[int],
+    spacing: int,
+) -> tuple[Tensor, Tensor]:
+    return _gradient_of(features), _gradient_of(depth)
+
+
+@TritonKernel
+def _bev_collapse(voxels: Tensor, weight: Tensor) -> Tensor:
+    return empty_channels_last(voxels, (voxels.shape[0], weight.shape[0], *voxels.shape[3:]))
+
+
+@TritonKernel
+def _bev_collapse_backward(grad: Tensor, voxels: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    return _gradient_of(voxels), weight.new_empty(weight.shape)
+
+
+@TritonKernel
+def _frustum_to_bev(
+    features: Tensor,
+    depth: Tensor,
+    projection: Tensor,
+    weight: Tensor,
+    metric: list[float],
+    shape: list[int],
+    spacing: int,
+) -> Tensor:
+    return empty_channels_last(features, (features.shape[0], weight.shape[0], shape[1], shape[0]))
+
+
+@TritonKernel
+def _frustum_to_bev_backward(
+    grad: Tensor,
+    features: Tensor,
+    depth: Tensor,
+    projection: Tensor,
+    weight: Tensor,
+    metric: list[float],
+    shape: list[int],
+    spacing: int,
+) -> tuple[Tensor, Tensor, Tensor]:
+    return _gradient_of(features), _gradient_of(depth), weight.new_empty(weight.shape)
+
+
+def _save_frustum(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[:-3])
+    ctx.geometry = inputs[-3:]
+
+
+def _voxel_gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    features, depth = _frustum_to_voxel_backward(grad, *ctx.saved_tensors, *ctx.geometry)
+    return features, depth, None, None, None, None
+
+
+def _bev_gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    features, depth, weight = _frustum_to_bev_backward(grad, *ctx.saved_tensors, *ctx.geometry)
+    return features, depth, None, weight, None, None, None
+
+
+_frustum_to_voxel.differentiable(_save_frustum, _voxel_gradients)
+_frustum_to_bev.differentiable(_save_frustum, _bev_gradients)
+_bev_collapse.differentiable(
+    lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
+    lambda ctx, grad: _bev_collapse_backward(grad, *ctx.saved_tensors),
+)
+
+
+def _voxel_example(make: Examples) -> dict[str, Any]:
+    channels, bins, image, cells = make.sizes(
+        (4, 6, (5, 8), (11, 7, 3)), (64, 12, (20, 31), (37, 29, 3))
+    )
+    images = {"features": make.leaf(2, channels, *image), "depth": make.leaf(2, bins, *image)}
+    space = {"grid": VoxelGrid((-4, -3, 0), (4, 3, 1.6), cells), "bins": DepthBins(5, 15, bins)}
+    return images | {"projection": make.projections(image)} | space
+
+
+def _example_weight(make: Examples) -> Tensor:
+    return make.leaf(*make.sizes((5, 4 * 3), (64, 64 * 3)))
+
+
+def _collapse_example(make: Examples) -> dict[str, Any]:
+    shape = make.sizes((2, 4, 3, 7, 11), (2, 64, 3, 29, 37))
+    return {"voxels": make.leaf(*shape), "weight": _example_weight(make)}
+
+
+def _bev_example(make: Examples) -> dict[str, Any]:
+    return _voxel_example(make) | {"weight": _example_weight(make)}
+
+
+@declare(_frustum_to_voxel, _voxel_example, autocasts=True)
 def frustum_to_voxel(
     features: Tensor, depth: Tensor, projection: Tensor, grid: VoxelGrid, bins: DepthBins
 ) -> Tensor:
@@ -32,14 +149,11 @@ def frustum_to_voxel(
     Returns:
         ``[B, C, Z, Y, X]``, with channels-last strides.
     """
-    check = _check_frustum("frustum_to_voxel", features, depth, projection, grid, bins)
-    features, depth = check.one_dtype(features=features, depth=depth)
-    voxels = _frustum_to_voxel(
-        features.movedim(1, -1), depth.movedim(1, -1), projection, *_geometry(grid, bins)
-    )
-    return voxels.movedim(-1, 1)
+    call = _check_to_voxel("frustum_to_voxel", features, depth, projection, grid, bins)
+    return call.run(_frustum_to_voxel, *call.autocast(features, depth), projection, *call.derived)
 
 
+@declare(_bev_collapse, _collapse_example, autocasts=True)
 def bev_collapse(voxels: Tensor, weight: Tensor) -> Tensor:
     """Mixes each column of voxels into one bird's-eye cell. Gradients reach both arguments.
 
@@ -50,14 +164,11 @@ def bev_collapse(voxels: Tensor, weight: Tensor) -> Tensor:
     Returns:
         ``[B, C_out, Y, X]``, with channels-last strides.
     """
-    check = Arguments("bev_collapse")
-    check.tensor("voxels", voxels, "B C Z Y X")
-    _check_plane(check, "voxels", *voxels.shape[3:])
-    weight = _weight_by_level(check, weight, voxels.shape[2])
-    voxels, weight = check.one_dtype(voxels=voxels, weight=weight)
-    return _bev_collapse(voxels.movedim(1, -1), weight).movedim(-1, 1)
+    call = _check_collapse("bev_collapse", voxels, weight)
+    return call.run(_bev_collapse, *call.autocast(voxels, weight))
 
 
+@declare(_frustum_to_bev, _bev_example, autocasts=True)
 def frustum_to_bev(
     features: Tensor,
     depth: Tensor,
@@ -67,19 +178,44 @@ def frustum_to_bev(
     weight: Tensor,
 ) -> Tensor:
     """`bev_collapse` of `frustum_to_voxel`, storing neither volume, forward or backward."""
-    check = _check_frustum("frustum_to_bev", features, depth, projection, grid, bins)
-    weight = _weight_by_level(check, weight, grid.shape[2])
-    features, depth, weight = check.one_dtype(features=features, depth=depth, weight=weight)
-    bev = _frustum_to_bev(
-        features.movedim(1, -1), depth.movedim(1, -1), projection, weight, *_geometry(grid, bins)
-    )
-    return bev.movedim(-1, 1)
+    call = _check_to_bev("frustum_to_bev", weight, features, depth, projection, grid, bins)
+    features, depth, weight = call.autocast(features, depth, weight)
+    return call.run(_frustum_to_bev, features, depth, projection, weight, *call.derived)
+
+
+@checked
+def _check_to_voxel(check: Arguments, features: Tensor, depth: Tensor, *space: Any) -> Geometry:
+    geometry = _check_frustum(check, features, depth, *space)
+    check.one_dtype(features=features, depth=depth)
+    return geometry
+
+
+@checked
+def _check_collapse(check: Arguments, voxels: Tensor, weight: Tensor) -> None:
+    check.tensor("voxels", voxels, "B C Z Y X")
+    _check_plane(check, "voxels", *voxels.shape[3:])
+    _check_weight(check, weight, voxels.shape[2])
+    check.one_dtype(voxels=voxels, weight=weight)
+
+
+@checked
+def _check_to_bev(
+    check: Arguments, weight: Tensor, features: Tensor, depth: Tensor, *space: Any
+) -> Geometry:
+    _, shape, _ = geometry = _check_frustum(check, features, depth, *space)
+    _check_weight(check, weight, shape[2])
+    check.one_dtype(features=features, depth=depth, weight=weight)
+    return geometry
 
 
 def _check_frustum(
-    op: str, features: Tensor, depth: Tensor, projection: Tensor, grid: VoxelGrid, bins: DepthBins
-) -> Arguments:
-    check = Arguments(op)
+    check: Arguments,
+    features: Tensor,
+    depth: Tensor,
+    projection: Tensor,
+    grid: VoxelGrid,
+    bins: DepthBins,
+) -> Geometry:
     check.instance("grid", grid, VoxelGrid)
     check.instance("bins", bins, DepthBins)
     check.sizes["bins.count"] = bins.count
@@ -91,7 +227,7 @@ def _check_frustum(
     check.constant("projection", projection)
     _check_plane(check, "the features", *features.shape[2:])
     _check_plane(check, "the grid", *grid.shape[:2])
-    return check
+    return _geometry(grid, bins)
 
 
 def _check_plane(check: Arguments, name: str, first: int, second: int) -> None:
@@ -100,105 +236,13 @@ def _check_plane(check: Arguments, name: str, first: int, second: int) -> None:
         raise ValueError(f"{check.op}: {name} may have 2³⁰ cells a level, got {first} x {second}")
 
 
-def _weight_by_level(check: Arguments, weight: Tensor, levels: int) -> Tensor:
-    channels = check.sizes["C"]
-    check.sizes["C·Z"] = channels * levels
+def _check_weight(check: Arguments, weight: Tensor, levels: int) -> None:
+    check.sizes["C·Z"] = check.sizes["C"] * levels
     check.tensor("weight", weight, "C_out C·Z")
-    return weight.unflatten(1, (channels, levels)).permute(2, 1, 0)
 
 
-def _geometry(grid: VoxelGrid, bins: DepthBins) -> tuple[list[float], list[int], int]:
+def _geometry(grid: VoxelGrid, bins: DepthBins) -> Geometry:
     """(first voxel's centre, voxel size, near, far), the grid's shape, and the spacing's number."""
     first = [low + step / 2 for low, step in zip(grid.lower, grid.cell_size, strict=True)]
     metric = [*first, *grid.cell_size, float(bins.near), float(bins.far)]
     return metric, list(grid.shape), SPACINGS.index(bins.spacing)
-
-
-@register("lift")
-def _frustum_to_voxel(
-    features: Tensor,
-    depth: Tensor,
-    projection: Tensor,
-    metric: list[float],
-    shape: list[int],
-    spacing: int,
-) -> Tensor:
-    return features.new_empty(features.shape[0], *shape[::-1], features.shape[3])
-
-
-@register("lift")
-def _frustum_to_voxel_backward(
-    grad: Tensor,
-    features: Tensor,
-    depth: Tensor,
-    projection: Tensor,
-    metric: list[float],
-    shape: list[int],
-    spacing: int,
-) -> tuple[Tensor, Tensor]:
-    return grad.new_empty(features.shape), grad.new_empty(depth.shape)
-
-
-@register("lift")
-def _bev_collapse(voxels: Tensor, weight: Tensor) -> Tensor:
-    return voxels.new_empty(voxels.shape[0], *voxels.shape[2:4], weight.shape[2])
-
-
-@register("lift")
-def _bev_collapse_backward(grad: Tensor, voxels: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-    return grad.new_empty(voxels.shape), grad.new_empty(weight.shape)
-
-
-@register("lift")
-def _frustum_to_bev(
-    features: Tensor,
-    depth: Tensor,
-    projection: Tensor,
-    weight: Tensor,
-    metric: list[float],
-    shape: list[int],
-    spacing: int,
-) -> Tensor:
-    return features.new_empty(features.shape[0], shape[1], shape[0], weight.shape[2])
-
-
-@register("lift")
-def _frustum_to_bev_backward(
-    grad: Tensor,
-    features: Tensor,
-    depth: Tensor,
-    projection: Tensor,
-    weight: Tensor,
-    metric: list[float],
-    shape: list[int],
-    spacing: int,
-) -> tuple[Tensor, Tensor, Tensor]:
-    return grad.new_empty(features.shape), grad.new_empty(depth.shape), grad.new_empty(weight.shape)
-
-
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*(x for x in inputs if isinstance(x, Tensor)))
-    ctx.geometry = [x for x in inputs if not isinstance(x, Tensor)]
-
-
-def _voxel_gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    features, depth = _frustum_to_voxel_backward(grad, *ctx.saved_tensors, *ctx.geometry)
-    return features, depth, None, None, None, None
-
-
-def _collapse_gradients(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
-    return _bev_collapse_backward(grad, *ctx.saved_tensors)
-
-
-def _bev_gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    features, depth, weight = _frustum_to_bev_backward(grad, *ctx.saved_tensors, *ctx.geometry)
-    return features, depth, None, weight, None, None, None
-
-
-torch.library.register_autograd(
-    "dp_kernels::frustum_to_voxel", _voxel_gradients, setup_context=_save
-)
-torch.library.register_autograd(
-    "dp_kernels::bev_collapse", _collapse_gradients, setup_context=_save
-)
-torch.library.register_autograd("dp_kernels::frustum_to_bev", _bev_gradients, setup_context=_save)

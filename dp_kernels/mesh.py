@@ -1,12 +1,36 @@
 """Draws triangle meshes into cameras."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from dp_kernels.checks import INTEGERS, Arguments, widened
+from dp_kernels.calls import checked
+from dp_kernels.checks import INTEGERS, Arguments, as_real
+from dp_kernels.dispatch import CudaKernel
+from dp_kernels.examples import Examples
+from dp_kernels.ops import declare
 from dp_kernels.structures import MeshRaster
 
 
+@CudaKernel
+def _rasterize_meshes(
+    vertices: Tensor, faces: Tensor, projection: Tensor, height: int, width: int
+) -> tuple[Tensor, ...]:
+    dtypes = torch.bool, torch.float32, torch.int64
+    return tuple(vertices.new_empty(projection.shape[0], height, width, dtype=d) for d in dtypes)
+
+
+def _example(make: Examples) -> dict[str, Any]:
+    mesh = {
+        "vertices": make.constant(2, 36, 3) * 8 - 4,
+        "faces": make.tensor(range(36)).view(12, 3),
+    }
+    size = make.sizes((5, 8), (50, 77))
+    return mesh | {"projection": make.projections(size), "size": size}
+
+
+@declare(_rasterize_meshes, _example)
 def rasterize_meshes(
     vertices: Tensor, faces: Tensor, projection: Tensor, size: tuple[int, int]
 ) -> MeshRaster:
@@ -23,21 +47,18 @@ def rasterize_meshes(
         projection: ``[B, 3, 4]``.
         size: (height, width).
     """
-    check = Arguments("rasterize_meshes")
+    call = _check("rasterize_meshes", vertices, faces, projection, size)
+    given = as_real(vertices), faces.long().contiguous(), projection.double().contiguous()
+    return MeshRaster(*call.run(_rasterize_meshes, *given, *size))
+
+
+@checked
+def _check(
+    check: Arguments, vertices: Tensor, faces: Tensor, projection: Tensor, size: tuple[int, int]
+) -> None:
     check.tensor("projection", projection, "B 3 4")
     check.tensor("vertices", vertices, "B V 3" if getattr(vertices, "ndim", 3) > 2 else "V 3")
     check.tensor("faces", faces, "B F 3" if getattr(faces, "ndim", 3) > 2 else "F 3", INTEGERS)
     check.image_size(size)
     check.constant("vertices", vertices)
     check.constant("projection", projection)
-    given = vertices.to(widened(vertices.dtype)), faces.long(), projection.double()
-    kernel = torch.ops.dp_kernels.rasterize_meshes.default
-    return MeshRaster(*kernel(*(t.contiguous() for t in given), *size))
-
-
-@torch.library.register_fake("dp_kernels::rasterize_meshes")
-def _(
-    vertices: Tensor, faces: Tensor, projection: Tensor, height: int, width: int
-) -> tuple[Tensor, ...]:
-    dtypes = torch.bool, torch.float32, torch.int64
-    return tuple(vertices.new_empty(projection.shape[0], height, width, dtype=d) for d in dtypes)

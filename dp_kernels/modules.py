@@ -38,7 +38,8 @@ class FrustumToBEV(nn.Module):
 
     def forward(self, features: Tensor, depth: Tensor, projection: Tensor) -> Tensor:
         """``[B, out_channels, Y, X]``, from the arguments of `frustum_to_voxel`."""
-        Arguments("FrustumToBEV").tensor("features", features, f"B {self.in_channels} H W")
+        if getattr(features, "shape", ())[1:2] != (self.in_channels,):
+            Arguments("FrustumToBEV").tensor("features", features, f"B {self.in_channels} H W")
         weight = self.weight.flatten(1)
         bev = frustum_to_bev(features, depth, projection, self.grid, self.bins, weight)
         return bev if self.bias is None else bev + self.bias.to(bev.dtype)[:, None, None]
@@ -65,7 +66,7 @@ def feature_projection(
         offset: the image coordinate on which feature 0 is centred, in the same form. It is 0 after
             padded convolutions, as in a ResNet, and (stride − 1) / 2 after patches or resizing.
     """
-    check = Arguments("feature_projection", native=False)
+    check = Arguments("feature_projection")
     columns = 4 if getattr(intrinsics, "shape", ())[-1:] == (4,) else 3
     check.tensor("intrinsics", intrinsics, f"... 3 {columns}")
     strides, offsets = _pair(check, "stride", stride), _pair(check, "offset", offset)

@@ -1,10 +1,11 @@
-"""Loads the compiled libraries, and says which kernel serves each op on each device."""
+"""Loads the compiled libraries, and says what each kind of GPU kernel needs."""
 
 from importlib.util import find_spec
+from typing import Any, NamedTuple
 
 import torch
 
-_REBUILD = "install diffpillars again from its source, as with `pip install -e .` in a checkout"
+REBUILD = "install diffpillars again from its source, as with `pip install -e .` in a checkout"
 
 
 def _load(name: str) -> bool:
@@ -15,74 +16,49 @@ def _load(name: str) -> bool:
 
 
 if find_spec("dp_kernels._matching") is None or not _load("_cpu"):
-    raise ImportError(f"dp_kernels is not compiled for this Python: {_REBUILD}")
-if not hasattr(torch.ops.dp_kernels, "rasterize_meshes"):  # the newest op
-    raise ImportError(f"dp_kernels was compiled from older sources: {_REBUILD}")
-_BUILT = {
-    "CUDA": torch.version.cuda is not None and _load("_cuda"),
-    "Triton": find_spec("triton") is not None,
-}
-_REMEDY = {
-    "CUDA": f"put an nvcc of CUDA 12 or newer on the PATH, then {_REBUILD}",
-    "Triton": "install the triton package that matches your torch",
-}
-_KERNELS = {  # op: (CPU, GPU)
-    "frustum_to_voxel": ("native C++", "Triton"),
-    "bev_collapse": ("native C++", "Triton"),
-    "frustum_to_bev": ("native C++", "Triton"),
-    "attention": ("torch", "Triton"),
-    "window_attention": ("torch", "Triton"),
-    "group_norm_silu": ("native C++", "Triton"),
-    "group_norm": ("native C++", "Triton"),
-    "rasterize_pillars": ("native C++", "CUDA"),
-    "rasterize_meshes": ("native C++", "CUDA"),
-    "box_iou_bev": ("native C++", "CUDA"),
-    "box_iou_3d": ("native C++", "CUDA"),
-    "box_giou_3d": ("native C++", "CUDA"),
-    "box_diou_3d": ("native C++", "CUDA"),
-    "nms_bev": ("native C++", "CUDA"),
-    "nms_3d": ("native C++", "CUDA"),
-    "nms_center": ("native C++", "CUDA"),
-    "batched_nms_bev": ("native C++", "CUDA"),
-    "batched_nms_3d": ("native C++", "CUDA"),
-    "batched_nms_center": ("native C++", "CUDA"),
-    "trace_scenes": ("native C++", "CUDA"),
-    "trace_surfaces": ("native C++", "CUDA"),
-}
+    raise ImportError(f"dp_kernels is not compiled for this Python: {REBUILD}")
 
 
-def backends() -> dict[str, dict[str, str | None]]:
-    """For each op, the kernel that runs on ``"cpu"`` and on ``"cuda"``; None if not installed."""
-    return {
-        op: {"cpu": cpu, "cuda": gpu if _BUILT[gpu] else None}
-        for op, (cpu, gpu) in _KERNELS.items()
-    }
+def compiled_op(name: str) -> Any:
+    """The op ``dp_kernels::<name>`` that csrc defines."""
+    if not hasattr(torch.ops.dp_kernels, name):
+        raise ImportError(f"dp_kernels was compiled from sources without {name}: {REBUILD}")
+    return getattr(torch.ops.dp_kernels, name).default
 
 
-def require_kernel(op: str, device: torch.device) -> None:
-    """Raises unless `op` has a kernel for `device`. There is no slow path to fall back on."""
-    if device.type in ("cpu", "meta"):
-        return
-    if device.type != "cuda":
-        raise ValueError(f"{op}: tensors must be on the CPU or a CUDA device, got {device}")
-    kind = _KERNELS[op][1]
-    if not _BUILT[kind]:
-        raise RuntimeError(f"{op}: its {kind} kernel is not installed: {_REMEDY[kind]}")
-    properties = torch.cuda.get_device_properties(device)
-    if properties.major < 8:
-        raise RuntimeError(
-            f"{op}: needs compute capability 8.0 or newer, "
-            f"but {properties.name} has {properties.major}.{properties.minor}"
-        )
+class GpuBackend(NamedTuple):
+    """What a GPU kernel is written in."""
+
+    name: str
+    capability: tuple[int, int]  # the lowest compute capability that it runs on
+    is_installed: bool
+    remedy: str  # how to install it
+
+    def require(self, op: str, device: torch.device) -> None:
+        """Raises unless `op`, which has this GPU backend, can run on `device`."""
+        if device.type in ("cpu", "meta"):
+            return
+        if device.type != "cuda":
+            raise ValueError(f"{op}: tensors must be on the CPU or a CUDA device, got {device}")
+        if not self.is_installed:
+            raise RuntimeError(f"{op}: its {self.name} kernel is not installed: {self.remedy}")
+        gpu = torch.cuda.get_device_properties(device)
+        if (gpu.major, gpu.minor) < self.capability:
+            raise RuntimeError(
+                f"{op}: needs compute capability {self.capability[0]}.{self.capability[1]} or "
+                f"newer, but {gpu.name} has {gpu.major}.{gpu.minor}"
+            )
 
 
-def gpu_obstacle(device: torch.device | str = "cuda") -> str | None:
-    """Why some op cannot run on this CUDA device, or None if all can."""
-    if not torch.cuda.is_available():
-        return "torch finds no usable GPU"
-    try:
-        for op in _KERNELS:
-            require_kernel(op, torch.device(device))
-    except RuntimeError as error:
-        return str(error)
-    return None
+CUDA = GpuBackend(
+    "CUDA",
+    (7, 5),
+    torch.version.cuda is not None and _load("_cuda"),
+    f"put an nvcc of CUDA 12 or newer on the PATH, then {REBUILD}",
+)
+TRITON = GpuBackend(
+    "Triton",
+    (8, 0),
+    find_spec("triton") is not None,
+    "install the triton package that matches your torch",
+)

@@ -6,15 +6,60 @@ not finite, neither suppresses nor is suppressed.
 """
 
 from numbers import Real
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from dp_kernels.checks import INTEGERS, Arguments, widened
+from dp_kernels.calls import Call, checked
+from dp_kernels.checks import INTEGERS, Arguments, as_real
+from dp_kernels.dispatch import CudaKernel
+from dp_kernels.examples import Examples
+from dp_kernels.ops import declare
 
-_ops = torch.ops.dp_kernels
+
+@CudaKernel
+def _nms_by_overlap(
+    boxes: Tensor,
+    order: Tensor,
+    labels: Tensor | None,
+    max_keep: int,
+    threshold: float,
+    in_3d: bool,
+) -> tuple[Tensor, Tensor]:
+    """The kept indices, padded with -1, and their counts. `order` is by falling score."""
+    return order.new_empty(order.shape[0], max_keep), order.new_empty(order.shape[0])
 
 
+@CudaKernel
+def _nms_by_center(
+    centers: Tensor,
+    order: Tensor,
+    labels: Tensor | None,
+    max_keep: int,
+    window_x: float,
+    window_y: float,
+) -> tuple[Tensor, Tensor]:
+    return order.new_empty(order.shape[0], max_keep), order.new_empty(order.shape[0])
+
+
+def _example_scores(make: Examples, *shape: int) -> dict[str, Any]:
+    scored = {"scores": make.constant(*shape), "labels": make.integers(2, *shape)}
+    return scored | ({"max_keep": 99} if len(shape) > 1 else {})
+
+
+def _box_example(make: Examples, *batch: int) -> dict[str, Any]:
+    shape = *batch, make.sizes(300, 2500)
+    return {"boxes": make.boxes(*shape), "iou_threshold": 0.1} | _example_scores(make, *shape)
+
+
+def _center_example(make: Examples, *batch: int) -> dict[str, Any]:
+    shape = *batch, make.sizes(300, 2500)
+    centers = make.constant(*shape, 2)
+    return {"centers": centers, "window": (0.2, 0.15)} | _example_scores(make, *shape)
+
+
+@declare(_nms_by_overlap, _box_example)
 def nms_bev(
     boxes: Tensor, scores: Tensor, iou_threshold: float, *, labels: Tensor | None = None
 ) -> Tensor:
@@ -22,6 +67,7 @@ def nms_bev(
     return _trimmed(*_by_overlap("nms_bev", boxes, scores, iou_threshold, None, labels))
 
 
+@declare(_nms_by_overlap, _box_example)
 def nms_3d(
     boxes: Tensor, scores: Tensor, iou_threshold: float, *, labels: Tensor | None = None
 ) -> Tensor:
@@ -41,6 +87,7 @@ def nms_3d(
     return _trimmed(*_by_overlap("nms_3d", boxes, scores, iou_threshold, None, labels))
 
 
+@declare(_nms_by_center, _center_example)
 def nms_center(
     centers: Tensor, scores: Tensor, window: tuple[float, float], *, labels: Tensor | None = None
 ) -> Tensor:
@@ -52,6 +99,7 @@ def nms_center(
     return _trimmed(*_by_center("nms_center", centers, scores, window, None, labels))
 
 
+@declare(_nms_by_overlap, lambda make: _box_example(make, 2))
 def batched_nms_bev(
     boxes: Tensor,
     scores: Tensor,
@@ -64,6 +112,7 @@ def batched_nms_bev(
     return _by_overlap("batched_nms_bev", boxes, scores, iou_threshold, max_keep, labels)
 
 
+@declare(_nms_by_overlap, lambda make: _box_example(make, 2))
 def batched_nms_3d(
     boxes: Tensor,
     scores: Tensor,
@@ -86,6 +135,7 @@ def batched_nms_3d(
     return _by_overlap("batched_nms_3d", boxes, scores, iou_threshold, max_keep, labels)
 
 
+@declare(_nms_by_center, lambda make: _center_example(make, 2))
 def batched_nms_center(
     centers: Tensor,
     scores: Tensor,
@@ -106,12 +156,13 @@ def _by_overlap(
     max_keep: int | None,
     labels: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
-    batch = _ranked(op, "boxes", boxes, 7, scores, max_keep, labels)
+    call = _check(op, "boxes", boxes, 7, scores, max_keep, labels)
     if not (isinstance(threshold, Real) or getattr(threshold, "shape", None) == ()):
         raise TypeError(f"{op}: iou_threshold must be a number, got {threshold!r}")
     if not 0 <= threshold <= 1:
         raise ValueError(f"{op}: iou_threshold must be in [0, 1], got {threshold}")
-    return _ops.nms_by_overlap.default(*batch, threshold, op.endswith("3d"))
+    batch = _ranked(call, boxes, scores, labels)
+    return call.run(_nms_by_overlap, *batch, threshold, op.endswith("3d"))
 
 
 def _by_center(
@@ -122,38 +173,44 @@ def _by_center(
     max_keep: int | None,
     labels: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
-    batch = _ranked(op, "centers", centers, 2, scores, max_keep, labels)
+    call = _check(op, "centers", centers, 2, scores, max_keep, labels)
     is_pair = isinstance(window, tuple | list) and len(window) == 2
     if not (is_pair and all(isinstance(side, Real) for side in window)):
         raise TypeError(f"{op}: window must be a tuple of two numbers, got {window!r}")
     if not (window[0] >= 0 and window[1] >= 0):
         raise ValueError(f"{op}: window must not be negative, got {window}")
-    return _ops.nms_by_center.default(*batch, *window)
+    return call.run(_nms_by_center, *_ranked(call, centers, scores, labels), *window)
 
 
-def _ranked(
-    op: str,
+@checked
+def _check(
+    check: Arguments,
     name: str,
     records: Tensor,
     width: int,
     scores: Tensor,
     max_keep: int | None,
     labels: Tensor | None,
-) -> tuple[Tensor, Tensor, Tensor | None, int | None]:
-    """The kernels' first arguments: a batch of records, their order, their labels and a limit."""
-    check, batched = Arguments(op), op.startswith("batched")
-    axes = "B N" if batched else "N"
+) -> int:
+    """Returns the most that a sample may keep."""
+    axes = "B N" if check.op.startswith("batched") else "N"
     check.tensor(name, records, f"{axes} {width}")
     check.tensor("scores", scores, axes)
     if labels is not None:
         check.tensor("labels", labels, axes, INTEGERS)
-        labels = (labels if batched else labels[None]).long().contiguous()
-    if batched:
-        check.count("max_keep", max_keep, least=0)
-    else:
-        records, scores, max_keep = records[None], scores[None], records.shape[0]
+    return records.shape[0] if axes == "N" else check.count("max_keep", max_keep, least=0)
+
+
+def _ranked(
+    call: Call, records: Tensor, scores: Tensor, labels: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor | None, int]:
+    """The kernels' first arguments: a batch of records, their order, their labels and a limit."""
+    if scores.dim() == 1:
+        records, scores = records[None], scores[None]
+        labels = None if labels is None else labels[None]
     order = scores.detach().argsort(dim=1, descending=True, stable=True).contiguous()
-    return records.detach().to(widened(records.dtype)).contiguous(), order, labels, max_keep
+    labels = None if labels is None else labels.long().contiguous()
+    return as_real(records.detach()), order, labels, call.derived
 
 
 def _trimmed(kept: Tensor, counts: Tensor) -> Tensor:
@@ -161,11 +218,3 @@ def _trimmed(kept: Tensor, counts: Tensor) -> Tensor:
     torch._check(count >= 0)  # for torch.compile, which cannot know the count
     torch._check(count <= kept.shape[1])
     return kept[0, :count]
-
-
-@torch.library.register_fake("dp_kernels::nms_by_overlap")
-@torch.library.register_fake("dp_kernels::nms_by_center")
-def _(
-    records: Tensor, order: Tensor, labels: Tensor | None, max_keep: int, *rule: float
-) -> tuple[Tensor, Tensor]:
-    return order.new_empty(order.shape[0], max_keep), order.new_empty(order.shape[0])

@@ -1,6 +1,6 @@
 """Group normalisation, fused with a per-sample modulation and SiLU.
 
-The registered ops take a contiguous x: ``[B, C, pixels]`` if planar, else ``[B, pixels, C]``.
+The kernels work on a contiguous copy of x if `planar`, and otherwise on a channels-last one.
 """
 
 import math
@@ -9,10 +9,77 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dp_kernels.checks import Arguments, widened
-from dp_kernels.dispatch import register
+from dp_kernels.calls import checked
+from dp_kernels.checks import Arguments
+from dp_kernels.dispatch import TritonKernel
+from dp_kernels.examples import Examples
+from dp_kernels.layouts import empty_in_layout
+from dp_kernels.ops import declare
 
 
+@TritonKernel
+def _group_norm(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    scale: Tensor | None,
+    shift: Tensor | None,
+    planar: bool,
+    silu: bool,
+    groups: int,
+    eps: float,
+) -> tuple[Tensor, Tensor]:
+    """The result, and each group's mean and reciprocal standard deviation."""
+    return empty_in_layout(x, planar), x.new_empty(x.shape[0], groups, 2, dtype=torch.float64)
+
+
+@TritonKernel
+def _group_norm_backward(
+    grad: Tensor,
+    stats: Tensor,
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    scale: Tensor | None,
+    shift: Tensor | None,
+    planar: bool,
+    silu: bool,
+) -> list[Tensor]:
+    """The gradient of x, and of each of the four parameters that is given."""
+    given = [t for t in (weight, bias, scale, shift) if t is not None]
+    return [empty_in_layout(x, planar), *(t.new_empty(t.shape) for t in given)]
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.flags = inputs[5:7]
+    ctx.mark_non_differentiable(output[1])
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(output[1], *inputs[:5])
+
+
+def _gradients(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+    if grad is None:
+        return (None,) * 9
+    saved = ctx.saved_tensors
+    grads = iter(_group_norm_backward(grad, *saved, *ctx.flags))
+    return *[None if t is None else next(grads) for t in saved[1:]], None, None, None, None
+
+
+_group_norm.differentiable(_save, _gradients)
+
+
+def _example(make: Examples) -> dict[str, Any]:
+    channels, *image = make.sizes((6, 5, 7), (80, 30, 37))
+    x = make.leaf(2, *image, channels).movedim(-1, 1).detach().requires_grad_()
+    return {"x": x, "groups": 2, "weight": make.leaf(channels), "bias": make.leaf(channels)}
+
+
+def _modulated_example(make: Examples) -> dict[str, Any]:
+    plain = _example(make)
+    return plain | {name: make.leaf(*plain["x"].shape[:2]) for name in ("scale", "shift")}
+
+
+@declare(_group_norm, _modulated_example)
 def group_norm_silu(
     x: Tensor,
     groups: int,
@@ -36,18 +103,22 @@ def group_norm_silu(
     Returns:
         The shape and dtype of `x`, under autocast too. The other tensors may have any float dtype.
     """
-    return _normalized("group_norm_silu", x, groups, weight, bias, scale, shift, eps)
+    call = _check("group_norm_silu", x, groups, weight, bias, scale, shift, eps)
+    return call.run(_group_norm, x, weight, bias, scale, shift, *call.derived)[0]
 
 
+@declare(_group_norm, _example)
 def group_norm(
     x: Tensor, groups: int, weight: Tensor | None, bias: Tensor | None, *, eps: float = 1e-5
 ) -> Tensor:
     """GN(x) alone, which keeps the dtype and layout of `x`. Otherwise as `group_norm_silu`."""
-    return _normalized("group_norm", x, groups, weight, bias, None, None, eps)
+    call = _check("group_norm", x, groups, weight, bias, None, None, eps)
+    return call.run(_group_norm, x, weight, bias, None, None, *call.derived)[0]
 
 
-def _normalized(
-    op: str,
+@checked
+def _check(
+    check: Arguments,
     x: Tensor,
     groups: int,
     weight: Tensor | None,
@@ -55,75 +126,19 @@ def _normalized(
     scale: Tensor | None,
     shift: Tensor | None,
     eps: float,
-) -> Tensor:
-    check = Arguments(op)
+) -> tuple[bool, bool, int, float]:
+    """Returns the kernel's arguments that follow its tensors."""
     check.tensor("x", x, "B C" + "".join(f" S{i}" for i in range(getattr(x, "ndim", 2) - 2)))
     check.no_float64_on_gpu(x)
     parameters = {"weight": weight, "bias": bias, "scale": scale, "shift": shift}
     for name, value in parameters.items():
         if value is not None:
             check.tensor(name, value, "C" if name in ("weight", "bias") else "B C")
-    check.count("groups", groups, least=1)
+    groups = check.count("groups", groups, least=1)
     check.number("eps", eps, least=0)
-    (batch, channels), pixels = x.shape[:2], math.prod(x.shape[2:])
-    if channels % groups:
-        raise ValueError(f"{op}: groups must divide the {channels} channels of x, got {groups}")
-
-    planar = pixels > 1 and (x.is_contiguous() or x.stride(1) != 1)
-    dense = (x if planar else x.movedim(1, -1)).contiguous()
-    flat = dense.view((batch, channels, pixels) if planar else (batch, pixels, channels))
-    y, _ = _group_norm(flat, weight, bias, scale, shift, planar, op != "group_norm", groups, eps)
-    return y.view(dense.shape) if planar else y.view(dense.shape).movedim(-1, 1)
-
-
-@register("norm")
-def _group_norm(
-    x: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    scale: Tensor | None,
-    shift: Tensor | None,
-    planar: bool,
-    silu: bool,
-    groups: int,
-    eps: float,
-) -> tuple[Tensor, Tensor]:
-    """The result, and each group's mean and reciprocal standard deviation."""
-    return x.new_empty(x.shape), x.new_empty(x.shape[0], groups, 2, dtype=torch.float64)
-
-
-@register("norm")
-def _group_norm_backward(
-    grad: Tensor,
-    stats: Tensor,
-    x: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    scale: Tensor | None,
-    shift: Tensor | None,
-    planar: bool,
-    silu: bool,
-) -> tuple[Tensor, Tensor]:
-    """The gradient of x, and ``[4, B, C]``: each sample's for weight, bias, scale and shift."""
-    sizes = 4, x.shape[0], x.shape[1 if planar else 2]
-    return x.new_empty(x.shape), x.new_empty(sizes, dtype=widened(x.dtype))
-
-
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.flags = inputs[5:7]
-    ctx.mark_non_differentiable(output[1])
-    ctx.set_materialize_grads(False)
-    ctx.save_for_backward(output[1], *inputs[:5])
-
-
-def _backward(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
-    if grad is None:
-        return (None,) * 9
-    grad_x, per_sample = _group_norm_backward(grad, *ctx.saved_tensors, *ctx.flags)
-    grads = grad_x, *per_sample[:2].sum(dim=1), *per_sample[2:], None, None, None, None
-    return tuple(
-        g if wanted else None for g, wanted in zip(grads, ctx.needs_input_grad, strict=True)
-    )
-
-
-torch.library.register_autograd("dp_kernels::group_norm", _backward, setup_context=_save)
+    if x.shape[1] % groups:
+        raise ValueError(
+            f"{check.op}: groups must divide the {x.shape[1]} channels of x, got {groups}"
+        )
+    planar = math.prod(x.shape[2:]) > 1 and (x.is_contiguous() or x.stride(1) != 1)
+    return bool(planar), check.op == "group_norm_silu", groups, float(eps)

@@ -5,11 +5,52 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dp_kernels.checks import Arguments, widened
-from dp_kernels.dispatch import refuse_derivative
+from dp_kernels.calls import checked
+from dp_kernels.checks import Arguments, as_real
+from dp_kernels.dispatch import CudaKernel
+from dp_kernels.examples import Examples
+from dp_kernels.ops import declare
 from dp_kernels.structures import Raster
 
 
+@CudaKernel
+def _rasterize_pillars(
+    boxes: Tensor, table: Tensor, projection: Tensor, height: int, width: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`table` holds the background's features, then each box's."""
+    pixels = (table.shape[0], height, width)
+    image = table.new_empty(*pixels, table.shape[2])
+    return image, table.new_empty(pixels), table.new_empty(pixels, dtype=torch.int64)
+
+
+@CudaKernel
+def _rasterize_pillars_backward(grad: Tensor, index: Tensor, rows: int) -> Tensor:
+    return grad.new_empty(grad.shape[0], rows, grad.shape[3])
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
+    ctx.rows = inputs[1].shape[1]
+    ctx.mark_non_differentiable(output[1])
+    ctx.save_for_backward(output[2])
+
+
+def _gradients(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
+    (index,) = ctx.saved_tensors
+    table = _rasterize_pillars_backward(grad.contiguous(), index.contiguous(), ctx.rows)
+    return None, table, None, None, None
+
+
+_rasterize_pillars.differentiable(_save, _gradients)
+
+
+def _example(make: Examples) -> dict[str, Any]:
+    looks = {"features": make.leaf(2, 5, 35), "background": make.leaf(2, 35)}
+    size = make.sizes((5, 8), (50, 77))
+    view = {"projection": make.projections(size), "size": size}
+    return {"boxes": make.boxes(2, 5)} | looks | view
+
+
+@declare(_rasterize_pillars, _example)
 def rasterize_pillars(
     boxes: Tensor, features: Tensor, background: Tensor, projection: Tensor, size: tuple[int, int]
 ) -> Raster:
@@ -29,7 +70,22 @@ def rasterize_pillars(
     Returns:
         The channels-last feature image ``[B, C, H, W]``, each pixel's depth, and its box.
     """
-    check = Arguments("rasterize_pillars")
+    call = _check("rasterize_pillars", boxes, features, background, projection, size)
+    table = torch.cat([as_real(background)[:, None], as_real(features)], dim=1)
+    boxes, projection = boxes.double().contiguous(), projection.double().contiguous()
+    image, depth, mask = call.run(_rasterize_pillars, boxes, table, projection, *size)
+    return Raster(image.to(features.dtype).permute(0, 3, 1, 2), depth, mask)
+
+
+@checked
+def _check(
+    check: Arguments,
+    boxes: Tensor,
+    features: Tensor,
+    background: Tensor,
+    projection: Tensor,
+    size: tuple[int, int],
+) -> None:
     check.tensor("boxes", boxes, "B N 7")
     check.tensor("features", features, "B N C")
     check.tensor("background", background, "B C", (features.dtype,))
@@ -37,40 +93,3 @@ def rasterize_pillars(
     check.image_size(size)
     check.constant("boxes", boxes)
     check.constant("projection", projection)
-
-    exact = widened(features.dtype)
-    table = torch.cat([background[:, None].to(exact), features.to(exact)], dim=1)
-    image, depth, mask = torch.ops.dp_kernels.rasterize_pillars(
-        boxes.double().contiguous(), table.contiguous(), projection.double().contiguous(), *size
-    )
-    return Raster(image.to(features.dtype).permute(0, 3, 1, 2), depth, mask)
-
-
-@torch.library.register_fake("dp_kernels::rasterize_pillars")
-def _(
-    boxes: Tensor, table: Tensor, projection: Tensor, height: int, width: int
-) -> tuple[Tensor, Tensor, Tensor]:
-    pixels = (table.shape[0], height, width)
-    image = table.new_empty(*pixels, table.shape[2])
-    return image, table.new_empty(pixels), table.new_empty(pixels, dtype=torch.int64)
-
-
-@torch.library.register_fake("dp_kernels::rasterize_pillars_backward")
-def _(grad: Tensor, index: Tensor, rows: int) -> Tensor:
-    return grad.new_empty(grad.shape[0], rows, grad.shape[3])
-
-
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
-    ctx.rows = inputs[1].shape[1]
-    ctx.mark_non_differentiable(output[1])
-    ctx.save_for_backward(output[2])
-
-
-def _backward(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
-    (mask,) = ctx.saved_tensors
-    table = torch.ops.dp_kernels.rasterize_pillars_backward(grad.contiguous(), mask, ctx.rows)
-    return None, table, None, None, None
-
-
-torch.library.register_autograd("dp_kernels::rasterize_pillars", _backward, setup_context=_save)
-refuse_derivative("rasterize_pillars_backward")

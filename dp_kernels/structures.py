@@ -21,6 +21,8 @@ class VoxelGrid:
     def __post_init__(self) -> None:
         if not len(self.lower) == len(self.upper) == len(self.shape) == 3:
             raise ValueError(f"VoxelGrid: lower, upper and shape must each be (x, y, z): {self}")
+        for name in ("lower", "upper", "shape"):  # a grid is hashable, even if made from lists
+            object.__setattr__(self, name, tuple(getattr(self, name)))
         if not all(isinstance(n, int) and n > 0 for n in self.shape):
             raise ValueError(f"VoxelGrid: shape must hold positive integers, got {self.shape}")
         if not all(0 < step < math.inf for step in self.cell_size):

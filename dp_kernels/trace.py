@@ -1,12 +1,73 @@
 """Rays through analytic shapes: a path tracer, and the geometry for deferred shading."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
+from dp_kernels.calls import checked
 from dp_kernels.checks import INTEGERS, Arguments
+from dp_kernels.dispatch import CudaKernel
+from dp_kernels.examples import Examples
+from dp_kernels.ops import declare
 from dp_kernels.structures import Ground, Lamps, Materials, Raster, Shapes, Surfaces
 
+_MATERIAL_COLUMNS = 13  # as in csrc/trace/surfaces.h
+# The kernels stop within 0.04% of a shape's radius of it, and a ray that grazes one may miss it.
+_AGREEMENT = {"tolerance": 5e-3, "stray_share": 0.02}
 
+
+@CudaKernel
+def _trace_scenes(
+    shapes: Tensor,
+    lamps: Tensor,
+    projection: Tensor,
+    seeds: Tensor,
+    ground: list[float],
+    height: int,
+    width: int,
+    samples: int,
+    bounces: int,
+) -> tuple[Tensor, Tensor, Tensor]:
+    pixels = (shapes.shape[0], height, width)
+    return shapes.new_empty(*pixels, 3), shapes.new_empty(pixels), seeds.new_empty(pixels)
+
+
+@CudaKernel
+def _trace_surfaces(
+    shapes: Tensor,
+    lamps: Tensor,
+    projection: Tensor,
+    ground: list[float],
+    height: int,
+    width: int,
+    samples: int,
+) -> tuple[Tensor, Tensor]:
+    values = shapes.new_empty(shapes.shape[0], 2, 6 + lamps.shape[1], height, width)
+    return values, shapes.new_empty(shapes.shape[0], 2, height, width, dtype=torch.int64)
+
+
+def _surfaces_example(make: Examples) -> dict[str, Any]:
+    boxes, size = make.boxes(2, 3), make.sizes((5, 8), (18, 27))
+    boxes[..., 4] = boxes[..., 3]  # as a cylinder needs
+    position, side, power = make.constant(2, 2, 3), make.constant(2, 2), make.constant(2, 2, 3)
+    return {
+        "shapes": Shapes(boxes, make.constant(2, 3) > 0.5, make.constant(2, 3) / 4),
+        "lamps": Lamps(position + 4, side + 1, power * 99),
+        "ground": Ground(0.8, 2.7, 4.0, 9.0),
+        "projection": make.projections(size),
+        "size": size,
+    }
+
+
+def _scenes_example(make: Examples) -> dict[str, Any]:
+    diffuse, rough, sharp = make.constant(3, 2, 3, 3) / 3
+    alpha, sheen, stretch = make.constant(2, 3, 2), make.constant(2, 3), make.constant(2, 3)
+    materials = Materials(diffuse, rough, sharp, alpha + 0.01, sheen, stretch + 0.5)
+    return _surfaces_example(make) | {"materials": materials, "seeds": make.tensor([0, 1])}
+
+
+@declare(_trace_scenes, _scenes_example, **_AGREEMENT)
 def trace_scenes(
     shapes: Shapes,
     materials: Materials,
@@ -32,17 +93,18 @@ def trace_scenes(
         Linear radiance ``[B, 3, H, W]``, with the depth and the shape at each pixel's centre.
         The ground has a depth, and -1 in the mask.
     """
-    check = Arguments("trace_scenes")
-    solids, lights, projection = _kernel_inputs(check, shapes, materials, lamps, projection, size)
-    check.tensor("seeds", seeds, "B", INTEGERS)
-    check.count("samples", samples, least=0)
-    check.count("bounces", bounces, least=0)
-    image, depth, mask = torch.ops.dp_kernels.trace_scenes(
-        solids, lights, projection, seeds.long().contiguous(), list(ground), *size, samples, bounces
-    )
+    scene = shapes, lamps, projection, size
+    call = _check_scenes("trace_scenes", materials, seeds, samples, bounces, *scene)
+    diffuse, rough, sharp, alpha, sheen, stretch = materials
+    sheen = torch.zeros_like(shapes.bevel) if sheen is None else sheen
+    stretch = torch.ones_like(shapes.bevel) if stretch is None else stretch
+    finish = diffuse, rough, sharp, alpha, sheen[..., None], stretch[..., None]
+    tensors = *_packed_scene(shapes, lamps, projection, *finish), seeds.long().contiguous()
+    image, depth, mask = call.run(_trace_scenes, *tensors, list(ground), *size, samples, bounces)
     return Raster(image.permute(0, 3, 1, 2), depth, mask)
 
 
+@declare(_trace_surfaces, _surfaces_example, **_AGREEMENT)
 def trace_surfaces(
     shapes: Shapes,
     lamps: Lamps,
@@ -62,81 +124,62 @@ def trace_surfaces(
     Returns:
         What the camera sees, and what it would see in the shapes if they were mirrors.
     """
-    check = Arguments("trace_surfaces")
-    solids, lights, projection = _kernel_inputs(check, shapes, None, lamps, projection, size)
-    check.count("samples", samples, least=1)
-    values, mask = torch.ops.dp_kernels.trace_surfaces(
-        solids, lights, projection, list(ground), *size, samples
-    )
+    call = _check_surfaces("trace_surfaces", samples, shapes, lamps, projection, size)
+    unread = shapes.bevel[..., None].expand(-1, -1, _MATERIAL_COLUMNS)
+    tensors = _packed_scene(shapes, lamps, projection, unread)
+    values, mask = call.run(_trace_surfaces, *tensors, list(ground), *size, samples)
     seen, mirrored = (
-        Surfaces(values[:, k, :3], values[:, k, 3:6], values[:, k, 6:], mask[:, k]) for k in (0, 1)
+        Surfaces._make((*layer.tensor_split((3, 6), dim=1), index))
+        for layer, index in zip(values.unbind(1), mask.unbind(1), strict=True)
     )
     return seen, mirrored
 
 
-def _kernel_inputs(
-    check: Arguments,
-    shapes: Shapes,
-    materials: Materials | None,
-    lamps: Lamps,
-    projection: Tensor,
-    size: tuple[int, int],
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Checks a scene, and gives the kernels' rows of shapes and of lamps, and their projection."""
-    check.tensor("shapes.boxes", shapes.boxes, "B N 7")
+@checked
+def _check_scenes(
+    check: Arguments, materials: Materials, seeds: Tensor, samples: int, bounces: int, *scene: Any
+) -> None:
+    _check_scene(check, *scene)
+    layouts = "B N 3", "B N 3", "B N 3", "B N 2", "B N", "B N"
+    for name, value, layout in zip(Materials._fields, materials, layouts, strict=True):
+        if value is not None or name not in Materials._field_defaults:
+            _check_constant(check, f"materials.{name}", value, layout)
+    check.tensor("seeds", seeds, "B", INTEGERS)
+    check.count("samples", samples, least=0)
+    check.count("bounces", bounces, least=0)
+
+
+@checked
+def _check_surfaces(check: Arguments, samples: int, *scene: Any) -> None:
+    _check_scene(check, *scene)
+    check.count("samples", samples, least=1)
+
+
+def _check_scene(
+    check: Arguments, shapes: Shapes, lamps: Lamps, projection: Tensor, size: tuple[int, int]
+) -> None:
+    _check_constant(check, "shapes.boxes", shapes.boxes, "B N 7")
     check.tensor("shapes.cylinder", shapes.cylinder, "B N", (torch.bool,))
-    check.tensor("shapes.bevel", shapes.bevel, "B N")
-    ones = torch.ones_like(shapes.bevel)
-    if materials is None:
-        finish = [ones[..., None].expand(-1, -1, 13)]  # never read
-    else:
-        *lobes, sheen, stretch = materials
-        extras = 0 * ones if sheen is None else sheen, ones if stretch is None else stretch
-        layouts = "B N 3", "B N 3", "B N 3", "B N 2", "B N", "B N"
-        for name, value, layout in zip(Materials._fields, (*lobes, *extras), layouts, strict=True):
-            check.tensor(f"materials.{name}", value, layout)
-        finish = [*lobes, *(value[..., None] for value in extras)]
+    _check_constant(check, "shapes.bevel", shapes.bevel, "B N")
     for name, value in lamps._asdict().items():
-        check.tensor(f"lamps.{name}", value, "B L" if name == "side" else "B L 3")
-    check.tensor("projection", projection, "B 3 4")
+        _check_constant(check, f"lamps.{name}", value, "B L" if name == "side" else "B L 3")
+    _check_constant(check, "projection", projection, "B 3 4")
     check.image_size(size)
 
-    solids = _packed(shapes.boxes, shapes.cylinder[..., None], shapes.bevel[..., None], *finish)
+
+def _check_constant(check: Arguments, name: str, value: Any, layout: str) -> None:
+    check.tensor(name, value, layout)
+    check.constant(name, value)
+
+
+def _packed_scene(
+    shapes: Shapes, lamps: Lamps, projection: Tensor, *materials: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The kernels' rows of shapes and of lamps, and their projection."""
+    solids = _packed(shapes.boxes, shapes.cylinder[..., None], shapes.bevel[..., None], *materials)
     lights = _packed(lamps.position, lamps.side[..., None], lamps.power)
-    for name, value in {"shapes": solids, "lamps": lights, "projection": projection}.items():
-        check.constant(name, value)
     return solids, lights, projection.double().contiguous()
 
 
 def _packed(*columns: Tensor) -> Tensor:
     return torch.cat([column.float() for column in columns], dim=-1).contiguous()
-
-
-@torch.library.register_fake("dp_kernels::trace_scenes")
-def _(
-    shapes: Tensor,
-    lamps: Tensor,
-    projection: Tensor,
-    seeds: Tensor,
-    ground: list[float],
-    height: int,
-    width: int,
-    samples: int,
-    bounces: int,
-) -> tuple[Tensor, Tensor, Tensor]:
-    pixels = (shapes.shape[0], height, width)
-    return shapes.new_empty(*pixels, 3), shapes.new_empty(pixels), seeds.new_empty(pixels)
-
-
-@torch.library.register_fake("dp_kernels::trace_surfaces")
-def _(
-    shapes: Tensor,
-    lamps: Tensor,
-    projection: Tensor,
-    ground: list[float],
-    height: int,
-    width: int,
-    samples: int,
-) -> tuple[Tensor, Tensor]:
-    values = shapes.new_empty(shapes.shape[0], 2, 6 + lamps.shape[1], height, width)
-    return values, shapes.new_empty(shapes.shape[0], 2, height, width, dtype=torch.int64)

@@ -31,9 +31,14 @@ def pixel_rays(projection: Tensor, size: tuple[int, int]) -> tuple[Tensor, Tenso
 
 
 def _inverted(projection: Tensor) -> tuple[Tensor, Tensor]:
-    """The inverse of the first three columns, and the eye as a column, in float64."""
-    inverse = torch.linalg.inv_ex(projection[..., :3].double()).inverse
-    return inverse, -inverse @ projection[..., 3:].double()
+    """The inverse of the first three columns, and the eye as a column, in float64.
+
+    It is by cofactors, since a CUDA graph cannot capture every solver that `torch.linalg` may pick.
+    """
+    matrix, last = projection.double().split([3, 1], dim=-1)
+    cofactors = torch.linalg.cross(matrix.roll(-1, -2), matrix.roll(1, -2))
+    inverse = (cofactors / (cofactors * matrix).sum(dim=-1, keepdim=True)).mT
+    return inverse, -inverse @ last
 
 
 def projected(points: Tensor, projection: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """Attention through torch's fused CPU kernel. Signatures are in `dp_kernels.attend`."""
 
+import math
 from collections.abc import Iterator
 from itertools import groupby, product
 
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor
 
 from dp_kernels.checks import widened
+from dp_kernels.layouts import TOKENS_FIRST, empty_channels_last, empty_in_order
 
 _flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 _backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
@@ -15,24 +17,36 @@ WINDOW_VALUES = 1 << 21  # windows are gathered about this many values at a time
 
 
 def _forward(*qkv: Tensor, scale: float | None = None) -> tuple[Tensor, Tensor]:
-    q, k, v = _heads_first(*qkv)
+    q, k, v = _with_dense_rows(*qkv)
     out, log_sum = _flash(q, k, v, scale=scale)
     if k.shape[2] < 16:  # with less than a vector of keys, torch takes a NaN row for a masked one
         out += (0 * q).sum(3, keepdim=True) + (0 * k).sum((2, 3), keepdim=True)
     return out, log_sum
 
 
-def _heads_first(*tensors: Tensor) -> list[Tensor]:
-    return [(t if t.stride(3) == 1 else t.contiguous()).transpose(1, 2) for t in tensors]
+def _with_dense_rows(*tensors: Tensor) -> list[Tensor]:
+    return [
+        t if t.stride(3) == 1 else empty_in_order(t, t.shape, TOKENS_FIRST).copy_(t)
+        for t in tensors
+    ]
 
 
-def _runs(q: Tensor, k: Tensor, key_lengths: Tensor) -> Iterator[tuple[slice, int]]:
-    """Runs of samples with one number of keys, and that number. Those with none are left out."""
+def _tokens_first(t: Tensor) -> Tensor:
+    """A result of torch's kernel in our layout, which it has already for most inputs."""
+    return t.transpose(1, 2).contiguous().transpose(1, 2).detach()  # a view could not be modified
+
+
+def _zeros_like(t: Tensor) -> Tensor:
+    return empty_in_order(t, t.shape, TOKENS_FIRST).zero_()
+
+
+def _runs(q: Tensor, k: Tensor, key_lengths: Tensor) -> Iterator[tuple[slice, tuple[slice, ...]]]:
+    """Runs of samples with one number of keys, and those keys. Samples with none are left out."""
     first = 0
-    for count, run in groupby(key_lengths.long().clamp(0, k.shape[1]).tolist()):
+    for count, run in groupby(key_lengths.long().clamp(0, k.shape[2]).tolist()):
         samples = slice(first, first := first + len(list(run)))
         if count and q.numel():
-            yield samples, count
+            yield samples, (samples, slice(None), slice(count))
 
 
 def attention(
@@ -40,11 +54,10 @@ def attention(
 ) -> tuple[Tensor, Tensor]:
     if key_lengths is None and q.numel() and k.numel():
         out, log_sum = _forward(q, k, v, scale=scale)
-        return out.transpose(1, 2).contiguous(), log_sum.contiguous()
-    out = q.new_zeros(q.shape)
-    log_sum = q.new_zeros(len(q), q.shape[2], q.shape[1], dtype=widened(q.dtype))
-    for some, count in () if key_lengths is None else _runs(q, k, key_lengths):
-        out[some], log_sum[some] = attention(q[some], k[some, :count], v[some, :count], None, scale)
+        return _tokens_first(out), log_sum.contiguous()
+    out, log_sum = _zeros_like(q), q.new_zeros(q.shape[:3], dtype=widened(q.dtype))
+    for some, keys in () if key_lengths is None else _runs(q, k, key_lengths):
+        out[some], log_sum[some] = _forward(q[some], k[keys], v[keys], scale=scale)
     return out, log_sum
 
 
@@ -59,11 +72,10 @@ def attention_backward(
     scale: float,
 ) -> tuple[Tensor, ...]:
     if key_lengths is None and q.numel() and k.numel():
-        grads = _backward(*_heads_first(grad, q, k, v, out), log_sum, 0.0, False, scale=scale)
-        return tuple(t.transpose(1, 2).contiguous() for t in grads)
-    grad_q, grad_k, grad_v = (t.new_zeros(t.shape) for t in (q, k, v))
-    for some, count in () if key_lengths is None else _runs(q, k, key_lengths):
-        keys = some, slice(count)
+        grads = _backward(*_with_dense_rows(grad, q, k, v, out), log_sum, 0.0, False, scale=scale)
+        return tuple(map(_tokens_first, grads))
+    grad_q, grad_k, grad_v = map(_zeros_like, (q, k, v))
+    for some, keys in () if key_lengths is None else _runs(q, k, key_lengths):
         grad_q[some], grad_k[keys], grad_v[keys] = attention_backward(
             grad[some], q[some], k[keys], v[keys], None, out[some], log_sum[some], scale
         )
@@ -94,32 +106,46 @@ def _sequences(windows: Tensor) -> Tensor:
     return windows.reshape(-1, windows.shape[3] * windows.shape[4], *windows.shape[5:])
 
 
-def _by_pixel(log_sum: Tensor, qkv: Tensor) -> Tensor:
-    return log_sum.mT.unflatten(1, qkv.shape[1:3])
+def _heads_first(*sequences: Tensor) -> list[Tensor]:
+    return [t.transpose(1, 2) for t in sequences]
 
 
-def window_attention(qkv: Tensor, window: int) -> tuple[Tensor, Tensor]:
-    batch, height, width, _, heads, d = qkv.shape
+def _by_pixel(image: Tensor, *split: int) -> Tensor:
+    """``[B, H, W, *split, d]``, as a view."""
+    return image.movedim(1, -1).unflatten(3, (*split, image.shape[1] // math.prod(split)))
+
+
+def _logs_by_pixel(log_sum: Tensor, qkv: Tensor) -> Tensor:
+    return log_sum.mT.unflatten(1, qkv.shape[2:])
+
+
+def window_attention(qkv: Tensor, heads: int, window: int) -> tuple[Tensor, Tensor]:
+    batch, channels, height, width = qkv.shape
+    pixels, shape = _by_pixel(qkv, 3, heads), (batch, channels // 3, height, width)
     if window >= max(height, width):
-        q, k, v = qkv.flatten(1, 2).unbind(2)
-        out, log_sum = attention(q, k, v, None, d**-0.5)
-        return out.view(batch, height, width, heads, d), log_sum
-    out = qkv.new_empty(batch, height, width, heads, d)
+        q, k, v = _heads_first(*pixels.flatten(1, 2).unbind(2))
+        out, log_sum = attention(q, k, v, None, q.shape[3] ** -0.5)
+        return out.mT.view(shape).detach(), log_sum
+    out = empty_channels_last(qkv, shape)
     log_sum = qkv.new_empty(batch, heads, height * width, dtype=widened(qkv.dtype))
-    for inputs, *targets in _window_views(window, qkv, out, _by_pixel(log_sum, qkv)):
-        results = _forward(*_sequences(inputs).unbind(2))
+    images = pixels, _by_pixel(out, heads), _logs_by_pixel(log_sum, qkv)
+    for inputs, *targets in _window_views(window, *images):
+        results = _forward(*_heads_first(*_sequences(inputs).unbind(2)))
         for target, result in zip(targets, results, strict=True):
             target.copy_(result.transpose(1, 2).view(target.shape))
     return out, log_sum
 
 
 def window_attention_backward(
-    grad: Tensor, qkv: Tensor, out: Tensor, log_sum: Tensor, window: int
+    grad: Tensor, qkv: Tensor, out: Tensor, log_sum: Tensor, heads: int, window: int
 ) -> Tensor:
-    grad_qkv = qkv.new_empty(qkv.shape)
-    for target, *views in _window_views(window, grad_qkv, grad, qkv, out, _by_pixel(log_sum, qkv)):
-        upstream, inputs, result, logs = map(_sequences, views)
-        grads = _backward(*_heads_first(upstream, *inputs.unbind(2), result), logs.mT, 0.0, False)
+    grad_qkv = empty_channels_last(qkv, qkv.shape)
+    images = [_by_pixel(t, 3, heads) for t in (grad_qkv, qkv)]
+    images += [_by_pixel(grad, heads), _by_pixel(out, heads), _logs_by_pixel(log_sum, qkv)]
+    for target, *views in _window_views(window, *images):
+        inputs, upstream, result, logs = map(_sequences, views)
+        operands = _with_dense_rows(*_heads_first(upstream, *inputs.unbind(2), result))
+        grads = _backward(*operands, logs.mT, 0.0, False)
         for part, gradient in zip(target.unbind(5), grads, strict=True):
             part.copy_(gradient.transpose(1, 2).view(part.shape))
     return grad_qkv

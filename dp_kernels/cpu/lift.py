@@ -1,4 +1,7 @@
-"""Pads and allocates for the lift's C++ passes. Signatures are in `dp_kernels.lift`."""
+"""Pads and allocates for the lift's C++ passes. Signatures are in `dp_kernels.lift`.
+
+The passes take their channels last, a plane's cells as one axis, and the weight as ``[Z, C, O]``.
+"""
 
 from typing import Any
 
@@ -6,12 +9,16 @@ import torch
 from torch import Tensor
 
 from dp_kernels.checks import widened
+from dp_kernels.layouts import empty_channels_last, weight_by_level, weight_from_levels
+from dp_kernels.native import compiled_op
 
 # As wide as torch's own kernels use, so that ATEN_CPU_CAPABILITY limits both.
 VECTOR_BYTES = {"AVX512": 64, "AVX2": 32}.get(torch.backends.cpu.get_cpu_capability(), 16)
 PAD = 16  # as in csrc/common/matmul.h
 
-_ops = torch.ops.dp_kernels
+_to_voxel, _to_voxel_backward = compiled_op("_to_voxel"), compiled_op("_to_voxel_backward")
+_from_voxels, _from_voxels_backward = map(compiled_op, ("_from_voxels", "_from_voxels_backward"))
+_to_bev, _to_bev_backward = compiled_op("_to_bev"), compiled_op("_to_bev_backward")
 
 
 def _padded(tensor: Tensor, axes: int) -> Tensor:
@@ -24,8 +31,8 @@ def _padded(tensor: Tensor, axes: int) -> Tensor:
     return padded
 
 
-def _unpadded(padded: Tensor, like: Tensor) -> Tensor:
-    return padded[tuple(map(slice, like.shape))].to(like.dtype).contiguous()
+def _image_gradient(padded: Tensor, image: Tensor) -> Tensor:
+    return padded[..., : image.shape[1]].to(image.dtype).contiguous().movedim(-1, 1)
 
 
 def _frustum(
@@ -36,13 +43,18 @@ def _frustum(
     shape: list[int],
     spacing: int,
 ) -> tuple[Tensor, Tensor, Tensor, list[float]]:
-    tensors = _padded(features, 1), depth.to(widened(depth.dtype)), projection.double().contiguous()
-    return *tensors, [*metric, shape[0], spacing]
+    images = _padded(features.movedim(1, -1), 1), depth.movedim(1, -1).to(widened(depth.dtype))
+    return *images, projection.double().contiguous(), [*metric, shape[0], spacing]
+
+
+def _cells(voxels: Tensor) -> Tensor:
+    """``[B, C, Z, Y, X]`` as ``[B, Z, cells, C]``."""
+    return voxels.movedim(1, -1).flatten(2, 3)
 
 
 def _level(bev: Tensor) -> Tensor:
-    """``[B, Y, X, O]`` as ``[B, 1, cells, O]``."""
-    return bev.flatten(1, 2)[:, None]
+    """``[B, O, Y, X]`` as a contiguous ``[B, 1, cells, O]``: a view, if it is channels-last."""
+    return _cells(bev[:, :, None]).contiguous()
 
 
 def frustum_to_voxel(
@@ -53,31 +65,32 @@ def frustum_to_voxel(
     shape: list[int],
     spacing: int,
 ) -> Tensor:
-    voxels = features.new_empty(len(features), *shape[::-1], features.shape[3])
-    frustum = _frustum(features, depth, projection, metric, shape, spacing)
-    _ops._to_voxel(voxels.flatten(2, 3), *frustum)
+    voxels = empty_channels_last(features, (*features.shape[:2], *shape[::-1]))
+    _to_voxel(_cells(voxels), *_frustum(features, depth, projection, metric, shape, spacing))
     return voxels
 
 
 def frustum_to_voxel_backward(grad: Tensor, *inputs: Any) -> tuple[Tensor, ...]:
     frustum = _frustum(*inputs)
     grads = [t.new_zeros(t.shape) for t in frustum[:2]]
-    _ops._to_voxel_backward(*grads, grad.flatten(2, 3), *frustum)
-    return tuple(map(_unpadded, grads, inputs))
+    _to_voxel_backward(*grads, _cells(grad), *frustum)
+    return tuple(map(_image_gradient, grads, inputs))
 
 
 def bev_collapse(voxels: Tensor, weight: Tensor) -> Tensor:
-    bev = voxels.new_empty(len(voxels), *voxels.shape[2:4], weight.shape[2])
-    _ops._from_voxels(_level(bev), _padded(weight, 2), VECTOR_BYTES, voxels.flatten(2, 3))
+    bev = empty_channels_last(voxels, (len(voxels), len(weight), *voxels.shape[3:]))
+    levels = _padded(weight_by_level(weight, *voxels.shape[1:3]), 2)
+    _from_voxels(_level(bev), levels, VECTOR_BYTES, _cells(voxels))
     return bev
 
 
 def bev_collapse_backward(grad: Tensor, voxels: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-    transposed, grad_voxels = _padded(weight.mT, 2), voxels.new_empty(voxels.shape)
-    grad_weight = transposed.new_empty(transposed.mT.shape)
-    given = _level(grad.contiguous()), transposed, VECTOR_BYTES, voxels.flatten(2, 3)
-    _ops._from_voxels_backward(grad_voxels.flatten(2, 3), grad_weight, *given)
-    return grad_voxels, _unpadded(grad_weight, weight)
+    transposed = _padded(weight_by_level(weight, *voxels.shape[1:3]).mT, 2)
+    grad_voxels = empty_channels_last(voxels, voxels.shape)
+    grad_levels = transposed.new_empty(transposed.mT.shape)
+    given = _level(grad), transposed, VECTOR_BYTES, _cells(voxels)
+    _from_voxels_backward(_cells(grad_voxels), grad_levels, *given)
+    return grad_voxels, weight_from_levels(grad_levels, weight, voxels.shape[1])
 
 
 def frustum_to_bev(
@@ -89,16 +102,19 @@ def frustum_to_bev(
     shape: list[int],
     spacing: int,
 ) -> Tensor:
-    bev = features.new_empty(len(features), shape[1], shape[0], weight.shape[2])
+    bev = empty_channels_last(features, (len(features), len(weight), shape[1], shape[0]))
+    levels = _padded(weight_by_level(weight, features.shape[1], shape[2]), 2)
     frustum = _frustum(features, depth, projection, metric, shape, spacing)
-    _ops._to_bev(_level(bev), _padded(weight, 2), VECTOR_BYTES, *frustum)
+    _to_bev(_level(bev), levels, VECTOR_BYTES, *frustum)
     return bev
 
 
 def frustum_to_bev_backward(
     grad: Tensor, features: Tensor, depth: Tensor, projection: Tensor, weight: Tensor, *grid: Any
 ) -> tuple[Tensor, ...]:
-    frustum, transposed = _frustum(features, depth, projection, *grid), _padded(weight.mT, 2)
-    grads = [t.new_zeros(t.shape) for t in (*frustum[:2], transposed.mT)]
-    _ops._to_bev_backward(*grads, _level(grad.contiguous()), transposed, VECTOR_BYTES, *frustum)
-    return tuple(map(_unpadded, grads, (features, depth, weight)))
+    frustum, channels = _frustum(features, depth, projection, *grid), features.shape[1]
+    transposed = _padded(weight_by_level(weight, channels, grid[1][2]).mT, 2)
+    *images, levels = (t.new_zeros(t.shape) for t in (*frustum[:2], transposed.mT))
+    _to_bev_backward(*images, levels, _level(grad), transposed, VECTOR_BYTES, *frustum)
+    grads = map(_image_gradient, images, (features, depth))
+    return *grads, weight_from_levels(levels, weight, channels)

@@ -6,27 +6,44 @@ import torch
 from torch import Tensor
 
 from dp_kernels.checks import widened
+from dp_kernels.layouts import empty_in_layout
+from dp_kernels.native import compiled_op
+
+_normalize, _normalize_backward = compiled_op("_normalize"), compiled_op("_normalize_backward")
 
 
-def _inputs(x: Tensor, *rest: Any) -> list[Any]:
-    return [
-        x.contiguous(),
-        *(t.double().contiguous() if isinstance(t, Tensor) else t for t in rest),
-    ]
+def _flat(x: Tensor, planar: bool) -> Tensor:
+    """A contiguous ``[B, C, pixels]`` if planar, else ``[B, pixels, C]``."""
+    batch, channels = x.shape[:2]
+    if planar:
+        return x.contiguous().view(batch, channels, -1)
+    return x.movedim(1, -1).contiguous().view(batch, -1, channels)
+
+
+def _in_float64(parameters: list[Tensor | None]) -> list[Tensor | None]:
+    return [None if t is None else t.double().contiguous() for t in parameters]
 
 
 def group_norm(x: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    *inputs, groups, eps = _inputs(x, *rest)
-    y, stats = x.new_empty(x.shape), x.new_zeros(len(x), groups, 2, dtype=torch.float64)
+    *parameters, planar, silu, groups, eps = rest
+    y, stats = empty_in_layout(x, planar), x.new_zeros((x.shape[0], groups, 2), dtype=torch.float64)
     if x.numel():
-        torch.ops.dp_kernels._normalize(y, stats, eps, *inputs)
+        inputs = _flat(x, planar), *_in_float64(parameters), planar, silu
+        _normalize(_flat(y, planar), stats, eps, *inputs)
     return y, stats
 
 
-def group_norm_backward(grad: Tensor, stats: Tensor, x: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-    *_, planar, _ = inputs = _inputs(x, *rest)
-    grad_x = x.new_empty(x.shape)
-    grads = x.new_zeros(4, len(x), x.shape[1 if planar else 2], dtype=widened(x.dtype))
+def group_norm_backward(grad: Tensor, stats: Tensor, x: Tensor, *rest: Any) -> list[Tensor]:
+    *parameters, planar, silu = rest
+    grad_x = empty_in_layout(x, planar)
+    per_sample = x.new_zeros((4, *x.shape[:2]), dtype=widened(x.dtype))
     if x.numel():
-        torch.ops.dp_kernels._normalize_backward(grad_x, grads, grad.contiguous(), stats, *inputs)
-    return grad_x, grads
+        inputs = _flat(x, planar), *_in_float64(parameters), planar, silu
+        given = _flat(grad, planar), stats.contiguous(), *inputs
+        _normalize_backward(_flat(grad_x, planar), per_sample, *given)
+    grads = [
+        part.sum(dim=0).to(t.dtype) if t.dim() == 1 else part.to(t.dtype, copy=True)
+        for t, part in zip(parameters, per_sample.unbind(), strict=True)
+        if t is not None
+    ]
+    return [grad_x, *grads]

@@ -14,6 +14,7 @@ from dp_kernels.reference.nms import (
 )
 from dp_kernels.reference.norm import group_norm, group_norm_silu
 from dp_kernels.reference.raster import rasterize_pillars
+from dp_kernels.reference.trace import trace_scenes, trace_surfaces
 
 __all__ = [
     "attention",
@@ -34,5 +35,7 @@ __all__ = [
     "nms_center",
     "rasterize_meshes",
     "rasterize_pillars",
+    "trace_scenes",
+    "trace_surfaces",
     "window_attention",
 ]

@@ -1,7 +1,6 @@
-"""Launches the attention kernels. Signatures are in `dp_kernels.attend`."""
+"""Plans the attention kernels' launches. Signatures are in `dp_kernels.attend`."""
 
-from collections.abc import Sequence
-from functools import cache
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -9,8 +8,18 @@ import triton.language as tl
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
+from dp_kernels.dispatch import Launcher
+from dp_kernels.layouts import TOKENS_FIRST, channels_last, dense_strides
 from dp_kernels.triton import attend_kernels as kernels
+from dp_kernels.triton.launch import Launch, allocator, densifier
 from dp_kernels.triton.sequences import Tiling
+from dp_kernels.triton.tile_tables import tile_sizes
+
+BUSY = 256  # with fewer programs than this, the tiles shrink to 64 rows
+IMAGE = channels_last(4)
+
+# An operand's first value in its tensor, and its strides per sample, row, head and channel.
+Place = tuple[int, int, int, int, int]
 
 
 class Config(NamedTuple):
@@ -20,141 +29,194 @@ class Config(NamedTuple):
     stages: int
 
 
-# By kernel and padded head width. No GPU has timed these. They were chosen from the instruction and
-# register counts for sm_90, and fit in 99 kB of shared memory. "one_pass" is `attention_bwd_kv` for
-# sequences of at most `rows` keys.
-HALF = {
-    "attention_fwd": {
-        32: Config(128, 64, 4, 3),
-        64: Config(128, 64, 4, 3),
-        128: Config(128, 64, 8, 2),
-    },
-    "attention_bwd_q": {
-        32: Config(128, 64, 8, 3),
-        64: Config(128, 64, 8, 3),
-        128: Config(64, 32, 4, 3),
-    },
-    "attention_bwd_kv": {
-        32: Config(64, 64, 4, 3),
-        64: Config(64, 64, 4, 3),
-        128: Config(64, 32, 4, 3),
-    },
-    "one_pass": {32: Config(256, 32, 8, 2), 64: Config(128, 64, 8, 2), 128: Config(64, 32, 4, 2)},
-}
-SINGLE = {32: Config(64, 32, 8, 2), 64: Config(32, 32, 8, 2), 128: Config(32, 16, 4, 2)}
-BUSY = 256  # with fewer programs than this, the tiles shrink to 64 rows
+def _place(strides: Sequence[int]) -> Place:
+    """Of ``[B, heads, N, d]``."""
+    return 0, strides[0], strides[2], strides[1], strides[3]
 
 
-@cache
-def _tiling(*sizes: int) -> Tiling:
-    return Tiling(*map(tl.constexpr, sizes))
-
-
-def _operands(*tensors: Tensor) -> tuple[tuple[Any, ...], ...]:
-    return tuple((t, *t.stride()) for t in tensors)
+def _new_place(like: Tensor) -> Place:
+    return _place(dense_strides(like.shape, TOKENS_FIRST))
 
 
 class _Problem:
-    """q, k and v as ``[B, rows, heads, d]``. With a `window`, rows are the `image`'s pixels."""
+    """Attention of `shape` ``[B, heads, N, d]``. With a `window`, rows are the `image`'s pixels."""
 
     def __init__(
         self,
-        qkv: Sequence[Tensor],
-        key_lengths: Tensor | None,
-        scale: float,
+        like: Tensor,
+        shape: Sequence[int],
+        keys: int,
+        is_ragged: bool = False,
         image: Sequence[int] = (),
         window: int = 0,
     ) -> None:
-        self.q, self.scale, self.inputs = qkv[0], scale, (*_operands(*qkv), key_lengths)
-        batch, rows, heads, self.width = self.q.shape
-        self.padded = max(next_power_of_2(self.width), 16)
+        batch, heads, rows, self.width = shape
+        self.like, self.padded = like, max(next_power_of_2(self.width), 16)
+        self.new_statistics = allocator(like, (batch, heads, rows), dtype=torch.float32)
         self.window = window if window < max(image, default=0) else 0  # one window is a sequence
         if self.window:
             self.sizes = heads, window**2, window**2, *image
             self.sequences = batch * heads * cdiv(image[0], window) * cdiv(image[1], window)
             self.regular = image[0] % window == image[1] % window == 0
         else:
-            self.sizes = heads, rows, qkv[1].shape[1], rows, 1
-            self.sequences, self.regular = batch * heads, key_lengths is None
+            self.sizes = heads, rows, keys, rows, 1
+            self.sequences, self.regular = batch * heads, not is_ragged
 
-    def config(self, name: str) -> Config:
-        return (SINGLE if self.q.element_size() == 4 else HALF[name])[max(self.padded, 32)]
+    def _config(self, entry: str) -> Config:
+        return Config(*tile_sizes(entry, self.like, max(self.padded, 32)))
 
-    def launch(self, kernel: Any, config: Config, own: int, other: int, *outputs: Any) -> None:
+    def _launch(self, kernel: Any, config: Config, own: int, other: int) -> Launch:
+        """A program has some of `own` tokens, and goes through all `other` ones."""
         rows, step, warps, stages = config
         whole = self.regular and own > 0 and own % rows == other % step == 0
-        tiling = _tiling(self.width, self.padded, self.window, rows, step, whole)
-        kernel[self.sequences * max(cdiv(own, rows), 1),](
-            *outputs,
-            self.inputs,
-            self.sizes,
-            self.scale,
-            tiling,
-            num_warps=warps,
-            num_stages=stages,
+        tiling = Tiling(
+            *map(tl.constexpr, (self.width, self.padded, self.window, rows, step, whole))
+        )
+        grid = (self.sequences * max(cdiv(own, rows), 1),)
+        return Launch(
+            kernel, grid, self.like, self.sizes, tiling, num_warps=warps, num_stages=stages
         )
 
-    def spread(self, kernel: Any, own: int, other: int, *outputs: Any) -> None:
-        config = self.config(kernel.__name__)
+    def _spread(self, kernel: Any, own: int, other: int) -> Launch:
+        config = self._config(kernel.__name__)
         if config.rows > 64 and (own <= 64 or self.sequences * own < BUSY * config.rows):
             config = config._replace(rows=64, warps=4)
-        self.launch(kernel, config, own, other, *outputs)
+        return self._launch(kernel, config, own, other)
 
-    def forward(self) -> tuple[Tensor, Tensor]:
-        batch, rows, heads, _ = self.q.shape
-        out = self.q.new_empty(self.q.shape)
-        log_sum = self.q.new_empty(batch, heads, rows, dtype=torch.float32)
-        self.spread(kernels.attention_fwd, *self.sizes[1:3], *_operands(out), log_sum)
+    def forward(self) -> Launch:
+        return self._spread(kernels.attention_fwd, *self.sizes[1:3])
+
+    def backward(self) -> Callable[..., None]:
+        """Takes the arguments of `attention_bwd_kv` that vary, but for `delta`."""
+        (queries, keys), config = self.sizes[1:3], self._config("attention_bwd_one_pass")
+        if keys <= config.rows:
+            if keys <= 64 < config.rows:
+                config = config._replace(rows=64, warps=4)
+            one_pass = self._launch(kernels.attention_bwd_kv, config, keys, queries)
+            return lambda grads, *rest: one_pass(grads, None, *rest)
+
+        new_delta = self.new_statistics
+        for_queries = self._spread(kernels.attention_bwd_q, queries, keys)
+        for_keys = self._spread(kernels.attention_bwd_kv, keys, queries)
+
+        def two_passes(grads: tuple[Any, ...], *rest: Any) -> None:
+            delta = new_delta()
+            for_queries(grads[0], delta, *rest)
+            for_keys(grads, delta, *rest)
+
+        return two_passes
+
+
+def _sequence_inputs(*qkv: Tensor) -> Callable[..., tuple[Any, ...]]:
+    """Gives the kernels' `inputs` for q, k and v in this layout."""
+    at_q, at_k, at_v = (_place(t.stride()) for t in qkv)
+
+    def inputs(q: Tensor, k: Tensor, v: Tensor, key_lengths: Tensor | None) -> tuple[Any, ...]:
+        lengths = None if key_lengths is None else key_lengths.contiguous()
+        return (q, at_q), (k, at_k), (v, at_v), lengths
+
+    return inputs
+
+
+def attention(q: Tensor, k: Tensor, v: Tensor, key_lengths: Tensor | None, _: float) -> Launcher:
+    problem = _Problem(q, q.shape, k.shape[2], key_lengths is not None)
+    forward, inputs, at_out = problem.forward(), _sequence_inputs(q, k, v), _new_place(q)
+    new_out, new_log_sum = allocator(q, q.shape, TOKENS_FIRST), problem.new_statistics
+
+    def launch(
+        q: Tensor, k: Tensor, v: Tensor, key_lengths: Tensor | None, scale: float
+    ) -> tuple[Tensor, Tensor]:
+        out, log_sum = new_out(), new_log_sum()
+        forward((out, at_out), log_sum, inputs(q, k, v, key_lengths), scale)
         return out, log_sum
 
-    def backward(self, grads: Sequence[Tensor], grad: Tensor, out: Tensor, log_sum: Tensor) -> None:
-        saved, targets = (*_operands(grad, out), log_sum), _operands(*grads)
-        (queries, keys), one_pass = self.sizes[1:3], self.config("one_pass")
-        if keys <= one_pass.rows:
-            if keys <= 64 < one_pass.rows:
-                one_pass = one_pass._replace(rows=64, warps=4)
-            self.launch(kernels.attention_bwd_kv, one_pass, keys, queries, targets, None, saved)
-            return
-        delta = torch.empty_like(log_sum)
-        self.spread(kernels.attention_bwd_q, queries, keys, targets[0], delta, saved)
-        self.spread(kernels.attention_bwd_kv, keys, queries, targets, delta, saved)
-
-
-def attention(
-    q: Tensor, k: Tensor, v: Tensor, key_lengths: Tensor | None, scale: float
-) -> tuple[Tensor, Tensor]:
-    return _Problem((q, k, v), key_lengths, scale).forward()
+    return launch
 
 
 def attention_backward(
-    grad: Tensor,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    key_lengths: Tensor | None,
-    out: Tensor,
-    log_sum: Tensor,
-    scale: float,
-) -> tuple[Tensor, ...]:
-    grads = tuple(t.new_empty(t.shape) for t in (q, k, v))
-    _Problem((q, k, v), key_lengths, scale).backward(grads, grad, out, log_sum)
-    return grads
+    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, key_lengths: Tensor | None, out: Tensor, *_: Any
+) -> Launcher:
+    backward = _Problem(q, q.shape, k.shape[2], key_lengths is not None).backward()
+    inputs, at_grad, at_out = _sequence_inputs(q, k, v), _place(grad.stride()), _place(out.stride())
+    new_q, new_k = (allocator(t, t.shape, TOKENS_FIRST) for t in (q, k))
+    at_q, at_k = _new_place(q), _new_place(k)
+
+    def launch(grad: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
+        *given, out, log_sum, scale = rest
+        grad_q, grad_k, grad_v = new_q(), new_k(), new_k()
+        saved = (grad, at_grad), (out, at_out), log_sum.contiguous()
+        backward(((grad_q, at_q), (grad_k, at_k), (grad_v, at_k)), saved, inputs(*given), scale)
+        return grad_q, grad_k, grad_v
+
+    return launch
 
 
-def _windows(qkv: Tensor, window: int) -> _Problem:
-    scale = qkv.shape[5] ** -0.5
-    return _Problem(qkv.flatten(1, 2).unbind(2), None, scale, qkv.shape[1:3], window)
+def _image_places(
+    shape: Sequence[int], strides: Sequence[int], width: int, parts: int
+) -> list[Place]:
+    """Of each of the `parts` of an image's channels, whose heads are `width` wide."""
+    per_pixel = strides[3] if shape[3] > 1 else strides[2]
+    per_part = shape[1] // parts * strides[1]
+    return [
+        (i * per_part, strides[0], per_pixel, width * strides[1], strides[1]) for i in range(parts)
+    ]
 
 
-def window_attention(qkv: Tensor, window: int) -> tuple[Tensor, Tensor]:
-    out, log_sum = _windows(qkv, window).forward()
-    return out.unflatten(1, qkv.shape[1:3]), log_sum
+def _new_places(shape: Sequence[int], width: int, parts: int) -> list[Place]:
+    return _image_places(shape, dense_strides(shape, IMAGE), width, parts)
+
+
+def _readable(
+    image: Tensor, width: int, parts: int
+) -> tuple[Callable[[Tensor], Tensor], list[Place]]:
+    """An image is read in place, unless its rows do not follow each other as its pixels do."""
+    shape, strides = image.shape, image.stride()
+    if 1 in shape[2:] or strides[2] == shape[3] * strides[3]:
+        return lambda tensor: tensor, _image_places(shape, strides, width, parts)
+    return densifier(image, IMAGE), _new_places(shape, width, parts)
+
+
+def _windows(qkv: Tensor, heads: int, window: int) -> _Problem:
+    batch, channels, *image = qkv.shape
+    pixels = image[0] * image[1]
+    return _Problem(
+        qkv, (batch, heads, pixels, channels // 3 // heads), pixels, False, image, window
+    )
+
+
+def window_attention(qkv: Tensor, heads: int, window: int) -> Launcher:
+    problem, shape = _windows(qkv, heads, window), (len(qkv), qkv.shape[1] // 3, *qkv.shape[2:])
+    forward, scale = problem.forward(), problem.width**-0.5
+    readable, (at_q, at_k, at_v) = _readable(qkv, problem.width, 3)
+    new_out, new_log_sum = allocator(qkv, shape, IMAGE), problem.new_statistics
+    (at_out,) = _new_places(shape, problem.width, 1)
+
+    def launch(qkv: Tensor, *_: int) -> tuple[Tensor, Tensor]:
+        qkv, out, log_sum = readable(qkv), new_out(), new_log_sum()
+        forward((out, at_out), log_sum, ((qkv, at_q), (qkv, at_k), (qkv, at_v), None), scale)
+        return out, log_sum
+
+    return launch
 
 
 def window_attention_backward(
-    grad: Tensor, qkv: Tensor, out: Tensor, log_sum: Tensor, window: int
-) -> Tensor:
-    grad_qkv = qkv.new_empty(qkv.shape)
-    rows = grad_qkv.flatten(1, 2).unbind(2), grad.flatten(1, 2), out.flatten(1, 2)
-    _windows(qkv, window).backward(*rows, log_sum)
-    return grad_qkv
+    grad: Tensor, qkv: Tensor, out: Tensor, _: Tensor, heads: int, window: int
+) -> Launcher:
+    problem = _windows(qkv, heads, window)
+    backward, width, new_grad = problem.backward(), problem.width, allocator(qkv, qkv.shape, IMAGE)
+    readable_qkv, (at_q, at_k, at_v) = _readable(qkv, width, 3)
+    readable_grad, (at_grad,) = _readable(grad, width, 1)
+    readable_out, (at_out,) = _readable(out, width, 1)
+    to_q, to_k, to_v = _new_places(qkv.shape, width, 3)
+
+    def launch(grad: Tensor, qkv: Tensor, out: Tensor, log_sum: Tensor, *_: int) -> Tensor:
+        qkv, result = readable_qkv(qkv), new_grad()
+        backward(
+            ((result, to_q), (result, to_k), (result, to_v)),
+            ((readable_grad(grad), at_grad), (readable_out(out), at_out), log_sum.contiguous()),
+            ((qkv, at_q), (qkv, at_k), (qkv, at_v), None),
+            width**-0.5,
+        )
+        return result
+
+    return launch

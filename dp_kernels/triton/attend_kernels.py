@@ -37,7 +37,7 @@ def _delta(upstream: tl.tensor, out: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def attention_fwd(
-    out: tl.tuple, log_sum: tl.tensor, inputs: tl.tuple, sizes: tl.tuple, scale: float, T: Tiling
+    out: tl.tuple, log_sum: tl.tensor, inputs: tl.tuple, scale: float, sizes: tl.tuple, T: Tiling
 ) -> None:
     q, k, v, key_lengths = inputs
     sequence, start = own_tile(sizes[1], sizes, T)
@@ -69,8 +69,8 @@ def attention_bwd_q(
     delta: tl.tensor,
     saved: tl.tuple,
     inputs: tl.tuple,
-    sizes: tl.tuple,
     scale: float,
+    sizes: tl.tuple,
     T: Tiling,
 ) -> None:
     """Also stores `delta` for `attention_bwd_kv`."""
@@ -102,8 +102,8 @@ def attention_bwd_kv(
     delta: tl.tensor,
     saved: tl.tuple,
     inputs: tl.tuple,
-    sizes: tl.tuple,
     scale: float,
+    sizes: tl.tuple,
     T: Tiling,
 ) -> None:
     """Without `delta`, a program has all of a sequence's keys, and gives the queries' gradient too.

@@ -1,225 +1,302 @@
-"""Launches the lift's GPU kernels. Signatures are in `dp_kernels.lift`."""
+"""Plans the launches of the lift's GPU kernels. Signatures are in `dp_kernels.lift`.
+
+The kernels take their channels last, and the weight as a contiguous ``[Z, C, O]``.
+"""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
 import torch
 import triton.language as tl
 from torch import Tensor
-from torch.nn import functional as F
 from triton import cdiv, next_power_of_2
 
+from dp_kernels.dispatch import Launcher
+from dp_kernels.layouts import channels_last, weight_by_level, weight_from_levels
 from dp_kernels.triton import collapse_kernels, lift_kernels, pixel_kernels
 from dp_kernels.triton.frustum import Frustum
+from dp_kernels.triton.launch import Launch, allocator, densifier
+from dp_kernels.triton.tile_tables import tile_sizes
 from dp_kernels.triton.tiles import Tiling
+
+OUTPUTS, BINS = 64, 128  # at most, in a block
+VECTOR = 8  # channels are padded to a multiple of this, so that rows are read 16 bytes at a time
+WEIGHT_PROGRAMS = 1024  # each sums a share of the weight's gradient
+SORTED_VOXELS = 2**22  # or pixels times levels, at once, unless one sample has more
+IMAGE, VOLUME = channels_last(4), channels_last(5)
 
 
 class Config(NamedTuple):
-    across: int
+    across: int  # cells in a tile
     down: int
     channels: int  # at most, in a block
     warps: int
-    stages: int = 1
-
-
-# For 2-byte and for 4-byte values. No GPU has timed these. They were chosen from the instruction
-# and register counts for sm_90, and give the sampling kernels a thread for each cell.
-CONFIGS = {
-    "to_voxel_fwd": (Config(8, 4, 64, 1), Config(8, 4, 32, 1)),
-    "to_bev_fwd": (Config(16, 8, 64, 4), Config(16, 8, 16, 4)),
-    "scatter_bwd": (Config(8, 4, 64, 1), Config(8, 4, 32, 2)),
-    "to_bev_bwd_weight": (Config(16, 8, 64, 4), Config(8, 8, 32, 4)),
-    "voxel_keys": (Config(32, 8, 16, 4), Config(32, 8, 16, 4)),
-    "gather_bwd": (Config(16, 1, 64, 4), Config(16, 1, 64, 4)),
-    "collapse_fwd": (Config(128, 1, 64, 4, 3), Config(64, 1, 32, 4, 3)),
-    "collapse_bwd": (Config(128, 1, 64, 4), Config(64, 1, 32, 4)),
-    "collapse_bwd_weight": (Config(64, 1, 64, 4, 3), Config(32, 1, 64, 4, 3)),
-}
-OUTPUTS, BINS = 64, 128  # at most, in a block
-WEIGHT_PROGRAMS = 1024  # each sums a share of the weight's gradient
-SORTED_VOXELS = 2**22  # or pixels times levels, at once, unless one sample has more
+    stages: int
 
 
 def _block(size: int, most: int) -> int:
     return min(max(next_power_of_2(size), 16), most)
 
 
-@cache
-def _tiling(config: Config, channels: int, outputs: int) -> Tiling:
-    blocks = _block(channels, config.channels), _block(outputs, OUTPUTS)
-    return Tiling(*map(tl.constexpr, (channels, outputs, *blocks, config.across, config.down)))
-
-
-class _Launch:
-    """A kernel with its tiling of a ``[B, Y, X]`` plane."""
+class _Tiles:
+    """How a kernel cuts a ``[B, Y, X]`` plane, and its channels in and out, into tiles."""
 
     def __init__(
         self, kernel: Any, like: Tensor, plane: Sequence[int], channels: int, outputs: int = 1
     ) -> None:
-        config = CONFIGS[kernel.__name__][like.element_size() == 4]
-        if channels % 8:  # rows that are not aligned take far more registers
+        config = Config(*tile_sizes(kernel.__name__, like))
+        if channels % VECTOR:  # rows that are not aligned take far more registers
             config = config._replace(channels=16)
-        self.kernel, self.config, self.tiling = kernel, config, _tiling(config, channels, outputs)
-        self.tiles = plane[0] * cdiv(plane[1], config.down) * cdiv(plane[2], config.across)
-        self.channel_blocks = cdiv(channels, self.tiling.CHANNELS.value)
-        self.output_blocks = cdiv(outputs, self.tiling.OUTPUTS.value)
+        blocks = _block(channels, config.channels), _block(outputs, OUTPUTS)
+        sizes = channels, outputs, *blocks, config.across, config.down
+        self.kernel, self.like, self.tiling = kernel, like, Tiling(*map(tl.constexpr, sizes))
+        self.options = {"num_warps": config.warps, "num_stages": config.stages}
+        self.count = plane[0] * cdiv(plane[1], config.down) * cdiv(plane[2], config.across)
+        self.channel_blocks = cdiv(channels, blocks[0])
+        self.output_blocks = cdiv(outputs, blocks[1])
 
-    def __call__(self, grid: tuple[int, ...], *args: Any, **constants: int) -> None:
-        options = {"num_warps": self.config.warps, "num_stages": self.config.stages}
-        self.kernel[grid](*args, T=self.tiling, **constants, **options)
+    def launch(self, grid: Sequence[int], *sizes: Any, after: Sequence[int] = ()) -> Launch:
+        """The kernel's last arguments are `sizes`, the tiling and `after`."""
+        return Launch(self.kernel, grid, self.like, *sizes, self.tiling, *after, **self.options)
 
-    def weight_gradient(self, grad: Tensor, weight: Tensor, *source: Any) -> Tensor:
-        grid = len(weight), self.channel_blocks, self.output_blocks
-        shares = min(self.tiles, max(WEIGHT_PROGRAMS // max(math.prod(grid), 1), 1))
-        partials = weight.new_empty(shares, *weight.shape, dtype=torch.float32)
-        self((shares * len(weight), *grid[1:]), partials, grad, self.tiles, *source)
-        return partials.sum(dim=0).to(weight.dtype)
+    def weight_gradient(self, levels: int, channels: int, *sizes: Any) -> Callable[..., Tensor]:
+        """Takes the map's gradient, the kernel's source of voxels and the weight."""
+        grid, tiles = (levels, self.channel_blocks, self.output_blocks), self.count
+        shares = min(tiles, max(WEIGHT_PROGRAMS // max(math.prod(grid), 1), 1))
+        shape = shares, levels, self.tiling.C.value, self.tiling.O.value
+        new_partials = allocator(self.like, shape, dtype=torch.float32)
+        accumulate = self.launch((shares * levels, *grid[1:]), *sizes)
+
+        def gradient(grad: Tensor, source: tuple[Any, ...], weight: Tensor) -> Tensor:
+            partials = new_partials()
+            accumulate(partials, grad, tiles, source)
+            return weight_from_levels(partials.sum(dim=0), weight, channels)
+
+        return gradient
 
 
-def _source(
-    features: Tensor,
-    depth: Tensor,
-    projection: Tensor,
-    metric: list[float],
-    shape: list[int],
-    spacing: int,
-) -> tuple[Frustum, tuple[int, ...], int]:
-    """The sampling kernels' last arguments."""
-    (*grid, near, far), bins = metric, depth.shape[3]
+def _padder(like: Tensor, order: Sequence[int] | None, channels: int) -> Callable[[Tensor], Tensor]:
+    """As `densifier`, with zeros added to make axis 1 `channels` long."""
+    if channels == (given := like.shape[1]):
+        return densifier(like, order)
+    allocate = allocator(like, (len(like), channels, *like.shape[2:]), order)
+
+    def padded(tensor: Tensor) -> Tensor:
+        result = allocate().zero_()
+        result[:, :given] = tensor
+        return result
+
+    return padded
+
+
+def _leveller(weight: Tensor, given: int, levels: int, channels: int) -> Callable[[Tensor], Tensor]:
+    """Copies a weight for `given` channels into the kernels' form, which has `channels`."""
+    padded = _padder(weight_by_level(weight, given, levels), None, channels)
+    return lambda weight: padded(weight_by_level(weight, given, levels))
+
+
+def _frustum_maker(
+    features: Tensor, depth: Tensor, metric: list[float], spacing: int, channels: int
+) -> Callable[[Tensor, Tensor, Tensor], Frustum]:
+    """Takes the features, the depth and the projection. The features are padded to `channels`."""
+    (*grid, near, far), (_, bins, height, width) = metric, depth.shape
     scale = (
         bins * (bins + 1) / (far - near),
         bins / (far - near),
         bins / (math.log1p(far) - math.log1p(near)),
     )[spacing]
-    tensors = features.contiguous(), depth, projection.float().contiguous()
-    fields: tuple[Any, ...] = *tensors, *depth.shape[1:], *depth.stride(), *grid, near, scale
-    return Frustum(*fields), tuple(shape), spacing
+    strides, padded = [depth.stride(axis) for axis in IMAGE], _padder(features, IMAGE, channels)
+    rest = height, width, bins, *strides, *map(float, (*grid, near, scale))
+    return lambda f, d, p: Frustum._make((padded(f), d, p.float().contiguous(), *rest))
 
 
-def _aligned(features: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-    """With zero channels added, so that every row of features can be read 16 bytes at a time."""
-    if extra := -features.shape[3] % 8:
-        return F.pad(features, (0, extra)), F.pad(weight, (0, 0, 0, extra)).contiguous()
-    return features, weight.contiguous()
+def _image_gradients(
+    upstream: Tensor, depth: Tensor, channels: int, *space: Any
+) -> Callable[[Tensor, Tensor | None, Frustum], tuple[Tensor, ...]]:
+    """Takes the channels-last gradient of the map, or without a weight that of the voxels.
 
+    Returns the gradients of the features, padded to `channels`, and of the depth.
+    """
+    (nx, ny, nz), _ = space
+    batch, bins, *image = depth.shape
+    like, outputs = upstream.new_empty(0), upstream.shape[1]
+    shapes = (batch, channels, *image), depth.shape
+    new_sums = [allocator(like, shape, IMAGE, torch.float32) for shape in shapes]
+    new_grads = [allocator(like, shape, IMAGE) for shape in shapes]
+    tiles = _Tiles(lift_kernels.scatter_bwd, like, (batch, ny, nx), channels, outputs)
+    scatter = tiles.launch((tiles.count * nz, tiles.channel_blocks), *space)
 
-def _input_gradients(
-    upstream: Tensor, weight: Tensor | None, frustum: Frustum, shape: tuple[int, ...], spacing: int
-) -> tuple[Tensor, ...]:
-    inputs = frustum.features, frustum.depth
-    if torch.are_deterministic_algorithms_enabled():
-        grads = tuple(t.new_empty(t.shape) for t in inputs)
-        step = max(SORTED_VOXELS // (max(shape[0] * shape[1], frustum.H * frustum.W) * shape[2]), 1)
-        for first in range(0, len(upstream), step):
+    @cache
+    def gatherer(first: int, samples: int) -> Callable[..., None]:
+        """Each run of samples has its own, since their addresses may be aligned differently."""
+        return _gatherer(like, (samples, *image), channels, outputs, bins, *space)
+
+    def gradients(upstream: Tensor, weight: Tensor | None, frustum: Frustum) -> tuple[Tensor, ...]:
+        if not torch.are_deterministic_algorithms_enabled():
+            sums = new_sums[0]().zero_(), new_sums[1]().zero_()
+            scatter(sums, upstream, weight, frustum)
+            return sums[0].to(like.dtype), sums[1].to(like.dtype)
+        grads = new_grads[0](), new_grads[1]()
+        step = max(SORTED_VOXELS // (max(nx * ny, math.prod(image)) * nz), 1)
+        for first in range(0, batch, step):
             some = slice(first, first + step)
             part = Frustum._make([*(t[some] for t in frustum[:3]), *frustum[3:]])
-            _gather(tuple(t[some] for t in grads), upstream[some], weight, part, shape, spacing)
+            gather = gatherer(first, min(step, batch - first))
+            gather((grads[0][some], grads[1][some]), upstream[some], weight, part)
         return grads
 
-    grads = tuple(t.new_zeros(t.shape, dtype=torch.float32) for t in inputs)
-    plane, sizes = (len(upstream), shape[1], shape[0]), (inputs[0].shape[3], upstream.shape[-1])
-    launch = _Launch(lift_kernels.scatter_bwd, upstream, plane, *sizes)
-    grid = launch.tiles * shape[2], launch.channel_blocks
-    launch(grid, grads, upstream, weight, frustum, shape, spacing)
-    return tuple(t.to(upstream.dtype) for t in grads)
+    return gradients
 
 
-def _gather(
-    grads: tuple[Tensor, ...],
-    upstream: Tensor,
-    weight: Tensor | None,
-    frustum: Frustum,
-    shape: tuple[int, ...],
-    spacing: int,
-) -> None:
-    (nx, ny, nz), (*image, channels) = shape, frustum.features.shape
-    squares = image[0] * nz * (frustum.H + 1) * (frustum.W + 1)
+def _gatherer(
+    like: Tensor, images: Sequence[int], channels: int, outputs: int, bins: int, *space: Any
+) -> Callable[..., None]:
+    """The deterministic backward of `images` ``[B, H, W]``, which sorts their voxels by pixel."""
+    ((nx, ny, nz), _), (batch, height, width) = space, images
+    squares = batch * nz * (height + 1) * (width + 1)
     dtype = torch.int32 if squares < 2**31 else torch.int64
-    keys = upstream.new_empty(image[0] * nz * ny * nx, dtype=dtype)
-    launch = _Launch(pixel_kernels.voxel_keys, upstream, (image[0], ny, nx), 16)
-    launch((launch.tiles * nz,), keys, squares, frustum, shape, spacing)
-    keys, order = keys.sort(stable=True)
-    starts = torch.searchsorted(keys, torch.arange(squares + 1, dtype=dtype, device=keys.device))
+    new_keys = allocator(like, (batch * nz * ny * nx,), dtype=dtype)
+    tiles = _Tiles(pixel_kernels.voxel_keys, like, (batch, ny, nx), 16)
+    find_keys = tiles.launch((tiles.count * nz,), *space)
+    tiles, block = (
+        _Tiles(pixel_kernels.gather_bwd, like, images, channels, outputs),
+        _block(bins, BINS),
+    )
+    sum_pixels = tiles.launch((tiles.count, cdiv(bins, block)), *space, after=[block])
 
-    launch = _Launch(pixel_kernels.gather_bwd, upstream, image, channels, upstream.shape[-1])
-    bins = _block(frustum.D, BINS)
-    grid = launch.tiles, cdiv(frustum.D, bins)
-    launch(grid, grads, upstream, weight, (order, starts), frustum, shape, spacing, BINS=bins)
+    def gather(grads: Any, upstream: Tensor, weight: Tensor | None, frustum: Frustum) -> None:
+        keys = new_keys()
+        find_keys(keys, squares, frustum)
+        keys, order = keys.sort(stable=True)
+        starts = torch.searchsorted(
+            keys, torch.arange(squares + 1, dtype=dtype, device=keys.device)
+        )
+        sum_pixels(grads, upstream, weight, (order, starts), frustum)
+
+    return gather
 
 
 def frustum_to_voxel(
-    features: Tensor,
-    depth: Tensor,
-    projection: Tensor,
-    metric: list[float],
-    shape: list[int],
-    spacing: int,
-) -> Tensor:
-    (nx, ny, nz), (batch, _, _, channels) = shape, features.shape
-    voxels = features.new_empty(batch, nz, ny, nx, channels)
-    launch = _Launch(lift_kernels.to_voxel_fwd, features, (batch, ny, nx), channels)
-    launch((launch.tiles,), voxels, *_source(features, depth, projection, metric, shape, spacing))
-    return voxels
+    features: Tensor, depth: Tensor, _: Tensor, metric: list[float], shape: list[int], spacing: int
+) -> Launcher:
+    (nx, ny, nz), (batch, channels) = shape, features.shape[:2]
+    frustum = _frustum_maker(features, depth, metric, spacing, channels)
+    new_voxels = allocator(features, (batch, channels, nz, ny, nx), VOLUME)
+    tiles = _Tiles(lift_kernels.to_voxel_fwd, features, (batch, ny, nx), channels)
+    sample = tiles.launch((tiles.count,), (nx, ny, nz), spacing)
+
+    def launch(features: Tensor, depth: Tensor, projection: Tensor, *_: Any) -> Tensor:
+        voxels = new_voxels()
+        sample(voxels, frustum(features, depth, projection))
+        return voxels
+
+    return launch
 
 
-def frustum_to_voxel_backward(grad: Tensor, *inputs: Any) -> tuple[Tensor, ...]:
-    return _input_gradients(grad.contiguous(), None, *_source(*inputs))
+def frustum_to_voxel_backward(
+    grad: Tensor, features: Tensor, depth: Tensor, *rest: Any
+) -> Launcher:
+    (_, metric, shape, spacing), channels = rest, features.shape[1]
+    frustum, dense = (
+        _frustum_maker(features, depth, metric, spacing, channels),
+        densifier(grad, VOLUME),
+    )
+    gradients = _image_gradients(grad, depth, channels, tuple(shape), spacing)
+    return lambda grad, *inputs: gradients(dense(grad), None, frustum(*inputs[:3]))
 
 
 def frustum_to_bev(
-    features: Tensor,
-    depth: Tensor,
-    projection: Tensor,
-    weight: Tensor,
-    metric: list[float],
-    shape: list[int],
-    spacing: int,
-) -> Tensor:
-    features, weight = _aligned(features, weight)
-    bev = features.new_empty(len(features), shape[1], shape[0], weight.shape[2])
-    launch = _Launch(lift_kernels.to_bev_fwd, bev, bev.shape, *weight.shape[1:])
-    source = _source(features, depth, projection, metric, shape, spacing)
-    launch((launch.tiles, launch.output_blocks), bev, weight, *source)
-    return bev
+    features: Tensor, depth: Tensor, _: Tensor, weight: Tensor, *grid: Any
+) -> Launcher:
+    (metric, (nx, ny, nz), spacing), (batch, given) = grid, features.shape[:2]
+    channels = cdiv(given, VECTOR) * VECTOR
+    frustum = _frustum_maker(features, depth, metric, spacing, channels)
+    by_level = _leveller(weight, given, nz, channels)
+    new_bev = allocator(features, (batch, len(weight), ny, nx), IMAGE)
+    tiles = _Tiles(lift_kernels.to_bev_fwd, features, (batch, ny, nx), channels, len(weight))
+    lift = tiles.launch((tiles.count, tiles.output_blocks), (nx, ny, nz), spacing)
+
+    def launch(
+        features: Tensor, depth: Tensor, projection: Tensor, weight: Tensor, *_: Any
+    ) -> Tensor:
+        bev = new_bev()
+        lift(bev, by_level(weight), frustum(features, depth, projection))
+        return bev
+
+    return launch
 
 
 def frustum_to_bev_backward(
-    grad: Tensor, features: Tensor, depth: Tensor, projection: Tensor, weight: Tensor, *grid: Any
-) -> tuple[Tensor, ...]:
-    channels = features.shape[3]
-    features, weight = _aligned(features, weight)
-    grad, source = grad.contiguous(), _source(features, depth, projection, *grid)
-    launch = _Launch(lift_kernels.to_bev_bwd_weight, grad, grad.shape, *weight.shape[1:])
-    grad_weight = launch.weight_gradient(grad, weight, *source)
-    grad_features, grad_depth = _input_gradients(grad, weight, *source)
-    return (
-        grad_features[..., :channels].contiguous(),
-        grad_depth,
-        grad_weight[:, :channels].contiguous(),
+    grad: Tensor, features: Tensor, depth: Tensor, _: Tensor, weight: Tensor, *grid: Any
+) -> Launcher:
+    (metric, (nx, ny, nz), spacing), (batch, given) = grid, features.shape[:2]
+    channels, space = cdiv(given, VECTOR) * VECTOR, ((nx, ny, nz), spacing)
+    frustum, dense = (
+        _frustum_maker(features, depth, metric, spacing, channels),
+        densifier(grad, IMAGE),
     )
+    by_level = _leveller(weight, given, nz, channels)
+    tiles = _Tiles(lift_kernels.to_bev_bwd_weight, grad, (batch, ny, nx), channels, len(weight))
+    weight_gradient = tiles.weight_gradient(nz, given, *space)
+    image_gradients = _image_gradients(grad, depth, channels, *space)
+    new_features = allocator(features, features.shape, IMAGE)
+
+    def launch(grad: Tensor, *inputs: Any) -> tuple[Tensor, Tensor, Tensor]:
+        grad, source, weight = dense(grad), frustum(*inputs[:3]), inputs[3]
+        grad_features, grad_depth = image_gradients(grad, by_level(weight), source)
+        if channels != given:
+            grad_features = new_features().copy_(grad_features[:, :given])
+        return grad_features, grad_depth, weight_gradient(grad, source, weight)
+
+    return launch
 
 
-def _stored(kernel: Any, voxels: Tensor, weight: Tensor) -> tuple[_Launch, Any, tuple[int, ...]]:
-    """A collapse kernel's launch, and its last arguments."""
-    voxels = voxels.flatten(2, 3)
-    batch, levels, cells, _ = voxels.shape
-    launch = _Launch(kernel, voxels, (batch, 1, cells), *weight.shape[1:])
-    return launch, (voxels, *voxels.stride()), (cells, 1, levels)
+def _voxel_reader(voxels: Tensor) -> Callable[[Tensor], tuple[Any, ...]]:
+    """Gives the collapse kernels' `stored`, copying voxels whose cells have no one stride."""
+    shape, strides = voxels.shape, voxels.stride()
+    if 1 in shape[3:] or strides[3] == shape[4] * strides[4]:
+        steps = strides[0], strides[2], strides[4 if shape[4] > 1 else 3], strides[1]
+        return lambda voxels: (voxels, *steps)
+    dense, (channels, levels), cells = densifier(voxels, VOLUME), shape[1:3], shape[3] * shape[4]
+    return lambda voxels: (dense(voxels), levels * cells * channels, cells * channels, channels, 1)
 
 
-def bev_collapse(voxels: Tensor, weight: Tensor) -> Tensor:
-    bev = voxels.new_empty(len(voxels), *voxels.shape[2:4], weight.shape[2])
-    launch, *source = _stored(collapse_kernels.collapse_fwd, voxels, weight)
-    launch((launch.tiles, launch.output_blocks), bev, weight.contiguous(), *source)
-    return bev
+def _collapse_tiles(kernel: Any, voxels: Tensor, weight: Tensor) -> tuple[_Tiles, tuple[int, ...]]:
+    """A collapse kernel's tiles, which are runs of cells, and its `shape`."""
+    batch, channels, levels, down, across = voxels.shape
+    tiles = _Tiles(kernel, voxels, (batch, 1, down * across), channels, len(weight))
+    return tiles, (down * across, 1, levels)
 
 
-def bev_collapse_backward(grad: Tensor, voxels: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-    grad, grad_voxels = grad.contiguous(), voxels.new_empty(voxels.shape)
-    launch, _, shape = _stored(collapse_kernels.collapse_bwd, grad_voxels, weight)
-    grid = launch.tiles * len(weight), launch.channel_blocks
-    launch(grid, grad_voxels, grad, weight.contiguous(), shape)
-    launch, *source = _stored(collapse_kernels.collapse_bwd_weight, voxels, weight)
-    return grad_voxels, launch.weight_gradient(grad, weight, *source)
+def bev_collapse(voxels: Tensor, weight: Tensor) -> Launcher:
+    batch, channels, levels, *plane = voxels.shape
+    stored, by_level = _voxel_reader(voxels), _leveller(weight, channels, levels, channels)
+    new_bev = allocator(voxels, (batch, len(weight), *plane), IMAGE)
+    tiles, shape = _collapse_tiles(collapse_kernels.collapse_fwd, voxels, weight)
+    collapse = tiles.launch((tiles.count, tiles.output_blocks), shape)
+
+    def launch(voxels: Tensor, weight: Tensor) -> Tensor:
+        bev = new_bev()
+        collapse(bev, by_level(weight), stored(voxels))
+        return bev
+
+    return launch
+
+
+def bev_collapse_backward(grad: Tensor, voxels: Tensor, weight: Tensor) -> Launcher:
+    channels, levels = voxels.shape[1:3]
+    stored, by_level = _voxel_reader(voxels), _leveller(weight, channels, levels, channels)
+    dense, new_grad = densifier(grad, IMAGE), allocator(voxels, voxels.shape, VOLUME)
+    tiles, shape = _collapse_tiles(collapse_kernels.collapse_bwd, voxels, weight)
+    spread = tiles.launch((tiles.count * levels, tiles.channel_blocks), shape)
+    tiles, shape = _collapse_tiles(collapse_kernels.collapse_bwd_weight, voxels, weight)
+    weight_gradient = tiles.weight_gradient(levels, channels, shape)
+
+    def launch(grad: Tensor, voxels: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+        grad, grad_voxels = dense(grad), new_grad()
+        spread(grad_voxels, grad, by_level(weight))
+        return grad_voxels, weight_gradient(grad, stored(voxels), weight)
+
+    return launch

@@ -1,8 +1,8 @@
 """Device functions that find attention's tokens, in plain sequences or in an image's windows.
 
-An operand is a ``[B, rows, heads, d]`` tensor and its four strides. `sizes` is (heads, N, M, H, W):
-a sequence has N queries and M keys. With windows, a sample's rows are its H x W pixels, and each
-window is a sequence. Without, H is N and W is 1.
+An operand is a tensor, and where ``[B, rows, heads, d]`` lies in it: an offset and four strides.
+`sizes` is (heads, N, M, H, W): a sequence has N queries and M keys. With windows, a sample's rows
+are its H x W pixels, and each window is a sequence. Without, H is N and W is 1.
 """
 
 from typing import Any, NamedTuple
@@ -54,10 +54,10 @@ def tokens(
 
 @triton.jit
 def _tile(operand: tl.tuple, sequence: tl.tuple, some: tl.tuple, T: Tiling) -> tl.tuple:
-    base, per_sample, per_row, per_head, per_channel = operand
+    first, per_sample, per_row, per_head, per_channel = operand[1]
     channels = tl.arange(0, T.D)[None, :]
     offsets = some[0].to(tl.int64)[:, None] * per_row + channels.to(tl.int64) * per_channel
-    pointers = base + sequence[0] * per_sample + sequence[1] * per_head + offsets
+    pointers = operand[0] + first + sequence[0] * per_sample + sequence[1] * per_head + offsets
     return pointers, some[1][:, None] & (channels < T.WIDTH)
 
 

@@ -5,6 +5,8 @@ import numpy as np
 import pytest
 from packaging.version import Version
 
+from dp_kernels.dispatch import TritonKernel
+from dp_kernels.layouts import clear_layout_caches
 from tests.kernels import emulator
 
 
@@ -36,6 +38,7 @@ def backend(request):
 
 @pytest.fixture
 def interpreter(monkeypatch):
+    """Sends CPU tensors to every op's Triton kernel. It is the list of the kernels launched."""
     if os.environ.get("TRITON_INTERPRET") != "1":
         pytest.skip("the compiled kernels run instead")
     triton = pytest.importorskip("triton")
@@ -50,8 +53,13 @@ def interpreter(monkeypatch):
         return self.rewrite()(*args, **options) if is_ours else patching(self, *args, **options)
 
     monkeypatch.setattr(function, "__call__", call)
-    for family in ("lift", "attend", "norm"):
-        cpu, gpu = (import_module(f"dp_kernels.{kind}.{family}") for kind in ("cpu", "triton"))
-        for name in vars(cpu):
-            if name.startswith(("frustum_", "bev_", "attention", "window_", "group_norm")):
-                monkeypatch.setattr(cpu, name, getattr(gpu, name))
+    launched = []
+
+    def launch(self, *args, plain=function.run, **options):
+        launched.append(self.fn.__name__)
+        return plain(self, *args, **options)
+
+    monkeypatch.setattr(function, "run", launch)
+    monkeypatch.setattr(TritonKernel, "plan", TritonKernel.plan_triton)
+    clear_layout_caches()
+    return launched

@@ -14,17 +14,6 @@ GRID = dp_kernels.VoxelGrid((-4, -3, 0), (4, 3, 1.6), (11, 7, 3))
 BINS = dp_kernels.DepthBins(5, 15, 6)
 
 
-def projections(size, eyes=((7.5, -6.5, 5.3), (-3.1, 8.2, 2.9))):
-    """Float64 projections of level cameras that look at the origin."""
-    (height, width), eyes = size, torch.tensor(eyes, dtype=torch.float64)
-    right = torch.linalg.cross(-eyes, eyes.new_tensor([[0, 0, 1]]))
-    axes = torch.stack([right, torch.linalg.cross(-eyes, right), -eyes], dim=1)
-    focal = 1.3 * width
-    lens = eyes.new_tensor([[focal, 0, (width - 1) / 2], [0, focal, (height - 1) / 2], [0, 0, 1]])
-    matrix = lens @ (axes / axes.norm(dim=2, keepdim=True))
-    return torch.cat([matrix, -matrix @ eyes[..., None]], dim=2)
-
-
 def random_boxes(*shape, spread=1.0):
     """Float64 boxes whose values float32 holds exactly."""
     parts = torch.randn(*shape, 3) * spread, torch.rand(*shape, 3) * 2 + 0.5, torch.randn(*shape, 1)

@@ -6,14 +6,14 @@ from torch.testing import assert_close
 
 import dp_kernels
 from dp_kernels import box_iou_bev, reference
-from tests.kernels.calls import example_calls
+from tests.kernels.calls import Call, example
 from tests.kernels.helpers import random_boxes, require_memory, with_gradients
 
 OPS = [op for op in dp_kernels.backends() if "box" in op or "nms" in op]
 
 
-def constants(op, device):
-    arguments = example_calls(device)[op].items()
+def constants(op, device, seed=0):
+    arguments = example(op, device, seed).items()
     return {name: x.detach() if isinstance(x, torch.Tensor) else x for name, x in arguments}
 
 
@@ -50,7 +50,10 @@ def test_gradients_repeat_exactly_with_any_number_of_threads(device):
 @pytest.mark.gpu
 @pytest.mark.parametrize("op", [op for op in OPS if not op.startswith("nms")])
 def test_a_cuda_graph_replays_on_new_inputs(op):
-    function, arguments, fresh = getattr(dp_kernels, op), *(constants(op, "cuda") for _ in "ab")
+    function, arguments, fresh = (
+        getattr(dp_kernels, op),
+        *(constants(op, "cuda", seed) for seed in (0, 1)),
+    )
     function(**arguments)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
@@ -101,23 +104,6 @@ def test_runs_on_the_inputs_gpu(op):
     function, arguments = getattr(dp_kernels, op), constants(op, "cpu")
     moved = {k: x.to("cuda:1") for k, x in arguments.items() if isinstance(x, torch.Tensor)}
     assert_close(function(**arguments | moved), function(**arguments), check_device=False)
-
-
-class Call(torch.nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, *inputs):
-        return self.function(*inputs)
-
-
-@pytest.mark.parametrize("op", OPS)
-def test_torch_export_keeps_the_op(op):
-    function, arguments = getattr(dp_kernels, op), constants(op, "cpu")
-    tensors = {name: x for name, x in arguments.items() if isinstance(x, torch.Tensor)}
-    module = Call(lambda given: function(**arguments | given))
-    assert_close(torch.export.export(module, (tensors,)).module()(tensors), module(tensors))
 
 
 def test_the_reference_overlaps_export_to_onnx():

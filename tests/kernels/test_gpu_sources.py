@@ -1,36 +1,31 @@
-"""What can be shown of the GPU code without a GPU."""
-
-import json
-import os
-import subprocess
-import sys
-from pathlib import Path
+"""Every op's GPU kernel against its reference, in Triton's interpreter or the CUDA emulator."""
 
 import pytest
 import torch
 from torch.testing import assert_close
 
 import dp_kernels
-from tests.kernels.calls import example_calls, registered_calls
-
-HERE = Path(__file__).parent
-SMALLEST_SHARED_MEMORY = 99 * 1024  # per block, on compute capabilities 8.6 and 8.9
-
-
-@pytest.mark.parametrize("architecture", ["80", "90"])
-def test_triton_kernels_compile(architecture):
-    pytest.importorskip("triton")
-    command = [sys.executable, HERE / "compile_triton.py", architecture]
-    output = subprocess.check_output(command, env=os.environ | {"TRITON_INTERPRET": "0"}, text=True)
-    kernels = [json.loads(line) for line in output.splitlines()]
-    assert len({name for name, _, _ in kernels}) == 18
-    for name, binary, shared in kernels:
-        assert binary > 0 and shared <= SMALLEST_SHARED_MEMORY, name
+from dp_kernels.examples import Examples
+from dp_kernels.native import CUDA, TRITON
+from dp_kernels.ops import OPS
+from tests.kernels.calls import example, registered_calls
 
 
-@pytest.mark.parametrize("op", ["rasterize_pillars", "trace_scenes", "trace_surfaces"])
-def test_cuda_launches_agree_with_the_cpu(op, emulated):
-    calls = registered_calls(getattr(dp_kernels, op), example_calls()[op])
+def served_by(backend):
+    return pytest.mark.parametrize("op", [name for name in OPS if OPS[name].kernel.gpu is backend])
+
+
+@served_by(TRITON)
+def test_the_triton_kernels_run_in_the_interpreter_and_are_right(op, interpreter, monkeypatch):
+    monkeypatch.setattr(Examples, "sizes", lambda self, small, large: small)
+    check = next(dp_kernels.check_ops("cpu", [op]))  # the interpreter lacks the second's bfloat16
+    assert check.status == "ok" and check.error < 1e-5, check
+    assert {"fwd", "bwd"} <= {word for name in interpreter for word in name.split("_")}
+
+
+@served_by(CUDA)
+def test_the_cuda_kernels_run_in_the_emulator_and_agree_with_the_cpu(op, emulated):
+    calls = registered_calls(getattr(dp_kernels, op), example(op))
     assert calls
     for registered, arguments in calls:
         with torch.no_grad():

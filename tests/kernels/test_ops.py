@@ -8,12 +8,16 @@ from types import SimpleNamespace
 import pytest
 import torch
 from torch.testing import assert_close
+from torch.utils._pytree import tree_leaves
 
 import dp_kernels
-from dp_kernels import DepthBins, VoxelGrid, native
-from tests.kernels.calls import example_calls, first, registered_calls
+from dp_kernels import DepthBins, VoxelGrid
+from dp_kernels.dispatch import KERNELS, CudaKernel
+from dp_kernels.native import CUDA, TRITON, compiled_op
+from dp_kernels.ops import OPS
+from tests.kernels.calls import Call, example, first, registered_calls
 
-OPS, CALLS = list(dp_kernels.backends()), example_calls()
+CALLS = {op: example(op) for op in OPS}
 DIFFERENTIABLE = [
     op for op in OPS if any(getattr(x, "requires_grad", False) for x in CALLS[op].values())
 ]
@@ -25,11 +29,17 @@ TENSORS = [
 ]
 
 
+def test_every_op_is_public_and_every_kernel_serves_one():
+    assert {*OPS} == {*dp_kernels.reference.__all__} == {*dp_kernels.backends()}
+    assert all(getattr(dp_kernels, name) is op.function for name, op in OPS.items())
+    assert {*OPS} <= {*dp_kernels.__all__}
+    used = {call for op in OPS for call, _ in registered_calls(OPS[op].function, example(op))}
+    assert used == {kernel.registered for kernel in KERNELS.values()}
+
+
 @pytest.mark.parametrize("op", OPS)
 def test_opcheck(op, device):
-    (forward, arguments), *backward = registered_calls(
-        getattr(dp_kernels, op), example_calls(device)[op]
-    )
+    (forward, arguments), *backward = registered_calls(getattr(dp_kernels, op), example(op, device))
     assert bool(backward) == (op in DIFFERENTIABLE)
     torch.library.opcheck(forward, arguments)
     for registered, arguments in backward:
@@ -40,27 +50,67 @@ def test_opcheck(op, device):
 @pytest.mark.parametrize("op", OPS)
 def test_compiles_to_one_graph(op, device):
     torch.compiler.reset()
-    function, arguments = getattr(dp_kernels, op), example_calls(device)[op]
+    function, arguments = getattr(dp_kernels, op), example(op, device)
     compiled = torch.compile(function, fullgraph=True, backend="aot_eager")
     assert_close(compiled(**arguments), function(**arguments))
 
 
 @pytest.mark.parametrize("op", OPS)
+def test_torch_export_keeps_the_op(op):
+    function, arguments = getattr(dp_kernels, op), example(op)
+    tensors = {name: x.detach() for name, x in arguments.items() if isinstance(x, torch.Tensor)}
+    module = Call(lambda given: tree_leaves(function(**arguments | given)))
+    program = torch.export.export(module, (tensors,))
+    assert any(node.target is OPS[op].kernel.registered for node in program.graph.nodes)
+    assert_close(program.module()(tensors), module(tensors))
+
+
+@pytest.mark.parametrize("op", OPS)
 def test_autocast_lowers_products_and_leaves_geometry(op, device):
-    function, arguments = getattr(dp_kernels, op), example_calls(device)[op]
+    function, arguments = getattr(dp_kernels, op), example(op, device)
     with torch.autocast(device, torch.bfloat16):
         low = first(function(**arguments))
     full = first(function(**arguments))
-    if op.startswith(("frustum", "bev", "attention", "window")):
+    if OPS[op].autocasts:
         assert low.dtype == torch.bfloat16
         assert_close(low.float(), full, rtol=0.02, atol=0.01)
     else:
         assert torch.equal(low, full)
 
 
+def of_first_leaf(op, device="cpu", ops=dp_kernels):
+    """The op's first result as a function of its first differentiable tensor, and that tensor."""
+    arguments = example(op, device)
+    name = next(k for k, v in arguments.items() if getattr(v, "requires_grad", False))
+    return lambda x: first(getattr(ops, op)(**arguments | {name: x})), arguments[name].detach()
+
+
+@pytest.mark.parametrize("op", DIFFERENTIABLE)
+def test_torch_func_gives_the_references_derivatives(op, device):
+    def derivatives(ops):
+        function, x = of_first_leaf(op, device, ops)
+        gradient = torch.func.grad(lambda x: function(x).square().sum())
+        return {
+            "grad": gradient(x),
+            "jacrev": torch.func.jacrev(lambda x: function(x).flatten()[3:40:9])(x),
+            "per sample": torch.vmap(gradient)(torch.stack([x, x * 1.1])),
+            "vjp, called later": torch.func.vjp(function, x)[1](function(x).detach()),
+        }
+
+    assert_close(derivatives(dp_kernels), derivatives(dp_kernels.reference), rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("op", DIFFERENTIABLE)
+def test_torch_func_refuses_a_second_derivative(op):
+    function, x = of_first_leaf(op)
+    gradient = torch.func.grad(lambda x: function(x).square().sum())
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        torch.func.grad(lambda x: gradient(x).sum())(x)
+
+
 @pytest.mark.parametrize("op", DIFFERENTIABLE)
 def test_other_derivatives_are_errors_and_never_silent_zeros(op):
-    arguments = example_calls()[op]
+    arguments = example(op)
     name, leaf = next((k, v) for k, v in arguments.items() if getattr(v, "requires_grad", False))
 
     def function(x):
@@ -77,7 +127,7 @@ def test_other_derivatives_are_errors_and_never_silent_zeros(op):
 
 @pytest.mark.parametrize("op", OPS)
 def test_inputs_stay_as_they_were_and_any_strides_will_do(op, device):
-    function, arguments = getattr(dp_kernels, op), example_calls(device)[op]
+    function, arguments = getattr(dp_kernels, op), example(op, device)
     tensors = {name: arguments[name].detach() for of, name in TENSORS if of == op}
     strided = {name: torch.stack([t, t], dim=-1)[..., 1] for name, t in tensors.items()}
     copies = {name: t.clone() for name, t in tensors.items()}
@@ -85,7 +135,7 @@ def test_inputs_stay_as_they_were_and_any_strides_will_do(op, device):
     assert_close(tensors, copies, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("op", dp_kernels.reference.__all__)
+@pytest.mark.parametrize("op", OPS)
 def test_the_reference_has_the_same_signature(op):
     ours, plain = (
         inspect.signature(getattr(ops, op)) for ops in (dp_kernels, dp_kernels.reference)
@@ -107,7 +157,7 @@ def test_the_reference_has_the_same_signature(op):
 def test_a_wrong_tensor_is_named(op, name, spoil, error, says):
     if says == "meta" and sum(of == op for of, _ in TENSORS) == 1:
         pytest.skip("its one tensor cannot be on another device than the rest")
-    arguments = example_calls()[op]
+    arguments = example(op)
     with pytest.raises(error, match=rf"^{op}: .*\b{name}\b") as raised:
         getattr(dp_kernels, op)(**arguments | {name: spoil(arguments[name])})
     assert says in str(raised.value)
@@ -155,7 +205,7 @@ def test_a_wrong_tensor_is_named(op, name, spoil, error, says):
 )
 def test_arguments_that_disagree(op, change, says):
     with pytest.raises((TypeError, ValueError), match=says):
-        getattr(dp_kernels, op)(**example_calls()[op] | change)
+        getattr(dp_kernels, op)(**example(op) | change)
 
 
 @pytest.mark.parametrize(
@@ -175,14 +225,24 @@ def test_invalid_grids_and_bins(kind, fields):
 
 
 def test_a_gpu_without_a_kernel_is_an_error(monkeypatch):
-    monkeypatch.setitem(native._BUILT, "CUDA", False)
+    gpu = torch.device("cuda")
     with pytest.raises(RuntimeError, match=r"nvcc.*pip install"):
-        native.require_kernel("box_iou_3d", torch.device("cuda"))
-    monkeypatch.setitem(native._BUILT, "CUDA", True)
-    turing = SimpleNamespace(name="T4", major=7, minor=5)
-    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: turing)
-    with pytest.raises(RuntimeError, match=r"T4 has 7\.5"):
-        native.require_kernel("box_iou_3d", torch.device("cuda"))
+        CUDA._replace(is_installed=False).require("box_iou_3d", gpu)
+    volta = SimpleNamespace(name="V100", major=7, minor=0)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: volta)
+    for backend, least in (CUDA, "7.5"), (TRITON, "8.0"):
+        with pytest.raises(RuntimeError, match=rf"{least} or newer, but V100 has 7\.0"):
+            backend._replace(is_installed=True).require("op", gpu)
+
+
+def test_a_library_from_other_sources_is_refused():
+    def _aligned_iou(a, b, measure, added):
+        pass
+
+    with pytest.raises(ImportError, match=r"without a_new_op.*pip install"):
+        compiled_op("a_new_op")
+    with pytest.raises(ImportError, match=r"another aligned_iou.*pip install"):
+        CudaKernel(_aligned_iou)
 
 
 def test_dp_kernels_imports_alone():

@@ -1,0 +1,35 @@
+"""Each kernel's tile sizes on each GPU architecture, as `tools/sweep_tiles.py` writes them.
+
+An entry's name is the kernel's, the bits of its values and, for attention, the padded head width.
+"""
+
+import json
+from functools import cache
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+FOLDER = Path(__file__).parent / "tables"
+INTERPRETER = 90  # the architecture whose tiles Triton's interpreter uses
+
+
+@cache
+def table(architecture: int) -> dict[str, list[int]]:
+    """The table of this compute capability, such as 89, or else of the nearest earlier one."""
+    known = [int(path.stem.removeprefix("sm_")) for path in FOLDER.glob("sm_*.json")]
+    nearest = max(number for number in known if number <= architecture)
+    return json.loads((FOLDER / f"sm_{nearest}.json").read_text())["tiles"]
+
+
+def architecture_of(device: torch.device) -> int:
+    if device.type != "cuda":
+        return INTERPRETER
+    major, minor = torch.cuda.get_device_capability(device)
+    return 10 * major + minor
+
+
+def tile_sizes(kernel: str, like: Tensor, *more: int) -> list[int]:
+    """The entry for this kernel, on the device and in the dtype of `like`."""
+    name = " ".join(map(str, (kernel, f"{8 * like.element_size()}-bit", *more)))
+    return table(architecture_of(like.device))[name]
