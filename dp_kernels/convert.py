@@ -15,29 +15,35 @@ _AXES_TO_CAMERA = ((0, -1, 0, 0), (0, 0, -1, 0), (1, 0, 0, 0))
 def from_kitti_camera(boxes: Tensor, lidar_to_camera: Tensor | None = None) -> Tensor:
     """From columns 9 to 15 of KITTI's labels: ``[h, w, l, x, y, z, rotation_y]``.
 
-    (x, y, z) is the centre of the bottom face in the rectified camera frame. The result has x
-    forward, y left and z up, and its yaw is -rotation_y - π/2, wrapped to [-π, π].
+    (x, y, z) is the centre of the bottom face in the rectified camera frame.
 
     Args:
         boxes: ``[..., 7]``.
-        lidar_to_camera: ``R0_rect @ Tr_velo_to_cam``, 3 × 4 or 4 × 4. It moves the bottom
-            centre to the LiDAR's frame; as is usual, its slight tilt does not turn the box. Without
-            it the origin stays at the camera, and overlaps are exactly those in the camera frame.
+        lidar_to_camera: ``R0_rect @ Tr_velo_to_cam``, 3 × 4 or 4 × 4. The bottom centre and the
+            heading are both moved to the LiDAR's frame, and the box stands upright there. The
+            LiDAR may face any way, but its z axis must be within 45° of the camera's vertical.
+            Without it, the result has x forward, y left and z up from the camera, its yaw is
+            -rotation_y - π/2, and overlaps are exactly those in the camera frame.
+
+    Returns:
+        ``[..., 7]``, with yaws in [-π, π].
     """
     matrix = _calibration("from_kitti_camera", boxes, lidar_to_camera)
-    bottom = _applied(torch.linalg.inv(matrix[:, :3]), boxes[..., 3:6] - matrix[:, 3])
-    x, y, z = bottom.to(boxes.dtype).unbind(-1)
+    to_lidar = torch.linalg.inv(matrix[:, :3])
+    x, y, z = _applied(to_lidar, boxes[..., 3:6] - matrix[:, 3]).to(boxes.dtype).unbind(-1)
     height, width, length, *_, rotation = boxes.unbind(-1)
-    return torch.stack([x, y, z + height / 2, length, width, height, _opposite(rotation)], dim=-1)
+    yaw = _mapped_angle(_heading_matrix(to_lidar), -rotation)
+    return torch.stack([x, y, z + _upward(matrix, height / 2), length, width, height, yaw], dim=-1)
 
 
 def to_kitti_camera(boxes: Tensor, lidar_to_camera: Tensor | None = None) -> Tensor:
     """The inverse of `from_kitti_camera`."""
     matrix = _calibration("to_kitti_camera", boxes, lidar_to_camera)
     x, y, z, length, width, height, yaw = boxes.unbind(-1)
-    bottom = _applied(matrix[:, :3], torch.stack([x, y, z - height / 2], dim=-1)) + matrix[:, 3]
-    x, y, z = bottom.to(boxes.dtype).unbind(-1)
-    return torch.stack([height, width, length, x, y, z, _opposite(yaw)], dim=-1)
+    bottom = torch.stack([x, y, z - _upward(matrix, height / 2)], dim=-1)
+    x, y, z = (_applied(matrix[:, :3], bottom) + matrix[:, 3]).to(boxes.dtype).unbind(-1)
+    to_camera = torch.linalg.inv(_heading_matrix(torch.linalg.inv(matrix[:, :3])))
+    return torch.stack([height, width, length, x, y, z, -_mapped_angle(to_camera, yaw)], dim=-1)
 
 
 def to_corners(boxes: Tensor) -> Tensor:
@@ -117,6 +123,12 @@ def _calibration(function: str, boxes: Tensor, lidar_to_camera: Tensor | None) -
         return boxes.new_tensor(_AXES_TO_CAMERA, dtype=torch.float64)
     is_square = getattr(lidar_to_camera, "shape", None) == (4, 4)
     check.tensor("lidar_to_camera", lidar_to_camera, "4 4" if is_square else "3 4")
+    z_axis = lidar_to_camera[:3, 2]
+    if not torch.compiler.is_compiling() and z_axis[1].abs() <= z_axis[::2].norm():
+        raise ValueError(
+            f"convert.{function}: lidar_to_camera must take the LiDAR's z axis to within 45° of "
+            f"the camera's vertical, since boxes are upright in both, got {z_axis.tolist()}"
+        )
     return lidar_to_camera[:3].double()
 
 
@@ -125,9 +137,21 @@ def _applied(matrix: Tensor, points: Tensor) -> Tensor:
     return points.double() @ matrix.T
 
 
-def _opposite(angle: Tensor) -> Tensor:
-    """rotation_y from yaw, or yaw from rotation_y."""
-    return (math.pi / 2 - angle).remainder(math.tau) - math.pi
+def _upward(lidar_to_camera: Tensor, length: Tensor) -> Tensor:
+    """A rise of `length` as a change in the LiDAR's z, which points down if it hangs inverted."""
+    return length.where(lidar_to_camera[1, 2] < 0, -length)
+
+
+def _heading_matrix(camera_to_lidar: Tensor) -> Tensor:
+    """``[2, 2]``: takes a level direction from the camera's (x, z) to the LiDAR's (x, y)."""
+    return camera_to_lidar[:2, ::2]
+
+
+def _mapped_angle(matrix: Tensor, angle: Tensor) -> Tensor:
+    """The angle of the direction (cos, sin) after a ``[2, 2]`` matrix has acted on it."""
+    direction = torch.stack([angle.double().cos(), angle.double().sin()], dim=-1)
+    x, y = _applied(matrix, direction).unbind(-1)
+    return torch.atan2(y, x).to(angle.dtype)
 
 
 def _from_plane(boxes: Tensor, to_yaw: float) -> Tensor:

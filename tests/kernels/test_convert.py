@@ -72,7 +72,37 @@ def test_kitti_goes_there_and_back(matrix, device):
 def test_a_calibration_moves_the_bottom_centre():
     label = convert.to_kitti_camera(torch.tensor([10.0, 2, -1, 4, 2, 1.5, 0]), LIDAR_TO_CAMERA)
     want = LIDAR_TO_CAMERA.float() @ torch.tensor([10, 2, -1.75, 1])
-    assert_close(label, torch.tensor([1.5, 2, 4, *want, -math.pi / 2]))
+    assert_close(label[:6], torch.tensor([1.5, 2, 4, *want]))
+    assert float(label[6]) == pytest.approx(-math.pi / 2, abs=1e-3)
+
+
+def test_a_turned_lidar_turns_the_heading():
+    label = torch.tensor([1.5, 1.7, 4.2, 2.0, 1.6, 16.0, 0.3])
+    matrix = torch.tensor([[-1, 0, 0, 0], [0, 0, -1, -0.1], [0, -1, 0, -0.3]])
+    box = torch.tensor([-2.0, -16.3, -0.95, 4.2, 1.7, 1.5, math.pi - 0.3])
+    assert_close(convert.from_kitti_camera(label, matrix), box)
+    assert_close(convert.to_kitti_camera(box, matrix), label)
+
+
+@pytest.mark.parametrize("up", [1, -1])
+@pytest.mark.parametrize("turn", [0.0, 0.4, -2.0, math.pi])
+def test_corners_follow_a_lidar_that_faces_any_way_or_hangs_inverted(turn, up):
+    cos, sin = math.cos(turn), math.sin(turn)
+    rows = [[-sin, -up * cos, 0, 0.3], [0, 0, -up, -0.1], [cos, -up * sin, 0, 2]]
+    matrix, boxes = torch.tensor(rows, dtype=torch.float64), random_boxes(9)
+    labels = convert.to_kitti_camera(boxes, matrix)
+    right, down, forward = (convert.to_corners(boxes) @ matrix[:, :3].T + matrix[:, 3]).unbind(-1)
+    want = torch.stack([forward, -right, -down], dim=-1)
+    got = convert.to_corners(convert.from_kitti_camera(labels))
+    assert_close(got, want if up == 1 else want.flip(-2))
+    same_pose(convert.from_kitti_camera(labels, matrix), boxes)
+    assert torch.autograd.gradcheck(convert.from_kitti_camera, (labels.requires_grad_(), matrix))
+
+
+@pytest.mark.parametrize("function", [convert.from_kitti_camera, convert.to_kitti_camera])
+def test_a_lidar_on_its_side_is_refused(function):
+    with pytest.raises(ValueError, match="within 45° of the camera's vertical"):
+        function(torch.ones(7), torch.eye(4))
 
 
 @pytest.mark.skipif(Version(torchvision.__version__) < Version("0.29"), reason="no rotated IoU")
