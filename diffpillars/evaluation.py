@@ -11,6 +11,7 @@ from tqdm import trange
 from diffpillars.data.apollo import Apollo
 from diffpillars.data.clevr import Clevr
 from diffpillars.data.kitti import Kitti, as_results
+from diffpillars.data.kitti_files import class_key
 from diffpillars.data.samples import View
 from diffpillars.data.splits import Split
 from diffpillars.data.streets import Streets
@@ -20,7 +21,8 @@ from diffpillars.geometry import Scene
 from diffpillars.geometry.cars import Cars
 from diffpillars.metrics.cars import score_cars
 from diffpillars.metrics.images import HEIGHT, WIDTH, box_filtered
-from diffpillars.metrics.kitti import KittiScores, precision_curves
+from diffpillars.metrics.kitti import Classes, KittiScores, categories, score_objects
+from diffpillars.metrics.kitti_checks import check_difficulties, check_labelled
 from diffpillars.metrics.report import Report
 from diffpillars.models import base
 from diffpillars.models.baam import Baam
@@ -40,13 +42,30 @@ def _reconstructions(
 
 
 def score_frames(
-    frames: Kitti, model: base.Model[Any], limit: int | None = None, **sampling: Any
+    frames: Kitti,
+    model: base.Model[Any],
+    limit: int | None = None,
+    *,
+    classes: Classes | None = None,
+    all_objects: bool = False,
+    **sampling: Any,
 ) -> KittiScores:
+    """KITTI's AP for the model's classes. `classes` and `all_objects` are as in `score_kitti`."""
     if not frames.is_labelled:
-        raise InputError("KITTI's test frames have no labels: `detect` writes files for its server")
+        raise InputError(
+            f"{frames.folder} has no labels in label_2, as KITTI's test frames have none: "
+            "`detect` writes result files for them"
+        )
+    count, chosen = min(len(frames), limit or len(frames)), categories(classes or model.classes)
+    true, known = frames.labels.only(frames.labels.frames < count), ", ".join(model.classes)
+    if unknown := [x for x in chosen if class_key(x) not in map(class_key, model.classes)]:
+        raise InputError(f"these weights know {known}, not {unknown[0]}: see --weights")
+    with concerning(f"these weights know {known}"):
+        check_labelled(true, [*chosen], each=bool(classes))
+    if not all_objects:
+        check_difficulties(true, [*chosen])
     scenes = [scene for _, scene in _reconstructions(frames, model, limit, sampling)]
-    true = frames.labels.only(frames.labels.frames < len(scenes))
-    return KittiScores(len(scenes), list(precision_curves(true, as_results(scenes))))
+    return score_objects(true, as_results(scenes), count, chosen, all_objects)
 
 
 def score_streets(data: Apollo | Streets, model: Baam, limit: int | None = None) -> dict[str, Any]:

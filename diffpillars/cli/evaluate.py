@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from diffpillars.cli.options import Model, command
-from diffpillars.cli.score import a3dp_table, kitti_table
+from diffpillars.cli.score import AllObjects, Classes, a3dp_table, print_kitti
 from diffpillars.data.apollo import ONLY_BAAM, Apollo
 from diffpillars.data.clevr import Clevr
 from diffpillars.data.kitti import Kitti
@@ -26,6 +26,8 @@ def evaluate(
     limit: int | None = None,
     no_render: bool = False,
     edits: int = 50,
+    classes: Classes = (),
+    all_objects: AllObjects = False,
     json: bool = False,
 ) -> None:
     """Scores boxes (AP in percent, R40), and renders and edits (PSNR and SSIM at 192 x 128).
@@ -46,6 +48,8 @@ def evaluate(
         raise InputError(f"--edits must be at least 0, got {edits}")
     dataset, model = open_split(data, split), options.load()
     sampling = options.sampling(model)
+    if (classes or all_objects) and not isinstance(dataset, Kitti):
+        raise InputError(f"--classes and --all-objects are for KITTI's layout, which {data} lacks")
     if isinstance(dataset, Apollo) != isinstance(model, Baam):
         raise InputError(f"{data}: {ONLY_BAAM}")
     if isinstance(dataset, Apollo) and isinstance(model, Baam):
@@ -53,9 +57,11 @@ def evaluate(
         print(dumps(figures, indent=2) if json else a3dp_table(figures))
         return
     if isinstance(dataset, Kitti):
-        scores = score_frames(dataset, model, limit, **sampling)
-        print(dumps(scores.figures(), indent=2) if json else kitti_table(scores))
+        rules: dict[str, Any] = {"classes": classes, "all_objects": all_objects}
+        print_kitti(score_frames(dataset, model, limit, **rules, **sampling), json)
         return
+    if isinstance(dataset, Clevr) and dataset.split != split:
+        print(f"{data} has no splits, so all of its scenes are scored.", file=sys.stderr)
     renders = isinstance(model, DiffusionPillars) and not no_render
     figures = score_scenes(dataset, model, sampling, limit, renders, edits)
     print(dumps(figures, indent=2) if json else _table(figures))

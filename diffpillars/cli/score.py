@@ -3,21 +3,37 @@ from collections.abc import Iterable, Sequence
 from itertools import groupby
 from json import dumps
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import tyro
 
 from diffpillars.cli.options import STYLE, Overwrite, claim
-from diffpillars.data.kitti_files import DIFFICULTIES
 from diffpillars.files import atomic
 from diffpillars.metrics.cars import score_a3dp
 from diffpillars.metrics.kitti import KittiScores, score_kitti
+
+Classes = Annotated[
+    tuple[str, ...],
+    tyro.conf.arg(
+        metavar="NAME[=IOU] ...",
+        help="The KITTI-format classes to score, and the overlap that a match must exceed, as in "
+        "Sedan=0.7 Bus=0.5. A name alone gets KITTI's overlaps for that class, or else Car's.",
+    ),
+]
+AllObjects = Annotated[
+    bool,
+    tyro.conf.arg(
+        help="Count every KITTI-format object, with no difficulty rule and no need for 2D boxes."
+    ),
+]
 
 
 def kitti(
     labels: Path,
     results: Path,
     split: Path | None = None,
+    classes: Classes = (),
+    all_objects: AllObjects = False,
     json: bool = False,
     plots: Path | None = None,
     overwrite: Overwrite = False,
@@ -31,18 +47,28 @@ def kitti(
         json: Print JSON in place of a table.
         plots: A folder in which to draw each class's precision-recall curves.
     """
-    scores = score_kitti(labels, results, split)
+    scores = score_kitti(labels, results, split, classes=classes, all_objects=all_objects)
     if scores.labels_as_results:
         print("The results are the labels themselves, each with a score of 1.", file=sys.stderr)
     if plots is not None:
         _plot(scores, plots, overwrite)
+    print_kitti(scores, json)
+
+
+def print_kitti(scores: KittiScores, json: bool) -> None:
+    """Prints the table, or else JSON, with the notes on standard error."""
     print(dumps(scores.figures(), indent=2) if json else kitti_table(scores))
+    if json:
+        sys.stderr.writelines(f"{note}\n" for note in scores.notes)
 
 
 def _plot(scores: KittiScores, folder: Path, overwrite: bool) -> None:
     from diffpillars.viz.curves import precision_recall_figure  # matplotlib is slow to import
 
-    paths = {curve.name: folder / f"{curve.name.lower()}.png" for curve in scores.curves}
+    paths = {
+        curve.name: folder / f"{curve.name.lower().replace('/', '_')}.png"
+        for curve in scores.curves
+    }
     claim(list(paths.values()), overwrite)
     for name, path in paths.items():
         with atomic(path) as partial:
@@ -50,17 +76,19 @@ def _plot(scores: KittiScores, folder: Path, overwrite: bool) -> None:
 
 
 def kitti_table(scores: KittiScores) -> str:
-    levels = "".join(f"{name:>9}" for name in DIFFICULTIES)
-    lines = [f"frames: {scores.frames}" + ("" if scores.curves else ", with no detections")]
+    levels = "".join(f"{name:>9}" for name in dict.fromkeys(c.difficulty for c in scores.curves))
+    lines = [
+        f"frames: {scores.frames}" + ("" if scores.curves else ", with no detections to score")
+    ]
     for (setting, name), group in groupby(scores.curves, lambda c: (c.setting, c.name)):
         curves = list(group)
-        lines += ["", f"{f'{name}, {setting}':20}R40{levels}   R11{levels}"]
+        lines += ["", f"{f'{name}, {setting}':19} R40{levels}   R11{levels}"]
         for metric in dict.fromkeys(curve.metric for curve in curves):
             row = [curve for curve in curves if curve.metric == metric]
             r40, r11 = ("".join(f"{c.ap[key]:9.2f}" for c in row) for key in ("R40", "R11"))
             lines.append(f"{f'{metric:4}IoU > {row[0].min_overlap}':23}{r40}{'':6}{r11}")
         lines.append(f"{'objects':23}" + "".join(f"{curve.objects:9}" for curve in row))
-    return "\n".join(lines)
+    return "\n".join([*lines, "", *scores.notes] if scores.notes else lines)
 
 
 def a3dp(

@@ -1,10 +1,10 @@
-"""Reads CLEVR as it is distributed, and the same layout as `diffpillars generate` writes it."""
+"""Reads CLEVR as it is distributed, as its generator writes it, and as `generate` writes it."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 import numpy as np
@@ -23,6 +23,7 @@ FORMAT_VERSION = 1  # of generated data; official files have none
 NOMINAL_EYE = (7.4811, -6.5076, 5.3437)
 FOCAL_PER_WIDTH = 35 / 32  # a 35 mm lens on a 32 mm sensor
 OFFICIAL_SIZE = (480, 320)  # width, height
+UNNAMED_SPLIT = "new"  # what CLEVR's generator calls its output unless it is given a split
 
 
 class ObjectRecord(msgspec.Struct):
@@ -46,6 +47,7 @@ class SceneRecord(msgspec.Struct, omit_defaults=True):
     camera: Camera | None = None  # generated data only
     lamps: tuple[Vector, ...] = ()  # generated data only: the positions, ending with the sun
     edit: "SceneRecord | None" = None  # generated data only
+    split: str = UNNAMED_SPLIT
 
     def __post_init__(self) -> None:
         if Path(self.image_filename).name != self.image_filename:
@@ -60,13 +62,9 @@ class SceneRecord(msgspec.Struct, omit_defaults=True):
         )
 
 
-class _Info(msgspec.Struct):
-    format_version: int = FORMAT_VERSION
-
-
 class _SceneFile(msgspec.Struct):
     scenes: list[SceneRecord]
-    info: _Info = msgspec.field(default_factory=_Info)
+    info: Any = None  # an object in CLEVR, and free text in sets derived from it
 
 
 def camera_at(eye: Sequence[float], width: int, height: int) -> Camera:
@@ -106,28 +104,83 @@ def scenes_path(root: Path, split: str) -> Path:
 def read_records(path: Path) -> list[SceneRecord]:
     with reading(path, "CLEVR scenes"):
         content = msgspec.json.decode(read_text(path), type=_SceneFile)
-        check_version(content.info.format_version, FORMAT_VERSION)
+        if isinstance(content.info, dict):
+            check_version(content.info.get("format_version", FORMAT_VERSION), FORMAT_VERSION)
         if not content.scenes:
             raise ValueError("it lists no scenes")
     return content.scenes
 
 
+def is_clevr(root: Path, split: str) -> bool:
+    return bool(_split_file(root, split)) or any(_generator_files(root))
+
+
+def _split_file(root: Path, split: str) -> tuple[Path, Path] | None:
+    """A split's scenes file and its images' folder, in the official layout or CLEVR-Hans's."""
+    if (official := scenes_path(root, split)).exists():
+        return official, root / "images" / split
+    images, files = root / split / "images", sorted((root / split).glob("[!.]*scenes*.json"))
+    if not (files and images.is_dir()):
+        return None
+    if len(files) > 1:
+        raise InputError(f"{files[0]} and {files[1]} both describe {images}: keep one")
+    return files[0], images
+
+
+def _generator_files(root: Path) -> tuple[list[Path], list[Path]]:
+    """What CLEVR's generator wrote: a file of its last run's scenes, and a file for each scene."""
+    if not any(root.glob("images/*.png")):
+        return [], []
+    return [*root.glob("CLEVR_scenes.json")], sorted(root.glob("scenes/[!.]*_[0-9]*[0-9].json"))
+
+
+def _generator_records(root: Path, split: str) -> list[SceneRecord]:
+    """The scenes of this split, or all of them if the generator was never given a split."""
+    merged, single = _generator_files(root)
+    if not (merged or single):
+        raise InputError(f"cannot read CLEVR scenes {scenes_path(root, split)}: no such file")
+    by_image = {record.image_filename: record for path in merged for record in read_records(path)}
+    for path in single:
+        if f"{path.stem}.png" not in by_image:
+            with reading(path, "CLEVR scene"):
+                record = msgspec.json.decode(read_text(path), type=SceneRecord)
+            by_image[record.image_filename] = record
+    splits = {record.split for record in by_image.values()}
+    if split not in splits and splits != {UNNAMED_SPLIT}:
+        raise InputError(
+            f"{root} has no scene of the split {split}: the splits are {', '.join(sorted(splits))}"
+        )
+    return [
+        by_image[x] for x in sorted(by_image) if split not in splits or by_image[x].split == split
+    ]
+
+
 class Clevr:
-    """The labelled images of one split, under ``root/images/split`` and ``root/scenes``."""
+    """The labelled images of one split, in any of these layouts under `root`.
+
+    - Official: ``scenes/CLEVR_<split>_scenes.json`` and ``images/<split>/``.
+    - CLEVR-Hans's: ``<split>/*scenes*.json`` and ``<split>/images/``.
+    - CLEVR's generator's: ``CLEVR_scenes.json`` or ``scenes/<image>.json``, and ``images/``.
+    """
 
     def __init__(self, root: str | Path, split: str, depth: bool = False) -> None:
         """With `depth`, samples carry the depth maps that generated data has."""
         self.root, self.split = Path(root), split
         self.has_depth = depth and (self.root / "depth" / split).is_dir()
-        self.records = read_records(scenes_path(self.root, split))
-        self.paths = [self.root / "images" / split / r.image_filename for r in self.records]
+        if found := _split_file(self.root, split):
+            self.records, images = read_records(found[0]), found[1]
+        else:
+            self.records, images = _generator_records(self.root, split), self.root / "images"
+            self.split = self.records[0].split
+        self.paths = [images / record.image_filename for record in self.records]
 
     def __len__(self) -> int:
         return len(self.records)
 
     def __getitem__(self, index: int) -> Sample:
         record = self.records[index]
-        edit = self._view(record.edit, "edits") if record.edit else None
+        edits = self.root / "edits" / self.split
+        edit = _view(record.edit, edits / record.edit.image_filename) if record.edit else None
         name, view = Path(record.image_filename).stem, self.view(index)
         if self.has_depth:
             path = self.root / "depth" / self.split / f"{name}.npy"
@@ -135,17 +188,21 @@ class Clevr:
         return Sample(name, view, edit)
 
     def view(self, index: int) -> View:
-        return self._view(self.records[index], "images")
+        return _view(self.records[index], self.paths[index])
 
     def objects(self) -> list[SceneObject]:
         return [item.labelled_box() for record in self.records for item in record.objects]
+
+    def objects_by_image(self) -> list[tuple[SceneObject, ...]]:
+        return [tuple(item.labelled_box() for item in record.objects) for record in self.records]
 
     def traceable(self) -> list[SceneRecord]:
         """The records, if they say all that the tracer needs to draw their images again."""
         return self.records if all(record.lamps for record in self.records) else []
 
-    def _view(self, record: SceneRecord, folder: str) -> View:
-        image = load_image(self.root / folder / self.split / record.image_filename)
-        _, height, width = image.shape
-        camera = record.camera or recover_camera(record, width, height)
-        return View(image, record.truth(camera.resized(width, height)))
+
+def _view(record: SceneRecord, path: Path) -> View:
+    image = load_image(path)
+    _, height, width = image.shape
+    camera = record.camera or recover_camera(record, width, height)
+    return View(image, record.truth(camera.resized(width, height)))

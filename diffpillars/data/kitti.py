@@ -5,81 +5,63 @@ in it are exactly the benchmark's.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, Self
 
 import numpy as np
 import torch
-from torch import Tensor
 
+from diffpillars.data.kitti_calibration import Calibration
 from diffpillars.data.kitti_files import (
     CLASSES,
     DIFFICULTIES,
+    MAX_OCCLUSION,
     Objects,
-    read_matrices,
+    class_key,
+    make_objects,
     read_objects,
 )
 from diffpillars.data.samples import Sample, View
 from diffpillars.data.tables import read_split
 from diffpillars.errors import InputError, concerning
-from diffpillars.files import files_by_stem, reading
-from diffpillars.geometry import Camera, Scene, SceneObject, frames
-from diffpillars.geometry.camera import FORWARD_X
+from diffpillars.files import files_by_stem
+from diffpillars.geometry import Scene, SceneObject, frames
 from diffpillars.images import load_depth, load_image
 from dp_kernels.convert import from_kitti_camera, to_kitti_camera
 
-PARTS = "training", "testing"
 IMAGE_SUFFIXES = ".png", ".jpg", ".jpeg"
 DEPTH_SOURCES = {"depth_2": ".png", "depth_dense": ".png", "velodyne": ".bin"}  # the first found
 
 
-@dataclass(frozen=True)
-class Calibration:
-    path: Path
-    projection: np.ndarray  # P2
-
-    @classmethod
-    def load(cls, path: Path) -> Self:
-        (projection,) = read_matrices(path, P2=(3, 4))
-        (fx, skew, _), (shear, fy, _), forward = projection[:, :3].tolist()
-        if skew or shear or min(fx, fy) <= 0 or forward != [0, 0, 1]:
-            raise InputError(f"{path}: P2 must be a rectified camera's, got {projection.tolist()}")
-        return cls(path, projection)
-
-    def camera(self, size: Sequence[int]) -> Camera:
-        """For an image of (height, width)."""
-        lens: Any = self.projection[:, :3]
-        with concerning(self.path):
-            eye: Any = -np.linalg.solve(lens, self.projection[:, 3]) @ FORWARD_X
-            return Camera(size[1], size[0], lens.diagonal()[:2], lens[:2, 2] + 0.5, eye, FORWARD_X)
-
-    def lidar_depth(self, path: Path, size: tuple[int, int]) -> Tensor:
-        """``[H, W]``: the nearest return in each pixel, or 0."""
-        rectify, to_camera = read_matrices(self.path, R0_rect=(3, 3), Tr_velo_to_cam=(3, 4))
-        with reading(path, "LiDAR scan"):
-            if path.stat().st_size % 16:
-                raise ValueError("it must hold four float32 values a point")
-            points = np.fromfile(path, "<f4").reshape(-1, 4)[:, :3]
-        points = points[np.isfinite(points).all(axis=1)]
-        points = (points @ to_camera[:, :3].T + to_camera[:, 3]) @ rectify.T
-        seen = torch.from_numpy(points @ self.projection[:, :3].T + self.projection[:, 3])
-        seen = seen[seen[:, 2] > frames.NEAR]
-        (u, v), depths = (seen[:, :2] / seen[:, 2:]).round().long().T, seen[:, 2].float()
-        inside = (u >= 0) & (u < size[1]) & (v >= 0) & (v < size[0])
-        depth, pixels = torch.zeros(size), (v * size[1] + u)[inside]
-        depth.view(-1).scatter_reduce_(0, pixels, depths[inside], "amin", include_self=False)
-        return depth
-
-
 def is_kitti(root: Path) -> bool:
-    return any((root / part / "image_2").is_dir() for part in PARTS)
+    return bool(_image_folders(root))
+
+
+def _image_folders(root: Path) -> list[str]:
+    """The names of the folders in `root` that hold an image_2, such as "training"."""
+    return sorted(path.parent.name for path in root.glob("*/image_2") if path.is_dir())
+
+
+def _locate(root: Path, split: str) -> tuple[Path, Path | None]:
+    """The folder that holds a split's image_2, and the list of its frames if there is one."""
+    listing, folders = root / "ImageSets" / f"{split}.txt", _image_folders(root)
+    if listing.exists():
+        usual = "testing" if split in ("test", "testing") else "training"
+        return root / (split if split in folders else usual), listing
+    if split in folders:
+        return root / split, None
+    splits = [*sorted(path.stem for path in listing.parent.glob("*.txt")), *folders]
+    raise InputError(
+        f"there is no list {listing}, and no folder {root / split} that holds image_2 (as in "
+        f"KITTI's training, testing): the splits are {', '.join(dict.fromkeys(splits)) or 'none'}"
+    )
 
 
 class Kitti:
-    """The frames that ``root/ImageSets/<split>.txt`` lists, or all of "training" or "testing".
+    """The frames that ``root/ImageSets/<split>.txt`` lists, or all of ``root/<split>/image_2``.
 
-    Scenes hold the objects of `classes` alone. With `depth`, samples carry what depth there is.
+    Scenes hold the objects of `classes` that have a 3D box. With `depth`, samples carry what depth
+    there is.
     """
 
     def __init__(
@@ -89,21 +71,20 @@ class Kitti:
         classes: Sequence[str] = (*CLASSES,),
         depth: bool = False,
     ) -> None:
-        listing = Path(root, "ImageSets", f"{split}.txt")
-        self.folder = Path(root, "testing" if split in ("test", "testing") else "training")
-        self.is_labelled = self.folder.name == "training"
-        if split not in PARTS and not listing.exists():
-            lists = sorted(path.stem for path in listing.parent.glob("*.txt"))
-            raise InputError(
-                f"there is no list {listing}: the splits are {', '.join([*lists, *PARTS])}"
-            )
+        self.folder, listing = _locate(Path(root), split)
+        self.is_labelled = any(self.folder.glob("label_2/[!.]*"))
         images = files_by_stem(self.folder, "image_2", suffixes=IMAGE_SUFFIXES)
-        self.frames = read_split(listing) if listing.exists() else list(images)
+        self.frames = read_split(listing) if listing else list(images)
         self.paths = self._files("image_2", *IMAGE_SUFFIXES)
         self.calibrations = [Calibration.load(path) for path in self._files("calib", ".txt")]
         self.label_paths = self._files("label_2", ".txt") if self.is_labelled else []
         self.labels = read_objects(self.label_paths, scored=False)
-        self._classes = {name.lower(): name for name in classes}
+
+        self._classes = {class_key(name): name for name in classes}
+        self._is_chosen = np.isin(self.labels.names, list(self._classes))
+        self._kept = self.labels.only(self._is_chosen & self.labels.has_3d_box)
+        self._has_2d_box = self._kept.has_2d_box
+        self._is_beyond_hard = _beyond_hard(self._kept)
 
         sources = [name for name in DEPTH_SOURCES if depth and (self.folder / name).is_dir()]
         self._depths = self._files(sources[0], DEPTH_SOURCES[sources[0]]) if sources else []
@@ -121,24 +102,46 @@ class Kitti:
         return Sample(self.frames[index], view)
 
     def view(self, index: int) -> View:
-        image, labels = load_image(self.paths[index]), self._labels(index)
-        camera = self.calibrations[index].camera(image.shape[1:])
+        image, rows = load_image(self.paths[index]), self._rows(index)
+        camera, objects = self.calibrations[index].camera(image.shape[1:]), self._objects(index)
+        with concerning(self.paths[index]):
+            scene = Scene(camera, (), objects)
+        outlines = torch.from_numpy(self._kept.image_boxes[rows]).float()
+        if not (is_real := torch.tensor(self._has_2d_box[rows])).all():
+            drawn = frames.outlines(scene.boxes[None], camera.projection()[None], camera.size)[0]
+            outlines = outlines.where(is_real[:, None], drawn)
         return View(
-            image,
-            Scene(camera, (), self._objects(index)),
-            outlines=torch.from_numpy(labels.image_boxes).float(),
-            obscure=torch.from_numpy(~labels.within(DIFFICULTIES["hard"])),
+            image, scene, outlines=outlines, obscure=torch.tensor(self._is_beyond_hard[rows])
         )
 
     def objects(self) -> list[SceneObject]:
-        return [item for index in range(len(self.label_paths)) for item in self._objects(index)]
+        return [item for objects in self.objects_by_image() for item in objects]
 
-    def _labels(self, index: int) -> Objects:
-        labels = self.labels.only(slice(*self.labels.frames.searchsorted([index, index + 1])))
-        return labels.only(np.isin(labels.names, list(self._classes)))
+    def objects_by_image(self) -> list[tuple[SceneObject, ...]]:
+        return [self._objects(index) for index in range(len(self))]
+
+    @property
+    def other_classes(self) -> Objects:
+        """The labels that scenes leave out because their class was not asked for."""
+        return self.labels.only(~self._is_chosen)
+
+    @property
+    def without_3d_box(self) -> Objects:
+        """The labels of the chosen classes that scenes leave out because they have no 3D box."""
+        return self.labels.only(self._is_chosen & ~self.labels.has_3d_box)
+
+    @property
+    def beyond_hard(self) -> Objects:
+        """The labels that views mark as `obscure`."""
+        return self._kept.only(self._is_beyond_hard)
+
+    def _rows(self, index: int) -> slice:
+        """Where a frame's objects lie among the kept labels."""
+        index = range(len(self))[index]
+        return slice(*self._kept.frames.searchsorted([index, index + 1]))
 
     def _objects(self, index: int) -> tuple[SceneObject, ...]:
-        labels = self._labels(index)
+        labels = self._kept.only(self._rows(index))
         boxes = from_kitti_camera(torch.from_numpy(labels.camera_boxes)).tolist()
         with concerning(self.folder / "label_2" / f"{self.frames[index]}.txt"):
             return tuple(
@@ -156,6 +159,16 @@ class Kitti:
         return [files[frame] for frame in self.frames]
 
 
+def _beyond_hard(labels: Objects) -> np.ndarray:
+    """Which labels of KITTI's three classes are too small, hidden or cut off for its benchmark.
+
+    None are if truncation or occlusion holds something else, such as track ids.
+    """
+    has_levels = (labels.column("truncation") <= 1) & (labels.column("occlusion") <= MAX_OCCLUSION)
+    is_rated = np.isin(labels.names, [class_key(name) for name in CLASSES]) & labels.has_2d_box
+    return is_rated & has_levels.all() & ~labels.within(DIFFICULTIES["hard"])
+
+
 def as_results(scenes: Sequence[Scene]) -> Objects:
     """Scenes in KITTI's world as its result lines. A 2D box is the outline of its 3D box."""
     rows = []
@@ -171,8 +184,8 @@ def as_results(scenes: Sequence[Scene]) -> Objects:
             scene.scores[:, None],
         )
         rows.append(torch.cat(columns, dim=1).numpy())
-    return Objects(
+    return make_objects(
         np.repeat(np.arange(len(scenes)), [len(scene.objects) for scene in scenes]),
-        np.array([label.lower() for scene in scenes for label in scene.labels], dtype=object),
+        [label for scene in scenes for label in scene.labels],
         np.concatenate(rows),
     )

@@ -1,13 +1,17 @@
-"""KITTI's text files: labels and results, and calibrations."""
+"""KITTI's label and result files."""
 
 import math
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple, Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from diffpillars.data.tables import finite_number, read_rows
 from diffpillars.files import atomic, reading
@@ -17,12 +21,18 @@ COLUMNS = (
     *("height", "width", "length", "x", "y", "z", "rotation_y", "score"),
 )
 _CLASS_NAME = re.compile(r"[^\W\d][\w./-]*")
+_LABEL_FIELDS, _FIELDS_2D = 15, 8  # counting the class name
+
+DONT_CARE = "dontcare"
+NO_ANGLE, NO_POSITION = -10, -1000  # KITTI's placeholders
+_NO_3D_BOX = (-1, -1, -1, NO_POSITION, NO_POSITION, NO_POSITION, NO_ANGLE)
+MAX_OCCLUSION = 3
 
 
 class Category(NamedTuple):
     neighbour: str | None  # a class that may be mistaken for it without penalty
     strict: float  # the overlap that a match must exceed
-    loose: float  # the same, for BEV and 3D in the loose setting
+    loose: float | None  # the same, for BEV and 3D in the loose setting, if there is one
 
 
 class Difficulty(NamedTuple):
@@ -43,6 +53,11 @@ DIFFICULTIES = {
 }
 
 
+def class_key(name: str) -> str:
+    """The form in which class names are compared: lower case, with underscores for spaces."""
+    return "_".join(name.lower().split())
+
+
 @dataclass(frozen=True)
 class Objects:
     """The objects of many frames, in file order."""
@@ -50,9 +65,11 @@ class Objects:
     frames: np.ndarray
     """``[N]``: each one's frame, counted from 0."""
     names: np.ndarray
-    """``[N]``: its class, in lower case."""
+    """``[N]``: its class, as `class_key` gives it."""
     values: np.ndarray
     """``[N, 15]``, as in `COLUMNS`. A label's score is 1."""
+    spellings: Mapping[str, str]
+    """Each of the `names`, as it was first written."""
 
     def column(self, name: str) -> np.ndarray:
         return self.values[:, COLUMNS.index(name)]
@@ -70,6 +87,30 @@ class Objects:
     def pixel_heights(self) -> np.ndarray:
         return abs(self.column("bottom") - self.column("top"))
 
+    @property
+    def has_footprint(self) -> np.ndarray:
+        """Which have a length, a width and a place on the ground, which is all that BEV needs."""
+        _, width, length, x, _, z, _ = self.camera_boxes.T
+        return (width > 0) & (length > 0) & (x != NO_POSITION) & (z != NO_POSITION)
+
+    @property
+    def has_3d_box(self) -> np.ndarray:
+        return self.has_footprint & (self.column("height") > 0) & (self.column("y") != NO_POSITION)
+
+    @cached_property
+    def has_2d_box(self) -> np.ndarray:
+        """Which have a real 2D box, and not a placeholder such as 0 0 1 1 or 0 0 50 50.
+
+        A real box is over a pixel high, and no object in another direction has the very same one.
+        """
+        boxes, groups = np.unique(self.image_boxes, axis=0, return_inverse=True)
+        groups, azimuths = groups.ravel(), np.arctan2(self.column("x"), self.column("z"))
+        least, most = np.full(len(boxes), np.inf), np.full(len(boxes), -np.inf)
+        np.minimum.at(least, groups, azimuths)
+        np.maximum.at(most, groups, azimuths)
+        left, top, right, bottom = self.image_boxes.T
+        return (right > left) & (bottom - top > 1) & ((most - least)[groups] < 0.1)
+
     def within(self, difficulty: Difficulty) -> np.ndarray:
         return (
             (self.pixel_heights > difficulty.min_height)
@@ -78,11 +119,25 @@ class Objects:
         )
 
     def only(self, rows: np.ndarray | slice) -> Self:
-        return type(self)(self.frames[rows], self.names[rows], self.values[rows])
+        return replace(
+            self, frames=self.frames[rows], names=self.names[rows], values=self.values[rows]
+        )
+
+    def counts(self) -> dict[str, int]:
+        """How many there are of each class but DontCare, by its spelling, the commonest first."""
+        counts = Counter(self.names[self.names != DONT_CARE])
+        return {self.spellings[name]: count for name, count in counts.most_common()}
+
+    def summary(self) -> str:
+        """The `counts` for a message, as in "12 Car, 3 Van"."""
+        return ", ".join(f"{count} {name}" for name, count in self.counts().items()) or "no objects"
 
 
 def read_objects(paths: Sequence[Path], *, scored: bool) -> Objects:
-    """Reads result files if `scored`, and otherwise label files."""
+    """Reads result files if `scored`, and otherwise label files.
+
+    A label's columns after the 15th are ignored, and a label may end with its 2D box.
+    """
     kind, frames, names, values = "result" if scored else "label", [], [], []
     for frame, path in enumerate(paths):
         with reading(path, f"{kind} file"):
@@ -90,11 +145,21 @@ def read_objects(paths: Sequence[Path], *, scored: bool) -> Objects:
                 try:
                     values.append(_numbers(fields, scored))
                 except ValueError as error:
-                    raise ValueError(f"line {number}: {error}") from None
+                    raise ValueError(f"line {number}: {_other_form(fields) or error}") from None
                 frames.append(frame)
-                names.append(fields[0].lower())
-    table = np.array(values, dtype=float).reshape(-1, len(COLUMNS))
-    return Objects(np.array(frames, dtype=int), np.array(names, dtype=object), table)
+                names.append(fields[0])
+    return make_objects(frames, names, values)
+
+
+def make_objects(frames: ArrayLike, names: Sequence[str], values: ArrayLike) -> Objects:
+    """From each object's frame number, class name in any spelling, and row of `COLUMNS`."""
+    keys = {name: class_key(name) for name in dict.fromkeys(names)}
+    return Objects(
+        np.array(frames, dtype=int),
+        np.array([keys[name] for name in names], dtype=object),
+        np.array(values, dtype=float).reshape(-1, len(COLUMNS)),
+        {key: "_".join(name.split()) for name, key in reversed(keys.items())},
+    )
 
 
 def write_results(results: Objects, path: Path) -> None:
@@ -102,35 +167,48 @@ def write_results(results: Objects, path: Path) -> None:
     with atomic(path) as partial, partial.open("w", encoding="utf-8") as file:
         for name, (_, _, *row, score) in zip(results.names, results.values, strict=True):
             numbers = " ".join(f"{value:.4f}" for value in row)
-            print(f"{'_'.join(name.split()).capitalize()} -1 -1 {numbers} {score:.6f}", file=file)
-
-
-def read_matrices(path: Path, **shapes: tuple[int, int]) -> list[np.ndarray]:
-    """The named matrices of a calibration file, whose lines read ``P2: 721.5 0 609.6 ...``."""
-    matrices = []
-    with reading(path, "calibration"):
-        lines = [fields for _, fields in read_rows(path)]
-        for name, shape in shapes.items():
-            rows = [line[1:] for line in lines if line[0].lower() == name.lower()]
-            if len(rows) != 1:
-                raise ValueError(f"it must have one line for {name}, and has {len(rows)}")
-            if len(rows[0]) != math.prod(shape):
-                raise ValueError(f"{name} must be {math.prod(shape)} numbers, found {len(rows[0])}")
-            matrices.append(np.reshape([finite_number(name, text) for text in rows[0]], shape))
-    return matrices
+            print(f"{results.spellings[name]} -1 -1 {numbers} {score:.6f}", file=file)
 
 
 def _numbers(fields: list[str], scored: bool) -> list[float]:
-    if len(fields) != 15 + scored:
-        ending = "a result ends with its score" if scored else "a label has no score"
-        raise ValueError(
-            f"expected {15 + scored} fields, found {len(fields)}"
-            + (f" ({ending})" if len(fields) == 16 - scored else "")
+    """A line's row of `COLUMNS`."""
+    count, expected = len(fields), _LABEL_FIELDS + scored
+    if not (count == expected or (not scored and (count > expected or count == _FIELDS_2D))):
+        is_near = scored and count >= _LABEL_FIELDS
+        hint = (
+            "a result ends with its score" if is_near else " ".join(("class", *COLUMNS)[:expected])
         )
+        raise ValueError(f"expected {expected} fields, found {count} ({hint})")
     if not _CLASS_NAME.fullmatch(fields[0]):
         raise ValueError(f"expected a class name such as Car, found {fields[0]!r}")
-    numbers = [1.0] * len(COLUMNS)
-    for i, text in enumerate(fields[1:]):
+
+    numbers = [*[0.0] * (_FIELDS_2D - 1), *_NO_3D_BOX, 1.0]
+    for i, text in enumerate(fields[1:expected]):
         is_unused = scored and i < 2 and text.lower() == "nan"
         numbers[i] = math.nan if is_unused else finite_number(COLUMNS[i], text)
+    # An extra column further left would push pixels into the height, and metres into the angle.
+    if count > expected and ((height := numbers[7]) > 50 or abs(numbers[13]) > abs(NO_ANGLE)):
+        raise ValueError(
+            f"it has {count} fields, and the first 15 are not a label, as they give a height of "
+            f"{height:g} m and a rotation_y of {numbers[13]:g}: put extra columns last, and "
+            "write a space in a class name as an underscore"
+        )
     return numbers
+
+
+def _other_form(fields: list[str]) -> str | None:
+    """Explains an unreadable line, if it has a form that other tools are known to write."""
+    is_word = [bool(_CLASS_NAME.fullmatch(x)) and x.lower() not in ("nan", "inf") for x in fields]
+    if len(fields) >= _LABEL_FIELDS + 2 and is_word[:3] == [False, False, True]:
+        return (
+            "this is KITTI's tracking format, with a frame and a track id before the class. Only "
+            "the object format is read: write one file for each frame, without those two columns"
+        )
+    words = len(list(takewhile(bool, is_word)))
+    if words > 1 and len(fields) - words >= _LABEL_FIELDS - 1:
+        name = " ".join(fields[:words])
+        return (
+            f"the class name {name!r} holds a space, and spaces separate the columns: "
+            f"write it as one word, such as {name.replace(' ', '_')}"
+        )
+    return None

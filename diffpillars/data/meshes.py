@@ -42,7 +42,11 @@ class _DataOnly(pickle.Unpickler):
             return _Recorded
         if (module, name) == ("_codecs", "encode"):  # Python 3's bytes, in the older protocols
             return lambda text, _: text
-        raise ValueError(f"it names {module}.{name}, and only plain arrays are read")
+        raise ValueError(
+            f"it names {module}.{name}, and a pickled class is never loaded, as that can run code. "
+            "Use ApolloScape's JSON copies of the meshes, in car_models_json. OBJ files and "
+            "pickles of plain `vertices` and `faces` arrays are read too"
+        )
 
 
 def _array(value: Any) -> np.ndarray:

@@ -71,6 +71,9 @@ class Posed:
     def objects(self) -> list[SceneObject]:
         return [item for _, truth in self._views for item in truth.objects]
 
+    def objects_by_image(self) -> list[tuple[SceneObject, ...]]:
+        return [truth.objects for _, truth in self._views]
+
 
 def _view(path: Path, truth: Scene) -> View:
     image = load_image(path)

@@ -2,18 +2,19 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import MISSING, dataclass, fields, replace
 from pathlib import Path
 from typing import Any, Self
 
 import msgspec
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
+from scipy.spatial.transform import Rotation
 from torch import Tensor
 
 from diffpillars.errors import InputError
-from diffpillars.files import read_fields, reading
+from diffpillars.files import read_json, reading, write_json
 from diffpillars.images import MAX_PIXELS
 
 MAX_MAGNITUDE = 1e9  # far beyond any real value, and safe to square in float32
@@ -21,6 +22,26 @@ MAX_MAGNITUDE = 1e9  # far beyond any real value, and safe to square in float32
 Vector = tuple[float, float, float]
 
 FORWARD_X = (0.0, -1.0, 0.0), (0.0, 0.0, -1.0), (1.0, 0.0, 0.0)  # a level camera that looks along x
+
+OTHER_CAMERAS = (
+    "For any other camera, Camera.from_opencv(K, R, t, width=..., height=...).save('camera.json') "
+    "in Python writes a file that is read"
+)
+
+
+def check_intrinsics(matrix: NDArray[np.float64], height: float) -> None:
+    """Requires a pinhole's 3 × 3 matrix, whose skew moves no pixel of the image by a whole one."""
+    (fx, skew, _), (shear, fy, cy), last_row = matrix.tolist()
+    if not (fx > 0 and fy > 0 and np.allclose([shear / fy, *last_row], [0, 0, 0, 1], atol=1e-6)):
+        raise InputError(
+            "the intrinsics must be a rectified camera's, [[fx, 0, cx], [0, fy, cy], [0, 0, 1]] "
+            f"with positive fx and fy, got {matrix.tolist()}"
+        )
+    if not (shift := abs(skew) * max(cy, height - cy) / fy) < 1:
+        raise InputError(
+            f"a skew of {skew:g} moves pixels by up to {shift:.1f}, and only a skew of under one "
+            "pixel can be ignored: warp the images to a camera without skew"
+        )
 
 
 def _tuples(array: NDArray[np.float64]) -> Any:
@@ -89,11 +110,60 @@ class Camera:
         return cls(width, height, (focal, focal), center, _tuples(eye), _tuples(axes))
 
     @classmethod
+    def from_opencv(
+        cls, K: ArrayLike, R: ArrayLike, t: ArrayLike, *, width: int, height: int
+    ) -> Self:
+        """The camera that sees the world point X at the pixel ``K @ (R @ X + t)``, as in OpenCV.
+
+        The world must have z up, and the image must be undistorted.
+
+        Args:
+            K: the 3 × 3 intrinsics, with pixel centres at integers. A skew is ignored if it
+                moves every pixel by less than one, and is refused otherwise.
+            R: the rotation from the world to the camera, as a 3 × 3 matrix or as the rotation
+                vector that ``cv2.solvePnP`` returns.
+            t: the translation from the world to the camera, as three numbers.
+            width: of the image, in pixels.
+            height: of the image, in pixels.
+        """
+        intrinsics, rotation, translation = (np.asarray(x, float).squeeze() for x in (K, R, t))
+        if rotation.shape == (3,):
+            rotation = Rotation.from_rotvec(rotation).as_matrix()
+        shapes = intrinsics.shape, rotation.shape, translation.shape
+        if shapes != ((3, 3), (3, 3), (3,)):
+            raise InputError(
+                "from_opencv takes a 3 x 3 K, a 3 x 3 R or a rotation vector, and 3 numbers for t, "
+                f"got the shapes {', '.join(str(list(shape)) for shape in shapes)}"
+            )
+        check_intrinsics(intrinsics, height)
+        parts = intrinsics.diagonal()[:2], intrinsics[:2, 2] + 0.5, -translation @ rotation
+        focal, principal, position = map(_tuples, parts)
+        return cls(width, height, focal, principal, position, _tuples(rotation))
+
+    @classmethod
     def load(cls, path: str | Path) -> Self:
         """From a JSON file of a camera's fields, or from a scene file."""
+        required = [field.name for field in fields(cls) if field.default is MISSING]
+        accepted = (
+            f"A diffpillars camera is a scene file, or JSON with the fields {', '.join(required)}. "
+            f"`detect` also reads KITTI's calibration (.txt). {OTHER_CAMERAS}"
+        )
         with reading(Path(path), "camera file"):
-            fields = read_fields(Path(path))
-            return msgspec.convert(fields.get("camera", fields), cls, strict=False)
+            try:
+                content = read_json(Path(path))
+            except ValueError as error:
+                is_json = Path(path).suffix.lower() == ".json"
+                raise ValueError(f"{error if is_json else 'it is not JSON'}. {accepted}") from error
+            given = content.get("camera", content) if isinstance(content, dict) else None
+            if missing := [x for x in required if not isinstance(given, dict) or x not in given]:
+                raise ValueError(
+                    f"it is not a diffpillars camera, as it has no `{missing[0]}`. {accepted}"
+                )
+            return msgspec.convert(given, cls, strict=False)
+
+    def save(self, path: str | Path) -> None:
+        """Writes the JSON file that `load` and ``--camera`` read."""
+        write_json(Path(path), self, indent=1)
 
     def orbit(self, degrees: float, elevation: float = 0.0) -> Self:
         """Swings about the origin: counter-clockwise from above, and up by `elevation` degrees."""

@@ -12,7 +12,7 @@ from tqdm import tqdm
 from diffpillars.data.apollo_files import read_poses, read_similarities
 from diffpillars.data.meshes import read_car_meshes, read_mesh
 from diffpillars.errors import InputError, concerning
-from diffpillars.files import files_by_stem
+from diffpillars.files import files_by_stem, read_json, reading
 from diffpillars.geometry.cars import Cars, Mesh, unposed
 from diffpillars.metrics.a3dp import A3dp, Similarity, Table
 from diffpillars.metrics.silhouettes import TOOLKIT_VIEWS, Silhouettes
@@ -31,9 +31,7 @@ def score_a3dp(
     """The figures of `diffpillars score a3dp --json`, for the same arguments."""
     if not (similarity or meshes) or (full and not meshes):
         raise InputError("give --similarity, the toolkit's table, or --meshes, which --full needs")
-    truths, answers = (
-        files_by_stem(Path(x), "car_poses", "", suffixes=(".json",)) for x in (labels, results)
-    )
+    truths, answers = _pose_files(Path(labels)), _pose_files(Path(results))
     for place, files, others in ((results, answers, truths), (labels, truths, answers)):
         if missing := sorted(others.keys() - files.keys()):
             raise InputError(
@@ -69,6 +67,20 @@ def score_a3dp(
             scorer.add(true, found)
     shapes = "the results' meshes" if has_own else "the ids' meshes" if meshes else "the table"
     return scorer.figures() | {"baam_shapes": shapes}
+
+
+def _pose_files(folder: Path) -> dict[str, Path]:
+    """The folder's own pose files, or else those in its car_poses.
+
+    A pose file holds a list, unlike the scene files that `detect` writes beside car_poses.
+    """
+    files = files_by_stem(folder, "car_poses", "", suffixes=(".json",))
+    for path in (folder / file.name for file in files.values()):
+        if path.exists() and path not in files.values():
+            with reading(path, "pose file"):
+                is_list = isinstance(read_json(path), list)
+            return files_by_stem(folder, "", suffixes=(".json",)) if is_list else files
+    return files
 
 
 def _with_meshes(found: Cars, path: Path) -> tuple[Cars, Tensor]:

@@ -1,7 +1,8 @@
 """The KITTI object benchmark's average precision, by the official devkit's rules."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import product
 from pathlib import Path
@@ -14,13 +15,14 @@ from torch import Tensor
 from diffpillars.data.kitti_files import (
     CLASSES,
     DIFFICULTIES,
-    Difficulty,
+    DONT_CARE,
+    NO_ANGLE,
+    Category,
     Objects,
-    read_objects,
+    class_key,
 )
-from diffpillars.data.tables import read_split
 from diffpillars.errors import InputError
-from diffpillars.files import files_by_stem
+from diffpillars.metrics import kitti_checks
 from diffpillars.metrics.detection import (
     RECALL_POSITIONS,
     above,
@@ -28,10 +30,16 @@ from diffpillars.metrics.detection import (
     devkit_thresholds,
     overlapping_pairs,
 )
-from dp_kernels import Candidates, Role, box_iou_3d, box_iou_bev, match_detections
+from diffpillars.metrics.kitti_folders import read_folders
+from dp_kernels import Role, box_iou_3d, box_iou_bev, match_detections
 from dp_kernels.convert import from_kitti_camera
 
-NO_ALPHA = -10
+Classes = Mapping[str, float | None] | Sequence[str]
+"""Overlaps by class name, or entries such as "Sedan=0.7" and "Car"."""
+
+SETTINGS = "strict", "loose"
+ALL = "all"  # the one difficulty at which every object counts
+OTHER_CLASS = CLASSES["Car"]._replace(neighbour=None)  # for a class that is given no overlap
 
 
 @dataclass(frozen=True)
@@ -60,6 +68,8 @@ class KittiScores:
     frames: int
     curves: list[Curve]
     labels_as_results: bool = False
+    notes: tuple[str, ...] = ()
+    """What was left out of the figures and why, such as the classes that were not scored."""
 
     def figures(self) -> dict[str, Any]:
         """AP in percent, as ``figures["strict"]["Car"]["3d"]["R40"]["moderate"]``."""
@@ -72,7 +82,12 @@ class KittiScores:
 
 
 def score_kitti(
-    labels: str | Path, results: str | Path, split: str | Path | None = None
+    labels: str | Path,
+    results: str | Path,
+    split: str | Path | None = None,
+    *,
+    classes: Classes | None = None,
+    all_objects: bool = False,
 ) -> KittiScores:
     """Scores a folder of result files against a folder of label files.
 
@@ -81,93 +96,180 @@ def score_kitti(
         results: the result files' folder, or its parent if it is named data. Given the labels'
             own folder, each label is a detection with a score of 1.
         split: a file that lists the frames to score. By default, every frame with a label file.
+        classes: the classes to score and the overlap that a match must exceed, as
+            ``{"Sedan": 0.7}`` or ``["Sedan=0.7"]``. A name alone gets KITTI's overlaps for that
+            class, or else Car's. By default, Car, Pedestrian and Cyclist.
+        all_objects: count every object, under the one difficulty "all". 2D boxes, truncation and
+            occlusion are then not needed.
+
+    Raises:
+        InputError: if the files are malformed, or would give a figure that means nothing.
     """
-    label_files = files_by_stem(Path(labels), "label_2", ".")
-    result_files = files_by_stem(Path(results), "data", ".", "label_2")
-    is_same = next(iter(label_files.values())).samefile(next(iter(result_files.values())))
-    frames = list(label_files) if split is None else read_split(Path(split))
-    for folder, files, advice in (
-        (labels, label_files, "the split lists frames without labels"),
-        (results, result_files, "write an empty file if nothing was detected, or give a split"),
-    ):
-        if missing := [frame for frame in frames if frame not in files]:
-            raise InputError(
-                f"{folder} has no file for {len(missing)} of the {len(frames)} frames, "
-                f"such as {missing[0]}.txt: {advice}"
-            )
-    true = read_objects([label_files[frame] for frame in frames], scored=False)
-    found = read_objects([result_files[frame] for frame in frames], scored=not is_same)
-    return KittiScores(len(frames), list(precision_curves(true, found)), is_same)
+    files = read_folders(Path(labels), Path(results), None if split is None else Path(split))
+    true, found = files.labels, files.results
+    chosen = categories(classes) if classes else CLASSES
+    if len(found.names):
+        kitti_checks.check_detected(true, found, [*chosen])
+    if classes:
+        kitti_checks.check_labelled(true, [*chosen])
+    if not all_objects:
+        kitti_checks.check_difficulties(true, [*chosen], found)
+    scores = score_objects(true, found, files.frames, chosen, all_objects, check_results=True)
+    return replace(scores, labels_as_results=files.are_same, notes=(*files.notes, *scores.notes))
 
 
-def precision_curves(true: Objects, found: Objects) -> Iterator[Curve]:
-    """The curves of each class that was detected, for each metric that the detections allow."""
-    names = [name for name in CLASSES if (found.names == name.lower()).any()]
-    if len(found.names) and not names:
-        raise InputError(
-            f"no detection is a {', '.join(CLASSES)}: "
-            f"the results have {', '.join(sorted(set(found.names))[:5])}"
-        )
-    if names and (found.column("bottom") == found.column("top")).all():
-        raise InputError(
-            "every detection's 2D box has a height of 0, so KITTI would ignore them all, in BEV "
-            "and 3D too: write each 3D box's outline in the image as left, top, right and bottom"
-        )
-    *pairs, covered = _overlaps(true, found)
-    overlaps = dict(zip(("2d", "bev", "3d"), pairs, strict=True))
-    has_alpha = not (found.column("alpha")[found.names != "dontcare"] == NO_ALPHA).any()
-    has_sizes = found.camera_boxes[:, :3].min(axis=1) > 0
-
-    @cache
-    def roles(name: str, difficulty: str) -> tuple[np.ndarray, np.ndarray]:
-        return _roles(true, found, name, DIFFICULTIES[difficulty])
-
-    for setting, name, metric in product(("strict", "loose"), names, overlaps):
-        if metric != "2d" and not has_sizes[found.names == name.lower()].any():
-            continue
-        min_overlap = getattr(CLASSES[name], "strict" if metric == "2d" else setting)
-        close = above(overlaps[metric], min_overlap)
-        turn = true.column("alpha")[close.truth] - found.column("alpha")[close.detection]
-        for difficulty in DIFFICULTIES:
-            tallies = match_detections(
-                close,
-                *roles(name, difficulty),
-                found.column("score"),
-                similarity=(1 + np.cos(turn)) / 2,
-                forgiven=covered > min_overlap if metric == "2d" else None,
-            )
-            objects = int((roles(name, difficulty)[0] == Role.COUNTED).sum())
-            at = devkit_thresholds(tallies, objects)
-            counts = [int(x[-1:].sum()) for x in (tallies.true_positives, tallies.false_positives)]
-            gains = {metric: tallies.true_positives}
-            if metric == "2d" and has_alpha:
-                gains["aos"] = tallies.similarity
-            for title, gain in gains.items():
-                precision = best_later(tallies, gain, at, RECALL_POSITIONS + 1)
-                yield Curve(
-                    setting, name, title, difficulty, min_overlap, objects, precision, *counts
-                )
+def categories(classes: Classes) -> dict[str, Category]:
+    """The rules for each of these classes. One with its own overlap has no loose setting."""
+    entries: list[tuple[str, Any]]
+    if isinstance(classes, Mapping):
+        entries = list(classes.items())
+    else:
+        texts = classes.split() if isinstance(classes, str) else classes
+        entries = [
+            (n, x if is_given else None) for n, is_given, x in (t.partition("=") for t in texts)
+        ]
+    official = {class_key(name): rule for name, rule in CLASSES.items()}
+    chosen: dict[str, Category] = {}
+    for name, overlap in entries:
+        if (key := class_key(name)) in ("", DONT_CARE, *map(class_key, chosen)):
+            raise InputError(f"--classes takes distinct names other than DontCare, got {name!r}")
+        chosen[name] = official.get(key, OTHER_CLASS)
+        if overlap is not None:
+            chosen[name] = chosen[name]._replace(strict=_min_overlap(name, overlap), loose=None)
+    return chosen
 
 
-def _overlaps(
-    true: Objects, found: Objects
-) -> tuple[Candidates, Candidates, Candidates, np.ndarray]:
-    """The pairs in 2D, BEV and 3D, and the most of each detection that one DontCare covers."""
-    flat = [torch.from_numpy(each.image_boxes) for each in (true, found)]
-    solid = [from_kitti_camera(torch.from_numpy(each.camera_boxes)) for each in (true, found)]
-    in_2d, in_bev, in_3d = (
-        overlapping_pairs(true.frames, boxes[0], found.frames, boxes[1], overlap)
-        for boxes, overlap in (
-            (flat, _image_iou),
-            (solid, partial(box_iou_bev, aligned=True)),
-            (solid, partial(box_iou_3d, aligned=True)),
-        )
+def _min_overlap(name: str, value: Any) -> float:
+    with suppress(TypeError, ValueError):
+        if 0 <= float(value) < 1:
+            return float(value)
+    raise InputError(
+        f"the overlap of {name} must be from 0 to below 1, as in --classes Sedan=0.7 Bus=0.5, "
+        f"got {value!r}"
     )
-    regions = true.names == "dontcare"
-    cover = overlapping_pairs(true.frames[regions], flat[0][regions], found.frames, flat[1], _cover)
-    covered = np.zeros(len(found.names))
-    np.maximum.at(covered, cover.detection, cover.overlap)
-    return in_2d, in_bev, in_3d, covered
+
+
+def score_objects(
+    true: Objects,
+    found: Objects,
+    frames: int,
+    classes: Mapping[str, Category],
+    all_objects: bool = False,
+    *,
+    check_results: bool = False,
+) -> KittiScores:
+    """Scores each class that has labels and detections, by each metric that both allow.
+
+    `check_results` refuses detections whose 2D boxes are not real, as files may have them.
+    """
+    matcher, curves = _Matcher(true, found), list[Curve]()
+    notes = kitti_checks.notes_on_classes(true, found, [*classes])
+    levels = [ALL] if all_objects else [*DIFFICULTIES]
+    for name, category in classes.items():
+        key = class_key(name)
+        is_labelled, is_detected = true.names == key, found.names == key
+        if not (is_labelled.any() and is_detected.any()):
+            continue
+        if not (all_objects or true.within(DIFFICULTIES["hard"])[is_labelled].any()):
+            notes.append(f"{name} was not scored: {kitti_checks.NONE_COUNTED}.")
+            continue
+        metrics = ["2d", "bev", "3d"]
+        if all_objects or check_results:
+            pairs = matcher.overlaps["2d"], matcher.overlaps["bev"]
+            problem = kitti_checks.fault_in_2d_boxes(true, found, name, *pairs)
+            if problem and not (all_objects or kitti_checks.only_affect_2d(true, found, name)):
+                raise InputError(f"{problem}. {kitti_checks.WRITE_2D_BOXES}")
+            if problem:
+                notes.append(f"{name} has no 2D or AOS row: {problem}.")
+                metrics.remove("2d")
+        metrics = [x for x in metrics if matcher.allows(x, key)]
+        notes += kitti_checks.notes_on_boxes(true, found, name, all_objects)
+        for setting, metric, level in product(SETTINGS, metrics, levels):
+            if getattr(category, setting) is not None:
+                curves += matcher.curves(setting, name, category, metric, level)
+    if check_results and len(found.names) and not curves:
+        raise InputError(f"nothing can be scored. {' '.join(notes)}")
+    curves.sort(key=lambda curve: SETTINGS.index(curve.setting))
+    return KittiScores(frames, curves, notes=tuple(notes))
+
+
+class _Matcher:
+    """Finds all overlaps once, and then matches for any class, metric and difficulty."""
+
+    def __init__(self, true: Objects, found: Objects) -> None:
+        self.true, self.found = true, found
+        self.has_alpha = NO_ANGLE not in found.column("alpha")[found.names != DONT_CARE]
+        flat = [torch.from_numpy(each.image_boxes) for each in (true, found)]
+        solid = [from_kitti_camera(torch.from_numpy(each.camera_boxes)) for each in (true, found)]
+        footprints = [boxes.index_fill(1, torch.tensor(5), 1) for boxes in solid]  # any height
+        self.overlaps = {
+            metric: overlapping_pairs(true.frames, boxes[0], found.frames, boxes[1], overlap)
+            for metric, boxes, overlap in (
+                ("2d", flat, _image_iou),
+                ("bev", footprints, partial(box_iou_bev, aligned=True)),
+                ("3d", solid, partial(box_iou_3d, aligned=True)),
+            )
+        }
+        regions = true.names == DONT_CARE
+        cover = overlapping_pairs(
+            true.frames[regions], flat[0][regions], found.frames, flat[1], _cover
+        )
+        self.covered = np.zeros(len(found.names))  # the most of each that one DontCare covers
+        np.maximum.at(self.covered, cover.detection, cover.overlap)
+        self.roles = cache(self._roles)
+
+    def allows(self, metric: str, key: str) -> bool:
+        """Whether a label and a detection of this class have the kind of box that is compared."""
+        return all(_has_box(x, metric)[x.names == key].any() for x in (self.true, self.found))
+
+    def curves(
+        self, setting: str, name: str, category: Category, metric: str, level: str
+    ) -> Iterator[Curve]:
+        """The metric's curve, and after the 2D one that of AOS."""
+        true, found = self.true, self.found
+        min_overlap = getattr(category, "strict" if metric == "2d" else setting)
+        close = above(self.overlaps[metric], min_overlap)
+        turn = true.column("alpha")[close.truth] - found.column("alpha")[close.detection]
+        roles = self.roles(class_key(name), category.neighbour, metric, level)
+        tallies = match_detections(
+            close,
+            *roles,
+            found.column("score"),
+            similarity=(1 + np.cos(turn)) / 2,
+            forgiven=self.covered > min_overlap if metric == "2d" else None,
+        )
+        is_counted = roles[0] == Role.COUNTED
+        objects = int(is_counted.sum())
+        at = devkit_thresholds(tallies, objects)
+        counts = [int(x[-1:].sum()) for x in (tallies.true_positives, tallies.false_positives)]
+        gains = {metric: tallies.true_positives}
+        if metric == "2d" and self.has_alpha and NO_ANGLE not in true.column("alpha")[is_counted]:
+            gains["aos"] = tallies.similarity
+        for title, gain in gains.items():
+            precision = best_later(tallies, gain, at, RECALL_POSITIONS + 1)
+            yield Curve(setting, name, title, level, min_overlap, objects, precision, *counts)
+
+    def _roles(
+        self, key: str, neighbour: str | None, metric: str, level: str
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The `Role` of each label and of each detection."""
+        true, found = self.true, self.found
+        own = true.names == key
+        is_counted, is_small = own & _has_box(true, metric), np.zeros(len(found.names), bool)
+        if level != ALL:
+            is_counted &= true.within(DIFFICULTIES[level])
+            is_small = found.pixel_heights < DIFFICULTIES[level].min_height
+        truths = [is_counted, own | (true.names == neighbour)]
+        return (
+            np.select(truths, [Role.COUNTED, Role.NEUTRAL], Role.ABSENT),
+            np.select([is_small, found.names == key], [Role.NEUTRAL, Role.COUNTED], Role.ABSENT),
+        )
+
+
+def _has_box(objects: Objects, metric: str) -> np.ndarray:
+    if metric == "2d":
+        return objects.pixel_heights > 1
+    return objects.has_footprint if metric == "bev" else objects.has_3d_box
 
 
 def _area(boxes: Tensor) -> Tensor:
@@ -185,15 +287,3 @@ def _image_iou(a: Tensor, b: Tensor) -> Tensor:
 
 def _cover(region: Tensor, box: Tensor) -> Tensor:
     return _shared_area(region, box) / _area(box)
-
-
-def _roles(
-    true: Objects, found: Objects, name: str, difficulty: Difficulty
-) -> tuple[np.ndarray, np.ndarray]:
-    own = true.names == name.lower()
-    truths = [own & true.within(difficulty), own | (true.names == CLASSES[name].neighbour)]
-    detections = [found.pixel_heights < difficulty.min_height, found.names == name.lower()]
-    return (
-        np.select(truths, [Role.COUNTED, Role.NEUTRAL], Role.ABSENT),
-        np.select(detections, [Role.NEUTRAL, Role.COUNTED], Role.ABSENT),
-    )

@@ -132,7 +132,8 @@ def test_no_detections_or_no_objects(tmp_path, cli):
     write(tmp_path, [[]], [[]])
     assert "no detections" in cli("score kitti --labels label_2 --results data")
     Path("data/000000.txt").write_text(FOUND[0])
-    assert set(flat(score_kitti("label_2", "data").figures()).values()) == {0}
+    with pytest.raises(InputError, match="no label is a Car: the labels have no objects"):
+        score_kitti("label_2", "data")
 
 
 def test_pairs_may_be_taken_in_any_portions(tmp_path, monkeypatch):
@@ -167,7 +168,12 @@ def test_files_as_people_save_them(change, encoding, tmp_path):
     ("folder", "bad", "says"),
     [
         ("data", line(), r"16 fields.*found 15 \(a result ends with its score\)"),
-        ("label_2", line(score=1), r"15 fields.*found 16 \(a label has no score\)"),
+        ("data", line(score="0.5 7"), r"16 fields.*found 17 \(a result ends with its score\)"),
+        ("label_2", line(ry=""), r"15 fields, found 14 \(class truncation .* rotation_y\)"),
+        ("label_2", line("Class 1"), "first 15 are not a label.*space in a class name"),
+        ("label_2", line('"traffic cone"'), "'traffic cone' holds a space.*traffic_cone"),
+        ("data", line("big red bus", score=1), "'big red bus' holds a space"),
+        ("data", line("3 -1 Car", score=1), "tracking format"),
         ("data", line(score=1).replace(" ", "|"), "16 fields, found 1"),
         ("data", line(score=1, z="20,5"), "z must be a finite number.*'20,5'"),
         ("data", line(score="nan"), "score must be a finite number"),
@@ -220,7 +226,8 @@ def test_placeholders_in_results(tmp_path):
 
 
 def test_the_table_and_the_plots(tmp_path, cli):
-    write(tmp_path, [CARS], [[*FOUND, line("Car", 60, 1), line("Cyclist", score=1)]])
+    results = [*FOUND, line("Car", 60, 1), line("Cyclist", score=1)]
+    write(tmp_path, [[*CARS, line("Cyclist")]], [results])
     score = "score kitti --labels . --results data --plots curves"
     rows = [text.split() for text in cli(score).splitlines()]
     assert ["3d", "IoU", ">", "0.5", *["98.04"] * 6] in rows and ["objects", *["50"] * 3] in rows

@@ -1,0 +1,176 @@
+"""Cameras, data sets and meshes in the forms that other tools write."""
+
+import json
+import re
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from scipy.spatial.transform import Rotation
+
+from diffpillars import Camera, InputError, Kitti, Scene, score_a3dp
+from diffpillars.data.clevr import camera_at
+from diffpillars.data.kitti_calibration import Calibration
+from diffpillars.data.splits import open_split
+
+FILES = Path(__file__).parents[1] / "data/files"
+P2 = "P2: 520.5 0 238 0 0 522.5 161.5 0 0 0 1 0"
+K = np.array([[520.5, 0, 238], [0, 522.5, 161.5], [0, 0, 1]])
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "calib_raw_cam_to_cam/calib_cam_to_cam.txt",
+        "calib_repeated_key/calib.txt",
+        "calib_small_skew/calib.txt",
+    ],
+)
+def test_calibrations_that_are_read(name, cli):
+    cli("detect --out out --camera", FILES / name, (FILES / name).with_name("image.png"))
+    camera = Scene.load("out/image.json").camera
+    assert (camera.focal, camera.principal) == ((520.5, 522.5), (238.5, 162.0))
+
+
+@pytest.mark.parametrize(
+    ("name", "says"),
+    [
+        ("camera_opencv_yaml/camera.yml", "it is not JSON.*KITTI's calibration"),
+        ("camera_plain_intrinsics/camera_intrinsic.txt", "KITTI's calibration.*P2: fx 0 cx"),
+        (
+            "camera_transforms_json/transforms.json",
+            "not a diffpillars camera.*width, height, focal, principal, position, rotation",
+        ),
+    ],
+)
+def test_other_cameras_are_refused_with_the_way_on(name, says, cli):
+    message = cli("detect a.png --out out --camera", FILES / name, fails=True)
+    assert re.search(f"{says}.*Camera.from_opencv", message)
+
+
+@pytest.mark.parametrize(
+    ("text", "says"),
+    [
+        (f"{P2}\n{P2.replace('238', '239')}", "lines 1 and 2 give different values for P2"),
+        (f"{P2}\n{P2.replace('P2: 520', 'P_rect_02: 620')}", "different values"),
+        (P2.replace("520.5 0", "520.5 40"), "a skew of 40 moves pixels by up to 12.4"),
+    ],
+)
+def test_calibrations_that_are_ambiguous_or_skewed(text, says, tmp_path):
+    (tmp_path / "calib.txt").write_text(text)
+    with pytest.raises(InputError, match=says):
+        Calibration.load(tmp_path / "calib.txt")
+
+
+def test_tracking_and_raw_keys_place_lidar_points(tmp_path):
+    root = shutil.copytree(FILES / "calib_tracking_keys/kitti", tmp_path / "kitti")
+    assert Kitti(root, "training", depth=True)[0].view.depth.max() == pytest.approx(10)
+    raw = [P2.replace("P2", "P_rect_02"), "R_rect_00: 1 0 0 0 1 0 0 0 1"]
+    raw += ["R_rect_02: 0 0 1 0 1 0 -1 0 0", "R: 0 -1 0 0 0 -1 1 0 0", "T: 0.02 -0.08 -0.27"]
+    (root / "training/calib/000000.txt").write_text("\n".join(raw))
+    assert Kitti(root, "training", depth=True)[0].view.depth.max() == pytest.approx(10)
+    (root / "training/calib/000000.txt").write_text("\n".join(raw[:3]))
+    with pytest.raises(InputError, match=r"Tr_velo_to_cam.*calib_velo_to_cam\.txt"):
+        Kitti(root, "training", depth=True)[0]
+
+
+def test_from_opencv_projects_as_opencv_does(tmp_path):
+    vector, t, points = np.array([1.9, 0.3, -0.2]), np.array([0.2, 0.5, 9]), np.eye(3)
+    R = Rotation.from_rotvec(vector).as_matrix()
+    camera, seen = Camera.from_opencv(K, R, t, width=480, height=320), (points @ R.T + t) @ K.T
+    np.testing.assert_allclose(
+        camera.project(torch.tensor(points))[:, :2], seen[:, :2] / seen[:, 2:]
+    )
+    for form in (torch.tensor(K), vector[:, None], t[:, None]), (K.tolist(), R.tolist(), [*t]):
+        assert Camera.from_opencv(*form, width=480, height=320) == camera
+    camera.save(tmp_path / "camera.json")
+    assert Camera.load(tmp_path / "camera.json") == camera
+    for bad, says in [
+        ((K.T, R, t), "intrinsics must be"),
+        ((K, np.eye(4), t), r"shapes \[3, 3\], \[4, 4\], \[3\]"),
+        ((K, -R, t), "rotation matrix"),
+    ]:
+        with pytest.raises(InputError, match=says):
+            Camera.from_opencv(*bad, width=480, height=320)
+
+
+def test_a_label_with_only_a_2d_box_is_left_out_of_the_scene():
+    data = Kitti(FILES / "label_with_2d_box_only/kitti", "training")
+    assert [item.label for item in data.objects()] == ["Car"]
+    assert data[0].view.outlines.tolist() == [[200, 150, 290, 200]]
+
+
+def test_a_split_may_have_its_own_image_2(cli):
+    root = FILES / "kitti_split_folder_layout/data"
+    assert len(Kitti(root, "mini_train").objects()) == 1
+    cli("detect --split mini_train --out out --data", root)
+    assert Scene.load("out/000000.json").camera.focal == (520.5, 522.5)
+    assert "the splits are mini_train" in cli("detect --out other --data", root, fails=True)
+
+
+def test_kittis_tracking_layout_is_named(tmp_path):
+    (tmp_path / "training/label_02").mkdir(parents=True)
+    with pytest.raises(InputError, match="tracking labels"):
+        open_split(tmp_path, "training")
+
+
+@pytest.mark.parametrize("case", ["clevr_info_is_text", "clevr_other_layout"])
+def test_clevr_hans(case):
+    data = open_split(FILES / case / "data", "val")
+    assert (len(data), len(data.objects())) == (1, 3)
+    assert data.view(0).truth.camera.position == pytest.approx([7.3, -6.6, 5.5], abs=0.05)
+
+
+def run_clevrs_generator(root, split, count):
+    """Writes what its render_images.py writes by default, at 320 x 240."""
+    source = FILES / "clevr_info_is_text/data/scenes/CLEVR_val_scenes.json"
+    objects, scenes = json.loads(source.read_text())["scenes"][0]["objects"], []
+    camera = camera_at((7.3, -6.6, 5.5), 320, 240)
+    for item in objects:
+        u, v, depth = camera.project(torch.tensor(item["3d_coords"]).double()).tolist()
+        item["pixel_coords"] = [round(u + 0.5), round(v + 0.5), depth]
+    for folder in ("images", "scenes"):
+        (root / folder).mkdir(parents=True, exist_ok=True)
+    for stem in (f"CLEVR_{split}_{index:06}" for index in range(count)):
+        scenes.append({"split": split, "image_filename": f"{stem}.png", "objects": objects})
+        Image.new("RGBA", (320, 240)).save(root / "images" / f"{stem}.png")
+        (root / "scenes" / f"{stem}.json").write_text(json.dumps(scenes[-1]))
+    merged = {"info": {"version": "1.0", "split": split}, "scenes": scenes}
+    (root / "CLEVR_scenes.json").write_text(json.dumps(merged))
+
+
+@pytest.mark.parametrize("absent", ["nothing", "scenes/*", "CLEVR_scenes.json"])
+def test_the_default_output_of_clevrs_generator(absent, tmp_path, cli):
+    run_clevrs_generator(root := tmp_path / "output", "new", 2)
+    for path in root.glob(absent):
+        path.unlink()
+    assert len(open_split(root, "new").objects()) == 6
+    cli("detect --data output --out found")
+    camera = Scene.load("found/CLEVR_new_000001.json").camera
+    assert camera.position == pytest.approx([7.3, -6.6, 5.5], abs=0.05)
+
+
+def test_the_generators_named_splits_stay_apart(tmp_path):
+    run_clevrs_generator(tmp_path, "train", 3)
+    run_clevrs_generator(tmp_path, "val", 2)
+    assert [len(open_split(tmp_path, split)) for split in ("train", "val")] == [3, 2]
+    with pytest.raises(InputError, match="the splits are train, val"):
+        open_split(tmp_path, "test")
+
+
+def test_apolloscapes_class_pickles_point_to_the_json_copies():
+    root = FILES / "apollo_objloader_pickle"
+    with pytest.raises(InputError, match=r"objloader.*car_models_json"):
+        score_a3dp(root / "labels", root / "results", meshes=root / "car_models")
+
+
+def test_pose_files_come_before_a_car_poses_beside_them(tmp_path):
+    root = shutil.copytree(FILES / "apollo_objloader_pickle", tmp_path / "apollo")
+    (root / "table.txt").write_text("1")
+    (root / "results/car_poses").mkdir()
+    (root / "results/car_poses/f.json").write_text("[]")
+    figures = score_a3dp(root / "labels", root / "results", root / "table.txt")
+    assert figures["baam"]["A3DP-Abs"]["c0"] == 1
