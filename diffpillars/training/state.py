@@ -20,6 +20,10 @@ from diffpillars.training import muon
 from diffpillars.training.team import ALONE, Team
 
 FORMAT_VERSION = 1
+BOX_LIMITS = (  # no tensor depends on how many boxes a model keeps, so a resumed run may change it
+    *("model.max_objects", "model.layout.max_objects", "model.candidates"),
+    *("model.rcnn.candidates", "model.rcnn.proposals"),
+)
 
 
 def _flattened(tree: Any, prefix: str = "") -> dict[str, Any]:
@@ -153,7 +157,7 @@ class TrainState:
     def _require_same_recipe(self, saved: dict[str, Any]) -> None:
         saved |= _completed(self.model.config, saved, "model")
         saved |= _completed(self.config, saved, "training")
-        free = ("training.steps", "training.checkpoint_every", "training.precision")
+        free = ("training.steps", "training.checkpoint_every", "training.precision", *BOX_LIMITS)
         for name, value in self._recipe().items():
             if name not in free and saved.get(name, value) != value:
                 raise ValueError(f"it was trained with {name} = {saved[name]}, not {value}")
