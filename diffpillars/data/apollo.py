@@ -121,6 +121,9 @@ class Apollo:
             camera = self._camera.resized(*size[::-1]) if self._camera else apollo_camera(size)
         return View(image, Scene(camera, (), ()), cars=self._labels.get(self.frames[index]))
 
+    def cars_by_image(self) -> list[Cars]:
+        return list(self._labels.values())
+
     def counted(self, index: int, found: Cars, camera: Camera) -> Cars:
         """Without the detections that are centred on the frame's mask of unlabelled cars."""
         for path in (

@@ -1,7 +1,7 @@
 """What the loop and the commands know of a model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from pathlib import Path
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
@@ -17,8 +17,18 @@ from diffpillars.models.weights import load_weights, save_weights
 Config = TypeVar("Config")
 
 
+def check_max_objects(images: Sequence[Sized], limit: int, option: str) -> str | None:
+    """A warning if an image holds more objects than the `limit` set by ``--model.<option>``."""
+    if (most := max(map(len, images), default=0)) <= limit:
+        return None
+    return f"an image holds {most} objects, and --model.{option} lets the model find only {limit}"
+
+
 class Model(nn.Module, ABC, Generic[Config]):
     schema: ClassVar[Any]  # the class of its config
+    former_caps: ClassVar[tuple[tuple[str, int], ...]] = ()
+    """The limits on detections that version 0.4.0's presets set, as (config field, value).
+    Loading a weights file of that version lifts them."""
 
     def __init__(self, config: Config) -> None:
         super().__init__()
@@ -80,6 +90,10 @@ class Model(nn.Module, ABC, Generic[Config]):
     def check_objects(self, objects: Sequence[SceneObject]) -> str | None:
         """Raises if it cannot learn these objects. Returns a warning if it will miss a few."""
         return None
+
+    def check_images(self, images: Sequence[Sequence[SceneObject]]) -> list[str | None]:
+        """As `check_objects`, for each training image's objects. Returns each check's warning."""
+        return [self.check_objects([item for objects in images for item in objects])]
 
     def inputs(self, images: Sequence[Tensor], cameras: Sequence[Camera]) -> tuple[Tensor, Tensor]:
         """A batch and its projections, on the model's device and at the first image's size."""

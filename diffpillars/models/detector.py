@@ -2,9 +2,10 @@
 
 import math
 from abc import abstractmethod
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal, TypeVar
+from typing import Any, Literal, Self, TypeVar
 
 import torch
 from PIL import Image
@@ -16,12 +17,20 @@ from diffpillars.data.samples import Objects, Views
 from diffpillars.devices import constant
 from diffpillars.errors import InputError, require_range
 from diffpillars.geometry import Camera, Scene, SceneObject
-from diffpillars.geometry.scene import MAX_OBJECTS
+from diffpillars.geometry.scene import MAX_OBJECTS, spelling
 from diffpillars.images import as_image
-from diffpillars.models.base import Model
+from diffpillars.models.base import Model, check_max_objects
 from diffpillars.nn.backbones import STRIDE
 
 SIDE_STEP = 32  # the coarsest stride
+
+
+def symmetries(
+    classes: Sequence[str], known: Sequence[str], symmetry: Sequence[int]
+) -> tuple[int, ...]:
+    """For each class, the `symmetry` of the `known` class of its name, or else 1."""
+    by_name = dict(zip(known, symmetry, strict=True))
+    return tuple(by_name.get(spelling(name, known), 1) for name in classes)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,7 +43,8 @@ class DetectorConfig:
     sizes: tuple[tuple[float, float, float], ...]
     """Per class, a usual box's dx, dy and dz."""
     min_score: float
-    max_objects: int
+    max_objects: int = MAX_OBJECTS
+    """Keep only this many of the best boxes. By default, as many as a scene can hold."""
     depth_from: Literal["data", "boxes"] = "data"
     """What supervises the depth of pixels: depth maps or LiDAR, or else the true boxes' faces."""
 
@@ -52,6 +62,17 @@ class DetectorConfig:
             raise InputError(f"sizes must be positive, got {self.sizes}")
         require_range(self, 0, 1, "min_score")
         require_range(self, 1, MAX_OBJECTS, "max_objects")
+
+    def with_classes(self, boxes: Mapping[str, Tensor]) -> Self:
+        """For other classes, given each one's true boxes ``[N, 7]``, which set its usual size."""
+        return replace(self, classes=(*boxes,), **self._per_class_fields(boxes))
+
+    def _per_class_fields(self, boxes: Mapping[str, Tensor]) -> dict[str, Any]:
+        means = (each[:, 3:6].mean(dim=0).tolist() for each in boxes.values())
+        return {
+            "symmetry": symmetries([*boxes], self.classes, self.symmetry),
+            "sizes": tuple(tuple(round(side, 3) for side in size) for size in means),
+        }
 
     def require_per_class(self, *names: str) -> None:
         for name in names:
@@ -92,13 +113,21 @@ class Detector(Model[Config]):
     def predict(self, images: Tensor, projections: Tensor) -> Objects:
         """The objects in a batch of `inputs`. Nothing waits for the device."""
 
+    def predict_eagerly(self, images: Tensor, projections: Tensor) -> Objects:
+        """The objects of `predict`. A model may wait for the device here, to pad them less."""
+        return self.predict(images, projections)
+
+    def check_images(self, images: Sequence[Sequence[SceneObject]]) -> list[str | None]:
+        limit = check_max_objects(images, self.config.max_objects, "max-objects")
+        return [*super().check_images(images), limit]
+
     @torch.no_grad()
     def reconstruct(
         self, image: Tensor | Image.Image | str | Path, camera: Camera | None = None
     ) -> Scene:
         if camera is None:
             raise InputError(f"{type(self).__name__} needs the image's camera")
-        found = self.predict(*self.inputs([as_image(image)], [camera]))
+        found = self.predict_eagerly(*self.inputs([as_image(image)], [camera]))
         rows = zip(*(field[0].tolist() for field in found), strict=True)
         items = [SceneObject(self.classes[k], score, box) for box, k, score in rows if k >= 0]
         items.sort(key=lambda item: -item.score)

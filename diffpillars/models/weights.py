@@ -1,6 +1,7 @@
 """Weights files: float16 safetensors that carry their config and a format version."""
 
 import hashlib
+import json
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 from diffpillars.files import read_tensors, reading, write_tensors
 
 FORMAT_VERSION = 1
+CONFIG_VERSION = 2  # files without one are from when every preset capped its detections
 
 
 def _fingerprint(tensors: dict[str, Tensor]) -> str:
@@ -34,6 +36,7 @@ def save_weights(model: nn.Module, config: Any, path: Path) -> None:
         format_version=FORMAT_VERSION,
         model=type(model).__name__,
         config=msgspec.json.encode(config).decode(),
+        config_version=CONFIG_VERSION,
         fingerprint=_fingerprint(tensors),
     )
 
@@ -50,7 +53,7 @@ def load_weights(path: Path, *kinds: Any) -> Any:
         known = {kind.__name__: kind for kind in kinds}
         if (build := known.get(metadata.get("model", ""))) is None:
             raise ValueError(f"it holds a {metadata.get('model')}, not a {' or '.join(known)}")
-        config = msgspec.json.decode(metadata["config"], type=build.schema)
+        config = _read_config(metadata, build)
         if _fingerprint(tensors) != metadata.get("fingerprint"):
             raise ValueError("it is corrupt: its tensors do not match their fingerprint")
 
@@ -62,6 +65,16 @@ def load_weights(path: Path, *kinds: Any) -> Any:
     model.load_state_dict({n: t.to(wanted[n].dtype) for n, t in tensors.items()}, assign=True)
     model.fingerprint = metadata["fingerprint"]
     return model.eval().to(memory_format=torch.channels_last)
+
+
+def _read_config(metadata: dict[str, str], kind: Any) -> Any:
+    """An older file's `former_caps` are left out, so that those fields take their defaults."""
+    lifted = () if "config_version" in metadata else kind.former_caps
+    fields = json.loads(
+        metadata["config"],
+        object_pairs_hook=lambda pairs: dict(p for p in pairs if p not in lifted),
+    )
+    return msgspec.convert(fields, kind.schema)
 
 
 def borrow_weights(model: nn.Module, source: nn.Module) -> list[str]:

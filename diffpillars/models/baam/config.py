@@ -1,12 +1,15 @@
 """Everything that decides a BAAM's shape and its losses. The defaults are the published ones."""
 
 import math
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, replace
+from typing import Literal, Self
 
 from diffpillars.errors import InputError, require_range
 from diffpillars.geometry.scene import MAX_OBJECTS
 from diffpillars.nn.backbones import STRIDE, BackboneConfig
+
+PROPOSALS_PER_CAR, CANDIDATES_PER_CAR = 12, 3  # as streets-baam has for its eight cars
+MAX_PROPOSALS = 2**14
 
 
 @dataclass(frozen=True)
@@ -39,8 +42,8 @@ class RcnnConfig:
             raise InputError("a frozen backbone needs ImageNet's weights")
         if not (3 <= len(self.anchors) <= 6 and min(self.anchors) > 0):
             raise InputError(f"anchors must be 3 to 6 positive sizes, got {self.anchors}")
-        if not all(1 <= count <= 2**14 for count in self.proposals):
-            raise InputError(f"proposals must be from 1 to 16384, got {self.proposals}")
+        if not all(1 <= count <= MAX_PROPOSALS for count in self.proposals):
+            raise InputError(f"proposals must be from 1 to {MAX_PROPOSALS}, got {self.proposals}")
         require_range(self, 2, 4096, "width", "rois", "box_width", "keypoint_width", "candidates")
         require_range(self, 1, 32, "pyramid_layers", "keypoint_side", "keypoint_layers")
         require_range(self, 0, 1, "min_probability")
@@ -64,6 +67,7 @@ class BaamConfig:
     nms_iou: float = 0.5
     """For 2D NMS."""
     max_objects: int = 100
+    """So many of the best cars are kept. Training raises it if an image holds more."""
     templates: tuple[int, int, int] = (79, 1352, 2700)
     """How many the data has, and their vertices and faces."""
     keypoints_from: float = 2 / 7
@@ -80,3 +84,14 @@ class BaamConfig:
             raise InputError(f"templates needs three counts of 4 or more, got {self.templates}")
         require_range(self, 0, 1, "nms_iou", "keypoints_from", "solids_from")
         require_range(self, 1, MAX_OBJECTS, "max_objects")
+
+    def with_room_for(self, cars: int) -> Self:
+        """Raises each stage's limit on boxes, where it is too low for an image of so many cars."""
+        if cars > MAX_OBJECTS:
+            raise InputError(
+                f"a scene holds at most {MAX_OBJECTS} objects, and an image has {cars}"
+            )
+        training, testing = (max(x, PROPOSALS_PER_CAR * cars) for x in self.rcnn.proposals)
+        candidates = max(self.rcnn.candidates, CANDIDATES_PER_CAR * cars)
+        rcnn = replace(self.rcnn, proposals=(training, testing), candidates=candidates)
+        return replace(self, rcnn=rcnn, max_objects=max(self.max_objects, cars))

@@ -1,6 +1,7 @@
 """SECOND's anchors: boxes into residuals of the anchors that they overlap, and back."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -8,6 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from diffpillars.geometry import SceneObject
+from diffpillars.geometry.scene import spelling
 from diffpillars.models.caddn.config import CaDDNConfig
 
 TURNS = 2  # each class has an anchor at 0° and one at 90°, in every second cell
@@ -35,6 +38,25 @@ def _axis_iou(boxes: Tensor, anchors: Tensor) -> Tensor:
     sides = ((size + its_size) / 2 - (center - other).abs()).minimum(size.minimum(its_size))
     shared = sides.clamp(min=0).prod(dim=-1)
     return shared / (size.prod(dim=-1) + its_size.prod(dim=-1) - shared)
+
+
+def check_anchor_spacing(
+    images: Sequence[Sequence[SceneObject]], config: CaDDNConfig
+) -> str | None:
+    """A warning if boxes are so small that they may lie between the anchors, touching none."""
+    spacing = 2 * max(config.encoder.grid.cell_size[:2])
+    sides = {name: min(size[:2]) for name, size in zip(config.classes, config.sizes, strict=True)}
+    reaches = [
+        min(item.box[3:5]) + sides[spelling(item.label, config.classes)]
+        for objects in images
+        for item in objects
+    ]
+    if not (small := sum(reach <= spacing for reach in reaches)):
+        return None
+    return (
+        f"{small} of {len(reaches)} boxes are small enough to lie between the anchors, which are "
+        f"{spacing:.2g} apart, and are not learned where they do: see --model.encoder.grid.shape"
+    )
 
 
 @dataclass(frozen=True)

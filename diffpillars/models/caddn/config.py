@@ -1,7 +1,11 @@
 """Everything that decides a CaDDN's shape and its losses. A weights file carries it."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
 
 from diffpillars.errors import InputError, require_range
 from diffpillars.models.detector import DetectorConfig
@@ -22,8 +26,8 @@ class CaDDNConfig(DetectorConfig):
     merged_width: int = 128
     """Each stage's share of the head's input."""
     norm_momentum: float = 0.01
-    candidates: int = 4096
-    """So many of the best anchors enter NMS."""
+    candidates: int = 2**20
+    """So many of the best anchors enter NMS. The default is more than any preset has."""
     nms_iou: float = 0.01
 
     def __post_init__(self) -> None:
@@ -43,3 +47,12 @@ class CaDDNConfig(DetectorConfig):
         require_range(self, 0, 100, "layers")
         require_range(self, 1, 2**20, "merged_width", "candidates")
         require_range(self, 0, 1, "norm_momentum", "nms_iou")
+
+    def _per_class_fields(self, boxes: Mapping[str, Tensor]) -> dict[str, Any]:
+        """Anchors stand where a class's boxes do. A new class gets the loosest `matches`."""
+        known = dict(zip(self.classes, self.matches, strict=True))
+        bottoms = (float((each[:, 2] - each[:, 5] / 2).mean()) for each in boxes.values())
+        return super()._per_class_fields(boxes) | {
+            "bottoms": tuple(round(z, 3) for z in bottoms),
+            "matches": tuple(known.get(name, min(self.matches)) for name in boxes),
+        }

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 import dp_kernels
 from diffpillars.data.samples import Batch, Objects
 from diffpillars.geometry import SceneObject
-from diffpillars.models.caddn.anchors import TURNS, Anchors
+from diffpillars.models.caddn.anchors import TURNS, Anchors, check_anchor_spacing
 from diffpillars.models.caddn.config import CaDDNConfig
 from diffpillars.models.caddn.losses import WEIGHTS, anchor_losses, depth_loss
 from diffpillars.models.detector import Detector
@@ -51,6 +51,7 @@ class BEVBackbone(nn.Module):
 
 class CaDDN(Detector[CaDDNConfig]):
     schema = CaDDNConfig
+    former_caps = ("max_objects", 32), ("max_objects", 500), ("candidates", 4096)
 
     def __init__(self, config: CaDDNConfig) -> None:
         super().__init__(config)
@@ -75,6 +76,9 @@ class CaDDN(Detector[CaDDNConfig]):
 
     def check_objects(self, objects: Sequence[SceneObject]) -> str | None:
         return self.config.encoder.check_objects(objects)
+
+    def check_images(self, images: Sequence[Sequence[SceneObject]]) -> list[str | None]:
+        return [*super().check_images(images), check_anchor_spacing(images, self.config)]
 
     def losses(self, batch: Batch, progress: float) -> dict[str, Tensor]:
         config, views = self.config, batch.inputs

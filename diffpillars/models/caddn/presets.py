@@ -31,7 +31,6 @@ def kitti_caddn() -> Recipe:
         bottoms=(-1.7, -0.52, -0.52),  # OpenPCDet's, whose LiDAR is 8 cm above the camera
         matches=((0.45, 0.6), (0.35, 0.5), (0.35, 0.5)),
         min_score=0.1,
-        max_objects=500,
         encoder=encoder,
     )
     training = TrainConfig(
@@ -65,7 +64,6 @@ def clevr_caddn() -> Recipe:
         bottoms=(0.0,) * 3,
         matches=((0.3, 0.4),) * 3,
         min_score=0.1,
-        max_objects=32,
         encoder=replace(encoder, grid=replace(encoder.grid, shape=(64, 64, 6))),
     )
     return Recipe(model, budgets.COMPARISON)

@@ -1,11 +1,16 @@
 """Everything that decides a model's shape and its losses. A weights file carries it."""
 
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Literal, Self
+
+import torch
+from torch import Tensor
 
 from diffpillars.data.samples import SIZE_STEP
 from diffpillars.diffusion.denoiser import DiffusionConfig
 from diffpillars.errors import InputError, require_range
+from diffpillars.models.detector import symmetries
 from diffpillars.models.diffusion_pillars.layout import LayoutConfig
 from diffpillars.models.diffusion_pillars.losses import LossConfig
 from diffpillars.models.diffusion_pillars.solids import SolidsConfig
@@ -42,3 +47,12 @@ class ModelConfig:
         classes, solids = self.layout.classes, self.solids
         if solids.bevels and len(solids.bevels) != len(classes):
             raise InputError(f"each of {classes} needs a bevel, got {solids.bevels}")
+
+    def with_classes(self, boxes: Mapping[str, Tensor]) -> Self:
+        """For other classes, given each one's true boxes ``[N, 7]``. Their mean is the anchor."""
+        if self.solids.bevels:
+            raise InputError("this preset draws CLEVR's solids: for other classes, use clevr-tiny")
+        z, dx, dy, dz = (round(x, 3) for x in torch.cat([*boxes.values()]).mean(0)[2:6].tolist())
+        symmetry = symmetries([*boxes], self.layout.classes, self.layout.symmetry)
+        layout = replace(self.layout, classes=(*boxes,), symmetry=symmetry, anchor=(z, dx, dy, dz))
+        return replace(self, layout=layout)

@@ -5,11 +5,14 @@ and a direction. All are zero in the background.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+import numpy as np
 import torch
 from einops import einsum, rearrange
+from scipy.spatial import KDTree
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -17,9 +20,12 @@ import dp_kernels
 from diffpillars.data.samples import Objects
 from diffpillars.devices import constant
 from diffpillars.errors import InputError, require_range
+from diffpillars.geometry import SceneObject
 from diffpillars.geometry.frames import turned
+from diffpillars.geometry.scene import MAX_OBJECTS
 
 BOX_CHANNELS = 8
+PEAKS_AT_ONCE = 512  # each peak is compared with every cell, so this bounds the memory
 
 
 @dataclass(frozen=True)
@@ -34,12 +40,13 @@ class LayoutConfig:
     gains: tuple[float, float, float] = (4.0, 5.0, 3.0)
     """Bring the residuals of position, height and size to about ±1, or noise would drown them."""
     radius: float = 0.33
-    """A cell this near to an object's centre is positive."""
+    """A cell this near to an object's centre is positive, as its nearest cell always is."""
     appearance: int = 32
     min_score: float = 0.3
     """Boxes that score less are dropped."""
     nms_iou: float = 0.1
-    max_objects: int = 32
+    max_objects: int = MAX_OBJECTS
+    """Keep only this many of the best boxes. By default, as many as a scene can hold."""
 
     def __post_init__(self) -> None:
         if not self.classes or len(self.classes) != len(self.symmetry):
@@ -48,7 +55,8 @@ class LayoutConfig:
             raise InputError(
                 f"gains and anchor sizes must be positive: {self.gains}, {self.anchor}"
             )
-        require_range(self, 1, 1000, "appearance", "max_objects")
+        require_range(self, 1, 1000, "appearance")
+        require_range(self, 1, MAX_OBJECTS, "max_objects")
         require_range(self, 0, 1, "min_score", "nms_iou")
         require_range(self, 1e-3, math.inf, "radius")
 
@@ -94,32 +102,56 @@ class Layout:
             (boxes[..., 3:6] / size).log() * size_gain,
             heading,
         ]
-        cells = torch.cat(values, dim=-1).where(distance[..., None] < self.config.radius, 0)
+        radius = max(self.config.radius, 0.501 * math.hypot(*self.grid.cell_size[:2]))
+        cells = torch.cat(values, dim=-1).where(distance[..., None] < radius, 0)
         return rearrange(cells, "b (y x) c -> b c y x", x=self.grid.shape[0])
 
-    def decode(self, layout: Tensor) -> Objects:
-        """Finds the class score's peaks, averages the cells near each by score², and runs NMS."""
+    def decode(self, layout: Tensor, slots: int | None = None) -> Objects:
+        """Finds the class score's peaks, averages the cells near each by score², and runs NMS.
+
+        By default it reads every peak above `min_score`, and waits for the device to count them.
+        Given `slots`, it returns that many objects from four times as many peaks, without waiting.
+        """
         config, class_scores = self.config, self.class_scores(layout)
         best = class_scores.amax(dim=1, keepdim=True)
         peaks = _cells(best.where(best == F.max_pool2d(best, 3, 1, 1), 0))[..., 0]
-        scores, peak = peaks.topk(min(4 * config.max_objects, peaks.shape[1]))
+        count = 4 * slots if slots else max(int((peaks > config.min_score).sum(dim=1).max()), 1)
+        scores, peak = peaks.topk(min(count, peaks.shape[1]))
 
         origin, unit, size, size_gain = self._anchors(layout)
         cells = _cells(layout[:, -BOX_CHANNELS:])
         centers = origin + cells[..., :3] * unit
-        near = self._distances(centers[..., :2].take_along_dim(peak[..., None], 1)) < config.radius
-        weights = near.scatter(2, peak[..., None], True) * _cells(best).mT.square()
         values = torch.cat([centers, cells[..., 3:], _cells(class_scores)], dim=-1)
-        means = F.normalize(weights, p=1, dim=-1, eps=1e-30) @ values
+
+        def mean_near(peak: Tensor) -> Tensor:
+            near = self._distances(centers[..., :2].take_along_dim(peak, 1)) < config.radius
+            weights = near.scatter(2, peak, True) * _cells(best).mT.square()
+            return F.normalize(weights, p=1, dim=-1, eps=1e-30) @ values
+
+        means = torch.cat([*map(mean_near, peak[..., None].split(PEAKS_AT_ONCE, dim=1))], dim=1)
 
         labels = means[..., BOX_CHANNELS:].argmax(dim=-1)
         sizes = size * (means[..., 3:6] / size_gain).clamp(-4, 4).exp()
         yaw = self._yaw(means[..., 6], means[..., 7], labels)
         boxes = torch.cat([means[..., :3], sizes, yaw[..., None]], dim=-1)
 
-        kept, _ = dp_kernels.batched_nms_3d(boxes, scores, config.nms_iou, config.max_objects)
+        most = min(slots or count, config.max_objects)
+        kept, _ = dp_kernels.batched_nms_3d(boxes, scores, config.nms_iou, most)
         objects = Objects(boxes, labels, scores).at(kept)
         return objects.only(objects.scores > config.min_score)
+
+    def check_spacing(self, images: Sequence[Sequence[SceneObject]]) -> str | None:
+        """A warning if objects of one image stand so close that their peaks would merge."""
+        gap = max(self.config.radius, 2 * max(self.grid.cell_size[:2]))
+        points = [(*x.box[:2], 2 * gap * i) for i, objects in enumerate(images) for x in objects]
+        pairs = KDTree(np.reshape(points, (-1, 3))).query_pairs(gap, output_type="ndarray")
+        if not len(pairs):
+            return None
+        return (
+            f"{len(np.unique(pairs))} of {len(points)} boxes lie within {gap:.2g} of another, seen "
+            "from above, and may be found as one: see --model.encoder.grid.shape and "
+            "--model.layout.radius"
+        )
 
     def pool(self, values: Tensor, boxes: Tensor) -> tuple[Tensor, Tensor]:
         """Means of ``[B, C, Y, X]`` over each footprint ``[B, N, C]``, and elsewhere ``[B, C]``.

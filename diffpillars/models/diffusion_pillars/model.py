@@ -26,7 +26,7 @@ from diffpillars.errors import InputError, require_type
 from diffpillars.files import ASSETS
 from diffpillars.geometry import Camera, Scene, SceneObject
 from diffpillars.images import as_image
-from diffpillars.models.base import Model
+from diffpillars.models.base import Model, check_max_objects
 from diffpillars.models.diffusion_pillars.config import ModelConfig
 from diffpillars.models.diffusion_pillars.lamps import LampFinder
 from diffpillars.models.diffusion_pillars.layout import Layout
@@ -38,6 +38,7 @@ from diffpillars.nn.bev_encoder import BEVEncoder
 
 BUNDLED_WEIGHTS = ASSETS / "clevr-small.safetensors"
 LAYOUT_LIMIT = 8.0  # no residual of a plausible box comes near this
+MIN_TRAINING_SLOTS = 32  # for predicted boxes, or as many as the batch has true ones
 
 
 class Maps(NamedTuple):
@@ -52,6 +53,7 @@ class DiffusionPillars(Model[ModelConfig]):
     """Images are sRGB tensors ``[3, H, W]`` in [0, 1]."""
 
     schema = ModelConfig
+    former_caps = (("max_objects", 32),)
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__(config)
@@ -98,6 +100,10 @@ class DiffusionPillars(Model[ModelConfig]):
             )
         return warning
 
+    def check_images(self, images: Sequence[Sequence[SceneObject]]) -> list[str | None]:
+        limit = check_max_objects(images, self.config.layout.max_objects, "layout.max-objects")
+        return [*super().check_images(images), limit, self.layout.check_spacing(images)]
+
     def losses(self, batch: Batch, progress: float) -> dict[str, Tensor]:
         """The weighted terms of equation 10, when this share of the run is done."""
         config, inputs = self.config, batch.inputs
@@ -123,7 +129,8 @@ class DiffusionPillars(Model[ModelConfig]):
             boxes, labels = inputs.boxes, inputs.labels
             drawn = F.pad(targets.boxes, (0, 0, 0, boxes.shape[1] - targets.boxes.shape[1]))
             if config.pillar_boxes == "predicted":
-                boxes, labels, _ = self.layout.decode(estimate.clean.detach())
+                slots = max(MIN_TRAINING_SLOTS, boxes.shape[1])
+                boxes, labels, _ = self.layout.decode(estimate.clean.detach(), slots)
                 drawn, targets = boxes, inputs
             scores, _ = self.layout.pool(self.layout.class_scores(estimate.clean), boxes)
             objects = Objects(drawn, labels, scores.gather(2, labels.clamp(0)[..., None])[..., 0])

@@ -19,7 +19,7 @@ from diffpillars.nn.layers import occupied
 
 HEADING_BINS = 12
 BIN_WIDTH = math.tau / HEADING_BINS
-MIN_DEPTH, MIN_SIDE = 2.0, 0.01  # metres
+MIN_SIDE = 0.01  # metres
 PEAK_OVERLAP = 0.7
 
 
@@ -29,6 +29,9 @@ class Slots(NamedTuple):
     cells: Tensor  # [B, N, 2]: the column and row that hold the projected 3D centre
     labels: Tensor  # [B, N]
     counts: Tensor  # [B]
+
+    def first(self, count: int) -> "Slots":
+        return Slots(self.cells[:, :count], self.labels[:, :count], self.counts)
 
     @property
     def exists(self) -> Tensor:
@@ -59,14 +62,16 @@ def _azimuth(cells: Tensor, projections: Tensor) -> Tensor:
 
 
 def encode(views: Views, config: RoiConfig) -> tuple[Slots, Code]:
-    """Leaves out the objects that are obscure, nearer than 2 m or centred off the map."""
+    """Leaves out the objects centred off the map, and unless `all_objects`, the obscure ones."""
     boxes, labels = F.pad(views.boxes, (0, 0, 0, 1)), F.pad(views.labels, (0, 1), value=-1)
     seen = frames.projected(boxes[..., :3], views.projections)
     depth = seen[..., 2].clamp(min=frames.NEAR)
     center = seen[..., :2] / depth[..., None] / STRIDE
     limits = constant(tuple(side // STRIDE for side in views.images.shape[:1:-1]), boxes.device)
     cells = center.floor()
-    is_used = (labels >= 0) & ~F.pad(views.obscure, (0, 1)) & (depth >= MIN_DEPTH)
+    is_used = (labels >= 0) & (depth > frames.NEAR)
+    if not config.all_objects:
+        is_used &= ~F.pad(views.obscure, (0, 1))
     is_used &= ((cells >= 0) & (cells < limits)).all(dim=-1)
 
     first, last = (F.pad(views.outlines, (0, 0, 0, 1)) / STRIDE).chunk(2, dim=-1)
@@ -84,7 +89,7 @@ def encode(views: Views, config: RoiConfig) -> tuple[Slots, Code]:
         depth,
     )
 
-    count = min(max(views.labels.shape[1], 1), config.max_objects)
+    count = max(views.labels.shape[1], 1)
     order = is_used.byte().argsort(dim=1, descending=True, stable=True)[:, :count]
     rows = torch.arange(len(order), device=order.device)[:, None]
     is_used = is_used[rows, order]

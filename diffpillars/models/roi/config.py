@@ -31,6 +31,8 @@ class RoiConfig(DetectorConfig):
     ground is at its places, where it would tell their y."""
     task_periods: int = 140
     """Hierarchical task weights change this many times in a run. At 0, every task weighs 1."""
+    all_objects: bool = False
+    """Also learn the cars, pedestrians and cyclists that are beyond KITTI's hard difficulty."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -48,6 +48,7 @@ class Reading(NamedTuple):
 
 class RoiDetector(Detector[RoiConfig]):
     schema = RoiConfig
+    former_caps = ("max_objects", 16), ("max_objects", 50)
 
     def __init__(self, config: RoiConfig) -> None:
         super().__init__(config)
@@ -106,7 +107,11 @@ class RoiDetector(Detector[RoiConfig]):
         return dict(zip(PREREQUISITES, values, strict=True))
 
     def predict(self, images: Tensor, projections: Tensor) -> Objects:
-        return self._found(images, projections)[0]
+        """The heads read `max_objects` RoIs of every image, so a lower limit makes this faster."""
+        return self._found(images, projections, trim=False)[0]
+
+    def predict_eagerly(self, images: Tensor, projections: Tensor) -> Objects:
+        return self._found(images, projections, trim=True)[0]
 
     @torch.no_grad()
     def relations(self, image: Tensor | Image.Image | str | Path, camera: Camera) -> Tensor:
@@ -116,16 +121,20 @@ class RoiDetector(Detector[RoiConfig]):
         """
         if not self.depth.context:
             raise InputError("this model has no BCA: train it with --bca")
-        found, read = self._found(*self.inputs([as_image(image)], [camera]))
+        found, read = self._found(*self.inputs([as_image(image)], [camera]), trim=True)
         objects = self.depth.objects(read.rois)[None]
         scores = self.depth.context.bca.relations(objects, read.rois.slots.counts)[0]
         order = found.scores[0].argsort(descending=True, stable=True)
         order = order[found.labels[0, order] >= 0]
         return scores[order][:, order]
 
-    def _found(self, images: Tensor, projections: Tensor) -> tuple[Objects, Reading]:
+    def _found(self, images: Tensor, projections: Tensor, trim: bool) -> tuple[Objects, Reading]:
+        """With `trim`, waits to count the peaks above `min_score`, and reads only those."""
         config, maps = self.config, self._maps(images)
         slots, peaks = coding.strongest(maps.heatmap, config.max_objects, config.min_score)
+        if trim:
+            count = max(int(slots.counts.max()), 1)
+            slots, peaks = slots.first(count), peaks[:, :count]
         read = self._read(maps, slots, projections)
         (depth, confidence), best = read.depth.estimate(), read.bins.argmax(dim=-1)
         residual = read.residuals.gather(2, best[..., None])[..., 0]

@@ -32,7 +32,6 @@ def kitti_gupnet() -> Recipe:
         image_size=(1280, 384),
         sizes=((3.883, 1.629, 1.526), (0.844, 0.661, 1.763), (1.763, 0.597, 1.737)),
         min_score=0.2,
-        max_objects=50,
         backbone=BackboneConfig("dla34"),
         depth_head="projected",
         usual_depth=45.0,
@@ -65,7 +64,7 @@ def _family(name: str, published: Callable[[], Recipe]) -> dict[str, Callable[[]
 
     def clevr() -> Recipe:
         """A small model for generated scenes, at the budget of `diffpillars compare`."""
-        model = replace(_small(published().model), **budgets.CLEVR, max_objects=16)
+        model = replace(_small(published().model), **budgets.CLEVR)
         model = replace(model, usual_depth=10.0, surface_reach=1.5, ground=0.0, head_norm=False)
         return Recipe(model, budgets.COMPARISON)
 
