@@ -22,7 +22,7 @@ from diffpillars.models.weights import borrow_weights
 from diffpillars.training.batches import Batches
 from diffpillars.training.loop import CHECKPOINT, LOGS, WEIGHTS, save_average, train
 from diffpillars.training.signals import deferred_signals
-from diffpillars.training.sources import generated_source, stored_source
+from diffpillars.training.sources import fit_config, generated_source, stored_source
 from diffpillars.training.state import TrainState
 from diffpillars.training.team import Team, joined
 from diffpillars.viz.boxes import boxes_figure
@@ -56,7 +56,7 @@ def execute(run: Run, team: Team, device: torch.device, others: Sequence[Path] =
     """
     saved = saved_files(run)
     torch.manual_seed(run.training.seed)
-    model: Any = build_model(run.model)
+    model: Any = build_model(fit_config(run.model, run.data, run.split, run.classes, team.say))
     source: Any = (
         stored_source(model, run.data, run.split, team.say)
         if run.data

@@ -1,7 +1,7 @@
 """A training run, as `train` and the commands that train several describe it."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TypeVar
 
@@ -20,6 +20,8 @@ class Run(Recipe):
     data: Path | None = None
     """CLEVR, KITTI, ApolloCar3D, or images with scene files. By default, newly made scenes."""
     split: str = "train"
+    classes: tuple[str, ...] = field(default=(), kw_only=True)
+    """Learn these classes of --data in place of the preset's, with their sizes from the labels."""
     init: Path | None = None
     """Start from a weights file, or from "bundled", wherever its tensors fit the model."""
     no_imagenet: bool = False
