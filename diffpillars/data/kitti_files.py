@@ -173,11 +173,9 @@ def write_results(results: Objects, path: Path) -> None:
 def _numbers(fields: list[str], scored: bool) -> list[float]:
     """A line's row of `COLUMNS`."""
     count, expected = len(fields), _LABEL_FIELDS + scored
+    columns = " ".join(("class", *COLUMNS)[:expected])
     if not (count == expected or (not scored and (count > expected or count == _FIELDS_2D))):
-        is_near = scored and count >= _LABEL_FIELDS
-        hint = (
-            "a result ends with its score" if is_near else " ".join(("class", *COLUMNS)[:expected])
-        )
+        hint = "a result ends with its score" if scored and count >= _LABEL_FIELDS else columns
         raise ValueError(f"expected {expected} fields, found {count} ({hint})")
     if not _CLASS_NAME.fullmatch(fields[0]):
         raise ValueError(f"expected a class name such as Car, found {fields[0]!r}")
@@ -186,6 +184,8 @@ def _numbers(fields: list[str], scored: bool) -> list[float]:
     for i, text in enumerate(fields[1:expected]):
         is_unused = scored and i < 2 and text.lower() == "nan"
         numbers[i] = math.nan if is_unused else finite_number(COLUMNS[i], text)
+    if count == _FIELDS_2D and not (numbers[3] < numbers[5] and numbers[4] < numbers[6]):
+        raise ValueError(f"expected 15 fields, or 8 that end with a 2D box ({columns})")
     # An extra column further left would push pixels into the height, and metres into the angle.
     if count > expected and ((height := numbers[7]) > 50 or abs(numbers[13]) > abs(NO_ANGLE)):
         raise ValueError(

@@ -23,6 +23,7 @@ from diffpillars.models.recipe import TrainConfig
 from diffpillars.models.roi import RoiConfig
 
 TRACED_SAMPLES = 8  # paths per pixel, when scenes are traced during training
+SAMPLED_IMAGES = 50  # read before training, for the checks that need an image's size
 
 
 def fit_config(
@@ -108,10 +109,29 @@ def stored_source(model: Model[Any], root: Path, split: str, warn: Callable[[str
             f"the model learns each pixel's depth, and {root} has no depth maps or LiDAR: add "
             "them, or pass --model.depth-from boxes to use the true boxes' faces"
         )
-    left_out = _left_out(dataset, model) if isinstance(dataset, Kitti) else ()
-    for warning in filter(None, [*model.check_images(images), *left_out]):
+    warnings = model.check_images(images)
+    if isinstance(dataset, Kitti):
+        warnings += _left_out(dataset, model)
+    if isinstance(model.config, RoiConfig):
+        warnings.append(_check_centers(dataset))
+    for warning in filter(None, warnings):
         warn(warning)
     return dataset
+
+
+def _check_centers(dataset: Split) -> str | None:
+    """A warning if some of a sample's boxes are centred outside the image, and so have no peak."""
+    indices, outside, total = range(0, len(dataset), -(-len(dataset) // SAMPLED_IMAGES)), 0, 0
+    for truth in (dataset.view(index).truth for index in indices):
+        u, v, depth = truth.camera.project(truth.boxes[:, :3]).unbind(-1)
+        is_inside = (u >= 0) & (u < truth.camera.width) & (v >= 0) & (v < truth.camera.height)
+        outside, total = outside + int((~is_inside | (depth <= 0)).sum()), total + len(depth)
+    if not outside:
+        return None
+    return (
+        f"Not learned: boxes whose centre lies outside the image, which are {outside} of {total} "
+        f"in a sample of {len(indices)} images. CaDDN does not need the centre to be in view."
+    )
 
 
 def _why_no_objects(dataset: Kitti, split: str, known: str) -> str:

@@ -161,6 +161,13 @@ def test_labels_without_a_difficulty_are_all_learned(change, painted):
     torch.testing.assert_close(view.outlines, want, atol=0.01, rtol=0)
 
 
+def test_boxes_centred_outside_the_image_are_counted_aloud(painted):
+    rewrite_labels(painted, lambda row, i: [*row[:11], "9", *row[12:]] if i else row)
+    said = []
+    stored_source(build_model(PRESETS["overfit-gupnet"]().model), painted, "train", said.append)
+    assert len(said) == 1 and "outside the image, which are 1 of 3" in said[0]
+
+
 def test_labels_that_are_not_learned_are_counted_aloud(painted):
     with (painted / "training/label_2/000001.txt").open("a") as file:
         print("Truck 0 0 0 10 10 50 50 2 2 5 -4 1.7 12 0", file=file)

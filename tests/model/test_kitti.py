@@ -170,6 +170,7 @@ def test_files_as_people_save_them(change, encoding, tmp_path):
         ("data", line(), r"16 fields.*found 15 \(a result ends with its score\)"),
         ("data", line(score="0.5 7"), r"16 fields.*found 17 \(a result ends with its score\)"),
         ("label_2", line(ry=""), r"15 fields, found 14 \(class truncation .* rotation_y\)"),
+        ("label_2", "Car 20 1 -1 3.9 1.6 1.5 0.3", "8 that end with a 2D box"),
         ("label_2", line("Class 1"), "first 15 are not a label.*space in a class name"),
         ("label_2", line('"traffic cone"'), "'traffic cone' holds a space.*traffic_cone"),
         ("data", line("big red bus", score=1), "'big red bus' holds a space"),
