@@ -15,8 +15,8 @@ from diffpillars import DiffusionPillars
 from diffpillars.data.synthetic import SyntheticClevr
 from diffpillars.models.diffusion_pillars import PRESETS
 from diffpillars.training.batches import Batches
-from diffpillars.training.loop import train_step
 from diffpillars.training.state import TrainState
+from diffpillars.training.step import train_step
 
 STOCK = {"stock eager": stock_operators, "stock eager NCHW": partial(stock_operators, planar=True)}
 

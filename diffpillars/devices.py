@@ -3,12 +3,15 @@
 import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from functools import cache
-from typing import Any
+from functools import cache, wraps
+from typing import Any, TypeVar, cast
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
+from torch._guards import active_fake_mode
+
+Maker = TypeVar("Maker", bound=Callable[..., Any])
 
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:
@@ -18,13 +21,36 @@ def upload(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor.to(device)
 
 
-@cache
+def cached_tensors(make: Maker) -> Maker:
+    """`functools.cache` for a function that makes tensors, which callers must not modify in place.
+
+    A tracer such as `torch.export` gets tensors of its own, since its fakes must not outlive it.
+    """
+    remembered = cache(torch.inference_mode(False)(make))
+
+    @wraps(make)
+    def tensors(*args: Any) -> Any:
+        is_traced = torch.compiler.is_compiling() or active_fake_mode() or torch.jit.is_tracing()
+        is_traced = is_traced or torch._C._are_functorch_transforms_active()
+        return make(*args) if is_traced else remembered(*args)
+
+    return cast(Maker, tensors)
+
+
+@cached_tensors
 def constant(
     values: tuple[Any, ...], device: torch.device, dtype: torch.dtype = torch.float32
 ) -> Tensor:
-    """A tensor that is made and copied once for each device. Nobody may change it."""
-    with torch.inference_mode(False):
-        return torch.tensor(values, dtype=dtype, device=device)
+    """A tensor that is made and copied once for each device, and is then shared."""
+    return torch.tensor(values, dtype=dtype, device=device)
+
+
+def use_fastest_convolutions() -> None:
+    """The cuDNN settings of the commands and the benchmarks, for the rest of the process.
+
+    cuDNN times its algorithms once for each shape, and float32 is not rounded to TF32.
+    """
+    torch.backends.cudnn.benchmark, torch.backends.cudnn.allow_tf32 = True, False
 
 
 def product_dtype(device: torch.device) -> torch.dtype:

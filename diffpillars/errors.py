@@ -1,4 +1,4 @@
-"""The exception for mistakes that a user can correct."""
+"""The exceptions that commands print without a traceback, and checks that raise them."""
 
 import math
 from collections.abc import Collection, Iterator, Sequence
@@ -7,6 +7,10 @@ from contextlib import contextmanager
 
 class InputError(ValueError):
     """A file, option or argument is not usable. Commands print it without a traceback."""
+
+
+class CheckFailed(RuntimeError):
+    """A kernel raised, or disagrees with its reference."""
 
 
 @contextmanager

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from dp_kernels import layouts
 from dp_kernels.checks import Arguments
@@ -59,12 +60,11 @@ def checked(checker: Callable[..., Any]) -> Callable[..., Call]:
     The checker may read only the tensors' metadata, since it runs once for each layout.
     """
     calls: LayoutCache[Call] = LayoutCache()
-    is_compiling, is_autocasting = torch.compiler.is_compiling, torch._C._is_any_autocast_enabled
 
     def check(op: str, *args: Any) -> Call:
         if is_compiling() or layouts.is_intercepted() or (layout := layout_key(args)) is None:
             return Call(op, checker, args)
-        key = op, layout, torch.is_grad_enabled(), is_autocasting() and _autocast_state()
+        key = op, layout, torch.is_grad_enabled(), OPS[op].autocasts and _autocast_state()
         return calls.get(key) or calls.remember(key, _RepeatedCall(op, checker, args))
 
     return check

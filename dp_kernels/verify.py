@@ -61,7 +61,7 @@ def _check(name: str, device: torch.device, dtype: torch.dtype, tolerance: float
     try:
         largest = _largest_error(OPS[name], device, dtype)
     except Exception as error:  # such as a compiler's or a driver's, which the report should show
-        return outcome("FAILED", None, f"{type(error).__name__}: {error}")
+        return outcome("FAILED", None, f"{name}: {type(error).__name__}: {error}")
     return outcome("ok" if largest <= tolerance else "FAILED", largest)
 
 

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
-from diffpillars.errors import InputError
+from diffpillars.errors import CheckFailed, InputError
 
 COMMANDS = {
     "demo": "reconstruct, edit and re-render a bundled image",
@@ -21,6 +21,7 @@ COMMANDS = {
     "compare": "train and score the detectors of DiffusionPillars' Table 2",
     "overfit": "check that each detector can learn a few KITTI frames",
     "info": "show versions, and which kernels are built",
+    "check": "run every op on this machine's devices against its reference",
 }
 
 
@@ -35,7 +36,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     call = parser.parse_args(argv)
     try:
         import_module(f"diffpillars.cli.{call.command}").main(call.args)
-    except (InputError, OSError, FloatingPointError) as error:
+    except (InputError, CheckFailed, OSError, FloatingPointError) as error:
         print(f"diffpillars {call.command}: error: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:

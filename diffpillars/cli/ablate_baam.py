@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from diffpillars.cli.options import choose_device
+from diffpillars.cli.options import ModelOptions
 from diffpillars.cli.studies import Ablation, publish, table_paths, train_all
 from diffpillars.data.apollo import Apollo
 from diffpillars.data.streets import Streets
@@ -54,7 +54,8 @@ def ablate(plan: Ablation) -> None:
     rows: list[tuple[object, ...]] = [(*header, "Vertex, cm", "Mean shape's, cm")]
     results = {}
     for name, variant in variants.items():
-        model = Baam.from_pretrained(folders[name] / WEIGHTS).to(choose_device(plan.device))
+        model = ModelOptions(folders[name] / WEIGHTS, device=plan.device).load()
+        assert isinstance(model, Baam)
         model.config = replace(model.config, nms=variant.nms or model.config.nms)  # type: ignore[arg-type]
         figures = results[name] = score_streets(test, model)
         absolute, relative = figures["baam"].values()

@@ -21,9 +21,11 @@ from diffpillars.models.diffusion_pillars import DiffusionPillars
 from diffpillars.models.weights import borrow_weights
 from diffpillars.training.batches import Batches
 from diffpillars.training.loop import CHECKPOINT, LOGS, WEIGHTS, save_average, train
+from diffpillars.training.prefetch import default_workers, prefetched
 from diffpillars.training.signals import deferred_signals
 from diffpillars.training.sources import fit_config, generated_source, stored_source
 from diffpillars.training.state import TrainState
+from diffpillars.training.step import GraphedStep
 from diffpillars.training.team import Team, joined
 from diffpillars.viz.boxes import boxes_figure
 from diffpillars.viz.cars import overlay
@@ -60,7 +62,7 @@ def execute(run: Run, team: Team, device: torch.device, others: Sequence[Path] =
     source: Any = (
         stored_source(model, run.data, run.split, team.say)
         if run.data
-        else generated_source(model, run.training, run.split, device)
+        else generated_source(model, run.training, run.split)
     )
     if isinstance(model, Baam):
         model.heads.adopt(source.templates)
@@ -77,6 +79,7 @@ def execute(run: Run, team: Team, device: torch.device, others: Sequence[Path] =
     state = TrainState(
         model.to(device, memory_format=torch.channels_last), run.training, data, team
     )
+    take_step = GraphedStep(state) if run.cuda_graph else None
     if resumes:
         state.load(run.out / CHECKPOINT)
         if team.leads:  # the run may have been killed between its two files
@@ -91,7 +94,7 @@ def execute(run: Run, team: Team, device: torch.device, others: Sequence[Path] =
         )
         team.say(f"{start} in {run.out}.")
     if run.compile:
-        model.compile_networks()
+        state.compile()
     if run.overwrite and team.leads:
         batches(0)  # data that does not suit the model should fail before anything is deleted
         for folder in (run.out, *others):
@@ -105,8 +108,9 @@ def execute(run: Run, team: Team, device: torch.device, others: Sequence[Path] =
             return overlay(image, camera, model.find_cars(image, camera), model.templates.faces)
         return boxes_figure(image, model.reconstruct(image, camera), model.classes, shown.truth)
 
-    with deferred_signals() as received:
-        train(state, batches, draw, run.out, lambda: bool(received))
+    workers = default_workers(device) if run.workers is None else run.workers
+    with deferred_signals() as received, prefetched(batches, state.step, workers) as ready:
+        train(state, ready, draw, run.out, lambda: bool(received), take_step)
         stopped = team.any(bool(received))  # this also waits for the leader's files
     if stopped:
         team.say(f"Stopped at step {state.step}, and saved it. Pass --resume to continue.")

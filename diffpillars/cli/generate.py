@@ -42,10 +42,8 @@ def generate(
         continuous: The share of scenes whose objects have any size, in place of CLEVR's two.
     """
     check_split(split)
-    size = width, height
-    scenes = SyntheticClevr(
-        count, split, seed, size, samples, edits, choose_device(device), objects, continuous
-    )
+    size, place = (width, height), choose_device(device, ["trace_scenes"])
+    scenes = SyntheticClevr(count, split, seed, size, samples, edits, place, objects, continuous)
     claim(split_paths(out, split), overwrite)
     write_split(scenes, out)
     print(f"Wrote {count} scenes to {out}")

@@ -7,12 +7,13 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import torch
 import tyro
 
 import dp_kernels
+from diffpillars.devices import use_fastest_convolutions
 from diffpillars.diffusion.samplers import Sampler, timesteps
 from diffpillars.errors import InputError
 from diffpillars.models import base
@@ -33,19 +34,29 @@ def command(name: str, run: Callable[..., None]) -> Callable[[Sequence[str]], No
     return lambda args: tyro.cli(run, args=args, prog=f"diffpillars {name}", config=STYLE)
 
 
-def choose_device(name: str) -> torch.device:
+def require_device(name: str) -> torch.device:
     gpus = torch.cuda.device_count()
-    if name == "auto":
-        obstacle = dp_kernels.gpu_obstacle()
-        if gpus and obstacle:
-            print(f"Using the CPU, not the GPU: {obstacle}", file=sys.stderr)
-        return torch.device("cpu" if obstacle else "cuda")
     present = ["cpu", *["cuda"][:gpus], *(f"cuda:{i}" for i in range(gpus))]
     if name not in present:
         raise InputError(f"there is no device {name!r}: this machine has {', '.join(present)}")
-    if name != "cpu" and (obstacle := dp_kernels.gpu_obstacle(name)):
-        raise InputError(f"cannot use {name}: {obstacle}")
     return torch.device(name)
+
+
+def choose_device(name: str, ops: Sequence[str] | None = None) -> torch.device:
+    """The device of a --device option, on which these ops can run, or by default all ops."""
+    gpus = torch.cuda.device_count()
+    device = require_device(("cuda" if gpus else "cpu") if name == "auto" else name)
+    if device.type == "cpu":
+        return device
+    # The trial launch takes memory, so each of torchrun's processes makes it on its own GPU.
+    own = int(os.environ.get("LOCAL_RANK", 0)) % gpus if device.index is None else device.index
+    if obstacle := dp_kernels.gpu_obstacle(f"cuda:{own}", ops):
+        if name != "auto":
+            raise InputError(f"cannot use {name}: {obstacle}")
+        print(f"Using the CPU, not the GPU: {obstacle}", file=sys.stderr)
+        return torch.device("cpu")
+    use_fastest_convolutions()
+    return device
 
 
 def check_split(name: str) -> None:
@@ -76,6 +87,8 @@ class ModelOptions:
     """By default, as the weights' config says."""
     seed: Seed = 0
     device: Device = "auto"
+    precision: Literal["auto", "bf16", "fp32"] = "auto"
+    """Of the networks. auto is bf16 on a GPU and fp32 on the CPU. Geometry is never lowered."""
 
     def load(self) -> base.Model[Any]:
         if self.steps is not None:
@@ -83,7 +96,10 @@ class ModelOptions:
         model = load_model(self.weights) if self.weights else DiffusionPillars.from_pretrained()
         if (self.steps or self.sampler) and not isinstance(model, DiffusionPillars):
             raise InputError(f"--steps and --sampler are for diffusion, not {type(model).__name__}")
-        return model.to(choose_device(self.device))
+        device = choose_device(self.device)
+        is_auto = self.precision == "auto"
+        model.infers_in_bf16 = device.type == "cuda" if is_auto else self.precision == "bf16"
+        return model.to(device)
 
     def load_renderer(self) -> DiffusionPillars:
         if not isinstance(model := self.load(), DiffusionPillars):

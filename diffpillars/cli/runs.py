@@ -12,6 +12,8 @@ from diffpillars.errors import InputError
 from diffpillars.models.baam import BaamConfig
 from diffpillars.models.recipe import Recipe
 
+MAX_WORKERS = 256
+
 
 @dataclass(frozen=True)
 class Run(Recipe):
@@ -32,6 +34,10 @@ class Run(Recipe):
     """Discard the run in --out, and start again."""
     compile: bool = False
     """Run the networks under torch.compile. The first step then takes minutes."""
+    cuda_graph: bool = field(default=False, kw_only=True)
+    """Replay the whole step, with the optimiser, as one CUDA graph. No real GPU has tried this."""
+    workers: int | None = field(default=None, kw_only=True)
+    """Processes that prepare batches. By default, up to 8 for a GPU, and none for the CPU."""
     device: Device = "auto"
     bca: bool = False
     """Add bi-contextual attention to GUPNet, DEVIANT or DID-M3D."""
@@ -60,4 +66,8 @@ def parse(
         run = replace(run, model=replace(run.model, rcnn=rcnn))
     if run.bca and not hasattr(run.model, "bca"):
         raise InputError("--bca goes with GUPNet, DEVIANT and DID-M3D")
+    if run.compile and run.cuda_graph:
+        raise InputError("pass --compile or --cuda-graph, not both: --compile makes its own graphs")
+    if not 0 <= (run.workers or 0) <= MAX_WORKERS:
+        raise InputError(f"--workers must be between 0 and {MAX_WORKERS}, got {run.workers}")
     return replace(run, model=replace(run.model, bca=True)) if run.bca else run

@@ -10,7 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 import dp_kernels
 from diffpillars.data.clevr import ObjectRecord
-from diffpillars.devices import upload
+from diffpillars.devices import constant, upload
 from diffpillars.geometry import Camera
 
 COLORS = {  # divided by 255, these are linear albedos
@@ -87,33 +87,49 @@ def _row(item: ObjectRecord) -> list[float]:
     ]
 
 
+class PackedShots(NamedTuple):
+    """Several shots as tensors."""
+
+    objects: Tensor  # [B, N, 22], padded with zeros
+    lamp_positions: Tensor  # [B, L, 3]
+    projections: Tensor  # [B, 3, 4]
+    seeds: Tensor  # [B]
+
+
+def pack(shots: Sequence[Shot]) -> PackedShots:
+    rows = [torch.tensor([_row(item) for item in shot.objects]).view(-1, 22) for shot in shots]
+    return PackedShots(
+        pad_sequence(rows, batch_first=True),
+        torch.tensor([shot.lamp_positions for shot in shots], dtype=torch.float32),
+        torch.stack([shot.camera.projection() for shot in shots]).double(),
+        torch.tensor([shot.seed for shot in shots]),
+    )
+
+
 def trace(
     shots: Sequence[Shot], samples: int, device: torch.device | str = "cpu"
 ) -> dp_kernels.Raster:
     """sRGB pictures, depths and masks of shots that share one image size."""
+    packed = PackedShots(*(upload(field, torch.device(device)) for field in pack(shots)))
+    return trace_packed(packed, shots[0].camera.size, samples)
 
-    def uploaded(values: object, dtype: torch.dtype = torch.float32) -> Tensor:
-        return upload(torch.as_tensor(values, dtype=dtype), torch.device(device))
 
-    rows = [torch.tensor([_row(item) for item in shot.objects]).view(-1, 22) for shot in shots]
-    table = uploaded(pad_sequence(rows, batch_first=True))
-    boxes, cylinder, bevel, diffuse, rough, sharp, alpha, finish = table.split(
+def trace_packed(shots: PackedShots, size: Sequence[int], samples: int) -> dp_kernels.Raster:
+    """As `trace`, on the tensors' device and at this (height, width)."""
+    device, count = shots.objects.device, len(shots.objects)
+    boxes, cylinder, bevel, diffuse, rough, sharp, alpha, finish = shots.objects.split(
         [7, 1, 1, 3, 3, 3, 2, 2], dim=-1
     )
-    power = uploaded(LAMP_POWERS)[:, None] * uploaded(LAMP_COLORS)
-    lamps = dp_kernels.Lamps(
-        uploaded([shot.lamp_positions for shot in shots]),
-        uploaded(LAMP_SIDES).expand(len(shots), -1),
-        power.expand(len(shots), -1, -1),
-    )
+    power = constant(LAMP_POWERS, device)[:, None] * constant(LAMP_COLORS, device)
+    sides = constant(LAMP_SIDES, device).expand(count, -1)
     raster = dp_kernels.trace_scenes(
         dp_kernels.Shapes(boxes, cylinder[..., 0].bool(), bevel[..., 0]),
         dp_kernels.Materials(diffuse, rough, sharp, alpha, finish[..., 0], finish[..., 1]),
-        lamps,
+        dp_kernels.Lamps(shots.lamp_positions, sides, power.expand(count, -1, -1)),
         GROUND,
-        uploaded(torch.stack([shot.camera.projection() for shot in shots]), torch.float64),
-        shots[0].camera.size,
-        uploaded([shot.seed for shot in shots], torch.int64),
+        shots.projections,
+        (size[0], size[1]),
+        shots.seeds,
         samples=samples,
     )
     return raster._replace(image=srgb(raster.image))

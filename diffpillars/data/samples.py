@@ -119,6 +119,24 @@ class Views(NamedTuple):
     def to(self, device: torch.device) -> Self:
         return tree_map_only(Tensor, lambda tensor: upload(tensor, device), self)
 
+    @property
+    def slots(self) -> int:
+        """How many objects or cars each image has room for."""
+        return max(self.boxes.shape[1], self.cars.ids.shape[1] if self.cars else 0)
+
+    def padded(self, slots: int) -> Self:
+        """With room for exactly this many, which must be at least `slots`."""
+
+        def padded(name: str, field: Tensor) -> Tensor:
+            borders = *[0, 0] * (field.dim() - 2), 0, slots - field.shape[1]
+            return F.pad(field, borders, value=-(name in ("labels", "ids")))
+
+        names = "boxes", "labels", "outlines", "obscure"
+        cars = self.cars and Cars(*map(padded, Cars._fields, self.cars))
+        return self._replace(
+            cars=cars, **{name: padded(name, getattr(self, name)) for name in names}
+        )
+
 
 class Batch(NamedTuple):
     inputs: Views

@@ -144,14 +144,24 @@ class SyntheticClevr:
         return self.count
 
     def __getitem__(self, index: int) -> Sample:
-        record, shots = self.describe(index)
+        sample, shots = self.untraced(index)
         raster = trace(shots, self.samples, self.device)
         views = [
-            View(raster.image[i], part.truth(shots[i].camera), raster.depth[i])
-            for i, part in enumerate((record, record.edit))
+            View(raster.image[i], view.truth, raster.depth[i])
+            for i, view in enumerate((sample.view, sample.edit))
+            if view
+        ]
+        return Sample(sample.name, *views)
+
+    def untraced(self, index: int) -> tuple[Sample, list[Shot]]:
+        """A sample whose images have no channels yet, and what to trace for them."""
+        record, shots = self.describe(index)
+        views = [
+            View(torch.empty(0, *shot.camera.size), part.truth(shot.camera))
+            for part, shot in zip((record, record.edit), shots, strict=False)
             if part
         ]
-        return Sample(record.image_filename.removesuffix(".png"), *views)
+        return Sample(record.image_filename.removesuffix(".png"), *views), shots
 
     def describe(self, index: int) -> tuple[SceneRecord, list[Shot]]:
         """A scene's record, and what to trace: the scene, then its edit if it has one."""

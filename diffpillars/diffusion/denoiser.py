@@ -2,14 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache
 from typing import Literal, NamedTuple
 
 import torch
 from einops import rearrange
 from torch import Tensor, nn
 
-from diffpillars.devices import replayed
+from diffpillars.devices import cached_tensors, replayed
 from diffpillars.diffusion.samplers import SAMPLERS, Sampler, seeded_noise, timesteps
 from diffpillars.diffusion.schedule import T, cosine_alpha_bars, diffuse, posterior
 from diffpillars.errors import InputError, require_range
@@ -96,11 +95,10 @@ class Denoiser(nn.Module):
         return Estimate(x_0 / self.config.scale, extra)
 
 
-@cache
+@cached_tensors
 def _schedule(device: torch.device) -> tuple[Tensor, Tensor]:
-    with torch.inference_mode(False):
-        alpha_bars = cosine_alpha_bars()
-        return alpha_bars.to(device), posterior(alpha_bars, alpha_bars.roll(1)).of_x_0.to(device)
+    alpha_bars = cosine_alpha_bars()
+    return alpha_bars.to(device), posterior(alpha_bars, alpha_bars.roll(1)).of_x_0.to(device)
 
 
 def _at(t: Tensor) -> list[Tensor]:

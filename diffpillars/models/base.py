@@ -1,9 +1,11 @@
 """What the loop and the commands know of a model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence, Sized
+from collections.abc import Callable, Hashable, Sequence, Sized
+from contextlib import nullcontext
+from functools import wraps
 from pathlib import Path
-from typing import Any, ClassVar, Generic, Self, TypeVar
+from typing import Any, ClassVar, Generic, Self, TypeVar, cast
 
 import torch
 from PIL import Image
@@ -15,6 +17,19 @@ from diffpillars.geometry import Camera, Scene, SceneObject
 from diffpillars.models.weights import load_weights, save_weights
 
 Config = TypeVar("Config")
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+def inference(method: Method) -> Method:
+    """Runs a model's method without gradients, and under autocast if the model `infers_in_bf16`."""
+
+    @wraps(method)
+    def run(model: "Model[Any]", *args: Any, **options: Any) -> Any:
+        low = model.infers_in_bf16 and torch.autocast(model.device.type, torch.bfloat16)
+        with torch.no_grad(), low or nullcontext():
+            return method(model, *args, **options)
+
+    return cast(Method, run)
 
 
 def check_max_objects(images: Sequence[Sized], limit: int, option: str) -> str | None:
@@ -34,6 +49,7 @@ class Model(nn.Module, ABC, Generic[Config]):
         super().__init__()
         self.config = config
         self.fingerprint: str | None = None  # of the weights file that this was loaded from
+        self.infers_in_bf16 = False  # geometry stays in float32 either way
 
     @classmethod
     def from_pretrained(cls, path: str | Path) -> Self:
@@ -63,6 +79,14 @@ class Model(nn.Module, ABC, Generic[Config]):
     @abstractmethod
     def losses(self, batch: Batch, progress: float) -> dict[str, Tensor]:
         """The weighted terms, when this share of the run is done."""
+
+    def loss_phase(self, progress: float) -> Hashable | None:
+        """A value that stays the same for as long as `losses` makes the same use of `progress`.
+
+        One CUDA graph serves each phase. None means that no graph can: `losses` waits for the
+        device, or its tensors' shapes depend on more than the batch's.
+        """
+        return None
 
     @abstractmethod
     def reconstruct(

@@ -19,7 +19,7 @@ from diffpillars.errors import InputError, require_range
 from diffpillars.geometry import Camera, Scene, SceneObject
 from diffpillars.geometry.scene import MAX_OBJECTS, spelling
 from diffpillars.images import as_image
-from diffpillars.models.base import Model, check_max_objects
+from diffpillars.models.base import Model, check_max_objects, inference
 from diffpillars.nn.backbones import STRIDE
 
 SIDE_STEP = 32  # the coarsest stride
@@ -121,7 +121,7 @@ class Detector(Model[Config]):
         limit = check_max_objects(images, self.config.max_objects, "max-objects")
         return [*super().check_images(images), limit]
 
-    @torch.no_grad()
+    @inference
     def reconstruct(
         self, image: Tensor | Image.Image | str | Path, camera: Camera | None = None
     ) -> Scene:

@@ -12,6 +12,8 @@ from diffpillars.devices import full_precision
 # On two CPU cores (AMD Zen 5), torch's own operators were faster below this many values, or below
 # four times as many without a backward.
 SMALL = 2**17
+# At 1 TB/s, a pass over this many bfloat16 values takes 34 µs, about what `Pointwise`'s views cost.
+LARGE = 2**23
 
 
 def normalized(conv: nn.Conv2d | nn.ConvTranspose2d, **norm: float) -> nn.Sequential:
@@ -71,12 +73,15 @@ class NormSiLU(nn.GroupNorm):
 
 
 class Pointwise(nn.Conv2d):
-    """A 1 × 1 convolution. A GPU adds a convolution's bias in a pass of its own, but not here."""
+    """A 1 × 1 convolution, which on a GPU is a matrix product if its result is large.
+
+    That spares the pass in which a convolution adds its bias, but its views cost the host time.
+    """
 
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__(inputs, outputs, 1)
 
     def forward(self, x: Tensor) -> Tensor:
-        if x.is_cpu:
+        if x.is_cpu or x.numel() * self.out_channels < LARGE * self.in_channels:
             return super().forward(x)
         return F.linear(x.movedim(1, -1), self.weight.flatten(1), self.bias).movedim(-1, 1)

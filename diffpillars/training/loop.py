@@ -3,10 +3,10 @@
 import math
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.tensorboard import SummaryWriter
@@ -17,38 +17,38 @@ from diffpillars.errors import InputError
 from diffpillars.files import atomic
 from diffpillars.models.weights import save_weights
 from diffpillars.training.state import TrainState
+from diffpillars.training.step import train_step
 
 CHECKPOINT, WEIGHTS, LOGS = "checkpoint.safetensors", "weights.safetensors", "tensorboard"
-REPORT_EVERY = 10  # steps between the host's waits for the device
+REPORT_EVERY = 5  # steps between copies of their losses to the host
 
 
-def train_step(state: TrainState, batch: Batch) -> dict[str, Tensor]:
-    """Queues one optimiser step. Returns each loss term, their total and the gradient's norm."""
-    model, config, device = state.model.train(), state.config, batch.inputs.images.device
-    entropy = [config.seed, state.step, state.team.rank]
-    torch.manual_seed(np.random.SeedSequence(entropy).generate_state(1)[0])
-    with torch.autocast(device.type, torch.bfloat16, config.uses_bf16(device)):
-        losses = state.losses(batch, state.step / config.steps)
-    terms = torch.stack(list(losses.values()))
-    terms.sum().backward()
-    norm = torch.nn.utils.clip_grad_norm_(model.parameters(), config.max_grad_norm)
+class _Reports:
+    """Some steps' reports, on their way to the host. Only reading them can wait for the device."""
 
-    terms = state.team.mean(terms.detach())
-    report = {f"loss/{name}": term for name, term in zip(losses, terms, strict=True)}
-    report |= {"loss/total": terms.sum(), "gradient_norm": norm}
-    state.advance(terms.sum().isfinite() & norm.isfinite())
-    return report
+    def __init__(self, reports: dict[int, dict[str, Tensor]]) -> None:
+        self.names = {step: list(report) for step, report in reports.items()}
+        values = torch.stack([value for report in reports.values() for value in report.values()])
+        self.values = values.to("cpu", non_blocking=True)
+        self.copied = (
+            torch.cuda.current_stream(values.device).record_event() if values.is_cuda else None
+        )
 
-
-def _fetched(report: dict[str, Tensor], step: int) -> dict[str, float]:
-    values = dict(zip(report, torch.stack(list(report.values())).tolist(), strict=True))
-    for name, value in values.items():
-        if not math.isfinite(value):
-            raise FloatingPointError(
-                f"{name} is {value} at step {step}; the last checkpoint is untouched. Resuming "
-                "would repeat this, so start a run with a lower rate and --init from its weights"
-            )
-    return values
+    def read(self) -> dict[int, dict[str, float]]:
+        """Raises at the first value that is not finite."""
+        if self.copied and not self.copied.query():
+            self.copied.synchronize()
+        values = iter(self.values.tolist())
+        rows = {step: {name: next(values) for name in names} for step, names in self.names.items()}
+        for step, row in rows.items():
+            for name, value in row.items():
+                if not math.isfinite(value):
+                    raise FloatingPointError(
+                        f"{name} is {value} at step {step}; the last checkpoint is untouched. "
+                        "Resuming would repeat this, so start a run with a lower rate and --init "
+                        "from its weights"
+                    )
+        return rows
 
 
 def train(
@@ -57,12 +57,13 @@ def train(
     draw: Callable[[Any], Tensor],
     out: Path,
     must_stop: Callable[[], bool] = lambda: False,
+    take_step: Callable[[Batch], dict[str, Tensor]] | None = None,
 ) -> None:
     """Trains to the config's last step, or saves and returns once any process `must_stop`.
 
-    `draw` makes a picture of the averaged model's work.
+    `draw` makes a picture of the averaged model's work. `take_step` stands in for `train_step`.
     """
-    config, team = state.config, state.team
+    config, team, take_step = state.config, state.team, take_step or partial(train_step, state)
     hidden = None if team.leads else True
     progress = tqdm(
         desc="train", unit="step", initial=state.step, total=config.steps, disable=hidden
@@ -70,11 +71,19 @@ def train(
     writer = SummaryWriter(str(out / LOGS), purge_step=state.step + 1) if team.leads else None
     with progress, writer or nullcontext():
         reports: dict[int, dict[str, Tensor]] = {}
+        underway: list[_Reports] = []
 
         def record(saves: bool) -> None:
-            # Every process has the same reports, so all stop together at one that is not finite.
-            rows = {step: _fetched(report, step) for step, report in reports.items()}
-            reports.clear()
+            """Unless it saves, the newest reports wait for the next call, so the GPU stays busy.
+
+            Every process has the same reports, so all stop together at one that is not finite.
+            """
+            if reports:
+                underway.append(_Reports(reports))
+                reports.clear()
+            rows: dict[int, dict[str, float]] = {}
+            while len(underway) > (0 if saves else 1):
+                rows |= underway.pop(0).read()
             if writer is None:
                 return
             for step, row in rows.items():
@@ -94,7 +103,7 @@ def train(
             except InputError:  # one unreadable image should not cost the steps before it
                 record(saves=state.step > first)
                 raise
-            report = train_step(state, batch)
+            report = take_step(batch)
             reports[state.step] = report
             progress.update()
             stops = team.any(must_stop())

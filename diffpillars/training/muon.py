@@ -1,9 +1,11 @@
 """Muon (Jordan et al., 2024): momentum whose singular values are evened out before each step.
 
-torch's own takes no convolution weights, and cannot skip a step without waiting for the device.
+torch's own takes no convolution weights, cannot skip a step without waiting for the device, and
+multiplies each matrix on its own. Here all matrices of one shape share their products.
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 
 import torch
@@ -19,15 +21,36 @@ def suits(parameter: Tensor) -> bool:
     return parameter.dim() > 1 and min(len(parameter), parameter[0].numel()) >= NARROWEST
 
 
-def orthogonalized(matrix: Tensor, dtype: torch.dtype) -> Tensor:
-    """Near U·Vᵀ of the matrix's singular value decomposition, by Newton-Schulz iteration."""
-    if matrix.shape[0] > matrix.shape[1]:
-        return orthogonalized(matrix.T, dtype).T
-    x, (a, b, c) = (matrix / matrix.norm().clamp(min=1e-20)).to(dtype), QUINTIC
+def orthogonalized(matrices: Tensor, dtype: torch.dtype) -> Tensor:
+    """Near U·Vᵀ of the SVD of each of ``[N, rows, columns]``, by Newton-Schulz iteration."""
+    if matrices.shape[1] > matrices.shape[2]:
+        return orthogonalized(matrices.mT, dtype).mT
+    norms = torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True)
+    x, (a, b, c) = (matrices / norms.clamp_(min=1e-20)).to(dtype), QUINTIC
     for _ in range(5):
-        gram = x @ x.T
-        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+        gram = torch.bmm(x, x.mT)
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
     return x
+
+
+class _Updates:
+    """One buffer with room for each parameter's update, where matrices of one shape lie together.
+
+    A matrix's columns are in the order of the parameter's memory, which changes no result.
+    """
+
+    def __init__(self, parameters: Sequence[Tensor]) -> None:
+        by_shape = defaultdict(list)
+        for i, parameter in enumerate(parameters):
+            by_shape[len(parameter), parameter[0].numel()].append(i)
+        self.flat = parameters[0].new_empty(sum(parameter.numel() for parameter in parameters))
+        parts = self.flat.split([len(same) * math.prod(shape) for shape, same in by_shape.items()])
+        self.stacks = [part.view(-1, *shape) for part, shape in zip(parts, by_shape, strict=True)]
+        self.each = [*parameters]
+        for stack, same in zip(self.stacks, by_shape.values(), strict=True):
+            for matrix, i in zip(stack, same, strict=True):
+                inner = torch.empty_like(parameters[i][0]).stride()
+                self.each[i] = matrix.as_strided(parameters[i].shape, (stack.shape[2], *inner))
 
 
 class Muon:
@@ -36,17 +59,27 @@ class Muon:
     ) -> None:
         self.parameters, self.weight_decay, self.dtype = parameters, weight_decay, dtype
         self.momenta = [torch.zeros_like(parameter) for parameter in parameters]
+        self._stepped: list[int] = []  # the parameters that `_updates` has room for
 
     @torch.no_grad()
-    def step(self, learning_rate: float, has_failed: Tensor) -> None:
-        """Consumes the gradients. No parameter changes if `has_failed` is set."""
-        rate = learning_rate * (1 - has_failed)
-        for parameter, momentum in zip(self.parameters, self.momenta, strict=True):
-            if parameter.grad is None:
-                continue
-            gradient, parameter.grad = parameter.grad.nan_to_num_(0, 0, 0), None
-            ahead = gradient.lerp_(momentum.lerp_(gradient, 1 - MOMENTUM), MOMENTUM).movedim(1, -1)
-            update = orthogonalized(ahead.flatten(1), self.dtype)
-            size = ADAM_RMS * math.sqrt(max(update.shape))
-            parameter.mul_(1 - rate * self.weight_decay)
-            parameter.movedim(1, -1).addcmul_(update.reshape(ahead.shape), rate, value=-size)
+    def step(self, learning_rate: float | Tensor, has_failed: Tensor) -> None:
+        """Moves the parameters that have gradients. None changes if `has_failed` is set."""
+        gradients = {i: p.grad for i, p in enumerate(self.parameters) if p.grad is not None}
+        if not gradients:
+            return
+        parameters = [self.parameters[i] for i in gradients]
+        momenta = [self.momenta[i] for i in gradients]
+        if self._stepped != [*gradients]:
+            self._stepped, self._updates = [*gradients], _Updates(parameters)
+        updates, rate = self._updates, learning_rate * (1 - has_failed)
+
+        torch._foreach_copy_(updates.each, [*gradients.values()])
+        updates.flat.nan_to_num_(0, 0, 0)
+        torch._foreach_lerp_(momenta, updates.each, 1 - MOMENTUM)
+        torch._foreach_lerp_(updates.each, momenta, MOMENTUM)  # Nesterov's look ahead
+        for stack in updates.stacks:
+            size = ADAM_RMS * math.sqrt(max(stack.shape[1:]))
+            stack.copy_(orthogonalized(stack, self.dtype)).mul_(size)
+        updates.flat.mul_(rate)
+        torch._foreach_mul_(parameters, 1 - rate * self.weight_decay)
+        torch._foreach_sub_(parameters, updates.each)

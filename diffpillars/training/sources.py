@@ -66,9 +66,7 @@ def _boxes_by_class(dataset: Split, classes: Sequence[str]) -> dict[str, torch.T
     return boxes
 
 
-def generated_source(
-    model: Model[Any], config: TrainConfig, split: str, device: torch.device
-) -> Source:
+def generated_source(model: Model[Any], config: TrainConfig, split: str) -> Source:
     """A new scene for every place in every batch."""
     count, size = config.steps * config.batch_size, model.config.image_size
     if isinstance(model, Baam):
@@ -79,7 +77,7 @@ def generated_source(
         known = ", ".join(model.classes)
         raise InputError(f"give --data: generated scenes do not suit the classes {known}")
     edits = config.edit_share > 0
-    return SyntheticClevr(count, split, config.seed, size, TRACED_SAMPLES, edits, device)
+    return SyntheticClevr(count, split, config.seed, size, TRACED_SAMPLES, edits)
 
 
 def stored_source(model: Model[Any], root: Path, split: str, warn: Callable[[str], None]) -> Source:

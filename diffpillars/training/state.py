@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from functools import reduce
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import torch
@@ -17,6 +17,8 @@ from diffpillars.data.samples import Batch
 from diffpillars.files import read_tensors, reading, write_tensors
 from diffpillars.models.recipe import TrainConfig
 from diffpillars.training import muon
+from diffpillars.training.adam import Adam
+from diffpillars.training.gradients import FlatGradients, Gradients
 from diffpillars.training.team import ALONE, Team
 
 FORMAT_VERSION = 1
@@ -60,6 +62,13 @@ class _Losses(nn.Module):
         return self.model.losses(batch, progress)
 
 
+class Rates(NamedTuple):
+    """What changes from step to step. A CUDA graph reads them from tensors on the device."""
+
+    learning: float | Tensor
+    averaging: float | Tensor  # the share of the way that the average moves towards the model
+
+
 class TrainState:
     """A model, its moving average, its optimisers and the count of steps taken."""
 
@@ -77,49 +86,61 @@ class TrainState:
             self.losses = DistributedDataParallel(self.losses)
         self.average = copy.deepcopy(model).eval().requires_grad_(False)
 
-        matrices = [p for p in model.parameters() if config.optimizer == "muon" and muon.suits(p)]
-        is_low = config.uses_bf16(next(model.parameters()).device)
-        self.muon = muon.Muon(
-            matrices, config.weight_decay, torch.bfloat16 if is_low else torch.float32
+        parameters = list(model.parameters())
+        self.device = parameters[0].device
+        is_muon = [config.optimizer == "muon" and muon.suits(p) for p in parameters]
+        matrices, rest = (
+            [p for p, flag in zip(parameters, is_muon, strict=True) if flag == wanted]
+            for wanted in (True, False)
         )
-        rest = [p for p in model.parameters() if not any(p is matrix for matrix in matrices)]
-        groups: list[dict[str, Any]] = [
-            {"params": [p for p in rest if p.dim() > 1]},
-            {"params": [p for p in rest if p.dim() <= 1], "weight_decay": 0.0},
-        ]
-        adam = torch.optim.Adam if config.optimizer == "adam" else torch.optim.AdamW
-        self.optimizer = adam(
-            groups, config.learning_rate, config.betas, weight_decay=config.weight_decay, fused=True
-        )
+        low = torch.bfloat16 if config.uses_bf16(self.device) else torch.float32
+        self.muon = muon.Muon(matrices, config.weight_decay, low)
+        is_alone_on_a_gpu = self.device.type == "cuda" and team.size == 1
+        self.gradients = (FlatGradients if is_alone_on_a_gpu else Gradients)(model)
+        self.adam = Adam(rest, config.weight_decay, decoupled=config.optimizer != "adam")
         pairs = zip(self.average.state_dict().values(), model.state_dict().values(), strict=True)
         self._means, self._current = zip(
             *(p for p in pairs if p[0].is_floating_point()), strict=True
         )
-        self._has_failed = torch.zeros((), device=self._means[0].device)
+        self._has_failed = torch.zeros((), device=self.device)
+
+    @property
+    def progress(self) -> float:
+        """The share of the run that is done."""
+        return self.step / self.config.steps
+
+    def rates(self) -> Rates:
+        """This step's. The average's memory grows with the run."""
+        decay = min(self.config.ema_decay, self.step / (self.step + 10))
+        return Rates(self.config.learning_rate_at(self.step), 1 - decay)
+
+    def compile(self) -> None:
+        """Runs the model's networks under `torch.compile`, which casts their weights itself."""
+        self.model.compile_networks()  # type: ignore[operator]
+        self.gradients = Gradients(self.model)
 
     @torch.no_grad()
-    def advance(self, is_finite: Tensor) -> None:
-        """Applies the gradients, then updates the average, whose memory grows with the run.
+    def apply_gradients(self, is_finite: Tensor, rates: Rates) -> None:
+        """Moves the parameters, and then updates the average.
 
         Once `is_finite` has been false, the parameters stay as they are. The device decides that,
         by the flag that loss scaling uses, so the host need not wait to find out.
         """
-        rate = self.config.learning_rate_at(self.step)
-        for group in self.optimizer.param_groups:
-            group["lr"], group["betas"] = rate, self.config.betas_at(self.step)
-        self.optimizer.found_inf = self._has_failed.masked_fill_(~is_finite, 1)  # type: ignore[attr-defined]
-        self.optimizer.step()
-        self.optimizer.zero_grad()
-        self.muon.step(rate, self._has_failed)
-        decay = min(self.config.ema_decay, self.step / (self.step + 10))
-        torch._foreach_lerp_(self._means, self._current, 1 - decay)
-        self.step += 1
+        self._has_failed.masked_fill_(~is_finite, 1)
+        self.adam.step(rates.learning, self.config.betas_at(self.step), self._has_failed)
+        self.muon.step(rates.learning, self._has_failed)
+        if isinstance(rates.averaging, Tensor):  # which the fused lerp does not take
+            changes = torch._foreach_sub(self._current, self._means)
+            torch._foreach_mul_(changes, rates.averaging)
+            torch._foreach_add_(self._means, changes)
+        else:
+            torch._foreach_lerp_(self._means, self._current, rates.averaging)
 
     def save(self, path: Path) -> None:
         parts = {
             "model": self.model.state_dict(),
             "average": self.average.state_dict(),
-            "optimizer": self.optimizer.state_dict()["state"],
+            "optimizer": dict(enumerate(self.adam.state)),
             "muon": dict(enumerate(self.muon.momenta)),
         }
         metadata = {"step": self.step, "recipe": json.dumps(self._recipe())}
@@ -139,15 +160,9 @@ class TrainState:
             self.model.load_state_dict(_under("model.", tensors))
             self.average.load_state_dict(_under("average.", tensors))
 
-            optimizer = self.optimizer.state_dict()
-            parameters = [p for group in self.optimizer.param_groups for p in group["params"]]
-            for i, parameter in enumerate(parameters):
-                # The fused optimiser walks memory, so moments need their parameter's strides.
-                optimizer["state"][i] = {
-                    name: t if name == "step" else torch.empty_like(parameter).copy_(t)
-                    for name, t in _under(f"optimizer.{i}.", tensors).items()
-                }
-            self.optimizer.load_state_dict(optimizer)
+            for i, moments in enumerate(self.adam.state):
+                for name, moment in moments.items():  # a frozen parameter may have none saved
+                    moment.copy_(tensors.get(f"optimizer.{i}.{name}", torch.zeros(())))
             for i, momentum in enumerate(self.muon.momenta):
                 momentum.copy_(tensors[f"muon.{i}"])
 

@@ -9,6 +9,10 @@ from torch import Tensor
 
 from dp_kernels.layouts import dense_strides
 
+# A torch without CUDA lacks these, and runs only the interpreter, which needs neither.
+_current_device: Any = getattr(torch._C, "_cuda_getDevice", None)
+_current_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+
 
 class Launch:
     """A kernel with its grid, its options and its last arguments, on the device of `like`.
@@ -23,25 +27,20 @@ class Launch:
     ) -> None:
         self.kernel, self.grid, self.last, self.options = kernel, (*grid, 1, 1)[:3], last, options
         self.device = like.get_device()
-        self.compiled: Any = None
+        self.run: Any = None
 
     def __call__(self, *args: Any) -> None:
-        compiled, device = self.compiled, self.device
-        if compiled is None or torch._C._cuda_getDevice() != device:
-            with torch.cuda.device(device):  # Triton's interpreter returns no compiled kernel
-                self.compiled = self.kernel[self.grid](*args, *self.last, **self.options)
+        device = self.device
+        if self.run is not None and _current_device() == device:
+            self.run(_current_stream(device), *(self.handles + args + self.last))
             return
-        compiled.run(
-            *self.grid,
-            torch._C._cuda_getCurrentRawStream(device),
-            compiled.function,
-            compiled.packed_metadata,
-            None,  # these three are for Triton's own profiler
-            None,
-            None,
-            *args,
-            *self.last,
-        )
+        with torch.cuda.device(device):
+            compiled = self.kernel[self.grid](*args, *self.last, **self.options)
+        if compiled is not None:  # Triton's interpreter compiles nothing
+            self.compiled = compiled  # which unloads its code when it is dropped
+            # The last three would be for Triton's own profiler.
+            self.handles = compiled.function, compiled.packed_metadata, None, None, None
+            self.run = partial(compiled.run, *self.grid)
 
 
 def allocator(

@@ -7,8 +7,9 @@ from pathlib import Path
 
 import torch
 
-from diffpillars.training.loop import CHECKPOINT, train, train_step
+from diffpillars.training.loop import CHECKPOINT, train
 from diffpillars.training.state import TrainState
+from diffpillars.training.step import train_step
 from diffpillars.training.team import joined
 from tests.model.helpers import miniature, start
 

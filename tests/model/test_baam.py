@@ -22,8 +22,8 @@ from diffpillars.models.baam import PRESETS, Baam, proposals, shapes
 from diffpillars.models.baam.heads import Heads, Solids
 from diffpillars.nn.deformable import DeformableConv
 from diffpillars.training.batches import Batches
-from diffpillars.training.loop import train_step
 from diffpillars.training.state import TrainState
+from diffpillars.training.step import train_step
 from tools.real_heads import translation_errors
 
 TINY = PRESETS["streets-baam"]()

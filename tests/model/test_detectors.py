@@ -20,8 +20,8 @@ from diffpillars.models.catalog import PRESETS, build_model
 from diffpillars.models.roi import coding
 from diffpillars.models.roi.losses import PREREQUISITES, TaskWeights
 from diffpillars.training.batches import Batches
-from diffpillars.training.loop import train_step
 from diffpillars.training.state import TrainState
+from diffpillars.training.step import train_step
 
 NAMES = "caddn", "gupnet", "deviant", "did-m3d"
 

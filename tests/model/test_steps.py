@@ -12,7 +12,7 @@ from diffpillars.diffusion import denoiser
 from diffpillars.diffusion.samplers import SAMPLERS
 from diffpillars.models.diffusion_pillars import PRESETS
 from diffpillars.nn.layers import Pointwise
-from diffpillars.training.loop import train_step
+from diffpillars.training.step import train_step
 from tests.model.helpers import miniature, start
 
 
@@ -110,6 +110,7 @@ def test_a_pointwise_layer_is_a_convolution_off_the_cpu_too(monkeypatch):
     want = layer(x)
     monkeypatch.setattr(Tensor, "is_cpu", False, raising=False)
     monkeypatch.setattr(nn.Conv2d, "forward", None)
+    monkeypatch.setattr("diffpillars.nn.layers.LARGE", 0)
     assert_close(layer(x), want)
 
 

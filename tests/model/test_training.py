@@ -13,8 +13,9 @@ import dp_kernels
 from diffpillars import DiffusionPillars, InputError
 from diffpillars.files import read_tensors, write_tensors
 from diffpillars.models.diffusion_pillars import PRESETS
-from diffpillars.training.loop import CHECKPOINT, LOGS, WEIGHTS, train, train_step
+from diffpillars.training.loop import CHECKPOINT, LOGS, WEIGHTS, train
 from diffpillars.training.muon import Muon, orthogonalized
+from diffpillars.training.step import train_step
 from tests.model.helpers import miniature, start
 
 CLASSES, RESIDUALS, DIRECTION, APPEARANCE = {0, 1, 2}, set(range(3, 10)), {10}, set(range(11, 43))
@@ -97,7 +98,7 @@ def test_every_loss_that_drives_the_tiny_preset_falls(precision, device):
 def test_muon_keeps_singular_vectors_and_evens_their_values(shape):
     matrix = torch.randn(shape) * torch.logspace(0, -1, shape[1])
     u, _, v = torch.linalg.svd(matrix, full_matrices=False)
-    core = u.T @ orthogonalized(matrix, torch.float32) @ v.T
+    core = u.T @ orthogonalized(matrix[None], torch.float32)[0] @ v.T
     assert_close(core, core.diag().diag(), rtol=0, atol=1e-4)
     assert 0.65 < core.diag().min() < core.diag().max() < 1.25
 

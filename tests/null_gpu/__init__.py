@@ -67,6 +67,9 @@ def environment(architecture=90, values=False):
         "PYTHONPATH": _prefixed("PYTHONPATH", *[HERE / "startup"] * values, HERE.parents[1]),
         "TRITON_LIBCUDA_PATH": str(folder),
         "TRITON_INTERPRET": "0",
+        # What these two would cache must never reach a real GPU.
+        "USE_PYTORCH_KERNEL_CACHE": "0",
+        "TORCHINDUCTOR_CACHE_DIR": str(folder / "inductor"),
         "CUDA_VISIBLE_DEVICES": "0",
     }
 

@@ -49,8 +49,13 @@ class RcnnConfig:
         require_range(self, 0, 1, "min_probability")
 
     @property
+    def finest_stride(self) -> int:
+        """Of the pyramid, which starts from the backbone's last three stages."""
+        return STRIDE * 2 ** (self.backbone.stages - 3)
+
+    @property
     def coarsest_stride(self) -> int:
-        return STRIDE * 2 ** (self.backbone.stages - 4 + len(self.anchors))
+        return self.finest_stride * 2 ** (len(self.anchors) - 1)
 
 
 @dataclass(frozen=True)

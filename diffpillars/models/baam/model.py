@@ -16,7 +16,7 @@ from diffpillars.models.baam import proposals
 from diffpillars.models.baam.config import BaamConfig
 from diffpillars.models.baam.heads import Heads, Solids
 from diffpillars.models.baam.rcnn import KeypointRcnn, Sightings
-from diffpillars.models.base import Model
+from diffpillars.models.base import Model, inference
 
 # BAAM weighs the mesh by 3 and the rotated mesh by 0.1, on templates that are 2.85 times too small.
 SOLID_WEIGHTS = {"translation": 0.5, "rotation": 1.0, "mesh": 3 / 2.85, "rotated": 0.1 / 2.85}
@@ -62,7 +62,10 @@ class Baam(Model[BaamConfig]):
         counts = progress >= config.solids_from
         return terms | {name: solid[name] * (w * counts) for name, w in SOLID_WEIGHTS.items()}
 
-    @torch.no_grad()
+    def loss_phase(self, progress: float) -> tuple[bool, bool]:
+        return progress >= self.config.keypoints_from, progress >= self.config.solids_from
+
+    @inference
     def find_cars(self, image: Tensor | Image.Image | str | Path, camera: Camera | None) -> Cars:
         """By falling score, on the CPU, in the image's own pixels. Areas count what is in view."""
         if camera is None:

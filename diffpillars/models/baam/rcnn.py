@@ -7,7 +7,6 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torchvision.models.detection.faster_rcnn import TwoMLPHead
 from torchvision.models.detection.keypoint_rcnn import KeypointRCNNHeads, KeypointRCNNPredictor
-from torchvision.ops import MultiScaleRoIAlign
 
 from diffpillars.devices import constant
 from diffpillars.geometry.cars import KEYPOINTS, Cars
@@ -18,6 +17,7 @@ from diffpillars.nn.backbones import standardized
 from diffpillars.nn.bifpn import BiFPN
 from diffpillars.nn.layers import Precise, occupied
 from diffpillars.nn.losses import mean_over
+from diffpillars.nn.pyramid_pool import pyramid_roi_align
 
 SIDE, OBJECT_IOU, BOX_BETA = 7, 0.5, 0.5
 DELTA_UNITS = 0.1, 0.1, 0.2, 0.2
@@ -45,9 +45,6 @@ class KeypointRcnn(nn.Module):
         self.backbone = config.backbone.build()
         self.pyramid = BiFPN(config.backbone.widths[-3:], width, levels, config.pyramid_layers)
         self.proposer = Proposer(config)
-        self.pools = nn.ModuleList(
-            MultiScaleRoIAlign(["0", "1", "2"], side, 2) for side in (SIDE, config.keypoint_side)
-        )
         self.box_head = TwoMLPHead(width * SIDE**2, config.box_width)
         classes = whole.templates[0] if config.classify else 1
         self.box_out = Precise(config.box_width, 4 + 1 + classes)  # deltas, background, classes
@@ -68,8 +65,8 @@ class KeypointRcnn(nn.Module):
         boxes, is_car = picked(boxes, index), picked(iou, index) >= OBJECT_IOU
         rows, owner = torch.arange(len(boxes), device=boxes.device)[:, None], picked(owner, index)
 
-        pyramid = _by_name(maps)
-        deltas, logits = self._boxes(pyramid, images, boxes)
+        pyramid = _pooled_levels(maps)
+        deltas, logits = self._boxes(pyramid, boxes)
         classes = (1 + true.ids[rows, owner] * self.config.classify) * is_car
         losses["class"] = mean_over(
             F.cross_entropy(logits.mT, classes, reduction="none"), index >= 0
@@ -80,9 +77,10 @@ class KeypointRcnn(nn.Module):
         losses["box"] = mean_over(errors * is_car, index >= 0)
 
         counts = is_car.sum(dim=1)
-        cars = slice(max(int(counts.max()), 1))
+        # The cars come first, and are at most half. A GPU takes that many, as counting would wait.
+        cars = slice(max(int(counts.max()) if counts.is_cpu else index.shape[1] // 2, 1))
         boxes = proposals.decode(deltas[:, cars] * units, boxes[:, cars], self.size)
-        seen, heatmaps = self._look(pyramid, images, boxes, counts, maps[-1])
+        seen, heatmaps = self._look(pyramid, boxes, counts, maps[-1])
         true = true.at(rows, owner[:, cars])
         losses["keypoints"] = _keypoint_loss(heatmaps, true.keypoints, seen)
         return seen, true, losses
@@ -90,8 +88,8 @@ class KeypointRcnn(nn.Module):
     def forward(self, images: Tensor) -> tuple[Sightings, Tensor, Tensor]:
         """The best pairs of a box and a class, with each one's class and probability."""
         config, (images, maps) = self.config, self._maps(images)
-        pyramid, (starts, _) = _by_name(maps), self.proposer(images, maps, self.size)
-        deltas, logits = self._boxes(pyramid, images, starts)
+        pyramid, (starts, _) = _pooled_levels(maps), self.proposer(images, maps, self.size)
+        deltas, logits = self._boxes(pyramid, starts)
         boxes = proposals.decode(deltas * constant(DELTA_UNITS, starts.device), starts, self.size)
         chances = (logits.softmax(dim=-1)[..., 1:] * (centered(boxes)[1].amin(-1, True) > 0)).mT
 
@@ -105,37 +103,33 @@ class KeypointRcnn(nn.Module):
         counts = (chances > config.min_probability).sum(dim=1)
         chances, pairs = (x[:, : max(int(counts.max()), 1)] for x in (chances, pairs))
         boxes = picked(boxes, kept.view(batch, -1).gather(1, pairs))
-        return self._look(pyramid, images, boxes, counts, maps[-1])[0], pairs // count, chances
+        return self._look(pyramid, boxes, counts, maps[-1])[0], pairs // count, chances
 
     def _maps(self, images: Tensor) -> tuple[Tensor, list[Tensor]]:
         right, below = (-side % self.config.coarsest_stride for side in self.size)
         images = F.pad(standardized(images), (0, right, 0, below))
         return images, self.pyramid(self.backbone(images)[-3:])
 
-    def _pooled(
-        self, pool: int, pyramid: dict[str, Tensor], images: Tensor, boxes: Tensor
-    ) -> Tensor:
-        return self.pools[pool](pyramid, list(boxes), [images.shape[2:]])
-
-    def _boxes(
-        self, pyramid: dict[str, Tensor], images: Tensor, boxes: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        out = self.box_out(self.box_head(self._pooled(0, pyramid, images, boxes)))
+    def _boxes(self, pyramid: list[Tensor], boxes: Tensor) -> tuple[Tensor, Tensor]:
+        out = self.box_out(
+            self.box_head(pyramid_roi_align(pyramid, self.config.finest_stride, boxes, SIDE))
+        )
         out = out.unflatten(0, boxes.shape[:2])
         return out[..., :4], out[..., 4:]
 
     def _look(
         self,
-        pyramid: dict[str, Tensor],
-        images: Tensor,
+        pyramid: list[Tensor],
         boxes: Tensor,
         counts: Tensor,
         coarse: Tensor,
     ) -> tuple[Sightings, Tensor]:
         """Also the keypoints' log-probabilities ``[B, N, 66, side, side]``."""
-        windows = detail = self._pooled(0, pyramid, images, boxes)
+        windows = detail = pyramid_roi_align(pyramid, self.config.finest_stride, boxes, SIDE)
         if self.config.keypoint_side != SIDE:
-            detail = self._pooled(1, pyramid, images, boxes)
+            detail = pyramid_roi_align(
+                pyramid, self.config.finest_stride, boxes, self.config.keypoint_side
+            )
         logits = self.keypoint_head(detail).unflatten(0, boxes.shape[:2])
         heatmaps, side = logits.float().flatten(3).log_softmax(dim=-1), logits.shape[-1]
         best, cell = heatmaps.detach().max(dim=-1)
@@ -146,12 +140,9 @@ class KeypointRcnn(nn.Module):
         return seen, heatmaps.view(logits.shape)
 
 
-def _by_name(maps: list[Tensor]) -> dict[str, Tensor]:
+def _pooled_levels(maps: list[Tensor]) -> list[Tensor]:
     """The levels that RoIAlign reads, converted once to the form that it would make each time."""
-    return {
-        str(i): x.to(torch.float32, memory_format=torch.contiguous_format)
-        for i, x in enumerate(maps[:3])
-    }
+    return [x.to(torch.float32, memory_format=torch.contiguous_format) for x in maps[:3]]
 
 
 def _keypoint_loss(heatmaps: Tensor, true: Tensor, seen: Sightings) -> Tensor:

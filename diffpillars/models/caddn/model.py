@@ -89,6 +89,9 @@ class CaDDN(Detector[CaDDNConfig]):
         terms["depth"] = depth_loss(depth_logits, depth, views.outlines, config.encoder.bins)
         return {name: WEIGHTS[name] * term for name, term in terms.items()}
 
+    def loss_phase(self, progress: float) -> int:
+        return 0
+
     def predict(self, images: Tensor, projections: Tensor) -> Objects:
         """NMS is over all classes together, by the footprints' IoU."""
         config, anchors = self.config, Anchors.of(self.config, self.device)

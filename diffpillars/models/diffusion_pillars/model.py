@@ -26,7 +26,7 @@ from diffpillars.errors import InputError, require_type
 from diffpillars.files import ASSETS
 from diffpillars.geometry import Camera, Scene, SceneObject
 from diffpillars.images import as_image
-from diffpillars.models.base import Model, check_max_objects
+from diffpillars.models.base import Model, check_max_objects, inference
 from diffpillars.models.diffusion_pillars.config import ModelConfig
 from diffpillars.models.diffusion_pillars.lamps import LampFinder
 from diffpillars.models.diffusion_pillars.layout import Layout
@@ -122,6 +122,9 @@ class DiffusionPillars(Model[ModelConfig]):
         weights = config.losses.weights(progress)
         return {name: weights[name] * value for name, value in terms.items()}
 
+    def loss_phase(self, progress: float) -> tuple[float, ...]:
+        return tuple(self.config.losses.weights(progress).values())
+
     def _image_loss(self, batch: Batch, estimate: Estimate) -> Tensor:
         """Draws the targets with the appearances found in the inputs, under their true lamps."""
         config, (inputs, targets) = self.config, batch
@@ -140,7 +143,7 @@ class DiffusionPillars(Model[ModelConfig]):
         pillars = self._draw(objects, appearance, background, lamps, targets.projections, size)
         return self.renderer.train_on(2 * targets.images - 1, pillars)[1]
 
-    @torch.no_grad()
+    @inference
     def sample_layout(
         self,
         images: Sequence[Tensor],
@@ -214,7 +217,7 @@ class DiffusionPillars(Model[ModelConfig]):
                 raise InputError(f"{name} must have {length} values, got {len(vector)}")
         return translator(scene, self.fingerprint) if translator else scene
 
-    @torch.no_grad()
+    @inference
     def pillars(self, scene: Scene, camera: Camera | None = None) -> Tensor:
         """The renderer's condition ``[C, h, w]``. Its first channels are the class scores."""
         scene = self.adopt(scene)
@@ -231,7 +234,7 @@ class DiffusionPillars(Model[ModelConfig]):
         lamps = self._or_usual(scene.lamp_positions[None].to(self.device))
         return self._draw(objects, table[:, 1:], table[:, 0], lamps, projections, size)[0]
 
-    @torch.no_grad()
+    @inference
     def render(
         self,
         scene: Scene,

@@ -36,11 +36,13 @@ class TaskWeights(nn.Module):
         self.register_buffer("history", torch.zeros(periods + 1, len(PREREQUISITES)))
         self.register_buffer("steps", torch.zeros(periods, dtype=torch.int64))
 
+    def period(self, progress: float) -> int:
+        return min(int(progress * len(self.steps) + 1e-9), len(self.steps) - 1)
+
     @torch.no_grad()
     def forward(self, losses: Tensor, progress: float) -> Tensor:
         """Notes a step's `losses`, in the order of `PREREQUISITES`. Returns their weights."""
-        periods = len(self.steps)
-        period = min(int(progress * periods + 1e-9), periods - 1)
+        periods, period = len(self.steps), self.period(progress)
         if self.training:
             losses = losses.nan_to_num(0, 0, 0).clamp(-6e4, 6e4)  # weights files are float16
             self.steps[period] += 1

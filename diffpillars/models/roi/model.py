@@ -12,6 +12,7 @@ from diffpillars.data.samples import Batch, Objects, Views
 from diffpillars.errors import InputError
 from diffpillars.geometry import Camera, frames
 from diffpillars.images import as_image
+from diffpillars.models.base import inference
 from diffpillars.models.detector import Detector
 from diffpillars.models.roi import coding, rois
 from diffpillars.models.roi.coding import HEADING_BINS, Code, Slots
@@ -106,6 +107,9 @@ class RoiDetector(Detector[RoiConfig]):
             values = values * self.task_weights(values, progress)
         return dict(zip(PREREQUISITES, values, strict=True))
 
+    def loss_phase(self, progress: float) -> tuple[int, ...]:
+        return (self.task_weights.period(progress), progress > 0) if self.task_weights else ()
+
     def predict(self, images: Tensor, projections: Tensor) -> Objects:
         """The heads read `max_objects` RoIs of every image, so a lower limit makes this faster."""
         return self._found(images, projections, trim=False)[0]
@@ -113,7 +117,7 @@ class RoiDetector(Detector[RoiConfig]):
     def predict_eagerly(self, images: Tensor, projections: Tensor) -> Objects:
         return self._found(images, projections, trim=True)[0]
 
-    @torch.no_grad()
+    @inference
     def relations(self, image: Tensor | Image.Image | str | Path, camera: Camera) -> Tensor:
         """BCA's scores ``[n, n]`` between the objects of `reconstruct`, as a mean over its heads.
 

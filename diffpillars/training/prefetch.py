@@ -1,0 +1,81 @@
+"""Prepares the coming steps' batches in worker processes, while the device works on this step."""
+
+import gc
+import os
+import signal
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from diffpillars.data.samples import Batch
+from diffpillars.errors import InputError
+from diffpillars.training.batches import Batches, HostBatch
+
+MOST_WORKERS = 8  # by default
+
+
+def default_workers(device: torch.device) -> int:
+    """None on the CPU, whose cores are busy with the step. On a GPU, this process's spare cores."""
+    cores = len(os.sched_getaffinity(0)) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    return min(max(cores - 1, 1), MOST_WORKERS) if device.type == "cuda" else 0
+
+
+class _Steps(Dataset[HostBatch | InputError]):
+    def __init__(self, batches: Batches) -> None:
+        self.batches = batches
+
+    def __getitem__(self, step: int) -> HostBatch | InputError:
+        try:
+            return self.batches.on_host(step)
+        except InputError as error:  # if it were raised, its message would gain a traceback
+            return error
+
+
+def _leave_signals_to_the_trainer(_: int) -> None:
+    """A terminal or a scheduler signals every process, and the trainer needs time to save."""
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
+
+
+@contextmanager
+def prefetched(batches: Batches, first: int, workers: int) -> Iterator[Callable[[int], Batch]]:
+    """Yields a stand-in for `batches` that has the steps from `first` ready, in their order.
+
+    A batch depends on its step alone, so neither the workers' number nor a resume changes it.
+    """
+    if not workers or first >= batches.config.steps:
+        yield batches
+        return
+    gc.collect()  # a worker that collected a CUDA tensor would crash
+    loader = DataLoader(
+        _Steps(batches),
+        batch_size=None,
+        sampler=range(first, batches.config.steps),
+        num_workers=workers,
+        collate_fn=lambda batch: batch,
+        pin_memory=batches.device.type == "cuda",
+        worker_init_fn=_leave_signals_to_the_trainer,
+        multiprocessing_context="fork",
+    )
+    prepared: Any = iter(loader)
+    upcoming = first
+
+    def batch_of(step: int) -> Batch:
+        nonlocal upcoming
+        if step != upcoming:
+            return batches(step)
+        upcoming, batch = step + 1, next(prepared)
+        if isinstance(batch, InputError):
+            raise batch
+        return batches.on_device(batch)
+
+    try:
+        yield batch_of
+    finally:
+        processes = [*prepared._workers]
+        prepared._shutdown_workers()
+        for process in processes:  # one that is still busy has ignored torch's SIGTERM
+            process.kill()
