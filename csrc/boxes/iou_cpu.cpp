@@ -65,7 +65,7 @@ struct CpuKernels : Cpu {
   static void differentiate(const First& a, const Strip& b, int first, double (&fields)[7][count]) {
     DP_VECTORISE
     for (int i = 0; i < count; ++i) {
-      const Measured pair = measure<kind>(a(i), b[first + i]);
+      const Measured<double> pair = measure<kind>(a(i), b[first + i]);
       DP_UNROLL
       for (int f = 0; f < 7; ++f) fields[f][i] = pair.gradient[f];
     }
@@ -94,7 +94,7 @@ struct CpuKernels : Cpu {
           for (int f = 0; f < 7; ++f) {
             DP_VECTORISE
             for (int i = 0; i < kLanes; ++i) {
-              sums[f][i] += Measured::weighted(gradients[f][i], weights[i]);
+              sums[f][i] += Measured<double>::weighted(gradients[f][i], weights[i]);
             }
           }
         }
@@ -136,7 +136,8 @@ struct CpuKernels : Cpu {
       differentiate<kind>([&](int i) { return a[i]; }, b, 0, gradients);
       for (int i = 0; i < count; ++i) {
         for (int f = 0; f < 7; ++f) {
-          grad_a[(first + i) * 7 + f] = T(Measured::weighted(gradients[f][i], grad[first + i]));
+          grad_a[(first + i) * 7 + f] =
+              T(Measured<double>::weighted(gradients[f][i], grad[first + i]));
         }
       }
     });

@@ -9,8 +9,6 @@
 namespace dp::boxes {
 namespace {
 
-using Exact = Solid<double>;
-
 // The kept boxes, in up to 64 districts. A box joins the district whose seed is nearest, and widens
 // the disc around it. Seeds are taken from the boxes, so districts follow any scale or density.
 class Survivors {
@@ -44,7 +42,7 @@ class Survivors {
   }
 
   void add(const Exact& box, int64_t label) {
-    if (!(box.disc.radius > 0)) return;  // an empty box suppresses nothing
+    if (box.is_empty()) return;  // an empty box suppresses nothing
     size_t home = 0;
     double least = HUGE_VAL;
     for (size_t d = 0; d < districts_.size(); ++d) {

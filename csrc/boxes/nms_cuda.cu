@@ -32,28 +32,31 @@ struct Chunk {
   }
 };
 
-// float32 decides unless it is too close to call, so its rounding changes no choice.
+// Sets `clashes`, and returns whether that is certain. float32 decides unless it is too close to
+// call, so its rounding changes no choice.
 template <typename T>
-__device__ bool clash(const ByOverlap<T>& rule, const Entry<T>& a, const Entry<T>& b) {
-  if (a.suits && b.suits) {
-    const T estimate = iou(a.box, b.box);
-    if (sizeof(T) == 8 || fabs(estimate - rule.threshold) > kFloatError) {
-      return estimate > rule.threshold;
-    }
-  }
-  return rule.clashes(exact_iou(a.record, b.record, rule.in_3d));
+__device__ bool judge(const ByOverlap<T>& rule, const Entry<T>& a, const Entry<T>& b,
+                      bool& clashes) {
+  T estimate;
+  const bool precise = estimate_iou(a, b, estimate);
+  clashes = estimate > rule.threshold;
+  return sizeof(T) == 8 || (precise && fabs(estimate - rule.threshold) > 2 * kFloatError);
 }
 
 template <typename T>
-__device__ bool clash(const ByCenter<T>& rule, const Entry<T>& a, const Entry<T>& b) {
-  return rule.compare(a.box, b.box);
+__device__ bool judge(const ByCenter<T>& rule, const Entry<T>& a, const Entry<T>& b,
+                      bool& clashes) {
+  clashes = rule.compare(a.box, b.box);
+  return true;
 }
 
+// With three blocks to a multiprocessor, a rule that may use float64 would spill registers.
 template <typename Rule>
-__global__ void __launch_bounds__(kBlock, sizeof(typename Rule::Stored) == 4 ? 3 : 2)
+__global__ void __launch_bounds__(kBlock, std::is_same_v<Rule, ByCenter<float>> ? 3 : 2)
     compare_kernel(Suppression<Rule> job, Chunk chunk) {
   using T = typename Rule::Stored;
   __shared__ Entry<T> rows[kRows], columns[kBlock];
+  __shared__ const T *row_records[kRows], *column_records[kBlock];
   __shared__ int64_t row_labels[kRows];
   __shared__ unsigned bits[kRows / kWarp][kBlock];
   const int64_t across = ceil_div(chunk.size, kBlock), down = chunk.bands(job.max_keep);
@@ -69,12 +72,13 @@ __global__ void __launch_bounds__(kBlock, sizeof(typename Rule::Stored) == 4 ? 3
     if (kept >= job.max_keep || height == 0 || (own && top >= left + kBlock)) continue;
 
     const auto load = [&](int64_t index) {
-      return Entry<T>::of(job.rule.template load<T>(job.record(b, index)), job.record(b, index));
+      return Entry<T>::of(job.rule.template load<T>(job.record(b, index)));
     };
     if (t < height) {
       const int64_t i =
           own ? job.ranked(b, chunk.start + top + t) : job.kept[b * job.max_keep + top + t];
       rows[t] = load(i);
+      row_records[t] = job.record(b, i);
       row_labels[t] = job.label(b, i);
     } else if (t < kRows) {
       rows[t] = Entry<T>::empty();
@@ -85,6 +89,7 @@ __global__ void __launch_bounds__(kBlock, sizeof(typename Rule::Stored) == 4 ? 3
     if (j < chunk.size) {
       const int64_t i = job.ranked(b, chunk.start + j);
       columns[t] = load(i);
+      column_records[t] = job.record(b, i);
       disc = columns[t].box.disc;
       label = job.label(b, i);
     }
@@ -95,11 +100,21 @@ __global__ void __launch_bounds__(kBlock, sizeof(typename Rule::Stored) == 4 ? 3
     uint64_t near = outranking ? ~uint64_t(0) >> (kRows - outranking) : 0;
     near &= row_bits([&](int row) { return disc.meets(rows[row].box.disc); });
     if (job.labels) near &= row_bits([&](int row) { return row_labels[row] == label; });
-    visit_pairs(near, [&](int row, int column) {
-      if (clash(job.rule, rows[row], columns[column])) {
-        atomicOr(&bits[row / kWarp][column], 1u << row % kWarp);
-      }
+    const auto mark = [&](int row, int column) {
+      atomicOr(&bits[row / kWarp][column], 1u << row % kWarp);
+    };
+    const uint64_t unsure = attempt_pairs(near, [&](int row, int column) {
+      bool clashes;
+      const bool certain = judge(job.rule, rows[row], columns[column], clashes);
+      if (certain && clashes) mark(row, column);
+      return certain;
     });
+    if constexpr (std::is_same_v<Rule, ByOverlap<float>>) {
+      visit_pairs(unsure, [&](int row, int column) {
+        const T exact = exact_iou(row_records[row], column_records[column], job.rule.in_3d);
+        if (job.rule.clashes(exact)) mark(row, column);
+      });
+    }
     __syncthreads();
 
     if (j >= chunk.size) continue;

@@ -1,6 +1,8 @@
 // A box as the overlap kernels hold it, and where one box lies as seen from another.
 #pragma once
 
+#include <type_traits>
+
 #include "common/heading.h"
 
 namespace dp::boxes {
@@ -34,30 +36,46 @@ struct Disc {
   }
 };
 
-template <typename T>
+template <typename T,
+          typename H = std::conditional_t<sizeof(T) == 4, CompensatedHeading, Heading<T>>>
 struct Solid {
   Disc<T> disc;
   T z;
   Vec3<T> half;
-  T c, s;  // of the yaw
+  H heading;  // NaN in a float32 box that is out of range
 
-  static DP_HD Solid empty() { return {{0, 0, T(NAN)}, 0, {0, 0, 0}, 1, 0}; }
+  static DP_HD Solid empty() { return {{0, 0, T(NAN)}, 0, {0, 0, 0}, {1, 0}}; }
 
   // From [x, y, z, dx, dy, dz, yaw]. In bird's-eye view, every box is one unit high at z = 0.
   template <typename Stored>
   static DP_HD Solid load(const Stored* p, bool in_3d) {
+    return load(p, in_3d, [](T yaw) { return H::of(yaw); });
+  }
+
+  // The same, with the heading taken from heading_of(yaw).
+  template <typename Stored, typename HeadingOf>
+  static DP_HD Solid load(const Stored* p, bool in_3d, const HeadingOf& heading_of) {
     const T x = p[0], y = p[1], z = in_3d ? p[2] : 0, yaw = p[6];
     const Vec3<T> size{T(p[3]), T(p[4]), T(in_3d ? p[5] : 1)}, half = size * T(0.5);
     const bool finite = 0 * x + 0 * y + 0 * z + 0 * size.x + 0 * size.y + 0 * size.z + 0 * yaw == 0;
     if (!(finite && size.x > 0 && size.y > 0 && size.z > 0)) return empty();
     const T radius = sqrt(half.x * half.x + half.y * half.y);
-    const Vec3<T> forward = heading(yaw);
-    return {Disc<T>::around(x, y, radius), z, half, forward.x, forward.y};
+    const H heading = heading_of(in_range(half, yaw) ? yaw : T(NAN));
+    return {Disc<T>::around(x, y, radius), z, half, heading};
   }
 
+  // The limits on the sizes keep volumes within float32's range.
+  static DP_HD bool in_range(Vec3<T> half, T yaw) {
+    return sizeof(T) == 8 || (lesser(half.x, lesser(half.y, half.z)) > T(1e-9) &&
+                              half.largest() < T(1e9) && fabs(yaw) <= CompensatedHeading::kMaxYaw);
+  }
+
+  DP_HD bool is_empty() const { return !(disc.radius > 0); }
   DP_HD T area() const { return 4 * half.x * half.y; }
   DP_HD T volume() const { return area() * (2 * half.z); }
 };
+
+using Exact = Solid<double>;
 
 // A box's footprint in the axes of another, mirrored in y where that makes c and s non-negative.
 // Rectangles are symmetric, so neither that nor a half turn changes any overlap.
@@ -66,14 +84,13 @@ struct Pose {
   T x, y, c, s;
   T mirror;  // -1 if mirrored, else 1
 
-  static DP_HD Pose of(const Solid<T>& box, const Solid<T>& frame) {
-    const T dx = box.disc.x - frame.disc.x, dy = box.disc.y - frame.disc.y;
-    const bool parallel = (box.c == frame.c) & (box.s == frame.s);
-    const T c = parallel ? 1 : frame.c * box.c + frame.s * box.s;
-    const T s = parallel ? 0 : frame.c * box.s - frame.s * box.c;
-    const T mirror = c * s < 0 ? -1 : 1;
-    return {frame.c * dx + frame.s * dy, mirror * (frame.c * dy - frame.s * dx), fabs(c), fabs(s),
-            mirror};
+  // `turn` is the box's heading in the frame's axes.
+  template <typename H>
+  static DP_HD Pose of(const Solid<T, H>& box, const Solid<T, H>& frame, Vec3<T> turn) {
+    const Vec3<T> offset =
+        frame.heading.local({box.disc.x, box.disc.y, 0}, {frame.disc.x, frame.disc.y, 0});
+    const T mirror = turn.x * turn.y < 0 ? -1 : 1;
+    return {offset.x, mirror * offset.y, fabs(turn.x), fabs(turn.y), mirror};
   }
 };
 

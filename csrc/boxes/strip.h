@@ -13,13 +13,13 @@ struct alignas(64) Strip {
   double half_x[kStrip], half_y[kStrip], half_z[kStrip], c[kStrip], s[kStrip];
 
   Solid<double> operator[](int64_t i) const {
-    return {{x[i], y[i], radius[i]}, z[i], {half_x[i], half_y[i], half_z[i]}, c[i], s[i]};
+    return {{x[i], y[i], radius[i]}, z[i], {half_x[i], half_y[i], half_z[i]}, {c[i], s[i]}};
   }
 
   void set(int64_t i, const Solid<double>& box) {
     x[i] = box.disc.x, y[i] = box.disc.y, radius[i] = box.disc.radius, z[i] = box.z;
     half_x[i] = box.half.x, half_y[i] = box.half.y, half_z[i] = box.half.z;
-    c[i] = box.c, s[i] = box.s;
+    c[i] = box.heading.c, s[i] = box.heading.s;
   }
 
   void clear() {

@@ -3,7 +3,7 @@
 
 #include <type_traits>
 
-#include "boxes/iou.h"
+#include "boxes/precision.h"
 #include "common/cuda.cuh"
 
 namespace dp::boxes {
@@ -14,35 +14,58 @@ constexpr int kRows = 64;
 template <typename T>
 struct alignas(16) Entry {
   Solid<T> box;
-  bool suits;       // whether T is precise enough for this box
-  const T* record;  // where to read it again if not
+  bool compact;  // see is_compact
 
-  static __device__ Entry of(const Solid<T>& box, const T* record) {
+  static __device__ Entry of(const Solid<T>& box) {
     if constexpr (std::is_same_v<T, float>) {
-      return {box, suits_float(box), record};
+      return {box, is_compact(box)};
     } else {
-      return {box, true, record};
+      return {box, true};
     }
   }
 
-  static __device__ Entry empty() { return {Solid<T>::empty(), true, nullptr}; }
+  static __device__ Entry empty() { return {Solid<T>::empty(), true}; }
 };
 
-// Out of line, so that its registers do not limit the common path.
+// Sets `value` to the IoU as T gives it, and returns whether that is within kFloatError.
 template <typename T>
-__device__ __noinline__ T exact_iou(const T* a, const T* b, bool in_3d) {
-  return T(iou(Solid<double>::load(a, in_3d), Solid<double>::load(b, in_3d)));
+__device__ bool estimate_iou(const Entry<T>& a, const Entry<T>& b, T& value) {
+  if constexpr (std::is_same_v<T, float>) {
+    if (a.compact && b.compact) {
+      value = plain_iou(a.box, b.box);
+      return true;
+    }
+    value = iou(a.box, b.box);
+    return FloatPrecision(a.box, b.box).suits_iou();
+  } else {
+    value = iou(a.box, b.box);
+    return true;
+  }
+}
+
+// Out of line, so that its registers do not limit the common path. The sines need the most
+// registers, so both boxes' are taken before anything else is loaded.
+__device__ __noinline__ inline float exact_iou(const float* a, const float* b, bool in_3d) {
+  const auto first = Heading<double>::of(a[6]), second = Heading<double>::of(b[6]);
+  return float(iou(Exact::load(a, in_3d, [&](double) { return first; }),
+                   Exact::load(b, in_3d, [&](double) { return second; })));
 }
 
 // Bit i is test(i), for each of a tile's rows.
 template <typename Test>
 __device__ uint64_t row_bits(const Test& test) {
-  unsigned halves[2] = {};
-  DP_UNROLL
-  for (int row = 0; row < kRows; ++row) {
-    if (test(row)) halves[row / 32] |= 1u << row % 32;
+  constexpr int kStep = 16;  // unrolling all rows makes the compiler spill registers
+  uint64_t bits = 0;
+#pragma unroll 1
+  for (int first = kRows - kStep; first >= 0; first -= kStep) {
+    unsigned part = 0;
+    DP_UNROLL
+    for (int i = 0; i < kStep; ++i) {
+      if (test(first + i)) part |= 1u << i;
+    }
+    bits = bits << kStep | part;
   }
-  return uint64_t(halves[1]) << 32 | halves[0];
+  return bits;
 }
 
 // Calls visit(row, column) for each bit of `rows`, which this thread gives for its own column.
@@ -73,6 +96,20 @@ __device__ void visit_pairs(uint64_t rows, const Visit& visit) {
     }
     __syncwarp();
   }
+}
+
+// As visit_pairs, but returns the bits of the pairs for which `attempt` returned false.
+//
+// Most GPUs run float64 at 1/64 of float32's rate, and a warp takes as long for one lane as for 32.
+// So the pairs that need float64 are left for a second visit, which gathers them.
+template <typename Attempt>
+__device__ uint64_t attempt_pairs(uint64_t rows, const Attempt& attempt) {
+  __shared__ unsigned failed[kRows / kWarp][kBlock];
+  failed[0][threadIdx.x] = failed[1][threadIdx.x] = 0;
+  visit_pairs(rows, [&](int row, int column) {
+    if (!attempt(row, column)) atomicOr(&failed[row / kWarp][column], 1u << row % kWarp);
+  });
+  return uint64_t(failed[1][threadIdx.x]) << 32 | failed[0][threadIdx.x];
 }
 
 }  // namespace dp::boxes

@@ -74,7 +74,12 @@ inline std::minstd_rand chance;
   ucontext_t context;
   getcontext(&context);
   context.uc_stack = {.ss_sp = stacks[thread], .ss_flags = 0, .ss_size = sizeof(stacks[thread])};
-  makecontext(&context, [] { for (;; kernel()) pause(kFinished); }, 0);
+  makecontext(
+      &context,
+      [] {
+        for (;; kernel()) pause(kFinished);
+      },
+      0);
   threadIdx = thread;
   if (!_setjmp(scheduler)) setcontext(&context);
 }
@@ -133,6 +138,9 @@ T __shfl_xor_sync(unsigned, T value, int apart, int line = __builtin_LINE()) {
 inline int __popc(unsigned bits) { return std::popcount(bits); }
 inline int __ffsll(long long bits) { return __builtin_ffsll(bits); }
 inline void atomicOr(unsigned* word, unsigned bits) { *word |= bits; }
+inline unsigned atomicAdd(unsigned* word, unsigned step) {
+  return std::exchange(*word, *word + step);
+}
 inline void atomicMin(unsigned long long* word, unsigned long long value) {
   *word = std::min(*word, value);
 }
