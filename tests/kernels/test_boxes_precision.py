@@ -14,7 +14,7 @@ OPS = ["box_iou_bev", "box_iou_3d"]
 LOSSES = ["box_giou_3d", "box_diou_3d"]
 FORMS = [(op, "aligned") for op in OPS + LOSSES] + [(op, "pairwise") for op in OPS]
 ORDINARY = ["dense", "converged", "slender", "crossing"]
-DELICATE = ["shallow", "grazing", "stacked", "tied"]
+DELICATE = ["shallow", "grazing", "stacked", "grounded", "tied"]
 
 on_the_gpu = pytest.mark.parametrize(
     "target", ["emulator", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True
@@ -56,6 +56,9 @@ def pairs(kind, count=300):
             shift[:, 1] = reach / 2 + slight(-8, -3)
         case "stacked":
             shift[:, 2] = (size + other)[:, 2] / 2
+        case "grounded":  # a low box stands almost on the plane of a tall one
+            other[:, 2] /= uniform(5, 30)
+            shift[:, 2] = (other - size)[:, 2] / 2 + slight(-9, -7)
         case "tied":  # a corner lies on the line of a side, or two diagonals are equally long
             reach = other[:, 0] * turn.sin().abs() + other[:, 1] * turn.cos().abs()
             shift[:, 1] = (size[:, 1] - reach) / 2
