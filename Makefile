@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: demo test gpu bench sanitize rivals lint install dist
+.PHONY: demo test test-slow gpu gpu-bundle bench bench-host sanitize rivals lint install dist
 
 # Each run gets a folder of its own, so that none overwrites another.
 demo: $(INSTALLED)
@@ -13,25 +13,31 @@ PARALLEL := -n 2 --dist loadgroup --benchmark-disable
 # glibc keeps freed tensors' memory, since faulting it in anew is slow in a virtual machine.
 KEEP := MALLOC_MMAP_THRESHOLD_=1073741824 MALLOC_TRIM_THRESHOLD_=2147483647
 MARKS := not slow
+PYTEST = -m pytest $(PARALLEL) -m "$(MARKS)"
 test: $(INSTALLED)
-	$(KEEP) OMP_NUM_THREADS=1 $(BIN)/python -m pytest $(PARALLEL) -m "$(MARKS)"
+	$(KEEP) OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST)
+	$(KEEP) OMP_NUM_THREADS=1 $(BIN)/python -m tests.null_gpu --if-possible --values -- $(PYTEST) tests/cuda
 
-gpu: $(INSTALLED)
-	$(BIN)/python -m tools.gpu_report
+test-slow: $(INSTALLED)
+	$(KEEP) OMP_NUM_THREADS=1 $(BIN)/python -m pytest $(PARALLEL) -m slow
+
+# With a bundle and no .venv, this uses $(PYTHON)'s own packages and installs nothing into it.
+OFFLINE := $(if $(wildcard $(BIN)/python),,$(wildcard gpu-bundle))
+gpu: $(if $(OFFLINE),,$(INSTALLED))
+	$(if $(OFFLINE),$(PYTHON),$(BIN)/python) -m tools.gpu_run $(STEPS) \
+		$(if $(OUT),--out "$(OUT)") $(if $(REHEARSE),--rehearse)
+
+gpu-bundle: $(INSTALLED)
+	$(BIN)/python -m tools.gpu_bundle $(PACKAGES) $(if $(FOR_PYTHON),--python $(FOR_PYTHON))
+
+sanitize:
+	$(MAKE) gpu STEPS=sanitizer
 
 bench: $(INSTALLED)
 	$(BIN)/python -m pytest benchmarks
 
-# Without torch's caching allocator, each tensor is an allocation whose bounds the tools know.
-# The race and barrier checks are slow, so they look at namespace dp alone.
-OURS := --kernel-name kns=2dp
-SANITIZED := test_batched_is_the_reference or test_thousands or values_and_gradients or test_raster or test_trace
-sanitize: $(INSTALLED)
-	$(BIN)/python -c "import dp_kernels, sys; sys.exit(dp_kernels.gpu_obstacle())"
-	for tool in memcheck initcheck "racecheck $(OURS)" "synccheck $(OURS)"; do \
-		PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
-			$(BIN)/python -m pytest -q tests/kernels -m gpu -k "$(SANITIZED)" || exit 1; \
-	done
+bench-host: $(INSTALLED)
+	$(BIN)/python -m tests.null_gpu -- -m pytest benchmarks
 
 rivals: $(INSTALLED)
 	PATH="$(abspath $(BIN)):$$PATH" python -m benchmarks.mmcv_ops
@@ -40,7 +46,7 @@ lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	find csrc -type f | xargs $(BIN)/clang-format --dry-run --Werror
+	find csrc tests/null_gpu -name '*.[ch]*' -not -name '*.pyc' -type f | xargs $(BIN)/clang-format --dry-run --Werror
 
 install: $(INSTALLED)
 

@@ -1,5 +1,9 @@
-"""Times an op beside its rivals, on the GPU if there is one, after checking that they agree."""
+"""Times an op beside its rivals, on the GPU if there is one, after checking that they agree.
 
+On the null GPU only the benchmarks marked `host` run, and there are no values to compare.
+"""
+
+import json
 import os
 import time
 from pathlib import Path
@@ -10,24 +14,42 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from benchmarks import report
-from benchmarks.measure import as_call, assert_agree, machine, milliseconds, peak_megabytes, size_of
+from benchmarks.measure import (
+    as_call,
+    assert_agree,
+    launches,
+    machine,
+    milliseconds,
+    peak_megabytes,
+    size_of,
+)
 from benchmarks.workloads import ON_GPU
+from diffpillars.devices import use_fastest_convolutions
+from tests import null_gpu
 
 ROWS = []
 FOLDER = Path(os.environ.get("BENCHMARKS_OUT") or time.strftime("out/benchmarks-%Y%m%d-%H%M%S"))
 WARMUP, ROUNDS = (5, 30) if ON_GPU else (1, 5)
+
+use_fastest_convolutions()
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--rehearse",
+        choices=["all", "ours"],
+        help="call each benchmark's contenders twice, or only ours, and time nothing",
+    )
 
 
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
     torch.compiler.reset()
-    with torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=False):
-        yield
 
 
 @pytest.fixture
-def race(benchmark):
+def race(benchmark, request):
     def run(
         title,
         ours,
@@ -39,27 +61,35 @@ def race(benchmark):
         decode=None,
         besides=None,
         products=None,
+        rival_inputs=None,
     ):
         """Takes turns between `ours`, the `rivals` and the calls `besides`, and records medians.
 
         A rival that is None is absent. `decode` maps a contender's name to a function, not timed,
-        that makes its result comparable. `products` is the dtype and the number of floating-point
-        operations of the matrix products that the whole call needs.
+        that makes its result comparable. `products` is, or returns, the dtype and the number of
+        floating-point operations of the matrix products that the whole call needs.
         """
-        present = {"ours": ours} | {name: rival for name, rival in rivals.items() if rival}
-
-        calls = {name: as_call(function, inputs, backward) for name, function in present.items()}
+        rehearsal = request.config.getoption("--rehearse")
+        calls = {"ours": as_call(ours, inputs, backward)}
+        if rehearsal != "ours":
+            given = rival_inputs or inputs
+            calls |= {name: as_call(f, given, backward) for name, f in rivals.items() if f}
 
         def results(name):
             """The output and, with a backward, the gradients."""
             return tree_leaves((decode or {}).get(name, lambda x: x)(calls[name]()))
 
-        ours = results("ours")
-        for name in list(present)[1:]:
-            assert_agree(ours, results(name), tolerance, name)
-        del ours
+        if not null_gpu.IS_ACTIVE:
+            ours = results("ours")
+            for name in list(calls)[1:]:
+                assert_agree(ours, results(name), tolerance, name)
+            del ours
 
         calls |= besides or {}
+        if rehearsal:
+            benchmark.disabled = True
+            benchmark(lambda: [call() is None for call in [*calls.values()] * 2])
+            return
         times = {name: [] for name in calls}
 
         def take_turns(*names):
@@ -69,7 +99,8 @@ def race(benchmark):
         def figures(name):
             if name not in calls:
                 return None
-            return {"ms": median(times[name][-ROUNDS:]), "mb": peak_megabytes(calls[name])}
+            cost = ("launches", launches) if null_gpu.IS_ACTIVE else ("mb", peak_megabytes)
+            return {"ms": median(times[name][-ROUNDS:]), cost[0]: cost[1](calls[name])}
 
         benchmark.name = title + (", with backward" if backward else "")
         benchmark.pedantic(
@@ -79,7 +110,10 @@ def race(benchmark):
             rounds=ROUNDS,
         )
         if not benchmark.disabled:
-            dtype, operations = products or (torch.float32, 0)
+            dtype, operations = (products() if callable(products) else products) or (
+                torch.float32,
+                0,
+            )
             benchmark.extra_info |= {
                 "name": benchmark.name,
                 "ours": figures("ours"),
@@ -98,11 +132,23 @@ def so_far():
     return {"machine": machine(), "rounds": ROUNDS, "rows": ROWS}
 
 
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    times_the_host = null_gpu.IS_ACTIVE and not config.getoption("--rehearse")
+    kinds = [bool(item.get_closest_marker("host")) == times_the_host for item in items]
+    config.hook.pytest_deselected(
+        items=[x for x, kept in zip(items, kinds, strict=True) if not kept]
+    )
+    items[:] = [item for item, kept in zip(items, kinds, strict=True) if kept]
     items.sort(key=lambda item: "compiled" in item.name)  # they take minutes, so they go last
 
 
 def pytest_terminal_summary(terminalreporter):
+    if ON_GPU:
+        from tools.compiler_report import compiled_variants, resources_of  # it imports Triton
+
+        FOLDER.mkdir(parents=True, exist_ok=True)
+        variants = [resources_of(variant)._asdict() for variant in compiled_variants()]
+        (FOLDER / "compiled.json").write_text(json.dumps(variants, indent=1) + "\n")
     if ROWS:
         report.write(so_far(), FOLDER)
         terminalreporter.section(f"the report, also in {FOLDER}")

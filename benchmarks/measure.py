@@ -12,9 +12,29 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from benchmarks.workloads import DEVICE, ON_GPU
+from tests import null_gpu
+
+
+def host_milliseconds(call, least=0.004):
+    """The mean over as many calls as take `least` seconds."""
+    start, count = time.perf_counter(), 0
+    while (seconds := time.perf_counter() - start) < least:
+        call()
+        count += 1
+    return seconds / count * 1e3
+
+
+def launches(call):
+    """On the null GPU: the kernels, copies and graphs that the call launches."""
+    counter = null_gpu.variable("launches")
+    before = counter.value
+    call()
+    return counter.value - before
 
 
 def milliseconds(call):
+    if null_gpu.IS_ACTIVE:
+        return host_milliseconds(call)
     if not ON_GPU:
         start = time.perf_counter()
         call()
@@ -63,7 +83,7 @@ def as_call(function, inputs, backward):
 @torch.no_grad()
 def assert_agree(ours, theirs, tolerance, name):
     for i, (got, want) in enumerate(zip(ours, theirs, strict=True)):
-        error = float((got.float() - want.float()).norm() / want.float().norm())
+        error = float((got.float() - want.float()).norm() / want.float().norm().clamp(min=1e-30))
         assert error <= tolerance, f"result {i} differs from {name}'s by {error:.2g} of its norm"
 
 
@@ -87,23 +107,23 @@ def _product_rate(dtype):
 
 @cache
 def machine():
-    if ON_GPU:
-        device = torch.cuda.get_device_name()
-    else:
-        facts = dict(re.findall(r"(.+?)\s*: (.*)", Path("/proc/cpuinfo").read_text()))
-        name, features = (
-            facts.get("model name", platform.machine()),
-            torch.backends.cpu.get_cpu_capability(),
-        )
-        device = f"{torch.get_num_threads()} threads of {name} ({features})"
+    packages = ["torch", "torchvision", *["triton"] * ON_GPU]
+    versions = {"Python": platform.python_version()} | {name: version(name) for name in packages}
+    facts = dict(re.findall(r"(.+?)\s*: (.*)", Path("/proc/cpuinfo").read_text()))
+    cpu = (
+        f"{facts.get('model name', platform.machine())} ({torch.backends.cpu.get_cpu_capability()})"
+    )
+    if null_gpu.IS_ACTIVE:
+        return {"kind": "host", "device": f"{cpu} and the null GPU", "versions": versions}
+    device = (
+        torch.cuda.get_device_name() if ON_GPU else f"{torch.get_num_threads()} threads of {cpu}"
+    )
     source = torch.rand(2**28, device=DEVICE)
     target, dtypes = torch.zeros_like(source), (torch.float32, torch.bfloat16)
-    packages = ["torch", "torchvision", *["triton"] * ON_GPU]
     return {
         "kind": "gpu" if ON_GPU else "cpu",
         "device": device,
-        "versions": {"Python": platform.python_version()}
-        | {name: version(name) for name in packages},
+        "versions": versions,
         "bytes_per_second": _best_rate(2 * source.nbytes, lambda: target.copy_(source)),
         "operations_per_second": {str(dtype): _product_rate(dtype) for dtype in dtypes},
     }

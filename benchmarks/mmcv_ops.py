@@ -1,11 +1,10 @@
 """mmcv's GPU box ops, built from two files of its source release.
 
-`python -m benchmarks.mmcv_ops` downloads the release to .rivals/ and compiles them. After that, or
-with that folder copied from another machine, `load` works offline.
+`python -m benchmarks.mmcv_ops` compiles them in .rivals/. It first downloads the release to
+gpu-bundle/, unless it is there.
 """
 
 import os
-import subprocess
 import sys
 import tarfile
 from functools import cache
@@ -13,11 +12,12 @@ from importlib import import_module
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
 
+import torch
 from torch.utils import cpp_extension
 
-VERSION = "2.3.6"
+from tools.gpu_bundle import MMCV_RELEASE, MMCV_VERSION, download_mmcv
+
 FOLDER = Path(__file__).parents[1] / ".rivals"
-RELEASE = FOLDER / f"onedl_mmcv-{VERSION}.tar.gz"
 BINDING = """
 #include <torch/extension.h>
 using at::Tensor;
@@ -38,11 +38,11 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) {
 @cache
 def load():
     """mmcv's own Python functions over its own kernels, or None without the release."""
-    if not RELEASE.exists():
+    if not MMCV_RELEASE.exists():
         return None
-    ops, binding = FOLDER / f"onedl_mmcv-{VERSION}/mmcv/ops", FOLDER / "binding.cpp"
+    ops, binding = FOLDER / f"onedl_mmcv-{MMCV_VERSION}/mmcv/ops", FOLDER / "binding.cpp"
     if not binding.exists():
-        with tarfile.open(RELEASE) as archive:
+        with tarfile.open(MMCV_RELEASE) as archive:
             archive.extractall(FOLDER, filter="data")
         binding.write_text(BINDING)
     kernels = [ops / f"csrc/pytorch/cuda/{name}_cuda.cu" for name in ("iou3d", "diff_iou_rotated")]
@@ -66,9 +66,8 @@ def load():
 
 
 if __name__ == "__main__":
-    pip = [sys.executable, "-m", "pip", "download", "--no-deps", "--no-build-isolation"]
-    subprocess.run(
-        [*pip, "--no-binary=:all:", f"--dest={FOLDER}", f"onedl-mmcv=={VERSION}"], check=True
-    )
-    os.environ.setdefault("TORCH_CUDA_ARCH_LIST", "8.0 9.0+PTX")
+    if not MMCV_RELEASE.exists():
+        download_mmcv()
+    if not torch.cuda.is_available():  # or torch compiles for the GPU that it finds
+        os.environ.setdefault("TORCH_CUDA_ARCH_LIST", "9.0")
     print("built", load().nms3d.__module__)

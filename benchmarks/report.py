@@ -33,8 +33,38 @@ def share_of_limit(row, machine):
     )
 
 
+def _markdown(header, lines):
+    return "\n".join(
+        f"| {' | '.join(cells)} |" for cells in [header, ["---"] * len(header), *lines]
+    )
+
+
+def _versions(machine):
+    return ", ".join(f"{name} {version}" for name, version in machine["versions"].items())
+
+
+def host_table(results):
+    def cells(contender):
+        return _number(1e3 * contender["ms"]), f"{contender['launches']:,}"
+
+    lines = []
+    for row in results["rows"]:
+        ours, (best, rival) = row["ours"], _best_rival(row)
+        rest = {name: x for name, x in (row["rivals"] | row["besides"]).items() if name != best}
+        others = "; ".join("{}: {} µs, {}".format(name, *cells(x)) for name, x in rest.items())
+        race = [best, *cells(rival), f"**{ours['ms'] / rival['ms']:.2f}**"] if best else [""] * 4
+        lines.append([row["name"], *cells(ours), *race, others])
+    header = ["Call", "µs", "Launches", "Best rival", "µs", "Launches", "Ours over it", "Others"]
+    return (
+        f"Medians of {results['rounds']} rounds on {results['machine']['device']}, with "
+        f"{_versions(results['machine'])}.\n\n{_markdown(header, lines)}"
+    )
+
+
 def table(results):
     machine, lines = results["machine"], []
+    if machine["kind"] == "host":
+        return host_table(results)
     for row in results["rows"]:
         ours, (best, rival) = row["ours"], _best_rival(row)
         others = [
@@ -73,8 +103,7 @@ def table(results):
         f"{rate / 1e9:,.0f} GFLOP/s in {dtype.removeprefix('torch.')}"
         for dtype, rate in machine["operations_per_second"].items()
     )
-    versions = ", ".join(f"{name} {version}" for name, version in machine["versions"].items())
-    rows = "\n".join(f"| {' | '.join(cells)} |" for cells in [header, ["---"] * 9, *lines])
+    versions, rows = _versions(machine), _markdown(header, lines)
     return (
         f"Medians of {results['rounds']} calls on {machine['device']}, with {versions}.\n"
         f"Its limits: {machine['bytes_per_second'] / 1e9:,.0f} GB/s copying, "
@@ -120,16 +149,17 @@ def merged(runs):
 def write(results, folder):
     save(results, folder / "results.json")
     (folder / "table.md").write_text(table(results) + "\n", encoding="utf-8")
-    chart(results).savefig(folder / "chart.png")
+    if results["machine"]["kind"] != "host":  # whose ratios are no speed-ups
+        chart(results).savefig(folder / "chart.png")
 
 
 if __name__ == "__main__":
     results = merged([json.loads(Path(name).read_text()) for name in sys.argv[1:]])
     kind, page = results["machine"]["kind"], DOCS / "benchmarks.md"
     save(results, DOCS / f"benchmarks-{kind}.json")
-    chart(results).savefig(DOCS / f"benchmarks-{kind}.png")
-    section = (
-        f"![Each op's speed beside its best rival's](benchmarks-{kind}.png)\n\n{table(results)}"
-    )
+    section = table(results)
+    if kind != "host":
+        chart(results).savefig(DOCS / f"benchmarks-{kind}.png")
+        section = f"![Each op's speed beside its best rival's](benchmarks-{kind}.png)\n\n{section}"
     between = rf"(?s)(?<=<!-- {kind} -->\n).*(?=\n<!-- /{kind} -->)"
     page.write_text(re.sub(between, lambda _: section, page.read_text("utf-8")), "utf-8")

@@ -14,6 +14,7 @@ from diffpillars.diffusion import denoiser
 from diffpillars.nn.layers import Pointwise
 from diffpillars.nn.unet import UNet
 from diffpillars.training import muon
+from diffpillars.training.step import step_seed
 from dp_kernels import reference
 
 
@@ -84,6 +85,7 @@ class StockTrainer:
 
     def __call__(self, batch):
         config, rate = self.config, self.config.learning_rate_at(self.steps)
+        torch.manual_seed(step_seed(config.seed, self.steps, 0))
         with torch.autocast(self.model.device.type, torch.bfloat16):
             total = sum(self.model.losses(batch, self.steps / config.steps).values())
         total.backward()

@@ -46,6 +46,7 @@ def products(scores, width, backward):
     return DTYPE, (7 if backward else 2) * 2 * scores * width
 
 
+@pytest.mark.headline
 @both_directions
 @pytest.mark.parametrize(("shape", "lengths"), WORKLOADS, ids=str)
 def test_attention(shape, lengths, backward, race):

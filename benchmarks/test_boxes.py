@@ -53,6 +53,7 @@ def torchvision_nms(boxes, scores, threshold):
     return torch.tensor(kept)
 
 
+@pytest.mark.headline
 @pytest.mark.parametrize("workload", [clustered, dense])
 @pytest.mark.parametrize("op", ["box_iou_bev", "box_iou_3d"])
 def test_pairwise_iou(op, workload, race):
@@ -96,6 +97,7 @@ def test_aligned(op, race):
     )
 
 
+@pytest.mark.headline
 @pytest.mark.parametrize(("batch", "count"), [(1, 4096), (16, 1024), (1, 32768)])
 def test_nms(batch, count, race):
     def ours(boxes, scores):

@@ -87,6 +87,7 @@ def factored(features, depth, projection, grid, bins, weight):
     return (voxels.to(weight.dtype).flatten(3) @ by_level.T).movedim(-1, 1)
 
 
+@pytest.mark.headline
 @both_directions
 @pytest.mark.parametrize("workload", [clevr, kitti])
 def test_frustum_to_bev(workload, backward, race):

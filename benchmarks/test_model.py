@@ -1,4 +1,4 @@
-"""Whole steps in bfloat16, beside the same model on PyTorch's own operators."""
+"""Whole steps in bfloat16, beside the same model and recipe in plain PyTorch."""
 
 from contextlib import nullcontext
 from dataclasses import replace
@@ -6,17 +6,21 @@ from functools import partial
 
 import pytest
 import torch
+from torch.utils._pytree import tree_map_only
 from torch.utils.flop_counter import FlopCounterMode, sdpa_flop_count
 
 from benchmarks.measure import assert_agree
-from benchmarks.stock import stock_operators, without_graphs
+from benchmarks.stock import StockTrainer, stock_operators, without_graphs
 from benchmarks.workloads import DEVICE, ON_GPU, clevr_scenes
 from diffpillars import DiffusionPillars
 from diffpillars.data.synthetic import SyntheticClevr
 from diffpillars.models.diffusion_pillars import PRESETS
 from diffpillars.training.batches import Batches
+from diffpillars.training.prefetch import default_workers, prefetched
+from diffpillars.training.sources import TRACED_SAMPLES
 from diffpillars.training.state import TrainState
-from diffpillars.training.step import train_step
+from diffpillars.training.step import GraphedStep, train_step
+from tests import null_gpu
 
 STOCK = {"stock eager": stock_operators, "stock eager NCHW": partial(stock_operators, planar=True)}
 
@@ -43,7 +47,7 @@ def assert_networks_agree(recipe):
         ]
         return [out, *torch.autograd.grad(out.square().sum(), wanted)]
 
-    for name, operators in STOCK.items():
+    for name, operators in {} if null_gpu.IS_ACTIVE else STOCK.items():
         assert_agree(results(nullcontext), results(operators), 0.06, name)
 
 
@@ -61,57 +65,111 @@ def products(call):
     return torch.bfloat16, counter.get_total_flops()
 
 
-def stepping(preset, batch_size):
-    """A maker of contenders, each of which takes an optimiser step on one batch at every call."""
-    recipe = PRESETS[preset]()
-    assert_networks_agree(recipe)
-    config, size = (
-        replace(recipe.training, batch_size=batch_size, precision="bf16"),
-        recipe.model.image_size,
-    )
-    source = SyntheticClevr(batch_size, size=size, samples=2, edits=True, device=DEVICE)
-    batch = Batches(source, config, new_model(recipe, nullcontext), torch.device(DEVICE))(0)
+class Steps:
+    """Makes contenders, each of which takes an optimiser step on one batch at every call."""
 
-    def contender(operators=nullcontext, compiled=False):
-        state = TrainState(new_model(recipe, operators), config)
+    def __init__(self, preset, batch_size):
+        self.recipe = PRESETS[preset]()
+        assert_networks_agree(self.recipe)
+        self.config = replace(self.recipe.training, batch_size=batch_size, precision="bf16")
+        count, size = self.config.steps * batch_size, self.recipe.model.image_size
+        source = SyntheticClevr(count, size=size, samples=TRACED_SAMPLES, edits=True)
+        model = new_model(self.recipe, nullcontext)
+        self.batches = Batches(source, self.config, model, torch.device(DEVICE))
+        self.batch = self.batches(0)
+
+    def ours(self, operators=nullcontext, graphed=False, compiled=False, batches=None):
+        state = TrainState(new_model(self.recipe, operators), self.config)
         if compiled:
-            state.model.compile_networks()
-            if operators is not nullcontext:  # its lift is PyTorch code too
-                state.model.encoder.compile(dynamic=False)
+            state.compile()
+        take_step = GraphedStep(state) if graphed else partial(train_step, state)
 
         def step():
             with operators():
-                return train_step(state, batch)["loss/total"]
+                return take_step(batches(state.step) if batches else self.batch)["loss/total"]
 
         return step
 
-    return contender
+    def stock(self, operators=stock_operators, compiled=False):
+        trainer = StockTrainer(new_model(self.recipe, operators), self.config)
+        if compiled:
+            trainer.model.compile_networks()
+            trainer.model.encoder.compile(dynamic=False)  # its lift is PyTorch code too
+
+        def step():
+            with operators():
+                return trainer(self.batch)
+
+        return step
+
+    def rivals(self):
+        return {name: self.stock(operators) for name, operators in STOCK.items()}
 
 
+GPU_STEPS = [("clevr-tiny", 8), ("clevr-small", 8), ("clevr-paper", 16)]
+
+
+@pytest.mark.headline
 @pytest.mark.parametrize(
-    ("preset", "batch_size"), [("clevr-tiny", 8), ("clevr-paper", 16 if ON_GPU else 2)]
+    ("preset", "batch_size"), GPU_STEPS if ON_GPU else [*GPU_STEPS[:2], ("clevr-paper", 2)]
 )
 def test_training_step(preset, batch_size, race):
-    contender = stepping(preset, batch_size)
+    steps = Steps(preset, batch_size)
     race(
         f"training step {preset}, batch {batch_size}",
-        contender(),
-        {name: contender(operators) for name, operators in STOCK.items()},
+        steps.ours(),
+        steps.rivals(),
         tolerance=2e-2,
-        products=products(contender(stock_operators)),
+        products=lambda: products(steps.stock()),
+    )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("preset", "batch_size"), GPU_STEPS)
+def test_graphed_training_step(preset, batch_size, race):
+    """The rivals have their batch already. The last two contenders trace fresh scenes."""
+    steps = Steps(preset, batch_size)
+    with prefetched(steps.batches, 0, default_workers(torch.device(DEVICE))) as ready:
+        race(
+            f"training step {preset}, batch {batch_size}, as a CUDA graph",
+            steps.ours(graphed=True),
+            steps.rivals(),
+            tolerance=2e-2,
+            besides={
+                "ours with batches from workers": steps.ours(graphed=True, batches=ready),
+                "ours with batches made in turn": steps.ours(graphed=True, batches=steps.batches),
+            },
+            products=lambda: products(steps.stock()),
+        )
+
+
+@pytest.mark.host
+@pytest.mark.parametrize(("preset", "batch_size"), GPU_STEPS)
+def test_what_a_step_costs_the_host(preset, batch_size, race):
+    steps = Steps(preset, batch_size)
+    prepared = tree_map_only(torch.Tensor, torch.Tensor.pin_memory, steps.batches.on_host(0))
+    race(
+        f"training step {preset}, batch {batch_size}",
+        steps.ours(),
+        steps.rivals(),
+        besides={
+            "NCHW stock operators in our loop": steps.ours(STOCK["stock eager NCHW"]),
+            "ours as a CUDA graph": steps.ours(graphed=True),
+            "uploading and tracing a batch": partial(steps.batches.on_device, prepared),
+        },
     )
 
 
 @pytest.mark.gpu  # on a CPU, compiling takes longer than all the other benchmarks
 def test_compiled_training_step(race):
-    contender = stepping("clevr-paper", 16)
+    steps = Steps("clevr-paper", 16)
     race(
         "training step clevr-paper, batch 16, against compiled",
-        contender(),
-        {"stock compiled": contender(stock_operators, compiled=True)},
+        steps.ours(),
+        {"stock compiled": steps.stock(compiled=True)},
         tolerance=2e-2,
-        besides={"ours with --compile": contender(compiled=True)},
-        products=products(contender(stock_operators)),
+        besides={"ours with --compile": steps.ours(compiled=True)},
+        products=lambda: products(steps.stock()),
     )
 
 
@@ -144,5 +202,5 @@ def test_sampling(preset, race):
         tolerance=0.1,
         # A graph's memory is set aside before the call, so only this shows what a call needs.
         besides={"ours without its graph": contender(without_graphs)} if ON_GPU else None,
-        products=products(contender(stock_operators)),
+        products=lambda: products(contender(stock_operators)),
     )

@@ -22,7 +22,12 @@ def test_a_row_of_the_report(operations, share, tmp_path):
     rivals = {"slow": {"ms": 80, "mb": 3}, "fast": {"ms": 6, "mb": 1200}, "lost": None}
     row = {"name": "op", "ours": {"ms": 8, "mb": 0.5}, "rivals": rivals, "besides": {}}
     row |= {"bytes": 2e8, "products": {"torch.float32": operations}}
-    machine = {"device": "a CPU", "versions": {"torch": "2"}, "bytes_per_second": 1e11}
+    machine = {
+        "kind": "cpu",
+        "device": "a CPU",
+        "versions": {"torch": "2"},
+        "bytes_per_second": 1e11,
+    }
     machine["operations_per_second"] = {"torch.float32": 1e12}
     report.write({"machine": machine, "rounds": 5, "rows": [row]}, tmp_path)
     want = f"| op | 8.0 | 0.50 | {share} | fast | 6.0 | 1,200 | **0.75×** |"

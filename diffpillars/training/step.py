@@ -23,10 +23,13 @@ def train_step(state: TrainState, batch: Batch) -> dict[str, Tensor]:
     return dict(zip(names, values.unbind(), strict=True))
 
 
-def _seed(state: TrainState) -> None:
+def step_seed(seed: int, step: int, rank: int) -> int:
     """A step's random numbers depend on the run's seed, the step and the process alone."""
-    entropy = [state.config.seed, state.step, state.team.rank]
-    seed = int(np.random.SeedSequence(entropy).generate_state(1)[0])
+    return int(np.random.SeedSequence([seed, step, rank]).generate_state(1)[0])
+
+
+def _seed(state: TrainState) -> None:
+    seed = step_seed(state.config.seed, state.step, state.team.rank)
     torch.default_generator.manual_seed(seed)
     if state.device.type == "cuda":
         torch.cuda.default_generators[state.device.index].manual_seed(seed)

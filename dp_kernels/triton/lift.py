@@ -47,9 +47,12 @@ class _Tiles:
         self, kernel: Any, like: Tensor, plane: Sequence[int], channels: int, outputs: int = 1
     ) -> None:
         config = Config(*tile_sizes(kernel.__name__, like))
-        if channels % VECTOR:  # rows that are not aligned take far more registers
-            config = config._replace(channels=16)
-        blocks = _block(channels, config.channels), _block(outputs, OUTPUTS)
+        # Rows that are not aligned take far more registers. Two kernels loop over the outputs.
+        is_narrow = outputs % VECTOR and kernel.__name__ in ("scatter_bwd", "collapse_bwd")
+        blocks = (
+            _block(channels, 16 if channels % VECTOR else config.channels),
+            _block(outputs, 16 if is_narrow else OUTPUTS),
+        )
         sizes = channels, outputs, *blocks, config.across, config.down
         self.kernel, self.like, self.tiling = kernel, like, Tiling(*map(tl.constexpr, sizes))
         self.options = {"num_warps": config.warps, "num_stages": config.stages}

@@ -33,7 +33,8 @@ def test_more_samples_than_a_grid_has_blocks(device):
     iou = box_iou_bev(boxes[:, :1], boxes[:, 1:], aligned=True)
     assert_close(box_iou_bev(boxes[:, :1], boxes[:, 1:])[..., 0], iou, rtol=0, atol=2e-6)
     _, counts = dp_kernels.batched_nms_bev(boxes, boxes[..., 0], 0.1, 2)
-    assert torch.equal(counts, 2 - (iou[:, 0] > 0.1).long())
+    exact = box_iou_bev(boxes[:, :1].cpu(), boxes[:, 1:].cpu(), aligned=True)
+    assert torch.equal(counts.cpu(), 2 - (exact[:, 0] > 0.1).long())
 
 
 def test_gradients_repeat_exactly_with_any_number_of_threads(device):

@@ -1,5 +1,6 @@
 import shlex
 import shutil
+from importlib.util import find_spec
 
 import pytest
 
@@ -7,6 +8,9 @@ from diffpillars import DiffusionPillars
 from diffpillars.cli import main
 from diffpillars.cli.demo import IMAGE
 from tests.model.painted_kitti import write_painted_kitti
+
+# `make gpu` also runs where the studio's packages are missing.
+collect_ignore = [] if all(map(find_spec, ("viser", "playwright"))) else ["test_studio.py"]
 
 
 @pytest.fixture(scope="session")

@@ -13,6 +13,7 @@ from diffpillars.cli.options import choose_device
 from diffpillars.data.clevr import Clevr
 from diffpillars.metrics.report import Report
 from diffpillars.models.diffusion_pillars.model import BUNDLED_WEIGHTS
+from dp_kernels.native import CUDA
 from tests.kernels.calls import RecordedOps
 
 TRAIN = "train clevr-tiny --no-imagenet --model.image-size 48 32 --training.batch-size 2"
@@ -109,7 +110,8 @@ def test_no_command_overwrites_unless_told_to(cli, line):
 def test_a_gpu_without_its_kernels_is_passed_over_aloud(cli, monkeypatch, capsys):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
-    monkeypatch.setattr("dp_kernels.native._BUILT", {"CUDA": False, "Triton": False})
+    for kernel in ("CudaKernel", "TritonKernel"):
+        monkeypatch.setattr(f"dp_kernels.dispatch.{kernel}.gpu", CUDA._replace(is_installed=False))
     assert choose_device("auto").type == "cpu"
     assert "Using the CPU" in capsys.readouterr().err
     assert "kernel is not installed" in cli("demo --device cuda", fails=True)
@@ -197,3 +199,21 @@ def test_help(command, capsys):
     with pytest.raises(SystemExit, match="0"):
         main([command, "--help"])
     assert f"diffpillars {command}" in capsys.readouterr().out
+
+
+def test_check_prints_a_table_and_fails_with_a_wrong_kernel(cli, monkeypatch, capsys):
+    line = "check --device cpu --ops group_norm nms_center"
+    assert "3 checks passed" in cli(line) and torch.__version__.split("+")[0] in cli(line)
+    rows = json.loads(cli(f"{line} --json"))["checks"]
+    assert [(row["op"], row["dtype"], row["status"]) for row in rows] == [
+        ("group_norm", "float32", "ok"),
+        ("group_norm", "bfloat16", "ok"),
+        ("nms_center", "float32", "ok"),
+    ]
+    assert "--ops takes some of" in cli("check --ops iou", fails=True)
+    monkeypatch.setattr(
+        "dp_kernels.reference.group_norm", lambda x, groups, weight, bias: x * weight[0] + bias[0]
+    )
+    assert main(line.split()) == 1
+    out, err = capsys.readouterr()
+    assert out.count("FAILED") == 2 and "2 of 3 checks failed: group_norm on cpu" in err

@@ -35,7 +35,11 @@ SHRUNK = (
 def launch(*arguments):
     environment = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT)}
     return subprocess.Popen(
-        [sys.executable, *arguments], env=environment, stderr=subprocess.PIPE, text=True
+        [sys.executable, *arguments],
+        env=environment,
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
     )
 
 
@@ -50,22 +54,22 @@ def interrupted(process, checkpoint, number, delay):
         assert process.poll() is None, process.stderr.read()
         time.sleep(0.01)
     time.sleep(delay)
-    process.send_signal(number)
+    os.killpg(process.pid, number)  # as a terminal or a scheduler does, workers included
     return process.communicate()[1]
 
 
 def test_a_run_that_is_killed_and_stopped_ends_as_an_unbroken_one(tmp_path):
-    def train(folder, every):
-        line = f"-m diffpillars train {SHRUNK} --training.steps 16 --resume"
+    def train(folder, every, workers):
+        line = f"-m diffpillars train {SHRUNK} --training.steps 16 --resume --workers {workers}"
         every = "--training.checkpoint-every", str(every)
         return launch(*shlex.split(line), *every, "--out", tmp_path / folder)
 
-    whole, checkpoint = train("whole", 99), tmp_path / "broken" / CHECKPOINT
-    interrupted(train("broken", 2), checkpoint, signal.SIGKILL, random.Random(0).uniform(0, 0.5))
-    stopped = train("broken", 5)
+    whole, checkpoint = train("whole", 99, 0), tmp_path / "broken" / CHECKPOINT
+    interrupted(train("broken", 2, 1), checkpoint, signal.SIGKILL, random.Random(0).uniform(0, 0.5))
+    stopped = train("broken", 5, 2)
     said = interrupted(stopped, checkpoint, signal.SIGTERM, 0)
     assert stopped.returncode == 143 and "and saved it" in said
-    last = train("broken", 99)
+    last = train("broken", 99, 1)
     assert (
         f"from step {said.split('Stopped at step ')[1].split(',')[0]} in" in last.communicate()[1]
     )

@@ -1,6 +1,6 @@
 """What makes a step fast: its layout, its independence of the host, and its graphs."""
 
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -8,7 +8,6 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
 
-from diffpillars.diffusion import denoiser
 from diffpillars.diffusion.samplers import SAMPLERS
 from diffpillars.models.diffusion_pillars import PRESETS
 from diffpillars.nn.layers import Pointwise
@@ -65,44 +64,6 @@ def test_no_step_needs_a_value_from_the_device_or_a_copy_to_it(preset, monkeypat
     assert (
         transfers.callers == ["to"] * 4
     )  # the samplers' noise, which a GPU gets from pinned memory
-
-
-@contextmanager
-def forbidding_waits():
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        yield
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("preset", PRESETS)
-def test_the_host_never_waits_for_a_gpu(preset):
-    state, batches = start(miniature(preset, precision="bf16"), "cuda")
-    condition = torch.randn(1, 8, 24, 24, device="cuda")
-    for step, context in enumerate((nullcontext(), forbidding_waits())):
-        with context:
-            train_step(state, batches(step))
-            with torch.no_grad():
-                for count in (2, 12):
-                    state.average.detector.sample(condition, [0], count, "ancestral")
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("low", [False, True])
-@torch.no_grad()
-def test_a_replayed_sampler_follows_its_inputs_and_weights(low, monkeypatch):
-    model = start(miniature(), "cuda")[0].model.detector
-    for side in (24, 24, 16):
-        condition = torch.randn(1, 8, side, 24, device="cuda")
-        model.unet.head.weight.mul_(2)
-        results = []
-        for least in (1, 99):
-            monkeypatch.setattr(denoiser, "GRAPH_STEPS", least)
-            with torch.autocast("cuda", torch.bfloat16, low):
-                results.append(model.sample(condition, [side], 5, "ancestral"))
-        assert_close(*results, rtol=0, atol=1e-2 if low else 1e-5)
 
 
 def test_a_pointwise_layer_is_a_convolution_off_the_cpu_too(monkeypatch):

@@ -13,6 +13,7 @@ import dp_kernels
 from diffpillars import DiffusionPillars, InputError
 from diffpillars.files import read_tensors, write_tensors
 from diffpillars.models.diffusion_pillars import PRESETS
+from diffpillars.training.adam import Adam
 from diffpillars.training.loop import CHECKPOINT, LOGS, WEIGHTS, train
 from diffpillars.training.muon import Muon, orthogonalized
 from diffpillars.training.step import train_step
@@ -76,7 +77,7 @@ def test_training_on_the_references_gives_the_same_losses(preset, device, monkey
     with monkeypatch.context() as patch:
         patch.setattr("diffpillars.nn.layers.SMALL", 0)
         native = run()
-    for name in dp_kernels.reference.__all__:
+    for name in {*dp_kernels.reference.__all__} - {"trace_scenes"}:  # which makes the data
         monkeypatch.setattr(dp_kernels, name, getattr(dp_kernels.reference, name))
     for ours, plain in zip(native, run(), strict=True):
         del ours["gradient_norm"], plain["gradient_norm"]
@@ -114,6 +115,41 @@ def test_muon_steps_as_torchs_does_on_a_flattened_filter():
         ours.step(0.01, torch.zeros(()))
         theirs.step()
     assert (filters.flatten(1) - matrix).norm() < 0.03 * (matrix - first).norm()
+
+
+def test_muon_batches_matrices_of_one_shape_and_skips_those_without_a_gradient():
+    shapes = (16, 8, 3, 3), (32, 16), (16, 72), (32, 16), (16, 8, 3, 3)
+    together = [torch.randn(shape) for shape in shapes]
+    together[0] = together[0].to(memory_format=torch.channels_last)
+    alone = [parameter.clone() for parameter in together]
+    optimisers = [Muon(group, 0.1, torch.float32) for group in (together, *([p] for p in alone))]
+    for step in range(3):
+        for i, pair in enumerate(zip(together, alone, strict=True)):
+            pair[0].grad = pair[1].grad = None if i == step else torch.randn_like(pair[0])
+        before = together[step].clone()
+        for optimiser in optimisers:
+            optimiser.step(0.01, torch.zeros(()))
+        assert torch.equal(together[step], before)
+    assert_close(together, alone)
+
+
+@pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.AdamW])
+def test_adam_steps_as_torchs_does(kind):
+    ours = [torch.randn(5), torch.randn(4, 3, 2, 2).to(memory_format=torch.channels_last)]
+    theirs = [parameter.clone() for parameter in ours]
+    adam = Adam(ours, 0.1, decoupled=kind is torch.optim.AdamW)
+    groups = [
+        {"params": theirs[1:], "weight_decay": 0.1},
+        {"params": theirs[:1], "weight_decay": 0},
+    ]
+    plain = kind(groups, 0.01, (0.8, 0.9))
+    for step in range(4):
+        for i, pair in enumerate(zip(ours, theirs, strict=True)):
+            pair[0].grad = pair[1].grad = None if i == step else torch.randn_like(pair[0])
+        adam.step(0.01, (0.8, 0.9), torch.zeros(()))
+        plain.step()
+    assert_close(ours, theirs)
+    assert_close(dict(enumerate(adam.state)), plain.state_dict()["state"])  # as checkpoints hold it
 
 
 def test_the_average_trails_the_model():

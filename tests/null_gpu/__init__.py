@@ -19,7 +19,7 @@ import torch
 from filelock import FileLock
 
 HERE = Path(__file__).parent
-RUNTIME, DRIVER = "libnull_gpu.so", "libcuda.so.1"
+RUNTIME, DRIVER, NVRTC = "libnull_gpu.so", "libcuda.so.1", "libnvrtc.so.13"
 IS_ACTIVE = "NULL_GPU" in os.environ  # which holds its compute capability, such as 90
 
 
@@ -46,6 +46,7 @@ def build():
         for name, inputs in (
             (RUNTIME, [HERE / "runtime.c", HERE / "libraries.c", "-ldl"]),
             (DRIVER, [HERE / "driver.c", folder / RUNTIME]),
+            (NVRTC, [HERE / "nvrtc.c", "-Wl,--default-symver"]),
         ):
             if not (folder / name).exists():
                 output = [f"-Wl,-soname,{name}", "-o", folder / name]
@@ -62,7 +63,7 @@ def environment(architecture=90, values=False):
     folder = build()
     return os.environ | {
         "NULL_GPU": str(architecture),
-        "LD_PRELOAD": RUNTIME,
+        "LD_PRELOAD": f"{RUNTIME} {NVRTC}",
         "LD_LIBRARY_PATH": _prefixed("LD_LIBRARY_PATH", folder),
         "PYTHONPATH": _prefixed("PYTHONPATH", *[HERE / "startup"] * values, HERE.parents[1]),
         "TRITON_LIBCUDA_PATH": str(folder),

@@ -1,4 +1,4 @@
-// The null GPU's cuBLAS, cuDNN and NVRTC. torch prepares each product and convolution as it would on a
+// The null GPU's cuBLAS and cuDNN. torch prepares each product and convolution as it would on a
 // GPU, and the library then counts one launch.
 #include <stdint.h>
 #include <string.h>
@@ -67,13 +67,3 @@ int cudnnBackendGetAttribute(void* descriptor, int name, int type, int64_t wante
 NEEDS_NO_MEMORY(cudnnGetBatchNormalizationForwardTrainingExWorkspaceSize, THREE, THREE, long, long)
 NEEDS_NO_MEMORY(cudnnGetBatchNormalizationBackwardExWorkspaceSize, THREE, THREE, THREE, long)
 NEEDS_NO_MEMORY(cudnnGetBatchNormalizationTrainingExReserveSpaceSize, THREE, long, long)
-
-// torch compiles a few of its kernels at run time. Here that gives one byte of no code.
-#define ONE_BYTE(name) \
-  int name(void* program, size_t* bytes) { return *bytes = 1, 0; }
-
-SUCCEEDS(nvrtcCompileProgram)
-SUCCEEDS(nvrtcGetCUBIN)
-SUCCEEDS(nvrtcGetPTX)
-ONE_BYTE(nvrtcGetCUBINSize)
-ONE_BYTE(nvrtcGetPTXSize)

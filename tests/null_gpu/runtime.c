@@ -17,13 +17,15 @@ int null_launch_error;  // what every launch of dp_kernels' CUDA library returns
 static cudaStream_t captured;  // one stream at a time
 static unsigned long long capture_id;
 static _Thread_local int captures;  // whether this thread began the capture
+static _Thread_local enum cudaStreamCaptureMode capture_mode;
 static _Thread_local cudaError_t last_error;
 
 static cudaError_t fail(cudaError_t error) { return last_error = error; }
 
 static cudaError_t wait_for(cudaStream_t stream) {
   ++null_waits;
-  const int is_illegal = captured && (captures || stream == captured);
+  const int is_strict = captures && capture_mode != cudaStreamCaptureModeRelaxed;
+  const int is_illegal = captured && (is_strict || stream == captured);
   return is_illegal ? fail(cudaErrorStreamCaptureUnsupported) : cudaSuccess;
 }
 
@@ -171,8 +173,13 @@ SUCCEEDS(cudaGraphDestroy)
 SUCCEEDS(cudaGraphExecDestroy)
 SUCCEEDS(cudaGraphRetainUserObject)
 SUCCEEDS(cudaUserObjectRelease)
-SUCCEEDS(cudaThreadExchangeStreamCaptureMode)
 LAUNCHES(cudaGraphLaunch)
+
+cudaError_t cudaThreadExchangeStreamCaptureMode(enum cudaStreamCaptureMode* mode) {
+  const enum cudaStreamCaptureMode before = capture_mode;
+  capture_mode = *mode, *mode = before;
+  return cudaSuccess;
+}
 
 cudaError_t cudaStreamBeginCapture(cudaStream_t stream) {
   if (captured || !stream) return fail(cudaErrorStreamCaptureUnsupported);

@@ -16,6 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves, tree_map
 
 from dp_kernels import dispatch, layouts
+from dp_kernels.triton.launch import Launch
 from tests import null_gpu
 
 aten = torch.ops.aten
@@ -29,6 +30,7 @@ NO_FILLING = {
 # A GPU's host code for these reads values that the null GPU never computed, and so it waits.
 READ_BACK = {aten.equal, aten.allclose, aten._unique, aten._unique2, aten.unique_consecutive}
 READ_BACK |= {aten.nonzero, aten.masked_select, aten.bincount, aten.unique_dim}
+READ_BACK |= {aten.linalg_inv_ex, aten._linalg_check_errors}
 INDEXING = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
 
 _recording = None  # the fillings of the graph that is being captured
@@ -102,9 +104,7 @@ def _reads_back(op, args, kwargs):
         return has_mask and not is_filling
     if op is aten.repeat_interleave.Tensor:
         return kwargs.get("output_size") is None
-    return op.overloadpacket in READ_BACK or (
-        "linalg" in op.name() and "norm" not in op.name() and "cross" not in op.name()
-    )
+    return op.overloadpacket in READ_BACK
 
 
 def _with_wait(op, args, kwargs):
@@ -174,6 +174,13 @@ def _filling(plan):
     return plan_with_values
 
 
+def _checked_launch(self, *args, plain=Launch.__call__):
+    """A repeated launch must use the variant that Triton itself would choose for its arguments."""
+    plain(self, *args)
+    chosen = self.kernel.run(*args, *self.last, grid=self.grid, warmup=True, **self.options)
+    assert chosen is self.compiled, f"{chosen.name} was replayed with arguments of another kind"
+
+
 class Graph(torch.cuda.CUDAGraph):
     def capture_begin(self, *args, **kwargs):
         global _recording
@@ -204,6 +211,7 @@ def install():
     """For the rest of the process, in this thread and in those that start later."""
     null_gpu.variable("has_values", ctypes.c_int).value = 1
     torch.cuda.CUDAGraph, layouts.is_intercepted = Graph, _is_intercepted
+    Launch.__call__ = _checked_launch
     for kind in (dispatch.CudaKernel, dispatch.TritonKernel):
         kind.plan = _filling(kind.plan)
     for backend in ("flash", "mem_efficient", "cudnn"):  # the CPU has none of these

@@ -217,7 +217,7 @@ class DiffusionPillars(Model[ModelConfig]):
                 raise InputError(f"{name} must have {length} values, got {len(vector)}")
         return translator(scene, self.fingerprint) if translator else scene
 
-    @inference
+    @torch.no_grad()
     def pillars(self, scene: Scene, camera: Camera | None = None) -> Tensor:
         """The renderer's condition ``[C, h, w]``. Its first channels are the class scores."""
         scene = self.adopt(scene)

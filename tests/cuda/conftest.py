@@ -1,0 +1,1 @@
+from tests.model.conftest import cli, painted  # noqa: F401

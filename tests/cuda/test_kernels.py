@@ -1,0 +1,150 @@
+"""Every public name of dp_kernels on `cuda` tensors."""
+
+import ctypes
+import inspect
+from contextlib import nullcontext
+
+import pytest
+import torch
+from torch.testing import assert_close
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+import dp_kernels
+from dp_kernels import convert
+from dp_kernels.examples import Examples
+from dp_kernels.native import TRITON
+from dp_kernels.ops import OPS
+from tests import null_gpu
+from tests.cuda.waits import forbidding_waits
+from tests.kernels.calls import example, first
+
+pytestmark = pytest.mark.gpu
+
+COUNTING = "nms_bev", "nms_3d", "nms_center"  # their results' sizes depend on the values
+
+
+def forward_and_backward(op, arguments):
+    out = first(getattr(dp_kernels, op)(**arguments))
+    leaves = [x for x in arguments.values() if getattr(x, "requires_grad", False)]
+    return out.detach(), torch.autograd.grad(out.square().sum(), leaves) if leaves else ()
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_an_op_agrees_with_its_reference(op):
+    for check in dp_kernels.check_ops("cuda", [op]):
+        assert check.status == "ok", check
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_only_the_single_forms_of_nms_wait(op):
+    arguments = example(op, "cuda")
+    with (
+        pytest.raises(RuntimeError, match="synchroniz") if op in COUNTING else nullcontext(),
+        forbidding_waits(),
+    ):
+        forward_and_backward(op, arguments)
+
+
+@pytest.mark.parametrize("op", [op for op in OPS if op not in COUNTING])
+def test_a_graph_replays_an_op_and_its_backward_on_new_inputs(op):
+    arguments, fresh = (example(op, "cuda", seed) for seed in (0, 1))
+    want, graph = forward_and_backward(op, fresh), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        got = forward_and_backward(op, arguments)
+    for own, given in zip(tree_leaves(arguments), tree_leaves(fresh), strict=True):
+        if isinstance(own, torch.Tensor):
+            own.detach().copy_(given.detach())
+    graph.replay()
+    assert_close(got, want)
+
+
+@pytest.mark.parametrize("op", [op for op in OPS if OPS[op].kernel.gpu is TRITON])
+def test_an_input_at_an_unaligned_address_gets_its_own_kernel(op):
+    def shifted(t):
+        moved = t.new_empty(t.numel() + 1)[1:].as_strided(t.shape, t.stride())
+        return moved.copy_(t.detach()).requires_grad_(t.requires_grad)
+
+    arguments = example(op, "cuda")
+    want = forward_and_backward(op, arguments)
+    assert_close(forward_and_backward(op, tree_map_only(torch.Tensor, shifted, arguments)), want)
+
+
+@pytest.mark.parametrize("op", ["frustum_to_voxel", "frustum_to_bev"])
+def test_a_repeated_call_follows_deterministic_mode(op, monkeypatch):
+    monkeypatch.setattr("dp_kernels.triton.lift.SORTED_VOXELS", 1)  # a sample at a time
+    arguments = example(op, "cuda")
+    want = forward_and_backward(op, arguments)
+    monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: True)
+    with forbidding_waits():
+        results = [forward_and_backward(op, arguments) for _ in range(2)]
+    assert_close(*results, rtol=0, atol=0)
+    assert_close(results[0], want)
+
+
+def lift_module(make):
+    arguments = OPS["frustum_to_voxel"].example(make)
+    torch.manual_seed(0)
+    lift = dp_kernels.FrustumToBEV(4, 5, arguments.pop("grid"), arguments.pop("bins"), bias=True)
+    bev = lift.to(make.device)(**arguments)
+    return bev, torch.autograd.grad(bev.sum(), list(lift.parameters()))
+
+
+def converted(make):
+    boxes, turn = make.boxes(9), torch.tensor([[0, -1, 0, 0], [0, 0, -1, 0], [1.0, 0, 0, 0]])
+    results = {}
+    for name, function in inspect.getmembers(convert, inspect.isfunction):
+        if name.startswith("to_") and function.__module__ == convert.__name__:
+            inverse = getattr(convert, name.replace("to_", "from_"), lambda x: x)
+            results[name] = inverse(function(boxes))
+    in_camera = convert.to_kitti_camera(boxes, turn.to(make.device))
+    return results, convert.from_kitti_camera(in_camera, turn.to(make.device))
+
+
+OTHER_NAMES = {
+    "FrustumToBEV": lift_module,
+    "feature_projection": lambda make: dp_kernels.feature_projection(
+        make.constant(2, 3, 3), make.constant(2, 4, 4), 4, offset=1.5
+    ),
+    "VoxelGrid": lambda make: dp_kernels.VoxelGrid((0, 0, 0), (1, 2, 3), (2, 3, 4)).centers(
+        device=make.device
+    ),
+    "convert": converted,
+    "reference": lambda make: [
+        first(op.reference(**op.example(make))) for name, op in OPS.items() if "nms" not in name
+    ],
+}
+
+
+@pytest.mark.parametrize("name", OTHER_NAMES)
+def test_a_public_name_gives_the_cpus_result(name):
+    on_gpu, on_cpu = (OTHER_NAMES[name](Examples(device)) for device in ("cuda", "cpu"))
+    assert all(t.is_cuda for t in tree_leaves(on_gpu))
+    assert_close(on_gpu, on_cpu, rtol=1e-4, atol=1e-4, check_device=False)
+
+
+def test_no_public_name_is_left_out():
+    with_the_ops = (
+        "DepthBins Ground Lamps Materials MeshRaster Raster Shapes Surfaces OpCheck check_ops"
+    )
+    take_no_tensors = "Candidates Role Tallies match_detections backends gpu_obstacle"
+    covered = {*OPS, *OTHER_NAMES, *with_the_ops.split(), *take_no_tensors.split()}
+    assert covered == {*dp_kernels.__all__}
+
+
+def test_gpu_obstacle_finds_a_missing_device_and_an_unknown_op():
+    assert dp_kernels.gpu_obstacle() is None
+    assert "there is no cuda:99" in dp_kernels.gpu_obstacle("cuda:99")
+    with pytest.raises(ValueError, match="no op 'iou'"):
+        dp_kernels.gpu_obstacle(ops=["iou"])
+
+
+@pytest.mark.skipif(not null_gpu.IS_ACTIVE, reason="only the null GPU's launches fail at will")
+def test_gpu_obstacle_finds_a_driver_that_is_too_old(monkeypatch):
+    insufficient_driver = 35
+    monkeypatch.setattr(
+        null_gpu.variable("launch_error", ctypes.c_int), "value", insufficient_driver
+    )
+    assert "driver version is insufficient" in dp_kernels.gpu_obstacle()
+    assert dp_kernels.gpu_obstacle(ops=["attention"]) is None
+    (check,) = dp_kernels.check_ops("cuda", ["nms_3d"])
+    assert check.status == "FAILED" and "insufficient" in check.detail

@@ -1,0 +1,181 @@
+"""A step of every model on `cuda`: it never waits, and its faster forms change no result."""
+
+import copy
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+from torch.testing import assert_close
+from torchvision.ops import MultiScaleRoIAlign
+
+from diffpillars import InputError
+from diffpillars.diffusion import denoiser
+from diffpillars.models.baam import Baam
+from diffpillars.models.catalog import MODELS, PRESETS, build_model
+from diffpillars.nn.pyramid_pool import pyramid_roi_align
+from diffpillars.training.batches import Batches
+from diffpillars.training.gradients import FlatGradients, Gradients
+from diffpillars.training.sources import generated_source
+from diffpillars.training.state import TrainState
+from diffpillars.training.step import GraphedStep, train_step
+from tests.cuda.waits import forbidding_waits
+from tests.model.helpers import miniature, start
+
+pytestmark = pytest.mark.gpu
+
+DIFFUSION = "clevr-tiny", "clevr-small", "clevr-paper"
+OTHERS = "clevr-caddn", "clevr-gupnet", "clevr-deviant", "clevr-did-m3d", "streets-baam"
+
+
+def started(preset, device="cuda", **training):
+    """A small state of the preset, and its batches of generated scenes."""
+    recipe = miniature(preset) if preset in DIFFUSION else PRESETS[preset]()
+    config = recipe.model
+    if preset in OTHERS[:-1]:
+        config = replace(config, image_size=(96, 64))
+    if preset == "clevr-gupnet":
+        config = replace(config, bca=True, task_periods=20)
+    training = replace(
+        recipe.training, **{"steps": 20, "batch_size": 2, "precision": "bf16"} | training
+    )
+    torch.manual_seed(0)
+    model = build_model(config)
+    source = generated_source(model, training, "train")
+    if isinstance(model, Baam):
+        model.heads.adopt(source.templates)
+    state = TrainState(model.to(device, memory_format=torch.channels_last), training)
+    return state, Batches(source, training, model, torch.device(device))
+
+
+def test_these_presets_cover_every_model():
+    assert {type(PRESETS[name]().model) for name in DIFFUSION + OTHERS} == {
+        x.schema for x in MODELS
+    }
+
+
+@pytest.mark.parametrize("preset", DIFFUSION + OTHERS)
+def test_a_step_never_waits_whether_it_is_captured_or_not(preset):
+    state, batches = started(preset, steps=10_000)
+    train_step(state, batches(0))  # constants are copied once
+    before = copy.deepcopy(state.model.state_dict())
+    with forbidding_waits():
+        reports = [train_step(state, batch := batches(1))]
+        graphed = GraphedStep(state)
+        reports.append(graphed(batch))
+    reports.append(graphed(batch))  # torch waits once as it starts a capture
+    with forbidding_waits():
+        reports.append(graphed(batch))
+    assert graphed.graph and state.step == 5
+    assert all(value.isfinite() for report in reports for value in report.values())
+    assert (
+        sum(not torch.equal(t, before[name]) for name, t in state.model.state_dict().items()) > 50
+    )
+
+
+def test_a_wait_is_found():
+    x = torch.ones(3, device="cuda")
+    for waiting in (x.sum().item, x.cpu, x.nonzero, lambda: x[x > 0], torch.ones(3).cuda):
+        with pytest.raises(RuntimeError, match="synchroniz"), forbidding_waits():
+            waiting()
+
+
+@pytest.mark.parametrize("preset", ["clevr-tiny", "clevr-small"])
+def test_a_graph_follows_its_batches_rates_seeds_and_loss_weights(preset):
+    """clevr-tiny's image term changes its weight in the first steps, and then stays."""
+
+    def run(graphed):
+        options = {"precision": "fp32", "warmup_steps": 9, "learning_rate": 1e-4}
+        state, batches = started(preset, steps=80, **options)
+        step = GraphedStep(state) if graphed else partial(train_step, state)
+        reports = [step(batches(i)) for i in range(7)]
+        assert not graphed or step.graph
+        return reports, *(m.renderer.unet.head.bias for m in (state.model, state.average))
+
+    assert_close(run(True), run(False), rtol=2e-3, atol=2e-6)
+
+
+def test_what_cannot_be_captured_is_refused(monkeypatch):
+    with pytest.raises(InputError, match="one-cycle"):
+        GraphedStep(started("clevr-tiny", one_cycle=0.4)[0])
+    with pytest.raises(InputError, match="needs a GPU"):
+        GraphedStep(started("clevr-tiny", "cpu")[0])
+    monkeypatch.delattr("diffpillars.DiffusionPillars.loss_phase")
+    with pytest.raises(InputError, match="DiffusionPillars has no `loss_phase`"):
+        GraphedStep(started("clevr-tiny")[0])
+
+
+@pytest.mark.parametrize("preset", ["clevr-small", "streets-baam"])
+def test_casting_all_weights_at_once_gives_autocasts_gradients(preset):
+    """BAAM has linear layers that run outside autocast, and a head that runs on several maps."""
+    state, batches = started(preset)
+    model, batch = state.model, batches(0)
+
+    def losses():
+        torch.manual_seed(0)
+        with torch.autocast("cuda", torch.bfloat16):
+            return torch.stack(list(model.losses(batch, 1).values()))
+
+    def outcome(gradients):
+        terms, norm = gradients.compute(losses), gradients.clip(0.5)
+        return terms, norm, torch.cat([p.grad.flatten() for p in model.parameters()])
+
+    flat, parameters = FlatGradients(model), list(model.parameters())
+    outcome(flat)
+    for parameter in parameters:  # the copies must follow the weights
+        parameter.detach().mul_(1.05)
+    (*got, gradient), (*want, wanted) = outcome(flat), outcome(Gradients(model))
+    assert_close(got, want, rtol=1e-2, atol=1e-5)  # a GPU's atomic additions have no fixed order
+    assert (gradient - wanted).norm() < 1e-2 * wanted.norm()
+    assert sum(leaf.dtype == torch.bfloat16 for leaf in flat._leaves) > 30
+    assert all(a is b for a, b in zip(model.parameters(), parameters, strict=True))
+
+
+def test_baam_learns_the_same_from_its_fixed_slots(monkeypatch):
+    """The CPU counts the cars, and reads each box from its own level alone."""
+    monkeypatch.setattr(
+        torch,
+        "rand_like",
+        lambda x, **_: torch.linspace(0, 1, x.shape[1], device=x.device).expand(x.shape),
+    )
+    states = [started("streets-baam", device, precision="fp32") for device in ("cuda", "cpu")]
+    on_gpu, on_cpu = (train_step(state, batches(0)) for state, batches in states)
+    assert_close(on_gpu, on_cpu, rtol=1e-3, atol=1e-5, check_device=False)
+
+
+def test_pyramid_roi_align_is_torchvisions():
+    maps = [torch.randn(2, 3, 512 // stride, 640 // stride) for stride in (8, 16, 32)]
+    corner = torch.rand(2, 40, 2) * 100
+    boxes = torch.cat([corner, corner + torch.rand(2, 40, 1) ** 2 * 520], dim=-1)
+    boxes[0, 0] = 0
+    pool = MultiScaleRoIAlign(["0", "1", "2"], 7, 2)
+    want = pool(dict(zip("012", maps, strict=True)), list(boxes), [(512, 640)])
+    for device in ("cpu", "cuda"):
+        got = pyramid_roi_align([x.to(device) for x in maps], 8, boxes.to(device), 7)
+        assert_close(got, want, rtol=0, atol=1e-4, check_device=False)
+
+
+@torch.no_grad()
+def test_sampling_never_waits():
+    model = start(miniature(), "cuda")[0].average.detector
+    condition = torch.randn(1, 8, 24, 24, device="cuda")
+    for steps in (2, 12):  # the second replays a graph
+        first = model.sample(condition, [0], steps, "ancestral")
+        with forbidding_waits():
+            again = model.sample(condition, [0], steps, "ancestral")
+        assert_close(again, first)
+
+
+@pytest.mark.parametrize("low", [False, True])
+@torch.no_grad()
+def test_a_replayed_sampler_follows_its_inputs_and_weights(low, monkeypatch):
+    model = start(miniature(), "cuda")[0].model.detector
+    for side in (24, 24, 16):
+        condition = torch.randn(1, 8, side, 24, device="cuda")
+        model.unet.head.weight.mul_(2)
+        results = []
+        for least in (1, 99):
+            monkeypatch.setattr(denoiser, "GRAPH_STEPS", least)
+            with torch.autocast("cuda", torch.bfloat16, low):
+                results.append(model.sample(condition, [side], 5, "ancestral"))
+        assert_close(*results, rtol=0, atol=1e-2 if low else 1e-5)

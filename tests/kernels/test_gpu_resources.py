@@ -1,0 +1,108 @@
+"""What the compilers report of our kernels, and which GPUs each op accepts. None needs a GPU."""
+
+import json
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from torch.utils.cpp_extension import include_paths
+
+import dp_kernels
+from tests import null_gpu
+
+ROOT = Path(__file__).parents[2]
+# Most users have sm_86, or sm_89 with the same limits. The others take minutes more.
+ARCHITECTURES = [86, *(pytest.param(n, marks=pytest.mark.slow) for n in (80, 90, 120))]
+TRITON_BENCHMARKS = [f"benchmarks/test_{name}.py" for name in ("attention", "lift", "norm", "ops")]
+
+needs_null_gpu = pytest.mark.skipif(bool(null_gpu.obstacle()), reason=str(null_gpu.obstacle()))
+
+
+def on_null_gpu(architecture, *arguments, **variables):
+    environment = null_gpu.environment(architecture) | variables
+    done = subprocess.run(
+        [sys.executable, *arguments], env=environment, cwd=ROOT, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
+    return done.stdout
+
+
+def compiled_by(architecture, folder, *selection):
+    """The Triton variants that these benchmarks' calls of our ops compile."""
+    from tools.compiler_report import Resources
+
+    command = "-m", "pytest", "-q", "--tb=short", "--rehearse=ours", *selection
+    on_null_gpu(architecture, *command, BENCHMARKS_OUT=str(folder))
+    return [Resources(**row) for row in json.loads((folder / "compiled.json").read_text())]
+
+
+@needs_null_gpu
+@pytest.mark.xdist_group("gigabytes")
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_no_triton_kernel_spills_at_the_benchmarks_shapes(architecture, tmp_path):
+    variants = compiled_by(architecture, tmp_path, *TRITON_BENCHMARKS)
+    sources = "".join(path.read_text() for path in ROOT.glob("dp_kernels/triton/*_kernels.py"))
+    kernels = re.findall(r"(?m)^@(?:triton.jit|_kernel)\ndef ([a-z]\w+)", sources)
+    assert {variant.kernel for variant in variants} == {*kernels}
+    assert not [variant for variant in variants if not variant.fits(architecture)]
+
+
+@needs_null_gpu
+@pytest.mark.parametrize(
+    ("preset", "architecture"),
+    [("tiny", 86), ("small", 86), ("paper", 86)]
+    + [pytest.param("paper", n, marks=pytest.mark.slow) for n in (80, 90, 120)],
+)
+def test_a_first_step_compiles_few_variants_and_none_spills(preset, architecture, tmp_path):
+    selection = "benchmarks/test_model.py::test_training_step", "-k", preset
+    variants = compiled_by(architecture, tmp_path, *selection)
+    assert 10 < len(variants) <= 30
+    assert not [variant for variant in variants if not variant.fits(architecture)]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
+@pytest.mark.parametrize("architecture", [75, 80, 86, 90, 120])
+def test_no_cuda_kernel_spills(architecture, tmp_path):
+    if f"sm_{architecture}" not in subprocess.check_output(["nvcc", "--list-gpu-code"], text=True):
+        pytest.skip("this nvcc does not know the architecture")
+    source = tmp_path / "all.cu"
+    source.write_text("".join(f'#include "{path}"\n' for path in ROOT.glob("csrc/*/*.cu")))
+    command = ["nvcc", "-cubin", "-O3", "-std=c++20", "--expt-relaxed-constexpr", "-Xptxas=-v"]
+    command += [
+        f"-arch=sm_{architecture}",
+        "-DUSE_CUDA",
+        "-DTORCH_TARGET_VERSION=0x020a000000000000",
+    ]
+    command += [f"-I{path}" for path in (ROOT / "csrc", *include_paths())]
+    report = subprocess.check_output(
+        [*command, source], cwd=tmp_path, stderr=subprocess.STDOUT, text=True
+    )
+    spills = re.findall(r"properties for (\S+)\n.* (\d+) bytes spill stores", report)
+    assert len(spills) > 40 and not [name for name, size in spills if int(size)]
+    assert 0 < max(map(int, re.findall(r"(\d+) bytes smem", report))) <= 48 * 1024
+
+
+@needs_null_gpu
+def test_a_t4_runs_the_cuda_ops_and_is_told_why_not_the_others():
+    script = """
+import json, dp_kernels
+from dp_kernels.examples import Examples
+from dp_kernels.ops import OPS
+
+def outcome(op):
+    try:
+        OPS[op].function(**OPS[op].example(Examples("cuda")))
+    except RuntimeError as error:
+        return str(error)
+
+print(json.dumps({op: [outcome(op), dp_kernels.gpu_obstacle(ops=[op])] for op in OPS}))
+"""
+    for op, (error, obstacle) in json.loads(on_null_gpu(75, "-c", script)).items():
+        wanted = f"{op}: needs compute capability 8.0 or newer, but Null GPU has 7.5"
+        assert (
+            error == obstacle == (wanted if dp_kernels.backends()[op]["cuda"] == "Triton" else None)
+        )

@@ -1,0 +1,65 @@
+"""A step's batch is the same, however and wherever it is prepared."""
+
+import multiprocessing
+from dataclasses import replace
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from diffpillars import InputError
+from diffpillars.data.samples import Views
+from diffpillars.data.streets import Streets
+from diffpillars.training.batches import Batches
+from diffpillars.training.prefetch import prefetched
+from tests.model.helpers import miniature, start
+
+
+@pytest.fixture
+def batches():
+    return start(miniature(batch_size=5, steps=6, brightness=0.2), scenes=30)[1]
+
+
+def test_tracing_a_whole_batch_at_once_gives_the_samples_own_pictures(batches, monkeypatch):
+    assert batches.on_host(1).shots is not None
+    at_once = batches(1)
+    monkeypatch.setattr(Batches, "_keeps_pixels", lambda *_: False)
+    assert batches.on_host(1).shots is None
+    assert_close(at_once, batches(1), rtol=0, atol=1e-6)
+    assert not torch.equal(at_once.inputs.projections, at_once.targets.projections)
+
+
+def test_flipped_scenes_are_traced_before_they_are_flipped(batches):
+    flipped = replace(batches, config=replace(batches.config, flip=1.0))
+    assert_close(flipped(0).inputs.depth, batches(0).inputs.depth.flip(-1))
+
+
+@pytest.mark.parametrize("workers", [1, 3])
+def test_workers_prepare_the_same_batches_from_any_first_step(workers, batches):
+    with prefetched(batches, 2, workers) as ready:
+        assert len(multiprocessing.active_children()) == workers
+        for step in (2, 3, 0, 4, 5):
+            assert_close(ready(step), batches(step), rtol=0, atol=0)
+    assert not multiprocessing.active_children()
+
+
+def test_a_workers_error_comes_at_its_step_with_its_own_message(batches, monkeypatch):
+    def on_host(self, step, plain=Batches.on_host):
+        if step == 1:
+            raise InputError("cannot read image a.png")
+        return plain(self, step)
+
+    monkeypatch.setattr(Batches, "on_host", on_host)
+    with prefetched(batches, 0, 1) as ready:
+        ready(0)
+        with pytest.raises(InputError, match=r"^cannot read image a\.png$"):
+            ready(1)
+
+
+def test_padding_adds_empty_slots():
+    views = Views.stack([Streets(2).view(i) for i in (0, 1)], ("car",), (64, 96))
+    cars, padded = views.cars.ids.shape[1], views.padded(16)
+    assert padded.slots == padded.boxes.shape[1] == padded.cars.keypoints.shape[1] == 16
+    assert_close(padded.cars.at(slice(None), slice(cars)), views.cars)
+    assert (padded.cars.ids[:, cars:] == -1).all() and not padded.cars.outlines[:, cars:].any()
+    assert (padded.labels[:, -1] == -1).all() and not padded.boxes[:, -1].any()

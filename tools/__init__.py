@@ -1,0 +1,1 @@
+"""Scripts for a release or a measurement."""
