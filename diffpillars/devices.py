@@ -34,6 +34,7 @@ def cached_tensors(make: Maker) -> Maker:
         is_traced = is_traced or torch._C._are_functorch_transforms_active()
         return make(*args) if is_traced else remembered(*args)
 
+    tensors.cache_clear = remembered.cache_clear  # type: ignore[attr-defined]
     return cast(Maker, tensors)
 
 

@@ -4,7 +4,8 @@ import json
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator, Sequence
+import uuid
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -14,31 +15,84 @@ import safetensors.torch
 from torch import Tensor
 
 from diffpillars.errors import InputError
+from diffpillars.signals import deferred_signals
 
 ASSETS = Path(__file__).parent / "assets"
+PARTIAL = ".partial-"  # starts the name of a file or folder that is still being written
+
+
+class WriteError(OSError):
+    """A failure to write, such as a full disk, whose message names the path."""
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Turns an `OSError` into a `WriteError` about `path`.
+
+    That of an inner block stays as it is, unless it names a temporary file.
+    """
+    try:
+        yield
+    except OSError as error:
+        cause = error.__cause__ if isinstance(error, WriteError) else error
+        if isinstance(error, WriteError) and PARTIAL not in str(error):
+            raise
+        reason = getattr(cause, "strerror", None) or cause
+        raise WriteError(f"cannot write {path}: {reason}") from cause
+
+
+def remove(path: Path) -> None:
+    """Deletes a file, a link or a whole folder, if there is one."""
+    shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink(missing_ok=True)
 
 
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
     """Yields a temporary path that replaces `path` only if the block succeeds."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".partial-{path.name}")
-    try:
-        yield partial
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    partial = path.with_name(f"{PARTIAL}{uuid.uuid4().hex[:12]}{path.suffix}")
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            yield partial
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
 
 
 @contextmanager
-def staging(folder: Path) -> Iterator[Path]:
-    """Yields a temporary folder, whose files move into `folder` only if the block succeeds."""
-    nearest = next(place for place in (folder, *folder.parents) if place.exists())
-    with tempfile.TemporaryDirectory(prefix=".partial-", dir=nearest) as staged:
-        yield Path(staged)
-        for path in [path for path in Path(staged).rglob("*") if path.is_file()]:
-            (target := folder / path.relative_to(staged)).parent.mkdir(parents=True, exist_ok=True)
-            shutil.move(path, target)
+def staging(folder: Path, sets: Mapping[Path, str] = {}) -> Iterator[Path]:
+    """Yields a temporary folder, whose files move into `folder` only if the block succeeds.
+
+    `sets` names subfolders that are replaced whole, each with the pattern of the names that belong
+    to it. Its older files of such names go, and any others stay. The remaining files move last.
+    """
+    with writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=PARTIAL, dir=folder) as work:
+            (staged := Path(work, "new")).mkdir()
+            yield staged
+            with deferred_signals():  # stopping now would leave old and new files mixed
+                for i, (name, pattern) in enumerate(sets.items()):
+                    _replace_set(staged / name, folder / name, pattern, Path(work, f"old{i}"))
+                for path in [path for path in staged.rglob("*") if path.is_file()]:
+                    target = folder / path.relative_to(staged)
+                    target.parent.mkdir(parents=True, exist_ok=True)
+                    shutil.move(path, target)
+
+
+def _replace_set(new: Path, target: Path, pattern: str, trash: Path) -> None:
+    """By two renames where it can, so that even a kill leaves one set whole."""
+    if target.is_dir():
+        own = {*target.glob(pattern)}
+        is_elsewhere = target.is_symlink() or target.stat().st_dev != trash.parent.stat().st_dev
+        if is_elsewhere or own != {*target.iterdir()}:
+            for path in own:
+                remove(path)
+            return  # its new files move with the rest
+        target.rename(trash)
+    if new.exists():
+        target.parent.mkdir(parents=True, exist_ok=True)
+        shutil.move(new, target)
 
 
 @contextmanager

@@ -10,7 +10,19 @@ import dp_kernels
 
 ROOT = Path(__file__).parents[1]
 LAYERS = [
-    *("errors", "devices", "files", "images", "geometry", "editing", "data", "nn", "diffusion"),
+    *(
+        "errors",
+        "signals",
+        "devices",
+        "files",
+        "locks",
+        "images",
+        "geometry",
+        "editing",
+        "data",
+        "nn",
+        "diffusion",
+    ),
     *("metrics", "models", "evaluation", "training", "viz", "studio", "cli", "__main__"),
 ]
 

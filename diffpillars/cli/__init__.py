@@ -5,7 +5,9 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
+from diffpillars.cli.claims import holding_claims
 from diffpillars.errors import CheckFailed, InputError
+from diffpillars.signals import orderly_termination
 
 COMMANDS = {
     "demo": "reconstruct, edit and re-render a bundled image",
@@ -35,7 +37,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("args", nargs=argparse.REMAINDER, help="see: diffpillars COMMAND --help")
     call = parser.parse_args(argv)
     try:
-        import_module(f"diffpillars.cli.{call.command}").main(call.args)
+        with orderly_termination(), holding_claims():
+            import_module(f"diffpillars.cli.{call.command}").main(call.args)
     except (InputError, CheckFailed, OSError, FloatingPointError) as error:
         print(f"diffpillars {call.command}: error: {error}", file=sys.stderr)
         return 1

@@ -13,7 +13,7 @@ from diffpillars.errors import InputError
 from diffpillars.evaluation import score_scenes
 from diffpillars.models import baam
 from diffpillars.models.diffusion_pillars import PRESETS
-from diffpillars.training.loop import WEIGHTS
+from diffpillars.training.folder import WEIGHTS
 
 DETECTION = "box", "direction", "focal"
 

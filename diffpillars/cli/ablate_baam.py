@@ -10,7 +10,7 @@ from diffpillars.data.streets import Streets
 from diffpillars.evaluation import score_streets
 from diffpillars.metrics.a3dp import LOOSE, STRICT
 from diffpillars.models.baam import Baam
-from diffpillars.training.loop import WEIGHTS
+from diffpillars.training.folder import WEIGHTS
 
 TEST_STREETS = 300
 

@@ -14,7 +14,7 @@ from diffpillars.errors import require_among
 from diffpillars.evaluation import score_scenes
 from diffpillars.models.budgets import COMPARISON
 from diffpillars.models.catalog import PRESETS
-from diffpillars.training.loop import WEIGHTS
+from diffpillars.training.folder import WEIGHTS
 
 
 class Entrant(NamedTuple):

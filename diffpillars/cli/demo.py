@@ -1,6 +1,7 @@
 from pathlib import Path
 
-from diffpillars.cli.options import Model, Overwrite, claim, command
+from diffpillars.cli.claims import claim
+from diffpillars.cli.options import Model, Overwrite, command
 from diffpillars.files import ASSETS
 from diffpillars.geometry import Camera
 from diffpillars.images import load_image, save_image
@@ -16,7 +17,7 @@ def demo(options: Model, out: Path = Path("out/demo"), overwrite: Overwrite = Fa
         out: The folder for the figure, demo.png, and its scene, scene.json.
     """
     figure_path, scene_path = out / "demo.png", out / "scene.json"
-    claim([figure_path, scene_path], overwrite)
+    claim(out, [figure_path, scene_path], overwrite)
     model = options.load_renderer()
     figure, scene = pipeline_figure(
         model, load_image(IMAGE), Camera.load(CAMERA), **options.sampling(model)

@@ -1,4 +1,5 @@
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -7,12 +8,13 @@ import tyro
 from torch import Tensor
 from tqdm import tqdm
 
-from diffpillars.cli.options import Model, Overwrite, claim, command
+from diffpillars.cli.claims import claim
+from diffpillars.cli.options import Model, Overwrite, command
 from diffpillars.data.apollo import Apollo, apollo_camera, is_apollo
 from diffpillars.data.apollo_files import write_poses
 from diffpillars.data.clevr import scenes_path
 from diffpillars.data.kitti import Calibration, Kitti, as_results, is_kitti
-from diffpillars.data.kitti_files import write_results
+from diffpillars.data.kitti_files import CLASSES, write_results
 from diffpillars.data.meshes import write_obj
 from diffpillars.data.splits import open_split
 from diffpillars.errors import InputError, concerning
@@ -60,6 +62,8 @@ def detect(
     BAAM also writes its official results to OUT/car_poses, its meshes to OUT/meshes, and pictures
     to OUT/overlays and OUT/above.
 
+    An image that cannot be read stops no other. The command names it, and exits with status 1.
+
     Args:
         images: Image files.
         out: The folder for the scene files.
@@ -75,33 +79,54 @@ def detect(
     if data and camera:
         raise InputError("--camera goes with image files: --data brings its own cameras")
     inputs = _split(data, split) if data else _files(list(images), camera)
-    claim([out / SCENE.format(path.stem) for path in inputs.paths], overwrite)
+    claim(out, [out / SCENE.format(path.stem) for path in inputs.paths], overwrite)
     model = options.load()
+    if data and pictures and inputs.is_kitti:  # whose pictures show the model's own classes
+        inputs = _split(data, split, model.classes)
     names = [POSES, MESHES, OVERLAY, PLAN] if isinstance(model, Baam) else []
     names += [RESULT] * inputs.is_kitti + [PICTURE] * pictures
-    claim([out / name.format(path.stem) for name in names for path in inputs.paths], overwrite)
+    targets = [out / name.format(path.stem) for name in (*names, SCENE) for path in inputs.paths]
+    claim(out, targets, overwrite)
 
-    objects = 0
-    with staging(out) as staged:  # so a failed command can simply be rerun
+    def detect_one(index: int, files: dict[str, Path]) -> Scene:
+        shown = inputs.read(index)
+        with concerning(inputs.paths[index]):
+            if isinstance(model, Baam):
+                scene = _write_cars(model, shown, files)
+            else:
+                scene = model.reconstruct(shown.image, shown.camera, **options.sampling(model))
+        if RESULT in files:
+            write_results(as_results([scene]), files[RESULT])
+        if PICTURE in files:
+            save_image(_picture(model, shown, scene), files[PICTURE])
+        scene.save(files[SCENE])  # last, so an image that has its scene file has all its files
+        return scene
+
+    counts, failures, is_nominal = [], [], False
+    # New results are kept as they come. Earlier ones are replaced only once every image is done.
+    with staging(out) if any(map(Path.exists, targets)) else nullcontext(out) as folder:
         for index, path in enumerate(tqdm(inputs.paths, desc="detect", unit="image", disable=None)):
-            shown, files = inputs.read(index), {x: staged / x.format(path.stem) for x in names}
-            with concerning(path):
-                if isinstance(model, Baam):
-                    scene = _write_cars(model, shown, files)
-                else:
-                    scene = model.reconstruct(shown.image, shown.camera, **options.sampling(model))
-            scene.save(staged / SCENE.format(path.stem))
-            if RESULT in files:
-                write_results(as_results([scene]), files[RESULT])
-            if PICTURE in files:
-                save_image(_picture(model, shown, scene), files[PICTURE])
-            objects += len(scene.objects)
+            try:
+                scene = detect_one(
+                    index, {x: folder / x.format(path.stem) for x in (*names, SCENE)}
+                )
+            except InputError as error:
+                failures.append(error)
+            else:
+                counts.append(len(scene.objects))
+                is_nominal |= scene.camera.nominal
 
-    print(f"Wrote {len(inputs.paths)} scene file(s) with {objects} objects to {out}")
-    for name in {RESULT, POSES}.intersection(names):
-        print(f"The official result files are in {(out / name).parent}")
-    if scene.camera.nominal:
+    if counts:
+        print(f"Wrote {len(counts)} scene file(s) with {sum(counts)} objects to {out}")
+        for name in {RESULT, POSES}.intersection(names):
+            print(f"The official result files are in {(out / name).parent}")
+    if is_nominal:
         print("The images have no camera of their own, so CLEVR's nominal camera was assumed.")
+    if len(failures) == len(inputs.paths) == 1:
+        raise failures[0]
+    if failures:
+        summary = f"{len(failures)} of {len(inputs.paths)} images failed, and have no new result:"
+        raise InputError("\n  ".join([summary, *map(str, failures)]))
 
 
 def _write_cars(model: Baam, shown: Shown, files: dict[str, Path]) -> Scene:
@@ -137,12 +162,12 @@ def _files(paths: list[Path], camera: Path | None) -> Inputs:
     return Inputs(paths, lambda index: Shown(load_image(paths[index]), known))
 
 
-def _split(root: Path, split: str) -> Inputs:
+def _split(root: Path, split: str, classes: Sequence[str] = (*CLASSES,)) -> Inputs:
     has_records = is_kitti(root) or is_apollo(root, split) or scenes_path(root, split).exists()
     unlabelled = [] if has_records else sorted((root / "images" / split).glob("*.[pP][nN][gG]"))
     if unlabelled:  # as CLEVR's test split is
         return _files(unlabelled, None)
-    dataset = open_split(root, split)
+    dataset = open_split(root, split, classes)
 
     def read(index: int) -> Shown:
         view = dataset.view(index)

@@ -1,17 +1,17 @@
 """Carries a run out: its data, its start or its checkpoint, and the loop."""
 
-import shutil
 import signal
 import sys
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from diffpillars.cli.options import choose_device, claim
+from diffpillars.cli.claims import claim
+from diffpillars.cli.options import choose_device
 from diffpillars.cli.runs import Run
 from diffpillars.errors import InputError
 from diffpillars.models.baam import Baam
@@ -19,10 +19,11 @@ from diffpillars.models.base import Model
 from diffpillars.models.catalog import build_model, load_model
 from diffpillars.models.diffusion_pillars import DiffusionPillars
 from diffpillars.models.weights import borrow_weights
+from diffpillars.signals import deferred_signals
 from diffpillars.training.batches import Batches
-from diffpillars.training.loop import CHECKPOINT, LOGS, WEIGHTS, save_average, train
+from diffpillars.training.folder import CHECKPOINT, WEIGHTS, RunFolder, save_average
+from diffpillars.training.loop import train
 from diffpillars.training.prefetch import default_workers, prefetched
-from diffpillars.training.signals import deferred_signals
 from diffpillars.training.sources import fit_config, generated_source, stored_source
 from diffpillars.training.state import TrainState
 from diffpillars.training.step import GraphedStep
@@ -42,7 +43,7 @@ def saved_files(run: Run) -> list[Path]:
     """What an earlier run left in this one's folder. Raises if the run may not touch it."""
     if run.resume and run.overwrite:
         raise InputError("pass --resume or --overwrite, not both")
-    claim([run.out / WEIGHTS], overwrite=True)
+    claim(run.out, [run.out / WEIGHTS], overwrite=True)
     saved = [path for path in (run.out / CHECKPOINT, run.out / WEIGHTS) if path.exists()]
     if saved and not (run.resume or run.overwrite):
         raise InputError(
@@ -54,7 +55,7 @@ def saved_files(run: Run) -> list[Path]:
 def execute(run: Run, team: Team, device: torch.device, others: Sequence[Path] = ()) -> None:
     """Trains to the last step. After SIGTERM or Ctrl-C it saves, and exits as the signal would.
 
-    --overwrite discards the runs in the folders `others` along with this one.
+    With --overwrite, its first save marks the runs in the folders `others` as outdated.
     """
     saved = saved_files(run)
     torch.manual_seed(run.training.seed)
@@ -73,9 +74,10 @@ def execute(run: Run, team: Team, device: torch.device, others: Sequence[Path] =
             f"{run.init} has nothing for {len(fresh)} tensors, such as {fresh[0]}: they start anew."
         )
 
-    data: dict[str, object] = {"data": "freshly traced scenes"}
+    data: dict[str, object] = {"data": "freshly traced scenes", "split": run.split}
     if run.data:
         data = {"data": f"{run.data.resolve().name}/{run.split}", "scenes": len(source)}
+        data["content"] = source.fingerprint()
     state = TrainState(
         model.to(device, memory_format=torch.channels_last), run.training, data, team
     )
@@ -95,10 +97,7 @@ def execute(run: Run, team: Team, device: torch.device, others: Sequence[Path] =
         team.say(f"{start} in {run.out}.")
     if run.compile:
         state.compile()
-    if run.overwrite and team.leads:
-        batches(0)  # data that does not suit the model should fail before anything is deleted
-        for folder in (run.out, *others):
-            _discard(folder)
+    folder = RunFolder(run.out, run.overwrite and bool(saved), others if run.overwrite else ())
 
     def draw(model: Model[Any]) -> Tensor:
         image, camera = shown.image, shown.truth.camera
@@ -110,19 +109,14 @@ def execute(run: Run, team: Team, device: torch.device, others: Sequence[Path] =
 
     workers = default_workers(device) if run.workers is None else run.workers
     with deferred_signals() as received, prefetched(batches, state.step, workers) as ready:
-        train(state, ready, draw, run.out, lambda: bool(received), take_step)
+        train(state, ready, draw, folder, lambda: bool(received), take_step)
         stopped = team.any(bool(received))  # this also waits for the leader's files
     if stopped:
         team.say(f"Stopped at step {state.step}, and saved it. Pass --resume to continue.")
         sys.exit(128 + (received[0] if received else signal.SIGTERM))
     if team.leads:
-        print(f"Trained {state.step} steps. The weights are in {run.out / WEIGHTS}", flush=True)
-
-
-def _discard(folder: Path) -> None:
-    for name in (WEIGHTS, CHECKPOINT):
-        (folder / name).unlink(missing_ok=True)
-    shutil.rmtree(folder / LOGS, ignore_errors=True)
+        with suppress(OSError):  # as in `Team.say`
+            print(f"Trained {state.step} steps. The weights are in {run.out / WEIGHTS}", flush=True)
 
 
 def _initialize(model: Model[Any], run: Run) -> list[str]:

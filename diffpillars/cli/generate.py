@@ -1,12 +1,12 @@
 from pathlib import Path
 
+from diffpillars.cli.claims import claim
 from diffpillars.cli.options import (
     Device,
     Overwrite,
     Seed,
     check_split,
     choose_device,
-    claim,
     command,
 )
 from diffpillars.data.clevr import OFFICIAL_SIZE
@@ -44,7 +44,7 @@ def generate(
     check_split(split)
     size, place = (width, height), choose_device(device, ["trace_scenes"])
     scenes = SyntheticClevr(count, split, seed, size, samples, edits, place, objects, continuous)
-    claim(split_paths(out, split), overwrite)
+    claim(out, split_paths(out, split), overwrite)
     write_split(scenes, out)
     print(f"Wrote {count} scenes to {out}")
 

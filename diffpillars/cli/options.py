@@ -3,7 +3,6 @@
 import os
 import re
 import sys
-from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -63,18 +62,6 @@ def check_split(name: str) -> None:
     """For a split that is to be written."""
     if not re.fullmatch(r"[\w-]+", name):
         raise InputError(f"--split may hold letters, digits, - and _ only, got {name!r}")
-
-
-def claim(paths: Sequence[Path], overwrite: bool) -> None:
-    """Checks, before any work starts, that these paths can be written and destroy nothing."""
-    for path, count in Counter(paths).items():
-        if count > 1:
-            raise InputError(f"{count} inputs would all be written to {path}: rename them")
-        if path.exists() and not overwrite:
-            raise InputError(f"{path} already exists: choose another --out, or pass --overwrite")
-        nearest = next(folder for folder in path.parents if folder.exists())
-        if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
-            raise InputError(f"cannot write {path}: {nearest} is not a writable folder")
 
 
 @dataclass(frozen=True)

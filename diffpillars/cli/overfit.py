@@ -15,7 +15,7 @@ from diffpillars.errors import InputError, require_among
 from diffpillars.evaluation import score_frames
 from diffpillars.models.budgets import OVERFITTING
 from diffpillars.models.catalog import PRESETS
-from diffpillars.training.loop import WEIGHTS
+from diffpillars.training.folder import WEIGHTS
 
 MAX_FRAMES = 64
 RUNS = "caddn", *(name + bca for name in ("gupnet", "deviant", "did-m3d") for bca in ("", "-bca"))

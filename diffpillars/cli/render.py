@@ -8,8 +8,9 @@ import tyro
 from torch import Tensor
 from tqdm import tqdm
 
+from diffpillars.cli.claims import claim
 from diffpillars.cli.edits import Edits
-from diffpillars.cli.options import Model, Overwrite, claim, command
+from diffpillars.cli.options import Model, Overwrite, command
 from diffpillars.editing import between
 from diffpillars.errors import InputError, concerning
 from diffpillars.geometry import Scene
@@ -50,7 +51,7 @@ def render(
     suffix = format or ("gif" if frames > 1 else "png")
     orbits, elevations = orbit or (0.0,), elevation or (0.0,)
     targets = [out / f"{path.stem}.{suffix}" for path in scenes]
-    claim(targets, overwrite)
+    claim(out, targets, overwrite)
     model = options.load_renderer()
 
     @cache

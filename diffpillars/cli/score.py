@@ -7,7 +7,8 @@ from typing import Annotated, Any
 
 import tyro
 
-from diffpillars.cli.options import STYLE, Overwrite, claim
+from diffpillars.cli.claims import claim
+from diffpillars.cli.options import STYLE, Overwrite
 from diffpillars.files import atomic
 from diffpillars.metrics.cars import score_a3dp
 from diffpillars.metrics.kitti import KittiScores, score_kitti
@@ -69,7 +70,7 @@ def _plot(scores: KittiScores, folder: Path, overwrite: bool) -> None:
         curve.name: folder / f"{curve.name.lower().replace('/', '_')}.png"
         for curve in scores.curves
     }
-    claim(list(paths.values()), overwrite)
+    claim(folder, list(paths.values()), overwrite)
     for name, path in paths.items():
         with atomic(path) as partial:
             precision_recall_figure([c for c in scores.curves if c.name == name]).savefig(partial)

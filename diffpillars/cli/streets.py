@@ -1,6 +1,7 @@
 from pathlib import Path
 
-from diffpillars.cli.options import Overwrite, Seed, check_split, claim, command
+from diffpillars.cli.claims import claim
+from diffpillars.cli.options import Overwrite, Seed, check_split, command
 from diffpillars.data.apollo import street_paths, write_streets
 from diffpillars.data.meshes import TEMPLATES_FOLDER, read_templates
 from diffpillars.data.streets import SIZE, Streets
@@ -27,7 +28,7 @@ def streets(
     """
     check_split(split)
     scenes, folder = Streets(count, split, seed, (width, height)), out / TEMPLATES_FOLDER
-    claim(street_paths(out, split), overwrite)
+    claim(out, street_paths(out, split), overwrite)
     if folder.exists() and not read_templates(folder).matches(scenes.templates):
         raise InputError(f"{folder} holds other cars than the streets': choose another --out")
     write_streets(scenes, out)

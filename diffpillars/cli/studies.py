@@ -1,15 +1,17 @@
 """Several runs under one folder, and the table of their scores."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
 
+from diffpillars.cli.claims import claim
 from diffpillars.cli.execution import execute, saved_files, teamed
-from diffpillars.cli.options import Device, claim
+from diffpillars.cli.options import Device
 from diffpillars.cli.runs import Run
 from diffpillars.errors import require_among
 from diffpillars.files import atomic, write_json
+from diffpillars.training.folder import OUTDATED
 
 FORMAT_VERSION = 1
 TEST_SETS_DIFFER = "The test sets differ: the paper's 5,500 scenes are not public."
@@ -24,7 +26,7 @@ class StudyOptions:
     resume: bool = False
     """Continue each run in --out from its checkpoint."""
     overwrite: bool = False
-    """Discard these runs in --out, and start again."""
+    """Start again. Each earlier run in --out stays until its new one has saved."""
     device: Device = "auto"
 
 
@@ -48,12 +50,19 @@ def table_paths(out: Path, data: Path, split: str) -> tuple[Path, Path]:
 
 def train_all(runs: Sequence[Run], outputs: Sequence[Path]) -> bool:
     """Returns whether this process leads, and so should score them."""
-    first, *rest = runs
-    claim(outputs, first.resume or first.overwrite)
+    claim(outputs[0].parent, outputs, runs[0].resume or runs[0].overwrite)
     for run in runs:
         saved_files(run)
+    # An interrupted --overwrite leaves earlier runs whole. They must not mix with the new ones.
+    first, *rest = (
+        replace(run, resume=False, overwrite=True)
+        if run.resume and (run.out / OUTDATED).exists()
+        else run
+        for run in runs
+    )
+    others = [run.out for run in rest] if runs[0].overwrite else []
     with teamed(first) as (team, device):
-        execute(first, team, device, [run.out for run in rest])  # so old and new runs never mix
+        execute(first, team, device, others)
         for run in rest:
             execute(run, team, device)
     return team.leads

@@ -10,6 +10,7 @@ from torch import Tensor
 from tqdm import trange
 
 from diffpillars.data import apollo_files, meshes
+from diffpillars.data.fingerprint import fingerprint
 from diffpillars.data.samples import Sample, View
 from diffpillars.data.streets import Streets
 from diffpillars.data.tables import read_split
@@ -66,7 +67,7 @@ class Apollo:
         self.folder = self.root / "train" if is_listed and not own.is_dir() else own
         images = files_by_stem(self.folder, "images", "", suffixes=IMAGE_SUFFIXES)
         self._labels, self._camera = apollo_files.read_coco(coco) if coco else ({}, None)
-        self._is_coco = coco is not None
+        self._is_coco, self._label_paths = coco is not None, [coco] if coco else []
         if coco:
             self.frames = list(self._labels)
         elif is_listed and self.folder.name == "train":
@@ -82,6 +83,7 @@ class Apollo:
         self.is_labelled = self._is_coco or (self.folder / "car_poses").is_dir()
         if self.is_labelled and not coco:
             paths = {frame: self.folder / "car_poses" / f"{frame}.json" for frame in self.frames}
+            self._label_paths = list(paths.values())
             self._labels = {
                 f: apollo_files.read_poses(path, scored=False) for f, path in paths.items()
             }
@@ -120,6 +122,13 @@ class Apollo:
             size = image.shape[1:]
             camera = self._camera.resized(*size[::-1]) if self._camera else apollo_camera(size)
         return View(image, Scene(camera, (), ()), cars=self._labels.get(self.frames[index]))
+
+    def fingerprint(self) -> str:
+        keypoints = [
+            x for f in self.frames for x in sorted(self.folder.glob(f"keypoints/{f}/[!.]*"))
+        ]
+        templates = sorted((self.root / meshes.TEMPLATES_FOLDER).glob("[!.]*"))
+        return fingerprint(self._label_paths, self.paths, keypoints, templates)
 
     def cars_by_image(self) -> list[Cars]:
         return list(self._labels.values())
@@ -160,7 +169,8 @@ def street_paths(root: Path, split: str) -> list[Path]:
 
 def write_streets(streets: Streets, root: Path) -> None:
     """As GSNet's form, with the official car_poses and the templates. All or nothing."""
-    with staging(root) as staged:
+    sets = {Path(streets.split, name): f"{streets.split}_*" for name in ("images", "car_poses")}
+    with staging(root, sets) as staged:
         (folder, coco), labels = street_paths(staged, streets.split), {}
         for index in trange(len(streets), desc="generate", unit="image", disable=None):
             sample = streets[index]
@@ -170,6 +180,3 @@ def write_streets(streets: Streets, root: Path) -> None:
             apollo_files.write_poses(sample.view.cars, folder / "car_poses" / f"{sample.name}.json")
         apollo_files.write_coco(labels, streets.camera, coco)
         meshes.write_templates(streets.templates, staged / meshes.TEMPLATES_FOLDER)
-        for kind in ("images/{}_*.png", "car_poses/{}_*.json"):  # an earlier split may be longer
-            for path in (root / streets.split).glob(kind.format(streets.split)):
-                path.unlink()

@@ -12,6 +12,7 @@ import torch
 from numpy.typing import NDArray
 from scipy.optimize import least_squares
 
+from diffpillars.data.fingerprint import fingerprint
 from diffpillars.data.samples import Sample, View
 from diffpillars.errors import InputError
 from diffpillars.files import check_version, read_text, reading
@@ -169,9 +170,11 @@ class Clevr:
         self.has_depth = depth and (self.root / "depth" / split).is_dir()
         if found := _split_file(self.root, split):
             self.records, images = read_records(found[0]), found[1]
+            self._record_paths = [found[0]]
         else:
             self.records, images = _generator_records(self.root, split), self.root / "images"
             self.split = self.records[0].split
+            self._record_paths = [path for paths in _generator_files(self.root) for path in paths]
         self.paths = [images / record.image_filename for record in self.records]
 
     def __len__(self) -> int:
@@ -189,6 +192,12 @@ class Clevr:
 
     def view(self, index: int) -> View:
         return _view(self.records[index], self.paths[index])
+
+    def fingerprint(self) -> str:
+        names = [record.edit.image_filename for record in self.records if record.edit]
+        edits = [self.root / "edits" / self.split / name for name in names]
+        depths = [self.root / "depth" / self.split / f"{path.stem}.npy" for path in self.paths]
+        return fingerprint(self._record_paths, self.paths, edits, depths * self.has_depth)
 
     def objects(self) -> list[SceneObject]:
         return [item.labelled_box() for record in self.records for item in record.objects]

@@ -11,7 +11,7 @@ from tqdm import trange
 from diffpillars.data.clevr import FORMAT_VERSION, SceneRecord, scenes_path
 from diffpillars.data.clevr_look import trace
 from diffpillars.data.synthetic import DIRECTIONS, SyntheticClevr, offset_along
-from diffpillars.files import atomic, write_json
+from diffpillars.files import atomic, staging, write_json
 from diffpillars.images import save_image
 
 FOLDERS = ("images", "edits", "depth", "masks")
@@ -24,8 +24,13 @@ def split_paths(root: Path, split: str) -> list[Path]:
 
 
 def write_split(scenes: SyntheticClevr, root: Path) -> None:
-    """The scene file comes last, so an interrupted run never reads as a finished split."""
-    scenes_path(root, scenes.split).unlink(missing_ok=True)
+    """All or nothing. It replaces every file of an earlier split of this name."""
+    sets = {Path(folder, scenes.split): f"CLEVR_{scenes.split}_*" for folder in FOLDERS}
+    with staging(root, sets) as staged:
+        _write_files(scenes, staged)
+
+
+def _write_files(scenes: SyntheticClevr, root: Path) -> None:
     images, edits, depths, masks = (root / folder / scenes.split for folder in FOLDERS)
     entries = []
     for index in trange(len(scenes), desc="generate", unit="scene", disable=None):

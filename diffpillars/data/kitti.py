@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from diffpillars.data.fingerprint import fingerprint
 from diffpillars.data.kitti_calibration import Calibration
 from diffpillars.data.kitti_files import (
     CLASSES,
@@ -76,7 +77,8 @@ class Kitti:
         images = files_by_stem(self.folder, "image_2", suffixes=IMAGE_SUFFIXES)
         self.frames = read_split(listing) if listing else list(images)
         self.paths = self._files("image_2", *IMAGE_SUFFIXES)
-        self.calibrations = [Calibration.load(path) for path in self._files("calib", ".txt")]
+        self._calibration_paths = self._files("calib", ".txt")
+        self.calibrations = [Calibration.load(path) for path in self._calibration_paths]
         self.label_paths = self._files("label_2", ".txt") if self.is_labelled else []
         self.labels = read_objects(self.label_paths, scored=False)
 
@@ -113,6 +115,9 @@ class Kitti:
         return View(
             image, scene, outlines=outlines, obscure=torch.tensor(self._is_beyond_hard[rows])
         )
+
+    def fingerprint(self) -> str:
+        return fingerprint([*self.label_paths, *self._calibration_paths], self.paths, self._depths)
 
     def objects(self) -> list[SceneObject]:
         return [item for objects in self.objects_by_image() for item in objects]

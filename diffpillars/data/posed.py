@@ -5,6 +5,7 @@ from pathlib import Path
 
 from PIL import Image
 
+from diffpillars.data.fingerprint import fingerprint
 from diffpillars.data.samples import Sample, View
 from diffpillars.errors import InputError
 from diffpillars.files import reading
@@ -45,6 +46,11 @@ class Posed:
             raise InputError(f"{folder} holds no images")
         self.paths = [path for path, _ in self._views]
 
+        self._scene_paths = [
+            x
+            for part in (folder, folder / EDITS)
+            for x in sorted(part.glob("[!.]*.[jJ][sS][oO][nN]"))
+        ]
         truths = {path.stem: truth for path, truth in self._views}
         for stem, (path, edit) in self._edits.items():
             if stem not in truths or edit.labels != truths[stem].labels[: len(edit.labels)]:
@@ -67,6 +73,11 @@ class Posed:
 
     def view(self, index: int) -> View:
         return _view(*self._views[index])
+
+    def fingerprint(self) -> str:
+        return fingerprint(
+            self._scene_paths, self.paths, [path for path, _ in self._edits.values()]
+        )
 
     def objects(self) -> list[SceneObject]:
         return [item for _, truth in self._views for item in truth.objects]

@@ -23,13 +23,13 @@ def _fingerprint(tensors: dict[str, Tensor]) -> str:
 
 
 def save_weights(model: nn.Module, config: Any, path: Path) -> None:
-    tensors = {
-        name: (t.half() if t.is_floating_point() else t).cpu().contiguous()
-        for name, t in model.state_dict().items()
-    }
+    """A floating tensor is saved in float16, or in float32 if it is too large for that."""
+    tensors = {name: t.cpu().contiguous() for name, t in model.state_dict().items()}
     for name, tensor in tensors.items():
         if not tensor.isfinite().all():
-            raise FloatingPointError(f"cannot save the weights: {name} is not finite in float16")
+            raise FloatingPointError(f"cannot save the weights: {name} is not finite")
+        if tensor.is_floating_point() and tensor.half().isfinite().all():
+            tensors[name] = tensor.half()
     write_tensors(
         path,
         tensors,

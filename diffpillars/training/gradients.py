@@ -22,7 +22,7 @@ class Gradients:
     """By `Tensor.backward`, as DistributedDataParallel needs."""
 
     def __init__(self, model: nn.Module) -> None:
-        self.parameters = [p for p in model.parameters() if p.requires_grad]
+        self.parameters: list[Tensor] = [p for p in model.parameters() if p.requires_grad]
 
     def compute(self, losses: Callable[[], Tensor]) -> Tensor:
         """Sets each parameter's `grad`, or None, for the sum of `losses()`. Returns those."""
@@ -59,7 +59,7 @@ class FlatGradients(Gradients):
         ]
         self._leaves: list[Any] = self.parameters  # what the model reads in each one's place
         self._places: dict[int, tuple[dict[str, Any], str]] | None = None  # of those with a copy
-        self._dtypes: list[torch.dtype | None] = []  # of the last step's gradients
+        self._dtypes: Sequence[torch.dtype | None] = []  # of the last step's gradients
 
     def compute(self, losses: Callable[[], Tensor]) -> Tensor:
         leaves, using = self._leaves, self._finding if self._places is None else self._using_copies
@@ -123,10 +123,9 @@ class FlatGradients(Gradients):
                 table[name] = tensors[i]
 
         if places:
+            weights = [self.parameters[i] for i in places]
             with torch.no_grad():
-                torch._foreach_copy_(
-                    *([x[i] for i in places] for x in (self._leaves, self.parameters))
-                )
+                torch._foreach_copy_([self._leaves[i] for i in places], weights)
         put(self._leaves)
         try:
             yield

@@ -2,24 +2,19 @@
 
 import math
 from collections.abc import Callable
-from contextlib import nullcontext
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
 from diffpillars.data.samples import Batch
 from diffpillars.errors import InputError
-from diffpillars.files import atomic
-from diffpillars.models.weights import save_weights
+from diffpillars.training.folder import RunFolder
 from diffpillars.training.state import TrainState
 from diffpillars.training.step import train_step
 
-CHECKPOINT, WEIGHTS, LOGS = "checkpoint.safetensors", "weights.safetensors", "tensorboard"
 REPORT_EVERY = 5  # steps between copies of their losses to the host
 
 
@@ -44,9 +39,9 @@ class _Reports:
             for name, value in row.items():
                 if not math.isfinite(value):
                     raise FloatingPointError(
-                        f"{name} is {value} at step {step}; the last checkpoint is untouched. "
-                        "Resuming would repeat this, so start a run with a lower rate and --init "
-                        "from its weights"
+                        f"{name} is {value} at step {step}, and nothing of that step was saved. "
+                        "Resuming would repeat it, so start a run with a lower rate, and with "
+                        "--init from the last weights if the folder has any"
                     )
         return rows
 
@@ -55,7 +50,7 @@ def train(
     state: TrainState,
     batches: Callable[[int], Batch],
     draw: Callable[[Any], Tensor],
-    out: Path,
+    folder: RunFolder,
     must_stop: Callable[[], bool] = lambda: False,
     take_step: Callable[[Batch], dict[str, Tensor]] | None = None,
 ) -> None:
@@ -68,8 +63,8 @@ def train(
     progress = tqdm(
         desc="train", unit="step", initial=state.step, total=config.steps, disable=hidden
     )
-    writer = SummaryWriter(str(out / LOGS), purge_step=state.step + 1) if team.leads else None
-    with progress, writer or nullcontext():
+    log = folder.open_log(state) if team.leads else None
+    with progress:
         reports: dict[int, dict[str, Tensor]] = {}
         underway: list[_Reports] = []
 
@@ -84,17 +79,14 @@ def train(
             rows: dict[int, dict[str, float]] = {}
             while len(underway) > (0 if saves else 1):
                 rows |= underway.pop(0).read()
-            if writer is None:
+            if log is None:
                 return
             for step, row in rows.items():
                 row["learning_rate"] = config.learning_rate_at(step - 1)
-                for name, value in row.items():
-                    writer.add_scalar(name, value, step)
                 progress.set_postfix(loss=f"{row['loss/total']:.3g}", refresh=False)
+            log.scalars(rows)
             if saves:
-                with atomic(out / WEIGHTS) as staged:  # weights that float16 cannot hold fail first
-                    save_average(state, staged)
-                    state.save(out / CHECKPOINT)
+                folder.save(state)
 
         first, stops = state.step, False
         while state.step < config.steps and not stops:
@@ -110,9 +102,5 @@ def train(
             is_due = state.step % config.checkpoint_every == 0 or state.step == config.steps
             if stops or is_due or state.step % REPORT_EVERY == 0:
                 record(saves=stops or is_due)
-            if writer and is_due and not stops:
-                writer.add_image("predictions", draw(state.average), state.step)
-
-
-def save_average(state: TrainState, path: Path) -> None:
-    save_weights(state.average, state.average.config, path)
+            if log and is_due and not stops:
+                log.image("predictions", draw(state.average), state.step)

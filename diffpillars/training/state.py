@@ -173,7 +173,15 @@ class TrainState:
         saved |= _completed(self.model.config, saved, "model")
         saved |= _completed(self.config, saved, "training")
         free = ("training.steps", "training.checkpoint_every", "training.precision", *BOX_LIMITS)
-        for name, value in self._recipe().items():
+        recipe = self._recipe()
+        if "content" in saved and "content" in recipe:  # which version 0.4.0 did not record
+            if saved["content"] != recipe["content"]:
+                raise ValueError(
+                    f"it was trained on other data: {recipe['data']} does not hold the files that "
+                    f"{saved['data']} held. To go on from its weights, start a run with --init"
+                )
+            saved["data"] = recipe["data"]
+        for name, value in recipe.items():
             if name not in free and saved.get(name, value) != value:
                 raise ValueError(f"it was trained with {name} = {saved[name]}, not {value}")
         if saved["training.steps"] > self.config.steps:

@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 import torch
@@ -24,7 +24,8 @@ class Team:
 
     def say(self, message: str) -> None:
         if self.leads:
-            print(message, file=sys.stderr, flush=True)
+            with suppress(OSError):  # the file that collects a job's messages may be on a full disk
+                print(message, file=sys.stderr, flush=True)
 
     def mean(self, values: Tensor) -> Tensor:
         """Over all processes, each of which must call this."""

@@ -28,6 +28,7 @@ class Launch:
         self.kernel, self.grid, self.last, self.options = kernel, (*grid, 1, 1)[:3], last, options
         self.device = like.get_device()
         self.run: Any = None
+        self.handles: tuple[Any, ...] = ()
 
     def __call__(self, *args: Any) -> None:
         device = self.device

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 from diffpillars import Scene, load_image, load_model
-from diffpillars.training.loop import CHECKPOINT, WEIGHTS
+from diffpillars.training.folder import CHECKPOINT, WEIGHTS
 from tests.model.test_runs import SHRUNK
 
 pytestmark = pytest.mark.gpu

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import torch
 
-from diffpillars.training.loop import CHECKPOINT, train
+from diffpillars.training.folder import CHECKPOINT, RunFolder
+from diffpillars.training.loop import train
 from diffpillars.training.state import TrainState
 from diffpillars.training.step import train_step
 from diffpillars.training.team import joined
@@ -21,7 +22,7 @@ with joined(torch.device("cpu")) as (team, _):
         return TrainState(start(recipe)[0].model, recipe.training, team=team)
 
     def run(state, *stop, source=batches):
-        train(state, source, lambda _: torch.zeros(3, 4, 4), out / "run", *stop)
+        train(state, source, lambda _: torch.zeros(3, 4, 4), RunFolder(out / "run"), *stop)
         team.any(False)
         return state.step
 

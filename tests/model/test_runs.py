@@ -20,7 +20,8 @@ from diffpillars import DiffusionPillars, InputError, save_image
 from diffpillars.cli.ablate import VARIANTS
 from diffpillars.data.clevr import Clevr
 from diffpillars.data.posed import Posed
-from diffpillars.training.loop import CHECKPOINT, WEIGHTS
+from diffpillars.training.folder import CHECKPOINT, OUTDATED, WEIGHTS
+from diffpillars.training.loop import train as real_train
 from diffpillars.training.team import Team
 from tests.model.helpers import miniature, start
 
@@ -126,13 +127,24 @@ def test_the_ablation_trains_and_scores_five_variants(cli, generated, monkeypatc
     assert "already exists" in cli(f"{line} --data", generated, fails=True)
     assert "trained detector" in cli(f"{line} --init bundled --data", generated, fails=True)
 
-    # A signal in a variant's last step stops the others, and leaves none of the discarded ones.
-    monkeypatch.setattr(
-        "diffpillars.cli.execution.train", lambda *_: signal.raise_signal(signal.SIGTERM)
-    )
-    with pytest.raises(SystemExit, match="143"):
+    # A signal in a variant's last step stops the others. Their earlier runs stay, but do not mix.
+    def train(*arguments):
+        real_train(*arguments)
+        signal.raise_signal(signal.SIGTERM)
+
+    def weights():
+        return [Path("table", name, WEIGHTS).read_bytes() for name in names]
+
+    names = [*VARIANTS][:2]
+    line, before = f"{line} --training.seed 1 --variants {' '.join(names)}", weights()
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="143"):
+        patch.setattr("diffpillars.cli.execution.train", train)
         cli(f"{line} --overwrite --data", generated)
-    assert not list(Path("table").glob("*/*.safetensors"))
+    stopped = weights()
+    assert stopped[0] != before[0] and stopped[1] == before[1]
+    cli(f"{line} --resume --data", generated)
+    assert weights()[0] == stopped[0] and weights()[1] != before[1]
+    assert not list(Path("table").glob(f"*/{OUTDATED}"))
 
 
 @pytest.fixture

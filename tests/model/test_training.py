@@ -14,7 +14,8 @@ from diffpillars import DiffusionPillars, InputError
 from diffpillars.files import read_tensors, write_tensors
 from diffpillars.models.diffusion_pillars import PRESETS
 from diffpillars.training.adam import Adam
-from diffpillars.training.loop import CHECKPOINT, LOGS, WEIGHTS, train
+from diffpillars.training.folder import CHECKPOINT, LOGS, WEIGHTS, RunFolder
+from diffpillars.training.loop import train
 from diffpillars.training.muon import Muon, orthogonalized
 from diffpillars.training.step import train_step
 from tests.model.helpers import miniature, start
@@ -169,7 +170,7 @@ def blank(model):
 def test_a_resumed_run_is_the_uninterrupted_one(tmp_path):
     recipe = miniature(checkpoint_every=2)
     whole, batches = start(recipe)
-    train(whole, batches, blank, tmp_path / "whole")
+    train(whole, batches, blank, RunFolder(tmp_path / "whole"))
 
     def failing(step):
         if step == 3:
@@ -177,11 +178,11 @@ def test_a_resumed_run_is_the_uninterrupted_one(tmp_path):
         return batches(step)
 
     with pytest.raises(KeyboardInterrupt):
-        train(start(recipe)[0], failing, blank, tmp_path)
+        train(start(recipe)[0], failing, blank, RunFolder(tmp_path))
     resumed, _ = start(recipe)
     resumed.load(tmp_path / CHECKPOINT)
     assert resumed.step == 2
-    train(resumed, batches, blank, tmp_path)
+    train(resumed, batches, blank, RunFolder(tmp_path))
     assert_close(resumed.average.state_dict(), whole.average.state_dict(), rtol=0, atol=0)
 
     saved = DiffusionPillars.from_pretrained(tmp_path / WEIGHTS)
@@ -215,7 +216,7 @@ def test_fields_that_a_checkpoint_predates_had_their_defaults(tmp_path):
         start(miniature(gain_jitter=0.5))[0].load(tmp_path / CHECKPOINT)
 
 
-def test_an_unreadable_image_costs_no_steps_and_huge_weights_no_checkpoint(tmp_path):
+def test_an_unreadable_image_costs_no_steps(tmp_path):
     state, batches = start(miniature(checkpoint_every=9))
 
     def failing(step):
@@ -224,12 +225,28 @@ def test_an_unreadable_image_costs_no_steps_and_huge_weights_no_checkpoint(tmp_p
         return batches(step)
 
     with pytest.raises(InputError):
-        train(state, failing, blank, tmp_path)
-    state.average.renderer.unet.head.bias[0] = 1e30
-    with pytest.raises(FloatingPointError, match="not finite in float16"):
-        train(state, batches, blank, tmp_path)
+        train(state, failing, blank, RunFolder(tmp_path))
+    state.step = 0
     state.load(tmp_path / CHECKPOINT)
     assert state.step == 2
+
+
+def test_a_value_too_large_for_float16_is_saved_in_both_files(tmp_path):
+    state, batches = start(miniature(steps=1, ema_decay=0.0))
+    state.model.encoder.bev_norm.running_var[0] = 1e30
+    train(state, batches, blank, RunFolder(tmp_path))
+    want, stored = (
+        state.average.encoder.bev_norm.running_var,
+        read_tensors(tmp_path / WEIGHTS, 1)[0],
+    )
+    saved = DiffusionPillars.from_pretrained(tmp_path / WEIGHTS)
+    assert want[0] > 1e29 and torch.equal(saved.encoder.bev_norm.running_var, want)
+    assert [name for name, t in stored.items() if t.dtype == torch.float32] == [
+        "encoder.bev_norm.running_var"
+    ]
+    assert torch.equal(
+        read_tensors(tmp_path / CHECKPOINT, 1)[0]["average.encoder.bev_norm.running_var"], want
+    )
 
 
 @pytest.mark.parametrize("preset", ["clevr-tiny", "clevr-small"])
@@ -244,7 +261,7 @@ def test_a_non_finite_loss_reaches_neither_the_weights_nor_a_checkpoint(preset, 
         return batch
 
     with pytest.raises(FloatingPointError, match="is nan at step 6"):
-        train(state, spoiled, blank, tmp_path)
+        train(state, spoiled, blank, RunFolder(tmp_path))
     assert_close(list(state.model.parameters()), spoiled.before, rtol=0, atol=0)
     state.load(tmp_path / CHECKPOINT)
     assert state.step == 4

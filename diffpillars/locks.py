@@ -1,0 +1,73 @@
+"""Keeps two commands from writing one folder at the same time."""
+
+import errno
+import fcntl
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import IO
+
+from diffpillars.errors import InputError
+from diffpillars.files import PARTIAL, remove, writing
+
+LOCK = ".diffpillars-lock"
+
+_open_locks: set[IO[bytes]] = set()
+
+
+def _close_in_child() -> None:
+    """A worker shares its parent's locks, and would keep them after the parent is killed."""
+    for file in _open_locks:
+        file.close()
+
+
+os.register_at_fork(after_in_child=_close_in_child)
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Creates and holds the folder, or raises at once if another command holds it.
+
+    The system drops a lock when its process ends in any way, so the file that a killed command
+    leaves blocks nothing. The next holder removes it, and any files that were half written.
+    """
+    created = [place for place in (folder, *folder.parents) if not place.exists()]
+    with ExitStack() as cleanup:
+        for place in reversed(created):
+            cleanup.callback(_remove_if_empty, place)
+        with writing(folder):
+            file = _acquire(folder)
+        cleanup.callback(file.close)
+        cleanup.callback((folder / LOCK).unlink, missing_ok=True)
+        _open_locks.add(file)
+        cleanup.callback(_open_locks.discard, file)
+        for leftover in folder.glob(f"{PARTIAL}*"):
+            remove(leftover)
+        yield
+
+
+def _acquire(folder: Path) -> IO[bytes]:
+    while True:
+        folder.mkdir(parents=True, exist_ok=True)
+        file = (folder / LOCK).open("ab")
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            file.close()
+            raise InputError(
+                f"another diffpillars command is writing to {folder}: wait for it, or choose "
+                "another folder"
+            ) from None
+        except OSError as error:  # some clusters mount their file systems without locks
+            if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+                raise
+        with suppress(FileNotFoundError):  # the last holder may have just removed this file
+            if os.path.samestat(os.fstat(file.fileno()), (folder / LOCK).stat()):
+                return file
+        file.close()
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()
