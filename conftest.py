@@ -22,4 +22,6 @@ if null_gpu.IS_ACTIVE:
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and GPU_OBSTACLE:
         pytest.skip(GPU_OBSTACLE)
+    if null_gpu.IS_ACTIVE and item.get_closest_marker("real_gpu"):
+        pytest.skip("needs a real GPU")
     clear_layout_caches()  # a test may patch what a plan is made from

@@ -5,6 +5,8 @@ gpu-bundle/, unless it is there.
 """
 
 import os
+import re
+import subprocess
 import sys
 import tarfile
 from functools import cache
@@ -37,9 +39,17 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) {
 
 @cache
 def load():
-    """mmcv's own Python functions over its own kernels, or None without the release."""
-    if not MMCV_RELEASE.exists():
-        return None
+    """mmcv's own Python functions over its own kernels, or None if they have not been built."""
+    return build() if (FOLDER / "mmcv_boxes.so").exists() and MMCV_RELEASE.exists() else None
+
+
+def build():
+    """Compiles what has changed, and loads it."""
+    # The nvcc on the path may be a wrapper script, far from the toolkit's libraries.
+    plan = subprocess.check_output(
+        ["nvcc", "--dryrun", "-c", "x.cu"], stderr=subprocess.STDOUT, text=True
+    )
+    cpp_extension.CUDA_HOME = str(Path(re.findall(r"_HERE_=(.+)", plan)[0]).parent)
     ops, binding = FOLDER / f"onedl_mmcv-{MMCV_VERSION}/mmcv/ops", FOLDER / "binding.cpp"
     if not binding.exists():
         with tarfile.open(MMCV_RELEASE) as archive:
@@ -70,4 +80,4 @@ if __name__ == "__main__":
         download_mmcv()
     if not torch.cuda.is_available():  # or torch compiles for the GPU that it finds
         os.environ.setdefault("TORCH_CUDA_ARCH_LIST", "9.0")
-    print("built", load().nms3d.__module__)
+    print("built", build().nms3d.__module__)

@@ -10,10 +10,13 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import dp_kernels
 from benchmarks.stock import window_attention
 from benchmarks.workloads import DEVICE, DTYPE, ON_GPU, TOLERANCE, both_directions
+from tests import null_gpu
 
 BACKENDS = {"flash": SDPBackend.FLASH_ATTENTION}
 if ON_GPU:
-    BACKENDS |= {"cuDNN": SDPBackend.CUDNN_ATTENTION, "efficient": SDPBackend.EFFICIENT_ATTENTION}
+    BACKENDS["efficient"] = SDPBackend.EFFICIENT_ATTENTION
+if ON_GPU and not null_gpu.IS_ACTIVE:  # whose cuDNN has no attention
+    BACKENDS["cuDNN"] = SDPBackend.CUDNN_ATTENTION
 GPU_ONLY = [
     (16, 4, 4096, 32),
     (16, 4, 16384, 32),

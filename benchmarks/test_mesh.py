@@ -1,5 +1,6 @@
 """The rivals are two forms in vectorised PyTorch."""
 
+import pytest
 import torch
 
 import dp_kernels
@@ -37,6 +38,7 @@ def by_windows(vertices, faces, projection, size):
     return dp_kernels.MeshRaster(silhouette, depth, best.int().long())
 
 
+@pytest.mark.real_gpu
 def test_rasterize_meshes(race):
     templates = procedural_templates()
     projection = BAAM_VIEWS.projections(100, 128)

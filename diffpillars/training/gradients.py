@@ -103,7 +103,7 @@ class FlatGradients(Gradients):
                     hooks.enter_context(layer.register_forward_pre_hook(note))
             yield
         owners = Counter(p for _, p in self._model.named_parameters(remove_duplicate=False))
-        places = {
+        places: dict[Tensor, tuple[dict[str, Any], str]] = {
             parameter: (layer._parameters, name)
             for layer in filter(is_low.get, is_low)
             for name, parameter in layer.named_parameters(recurse=False)

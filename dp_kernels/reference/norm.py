@@ -1,5 +1,6 @@
 """Group normalisation, modulation and SiLU, one after another."""
 
+import torch
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -7,6 +8,8 @@ from torch.nn import functional as F
 def group_norm(
     x: Tensor, groups: int, weight: Tensor | None, bias: Tensor | None, *, eps: float = 1e-5
 ) -> Tensor:
+    if weight is None and bias is not None:  # torch 2.11 cannot differentiate a bias alone
+        weight = torch.ones_like(bias)
     return F.group_norm(x, groups, weight, bias, eps)
 
 

@@ -9,6 +9,7 @@ import torch
 from torch.testing import assert_close
 
 import dp_kernels
+from tests import null_gpu
 
 GRID = dp_kernels.VoxelGrid((-4, -3, 0), (4, 3, 1.6), (11, 7, 3))
 BINS = dp_kernels.DepthBins(5, 15, 6)
@@ -40,8 +41,11 @@ def with_gradients(function, inputs, dtype, device="cpu"):
 def assert_as_accurate_as(function, rival, inputs, device, dtype):
     """In values and gradients, strays from float64 at most twice as far as PyTorch's `rival`."""
     inputs = [t.to(dtype) for t in inputs]
-    ours, plain = (with_gradients(f, inputs, dtype, device) for f in (function, rival))
-    exact = with_gradients(rival, inputs, torch.float64, device)
+    ours = with_gradients(function, inputs, dtype, device)
+    mode = torch.are_deterministic_algorithms_enabled()
+    torch.use_deterministic_algorithms(False)  # on CUDA, grid_sample's backward would refuse
+    plain, exact = (with_gradients(rival, inputs, x, device) for x in (dtype, torch.float64))
+    torch.use_deterministic_algorithms(mode)
     for got, want, theirs in zip(ours, exact, plain, strict=True):
         assert (got - want).norm() <= 2 * (theirs - want).norm()
 
@@ -66,7 +70,9 @@ def assert_matches_reference(call, inputs, device="cpu", dtype=torch.float32):
 
 def require_memory(device, gibibytes):
     host = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    if (torch.cuda.mem_get_info()[1] if device == "cuda" else host) < gibibytes * 2**30:
+    if (
+        torch.cuda.mem_get_info()[1] if device == "cuda" and not null_gpu.IS_ACTIVE else host
+    ) < gibibytes * 2**30:
         pytest.skip(f"needs {gibibytes} GiB")
 
 

@@ -62,6 +62,7 @@ def sdpa_in_windows(qkv, heads, window):
 @pytest.mark.parametrize(
     ("queries", "keys", "width"), [(40, 80, 32), (128, 320, 32), (70, 150, 64)]
 )
+@pytest.mark.real_gpu
 def test_half_precision(queries, keys, width, spread, mean, dtype, backend, request):
     skip_interpreted_bfloat16(request, dtype)
     inputs = [t * spread + mean for t in operands(1, 1, queries, keys, width)]
@@ -72,6 +73,7 @@ def test_half_precision(queries, keys, width, spread, mean, dtype, backend, requ
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize(("spread", "mean"), [(1, 0), (8, 0), (1, 6)])
 @pytest.mark.parametrize(("size", "window"), [((16, 32), 16), ((19, 18), 17)])
+@pytest.mark.real_gpu
 def test_windows_in_half_precision(size, window, spread, mean, dtype, backend, request):
     skip_interpreted_bfloat16(request, dtype)
     ours, rival = (
@@ -139,6 +141,7 @@ def test_scores_that_are_all_very_negative(keys, backend):
 @pytest.mark.gpu
 @pytest.mark.parametrize("width", [16, 32, 64, 128])
 @pytest.mark.parametrize("tokens", [256, 1000, 1024])
+@pytest.mark.real_gpu
 def test_the_tiles_of_a_busy_gpu_repeat_exactly(tokens, width):
     inputs, dtype = operands(16, 8, tokens, tokens, width), torch.bfloat16
     assert_as_accurate_as(

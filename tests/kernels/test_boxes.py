@@ -65,7 +65,7 @@ def test_losses_on_each_kind(kind, op, target):
     a, b, exact = solved(kind)
     a, b = a.to(target).requires_grad_(), b.to(target).requires_grad_()
     value = aligned(op)(a, b)
-    assert ((value >= -1) & (value.cpu() <= exact[1].float() + 1e-7)).all()
+    assert ((value >= -1) & (value <= exact[1].float().to(target) + 1e-7)).all()
     assert_close(aligned(op)(b, a), value, rtol=0, atol=1e-6)
     assert all(grad.isfinite().all() for grad in torch.autograd.grad(value.sum(), (a, b)))
     if kind != "large_yaw":  # where the reference's difference of yaws is not exact

@@ -112,6 +112,7 @@ def test_values_and_gradients_against_float64(kind, target):
 
 @on_the_gpu
 @pytest.mark.parametrize("kind", ORDINARY)
+@pytest.mark.real_gpu
 def test_ordinary_pairs_are_computed_in_float32(kind, target):
     """A pair that took the float64 path gives the CPU's result to the last bit.
 

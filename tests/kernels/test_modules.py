@@ -52,6 +52,7 @@ def test_reproduces_caddn_with_its_weights(bias):
 
 
 @pytest.mark.parametrize("low", [False, True])
+@pytest.mark.real_gpu
 def test_trains_compiled_under_autocast_with_changing_sizes(low, device):
     lift = FrustumToBEV(4, 6, GRID, BINS, bias=True).to(device)
 

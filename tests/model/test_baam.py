@@ -97,6 +97,7 @@ def test_losses_are_the_published_formulas():
 
 
 @pytest.mark.xdist_group("gigabytes")
+@pytest.mark.real_gpu
 def test_the_published_model_takes_a_step_and_finds_cars(device):
     """A CPU gets smaller images and fewer boxes, but the same networks."""
     config, training = vars(PRESETS["apollo-baam"]()).values()

@@ -26,6 +26,13 @@ LAUNCHES(cublasSgemmStridedBatched)
 LAUNCHES(cublasDgemmStridedBatched)
 LAUNCHES(cublasGemmStridedBatchedEx)
 LAUNCHES(cublasLtMatmul)
+LAUNCHES(cublasSgetrsBatched)
+LAUNCHES(cublasStrsmBatched)
+
+// Inverting a batch of matrices: none is singular.
+int cublasSgetrfBatched(void* handle, int n, void* a, int lda, int* pivots, int* info, int batch) {
+  return memset(info, 0, batch * sizeof(int)), 0;
+}
 
 int cublasLtMatmulAlgoGetHeuristic(void* handle, void* product, void* a, void* b, void* c, void* d,
                                    void* preference, int wanted, char* results, int* found) {

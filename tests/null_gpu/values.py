@@ -74,6 +74,8 @@ def on_host(value):
         return value
     if not value.is_cuda:  # a graph keeps the number that a CPU scalar held at the capture
         return value.clone() if _recording is not None and value.dim() == 0 else value
+    if value._is_zerotensor():  # which has no memory
+        return torch.zeros(value.shape, dtype=value.dtype)
     if not value.numel():
         return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype)
     memory = value.untyped_storage()
@@ -127,6 +129,10 @@ def _is_cuda(value):
     return (value.device if isinstance(value, Tensor) else value).type == "cuda"
 
 
+def _is_tracing():
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
 class Values(TorchDispatchMode):
     supports_higher_order_operators = True
 
@@ -139,7 +145,7 @@ class Values(TorchDispatchMode):
         if types or not isinstance(op, torch._ops.OpOverload):  # fake tensors have no values
             return op(*args, **kwargs)
         places = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor | torch.device)]
-        if not any(map(_is_cuda, places)):
+        if not any(map(_is_cuda, places)) or _is_tracing():
             return op(*args, **kwargs)
         if op._can_decompose() and not op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CPU):
             with self:  # inference mode has not taken it apart
