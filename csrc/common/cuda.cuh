@@ -21,10 +21,14 @@ __device__ T warp_sum(T x) {
   return x;
 }
 
+// Independent items go in small blocks, which fill a multiprocessor better when an item takes many
+// registers. Asking for three at a time leaves the tracer the 140 that it needs not to spill.
+constexpr int kSmallBlock = 128;
+
 template <typename Item>
-__global__ void __launch_bounds__(kBlock) each_kernel(int64_t count, Item item) {
-  const int64_t stride = int64_t(gridDim.x) * kBlock;
-  for (int64_t i = int64_t(blockIdx.x) * kBlock + threadIdx.x; i < count; i += stride) item(i);
+__global__ void __launch_bounds__(kSmallBlock, 3) each_kernel(int64_t count, Item item) {
+  const int64_t stride = int64_t(gridDim.x) * kSmallBlock;
+  for (int64_t i = int64_t(blockIdx.x) * kSmallBlock + threadIdx.x; i < count; i += stride) item(i);
 }
 
 template <typename Item>
@@ -42,20 +46,20 @@ class Cuda {
     TORCH_ERROR_CODE_CHECK(aoti_torch_get_current_cuda_stream(t.get_device_index(), &stream_));
   }
 
-  template <typename... Args>
+  template <int kThreads = kBlock, typename... Args>
   void launch(void (*kernel)(Args...), int64_t blocks, Args... args) const {
     if (blocks == 0) return;
     const dim3 grid(unsigned(lesser(blocks, kMaxBlocks)));
     void* pointers[] = {&args...};
     using Kernel = void(Args...);  // which CUDA 12 cannot deduce
     const cudaError_t status =
-        cudaLaunchKernel<Kernel>(kernel, grid, dim3(kBlock), pointers, 0, cudaStream_t(stream_));
+        cudaLaunchKernel<Kernel>(kernel, grid, dim3(kThreads), pointers, 0, cudaStream_t(stream_));
     STD_TORCH_CHECK(status == cudaSuccess, "CUDA launch failed: ", cudaGetErrorString(status));
   }
 
   template <typename Item>
   void each(int64_t count, int64_t, const Item& item) const {
-    launch(each_kernel<Item>, ceil_div(count, kBlock), count, item);
+    launch<kSmallBlock>(each_kernel<Item>, ceil_div(count, kSmallBlock), count, item);
   }
 
   template <typename Item>

@@ -92,9 +92,10 @@ std::array<int, count> shuffled() {
   return order;
 }
 
-inline cudaError_t run_block() {
+inline cudaError_t run_block(int threads) {
   do {
     for (const int warp : shuffled<kThreads / 32>()) {
+      if (32 * warp >= threads) continue;
       Fibre* lanes = fibres + 32 * warp;
       do {
         for (const int lane : shuffled<32>()) resume(32 * warp + lane);
@@ -104,8 +105,8 @@ inline cudaError_t run_block() {
         }
       } while (lanes[0].stop > 0);
     }
-    for (const Fibre& fibre : fibres) {
-      if (fibre.stop != fibres[0].stop) return "a block diverged at a barrier";
+    for (int thread = 0; thread < threads; ++thread) {
+      if (fibres[thread].stop != fibres[0].stop) return "a block diverged at a barrier";
     }
   } while (fibres[0].stop != kFinished);
   return cudaSuccess;
@@ -149,16 +150,16 @@ inline const char* cudaGetErrorString(cudaError_t error) { return error; }
 template <typename Kernel, typename... Args>
 cudaError_t cudaLaunchKernel(void (*kernel)(Args...), dim3 grid, dim3 block, void** args, int,
                              cudaStream_t) {
-  if (grid.x == 0 || block.x != emulator::kThreads) return "invalid configuration";
+  if (grid.x == 0 || block.x % 32 || block.x > emulator::kThreads) return "invalid configuration";
   emulator::kernel = [&] {
     [&]<size_t... I>(std::index_sequence<I...>) {
       kernel(*static_cast<Args*>(args[I])...);
     }(std::index_sequence_for<Args...>{});
   };
-  for (int thread = 0; thread < emulator::kThreads; ++thread) emulator::start(thread);
+  for (int thread = 0; thread < int(block.x); ++thread) emulator::start(thread);
   gridDim = std::min(grid.x, 3u);
   for (blockIdx = gridDim; blockIdx.x-- > 0;) {
-    if (const cudaError_t error = emulator::run_block()) return error;
+    if (const cudaError_t error = emulator::run_block(block.x)) return error;
   }
   return cudaSuccess;
 }
