@@ -3,10 +3,10 @@
 import json
 import os
 import shutil
-import tempfile
 import uuid
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +15,10 @@ import safetensors.torch
 from torch import Tensor
 
 from diffpillars.errors import InputError
-from diffpillars.signals import deferred_signals
 
 ASSETS = Path(__file__).parent / "assets"
 PARTIAL = ".partial-"  # starts the name of a file or folder that is still being written
+REPLACED = "replaced"  # starts the name of a folder that keeps earlier work until new work is whole
 
 
 class WriteError(OSError):
@@ -59,40 +59,10 @@ def atomic(path: Path) -> Iterator[Path]:
             partial.unlink(missing_ok=True)
 
 
-@contextmanager
-def staging(folder: Path, sets: Mapping[Path, str] = {}) -> Iterator[Path]:
-    """Yields a temporary folder, whose files move into `folder` only if the block succeeds.
-
-    `sets` names subfolders that are replaced whole, each with the pattern of the names that belong
-    to it. Its older files of such names go, and any others stay. The remaining files move last.
-    """
-    with writing(folder):
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=PARTIAL, dir=folder) as work:
-            (staged := Path(work, "new")).mkdir()
-            yield staged
-            with deferred_signals():  # stopping now would leave old and new files mixed
-                for i, (name, pattern) in enumerate(sets.items()):
-                    _replace_set(staged / name, folder / name, pattern, Path(work, f"old{i}"))
-                for path in [path for path in staged.rglob("*") if path.is_file()]:
-                    target = folder / path.relative_to(staged)
-                    target.parent.mkdir(parents=True, exist_ok=True)
-                    shutil.move(path, target)
-
-
-def _replace_set(new: Path, target: Path, pattern: str, trash: Path) -> None:
-    """By two renames where it can, so that even a kill leaves one set whole."""
-    if target.is_dir():
-        own = {*target.glob(pattern)}
-        is_elsewhere = target.is_symlink() or target.stat().st_dev != trash.parent.stat().st_dev
-        if is_elsewhere or own != {*target.iterdir()}:
-            for path in own:
-                remove(path)
-            return  # its new files move with the rest
-        target.rename(trash)
-    if new.exists():
-        target.parent.mkdir(parents=True, exist_ok=True)
-        shutil.move(new, target)
+def unused(path: Path) -> Path:
+    """The first path that is free, of those with -1, -2 and so on before the suffix of this one."""
+    numbered = (path.with_stem(f"{path.stem}-{i}") for i in count(1))
+    return next(each for each in numbered if not each.exists())
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 import errno
 import fcntl
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -62,6 +63,7 @@ def _acquire(folder: Path) -> IO[bytes]:
         except OSError as error:  # some clusters mount their file systems without locks
             if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
                 raise
+            print(f"{folder} cannot be locked: let no other command write to it.", file=sys.stderr)
         with suppress(FileNotFoundError):  # the last holder may have just removed this file
             if os.path.samestat(os.fstat(file.fileno()), (folder / LOCK).stat()):
                 return file

@@ -19,15 +19,21 @@ def _handling(handler: Callable[[int, FrameType | None], None], *numbers: int) -
             signal.signal(number, earlier)
 
 
+def stop_signals() -> list[signal.Signals]:
+    """SIGTERM, SIGINT, and a closed terminal's SIGHUP unless `nohup` has it ignored."""
+    is_heard = signal.getsignal(signal.SIGHUP) != signal.SIG_IGN
+    return [signal.SIGTERM, signal.SIGINT, *[signal.SIGHUP] * is_heard]
+
+
 @contextmanager
 def deferred_signals() -> Iterator[list[int]]:
-    """Yields a list that collects SIGTERM and SIGINT.
+    """Yields a list that collects the `stop_signals`.
 
     One request may arrive twice, from a terminal or a scheduler and from torchrun, so repeating it
     does not cut the save short.
     """
     received: list[int] = []
-    with _handling(lambda number, _: received.append(number), signal.SIGTERM, signal.SIGINT):
+    with _handling(lambda number, _: received.append(number), *stop_signals()):
         yield received
 
 

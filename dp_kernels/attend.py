@@ -86,13 +86,15 @@ _window_attention.differentiable(_save_windows, _window_gradients)
 
 
 def _example(make: Examples) -> dict[str, Any]:
+    if make.regular:
+        return {name: make.leaf(2, 3, 256, 32) for name in "qkv"}
     queries, keys, width = make.sizes((5, 9, 16), (200, 300, 32))
     q, k, v = (make.leaf(2, 3, count, width) for count in (queries, keys, keys))
     return {"q": q, "k": k, "v": v, "key_lengths": make.tensor([keys, keys // 2])}
 
 
 def _window_example(make: Examples) -> dict[str, Any]:
-    *image, window = make.sizes((5, 7, 4), (20, 27, 8))
+    *image, window = (32, 48, 16) if make.regular else make.sizes((5, 7, 4), (20, 27, 8))
     return {"qkv": make.leaf(2, 96, *image), "heads": 2, "window": window}
 
 

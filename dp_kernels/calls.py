@@ -40,7 +40,8 @@ class _RepeatedCall(Call):
     def run(self, kernel: Kernel, *args: Any) -> Any:
         if self.launcher is None:
             wants_gradient = any(isinstance(x, Tensor) and x.requires_grad for x in args)
-            self.is_recorded = wants_gradient and torch.is_grad_enabled()
+            may_record = torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
+            self.is_recorded = wants_gradient and may_record
             self.launcher = kernel.plan(*args)
         if self.is_recorded:
             return kernel.launch_with_gradient(*args, self.launcher)
@@ -64,7 +65,8 @@ def checked(checker: Callable[..., Any]) -> Callable[..., Call]:
     def check(op: str, *args: Any) -> Call:
         if is_compiling() or layouts.is_intercepted() or (layout := layout_key(args)) is None:
             return Call(op, checker, args)
-        key = op, layout, torch.is_grad_enabled(), OPS[op].autocasts and _autocast_state()
+        mode = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+        key = op, layout, mode, OPS[op].autocasts and _autocast_state()
         return calls.get(key) or calls.remember(key, _RepeatedCall(op, checker, args))
 
     return check

@@ -26,9 +26,14 @@ class Examples:
     """Makes float32 tensors on `device`. Their values depend on the seed alone."""
 
     def __init__(
-        self, device: torch.device | str = "cpu", seed: int = 0, large: bool = False
+        self,
+        device: torch.device | str = "cpu",
+        seed: int = 0,
+        large: bool = False,
+        regular: bool = False,
     ) -> None:
         self.device, self.large = device, large
+        self.regular = regular  # asks for whole tiles, of an op that has a faster kernel for them
         self.generator = torch.Generator().manual_seed(seed)
 
     def sizes(self, small: Sizes, large: Sizes) -> Sizes:

@@ -157,7 +157,9 @@ def _by_overlap(
     labels: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     call = _check(op, "boxes", boxes, 7, scores, max_keep, labels)
-    if not (isinstance(threshold, Real) or getattr(threshold, "shape", None) == ()):
+    if getattr(threshold, "shape", None) == ():
+        threshold = threshold.item()  # type: ignore[attr-defined]
+    if not isinstance(threshold, Real):
         raise TypeError(f"{op}: iou_threshold must be a number, got {threshold!r}")
     if not 0 <= threshold <= 1:
         raise ValueError(f"{op}: iou_threshold must be in [0, 1], got {threshold}")

@@ -69,7 +69,7 @@ def _check(name: str, device: torch.device, dtype: torch.dtype, tolerance: float
 def _largest_error(op: Op, device: torch.device, dtype: torch.dtype) -> float:
     errors = []
     for seed in (0, 1):
-        example = op.example(Examples(seed=seed, large=True))
+        example = op.example(Examples(seed=seed, large=True, regular=dtype != torch.float32))
         given = tree_map_only(Tensor, lambda t: t.to(dtype) if t.requires_grad else t, example)
         got = _results(op.function, given, lambda t: t.to(device))
         want = _results(op.reference, given, lambda t: t.double() if t.is_floating_point() else t)

@@ -16,6 +16,7 @@ LAYERS = [
         "devices",
         "files",
         "locks",
+        "staging",
         "images",
         "geometry",
         "editing",

@@ -23,7 +23,7 @@ def holding_claims() -> Iterator[None]:
 
 
 def claim(folder: Path, paths: Sequence[Path], overwrite: bool) -> None:
-    """Locks the folder, and checks that these paths in it can be written and destroy nothing."""
+    """Locks the folder and the paths' own, and checks that they can be written with no loss."""
     for path, count in Counter(paths).items():
         if count > 1:
             raise InputError(f"{count} inputs would all be written to {path}: rename them")
@@ -32,9 +32,10 @@ def claim(folder: Path, paths: Sequence[Path], overwrite: bool) -> None:
             raise InputError(f"cannot write {path}: {nearest} is not a writable folder")
     locks, folders = _held.get()
     is_writer = os.environ.get("RANK", "0") == "0" or "TORCHELASTIC_RUN_ID" not in os.environ
-    if is_writer and folder.resolve() not in folders:  # under torchrun, only the first one writes
-        locks.enter_context(locked(folder))
-        folders.add(folder.resolve())
+    for place in dict.fromkeys([folder, *(path.parent for path in paths)]):
+        if is_writer and place.resolve() not in folders:  # under torchrun, only the first writes
+            locks.enter_context(locked(place))
+            folders.add(place.resolve())
     for path in paths:
         if path.exists() and not overwrite:
             raise InputError(f"{path} already exists: choose another --out, or pass --overwrite")

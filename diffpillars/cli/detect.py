@@ -1,5 +1,5 @@
+import sys
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,17 +18,20 @@ from diffpillars.data.kitti_files import CLASSES, write_results
 from diffpillars.data.meshes import write_obj
 from diffpillars.data.splits import open_split
 from diffpillars.errors import InputError, concerning
-from diffpillars.files import staging
+from diffpillars.files import remove
 from diffpillars.geometry import Camera, Scene
 from diffpillars.geometry.cars import Cars, Mesh, as_scene, posed
 from diffpillars.images import load_image, save_image
 from diffpillars.models import base
 from diffpillars.models.baam import Baam
 from diffpillars.models.roi import RoiDetector
+from diffpillars.staging import install
 
 SCENE, RESULT, PICTURE = "{}.json", "data/{}.txt", "pictures/{}.png"
 POSES, MESHES = "car_poses/{}.json", "meshes/{}.obj"
 OVERLAY, PLAN = "overlays/{}.png", "above/{}.png"
+KINDS = SCENE, RESULT, PICTURE, POSES, MESHES, OVERLAY, PLAN
+UNFINISHED = "unfinished-results"  # holds those that are to replace earlier ones
 
 
 class Shown(NamedTuple):
@@ -54,6 +57,7 @@ def detect(
     split: str = "val",
     camera: Path | None = None,
     pictures: bool = False,
+    resume: bool = False,
     overwrite: Overwrite = False,
 ) -> None:
     """Writes a scene file, OUT/<image stem>.json, for each image.
@@ -73,20 +77,28 @@ def detect(
             one, DiffusionPillars assumes CLEVR's nominal camera, and BAAM ApolloCar3D's.
         pictures: Also draw the boxes in the image and from above, and a --bca model's scores,
             as OUT/pictures/<image stem>.png.
+        resume: Continue an interrupted command, and skip the images that have their results.
     """
+    if resume and overwrite:
+        raise InputError("pass --resume or --overwrite, not both")
     if bool(images) == bool(data):
         raise InputError("give either image files or --data")
     if data and camera:
         raise InputError("--camera goes with image files: --data brings its own cameras")
     inputs = _split(data, split) if data else _files(list(images), camera)
-    claim(out, [out / SCENE.format(path.stem) for path in inputs.paths], overwrite)
+    claim(out, [out / SCENE.format(path.stem) for path in inputs.paths], overwrite or resume)
     model = options.load()
     if data and pictures and inputs.is_kitti:  # whose pictures show the model's own classes
         inputs = _split(data, split, model.classes)
     names = [POSES, MESHES, OVERLAY, PLAN] if isinstance(model, Baam) else []
     names += [RESULT] * inputs.is_kitti + [PICTURE] * pictures
     targets = [out / name.format(path.stem) for name in (*names, SCENE) for path in inputs.paths]
-    claim(out, targets, overwrite)
+    claim(out, targets, overwrite or resume)
+    if overwrite:
+        remove(out / UNFINISHED)
+    # Earlier results are replaced only once every image is done, so that two runs never mix.
+    replaces = (out / UNFINISHED).exists() if resume else any(map(Path.exists, targets))
+    folder = out / UNFINISHED if replaces else out
 
     def detect_one(index: int, files: dict[str, Path]) -> Scene:
         shown = inputs.read(index)
@@ -102,20 +114,32 @@ def detect(
         scene.save(files[SCENE])  # last, so an image that has its scene file has all its files
         return scene
 
-    counts, failures, is_nominal = [], [], False
-    # New results are kept as they come. Earlier ones are replaced only once every image is done.
-    with staging(out) if any(map(Path.exists, targets)) else nullcontext(out) as folder:
-        for index, path in enumerate(tqdm(inputs.paths, desc="detect", unit="image", disable=None)):
+    counts, failures, is_nominal, written = [], [], False, set[Path]()
+    for index, path in enumerate(tqdm(inputs.paths, desc="detect", unit="image", disable=None)):
+        files = {name: folder / name.format(path.stem) for name in (*names, SCENE)}
+        if resume and all(map(Path.exists, files.values())):
+            if (scene := Scene.load(files[SCENE])).weights != model.fingerprint:
+                raise InputError(f"{files[SCENE]} is by other weights: pass --overwrite instead")
+        else:
             try:
-                scene = detect_one(
-                    index, {x: folder / x.format(path.stem) for x in (*names, SCENE)}
-                )
+                scene = detect_one(index, files)
             except InputError as error:
                 failures.append(error)
-            else:
-                counts.append(len(scene.objects))
-                is_nominal |= scene.camera.nominal
+                continue
+        counts.append(len(scene.objects))
+        is_nominal |= scene.camera.nominal
+        written |= {out / file.relative_to(folder) for file in files.values()}
+    if replaces and folder.exists():
+        install(folder, out)
+        remove(folder)
 
+    every = (out / kind.format(path.stem) for path in inputs.paths for kind in KINDS)
+    if stale := [path for path in every if path not in written and path.exists()]:
+        print(
+            f"{len(stale)} file(s) of an earlier run were not replaced, such as {stale[0]}. "
+            "Do not score them with the new ones.",
+            file=sys.stderr,
+        )
     if counts:
         print(f"Wrote {len(counts)} scene file(s) with {sum(counts)} objects to {out}")
         for name in {RESULT, POSES}.intersection(names):

@@ -21,7 +21,7 @@ from diffpillars.models.diffusion_pillars import DiffusionPillars
 from diffpillars.models.weights import borrow_weights
 from diffpillars.signals import deferred_signals
 from diffpillars.training.batches import Batches
-from diffpillars.training.folder import CHECKPOINT, WEIGHTS, RunFolder, save_average
+from diffpillars.training.folder import CHECKPOINT, UNREADABLE, WEIGHTS, RunFolder, save_average
 from diffpillars.training.loop import train
 from diffpillars.training.prefetch import default_workers, prefetched
 from diffpillars.training.sources import fit_config, generated_source, stored_source
@@ -53,7 +53,7 @@ def saved_files(run: Run) -> list[Path]:
 
 
 def execute(run: Run, team: Team, device: torch.device, others: Sequence[Path] = ()) -> None:
-    """Trains to the last step. After SIGTERM or Ctrl-C it saves, and exits as the signal would.
+    """Trains to the last step. After a signal to stop it saves, and exits as the signal would.
 
     With --overwrite, its first save marks the runs in the folders `others` as outdated.
     """
@@ -83,7 +83,7 @@ def execute(run: Run, team: Team, device: torch.device, others: Sequence[Path] =
     )
     take_step = GraphedStep(state) if run.cuda_graph else None
     if resumes:
-        state.load(run.out / CHECKPOINT)
+        state.load(run.out / CHECKPOINT, is_mended=(run.out / UNREADABLE).exists())
         if team.leads:  # the run may have been killed between its two files
             save_average(state, run.out / WEIGHTS)
     if not team.agree(state.step):
@@ -109,7 +109,17 @@ def execute(run: Run, team: Team, device: torch.device, others: Sequence[Path] =
 
     workers = default_workers(device) if run.workers is None else run.workers
     with deferred_signals() as received, prefetched(batches, state.step, workers) as ready:
-        train(state, ready, draw, folder, lambda: bool(received), take_step)
+        try:
+            train(state, ready, draw, folder, lambda: bool(received), take_step)
+        except InputError as error:
+            if (run.out / CHECKPOINT).exists() and not folder.replaces:
+                (run.out / UNREADABLE).write_text(
+                    f"{error}\nMend it, and pass --resume.\n", "utf-8"
+                )
+            raise
+        finally:
+            for earlier in folder.earlier_runs() if team.leads else ():
+                team.say(f"The run that this one replaces stays in {earlier} until it finishes.")
         stopped = team.any(bool(received))  # this also waits for the leader's files
     if stopped:
         team.say(f"Stopped at step {state.step}, and saved it. Pass --resume to continue.")

@@ -54,6 +54,7 @@ def choose_device(name: str, ops: Sequence[str] | None = None) -> torch.device:
             raise InputError(f"cannot use {name}: {obstacle}")
         print(f"Using the CPU, not the GPU: {obstacle}", file=sys.stderr)
         return torch.device("cpu")
+    torch.cuda.set_device(own)  # or pinning memory would open a context on the first GPU
     use_fastest_convolutions()
     return device
 

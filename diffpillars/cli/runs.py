@@ -31,7 +31,7 @@ class Run(Recipe):
     resume: bool = False
     """Continue from the checkpoint in --out, or start if the run has saved none yet."""
     overwrite: bool = False
-    """Start again. The run in --out stays until this one has saved."""
+    """Start again. The run in --out is kept until this one has finished."""
     compile: bool = False
     """Run the networks under torch.compile. The first step then takes minutes."""
     cuda_graph: bool = field(default=False, kw_only=True)

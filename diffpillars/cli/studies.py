@@ -3,14 +3,14 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from diffpillars.cli.claims import claim
 from diffpillars.cli.execution import execute, saved_files, teamed
 from diffpillars.cli.options import Device
 from diffpillars.cli.runs import Run
 from diffpillars.errors import require_among
-from diffpillars.files import atomic, write_json
+from diffpillars.files import atomic, read_fields, reading, unused, write_json
 from diffpillars.training.folder import OUTDATED
 
 FORMAT_VERSION = 1
@@ -26,7 +26,7 @@ class StudyOptions:
     resume: bool = False
     """Continue each run in --out from its checkpoint."""
     overwrite: bool = False
-    """Start again. Each earlier run in --out stays until its new one has saved."""
+    """Start again. Each earlier run in --out is kept until its new one has finished."""
     device: Device = "auto"
 
 
@@ -69,7 +69,7 @@ def train_all(runs: Sequence[Run], outputs: Sequence[Path]) -> bool:
 
 
 def publish(
-    outputs: Sequence[Path], rows: Sequence[Sequence[object]], note: str, **record: object
+    outputs: Sequence[Path], rows: Sequence[Sequence[object]], note: str, **record: Any
 ) -> None:
     """Prints and writes a table, whose first row is its header, and writes the `record` as JSON."""
     lines = [
@@ -77,6 +77,11 @@ def publish(
         for row in rows
     ]
     table = "\n".join([lines[0], "|---" * len(rows[0]) + "|", *lines[1:], "", note])
+    if outputs[1].exists():
+        with reading(outputs[1], "table"):
+            missing = read_fields(outputs[1]).get("results", {}).keys() - record["results"]
+        for path in filter(Path.exists, outputs if missing else ()):
+            print(f"The earlier table has other rows, and is now {path.rename(unused(path))}")
     with atomic(outputs[0]) as partial:
         partial.write_text(table + "\n", encoding="utf-8")
     write_json(outputs[1], {"format_version": FORMAT_VERSION, **record}, indent=1)

@@ -15,11 +15,12 @@ from diffpillars.data.samples import Sample, View
 from diffpillars.data.streets import Streets
 from diffpillars.data.tables import read_split
 from diffpillars.errors import InputError, concerning
-from diffpillars.files import files_by_stem, staging
+from diffpillars.files import files_by_stem
 from diffpillars.geometry import Camera, Scene
 from diffpillars.geometry.camera import FORWARD_X
 from diffpillars.geometry.cars import KEYPOINTS, Cars, Mesh, bounds, posed
 from diffpillars.images import load_image, save_image
+from diffpillars.staging import staging
 
 # Camera 5, which the toolkit and BAAM take for every image.
 CAMERA = Camera(

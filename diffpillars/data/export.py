@@ -11,8 +11,9 @@ from tqdm import trange
 from diffpillars.data.clevr import FORMAT_VERSION, SceneRecord, scenes_path
 from diffpillars.data.clevr_look import trace
 from diffpillars.data.synthetic import DIRECTIONS, SyntheticClevr, offset_along
-from diffpillars.files import atomic, staging, write_json
+from diffpillars.files import atomic, write_json
 from diffpillars.images import save_image
+from diffpillars.staging import staging
 
 FOLDERS = ("images", "edits", "depth", "masks")
 RELATION_MARGIN = 0.2  # how far to one side an object must be to count as "left of" another

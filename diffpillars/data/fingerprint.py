@@ -10,10 +10,11 @@ SAMPLED_FILES = 100
 
 
 def fingerprint(labels: Iterable[Path], *pixels: Sequence[Path]) -> str:
-    """A digest that is cheap to take of a large split.
+    """Two digests with a space between them, which are cheap to take of a large split.
 
-    It covers every byte of the `labels`. For each list of `pixels`, such as the images or the depth
-    maps, it covers each file's size, and every byte of up to 100 files that are spread evenly.
+    The first covers every byte of the `labels`. For each list of `pixels`, such as the images or
+    the depth maps, the second adds each file's size, and every byte of up to 100 files that are
+    spread evenly.
     """
     digest = hashlib.sha256()
 
@@ -24,8 +25,9 @@ def fingerprint(labels: Iterable[Path], *pixels: Sequence[Path]) -> str:
 
     for path in labels:
         add(path, is_read=True)
+    of_labels = digest.hexdigest()[:16]
     for paths in pixels:
         step = -(-len(paths) // SAMPLED_FILES)
         for i, path in enumerate(paths):
             add(path, is_read=i % step == 0)
-    return digest.hexdigest()[:16]
+    return f"{of_labels} {digest.hexdigest()[:16]}"

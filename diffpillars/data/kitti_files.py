@@ -20,7 +20,7 @@ COLUMNS = (
     *("truncation", "occlusion", "alpha", "left", "top", "right", "bottom"),
     *("height", "width", "length", "x", "y", "z", "rotation_y", "score"),
 )
-_CLASS_NAME = re.compile(r"[^\W\d][\w./-]*")
+_CLASS_NAME = re.compile(r"(?!\d+[eE][-+]?\d+$)\d*[^\W\d][\w./()+&-]*")
 _LABEL_FIELDS, _FIELDS_2D = 15, 8  # counting the class name
 
 DONT_CARE = "dontcare"
@@ -102,6 +102,7 @@ class Objects:
         """Which have a real 2D box, and not a placeholder such as 0 0 1 1 or 0 0 50 50.
 
         A real box is over a pixel high, and no object in another direction has the very same one.
+        Without a position to tell by, a box that repeats from the image's corner is no real one.
         """
         boxes, groups = np.unique(self.image_boxes, axis=0, return_inverse=True)
         groups, azimuths = groups.ravel(), np.arctan2(self.column("x"), self.column("z"))
@@ -109,7 +110,10 @@ class Objects:
         np.minimum.at(least, groups, azimuths)
         np.maximum.at(most, groups, azimuths)
         left, top, right, bottom = self.image_boxes.T
-        return (right > left) & (bottom - top > 1) & ((most - least)[groups] < 0.1)
+        is_shared = ((most - least)[groups] >= 0.1) | (
+            ~self.has_footprint & (left == 0) & (top == 0) & (np.bincount(groups)[groups] > 2)
+        )
+        return (right > left) & (bottom - top > 1) & ~is_shared
 
     def within(self, difficulty: Difficulty) -> np.ndarray:
         return (
@@ -178,7 +182,10 @@ def _numbers(fields: list[str], scored: bool) -> list[float]:
         hint = "a result ends with its score" if scored and count >= _LABEL_FIELDS else columns
         raise ValueError(f"expected {expected} fields, found {count} ({hint})")
     if not _CLASS_NAME.fullmatch(fields[0]):
-        raise ValueError(f"expected a class name such as Car, found {fields[0]!r}")
+        raise ValueError(
+            f"expected a class name such as Car, found {fields[0]!r}: a name has a letter, "
+            "and may have digits and _ . / ( ) + & -"
+        )
 
     numbers = [*[0.0] * (_FIELDS_2D - 1), *_NO_3D_BOX, 1.0]
     for i, text in enumerate(fields[1:expected]):

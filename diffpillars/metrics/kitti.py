@@ -182,6 +182,9 @@ def score_objects(
             if problem:
                 notes.append(f"{name} has no 2D or AOS row: {problem}.")
                 metrics.remove("2d")
+            elif check_results:
+                kitti_checks.check_frames(true, found, name, pairs[0])
+                notes += kitti_checks.notes_on_strays(true, found, name, *pairs)
         metrics = [x for x in metrics if matcher.allows(x, key)]
         notes += kitti_checks.notes_on_boxes(true, found, name, all_objects)
         for setting, metric, level in product(SETTINGS, metrics, levels):
@@ -236,7 +239,7 @@ class _Matcher:
             *roles,
             found.column("score"),
             similarity=(1 + np.cos(turn)) / 2,
-            forgiven=self.covered > min_overlap if metric == "2d" else None,
+            forgiven=self._forgiven(class_key(name), metric, min_overlap),
         )
         is_counted = roles[0] == Role.COUNTED
         objects = int(is_counted.sum())
@@ -248,6 +251,17 @@ class _Matcher:
         for title, gain in gains.items():
             precision = best_later(tallies, gain, at, RECALL_POSITIONS + 1)
             yield Curve(setting, name, title, level, min_overlap, objects, precision, *counts)
+
+    def _forgiven(self, key: str, metric: str, min_overlap: float) -> np.ndarray:
+        """The detections that are no false positives if they match nothing.
+
+        In 2D those lie in a DontCare region. Otherwise they meet a label that has only a 2D box.
+        """
+        if metric == "2d":
+            return self.covered > min_overlap
+        close, true = above(self.overlaps["2d"], 0.5), self.true
+        lacks_box = (true.names == key) & ~_has_box(true, metric)
+        return np.isin(np.arange(len(self.covered)), close.detection[lacks_box[close.truth]])
 
     def _roles(
         self, key: str, neighbour: str | None, metric: str, level: str

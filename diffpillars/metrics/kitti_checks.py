@@ -15,6 +15,8 @@ from dp_kernels import Candidates
 
 HARD = DIFFICULTIES["hard"]
 MAX_STRAY_SHARE = 0.1  # of a class's 2D boxes, that may be unusable without being placeholders
+USUAL_STRAY_SHARE = 0.01  # as real detectors have, of boxes that reach behind the camera
+MAX_AZIMUTH_GAP = 0.3  # radians
 
 ALL_OBJECTS = "pass --all-objects to count every object, with no difficulty rule"
 WRITE_2D_BOXES = (
@@ -91,21 +93,58 @@ def fault_in_2d_boxes(
     """
     if fault := _placeholders(_of_classes(true, [name]), f"{name} labels"):
         return fault
-    if not found.has_2d_box.any():
+    if not (found.has_2d_box.any() and true.has_footprint.any() and found.has_footprint.any()):
         return _placeholders(_of_classes(found, [name]), f"{name} detections")
+    hits, strays = _strays(true, found, name, pairs_2d, pairs_bev)
+    flat = strays[found.pixel_heights[strays] <= 1]  # which KITTI would ignore in BEV and 3D too
+    faulty = strays if len(strays) > MAX_STRAY_SHARE * hits else flat
+    return _describe_strays(found, name, hits, faulty) if len(faulty) else None
 
+
+def notes_on_strays(
+    true: Objects, found: Objects, name: str, pairs_2d: Candidates, pairs_bev: Candidates
+) -> Iterator[str]:
+    """Counts the misplaced 2D boxes that are too few for `fault_in_2d_boxes`."""
+    hits, strays = _strays(true, found, name, pairs_2d, pairs_bev)
+    if len(strays) > USUAL_STRAY_SHARE * hits:
+        yield f"{_describe_strays(found, name, hits, strays)}. They are scored as they are."
+
+
+def check_frames(true: Objects, found: Objects, name: str, pairs_2d: Candidates) -> None:
+    """Boxes that meet in the image lie in one direction from the camera, whatever their depths."""
+    close, key = above(pairs_2d, 0.5), class_key(name)
+    labels, detections = true.only(close.truth), found.only(close.detection)
+    counts = np.logical_and.reduce(
+        [(x.names == key) & x.has_footprint for x in (labels, detections)]
+    )
+    label, detection = (x.column("z") + 1j * x.column("x") for x in (labels, detections))
+    apart = int((abs(np.angle(label * detection.conj()))[counts] > MAX_AZIMUTH_GAP).sum())
+    if apart > max(counts.sum() / 2, 10):
+        raise InputError(
+            f"{apart} of the {counts.sum()} {name} detections that meet a label in the image lie "
+            "in another direction in 3D. Labels and results must both be in KITTI's camera frame, "
+            "with x right, y down and z forward: `dp_kernels.convert.to_kitti_camera` converts "
+            "boxes from a LiDAR's frame"
+        )
+
+
+def _strays(
+    true: Objects, found: Objects, name: str, pairs_2d: Candidates, pairs_bev: Candidates
+) -> tuple[int, np.ndarray]:
+    """How many detections stand on a visible label, and which of them meet no label in 2D."""
     close, key = above(pairs_bev, 0.5), class_key(name)
     is_visible = (true.names == key) & (true.pixel_heights > HARD.min_height)
     hits = np.unique(
         close.detection[is_visible[close.truth] & (found.names[close.detection] == key)]
     )
-    strays = np.setdiff1d(hits, above(pairs_2d, 0.1).detection)
-    if len(strays) > MAX_STRAY_SHARE * len(hits):
-        return (
-            f"{len(strays)} of the {len(hits)} {name} detections that stand on a label have a 2D "
-            f"box that is elsewhere or a placeholder, such as {_example(found.only(strays))}"
-        )
-    return None
+    return len(hits), np.setdiff1d(hits, above(pairs_2d, 0.1).detection)
+
+
+def _describe_strays(found: Objects, name: str, hits: int, strays: np.ndarray) -> str:
+    return (
+        f"{len(strays)} of the {hits} {name} detections that stand on a label have a 2D "
+        f"box that is elsewhere or a placeholder, such as {_example(found.only(strays))}"
+    )
 
 
 def notes_on_classes(true: Objects, found: Objects, classes: Sequence[str]) -> list[str]:
@@ -137,7 +176,8 @@ def notes_on_boxes(true: Objects, found: Objects, name: str, all_objects: bool) 
             yield f"{name} has no 3D row: no {kind} has a height and a y."
     if labels.has_3d_box.any() and (flat := int((~labels.has_3d_box).sum())):
         yield f"{flat} {name} labels have no 3D box, and do not count where one is needed."
-    if not all_objects and (boxless := int((labels.pixel_heights <= 1).sum())):
+    boxless = int((~labels.has_2d_box & (labels.pixel_heights <= HARD.min_height)).sum())
+    if boxless and not all_objects:
         yield f"{boxless} {name} labels have no 2D box, and do not count without --all-objects."
 
 

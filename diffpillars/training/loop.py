@@ -103,4 +103,7 @@ def train(
             if stops or is_due or state.step % REPORT_EVERY == 0:
                 record(saves=stops or is_due)
             if log and is_due and not stops:
-                log.image("predictions", draw(state.average), state.step)
+                try:
+                    log.image("predictions", draw(state.average), state.step)
+                except ValueError as error:  # as when a diverging model predicts no valid scene
+                    team.say(f"Step {state.step} has no picture in the log: {error}")

@@ -8,10 +8,12 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_map_only
 from torch.utils.data import DataLoader, Dataset
 
 from diffpillars.data.samples import Batch
 from diffpillars.errors import InputError
+from diffpillars.signals import stop_signals
 from diffpillars.training.batches import Batches, HostBatch
 
 MOST_WORKERS = 8  # by default
@@ -23,20 +25,24 @@ def default_workers(device: torch.device) -> int:
     return min(max(cores - 1, 1), MOST_WORKERS) if device.type == "cuda" else 0
 
 
-class _Steps(Dataset[HostBatch | InputError]):
+class _Steps(Dataset[HostBatch | Exception]):
     def __init__(self, batches: Batches) -> None:
         self.batches = batches
 
-    def __getitem__(self, step: int) -> HostBatch | InputError:
+    def __getitem__(self, step: int) -> HostBatch | Exception:
         try:
-            return self.batches.on_host(step)
+            batch = self.batches.on_host(step)
         except InputError as error:  # if it were raised, its message would gain a traceback
             return error
+        try:  # the queue would do this in a thread, where a failure leaves the trainer waiting
+            return tree_map_only(torch.Tensor, torch.Tensor.share_memory_, batch)
+        except RuntimeError as error:
+            return MemoryError(str(error))
 
 
 def _leave_signals_to_the_trainer(_: int) -> None:
     """A terminal or a scheduler signals every process, and the trainer needs time to save."""
-    for number in (signal.SIGINT, signal.SIGTERM):
+    for number in stop_signals():
         signal.signal(number, signal.SIG_IGN)
 
 
@@ -61,7 +67,13 @@ def prefetched(batches: Batches, first: int, workers: int) -> Iterator[Callable[
         multiprocessing_context="fork",
     )
     prepared: Any = iter(loader)
-    upcoming = first
+    upcoming: int | None = first
+
+    def stop_workers() -> None:
+        processes = [*prepared._workers]
+        prepared._shutdown_workers()
+        for process in processes:  # one that is still busy has ignored torch's SIGTERM
+            process.kill()
 
     def batch_of(step: int) -> Batch:
         nonlocal upcoming
@@ -70,12 +82,17 @@ def prefetched(batches: Batches, first: int, workers: int) -> Iterator[Callable[
         upcoming, batch = step + 1, next(prepared)
         if isinstance(batch, InputError):
             raise batch
+        if isinstance(batch, MemoryError):
+            upcoming = None
+            stop_workers()
+            batches.team.say(
+                f"The workers ran out of shared memory ({batch}), so training goes on without "
+                "them. Enlarge /dev/shm, as Docker's --shm-size does, or lower --workers."
+            )
+            return batches(step)
         return batches.on_device(batch)
 
     try:
         yield batch_of
     finally:
-        processes = [*prepared._workers]
-        prepared._shutdown_workers()
-        for process in processes:  # one that is still busy has ignored torch's SIGTERM
-            process.kill()
+        stop_workers()

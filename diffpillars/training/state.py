@@ -5,6 +5,7 @@ import json
 from collections.abc import Mapping
 from dataclasses import asdict
 from functools import reduce
+from operator import eq
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -147,7 +148,8 @@ class TrainState:
         metadata["model"] = type(self.model).__name__
         write_tensors(path, _flattened(parts), format_version=FORMAT_VERSION, **metadata)
 
-    def load(self, path: Path) -> None:
+    def load(self, path: Path, is_mended: bool = False) -> None:
+        """If the data `is_mended`, only its labels must be as they were."""
         with reading(path, "checkpoint", KeyError, RuntimeError):
             tensors, metadata = read_tensors(path, FORMAT_VERSION)
             if "step" not in metadata:
@@ -156,7 +158,7 @@ class TrainState:
             kinds = metadata.get("model", "DiffusionPillars"), type(self.model).__name__
             if kinds[0] != kinds[1]:
                 raise ValueError(f"it is that of a {kinds[0]}, not of a {kinds[1]}")
-            self._require_same_recipe(json.loads(metadata["recipe"]))
+            self._require_same_recipe(json.loads(metadata["recipe"]), is_mended)
             self.model.load_state_dict(_under("model.", tensors))
             self.average.load_state_dict(_under("average.", tensors))
 
@@ -169,18 +171,20 @@ class TrainState:
     def _recipe(self) -> dict[str, Any]:
         return _plain({"model": self.model.config, "training": self.config, **self.data})
 
-    def _require_same_recipe(self, saved: dict[str, Any]) -> None:
+    def _require_same_recipe(self, saved: dict[str, Any], is_mended: bool) -> None:
         saved |= _completed(self.model.config, saved, "model")
         saved |= _completed(self.config, saved, "training")
         free = ("training.steps", "training.checkpoint_every", "training.precision", *BOX_LIMITS)
         recipe = self._recipe()
         if "content" in saved and "content" in recipe:  # which version 0.4.0 did not record
-            if saved["content"] != recipe["content"]:
+            same_labels, same_pixels = map(eq, saved["content"].split(), recipe["content"].split())
+            if not (same_labels and (same_pixels or is_mended)):
                 raise ValueError(
-                    f"it was trained on other data: {recipe['data']} does not hold the files that "
-                    f"{saved['data']} held. To go on from its weights, start a run with --init"
+                    f"it was trained on other data: the {'images' if same_labels else 'labels'} of "
+                    f"{recipe['data']} are not those that {saved['data']} had. To go on from its "
+                    "weights, start a run with --init"
                 )
-            saved["data"] = recipe["data"]
+            saved |= {name: recipe[name] for name in ("data", "content")}
         for name, value in recipe.items():
             if name not in free and saved.get(name, value) != value:
                 raise ValueError(f"it was trained with {name} = {saved[name]}, not {value}")

@@ -36,6 +36,9 @@ class Launch:
             self.run(_current_stream(device), *(self.handles + args + self.last))
             return
         with torch.cuda.device(device):
+            if self.run is not None:
+                self.run(_current_stream(device), *(self.handles + args + self.last))
+                return
             compiled = self.kernel[self.grid](*args, *self.last, **self.options)
         if compiled is not None:  # Triton's interpreter compiles nothing
             self.compiled = compiled  # which unloads its code when it is dropped

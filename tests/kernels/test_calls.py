@@ -27,6 +27,22 @@ def test_a_repeated_call_is_not_checked_again_and_follows_its_values(op, device,
     assert_close(function(**example(op, device, seed=1)), want)
 
 
+@pytest.mark.parametrize("op", DIFFERENTIABLE)
+def test_a_call_in_inference_mode_costs_later_calls_no_gradient(op, device):
+    function, arguments = getattr(dp_kernels, op), example(op, device)
+    with torch.inference_mode(), torch.enable_grad(), torch.autocast(device, torch.bfloat16):
+        function(**arguments)
+    with torch.autocast(device, torch.bfloat16):
+        assert first(function(**arguments)).requires_grad
+
+
+def test_a_threshold_may_be_a_tensor_that_requires_a_gradient():
+    arguments = example("nms_3d", "cpu")
+    threshold = torch.tensor(arguments["iou_threshold"], requires_grad=True)
+    kept = dp_kernels.nms_3d(**arguments | {"iou_threshold": threshold})
+    assert torch.equal(kept, dp_kernels.nms_3d(**arguments))
+
+
 def test_the_mode_of_a_call_is_part_of_its_layout():
     q = torch.randn(1, 2, 5, 16, requires_grad=True)
     for _ in range(2):

@@ -56,6 +56,18 @@ def test_a_workers_error_comes_at_its_step_with_its_own_message(batches, monkeyp
             ready(1)
 
 
+def test_training_goes_on_when_the_workers_lack_shared_memory(batches, monkeypatch, capsys):
+    def full(_):
+        raise RuntimeError("No space left on device")
+
+    monkeypatch.setattr(torch.Tensor, "share_memory_", full)
+    with prefetched(batches, 0, 2) as ready:
+        for step in range(3):
+            assert_close(ready(step), batches(step), rtol=0, atol=0)
+        assert not multiprocessing.active_children()
+    assert capsys.readouterr().err.count("--shm-size") == 1
+
+
 def test_padding_adds_empty_slots():
     views = Views.stack([Streets(2).view(i) for i in (0, 1)], ("car",), (64, 96))
     cars, padded = views.cars.ids.shape[1], views.padded(16)

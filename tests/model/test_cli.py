@@ -135,7 +135,7 @@ def test_train_resume_and_use(cli, generated):
 @pytest.mark.parametrize(
     ("kind", "line"),
     [
-        ("image", "detect a.png bad"),
+        ("image", "detect bad"),
         ("scene file", "render a.json bad"),
         ("weights file", "detect a.png --weights bad"),
     ],

@@ -123,6 +123,48 @@ def test_2d_boxes_that_are_not_real(kind, side, tmp_path):
     assert r40(figures, level="all") == {"bev": 100, "3d": 100}
 
 
+def test_a_few_flat_placeholders_stop_the_scoring_and_a_few_tall_ones_are_counted(tmp_path):
+    labels, results = write(tmp_path, [CARS], [[]])
+    for kind in ("tall", "unit"):
+        lines = [*boxed(FOUND[:2], PLACEHOLDERS[kind]), *FOUND[2:]]
+        (results / "000000.txt").write_text("\n".join(lines))
+        if kind == "tall":
+            assert "2 of the 50 Car detections" in score_kitti(labels, results).notes[0]
+    with pytest.raises(InputError, match=r"2 of the 50 Car detections.*'0 0 1 1'"):
+        score_kitti(labels, results)
+
+
+@pytest.mark.parametrize("kind", PLACEHOLDERS)
+def test_results_with_neither_a_3d_box_nor_a_real_2d_one(kind, tmp_path):
+    flat = [line(slot=i, score=1, h=-1, w=-1, l=-1, x=-1000, y=-1000, z=-1000) for i in range(50)]
+    with pytest.raises(InputError, match=r"Car detections, the 2D box"):
+        score_kitti(*write(tmp_path, [CARS], [boxed(flat, PLACEHOLDERS[kind])]))
+
+
+def test_results_in_a_lidars_frame_are_refused_but_wrong_depths_are_scored(tmp_path):
+    cars = [line(slot=i, x=0.2 * i, z=20 + 5 * i) for i in range(50)]
+    nearer = [line(slot=i, score=1, x=0.02 * i, z=2 + 0.5 * i, w=0.1) for i in range(50)]
+    labels, results = write(tmp_path, [cars], [nearer])
+    assert r40(score_kitti(labels, results).figures()) == {"2d": 100, "bev": 0, "3d": 0}
+    turned = [line(slot=i, score=1, x=20 + 5 * i, y=-0.2 * i, z=-1.7) for i in range(50)]
+    (results / "000000.txt").write_text("\n".join(turned))
+    with pytest.raises(InputError, match="camera frame"):
+        score_kitti(labels, results)
+
+
+def test_finding_a_label_that_has_only_a_2d_box_is_no_false_positive(tmp_path):
+    labels = [*CARS, *(" ".join(line(slot=i).split()[:8]) for i in range(50, 70))]
+    results = [*FOUND, *(line(slot=i, score=0.9) for i in range(50, 70))]
+    figures = score_kitti(*write(tmp_path, [labels], [results])).figures()
+    assert r40(figures) == {"2d": 100, "bev": 100, "3d": 100}
+
+
+@pytest.mark.parametrize("name", ["2wheeler", "Truck(heavy)"])
+def test_a_class_name_need_not_be_a_plain_word(name, tmp_path):
+    files = ([[line(name, i, score) for i in range(50)]] for score in (None, 1))
+    assert r40(score_kitti(*write(tmp_path, *files), classes=[name]).figures(), name)["3d"] == 100
+
+
 def test_one_tall_placeholder_on_both_sides_costs_the_2d_rows(tmp_path):
     files = ([boxed(lines, PLACEHOLDERS["tall"])] for lines in (CARS, FOUND))
     scores = score_kitti(*write(tmp_path, *files))

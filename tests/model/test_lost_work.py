@@ -6,12 +6,15 @@ import json
 import multiprocessing
 import os
 import random
+import re
 import resource
 import shlex
 import shutil
 import signal
+import tempfile
 import time
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -26,6 +29,8 @@ from diffpillars.devices import constant
 from diffpillars.files import read_tensors, write_tensors
 from diffpillars.locks import LOCK, locked
 from diffpillars.models.catalog import PRESETS, build_model
+from diffpillars.staging import staging
+from diffpillars.training.batches import _shuffled
 from diffpillars.training.folder import CHECKPOINT, LOGS, WEIGHTS
 from tests.model.test_runs import SHRUNK
 
@@ -160,6 +165,43 @@ def test_resuming_knows_data_by_its_content(cli):
     assert "Trained 2 steps" in cli(f"{resume} renamed")
 
 
+def test_a_run_that_stopped_at_a_broken_image_resumes_once_it_is_mended(cli):
+    cli(f"generate {SMALL} --count 6 --out data")
+    line = f"{TRAIN} --data data --out out --training.steps"
+    images = {path: path.read_bytes() for path in sorted(Path("data/images/train").iterdir())}
+    broken = [*images][_shuffled(6, 0, 0)[-2:].max()]  # which the third batch reads
+    broken.write_bytes(images[broken][:200])
+    assert broken.name in cli(f"{line} 4", fails=True)
+    assert read_tensors(Path("out", CHECKPOINT), 1)[1]["step"] == "2"
+    broken.write_bytes(images[broken])
+    assert "Trained 4 steps" in cli(f"{line} 4 --resume")
+    broken.write_bytes(next(iter(images.values())))
+    assert "the images of data/train are not" in cli(f"{line} 5 --resume", fails=True)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGHUP], ids=lambda x: x.name)
+def test_a_stopped_run_is_saved_and_keeps_the_run_that_it_replaces(number, cli, monkeypatch):
+    cli(f"{TRAIN} --training.steps 1 --out out")
+    before = {*contents().values()}
+    line = f"{TRAIN} --training.steps 3 --training.seed 1 --out out"
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match=str(128 + number)):
+        patch.setattr("tqdm.tqdm.update", lambda _: signal.raise_signal(number))
+        cli(f"{line} --overwrite")
+    assert {*contents("out/replaced-run-1").values()} == before
+    assert read_tensors(Path("out", CHECKPOINT), 1)[1]["step"] == "1"
+    cli(f"{line} --resume")
+    assert {path.name for path in Path("out").iterdir()} == {CHECKPOINT, WEIGHTS, LOGS}
+
+
+def test_a_picture_that_cannot_be_drawn_does_not_end_training(cli):
+    assert "Trained 1 steps" in cli(f"{TRAIN} --training.steps 1 --training.learning-rate 1e6")
+
+
+def test_a_command_also_holds_the_subfolders_that_it_writes(cli):
+    with locked(Path("out/pictures")):
+        assert "writing to out/pictures" in cli("detect a.png --pictures --out out", fails=True)
+
+
 @pytest.mark.parametrize("kind", ["clevr", "kitti", "apollo"])
 def test_a_fingerprint_follows_each_file_that_training_reads(
     kind, tmp_path, generated, painted, streets
@@ -205,6 +247,89 @@ def test_detect_keeps_its_finished_results_when_it_is_stopped(cli, images):
     process.terminate()
     process.join()
     assert process.exitcode == 143 and Scene.load("out/0.json").objects and not hidden()
+
+
+@pytest.mark.parametrize("replaces", [False, True])
+def test_an_interrupted_detect_resumes_and_never_mixes_two_runs(replaces, cli, images, monkeypatch):
+    line, saved = f"detect {IMAGES} --out out --steps 1", []
+    if replaces:
+        cli("detect 0.png 1.png --out out --steps 2")
+    before = contents()
+
+    def save(scene, path, plain=Scene.save):
+        plain(scene, path)
+        saved.append(path.stem)
+        if len(saved) == 3:
+            signal.raise_signal(signal.SIGTERM)
+
+    monkeypatch.setattr(Scene, "save", save)
+    with pytest.raises(SystemExit, match="143"):
+        cli(f"{line} --overwrite")
+    assert before.items() <= contents().items() and len(contents()) == len(before) + 3
+    assert len([*Path("out").glob("*.json")]) == (2 if replaces else 3)
+    assert "Wrote 6 scene" in cli(f"{line} --resume") and saved == [*"012345"]
+    assert sorted(map(str, contents())) == [f"out/{i}.json" for i in range(6)]
+    assert len({*contents().values()}) == 1  # the images are the same, and so are the steps
+
+    replace(Scene.load("out/0.json"), weights="0" * 16).save(Path("out/0.json"))
+    assert "by other weights" in cli(f"{line} --resume", fails=True)
+
+
+def test_detect_names_the_earlier_results_that_it_did_not_replace(cli, capsys):
+    cli("detect a.png --out out --pictures --steps 1")
+    assert main(shlex.split("detect a.png --out out --overwrite --steps 1")) == 0
+    assert "not replaced, such as out/pictures/a.png" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("layout", ["plain", "foreign file", "link", "other disk"])
+def test_a_set_survives_a_failure_or_a_kill_at_every_rename(layout, cli, monkeypatch, request):
+    def write(text):
+        with staging(Path("out"), {Path("images"): "*.png"}) as staged:
+            (staged / "images").mkdir()
+            for name in ("index", "images/a.png", f"images/{text}.png"):
+                (staged / name).write_text(text)
+
+    def held():
+        return {
+            str(Path(place, name)): Path(place, name).read_text()
+            for place, _, names in os.walk("out", followlinks=True)
+            for name in names
+        }
+
+    def visible(files):
+        return {name: x for name, x in files.items() if x and not re.search(r"/(\.|repl)", name)}
+
+    Path("out").mkdir()
+    if layout in ("link", "other disk"):
+        linked = tempfile.mkdtemp(dir="/dev/shm" if layout == "other disk" else ".")
+        request.addfinalizer(partial(shutil.rmtree, Path(linked).resolve()))
+        Path("out/images").symlink_to(Path(linked).resolve())
+    write("old")
+    if layout == "foreign file":
+        Path("out/images/notes.txt").touch()
+    old, plain = held(), Path.rename
+
+    for failing in range(1, 20):
+        moments = []  # what a kill would leave
+
+        def rename(source, target, moments=moments, failing=failing):
+            moments.append(held())
+            if len(moments) == failing and not Path(source).name.startswith("replaced"):
+                raise OSError(errno.ENOSPC, "No space left on device")
+            return plain(source, target)
+
+        monkeypatch.setattr(Path, "rename", rename)
+        try:
+            write("new")
+        except OSError:
+            assert held() == old
+        else:
+            break
+    assert failing > 4 and sorted(visible(held()).values()) == ["new"] * 3 and not hidden()
+    for moment in moments:
+        shown = visible(moment)
+        assert len({*shown.values()}) <= 1 and ("out/index" not in shown or len(shown) == 3)
+        assert [*moment.values()].count("old") == 3 or [*shown.values()] == ["new"] * 3
 
 
 @pytest.mark.parametrize("foreign", [False, True])

@@ -16,7 +16,7 @@ import torch
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
-from diffpillars import DiffusionPillars, InputError, save_image
+from diffpillars import DiffusionPillars, InputError, load_model, save_image
 from diffpillars.cli.ablate import VARIANTS
 from diffpillars.data.clevr import Clevr
 from diffpillars.data.posed import Posed
@@ -133,7 +133,7 @@ def test_the_ablation_trains_and_scores_five_variants(cli, generated, monkeypatc
         signal.raise_signal(signal.SIGTERM)
 
     def weights():
-        return [Path("table", name, WEIGHTS).read_bytes() for name in names]
+        return [load_model(Path("table", name, WEIGHTS)).fingerprint for name in names]
 
     names = [*VARIANTS][:2]
     line, before = f"{line} --training.seed 1 --variants {' '.join(names)}", weights()
@@ -144,6 +144,8 @@ def test_the_ablation_trains_and_scores_five_variants(cli, generated, monkeypatc
     assert stopped[0] != before[0] and stopped[1] == before[1]
     cli(f"{line} --resume --data", generated)
     assert weights()[0] == stopped[0] and weights()[1] != before[1]
+    earlier = json.loads(next(Path("table").glob("*-val-1.json")).read_text())
+    assert earlier["results"].keys() == VARIANTS.keys()  # which the shorter table did not replace
     assert not list(Path("table").glob(f"*/{OUTDATED}"))
 
 
