@@ -77,9 +77,11 @@ class Steps:
         model = new_model(self.recipe, nullcontext)
         self.batches = Batches(source, self.config, model, torch.device(DEVICE))
         self.batch = self.batches(0)
+        self.first = self.config.steps // 2  # by when the losses' weights no longer change
 
     def ours(self, operators=nullcontext, graphed=False, compiled=False, batches=None):
         state = TrainState(new_model(self.recipe, operators), self.config)
+        state.step = self.first
         if compiled:
             state.compile()
         take_step = GraphedStep(state) if graphed else partial(train_step, state)
@@ -92,6 +94,7 @@ class Steps:
 
     def stock(self, operators=stock_operators, compiled=False):
         trainer = StockTrainer(new_model(self.recipe, operators), self.config)
+        trainer.steps = self.first
         if compiled:
             trainer.model.compile_networks()
             trainer.model.encoder.compile(dynamic=False)  # its lift is PyTorch code too
@@ -129,7 +132,7 @@ def test_training_step(preset, batch_size, race):
 def test_graphed_training_step(preset, batch_size, race):
     """The rivals have their batch already. The last two contenders trace fresh scenes."""
     steps = Steps(preset, batch_size)
-    with prefetched(steps.batches, 0, default_workers(torch.device(DEVICE))) as ready:
+    with prefetched(steps.batches, steps.first, default_workers(torch.device(DEVICE))) as ready:
         race(
             f"training step {preset}, batch {batch_size}, as a CUDA graph",
             steps.ours(graphed=True),
