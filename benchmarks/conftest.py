@@ -29,7 +29,7 @@ from tests import null_gpu
 
 ROWS = []
 FOLDER = Path(os.environ.get("BENCHMARKS_OUT") or time.strftime("out/benchmarks-%Y%m%d-%H%M%S"))
-# Waking autograd's thread takes the host a time that varies widely, so its medians need more rounds.
+# The time to wake autograd's thread varies widely, so host times need more rounds.
 WARMUP, ROUNDS = (5, 100) if null_gpu.IS_ACTIVE else (5, 30) if ON_GPU else (1, 5)
 
 use_fastest_convolutions()
