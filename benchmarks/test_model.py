@@ -39,7 +39,8 @@ def assert_networks_agree(recipe):
 
     def results(operators):
         unet = new_model(recipe, operators).renderer.unet
-        x = torch.randn(1, *recipe.model.image_size[::-1], unet.stem.in_channels, device=DEVICE)
+        channels = unet.pixels.value.in_features if unet.pixels else unet.stem.in_channels
+        x = torch.randn(1, *recipe.model.image_size[::-1], channels, device=DEVICE)
         with operators(), torch.autocast(DEVICE, torch.bfloat16):
             out = unet(x.movedim(-1, 1), torch.tensor([500], device=DEVICE))
         wanted = [
@@ -47,8 +48,10 @@ def assert_networks_agree(recipe):
         ]
         return [out, *torch.autograd.grad(out.square().sum(), wanted)]
 
-    for name, operators in {} if null_gpu.IS_ACTIVE else STOCK.items():
-        assert_agree(results(nullcontext), results(operators), 0.06, name)
+    for name, operators in STOCK.items():
+        ours, theirs = results(nullcontext), results(operators)
+        if not null_gpu.IS_ACTIVE:
+            assert_agree(ours, theirs, 0.06, name)
 
 
 def products(call):
