@@ -3,8 +3,11 @@
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import ExitStack, contextmanager
 from types import FrameType
+from weakref import WeakSet
+
+REPEAT_SECONDS = 0.5
 
 
 @contextmanager
@@ -37,12 +40,29 @@ def deferred_signals() -> Iterator[list[int]]:
         yield received
 
 
-def orderly_termination() -> AbstractContextManager[None]:
-    """SIGTERM, and SIGHUP unless it is ignored, exit as `sys.exit` does, so that cleanup runs."""
+class _Terminated(SystemExit):
+    """Unlike its base, it can be referred to weakly."""
+
+
+@contextmanager
+def orderly_termination() -> Iterator[None]:
+    """SIGTERM, and SIGHUP unless it is ignored, exit as `sys.exit` does, so that cleanup runs.
+
+    Python drops an exception that is raised within a finaliser, so a timer repeats the signal.
+    """
+    underway: WeakSet[_Terminated] = WeakSet()
+
+    def termination(number: int) -> _Terminated:
+        underway.add(error := _Terminated(128 + number))
+        return error
 
     def leave(number: int, _: FrameType | None) -> None:
-        signal.signal(number, signal.SIG_IGN)  # a second one must not cut the cleanup short
-        raise SystemExit(128 + number)
+        if not underway:  # a second signal must not cut the cleanup short
+            timer.enter_context(_handling(lambda *_: signal.raise_signal(number), signal.SIGALRM))
+            timer.callback(signal.setitimer, signal.ITIMER_REAL, 0)
+            signal.setitimer(signal.ITIMER_REAL, REPEAT_SECONDS, REPEAT_SECONDS)
+            raise termination(number)
 
-    numbers = signal.SIGTERM, signal.SIGHUP
-    return _handling(leave, *(n for n in numbers if signal.getsignal(n) != signal.SIG_IGN))
+    numbers = [n for n in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(n) != signal.SIG_IGN]
+    with _handling(leave, *numbers), ExitStack() as timer:
+        yield

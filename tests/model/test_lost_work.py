@@ -29,6 +29,7 @@ from diffpillars.devices import constant
 from diffpillars.files import read_tensors, write_tensors
 from diffpillars.locks import LOCK, locked
 from diffpillars.models.catalog import PRESETS, build_model
+from diffpillars.signals import orderly_termination
 from diffpillars.staging import staging
 from diffpillars.training.batches import _shuffled
 from diffpillars.training.folder import CHECKPOINT, LOGS, WEIGHTS
@@ -134,6 +135,24 @@ def test_earlier_work_is_whole_after_a_command_is_stopped_or_killed(name, cli, i
         assert number == signal.SIGKILL or not hidden()
     cli(f"{earlier} --out out --overwrite")  # at once, though a killed run's worker may linger
     assert not hidden() and len(contents()) == len(before)
+
+
+def test_a_signal_that_lands_in_a_finaliser_still_stops_and_spares_the_cleanup(monkeypatch):
+    class Garbage:
+        def __del__(self):
+            signal.raise_signal(signal.SIGTERM)
+
+    monkeypatch.setattr("sys.unraisablehook", lambda _: None)
+    monkeypatch.setattr("diffpillars.signals.REPEAT_SECONDS", 0.01)
+    with pytest.raises(SystemExit, match="143"), orderly_termination():
+        try:
+            Garbage()
+            time.sleep(30)
+        finally:
+            signal.raise_signal(signal.SIGTERM)
+            time.sleep(0.05)
+            is_clean = True
+    assert is_clean and signal.getitimer(signal.ITIMER_REAL) == (0, 0)
 
 
 def test_a_run_that_starts_from_its_folders_weights_and_diverges_leaves_them(cli):
