@@ -50,9 +50,8 @@ def test_generate_detect_render_and_evaluate(cli, convolved):
 
 
 def test_the_official_images(cli, official):
-    figures = json.loads(
-        cli("evaluate --limit 6 --no-render --json --device cuda --data", official / "CLEVR_v1.0")
-    )
+    line = "evaluate --split train --limit 6 --no-render --json --device cuda --data"
+    figures = json.loads(cli(line, official / "CLEVR_v1.0"))
     assert figures["ap_3d"] > 95
 
 
