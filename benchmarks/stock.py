@@ -13,8 +13,8 @@ import dp_kernels
 from diffpillars.diffusion import denoiser
 from diffpillars.nn.layers import Pointwise
 from diffpillars.nn.unet import UNet
+from diffpillars.seeding import derive_seed
 from diffpillars.training import muon
-from diffpillars.training.step import step_seed
 from dp_kernels import reference
 
 
@@ -67,14 +67,14 @@ class StockTrainer:
 
     def __init__(self, model, config):
         self.model, self.config, self.steps = model, config, 0
-        self.average = copy.deepcopy(model).requires_grad_(False)
+        self.ema = copy.deepcopy(model).requires_grad_(False)
         self.pairs = [
             list(m.parameters()) + [b for b in m.buffers() if b.is_floating_point()]
-            for m in (self.average, model)
+            for m in (self.ema, model)
         ]
         is_muon = config.optimizer == "muon"
         self.momenta = {
-            p: torch.zeros_like(p) for p in model.parameters() if is_muon and muon.suits(p)
+            p: torch.zeros_like(p) for p in model.parameters() if is_muon and muon.is_suitable(p)
         }
         rest = [p for p in model.parameters() if p not in self.momenta]
         groups = [
@@ -85,7 +85,7 @@ class StockTrainer:
 
     def __call__(self, batch):
         config, rate = self.config, self.config.learning_rate_at(self.steps)
-        torch.manual_seed(step_seed(config.seed, self.steps, 0))
+        torch.manual_seed(derive_seed(config.seed, self.steps, 0))
         with torch.autocast(self.model.device.type, torch.bfloat16):
             total = sum(self.model.losses(batch, self.steps / config.steps).values())
         total.backward()

@@ -5,7 +5,7 @@ import torch
 
 import dp_kernels
 from benchmarks.workloads import DEVICE, ON_GPU
-from diffpillars.data.car_templates import procedural_templates
+from diffpillars.datasets.apollo.car_templates import procedural_templates
 from diffpillars.metrics.silhouettes import BAAM_VIEWS
 from dp_kernels import reference
 

@@ -13,11 +13,10 @@ from benchmarks.measure import assert_agree
 from benchmarks.stock import StockTrainer, stock_operators, without_graphs
 from benchmarks.workloads import DEVICE, ON_GPU, clevr_scenes
 from diffpillars import DiffusionPillars
-from diffpillars.data.synthetic import SyntheticClevr
+from diffpillars.datasets.clevr.synthetic import TRAINING_SAMPLES, SyntheticClevr
 from diffpillars.models.diffusion_pillars import PRESETS
 from diffpillars.training.batches import Batches
 from diffpillars.training.prefetch import default_workers, prefetched
-from diffpillars.training.sources import TRACED_SAMPLES
 from diffpillars.training.state import TrainState
 from diffpillars.training.step import GraphedStep, train_step
 from tests import null_gpu
@@ -76,7 +75,7 @@ class Steps:
         assert_networks_agree(self.recipe)
         self.config = replace(self.recipe.training, batch_size=batch_size, precision="bf16")
         count, size = self.config.steps * batch_size, self.recipe.model.image_size
-        source = SyntheticClevr(count, size=size, samples=TRACED_SAMPLES, edits=True)
+        source = SyntheticClevr(count, size=size, samples=TRAINING_SAMPLES, edits=True)
         model = new_model(self.recipe, nullcontext)
         self.batches = Batches(source, self.config, model, torch.device(DEVICE))
         self.batch = self.batches(0)

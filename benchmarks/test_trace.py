@@ -1,8 +1,8 @@
 """The tracer has no rival that pip can install."""
 
 from benchmarks.workloads import DEVICE
-from diffpillars.data.clevr_look import trace
-from diffpillars.data.synthetic import SyntheticClevr
+from diffpillars.datasets.clevr.synthetic import SyntheticClevr
+from diffpillars.datasets.clevr.tracing import trace
 from tests import null_gpu
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import dp_kernels
-from diffpillars.data.synthetic import SyntheticClevr
+from diffpillars.datasets.clevr.synthetic import SyntheticClevr
 
 ON_GPU = dp_kernels.gpu_obstacle() is None
 DEVICE = "cuda" if ON_GPU else "cpu"

@@ -1,32 +1,9 @@
-"""DiffusionPillars: one image, to 3D boxes, to an editable scene that diffusion re-renders."""
+"""Camera-based 3D detection models, with their data sets, training and evaluation.
 
-from diffpillars import editing
-from diffpillars.data.apollo import Apollo
-from diffpillars.data.kitti import Kitti
-from diffpillars.errors import InputError
-from diffpillars.geometry import Camera, Scene, SceneObject
-from diffpillars.images import load_image, save_animation, save_image
-from diffpillars.metrics.cars import score_a3dp
-from diffpillars.metrics.kitti import score_kitti
-from diffpillars.models.catalog import load_model
-from diffpillars.models.diffusion_pillars import DiffusionPillars
-from diffpillars.nn.bca import BCA, GlobalTokens
+`__init__.pyi` lists the public names. Each is imported when it is first used, so importing this
+package, or asking the command for help, does not load PyTorch.
+"""
 
-__all__ = [
-    "BCA",
-    "Apollo",
-    "Camera",
-    "DiffusionPillars",
-    "GlobalTokens",
-    "InputError",
-    "Kitti",
-    "Scene",
-    "SceneObject",
-    "editing",
-    "load_image",
-    "load_model",
-    "save_animation",
-    "save_image",
-    "score_a3dp",
-    "score_kitti",
-]
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -1,7 +1,8 @@
-"""Gets values to a device without making the host wait for it, and replays repeated GPU work."""
+"""Chooses a device, gets values to it without a wait, and replays GPU work as CUDA graphs."""
 
+import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache, wraps
 from typing import Any, TypeVar, cast
@@ -11,11 +12,45 @@ import torch
 from torch import Tensor, nn
 from torch._guards import active_fake_mode
 
+import dp_kernels
+from diffpillars.console import log
+from diffpillars.errors import InputError
+
 Maker = TypeVar("Maker", bound=Callable[..., Any])
 
 
+def require_device(name: str | torch.device) -> torch.device:
+    """The device of this name, or an error that lists those of this machine."""
+    gpus = torch.cuda.device_count()
+    present = ["cpu", *["cuda"][:gpus], *(f"cuda:{i}" for i in range(gpus))]
+    if str(name) not in present:
+        raise InputError(f"there is no device {name!r}: this machine has {', '.join(present)}")
+    return torch.device(name)
+
+
+def choose_device(name: str | torch.device, ops: Sequence[str] | None = None) -> torch.device:
+    """The device for "cpu", "cuda", "cuda:N" or "auto", after checking that `ops` can run on it.
+
+    "auto" is a GPU if every op can run on it. Choosing a GPU calls `use_fastest_convolutions`.
+    """
+    gpus = torch.cuda.device_count()
+    device = require_device(("cuda" if gpus else "cpu") if name == "auto" else name)
+    if device.type == "cpu":
+        return device
+    # The trial launch takes memory, so each of torchrun's processes makes it on its own GPU.
+    own = int(os.environ.get("LOCAL_RANK", 0)) % gpus if device.index is None else device.index
+    if obstacle := dp_kernels.gpu_obstacle(f"cuda:{own}", ops):
+        if name != "auto":
+            raise InputError(f"cannot use {name}: {obstacle}")
+        log(f"Using the CPU, not the GPU: {obstacle}")
+        return torch.device("cpu")
+    torch.cuda.set_device(own)  # or pinning memory would open a context on the first GPU
+    use_fastest_convolutions()
+    return device
+
+
 def upload(tensor: Tensor, device: torch.device) -> Tensor:
-    """As `tensor.to(device)`, which would wait for all that a GPU has queued."""
+    """Like `tensor.to(device)`, but through pinned memory, so the host does not wait for a GPU."""
     if device.type == "cuda" and tensor.is_cpu:
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
@@ -24,7 +59,7 @@ def upload(tensor: Tensor, device: torch.device) -> Tensor:
 def cached_tensors(make: Maker) -> Maker:
     """`functools.cache` for a function that makes tensors, which callers must not modify in place.
 
-    A tracer such as `torch.export` gets tensors of its own, since its fakes must not outlive it.
+    A tracer such as `torch.export` bypasses the cache, since its fake tensors must not outlive it.
     """
     remembered = cache(torch.inference_mode(False)(make))
 
@@ -42,35 +77,35 @@ def cached_tensors(make: Maker) -> Maker:
 def constant(
     values: tuple[Any, ...], device: torch.device, dtype: torch.dtype = torch.float32
 ) -> Tensor:
-    """A tensor that is made and copied once for each device, and is then shared."""
+    """A tensor of these values. It is cached for each device, so do not modify it in place."""
     return torch.tensor(values, dtype=dtype, device=device)
 
 
 def use_fastest_convolutions() -> None:
-    """The cuDNN settings of the commands and the benchmarks, for the rest of the process.
+    """Sets cuDNN as the commands and the benchmarks have it, for the rest of the process.
 
     cuDNN times its algorithms once for each shape, and float32 is not rounded to TF32.
     """
     torch.backends.cudnn.benchmark, torch.backends.cudnn.allow_tf32 = True, False
 
 
-def product_dtype(device: torch.device) -> torch.dtype:
-    """The dtype in which layers multiply on this device, as autocast now stands."""
-    is_low = device.type != "meta" and torch.is_autocast_enabled(device.type)
-    return torch.get_autocast_dtype(device.type) if is_low else torch.float32
+def autocast_dtype(device: torch.device) -> torch.dtype:
+    """Autocast's dtype on this device, or float32 if autocast is off."""
+    is_enabled = device.type != "meta" and torch.is_autocast_enabled(device.type)
+    return torch.get_autocast_dtype(device.type) if is_enabled else torch.float32
 
 
-def full_precision(device: torch.device) -> AbstractContextManager[object]:
-    """Suspends autocast, as coordinates need."""
+def no_autocast(device: torch.device) -> AbstractContextManager[object]:
+    """Suspends autocast, since bfloat16 is too coarse for coordinates."""
     return nullcontext() if device.type == "meta" else torch.autocast(device.type, enabled=False)
 
 
-class _Recording:
+class _CapturedGraph:
     def __init__(self, module: nn.Module, inputs: tuple[Tensor, ...], key: object) -> None:
         self.key, self.graph = key, torch.cuda.CUDAGraph()
-        dtype, is_low = torch.get_autocast_dtype("cuda"), torch.is_autocast_enabled("cuda")
+        dtype, is_enabled = torch.get_autocast_dtype("cuda"), torch.is_autocast_enabled("cuda")
         # Autocast's cached weights would be freed under the graph, and miss any training since.
-        with torch.cuda.device(inputs[0].device), torch.autocast("cuda", dtype, is_low, False):
+        with torch.cuda.device(inputs[0].device), torch.autocast("cuda", dtype, is_enabled, False):
             self.inputs, stream = [t.clone() for t in inputs], torch.cuda.Stream()
             stream.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(stream):
@@ -85,19 +120,19 @@ class _Recording:
         return self.output.clone()
 
 
-_RECORDINGS: WeakKeyDictionary[nn.Module, _Recording] = WeakKeyDictionary()
+_GRAPHS: WeakKeyDictionary[nn.Module, _CapturedGraph] = WeakKeyDictionary()
 
 
-def replayed(module: nn.Module) -> Callable[..., Tensor]:
+def cuda_graphed(module: nn.Module) -> Callable[..., Tensor]:
     """`module` as a CUDA graph, for calls without gradients whose inputs all have the same sizes.
 
-    A module keeps its last graph, and the memory of one call, for as long as that graph fits.
+    A module keeps its last graph, with the memory of one call, until a call needs another graph.
     """
-    recording: _Recording | None = None
+    captured: _CapturedGraph | None = None
 
     def call(*inputs: Tensor) -> Tensor:
-        nonlocal recording
-        if recording is None:
+        nonlocal captured
+        if captured is None:
             key = (
                 [(t.shape, t.stride(), t.dtype, t.device) for t in inputs],
                 [(p.data_ptr(), p.stride(), p.dtype) for p in module.parameters()],
@@ -105,9 +140,9 @@ def replayed(module: nn.Module) -> Callable[..., Tensor]:
                 (torch.is_inference_mode_enabled(), torch.are_deterministic_algorithms_enabled()),
                 (threading.get_ident(), torch.cuda.current_stream(inputs[0].device)),
             )
-            recording = _RECORDINGS.get(module)
-            if recording is None or recording.key != key:
-                recording = _RECORDINGS[module] = _Recording(module, inputs, key)
-        return recording(*inputs)
+            captured = _GRAPHS.get(module)
+            if captured is None or captured.key != key:
+                captured = _GRAPHS[module] = _CapturedGraph(module, inputs, key)
+        return captured(*inputs)
 
     return call

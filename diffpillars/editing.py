@@ -1,17 +1,19 @@
-"""Edits that involve several objects or scenes. Each returns a new scene, decided by its seed."""
+"""Edits that involve several objects or scenes. Each returns a new scene, and takes a seed."""
 
 import math
 import random
-from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Literal
 
 import torch
 from torch import Tensor
 
 import dp_kernels
-from diffpillars.errors import InputError
-from diffpillars.geometry import Scene, SceneObject
-from diffpillars.geometry.scene import MAX_OBJECTS
+from diffpillars.errors import InputError, error_context
+from diffpillars.structures import Scene, SceneObject
+from diffpillars.structures.scene import MAX_OBJECTS
 
 REACH = 3.0  # CLEVR's objects stand within this distance of the origin, in x and in y
 GAP = 0.1  # between footprints
@@ -29,8 +31,8 @@ def scatter(
 ) -> Scene:
     """Moves these objects, or all, by random offsets of at most `distance`.
 
-    None lands on another, or further out than CLEVR's objects or than itself. One that has no room
-    stays where it is.
+    No object lands on another, or moves further out than `REACH`. An object that has no room stays
+    where it is.
     """
     if not 0 <= distance < math.inf:
         raise InputError(f"the distance must be finite and at least 0, got {distance}")
@@ -54,7 +56,7 @@ def borrow(scene: Scene, donor: Scene, index: int, *, seed: int = 0) -> Scene:
 
 
 def populate(scene: Scene, count: int, donors: Sequence[Scene] = (), *, seed: int = 0) -> Scene:
-    """`count` objects: the scene's first ones, then random ones of the donors, or its own."""
+    """A scene of `count` objects: its first ones, then random copies from `donors` or itself."""
     if not 0 <= count <= MAX_OBJECTS:
         raise InputError(f"the count must be between 0 and {MAX_OBJECTS}, got {count}")
     for donor in donors:
@@ -71,7 +73,7 @@ def populate(scene: Scene, count: int, donors: Sequence[Scene] = (), *, seed: in
 
 
 def between(start: Scene, end: Scene, share: float) -> Scene:
-    """`end`, with each box this share of the way from its place in `start`."""
+    """Interpolates the boxes: a `share` of 0 gives those of `start`, and 1 those of `end`."""
     if start.labels != end.labels:
         raise InputError(
             f"the scenes must hold the same objects, got {start.labels} and {end.labels}"
@@ -81,6 +83,44 @@ def between(start: Scene, end: Scene, share: float) -> Scene:
         for a, b in zip(start.objects, end.objects, strict=True)
     ]
     return replace(end, objects=tuple(objects))
+
+
+@dataclass(frozen=True)
+class Edits:
+    """The edits of `diffpillars render`, in the order in which they apply."""
+
+    move: Sequence[tuple[int | Literal["all"], float, float]] = ()  # an object, dx and dy
+    rotate: Sequence[tuple[int, float]] = ()  # an object, and degrees counter-clockwise
+    scatter: float = 0.0
+    remove: Sequence[int] = ()
+    add: Sequence[tuple[Path, int]] = ()  # a scene file, and one of its objects
+    count: int | None = None
+    pool: Sequence[Path] = ()  # the scene files whose objects `count` may add
+
+    def apply(self, scene: Scene, load: Callable[[Path], Scene], seed: int) -> tuple[Scene, Scene]:
+        """The edited scene before its objects have moved, and after. `load` reads a file."""
+        end = scene
+        for index, dx, dy in self.move:
+            end = move_all(end, dx, dy) if index == "all" else end.move(index, dx, dy)
+        for index, degrees in self.rotate:
+            end = end.rotate(index, degrees)
+        if self.scatter:
+            end = scatter(end, self.scatter, seed=seed)
+
+        for index in self.remove:
+            scene.object(index)
+        for index in sorted({index % len(scene.objects) for index in self.remove}, reverse=True):
+            scene, end = scene.remove(index), end.remove(index)
+        for path, index in self.add:
+            donor = load(path)
+            with error_context(path):
+                end = borrow(end, donor, index, seed=seed)
+        if self.count is not None:
+            end = populate(end, self.count, [load(path) for path in self.pool], seed=seed)
+        elif self.pool:
+            raise InputError("--pool goes with --count")
+        unmoved = scene.objects[: len(end.objects)]
+        return replace(end, objects=unmoved + end.objects[len(unmoved) :]), end
 
 
 def _generator(seed: int) -> torch.Generator:

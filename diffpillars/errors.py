@@ -13,9 +13,17 @@ class CheckFailed(RuntimeError):
     """A kernel raised, or disagrees with its reference."""
 
 
+class TrainingStopped(KeyboardInterrupt):
+    """Ctrl-C or a `signal` such as SIGTERM stopped a run, after its last step was saved."""
+
+    def __init__(self, message: str, signal: int) -> None:
+        super().__init__(message)
+        self.signal = signal
+
+
 @contextmanager
-def concerning(subject: object) -> Iterator[None]:
-    """Names the file, among many, that an `InputError` is about."""
+def error_context(subject: object) -> Iterator[None]:
+    """Puts the `subject`, such as a file's path, before the message of any `InputError`."""
     try:
         yield
     except InputError as error:
@@ -28,6 +36,7 @@ def require_type(name: str, value: object, kind: type) -> None:
 
 
 def require_among(name: str, values: Sequence[str], known: Collection[str]) -> None:
+    """Requires one or more values, all of which are `known`."""
     if not values or not set(values) <= set(known):
         raise InputError(
             f"{name} takes some of {', '.join(known)}, got {', '.join(values) or 'none'}"

@@ -1,108 +1,73 @@
-"""Runs a model over a labelled split, and scores it by that data set's rules."""
+"""`evaluate`: runs a model over a labelled split, and scores it by that data set's rules."""
 
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
-import torch
-from torch import Tensor
-from tqdm import trange
-
-from diffpillars.data.apollo import Apollo
-from diffpillars.data.clevr import Clevr
-from diffpillars.data.kitti import Kitti, as_results
-from diffpillars.data.kitti_files import class_key
-from diffpillars.data.samples import View
-from diffpillars.data.splits import Split
-from diffpillars.data.streets import Streets
-from diffpillars.data.true_edits import true_edits
-from diffpillars.errors import InputError, concerning
-from diffpillars.geometry import Scene
-from diffpillars.geometry.cars import Cars
-from diffpillars.metrics.cars import score_cars
-from diffpillars.metrics.images import HEIGHT, WIDTH, box_filtered
-from diffpillars.metrics.kitti import Classes, KittiScores, categories, score_objects
-from diffpillars.metrics.kitti_checks import check_difficulties, check_labelled
-from diffpillars.metrics.report import Report
-from diffpillars.models import base
-from diffpillars.models.baam import Baam
-
-MEAN_OF = range(10, 201)  # so many first images give the mean; fewer would give themselves away
+from diffpillars.console import progress_bar
+from diffpillars.datasets.base import EvaluationOptions
+from diffpillars.datasets.catalog import as_dataset
+from diffpillars.errors import InputError
+from diffpillars.inference import predict_dataset
+from diffpillars.metrics.evaluator import Evaluator
+from diffpillars.models.base import Model
+from diffpillars.models.catalog import as_model
 
 
-def _reconstructions(
-    dataset: Split, model: base.Model[Any], limit: int | None, sampling: dict[str, Any]
-) -> Iterator[tuple[View, Scene]]:
-    count = min(len(dataset), limit or len(dataset))
-    for index in trange(count, desc="evaluate", unit="image", disable=None):
-        view = dataset.view(index)
-        with concerning(dataset.paths[index]):
-            scene = model.reconstruct(view.image, view.truth.camera, **sampling)
-        yield replace(view, truth=view.truth.spelled_as(model.classes)), scene
+class Figures(dict[str, Any]):
+    """An evaluator's figures, as a dictionary that JSON can hold."""
+
+    def __init__(self, evaluator: Evaluator) -> None:
+        super().__init__(evaluator.compute())
+        self.evaluator = evaluator
+
+    def table(self) -> str:
+        """The figures as text for a terminal."""
+        return self.evaluator.format(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Copies and pickles are plain dictionaries, as the evaluator holds the model."""
+        return dict, (dict(self),)
 
 
-def score_frames(
-    frames: Kitti,
-    model: base.Model[Any],
-    limit: int | None = None,
+def evaluate(
+    model: Model[Any] | str | Path | None,
+    data: Any,
+    split: str = "val",
     *,
-    classes: Classes | None = None,
+    limit: int | None = None,
+    render: bool = True,
+    edits: int = 50,
+    classes: Mapping[str, float | None] | Sequence[str] = (),
     all_objects: bool = False,
     **sampling: Any,
-) -> KittiScores:
-    """KITTI's AP for the model's classes. `classes` and `all_objects` are as in `score_kitti`."""
-    if not frames.is_labelled:
-        raise InputError(
-            f"{frames.folder} has no labels in label_2, as KITTI's test frames have none: "
-            "`detect` writes result files for them"
-        )
-    count, chosen = min(len(frames), limit or len(frames)), categories(classes or model.classes)
-    true, known = frames.labels.only(frames.labels.frames < count), ", ".join(model.classes)
-    if unknown := [x for x in chosen if class_key(x) not in map(class_key, model.classes)]:
-        raise InputError(f"these weights know {known}, not {unknown[0]}: see --weights")
-    with concerning(f"these weights know {known}"):
-        check_labelled(true, [*chosen], each=bool(classes))
-    if not all_objects:
-        check_difficulties(true, [*chosen])
-    scenes = [scene for _, scene in _reconstructions(frames, model, limit, sampling)]
-    return score_objects(true, as_results(scenes), count, chosen, all_objects)
+) -> Figures:
+    """Scores a model on labelled images. Returns what `diffpillars evaluate --json` prints.
 
-
-def score_streets(data: Apollo | Streets, model: Baam, limit: int | None = None) -> dict[str, Any]:
-    def frames() -> Iterator[tuple[Cars, Cars]]:
-        for index in trange(min(len(data), limit or len(data)), desc="evaluate", disable=None):
-            if (view := data.view(index)).cars is None:
-                raise InputError("these frames have no labels: `detect` writes their result files")
-            found = model.find_cars(view.image, view.truth.camera)
-            if isinstance(data, Apollo):
-                found = data.counted(index, found, view.truth.camera)
-            yield view.cars, found
-
-    return score_cars(frames(), data.templates, model.templates.faces)
-
-
-def score_scenes(
-    dataset: Split,
-    model: Any,
-    sampling: dict[str, Any],
-    limit: int | None,
-    renders: bool,
-    edits: int,
-) -> dict[str, Any]:
-    report = Report(_mean_image(dataset) if renders else None)
-    traceable = dataset.traceable()[:edits] if isinstance(dataset, Clevr) else []
-    for index, (view, scene) in enumerate(_reconstructions(dataset, model, limit, sampling)):
-        rendered = model.render(scene, **sampling) if renders else None
-        report.add(view, scene, rendered)
-        if rendered is not None and index < len(traceable):
-            truths = true_edits(traceable[index], scene, (WIDTH, HEIGHT), model.device)
-            for kind, (edited, truth) in truths.items():
-                picture = rendered if edited is scene else model.render(edited, **sampling)
-                report.add_edit(kind, truth, picture, view.image)
-    return report.figures() | {"weights": model.fingerprint}
-
-
-def _mean_image(dataset: Split) -> Tensor | None:
-    if (count := min(len(dataset), MEAN_OF[-1])) not in MEAN_OF:
-        return None
-    return torch.as_tensor(sum(box_filtered(dataset.view(i).image) for i in range(count)) / count)
+    Args:
+        model: A model, a weights file, or None for the bundled weights.
+        data: A data set's folder, or any `Dataset` of `Sample`s.
+        split: The split, if `data` is a folder.
+        limit: Score only this many images, from the first.
+        render: Also score the model's pictures, if it can render.
+        edits: In generated data, the number of scenes whose edits are scored.
+        classes: For KITTI's layout, the classes to score, as `score_kitti` takes them.
+        all_objects: For KITTI's layout, count every object, with no difficulty rule.
+        sampling: For a diffusion model, steps, sampler and seed.
+    """
+    if limit is not None and limit < 1:
+        raise InputError(f"--limit must be at least 1, got {limit}")
+    if edits < 0:
+        raise InputError(f"--edits must be at least 0, got {edits}")
+    model = as_model(model)
+    dataset, options = as_dataset(data, split, model.classes), model.inference_options(**sampling)
+    count = min(len(dataset), limit or len(dataset))
+    evaluator = dataset.evaluator(
+        model, EvaluationOptions(count, render, edits, classes, all_objects, options)
+    )
+    results = predict_dataset(model, dataset, range(count), options)
+    for _, result in progress_bar(results, "evaluate", "image", total=count):
+        if isinstance(result, InputError):
+            raise result
+        evaluator.update(*result)
+    return Figures(evaluator)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import uuid
 from collections.abc import Iterator, Sequence
@@ -29,7 +30,7 @@ class WriteError(OSError):
 def writing(path: Path) -> Iterator[None]:
     """Turns an `OSError` into a `WriteError` about `path`.
 
-    That of an inner block stays as it is, unless it names a temporary file.
+    A `WriteError` from a nested block is kept, unless it names a temporary file.
     """
     try:
         yield
@@ -60,7 +61,7 @@ def atomic(path: Path) -> Iterator[Path]:
 
 
 def unused(path: Path) -> Path:
-    """The first path that is free, of those with -1, -2 and so on before the suffix of this one."""
+    """The first of name-1.suffix, name-2.suffix and so on that does not exist."""
     numbered = (path.with_stem(f"{path.stem}-{i}") for i in count(1))
     return next(each for each in numbered if not each.exists())
 
@@ -88,7 +89,7 @@ def reading(path: Path, kind: str, *failures: type[Exception]) -> Iterator[None]
 def files_by_stem(
     folder: Path, *inner: str, suffixes: Sequence[str] = (".txt",)
 ) -> dict[str, Path]:
-    """The files in the first of the `inner` folders that has any."""
+    """The files with these suffixes, by stem, in the first of the `inner` folders that has any."""
     if not folder.is_dir():
         raise InputError(f"{folder} is not a folder")
     places = [folder / name for name in inner]
@@ -100,6 +101,12 @@ def files_by_stem(
         if files:
             return files
     raise InputError(f"there are no {suffixes[0]} files in {' or '.join(map(str, places))}")
+
+
+def check_split_name(name: str) -> None:
+    """Raises unless a split of this name can be written as one folder."""
+    if not re.fullmatch(r"[\w-]+", name):
+        raise InputError(f"--split may hold letters, digits, - and _ only, got {name!r}")
 
 
 def check_version(found: object, newest: int) -> None:
@@ -117,7 +124,7 @@ def read_text(path: Path) -> str:
 
 
 def read_json(path: Path) -> Any:
-    """Of a file that people edit. Call it within `reading`."""
+    """The value in a JSON file, in any Unicode encoding. Call it within `reading`."""
     try:
         return json.loads(read_text(path))
     except json.JSONDecodeError as error:
@@ -142,7 +149,7 @@ def read_tensors(path: Path, newest: int) -> tuple[dict[str, Tensor], dict[str, 
 
 
 def write_tensors(path: Path, tensors: dict[str, Tensor], **metadata: object) -> None:
-    tensors = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
+    tensors = {name: t.to("cpu", copy=True).contiguous() for name, t in tensors.items()}  # untied
     with atomic(path) as partial, partial.open("wb") as file:
         file.write(safetensors.torch.save(tensors, {k: str(v) for k, v in metadata.items()}))
         file.flush()

@@ -10,11 +10,14 @@ import numpy as np
 import torch
 from PIL import Image, ImageOps
 from torch import Tensor
+from torch.nn import functional as F
 
 from diffpillars.errors import InputError
 from diffpillars.files import atomic, reading
 
 MAX_PIXELS = 160_000_000  # a medium-format camera gives 151 million
+
+ImageLike = Tensor | Image.Image | str | Path
 
 
 def load_image(path: str | Path) -> Tensor:
@@ -52,7 +55,9 @@ def load_depth(path: Path, size: tuple[int, int]) -> Tensor:
 
 
 def _from_pillow(image: Image.Image) -> Tensor:
-    if image.mode.startswith(("I", "F")):  # deep grey, which Pillow's conversion would clip
+    if image.mode.startswith(
+        ("I", "F")
+    ):  # 16- or 32-bit grey, which Pillow's conversion would clip
         white = 1 if image.mode == "F" else 65535
         return as_image(torch.from_numpy(np.array(image, dtype=np.float32) / white).repeat(3, 1, 1))
     if image.mode != "RGB":  # Pillow warns if a palette's transparency does not pass through RGBA
@@ -60,7 +65,7 @@ def _from_pillow(image: Image.Image) -> Tensor:
     return torch.from_numpy(np.array(image)).permute(2, 0, 1).float().div_(255)
 
 
-def as_image(image: Tensor | Image.Image | str | Path) -> Tensor:
+def as_image(image: ImageLike) -> Tensor:
     """A file, a Pillow image or a tensor, as ``[3, H, W]`` float32 in [0, 1]."""
     if isinstance(image, str | Path):
         return load_image(image)
@@ -82,6 +87,13 @@ def as_image(image: Tensor | Image.Image | str | Path) -> Tensor:
     if not -0.25 <= low <= high <= 1.25:  # resampling may overshoot a little
         raise InputError(f"a float image must lie in [0, 1], got values from {low:g} to {high:g}")
     return image.float()
+
+
+def resize(image: Tensor, size: tuple[int, int]) -> Tensor:
+    """``[3, H, W]`` stretched to (height, width), with antialiasing."""
+    if image.shape[1:] == size:
+        return image
+    return F.interpolate(image[None], size, mode="bicubic", antialias=True)[0].clamp(0, 1)
 
 
 def to_bytes(image: Tensor) -> Tensor:

@@ -1,20 +1,23 @@
-"""Keeps two commands from writing one folder at the same time."""
+"""Keeps two writers out of one folder, and keeps a writer from replacing files by accident."""
 
 import errno
 import fcntl
 import os
-import sys
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 from typing import IO
 
+from diffpillars.console import is_main_process, log
 from diffpillars.errors import InputError
 from diffpillars.files import PARTIAL, remove, writing
 
 LOCK = ".diffpillars-lock"
 
 _open_locks: set[IO[bytes]] = set()
+_claimed: ContextVar[frozenset[Path]] = ContextVar("claimed", default=frozenset())
 
 
 def _close_in_child() -> None:
@@ -24,6 +27,31 @@ def _close_in_child() -> None:
 
 
 os.register_at_fork(after_in_child=_close_in_child)
+
+
+@contextmanager
+def claim(folder: Path, paths: Sequence[Path], overwrite: bool) -> Iterator[None]:
+    """Locks the folder and those of `paths`, after checking that the paths may be written.
+
+    Claims may nest: a folder that an enclosing claim holds is not locked again.
+    """
+    for path, count in Counter(paths).items():
+        if count > 1:
+            raise InputError(f"{count} inputs would all be written to {path}: rename them")
+        nearest = next(place for place in path.parents if place.exists())
+        if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+            raise InputError(f"cannot write {path}: {nearest} is not a writable folder")
+    places = {place.resolve(): place for place in {folder: 0} | {path.parent: 0 for path in paths}}
+    with ExitStack() as locks:
+        for resolved, place in places.items():
+            if is_main_process() and resolved not in _claimed.get():
+                locks.enter_context(locked(place))
+        locks.callback(_claimed.reset, _claimed.set(_claimed.get() | {*places}))
+        if not overwrite and (existing := next(filter(Path.exists, paths), None)):
+            raise InputError(
+                f"{existing} already exists: choose another --out, or pass --overwrite"
+            )
+        yield
 
 
 @contextmanager
@@ -63,7 +91,7 @@ def _acquire(folder: Path) -> IO[bytes]:
         except OSError as error:  # some clusters mount their file systems without locks
             if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
                 raise
-            print(f"{folder} cannot be locked: let no other command write to it.", file=sys.stderr)
+            log(f"{folder} cannot be locked: let no other command write to it.")
         with suppress(FileNotFoundError):  # the last holder may have just removed this file
             if os.path.samestat(os.fstat(file.fileno()), (folder / LOCK).stat()):
                 return file

@@ -1,31 +1,28 @@
-"""Imports go one way."""
+"""Imports go one way, load little, and do not reach into a model's or a data set's folder."""
 
 import ast
+import re
+import subprocess
+import sys
 from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
+import torch
 
+import diffpillars
 import dp_kernels
+from diffpillars.datasets.catalog import DATASETS, GENERATORS
+from diffpillars.models.catalog import MODELS, build_model, presets
 
 ROOT = Path(__file__).parents[1]
 LAYERS = [
-    *(
-        "errors",
-        "signals",
-        "devices",
-        "files",
-        "locks",
-        "staging",
-        "images",
-        "geometry",
-        "editing",
-        "data",
-        "nn",
-        "diffusion",
-    ),
-    *("metrics", "models", "evaluation", "training", "viz", "studio", "cli", "__main__"),
+    *("errors", "console", "seeding", "signals", "devices", "files", "locks", "staging", "images"),
+    *("structures", "editing", "metrics", "viz", "datasets", "nn", "diffusion", "models"),
+    *("inference", "evaluation", "detection", "rendering", "training", "experiments", "studio"),
+    *("cli", "__main__"),
 ]
+TABLES = "diffpillars.models.catalog", "diffpillars.datasets.catalog"
 
 
 def imports(package):
@@ -48,7 +45,8 @@ def imports(package):
 def test_each_layer_imports_only_those_before_it():
     for module, names in imports("diffpillars"):
         for name in names if module != "diffpillars" else ():
-            if name.startswith("diffpillars."):
+            is_public = module.startswith("diffpillars.cli") and name.count(".") == 1
+            if name.startswith("diffpillars.") and not is_public:
                 own, other = (LAYERS.index(x.split(".")[1]) for x in (module, name))
                 assert other <= own, f"{module} imports {name}"
 
@@ -67,3 +65,52 @@ def test_no_modules_import_each_other(package):
         graph[module] = sources & graph.keys() - {module}
     assert package in list(TopologicalSorter(graph).static_order())
     assert not any("diffpillars" in name for _, names in imports("dp_kernels") for name in names)
+
+
+def owned_classes():
+    """Each model's, config's and data set's class name, and the module or folder that owns it."""
+    with torch.device("meta"):
+        configs = {type(recipe.model): recipe.model for recipe in (f() for f in presets().values())}
+        models = [type(build_model(config)) for config in configs.values()]
+    assert {kind.__name__ for kind in models} == MODELS.keys()
+    kinds = [*models, *configs, *DATASETS, *(make.__self__ for make in GENERATORS.values())]
+    return {kind.__name__: ".".join(kind.__module__.split(".")[:3]) for kind in kinds}
+
+
+def names_in(source):
+    """Every identifier, and every string that is nothing but one."""
+    for node in ast.walk(ast.parse(source)):
+        for field in ("id", "attr", "name", "value"):
+            if isinstance(text := getattr(node, field, None), str) and text.isidentifier():
+                yield text
+
+
+def test_only_its_folder_and_the_tables_name_a_models_or_data_sets_class():
+    owners = owned_classes()
+    assert len(owners) >= 14 and {*names_in("isinstance(x, a.Kitti)")} & owners.keys()
+    for path in (ROOT / "diffpillars").rglob("*.py"):
+        module = ".".join(path.relative_to(ROOT).with_suffix("").parts)
+        # The rows of a paper's table are titled with the systems' names.
+        source = re.sub(r'Row\("\w+"', "Row(''", path.read_text("utf-8"))
+        for name in {*names_in(source)} & owners.keys():
+            assert module in TABLES or f"{module}.".startswith(f"{owners[name]}."), (module, name)
+
+
+def test_every_public_name_exists():
+    listed = re.findall(r'"(\w+)"', (ROOT / "diffpillars/__init__.pyi").read_text("utf-8"))
+    assert sorted(listed) == sorted(diffpillars.__all__)
+    assert all(getattr(diffpillars, name) for name in listed) and diffpillars.models.base.Model
+
+
+def test_slow_libraries_are_imported_only_when_they_are_used():
+    script = """if True:
+        import contextlib, sys, diffpillars.cli
+        for line in ("--help", "detect --help", "evaluate --help", "render --help", "score -h"):
+            with contextlib.suppress(SystemExit):
+                diffpillars.cli.main(line.split())
+        assert "torch" not in sys.modules
+        from diffpillars import Apollo, DiffusionPillars, Kitti, evaluate, load_model, train
+        assert not {"timm", "torchvision", "matplotlib", "scipy", "viser"} & sys.modules.keys()
+    """
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, cwd=ROOT)
+    assert done.returncode == 0, done.stderr

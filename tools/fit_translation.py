@@ -9,9 +9,9 @@ from tqdm import trange
 
 import dp_kernels
 from diffpillars import DiffusionPillars
-from diffpillars.data.splits import open_split
+from diffpillars.datasets.catalog import open_dataset
 from diffpillars.files import write_tensors
-from diffpillars.models.diffusion_pillars.translation import FOLDER, FORMAT_VERSION, Translator
+from diffpillars.models.diffusion_pillars.scene_migration import FOLDER, FORMAT_VERSION, Translator
 
 STEPS, BATCH, RATE = 4000, 256, 3e-3
 
@@ -41,10 +41,10 @@ def main(earlier: Path, data: Path, split: str = "train", count: int = 1000) -> 
     """Reads generated images with both weights, and learns each new vector from the old one."""
     torch.manual_seed(0)
     models = DiffusionPillars.from_pretrained(earlier), DiffusionPillars.from_pretrained()
-    dataset, objects, backgrounds = open_split(data, split), [], []
+    dataset, objects, backgrounds = open_dataset(data, split), [], []
     for index in trange(min(count, len(dataset)), disable=None):
-        view = dataset.view(index)
-        old, new = (model.reconstruct(view.image, view.truth.camera) for model in models)
+        view = dataset.read(index)
+        old, new = (model.reconstruct(view.image, view.camera) for model in models)
         lamps = new.lamp_positions.flatten().tolist()
         backgrounds.append(([*old.background], [*new.background, *lamps]))
         for i, j in (dp_kernels.box_iou_3d(old.boxes, new.boxes) > 0.7).nonzero().tolist():

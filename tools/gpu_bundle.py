@@ -14,7 +14,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 BUNDLE = ROOT / "gpu-bundle"
-RARE = "msgspec>=0.19", "tyro>=1.0", "shapely"  # the studio's packages serve no test of a GPU
+RARE = "msgspec>=0.19", "tyro>=1.0", "lazy-loader", "shapely"  # no GPU test needs the studio
 MMCV_VERSION = "2.3.6"
 MMCV_RELEASE = BUNDLE / f"onedl_mmcv-{MMCV_VERSION}.tar.gz"
 PIP = sys.executable, "-m", "pip", "download", "--quiet"

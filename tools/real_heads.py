@@ -12,43 +12,44 @@ import torch
 import tyro
 from torch import Tensor
 
-from diffpillars.data.apollo import CAMERA, FARTHEST
-from diffpillars.data.apollo_files import read_coco
-from diffpillars.data.meshes import read_templates
-from diffpillars.geometry import frames
-from diffpillars.geometry.cars import Cars, Mesh, in_own_frame
+from diffpillars.datasets.apollo.dataset import CAMERA, MAX_DEPTH
+from diffpillars.datasets.apollo.labels import KEYPOINT_FLIP, read_coco
+from diffpillars.datasets.apollo.mesh_files import read_templates
+from diffpillars.datasets.augment import mirrored
 from diffpillars.models.baam.config import BaamConfig, RcnnConfig
-from diffpillars.models.baam.heads import Heads, Solids
-from diffpillars.models.baam.model import SOLID_WEIGHTS
-from diffpillars.models.baam.proposals import centered
-from diffpillars.models.baam.rcnn import Sightings
+from diffpillars.models.baam.heads import Heads, PoseAndShape
+from diffpillars.models.baam.model import LOSS_WEIGHTS_3D
+from diffpillars.models.baam.rcnn import Detections2D
+from diffpillars.models.baam.rpn import center_and_size
+from diffpillars.structures import Instances, geometry
+from diffpillars.structures.meshes import Mesh, at_origin
 
 TRAINING_IMAGES, BATCH, LEARNING_RATE = 100, 4, 1e-3
-PROJECTION = in_own_frame(CAMERA).projection()[None]
+PROJECTION = at_origin(CAMERA).projection()[None]
 
 
-def _read(heads: Heads, cars: Cars, projections: Tensor) -> Solids:
+def _read(heads: Heads, cars: Instances, projections: Tensor) -> PoseAndShape:
     batch, slots = cars.ids.shape
     blank = torch.zeros(batch, slots, 2, 1, 1), torch.zeros(batch, 2, 1, 1)
     return heads(
-        Sightings((cars.ids >= 0).sum(1), cars.outlines, cars.keypoints, *blank), projections
+        Detections2D((cars.ids >= 0).sum(1), cars.boxes_2d, cars.keypoints, *blank), projections
     )
 
 
-def trained_heads(images: list[Cars], templates: Mesh, steps: int) -> Heads:
+def trained_heads(images: list[Instances], templates: Mesh, steps: int) -> Heads:
     """Half of the images are mirrored, and their camera with them."""
     heads = Heads(BaamConfig(rcnn=RcnnConfig(width=2)))
-    heads.adopt(templates)
-    views = [images, [cars.mirrored(CAMERA.width) for cars in images]]
+    heads.set_templates(templates)
+    views = [images, [mirrored(cars, CAMERA.width, KEYPOINT_FLIP) for cars in images]]
     projections = PROJECTION.repeat(2, 1, 1)
     projections[1, 0, 2] = CAMERA.width - 1 - projections[1, 0, 2]
     optimizer = torch.optim.AdamW(heads.parameters(), fused=True)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, LEARNING_RATE, steps, pct_start=0.1)
     for _ in range(steps):
         flips, chosen = torch.randint(2, (BATCH,)), torch.randint(len(images), (BATCH,))
-        true = Cars.stack([views[flip][i] for flip, i in zip(flips, chosen, strict=True)])
+        true = Instances.stack([views[flip][i] for flip, i in zip(flips, chosen, strict=True)])
         terms = heads.losses(_read(heads, true, projections[flips]), true, true.ids >= 0)
-        torch.stack([SOLID_WEIGHTS[name] * term for name, term in terms.items()]).sum().backward()
+        torch.stack([LOSS_WEIGHTS_3D[name] * term for name, term in terms.items()]).sum().backward()
         torch.nn.utils.clip_grad_norm_(heads.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
@@ -56,10 +57,10 @@ def trained_heads(images: list[Cars], templates: Mesh, steps: int) -> Heads:
     return heads
 
 
-def by_box_height(cars: Cars, height: float) -> Tensor:
+def by_box_height(cars: Instances, height: float) -> Tensor:
     """On the ray through each box's centre, where a car of this height would fill the box."""
-    center, size = centered(cars.outlines)
-    return frames.rays_through(center, PROJECTION)[1] * CAMERA.focal[1] * height / size[..., 1:]
+    center, size = center_and_size(cars.boxes_2d)
+    return geometry.rays_through(center, PROJECTION)[1] * CAMERA.focal[1] * height / size[..., 1:]
 
 
 def translation_errors(
@@ -68,11 +69,15 @@ def translation_errors(
     """Each test car's, in metres. The baseline's height is the one that errs least in training."""
     torch.manual_seed(seed)
     images = [
-        cars.at(cars.poses[:, 5] <= FARTHEST) for _, cars in sorted(read_coco(labels)[0].items())
+        cars.select(cars.poses[:, 5] <= MAX_DEPTH)
+        for _, cars in sorted(read_coco(labels)[0].items())
     ]
-    train, test = Cars.stack(images[:TRAINING_IMAGES]), Cars.stack(images[TRAINING_IMAGES:])
+    train, test = (
+        Instances.stack(images[:TRAINING_IMAGES]),
+        Instances.stack(images[TRAINING_IMAGES:]),
+    )
 
-    def errors(places: Tensor, true: Cars) -> Tensor:
+    def errors(places: Tensor, true: Instances) -> Tensor:
         return (places - true.poses[..., 3:]).norm(dim=-1)[true.ids >= 0]
 
     heights = torch.linspace(1, 3, 201).tolist()

@@ -1,18 +1,18 @@
-"""The `diffpillars` command. Each subcommand is a module with a `main(args)`."""
+"""The `diffpillars` command. Each subcommand parses its options, calls the library and prints."""
 
 import argparse
 import sys
 from collections.abc import Sequence
 from importlib import import_module
 
-from diffpillars.cli.claims import holding_claims
-from diffpillars.errors import CheckFailed, InputError
+from diffpillars.console import log
+from diffpillars.errors import CheckFailed, InputError, TrainingStopped
 from diffpillars.signals import orderly_termination
 
 COMMANDS = {
     "demo": "reconstruct, edit and re-render a bundled image",
     "studio": "edit a scene in a browser",
-    "detect": "write a scene file for each image, and any benchmark's result file",
+    "detect": "write a scene file for each image, and any official result files",
     "render": "edit scene files, and write a picture or an animation of each",
     "evaluate": "score detection, rendering and editing on a labelled split",
     "score": "score a detector's result files as KITTI or ApolloCar3D does",
@@ -37,11 +37,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("args", nargs=argparse.REMAINDER, help="see: diffpillars COMMAND --help")
     call = parser.parse_args(argv)
     try:
-        with orderly_termination(), holding_claims():
+        with orderly_termination():
             import_module(f"diffpillars.cli.{call.command}").main(call.args)
     except (InputError, CheckFailed, OSError, FloatingPointError) as error:
         print(f"diffpillars {call.command}: error: {error}", file=sys.stderr)
         return 1
+    except TrainingStopped as stop:
+        log(str(stop))
+        sys.exit(128 + stop.signal)
     except KeyboardInterrupt:
         print(f"diffpillars {call.command}: interrupted", file=sys.stderr)
         return 130

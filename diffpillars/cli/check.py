@@ -6,14 +6,15 @@ from json import dumps
 import torch
 
 import dp_kernels
-from diffpillars.cli.options import command, require_device
+from diffpillars.cli.options import Json, command
+from diffpillars.devices import require_device
 from diffpillars.errors import CheckFailed, require_among
 
 HEADER = "Op", "Device", "Dtype", "Result", "Error", "Limit", "Seconds"
 WIDTHS = 18, 7, 8, 11, 7, 7, 7
 
 
-def check(device: tuple[str, ...] = (), ops: tuple[str, ...] = (), json: bool = False) -> None:
+def check(device: tuple[str, ...] = (), ops: tuple[str, ...] = (), json: Json = False) -> None:
     """Runs every op against its reference, and prints a table to paste into a bug report.
 
     The error is the largest in any result or gradient, as a share of that tensor's largest value.
@@ -21,7 +22,6 @@ def check(device: tuple[str, ...] = (), ops: tuple[str, ...] = (), json: bool = 
     Args:
         device: cpu, cuda or cuda:N. By default, the CPU and every GPU.
         ops: Only these ops. By default, all.
-        json: Print JSON in place of a table.
     """
     gpus = [f"cuda:{i}" for i in range(torch.cuda.device_count())]
     devices = [require_device(name) for name in device or ("cpu", *gpus)]

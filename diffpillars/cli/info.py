@@ -5,20 +5,17 @@ from json import dumps
 import torch
 
 import dp_kernels
-from diffpillars.cli.options import choose_device, command
+from diffpillars.cli.options import Json, command
+from diffpillars.devices import choose_device
 from diffpillars.errors import InputError
-from diffpillars.models.diffusion_pillars import DiffusionPillars
+from diffpillars.models.catalog import load_model
 
 
-def info(json: bool = False) -> None:
-    """Shows versions, the bundled weights, and the kernel that serves each op.
-
-    Args:
-        json: Print JSON in place of a table.
-    """
+def info(json: Json = False) -> None:
+    """Shows versions, the bundled weights, and the kernel that serves each op."""
     device, kernels = choose_device("auto"), dp_kernels.backends()
     try:
-        weights = DiffusionPillars.from_pretrained().fingerprint
+        weights = load_model().fingerprint
     except InputError as error:  # a broken install is when this report is needed most
         weights = str(error)
     facts = {

@@ -1,31 +1,37 @@
-"""Options and guards that several commands share."""
+"""Options that several commands share, and the parsing of a command's arguments."""
 
-import os
-import re
-import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
-import torch
 import tyro
 
-import dp_kernels
-from diffpillars.devices import use_fastest_convolutions
-from diffpillars.diffusion.samplers import Sampler, timesteps
-from diffpillars.errors import InputError
-from diffpillars.models import base
-from diffpillars.models.catalog import load_model
-from diffpillars.models.diffusion_pillars import DiffusionPillars
+import diffpillars
 
 Device = Annotated[
     str, tyro.conf.arg(help="cpu, cuda, cuda:N, or auto for a GPU if one is usable.")
 ]
 Overwrite = Annotated[bool, tyro.conf.arg(help="Replace files that already exist.")]
 Seed = Annotated[int, tyro.conf.arg(help="Decides every random choice.")]
+Json = Annotated[bool, tyro.conf.arg(help="Print JSON in place of a table.")]
+Classes = Annotated[
+    tuple[str, ...],
+    tyro.conf.arg(
+        metavar="NAME[=IOU] ...",
+        help="The KITTI-format classes to score, and the overlap that a match must exceed, as in "
+        "Sedan=0.7 Bus=0.5. A name alone gets KITTI's overlaps for that class, or else Car's.",
+    ),
+]
+AllObjects = Annotated[
+    bool,
+    tyro.conf.arg(
+        help="Count every KITTI-format object, with no difficulty rule and no need for 2D boxes."
+    ),
+]
 
 STYLE = (tyro.conf.FlagCreatePairsOff,)
+RunType = TypeVar("RunType")
 
 
 def command(name: str, run: Callable[..., None]) -> Callable[[Sequence[str]], None]:
@@ -33,71 +39,55 @@ def command(name: str, run: Callable[..., None]) -> Callable[[Sequence[str]], No
     return lambda args: tyro.cli(run, args=args, prog=f"diffpillars {name}", config=STYLE)
 
 
-def require_device(name: str) -> torch.device:
-    gpus = torch.cuda.device_count()
-    present = ["cpu", *["cuda"][:gpus], *(f"cuda:{i}" for i in range(gpus))]
-    if name not in present:
-        raise InputError(f"there is no device {name!r}: this machine has {', '.join(present)}")
-    return torch.device(name)
-
-
-def choose_device(name: str, ops: Sequence[str] | None = None) -> torch.device:
-    """The device of a --device option, on which these ops can run, or by default all ops."""
-    gpus = torch.cuda.device_count()
-    device = require_device(("cuda" if gpus else "cpu") if name == "auto" else name)
-    if device.type == "cpu":
-        return device
-    # The trial launch takes memory, so each of torchrun's processes makes it on its own GPU.
-    own = int(os.environ.get("LOCAL_RANK", 0)) % gpus if device.index is None else device.index
-    if obstacle := dp_kernels.gpu_obstacle(f"cuda:{own}", ops):
-        if name != "auto":
-            raise InputError(f"cannot use {name}: {obstacle}")
-        print(f"Using the CPU, not the GPU: {obstacle}", file=sys.stderr)
-        return torch.device("cpu")
-    torch.cuda.set_device(own)  # or pinning memory would open a context on the first GPU
-    use_fastest_convolutions()
-    return device
-
-
-def check_split(name: str) -> None:
-    """For a split that is to be written."""
-    if not re.fullmatch(r"[\w-]+", name):
-        raise InputError(f"--split may hold letters, digits, - and _ only, got {name!r}")
+def parse_run(
+    name: str,
+    kind: Callable[..., RunType],
+    presets: Mapping[str, Any],
+    out: Path,
+    args: Sequence[str],
+) -> RunType:
+    """A `kind` of run for the preset that `args` name, with the fields that they change."""
+    runs = {
+        preset: (make.__doc__ or "", kind(**vars(make()), out=out / preset))
+        for preset, make in presets.items()
+        if not args or args[0] not in presets or args[0] == preset
+    }
+    prog = f"diffpillars {name}"
+    return tyro.extras.overridable_config_cli(runs, args=args, prog=prog, config=STYLE)
 
 
 @dataclass(frozen=True)
-class ModelOptions:
+class _ModelOptions:
     weights: Path | None = None
     """A weights file, in place of the bundled one."""
     steps: int | None = None
     """Sampling steps, from 1 to 1000. By default, as the weights' config says."""
-    sampler: Sampler | None = None
-    """By default, as the weights' config says."""
+    sampler: Literal["ddim", "ancestral"] | None = None
+    """The diffusion sampler. By default, as the weights' config says."""
     seed: Seed = 0
     device: Device = "auto"
     precision: Literal["auto", "bf16", "fp32"] = "auto"
-    """Of the networks. auto is bf16 on a GPU and fp32 on the CPU. Geometry is never lowered."""
+    """The networks' dtype. auto is bf16 on a GPU and fp32 on the CPU. Geometry is always fp32."""
 
-    def load(self) -> base.Model[Any]:
-        if self.steps is not None:
-            timesteps(self.steps)  # so that a bad count is not blamed on the first input file
-        model = load_model(self.weights) if self.weights else DiffusionPillars.from_pretrained()
-        if (self.steps or self.sampler) and not isinstance(model, DiffusionPillars):
-            raise InputError(f"--steps and --sampler are for diffusion, not {type(model).__name__}")
-        device = choose_device(self.device)
-        is_auto = self.precision == "auto"
-        model.infers_in_bf16 = device.type == "cuda" if is_auto else self.precision == "bf16"
-        return model.to(device)
+    def load(self) -> "diffpillars.Model[Any]":
+        return diffpillars.load_model(self.weights, self.device, self.precision)
 
-    def load_renderer(self) -> DiffusionPillars:
-        if not isinstance(model := self.load(), DiffusionPillars):
-            raise InputError(f"{self.weights} holds a {type(model).__name__}, which cannot render")
-        return model
-
-    def sampling(self, model: base.Model[Any]) -> dict[str, Any]:
-        """The options that this model's methods take."""
-        options = {"steps": self.steps, "sampler": self.sampler, "seed": self.seed}
-        return options if isinstance(model, DiffusionPillars) else {}
+    @property
+    def sampling(self) -> dict[str, Any]:
+        return {"steps": self.steps, "sampler": self.sampler, "seed": self.seed}
 
 
-Model = Annotated[ModelOptions, tyro.conf.arg(name="")]
+@dataclass(frozen=True, kw_only=True)
+class _ExperimentOptions:
+    imagenet: bool = True
+    """With --no-imagenet, the backbones start from random weights, and nothing is downloaded."""
+    resume: bool = False
+    """Continue each run in --out from its checkpoint."""
+    overwrite: bool = False
+    """Start again. Each earlier run in --out is kept until its new one has finished."""
+    seed: Seed = 0
+    device: Device = "auto"
+
+
+ModelOptions = Annotated[_ModelOptions, tyro.conf.arg(name="")]
+ExperimentOptions = Annotated[_ExperimentOptions, tyro.conf.arg(name="")]

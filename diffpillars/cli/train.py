@@ -1,12 +1,19 @@
 from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
 
-from diffpillars.cli.execution import execute, saved_files, teamed
-from diffpillars.cli.runs import Run, parse
-from diffpillars.models.catalog import PRESETS
+from diffpillars.cli.options import parse_run
+from diffpillars.console import is_main_process
+from diffpillars.models.catalog import presets
+from diffpillars.training.folder import WEIGHTS
+from diffpillars.training.run import Run, execute
 
 
 def main(args: Sequence[str]) -> None:
-    run = parse("train", Run, PRESETS, args)
-    saved_files(run)  # before the processes meet, and any of them can write
-    with teamed(run) as (team, device):
-        execute(run, team, device)
+    execute(run := parse_run("train", Run, presets(), Path("runs"), args))
+    if is_main_process():
+        with suppress(OSError):  # the file that collects a job's output may be on a full disk
+            print(
+                f"Trained {run.training.steps} steps. The weights are in {run.out / WEIGHTS}",
+                flush=True,
+            )

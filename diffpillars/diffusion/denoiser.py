@@ -8,7 +8,7 @@ import torch
 from einops import rearrange
 from torch import Tensor, nn
 
-from diffpillars.devices import cached_tensors, replayed
+from diffpillars.devices import cached_tensors, cuda_graphed
 from diffpillars.diffusion.samplers import SAMPLERS, Sampler, seeded_noise, timesteps
 from diffpillars.diffusion.schedule import T, cosine_alpha_bars, diffuse, posterior
 from diffpillars.errors import InputError, require_range
@@ -32,7 +32,7 @@ class DiffusionConfig:
         require_range(self, 1, T, "steps")
 
 
-class Estimate(NamedTuple):
+class DenoiserOutput(NamedTuple):
     clean: Tensor  # the diffused channels, in the data's own units
     extra: Tensor  # channels that are predicted, but never diffused
 
@@ -49,8 +49,8 @@ class Denoiser(nn.Module):
 
     def forward(
         self, x_t: Tensor, t: Tensor, condition: Tensor, unet: Callable[..., Tensor] | None = None
-    ) -> Estimate:
-        """`t` is ``[B]``. `unet` stands in for the network."""
+    ) -> DenoiserOutput:
+        """Estimates the clean data from x_t at timesteps ``[B]``. `unet` may replace the UNet."""
         inputs = [rearrange(x, "b c h w -> b h w c") for x in (x_t.to(condition.dtype), condition)]
         out = (unet or self.unet)(rearrange(torch.cat(inputs, -1), "b h w c -> b c h w"), t)
         clean, extra = out[:, : self.channels], out[:, self.channels :]
@@ -58,10 +58,10 @@ class Denoiser(nn.Module):
             # The mean is of_x_t·x_t plus the output. Copying x_t through the network instead would
             # lose x_0, whose share is about 0.003, to bfloat16's rounding.
             clean = clean / (_at(t)[1] * self.config.scale)
-        return Estimate(clean, extra)
+        return DenoiserOutput(clean, extra)
 
-    def train_on(self, clean: Tensor, condition: Tensor) -> tuple[Estimate, Tensor]:
-        """Denoises `clean` from a random timestep. Returns the squared error of the output too."""
+    def denoising_loss(self, clean: Tensor, condition: Tensor) -> tuple[DenoiserOutput, Tensor]:
+        """Noises `clean` to a random timestep. Returns the model's estimate and its MSE."""
         t = torch.randint(1, T + 1, (len(clean),), device=clean.device)
         alpha_bar, of_x_0 = _at(t)
         x_t = diffuse(self.config.scale * clean, torch.randn_like(clean), alpha_bar)
@@ -73,14 +73,14 @@ class Denoiser(nn.Module):
 
     def sample(
         self, condition: Tensor, seeds: Sequence[int], steps: int | None, sampler: Sampler | None
-    ) -> Estimate:
+    ) -> DenoiserOutput:
         sampler = sampler or self.config.sampler
         if sampler not in SAMPLERS:
             raise InputError(f"sampler must be {' or '.join(SAMPLERS)}, got {sampler!r}")
         times = timesteps(self.config.steps if steps is None else steps)
         extra = condition.new_empty(0)
         replays = condition.is_cuda and len(times) > GRAPH_STEPS and not torch.is_grad_enabled()
-        unet = replayed(self.unet) if replays else self.unet
+        unet = cuda_graphed(self.unet) if replays else self.unet
 
         def denoise(x_t: Tensor, t: int) -> Tensor:
             nonlocal extra
@@ -92,7 +92,7 @@ class Denoiser(nn.Module):
         noise = seeded_noise(seeds, (self.channels, *condition.shape[2:]), condition.device)
         alpha_bars, _ = _schedule(torch.device("cpu"))
         x_0 = SAMPLERS[sampler](denoise, noise, times, alpha_bars)
-        return Estimate(x_0 / self.config.scale, extra)
+        return DenoiserOutput(x_0 / self.config.scale, extra)
 
 
 @cached_tensors

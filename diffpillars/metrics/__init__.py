@@ -1,1 +1,1 @@
-"""Detection and image metrics."""
+"""Metrics as pure functions, and the `Evaluator` interface that collects them over a data set."""

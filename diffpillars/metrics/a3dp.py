@@ -9,22 +9,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from diffpillars.geometry.cars import Cars, rotations
+from diffpillars.structures import Instances
+from diffpillars.structures.meshes import rotation_matrices
 
-Similarity = Callable[[Cars, int, int], float]  # of detection i's shape and a true car id's
+Similarity = Callable[[Instances, int, int], float]  # of detection i's shape and a true car id's
 
-MOST_DETECTIONS, RECALLS = 100, np.linspace(0, 1, 101)
+MAX_DETECTIONS, RECALLS = 100, np.linspace(0, 1, 101)
 LOOSE, STRICT = "c0", "c5"
-BANDS = {"s": (0, 64**2), "m": (64**2, 192**2), "l": (192**2, 1e10)}  # of area
+AREA_RANGES = {"s": (0, 64**2), "m": (64**2, 192**2), "l": (192**2, 1e10)}  # in pixels, as in COCO
 
 
 def _levels(*ranges: tuple[float, float]) -> np.ndarray:
-    """``[10, 3]``: the most that the negated similarity, the distance and the angle may be."""
-    return np.stack([np.linspace(*ends, 10) for ends in ((0.5, 0.95), *ranges)], axis=1) * (
-        -1,
-        1,
-        1,
-    )
+    """``[10, 3]``: each level's upper limits on the negated similarity, distance and angle."""
+    return np.stack([np.linspace(*ends, 10) for ends in ((-0.5, -0.95), *ranges)], axis=1)
 
 
 TOOLKIT, ABS, REL = (
@@ -36,7 +33,7 @@ TOOLKIT, ABS, REL = (
 
 class Pair(NamedTuple):
     truth: int
-    errors: tuple[float, float, float]  # as the levels have them
+    errors: tuple[float, float, float]  # the negated similarity, the distance and the angle
 
 
 class Frame(NamedTuple):
@@ -48,7 +45,7 @@ class Frame(NamedTuple):
     pairs: list[list[Pair]]  # for each detection, those that pass the loosest level
 
     def matches(self, level: Sequence[float], ignored: np.ndarray) -> np.ndarray:
-        """Each detection's truth, or -1. A later truth wins only if it is as good in every way."""
+        """Each detection's true car, or -1. A later car wins only if no error of it is larger."""
         matched, taken = np.full(len(self.scores), -1), set()
         for detection, pairs in enumerate(self.pairs):
             for are_ignored in (False, True) if pairs else ():
@@ -64,29 +61,31 @@ class Frame(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Table:
-    """Similarity by the detection's car id."""
+class SimilarityTable:
+    """Shape similarities that are looked up by the detection's car id and the true one."""
 
     values: np.ndarray
 
-    def __call__(self, found: Cars, index: int, true_id: int) -> float:
+    def __call__(self, found: Instances, index: int, true_id: int) -> float:
         return float(self.values[int(found.ids[index]), true_id])
 
 
 class A3dp:
-    """Collects images one by one. Without `toolkit`, it scores BAAM's two variants alone."""
+    """Matches each image's cars for BAAM's two variants, and for the toolkit's if it is given."""
 
     def __init__(self, baam: Similarity, toolkit: Similarity | None = None) -> None:
         self._variants = {"A3DP-Abs": (ABS, baam), "A3DP-Rel": (REL, baam)}
         self._variants |= {"toolkit": (TOOLKIT, toolkit)} if toolkit else {}
         self._frames: dict[str, list[Frame]] = {name: [] for name in self._variants}
 
-    def add(self, true: Cars, found: Cars) -> list[tuple[int, int, float, float]]:
-        """Returns A3DP-Abs's loose matches, as detection, truth, metres and degrees."""
-        order = found.scores.argsort(descending=True, stable=True)[:MOST_DETECTIONS]
-        found, theirs = found.at(order), true.poses.double()
+    def add(self, true: Instances, found: Instances) -> list[tuple[int, int, float, float]]:
+        """Adds an image. Returns its loose A3DP-Abs matches: detection, car, metres, degrees."""
+        order = found.scores.argsort(descending=True, stable=True)[:MAX_DETECTIONS]
+        found, theirs = found.select(order), true.poses.double()
         ours = found.poses.double()[:, None]
-        turns = (rotations(ours[..., :3]) * rotations(theirs[:, :3])).sum(dim=(2, 3))
+        turns = (rotation_matrices(ours[..., :3]) * rotation_matrices(theirs[:, :3])).sum(
+            dim=(2, 3)
+        )
         degrees = ((turns - 1) / 2).clamp(-1, 1).arccos().rad2deg().numpy()
         shifts = ours[..., 3:] - theirs[:, 3:]
         metres, shares = (
@@ -112,7 +111,7 @@ class A3dp:
         ]
 
     def figures(self) -> dict[str, Any]:
-        """Fractions. A figure for which there is no true car is -1, as in the toolkit."""
+        """The APs and recalls as fractions, or -1 without any true car, as in the toolkit."""
         baam = {}
         for name in ("A3DP-Abs", "A3DP-Rel"):
             aps = _curves(self._frames[name], self._variants[name][0])[0]
@@ -127,7 +126,7 @@ class A3dp:
 
 def _toolkit(frames: list[Frame]) -> dict[str, float]:
     aps, recalls = _curves(frames, TOOLKIT)
-    bands = {name: _curves(frames, TOOLKIT, band) for name, band in BANDS.items()}
+    bands = {name: _curves(frames, TOOLKIT, band) for name, band in AREA_RANGES.items()}
     figures = {"AP": aps, "AP_c0": aps[0], "AP_c3": aps[3]}
     figures |= {f"AP_{name}": ap for name, (ap, _) in bands.items()}
     figures |= {f"AR_{most}": _curves(frames, TOOLKIT, most=most)[1] for most in (1, 10)}
@@ -139,7 +138,7 @@ def _curves(
     frames: Sequence[Frame],
     levels: np.ndarray,
     band: tuple[float, float] = (-np.inf, np.inf),
-    most: int = MOST_DETECTIONS,
+    most: int = MAX_DETECTIONS,
 ) -> tuple[np.ndarray, np.ndarray]:
     """The average precision and the final recall at each level."""
 
@@ -153,15 +152,15 @@ def _curves(
     if not (truths := sum((~flags).sum() for flags in ignored)):
         return np.full(len(levels), -1.0), np.full(len(levels), -1.0)
     order = np.argsort(-pooled(frame.scores for frame in frames), kind="stable")
-    is_stray = outside(pooled(frame.areas for frame in frames))
+    is_outside = outside(pooled(frame.areas for frame in frames))
     aps, recalls = [], []
     for level in levels.tolist():
         matches = [
             frame.matches(level, flags) for frame, flags in zip(frames, ignored, strict=True)
         ]
         is_hit = pooled(matches) >= 0
-        is_excused = pooled(np.append(f, False)[m] for f, m in zip(ignored, matches, strict=True))
-        hits = is_hit[order][~np.where(is_hit, is_excused, is_stray)[order]].cumsum()
+        is_ignored = pooled(np.append(f, False)[m] for f, m in zip(ignored, matches, strict=True))
+        hits = is_hit[order][~np.where(is_hit, is_ignored, is_outside)[order]].cumsum()
         precision = np.append(hits / np.arange(1, len(hits) + 1), 0)
         envelope = np.maximum.accumulate(precision[::-1])[::-1]
         aps.append(envelope[np.searchsorted(hits / truths, RECALLS)].mean())

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from diffpillars.geometry import Scene
+from diffpillars.structures import Scene
 from dp_kernels import Candidates, Role, Tallies, match_detections
 
 RECALL_POSITIONS = 40
@@ -23,7 +23,7 @@ def overlapping_pairs(
     found_boxes: Tensor,
     overlap: Overlap,
 ) -> Candidates:
-    """The pairs within a frame whose aligned `overlap` is positive. Frame numbers must not fall."""
+    """The pairs of a true and a found box in one frame that overlap. Frames must be sorted."""
     first = found_frames.searchsorted(true_frames)
     counts = found_frames.searchsorted(true_frames, side="right") - first
     ends = counts.cumsum()
@@ -41,18 +41,21 @@ def above(pairs: Candidates, min_overlap: float) -> Candidates:
     return Candidates(*(array[pairs.overlap > min_overlap] for array in pairs))
 
 
-def best_later(tallies: Tallies, gains: np.ndarray, at: np.ndarray, slots: int) -> np.ndarray:
-    """`gains` per detection at the thresholds `at`, each raised to the best that follows it.
+def interpolated_precision(
+    tallies: Tallies, gains: np.ndarray, at: np.ndarray, length: int
+) -> np.ndarray:
+    """Precision at the score thresholds `at`, each raised to the highest at any later threshold.
 
-    Slots past the last threshold hold zero.
+    `gains` is the numerator: true positives, or their summed orientation similarity. The result
+    has `length` entries, and those past the last threshold are zero.
     """
-    ratios = np.zeros(slots)
+    ratios = np.zeros(length)
     ratios[: len(at)] = gains[at] / (tallies.true_positives + tallies.false_positives)[at].clip(1)
     return np.maximum.accumulate(ratios[::-1])[::-1]
 
 
 def devkit_thresholds(tallies: Tallies, objects: int) -> np.ndarray:
-    """Where in `tallies` the score comes nearest to each recall position, using no rank twice."""
+    """The index into `tallies` of the score threshold that KITTI's devkit takes for each recall."""
     recall = np.arange(1, len(tallies.leading_scores) + 1) / max(objects, 1)
     ranks, start, sought = [], 0, 0.0
     while start < len(recall):
@@ -73,9 +76,9 @@ def average_precision(
 ) -> float:
     """AP of one class, in percent: the mean of the best precision at recall 1/40, 2/40, ... 1.
 
-    The matching is KITTI's, and every object counts. KITTI fills the positions `by_rank`, which
-    keeps a perfect detector below 100 on fewer than 41 objects, and forgives a few misses among
-    many. By default they follow the recall reached.
+    The matching is KITTI's, and every object counts. With `by_rank`, the recall positions are
+    chosen as KITTI's devkit does, which keeps a perfect detector below 100 on fewer than 41
+    objects, and forgives a few misses among many. By default they follow the recall reached.
     """
     if len(predicted) != len(true):
         raise ValueError(f"got {len(predicted)} predicted scenes for {len(true)} true ones")
@@ -88,8 +91,10 @@ def average_precision(
     hits = tallies.true_positives
     if by_rank:
         at = devkit_thresholds(tallies, len(objects))
-        return 100 * float(best_later(tallies, hits, at, RECALL_POSITIONS + 1)[1:].mean())
-    precision = best_later(tallies, hits, np.arange(len(hits)), len(hits) + 1)
+        return 100 * float(
+            interpolated_precision(tallies, hits, at, RECALL_POSITIONS + 1)[1:].mean()
+        )
+    precision = interpolated_precision(tallies, hits, np.arange(len(hits)), len(hits) + 1)
     wanted = np.arange(1, RECALL_POSITIONS + 1) * len(objects)
     reached = (np.maximum.accumulate(hits) * RECALL_POSITIONS).searchsorted(wanted)
     return 100 * float(precision[reached].mean())

@@ -1,4 +1,4 @@
-"""Image quality, at one fixed size so that models of any resolution compare."""
+"""PSNR and SSIM, at one fixed size so that models of any resolution can be compared."""
 
 import math
 from collections.abc import Sequence
@@ -7,12 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
-from scipy.ndimage import gaussian_filter
 from torch import Tensor
 
 import dp_kernels
-from diffpillars.data.samples import View
 from diffpillars.images import to_bytes
+from diffpillars.structures import Sample
 
 WIDTH, HEIGHT = 192, 128
 MAX_PSNR = 100.0  # what equal pictures score
@@ -20,7 +19,7 @@ SSIM_SIGMA, SSIM_RADIUS = 1.5, 5
 
 
 class Quality(NamedTuple):
-    """Over the whole picture, and inside the true boxes' outlines if there are any."""
+    """Each figure over the whole picture, and over the pixels that the true boxes cover, if any."""
 
     psnr: float
     psnr_objects: float | None
@@ -28,11 +27,12 @@ class Quality(NamedTuple):
     ssim_objects: float | None
 
 
-def quality(image: Tensor, view: View) -> Quality:
-    a, b = box_filtered(image), box_filtered(view.image)
+def quality(image: Tensor, truth: Sample) -> Quality:
+    """How close an image is to the sample's."""
+    a, b = box_filtered(image), box_filtered(truth.image)
     errors, similarity = np.square(a - b).mean(axis=0), _ssim_map(a, b)
-    boxes = view.truth.boxes[None]
-    projection = view.truth.camera.resized(WIDTH, HEIGHT).projection()[None]
+    boxes = truth.instances.boxes[None].float()
+    projection = truth.camera.resized(WIDTH, HEIGHT).projection()[None]
     raster = dp_kernels.rasterize_pillars(
         boxes, boxes[..., :0], boxes.new_empty(1, 0), projection, (HEIGHT, WIDTH)
     )
@@ -53,13 +53,15 @@ def mean_quality(qualities: Sequence[Quality]) -> dict[str, float | None]:
 
 
 def box_filtered(image: Tensor) -> np.ndarray:
-    """The picture as a PNG would hold it, reduced without rounding it again."""
+    """The image rounded to 8 bits, as a PNG holds it, and then box-filtered to the fixed size."""
     planes = (Image.fromarray(plane) for plane in (to_bytes(image).cpu() / 255).numpy())
     return np.stack([np.array(p.resize((WIDTH, HEIGHT), Image.Resampling.BOX)) for p in planes])
 
 
 def _ssim_map(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """Wang et al.'s (2004) index in Gaussian windows, as a mean over the colours."""
+    from scipy.ndimage import gaussian_filter  # slow to import
+
     moments = np.stack([a, b, a * a + b * b, a * b]).astype(np.float64)
     x, y, squares, product = gaussian_filter(moments, SSIM_SIGMA, radius=SSIM_RADIUS, axes=(2, 3))
     luminance = (2 * x * y + 0.01**2) / (x * x + y * y + 0.01**2)

@@ -1,4 +1,4 @@
-"""What the detectors' presets share: their worlds, and the budgets at which they are compared."""
+"""What the detectors' presets share: their classes, and the schedules that compare them."""
 
 from dataclasses import replace
 from typing import Any

@@ -1,26 +1,97 @@
-"""Every model and preset. A new model is a `Model` with presets, and a line in each table here."""
+"""The table of models. A new one is a folder that exports its class and `PRESETS`, and a row here.
 
+A folder is imported only when one of its models or presets is asked for.
+"""
+
+from collections.abc import Callable, Iterator
+from importlib import import_module
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import Any, Literal
 
-from diffpillars.models import baam, caddn, diffusion_pillars, roi
+import torch
+
+from diffpillars.devices import choose_device
+from diffpillars.errors import InputError
 from diffpillars.models.base import Model
-from diffpillars.models.weights import load_weights
+from diffpillars.models.recipe import Recipe
+from diffpillars.models.weights import BUNDLED_WEIGHTS, load_weights, to_preferred_layout
 
-MODELS: tuple[type[Model[Any]], ...] = (
-    diffusion_pillars.DiffusionPillars,
-    caddn.CaDDN,
-    roi.RoiDetector,
-    baam.Baam,
-)
-PRESETS = diffusion_pillars.PRESETS | caddn.PRESETS | roi.PRESETS | baam.PRESETS
+MODELS = {  # each class's name, and its folder
+    "DiffusionPillars": "diffusion_pillars",
+    "CaDDN": "caddn",
+    "RoiDetector": "roi",
+    "Baam": "baam",
+}
+
+Precision = Literal["auto", "bf16", "fp32"]
+
+
+def presets() -> dict[str, Callable[[], Recipe]]:
+    """Every preset by name, as a function that makes its recipe."""
+    return {name: make for folder in _folders() for name, make in folder.PRESETS.items()}
+
+
+def preset(name: str) -> Recipe:
+    """The recipe of this name: a model's config, and how the model is trained."""
+    for folder in _folders():
+        if name in folder.PRESETS:
+            return folder.PRESETS[name]()
+    raise InputError(f"there is no preset {name!r}: the presets are {', '.join(presets())}")
 
 
 def build_model(config: object) -> Model[Any]:
-    """The model that this config describes, with random weights."""
-    return {kind.schema: kind for kind in MODELS}[type(config)](config)
+    """The model that a config such as `recipe.model` describes, with random weights.
+
+    Its class is the subclass of `Model` that names the config's class as its `schema`.
+    """
+    for kind in _subclasses(Model):
+        if vars(kind).get("schema") is type(config):
+            return to_preferred_layout(kind(config))
+    raise InputError(
+        f"no model has the schema {type(config).__name__}: give a config, such as `recipe.model`"
+    )
 
 
-def load_model(path: str | Path) -> Model[Any]:
-    """Whichever model a weights file holds, on the CPU and in evaluation mode."""
-    return load_weights(Path(path), *MODELS)
+def load_model(
+    path: str | Path | None = None,
+    device: str | torch.device = "cpu",
+    precision: Precision = "auto",
+) -> Model[Any]:
+    """Whichever model a weights file holds, in evaluation mode. By default, the bundled one.
+
+    Args:
+        path: A weights file. If its model is one of your own, import that class first.
+        device: "cpu", "cuda", "cuda:N", or "auto" for a GPU if one is usable.
+        precision: Of the networks. "auto" is bfloat16 on a GPU, and float32 on the CPU.
+    """
+    if precision not in ("auto", "bf16", "fp32"):
+        raise InputError(f"precision must be auto, bf16 or fp32, got {precision!r}")
+    model = load_weights(Path(path or BUNDLED_WEIGHTS), _model_class, "model that is imported")
+    place = choose_device(device)
+    model.infers_in_bf16 = place.type == "cuda" if precision == "auto" else precision == "bf16"
+    return model.to(place)
+
+
+def as_model(model: Model[Any] | str | Path | None) -> Model[Any]:
+    """Keeps a model. Loads a weights file, or the bundled weights for None, on the best device."""
+    if not isinstance(model, Model | str | Path | None):
+        raise InputError(f"model must be a Model or a weights file, got {type(model).__name__}")
+    return model if isinstance(model, Model) else load_model(model, "auto")
+
+
+def _folders() -> Iterator[ModuleType]:
+    return (import_module(f"diffpillars.models.{folder}") for folder in MODELS.values())
+
+
+def _model_class(name: str) -> type[Model[Any]] | None:
+    if name in MODELS:
+        return getattr(import_module(f"diffpillars.models.{MODELS[name]}"), name)
+    return next((kind for kind in _subclasses(Model) if kind.__name__ == name), None)
+
+
+def _subclasses(kind: type[Model[Any]]) -> Iterator[type[Model[Any]]]:
+    """The newest first, so that a class that a notebook defines again replaces the earlier one."""
+    for subclass in reversed(kind.__subclasses__()):
+        yield subclass
+        yield from _subclasses(subclass)

@@ -1,26 +1,22 @@
 """What the models that only find boxes have in common."""
 
 import math
-from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any, Literal, Self, TypeVar
 
 import torch
-from PIL import Image
 from torch import Tensor
 from torch.nn import functional as F
 
 import dp_kernels
-from diffpillars.data.samples import Objects, Views
+from diffpillars.datasets.base import DetectionDataset
 from diffpillars.devices import constant
 from diffpillars.errors import InputError, require_range
-from diffpillars.geometry import Camera, Scene, SceneObject
-from diffpillars.geometry.scene import MAX_OBJECTS, spelling
-from diffpillars.images import as_image
-from diffpillars.models.base import Model, check_max_objects, inference
+from diffpillars.models.base import Model
 from diffpillars.nn.backbones import STRIDE
+from diffpillars.structures import Batch, Instances
+from diffpillars.structures.scene import MAX_OBJECTS, spelling
 
 SIDE_STEP = 32  # the coarsest stride
 
@@ -41,8 +37,9 @@ class DetectorConfig:
     symmetry: tuple[int, ...]
     """Per class, how many headings look alike: 1 for a car, 4 for a cube, 0 for a round shape."""
     sizes: tuple[tuple[float, float, float], ...]
-    """Per class, a usual box's dx, dy and dz."""
+    """Per class, the mean dx, dy and dz of its boxes."""
     min_score: float
+    """Boxes that score less are dropped."""
     max_objects: int = MAX_OBJECTS
     """Keep only this many of the best boxes. By default, as many as a scene can hold."""
     depth_from: Literal["data", "boxes"] = "data"
@@ -64,7 +61,7 @@ class DetectorConfig:
         require_range(self, 1, MAX_OBJECTS, "max_objects")
 
     def with_classes(self, boxes: Mapping[str, Tensor]) -> Self:
-        """For other classes, given each one's true boxes ``[N, 7]``, which set its usual size."""
+        """The config for other classes. Each one's true boxes ``[N, 7]`` set its usual size."""
         return replace(self, classes=(*boxes,), **self._per_class_fields(boxes))
 
     def _per_class_fields(self, boxes: Mapping[str, Tensor]) -> dict[str, Any]:
@@ -79,20 +76,22 @@ class DetectorConfig:
             if len(values := getattr(self, name)) != len(self.classes):
                 raise InputError(f"{name} needs an entry for each of {self.classes}, got {values}")
 
-    def of_class(self, name: str, labels: Tensor) -> Tensor:
-        """A field's entry for each label, as float32. Padding gets the last class's."""
+    def per_class(self, name: str, labels: Tensor) -> Tensor:
+        """Looks up a per-class field for each label, as float32. Padding gets the last class."""
         return constant(tuple(getattr(self, name)), labels.device)[labels]
 
-    def true_depth(self, views: Views) -> Tensor:
+    def true_depth(self, batch: Batch) -> Tensor:
         """``[B, H/4, W/4]``: the mean of the known depths about each feature cell, or 0."""
         if self.depth_from == "boxes":
-            boxes, (height, width) = views.boxes, views.images.shape[2:]
+            boxes, (height, width) = batch.instances.boxes, batch.images.shape[2:]
             blank = boxes.new_zeros(*boxes.shape[:2], 1), boxes.new_zeros(len(boxes), 1)
             depth = dp_kernels.rasterize_pillars(
-                boxes, *blank, views.projections, (height, width)
+                boxes, *blank, batch.projections, (height, width)
             ).depth
-        elif not (depth := views.depth).numel():
-            raise InputError('these views have no depth, which depth_from = "data" needs')
+        elif (given := batch.depth) is None:
+            raise InputError('this batch has no depth, which depth_from = "data" needs')
+        else:
+            depth = given
         known = torch.stack([depth, (depth > 0).float()], dim=1)
         sums, counts = F.avg_pool2d(known, STRIDE + 1, STRIDE, STRIDE // 2).unbind(1)
         return sums / counts.clamp(min=1e-6)
@@ -102,33 +101,17 @@ Config = TypeVar("Config", bound=DetectorConfig)
 
 
 class Detector(Model[Config]):
+    """A model with a `DetectorConfig`. Its `predict` should not wait for the device."""
+
     @property
-    def classes(self) -> tuple[str, ...]:
-        return self.config.classes
+    def generated_data(self) -> str:
+        return "clevr"
 
-    def input_size(self, size: tuple[int, int]) -> tuple[int, int]:
-        return self.config.image_size[::-1]
+    def check_labels(self, images: Sequence[Instances], dataset: DetectionDataset) -> Iterator[str]:
+        return check_max_objects(images, self.config.max_objects, "max-objects")
 
-    @abstractmethod
-    def predict(self, images: Tensor, projections: Tensor) -> Objects:
-        """The objects in a batch of `inputs`. Nothing waits for the device."""
 
-    def predict_eagerly(self, images: Tensor, projections: Tensor) -> Objects:
-        """The objects of `predict`. A model may wait for the device here, to pad them less."""
-        return self.predict(images, projections)
-
-    def check_images(self, images: Sequence[Sequence[SceneObject]]) -> list[str | None]:
-        limit = check_max_objects(images, self.config.max_objects, "max-objects")
-        return [*super().check_images(images), limit]
-
-    @inference
-    def reconstruct(
-        self, image: Tensor | Image.Image | str | Path, camera: Camera | None = None
-    ) -> Scene:
-        if camera is None:
-            raise InputError(f"{type(self).__name__} needs the image's camera")
-        found = self.predict_eagerly(*self.inputs([as_image(image)], [camera]))
-        rows = zip(*(field[0].tolist() for field in found), strict=True)
-        items = [SceneObject(self.classes[k], score, box) for box, k, score in rows if k >= 0]
-        items.sort(key=lambda item: -item.score)
-        return Scene(camera, (), tuple(items), self.fingerprint)
+def check_max_objects(images: Sequence[Instances], limit: int, option: str) -> Iterator[str]:
+    """Yields a warning if an image has more objects than the `limit` of ``--model.<option>``."""
+    if (most := max((rows.count for rows in images), default=0)) > limit:
+        yield f"an image holds {most} objects, and --model.{option} keeps only {limit}"

@@ -1,20 +1,24 @@
-"""A model's config with how it is trained. The defaults are plain Adam, averaged and clipped."""
+"""A recipe: a model's config, and how the model is trained."""
 
 import math
-from dataclasses import dataclass
-from typing import Any, Literal
+from collections.abc import Mapping
+from dataclasses import dataclass, is_dataclass, replace
+from typing import Any, Literal, Self, get_type_hints
 
+import msgspec
 import torch
 
-from diffpillars.errors import InputError, require_range
+from diffpillars.errors import InputError, require_among, require_range
 
 
 @dataclass(frozen=True)
 class TrainConfig:
-    steps: int
-    batch_size: int
-    """Over all processes, which take equal shares."""
-    learning_rate: float
+    """The defaults are AdamW at a constant rate, with gradient clipping and an EMA of weights."""
+
+    steps: int = 1000
+    batch_size: int = 8
+    """The total over all processes, which take equal shares."""
+    learning_rate: float = 1e-3
     betas: tuple[float, float] = (0.9, 0.999)
     weight_decay: float = 0.0
     warmup_steps: int = 0
@@ -22,23 +26,24 @@ class TrainConfig:
     """The last share of the run, over which the learning rate falls linearly to zero."""
     max_grad_norm: float = 1.0
     ema_decay: float = 0.999
+    """Of the exponential moving average of the weights, which is what the weights file holds."""
     precision: Literal["auto", "bf16", "fp32"] = "auto"
     """auto is bf16 on a GPU or a CPU with bf16 instructions, and otherwise fp32."""
     edit_share: float = 0.0
-    """How often the renderer must draw a sample's edit, where it has one, and not its input."""
+    """The probability that a renderer learns to draw a sample's edit, and not its input."""
     augment: bool = False
-    """Jitter the inputs' blur, and the brightness and colour of inputs and targets alike."""
+    """Blur the images a little at random, and jitter their brightness and colour."""
     seed: int = 0
     checkpoint_every: int = 1000
-    """Steps between checkpoints. Each also logs pictures."""
+    """The number of steps between checkpoints. Each also logs a picture."""
     optimizer: Literal["adamw", "adam", "muon"] = "adamw"
-    """adam adds the weight decay to the gradient. muon leaves all but the matrices to AdamW."""
+    """adam adds the weight decay to the gradient. muon updates matrices, and AdamW the rest."""
     gain_jitter: float = 0.03
     """The standard deviation of `augment`'s brightness. That of each colour is a third of it."""
     flip: float = 0.0
-    """How often an image and its scene are mirrored."""
+    """The probability that an image and its labels are mirrored."""
     crop: float = 0.0
-    """How often an image is cropped or padded, to 0.6 to 1.4 of its size."""
+    """The probability that an image is cropped or padded, to 0.6 to 1.4 of its size."""
     drops: tuple[float, ...] = ()
     """The shares of the run at which the learning rate falls tenfold."""
     one_cycle: float = 0.0
@@ -55,6 +60,8 @@ class TrainConfig:
         require_range(self, 0, 1, "decay_share", "ema_decay", "edit_share", "gain_jitter")
         require_range(self, 0, 1, "flip", "crop", "brightness")
         require_range(self, 0, 0.99, "one_cycle")
+        require_among("precision", [self.precision], ("auto", "bf16", "fp32"))
+        require_among("optimizer", [self.optimizer], ("adamw", "adam", "muon"))
         if not all(0 <= share <= 1 for share in self.drops):
             raise InputError(f"drops must be shares of the run, from 0 to 1, got {self.drops}")
         if not all(0 <= beta < 1 for beta in self.betas):
@@ -75,7 +82,7 @@ class TrainConfig:
         return max(self.betas[0] - dip, 0.0), self.betas[1]
 
     def _cycle(self, step: int) -> float:
-        """From 0 to 1 and back."""
+        """The height of the one-cycle schedule, which goes from 0 to 1 and back."""
         done, peak = step / self.steps, self.one_cycle
         return (1 - math.cos(math.pi * min(done / peak, (1 - done) / (1 - peak)))) / 2
 
@@ -88,5 +95,29 @@ class TrainConfig:
 @dataclass(frozen=True)
 class Recipe:
     model: Any
-    """The config of any model in `diffpillars.models.catalog`."""
+    """A model's config, from which `build_model` builds it."""
     training: TrainConfig
+
+    def override(self, changes: Mapping[str, Any]) -> Self:
+        """A recipe with other values, named as in ``{"model.bca": True, "training.steps": 5}``."""
+        return _overridden(self, changes, "")
+
+
+def _overridden(config: Any, changes: Mapping[str, Any], prefix: str) -> Any:
+    """Each dataclass is replaced once, so that its fields are checked together."""
+    known, values = [*vars(config)] if is_dataclass(config) else [], {}
+    for name in dict.fromkeys(path.partition(".")[0] for path in changes):
+        if name not in known:
+            raise InputError(
+                f"there is no option {prefix}{name}: {prefix.rstrip('.') or 'a recipe'} has "
+                f"{', '.join(known) or 'no fields'}"
+            )
+        inner = {k.partition(".")[2]: x for k, x in changes.items() if k.startswith(f"{name}.")}
+        value = changes.get(name, getattr(config, name))
+        if name in changes and not is_dataclass(value):
+            try:
+                value = msgspec.convert(value, get_type_hints(type(config))[name])
+            except msgspec.ValidationError as error:
+                raise InputError(f"{prefix}{name} cannot be {value!r}: {error}") from error
+        values[name] = _overridden(value, inner, f"{prefix}{name}.") if inner else value
+    return replace(config, **values)

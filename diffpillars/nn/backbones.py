@@ -3,14 +3,11 @@
 from dataclasses import dataclass
 from typing import Literal
 
-import timm
 import torch
-from timm.utils import freeze
 from torch import Tensor, nn
 
 from diffpillars.devices import constant
 from diffpillars.errors import InputError, require_range
-from diffpillars.nn.deformable import make_deformable
 from diffpillars.nn.steerable import ScaleEquivariant
 
 STRIDE = 4  # of the first map. Its cell i is centred on pixel 4·i
@@ -22,8 +19,8 @@ TAGS = {
     "dla34": "dla34.in1k",
 }
 # The modules after which a scale-equivariant network takes the maximum over its scales.
-RESNET_JOINTS = "maxpool", "layer1", "layer2", "layer3", "layer4"
-DLA_JOINTS = (
+RESNET_SCALE_POOLS = "maxpool", "layer1", "layer2", "layer3", "layer4"
+DLA_SCALE_POOLS = (
     *("base_layer", "level0", "level1", "level2"),
     *("level3.tree1", "level3.tree2", "level4.tree1", "level4.tree2", "level5"),
 )
@@ -33,7 +30,7 @@ DLA_JOINTS = (
 class BackboneConfig:
     name: Literal["dla34", "resnet18", "resnet101", "res2net101"]
     stages: int = 4
-    """Of those at strides 4, 8, 16 and 32."""
+    """How many of the stages at strides 4, 8, 16 and 32 to use."""
     dilated: bool = False
     """A ResNet's later stages stay at stride 8, as in DeepLabv3. DLA-34 has no such form."""
     equivariant: bool = False
@@ -56,14 +53,18 @@ class BackboneConfig:
         return tuple(first * 2**i for i in range(self.stages))
 
     def build(self) -> nn.Module:
-        """From `standardized` images to a list of maps, with random weights."""
+        """The network, with random weights. It maps normalised images to a list of maps."""
+        from timm.utils import freeze  # timm and torchvision are slow to import
+
+        from diffpillars.nn.deformable import make_deformable
+
         network = self._timm(pretrained=False)
         for stage in (self.stages - 1, self.stages) if self.deformable else ():
             make_deformable(network.get_submodule(f"layer{stage}"))
         if self.frozen:
             freeze(network, ["conv1", "bn1", "layer1"])
-        joints = DLA_JOINTS if self.name == "dla34" else RESNET_JOINTS
-        return ScaleEquivariant(network, joints) if self.equivariant else network
+        pools = DLA_SCALE_POOLS if self.name == "dla34" else RESNET_SCALE_POOLS
+        return ScaleEquivariant(network, pools) if self.equivariant else network
 
     def load_imagenet(self, network: nn.Module) -> None:
         """Fetches timm's weights from the Hugging Face Hub, or its local cache."""
@@ -74,9 +75,11 @@ class BackboneConfig:
                 f"cannot fetch timm/{TAGS[self.name]} ({error}); --no-imagenet trains without it"
             ) from error
         network = network.get_submodule("plain" if self.equivariant else "")
-        network.load_state_dict(network.state_dict() | weights)  # deformations keep their start
+        network.load_state_dict(network.state_dict() | weights)  # offsets stay at zero
 
     def _timm(self, pretrained: bool) -> nn.Module:
+        import timm
+
         first = 2 if self.name == "dla34" else 1
         return timm.create_model(
             TAGS[self.name],
@@ -87,7 +90,7 @@ class BackboneConfig:
         )
 
 
-def standardized(images: Tensor) -> Tensor:
-    """sRGB ``[B, 3, H, W]`` in [0, 1], as ImageNet's networks expect it."""
+def imagenet_normalize(images: Tensor) -> Tensor:
+    """Normalises sRGB ``[B, 3, H, W]`` in [0, 1] by ImageNet's mean and standard deviation."""
     mean, std = constant((IMAGENET_MEAN, IMAGENET_STD), images.device)[..., None, None]
     return ((images - mean) / std).to(memory_format=torch.channels_last)

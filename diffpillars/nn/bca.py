@@ -6,10 +6,10 @@ from torch import Tensor, nn
 
 import dp_kernels
 from diffpillars.errors import InputError
-from diffpillars.nn.layers import occupied
+from diffpillars.nn.layers import valid_mask
 
 TOKENS, WIDTH, HEADS = 8, 256, 8
-FIRST_GAIN = 1e-6
+LAYER_SCALE = 1e-6  # the residual branches' initial gain
 
 
 class _Attention(nn.Module):
@@ -30,7 +30,7 @@ class _Attention(nn.Module):
 
 
 class BCA(nn.Module):
-    """One block. A new one is almost exactly its linear embedding of `inputs` to `width`.
+    """One block. Before training, it is almost exactly a linear map from `inputs` to `width`.
 
     Objects are ``[B, N, inputs]``, of which image b has the first ``counts[b]``. The other rows may
     hold anything: they give zeros, and take no gradient.
@@ -44,7 +44,7 @@ class BCA(nn.Module):
         self.norms = nn.ModuleList(nn.LayerNorm(width) for _ in range(4))
         self.relation, self.scene = _Attention(width, heads), _Attention(width, heads)
         self.mlp = nn.Sequential(nn.Linear(width, width), nn.GELU(), nn.Linear(width, width))
-        self.gains = nn.ParameterList(torch.full((width,), FIRST_GAIN) for _ in range(3))
+        self.gains = nn.ParameterList(torch.full((width,), LAYER_SCALE) for _ in range(3))
 
     def forward(self, objects: Tensor, counts: Tensor, tokens: Tensor) -> Tensor:
         """``[B, N, width]``, given each image's `GlobalTokens` ``[B, g, width]``."""
@@ -67,7 +67,7 @@ class BCA(nn.Module):
                 f"BCA takes objects [B, N, inputs] and counts [B], got shapes "
                 f"{list(objects.shape)} and {list(counts.shape)}"
             )
-        exists = occupied(counts, objects.shape[1])[..., None]
+        exists = valid_mask(counts, objects.shape[1])[..., None]
         return self.embed(objects.where(exists, 0)), exists
 
 

@@ -1,6 +1,6 @@
 """CaDDN's feature extractor: image features, weighted by depth, lifted to the bird's-eye view."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from torch import Tensor, nn
@@ -8,9 +8,8 @@ from torch.nn import functional as F
 
 import dp_kernels
 from diffpillars.errors import InputError, require_range
-from diffpillars.geometry import SceneObject
-from diffpillars.nn.backbones import STRIDE, BackboneConfig, standardized
-from diffpillars.nn.layers import joined, normalized
+from diffpillars.nn.backbones import STRIDE, BackboneConfig, imagenet_normalize
+from diffpillars.nn.layers import cat_channels, conv_bn_relu
 
 THREE_STAGES = BackboneConfig("resnet18", stages=3)
 
@@ -22,9 +21,10 @@ class EncoderConfig:
     channels: int = 64
     aspp_width: int = 256
     aspp_rates: tuple[int, ...] = (2, 4, 6)
+    """The dilations of the depth head, which is DeepLabv3's ASPP."""
     backbone: BackboneConfig = THREE_STAGES
     lifted_stages: int = 3
-    """So many of the backbone's first stages are summed into the features. Its last gives depth."""
+    """How many of the backbone's first stages are summed into the features that are lifted."""
 
     def __post_init__(self) -> None:
         require_range(self, 1, 4096, "channels", "aspp_width")
@@ -34,17 +34,19 @@ class EncoderConfig:
         if max(self.grid.shape) > 1024:
             raise InputError(f"the grid may have 1024 cells a side at most, got {self.grid.shape}")
 
-    def check_objects(self, objects: Sequence[SceneObject]) -> str | None:
-        """A warning if some lie outside the grid, and an error if most do."""
-        lower, upper = self.grid.lower[:2], self.grid.upper[:2]
-        outside = sum(not all(lower[k] <= o.box[k] <= upper[k] for k in (0, 1)) for o in objects)
+    def check_boxes(self, boxes: Tensor) -> Iterator[str]:
+        """Yields a warning if some of the boxes lie outside the grid. Raises if most do."""
+        lower, upper, centers = self.grid.lower[:2], self.grid.upper[:2], boxes[:, :2]
+        is_inside = (centers >= centers.new_tensor(lower)) & (centers <= centers.new_tensor(upper))
+        outside = int((~is_inside.all(dim=1)).sum())
         message = (
-            f"{outside} of {len(objects)} boxes lie outside the grid, from {lower} to {upper}, "
+            f"{outside} of {len(boxes)} boxes lie outside the grid, from {lower} to {upper}, "
             "and cannot be learned: see --model.encoder.grid.lower and .upper"
         )
-        if 2 * outside > len(objects):
+        if 2 * outside > len(boxes):
             raise InputError(message)
-        return message if outside else None
+        if outside:
+            yield message
 
 
 class ASPP(nn.Module):
@@ -54,15 +56,15 @@ class ASPP(nn.Module):
         super().__init__()
         convs = [nn.Conv2d(inputs, width, 3, padding=r, dilation=r, bias=False) for r in rates]
         convs.append(nn.Conv2d(inputs, width, 1, bias=False))
-        self.branches = nn.ModuleList(map(normalized, convs))
+        self.branches = nn.ModuleList(map(conv_bn_relu, convs))
         self.pooled = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Conv2d(inputs, width, 1), nn.ReLU())
-        self.project = normalized(nn.Conv2d((len(convs) + 1) * width, width, 1, bias=False))
+        self.project = conv_bn_relu(nn.Conv2d((len(convs) + 1) * width, width, 1, bias=False))
         self.head = nn.Conv2d(width, outputs, 1)
 
     def forward(self, x: Tensor) -> Tensor:
         branches = [branch(x) for branch in self.branches]
         branches.append(self.pooled(x).expand_as(branches[0]))
-        return self.head(self.project(joined(branches)))
+        return self.head(self.project(cat_channels(branches)))
 
 
 class BEVEncoder(nn.Module):
@@ -82,7 +84,7 @@ class BEVEncoder(nn.Module):
 
     def forward(self, images: Tensor, projections: Tensor) -> tuple[Tensor, Tensor]:
         """From sRGB images, features ``[B, channels, Y, X]`` and depth logits at stride 4."""
-        stages = self.backbone(standardized(images))
+        stages = self.backbone(imagenet_normalize(images))
 
         def upsampled(x: Tensor) -> Tensor:
             return F.interpolate(x, stages[0].shape[2:], mode="bilinear")

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 
-def _halved(x: Tensor) -> Tensor:
+def _downsample(x: Tensor) -> Tensor:
     return F.max_pool2d(x, 3, 2, 1)
 
 
@@ -16,7 +16,7 @@ class _Fusion(nn.Module):
 
     def __init__(self, inputs: int, width: int) -> None:
         super().__init__()
-        self.shares = nn.Parameter(torch.ones(inputs))
+        self.fusion_weights = nn.Parameter(torch.ones(inputs))
         self.conv = nn.Sequential(
             nn.SiLU(),
             nn.Conv2d(width, width, 3, padding=1, groups=width, bias=False),
@@ -25,7 +25,7 @@ class _Fusion(nn.Module):
         )
 
     def forward(self, *maps: Tensor) -> Tensor:
-        shares = self.shares.relu()
+        shares = self.fusion_weights.relu()
         shares = shares / (shares.sum() + 1e-4)
         return self.conv(sum(share * x for share, x in zip(shares, maps, strict=True)))
 
@@ -42,7 +42,7 @@ class _Layer(nn.Module):
             maps[i] = self.down[i](maps[i], F.interpolate(maps[i + 1], maps[i].shape[2:]))
         for i, fuse in enumerate(self.up, start=1):
             shortcut = [given[i]] if i < len(maps) - 1 else []
-            maps[i] = fuse(maps[i], _halved(maps[i - 1]), *shortcut)
+            maps[i] = fuse(maps[i], _downsample(maps[i - 1]), *shortcut)
         return maps
 
 
@@ -61,5 +61,5 @@ class BiFPN(nn.Module):
     def forward(self, given: Sequence[Tensor]) -> list[Tensor]:
         maps = [project(x) for project, x in zip(self.project, given, strict=True)]
         while len(maps) < self.levels:
-            maps.append(_halved(maps[-1]))
+            maps.append(_downsample(maps[-1]))
         return self.layers(maps)

@@ -4,11 +4,11 @@ import torch
 from torch import Tensor, nn
 from torchvision.ops import deform_conv2d
 
-from diffpillars.devices import full_precision
+from diffpillars.devices import no_autocast
 
 
 class DeformableConv(nn.Module):
-    """Takes over a 3 × 3 convolution, and at first gives what that gave."""
+    """Replaces a 3 × 3 convolution, and keeps its weights. Its offsets start at zero."""
 
     def __init__(self, plain: nn.Conv2d) -> None:
         super().__init__()
@@ -20,7 +20,7 @@ class DeformableConv(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         shifts = self.shifts(x)
         offsets, logits = shifts.float().split([18, 9], dim=1)
-        with full_precision(x.device):
+        with no_autocast(x.device):
             out = deform_conv2d(
                 x.float(),
                 offsets,

@@ -5,25 +5,25 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from diffpillars.nn.layers import joined, normalized
+from diffpillars.nn.layers import cat_channels, conv_bn_relu
 
 
 class _Merge(nn.Module):
     def __init__(self, deeper: int, width: int) -> None:
         super().__init__()
-        self.project = normalized(nn.Conv2d(deeper, width, 3, padding=1, bias=False))
-        self.enlarge = nn.ConvTranspose2d(width, width, 4, 2, 1, groups=width, bias=False)
-        self.fuse = normalized(nn.Conv2d(2 * width, width, 3, padding=1, bias=False))
+        self.project = conv_bn_relu(nn.Conv2d(deeper, width, 3, padding=1, bias=False))
+        self.upsample = nn.ConvTranspose2d(width, width, 4, 2, 1, groups=width, bias=False)
+        self.fuse = conv_bn_relu(nn.Conv2d(2 * width, width, 3, padding=1, bias=False))
         bilinear = torch.tensor([0.25, 0.75, 0.75, 0.25])
         with torch.no_grad():
-            self.enlarge.weight.copy_(bilinear.outer(bilinear))
+            self.upsample.weight.copy_(bilinear.outer(bilinear))
 
     def forward(self, finer: Tensor, deeper: Tensor) -> Tensor:
-        return self.fuse(joined([finer, self.enlarge(self.project(deeper))]))
+        return self.fuse(cat_channels([finer, self.upsample(self.project(deeper))]))
 
 
 class DLAUp(nn.Module):
-    """Maps of these `widths`, each half the size of the one before, to one like the first."""
+    """Merges maps of these `widths`, each half the size of the last, into one like the first."""
 
     def __init__(self, widths: Sequence[int]) -> None:
         super().__init__()

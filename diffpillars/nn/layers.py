@@ -1,4 +1,4 @@
-"""Layers with the parameters of torch's own, that keep channels-last maps in their dtype."""
+"""Small layers that models share. They keep channels-last maps in their layout and dtype."""
 
 from collections.abc import Sequence
 
@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 import dp_kernels
-from diffpillars.devices import full_precision
+from diffpillars.devices import no_autocast
 
 # On two CPU cores (AMD Zen 5), torch's own operators were faster below this many values, or below
 # four times as many without a backward.
@@ -16,25 +16,26 @@ SMALL = 2**17
 LARGE = 2**23
 
 
-def normalized(conv: nn.Conv2d | nn.ConvTranspose2d, **norm: float) -> nn.Sequential:
+def conv_bn_relu(conv: nn.Conv2d | nn.ConvTranspose2d, **norm: float) -> nn.Sequential:
+    """The convolution, then BatchNorm with these options, then ReLU."""
     return nn.Sequential(conv, nn.BatchNorm2d(conv.out_channels, **norm), nn.ReLU())  # type: ignore[arg-type]
 
 
-def joined(maps: Sequence[Tensor]) -> Tensor:
-    """All their channels, as one channels-last map."""
+def cat_channels(maps: Sequence[Tensor]) -> Tensor:
+    """Concatenates maps along their channels, into a channels-last map."""
     return torch.cat([x.movedim(1, -1) for x in maps], dim=-1).movedim(-1, 1)
 
 
-def occupied(counts: Tensor, slots: int) -> Tensor:
-    """``[B, slots]``: image b's first ``counts[b]`` hold objects, and the others padding."""
+def valid_mask(counts: Tensor, slots: int) -> Tensor:
+    """``[B, slots]``: True for image b's first ``counts[b]`` slots, and False for its padding."""
     return torch.arange(slots, device=counts.device) < counts[:, None]
 
 
-class Precise(nn.Linear):
-    """A last layer over the last axis, in float32: bfloat16 would round 40 m to 25 cm."""
+class LinearFP32(nn.Linear):
+    """An output layer that stays in float32 under autocast: bfloat16 rounds 40 m to 25 cm."""
 
     def forward(self, x: Tensor) -> Tensor:
-        with full_precision(x.device):
+        with no_autocast(x.device):
             return super().forward(x.to(self.weight.dtype))
 
 
@@ -43,11 +44,11 @@ class _ChannelsLast(nn.Module):
         return x.movedim(1, -1)
 
 
-def dense_head(inputs: int, width: int, outputs: int, act: nn.Module, start: float) -> nn.Module:
-    """A 3 × 3 convolution and a `Precise` layer: ``[B, H, W, outputs]``, at first near `start`."""
-    last = Precise(width, outputs)
+def dense_head(inputs: int, width: int, outputs: int, act: nn.Module, bias: float) -> nn.Module:
+    """A 3 × 3 convolution and a `LinearFP32`, whose ``[B, H, W, outputs]`` starts near `bias`."""
+    last = LinearFP32(width, outputs)
     nn.init.normal_(last.weight, std=1e-3)
-    nn.init.constant_(last.bias, start)
+    nn.init.constant_(last.bias, bias)
     return nn.Sequential(nn.Conv2d(inputs, width, 3, padding=1), act, _ChannelsLast(), last)
 
 

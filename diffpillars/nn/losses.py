@@ -1,16 +1,25 @@
 """Loss terms that several models share."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
 
-def mean_over(values: Tensor, counted: Tensor) -> Tensor:
-    """Over the rows that `counted` marks, and all their further axes. Without any it is 0."""
+def masked_mean(values: Tensor, counted: Tensor) -> Tensor:
+    """The mean over the entries whose leading axes `counted` marks, or 0 if it marks none."""
     counted = counted[(..., *[None] * (values.dim() - counted.dim()))].expand_as(values)
     return values.where(counted, 0).sum() / counted.sum().clamp(min=1)
 
 
-def laplace(error: Tensor, log_variance: Tensor) -> Tensor:
+def sigmoid_focal_loss(logits: Tensor, targets: Tensor, *args: Any, **options: Any) -> Tensor:
+    """torchvision's, which is imported at the first call since that takes a second."""
+    from torchvision import ops
+
+    return ops.sigmoid_focal_loss(logits, targets, *args, **options)
+
+
+def laplace_nll(error: Tensor, log_variance: Tensor) -> Tensor:
+    """The negative log-likelihood of an error under a Laplace distribution, less a constant."""
     return math.sqrt(2) * error.abs() * torch.exp(-log_variance / 2) + log_variance / 2

@@ -12,7 +12,7 @@ from numpy.polynomial.hermite_e import hermevander
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from diffpillars.devices import constant, full_precision
+from diffpillars.devices import constant, no_autocast
 
 SCALES = 0.83, 0.9, 1.0
 
@@ -28,7 +28,7 @@ def hermite_basis(size: int, scale: float) -> np.ndarray:
 
 @cache
 def _steering(size: int) -> tuple[tuple[tuple[float, ...], ...], ...]:
-    """``[scales, size + 2, size]``: from a filter's taps to its basis, and on to each scale."""
+    """``[scales, size + 2, size]``: maps a filter's taps to its taps at each scale."""
     to_basis = np.linalg.inv(hermite_basis(size, SCALES[0])[1:-1])
     return tuple(tuple(map(tuple, (hermite_basis(size, s) @ to_basis).tolist())) for s in SCALES)
 
@@ -47,7 +47,7 @@ class SteerableConv(nn.Module):
     def kernels(self) -> Tensor:
         """``[scales, C_out, C_in, size + 2, size + 2]``, each channels-last."""
         steering = constant(_steering(self.weight.shape[-1]), self.weight.device, self.weight.dtype)
-        with full_precision(self.weight.device):
+        with no_autocast(self.weight.device):
             taps = torch.einsum("sum,svn->suvmn", steering, steering).flatten(3).flatten(1, 2)
             kernels = taps[:, None] @ self.weight.movedim(1, -1).flatten(1, 2)
         return kernels.unflatten(2, (steering.shape[1], -1)).movedim(-1, 2)
@@ -59,7 +59,7 @@ class SteerableConv(nn.Module):
         )
 
 
-def _strongest(x: Tensor) -> Tensor:
+def _max_over_scales(x: Tensor) -> Tensor:
     return x.unflatten(0, (len(SCALES), -1)).amax(dim=0)
 
 
@@ -68,22 +68,22 @@ def _at_every_scale(x: Tensor) -> Tensor:
 
 
 def _merge_scales(module: nn.Module, inputs: object, x: Tensor) -> Tensor:
-    return _at_every_scale(_strongest(x.movedim(1, -1)).movedim(-1, 1))
+    return _at_every_scale(_max_over_scales(x.movedim(1, -1)).movedim(-1, 1))
 
 
 class ScaleEquivariant(nn.Module):
-    """Takes over a network of feature maps, each of which must come from one of the `joints`.
+    """Makes a backbone's convolutions steerable. Its outputs must come from the modules `pools`.
 
-    After each of those modules, every scale continues from the maximum over all.
+    After each of those modules, every scale continues from the maximum over all scales.
     """
 
-    def __init__(self, plain: nn.Module, joints: Sequence[str]) -> None:
+    def __init__(self, plain: nn.Module, pools: Sequence[str]) -> None:
         super().__init__()
         self.plain = plain
         for name, module in list(plain.named_modules()):
             if isinstance(module, nn.Conv2d) and module.kernel_size[0] > 1:
                 plain.set_submodule(name, SteerableConv(module))
-            elif name in joints:
+            elif name in pools:
                 module.register_forward_hook(_merge_scales)
 
     def forward(self, x: Tensor) -> list[Tensor]:

@@ -85,7 +85,10 @@ class Level(nn.Module):
 
 
 class PixelPath(nn.Module):
-    """Keeps the detail that patches lose. Its gate multiplies inputs, as light does a colour."""
+    """Per-pixel layers around the UNet, which keep the detail that its patches lose.
+
+    The first layer is gated, so that it can multiply two inputs, such as a colour and its light.
+    """
 
     def __init__(self, inputs: int, width: int, outputs: int) -> None:
         super().__init__()
@@ -94,11 +97,11 @@ class PixelPath(nn.Module):
         self.mix, self.blend = nn.Linear(width, width), nn.Linear(width, width)
         self.out = nn.Conv2d(width, outputs, 3, padding=1)
 
-    def enter(self, x: Tensor) -> Tensor:
+    def encode(self, x: Tensor) -> Tensor:
         x = x.movedim(1, -1)
         return self.mix(self.value(x) * self.gate(x)).relu().movedim(-1, 1)
 
-    def leave(self, pixels: Tensor, patches: Tensor, side: int) -> Tensor:
+    def decode(self, pixels: Tensor, patches: Tensor, side: int) -> Tensor:
         context = rearrange(
             patches.movedim(1, -1), "b h w (i j c) -> b (h i) (w j) c", i=side, j=side
         )
@@ -137,7 +140,7 @@ class UNet(nn.Module):
         nn.init.normal_(self.head.weight, std=2e-3)
 
     def forward(self, x: Tensor, t: Tensor) -> Tensor:
-        pixels = self.pixels.enter(x) if self.pixels else x
+        pixels = self.pixels.encode(x) if self.pixels else x
         time, x = self.time(t), self.stem(pixels)
         skips = []
         for i, level in enumerate(self.down):
@@ -146,14 +149,14 @@ class UNet(nn.Module):
         x = self.middle(x, time)
         for i, skip in reversed(list(enumerate(skips))):
             if i < len(self.narrow):
-                x = _enlarged(self.narrow[i](x), skip.shape[2:])
+                x = _upsample(self.narrow[i](x), skip.shape[2:])
             x = self.up[i](torch.cat([x, skip], dim=1), time)
         x = self.head(self.norm(x))
         if self.pixels:
-            return self.pixels.leave(pixels, x, self.patch).float()
+            return self.pixels.decode(pixels, x, self.patch).float()
         return F.pixel_shuffle(x.float(), self.patch) if self.patch > 1 else x.float()
 
 
-def _enlarged(x: Tensor, size: torch.Size) -> Tensor:
-    with torch.autocast("cuda", enabled=False) if x.is_cuda else nullcontext():  # or it is float32
+def _upsample(x: Tensor, size: torch.Size) -> Tensor:
+    with torch.autocast("cuda", enabled=False) if x.is_cuda else nullcontext():  # keeps bfloat16
         return F.interpolate(x, size)

@@ -10,12 +10,10 @@ from typing import Any, Self
 from torch import Tensor
 
 from diffpillars import editing
-from diffpillars.data.samples import resize
 from diffpillars.errors import InputError
 from diffpillars.files import read_fields, reading
-from diffpillars.geometry import Camera, Scene
-from diffpillars.images import load_image, save_image
-from diffpillars.models.diffusion_pillars import DiffusionPillars
+from diffpillars.images import load_image, resize, save_image
+from diffpillars.structures import Camera, Scene
 
 HISTORY = 1000  # steps
 MAX_UPLOAD = 2**28  # bytes
@@ -23,6 +21,8 @@ MAX_UPLOAD = 2**28  # bytes
 
 @dataclass(frozen=True, eq=False)
 class Draft:
+    """One state of the editor, to which Undo can return."""
+
     name: str
     photo: Tensor | None
     scene: Scene  # with the camera before any orbit
@@ -53,11 +53,11 @@ class Draft:
 
 
 class Editor:
-    """A call that raises leaves everything as it was."""
+    """The open scene and its undo history, for a `Renderer`. A call that raises changes nothing."""
 
     def __init__(
         self,
-        model: DiffusionPillars,
+        model: Any,
         sampling: Mapping[str, Any],
         path: Path,
         camera: Camera | None,
@@ -68,7 +68,7 @@ class Editor:
         self._gesture: object = None
 
     def change(self, draft: Draft, gesture: object = None) -> None:
-        """Changes in a row by one `gesture`, such as a drag, are undone together."""
+        """Consecutive changes by one `gesture`, such as a drag, are undone together."""
         if gesture is None or gesture != self._gesture:
             self.past.append(self.draft)
         self.draft, self.future, self._gesture = draft, [], gesture
@@ -88,7 +88,7 @@ class Editor:
             self.draft, self._gesture = self.future.pop(), None
 
     def upload(self, name: str, content: bytes) -> None:
-        """An image, a scene file, or the camera of the image that is open."""
+        """Opens an image, a scene file, or the camera of the image that is open."""
         if len(content) > MAX_UPLOAD:
             raise InputError(f"{name} is over the limit of {MAX_UPLOAD // 2**20} MiB")
         is_json, photo = name.lower().endswith(".json"), self.draft.photo

@@ -1,1 +1,1 @@
-"""The one training loop, with its batches and checkpoints."""
+"""`train`, and the one training loop that every model uses, with its batches and checkpoints."""

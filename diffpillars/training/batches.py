@@ -1,42 +1,53 @@
-"""The batch of any step, from the seed alone, so that a resumed run sees what it would have."""
+"""Makes the batch of any step from the seed alone, so that a resumed run sees the same data."""
 
-from dataclasses import dataclass, field
-from functools import lru_cache
-from typing import NamedTuple
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, lru_cache
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
-from torchvision.transforms.v2.functional import gaussian_blur
 
-from diffpillars.data.augment import flipped, randomly_cropped
-from diffpillars.data.clevr_look import PackedShots, Shot, pack, trace_packed
-from diffpillars.data.samples import Batch, Sample, Source, View, Views
-from diffpillars.data.synthetic import SyntheticClevr
+from diffpillars.datasets.augment import flipped, randomly_cropped
+from diffpillars.datasets.base import DetectionDataset
 from diffpillars.devices import upload
-from diffpillars.errors import InputError
+from diffpillars.errors import InputError, require_type
 from diffpillars.models.base import Model
 from diffpillars.models.recipe import TrainConfig
-from diffpillars.training.team import ALONE, Team
+from diffpillars.seeding import derive_seed, seed_everything
+from diffpillars.structures import Batch, Sample
+from diffpillars.training.distributed import SINGLE_PROCESS, ProcessGroup
 
-HELD = 16  # a source of so few samples is read once
+MAX_CACHED = 16  # a static data set of so few samples is read only once
 
 
-@lru_cache(maxsize=2)
-def _shuffled(count: int, seed: int, epoch: int) -> NDArray[np.int64]:
-    return np.random.default_rng([seed, 0, epoch]).permutation(count)
+@runtime_checkable
+class TracedDataset(Protocol):
+    """A generated data set whose images can be drawn a batch at a time, on the training device."""
+
+    @property
+    def size(self) -> tuple[int, int]:
+        """The images' width and height."""
+
+    def untraced(self, index: int) -> tuple[Sample, list[Any]]:
+        """A sample whose images have no channels, and the tracer's input for it and its edit."""
+
+    def pack(self, inputs: Sequence[Any]) -> Any:
+        """Several of the tracer's inputs, as a tuple of tensors."""
+
+    def trace(self, packed: Any) -> tuple[Tensor, Tensor]:
+        """The images and the depth maps, on the device of `packed`."""
 
 
 class HostBatch(NamedTuple):
-    """What the host prepares of a batch. The device does the rest."""
+    """The part of a batch that the host prepares. The device traces and jitters the images."""
 
-    inputs: Views
-    targets: Views | None  # None if they are the inputs
-    # For generated scenes, what to trace: each input, then the edits. The views have no pixels yet.
-    shots: PackedShots | None
-    target_shots: Tensor | None  # [B]: each target's place among those
+    batch: Batch
+    trace_inputs: Any  # for a `TracedDataset`: every sample's, and then those of the chosen edits
+    target_rows: Tensor | None  # [B]: the index of each render target among those
     brightness: Tensor | None  # [B, 1, 1, 1]
     gains: Tensor | None  # [B, 3, 1, 1]
     blur: Tensor | None  # [B, 1, 1, 1]
@@ -44,48 +55,48 @@ class HostBatch(NamedTuple):
 
 @dataclass(frozen=True)
 class Batches:
-    source: Source
+    """Calling it with a step's number gives this process's share of that step's batch."""
+
+    dataset: DetectionDataset
     config: TrainConfig
-    model: Model
+    model: Model[Any]
     device: torch.device
-    team: Team = ALONE
-    _held: dict[tuple[int, bool], Sample] = field(default_factory=dict, init=False)
+    group: ProcessGroup = SINGLE_PROCESS
+    _cache: dict[tuple[int, bool], Sample] = field(default_factory=dict, init=False)
 
     def __post_init__(self) -> None:
-        if self.config.batch_size % self.team.size:
+        if self.config.batch_size % self.group.world_size:
             raise InputError(
                 f"a batch of {self.config.batch_size} does not divide among "
-                f"{self.team.size} processes"
+                f"{self.group.world_size} processes"
             )
 
     def __call__(self, step: int) -> Batch:
         return self.on_device(self.on_host(step))
 
     def on_host(self, step: int) -> HostBatch:
-        """Uses no GPU, so a worker process can run it."""
-        config, source, count = self.config, self.source, len(self.source)
-        rng = np.random.default_rng([config.seed, 1, step, self.team.rank])
+        """Reads, flips, crops and stacks the samples. It uses no GPU, so a worker can run it."""
+        config, count, rank = self.config, len(self.dataset), self.group.rank
+        seed_everything(derive_seed(config.seed, 3, step, rank))  # for a data set's own randomness
+        rng = np.random.default_rng([config.seed, 1, step, rank])
         positions = range(step * config.batch_size, (step + 1) * config.batch_size)
-        positions = positions[self.team.rank :: self.team.size]
+        positions = positions[rank :: self.group.world_size]
         indices = [int(_shuffled(count, config.seed, p // count)[p % count]) for p in positions]
 
-        shots: list[list[Shot]] = []
-        if isinstance(source, SyntheticClevr) and self._keeps_pixels(source):
-            samples, shots = map(list, zip(*map(source.untraced, indices), strict=True))
+        if self._tracer:
+            samples, inputs = map(list, zip(*map(self._tracer.untraced, indices), strict=True))
         else:
             rngs = (np.random.default_rng([config.seed, 2, position]) for position in positions)
             samples = list(map(self._sample, indices, rngs))
-
         edited = [i for i, s in enumerate(samples) if s.edit and rng.random() < config.edit_share]
-        drawn = [s.edit if s.edit and i in edited else s.view for i, s in enumerate(samples)]
-        inputs = self._stacked([sample.view for sample in samples])
-        targets = self._stacked(drawn) if any(sample.edit for sample in samples) else None
-        packed = target_shots = brightness = gains = blur = None
+        samples = [s if i in edited else replace(s, edit=None) for i, s in enumerate(samples)]
+
+        packed = target_rows = brightness = gains = blur = None
         size = len(samples)
-        if shots:
-            packed = pack([each[0] for each in shots] + [shots[i][1] for i in edited])
-            target_shots = torch.arange(size)
-            target_shots[edited] = torch.arange(len(edited)) + size
+        if self._tracer:
+            packed = self._tracer.pack([x[0] for x in inputs] + [inputs[i][1] for i in edited])
+            target_rows = torch.arange(size)
+            target_rows[edited] = torch.arange(len(edited)) + size
         if config.brightness:
             brightness = _per_image(1 + config.brightness * rng.uniform(-1, 1, (size, 1)))
         if config.augment:
@@ -94,57 +105,60 @@ class Batches:
                 rng.normal(1, spread, (size, 1)) + rng.normal(0, spread / 3, (size, 3))
             )
             blur = _per_image(rng.uniform(0, 0.8, (size, 1)))
-        return HostBatch(inputs, targets, packed, target_shots, brightness, gains, blur)
+        return HostBatch(self.model.collate(samples), packed, target_rows, brightness, gains, blur)
 
     def on_device(self, host: HostBatch) -> Batch:
-        """Uploads, traces and jitters. It does not wait for the device."""
+        """Uploads, traces and jitters the images. It does not wait for the device."""
         given = tree_map_only(Tensor, lambda tensor: upload(tensor, self.device), host)
-        inputs, targets = given.inputs, given.targets
-        if given.shots and isinstance(self.source, SyntheticClevr):
-            images, depth, _ = trace_packed(
-                given.shots, inputs.images.shape[2:], self.source.samples
-            )
-            images, size, rows = images.contiguous(), len(inputs.images), given.target_shots
+        inputs, targets = given.batch._replace(render_targets=None), given.batch.render_targets
+        if self._tracer:
+            images, depth = self._tracer.trace(given.trace_inputs)
+            size, rows = len(inputs.images), given.target_rows
             inputs = inputs._replace(images=images[:size], depth=depth[:size])
             targets = targets and targets._replace(images=images[rows], depth=depth[rows])
-        targets = targets or inputs
+        targets = targets or inputs  # a renderer's targets are not blurred
         if given.brightness is not None:
             inputs, targets = _scaled(inputs, given.brightness), _scaled(targets, given.brightness)
         if given.gains is not None:
-            softened = inputs.images.lerp(gaussian_blur(inputs.images, [3, 3]), given.blur)
-            inputs = _scaled(inputs._replace(images=softened), given.gains)
-            targets = _scaled(targets, given.gains)
-        return Batch(inputs, targets)
+            from torchvision.transforms.v2.functional import gaussian_blur  # slow to import
 
-    def _keeps_pixels(self, source: SyntheticClevr) -> bool:
-        """Whether the model gets the pixels as they are traced, so the device can trace them."""
-        size = source.size[::-1]
-        is_moved = self.config.flip or self.config.crop or self.model.input_size(size) != size
-        return len(source) > HELD and not is_moved
+            blurred = inputs.images.lerp(gaussian_blur(inputs.images, [3, 3]), given.blur)
+            inputs = _scaled(inputs._replace(images=blurred), given.gains)
+            targets = _scaled(targets, given.gains)
+        return inputs._replace(render_targets=targets)
+
+    @cached_property
+    def _tracer(self) -> TracedDataset | None:
+        """The data set, if the device can trace it. The host must not need to change its images."""
+        dataset, config = self.dataset, self.config
+        if len(dataset) <= MAX_CACHED or not isinstance(dataset, TracedDataset):
+            return None
+        size = dataset.size[::-1]
+        return (
+            None if config.flip or config.crop or self.model.input_size(size) != size else dataset
+        )
 
     def _sample(self, index: int, rng: np.random.Generator) -> Sample:
         flips, crops = rng.random(2) < (self.config.flip, self.config.crop)
-        if not crops and (index, flips) in self._held:
-            return self._held[index, flips]
-        sample = self.source[index]
-        view, edit = sample.view, sample.edit
-        if flips:
-            view, edit = flipped(view), edit and flipped(edit)
-        size = self.model.input_size(view.truth.camera.size)
-        view = randomly_cropped(view, rng) if crops else view
-        sample = Sample(sample.name, view.resized(size), edit)
-        if not crops and len(self.source) <= HELD:
-            self._held[index, flips] = sample
+        if not crops and (index, flips) in self._cache:
+            return self._cache[index, flips]
+        require_type("an item of a data set", sample := self.dataset[index], Sample)
+        size = self.model.input_size(sample.camera.size)
+        sample = flipped(sample) if flips else sample
+        sample = (randomly_cropped(sample, rng) if crops else sample).resized(size)
+        if not crops and self.dataset.is_static and len(self.dataset) <= MAX_CACHED:
+            self._cache[index, flips] = sample
         return sample
 
-    def _stacked(self, views: list[View]) -> Views:
-        size = self.model.input_size(views[0].truth.camera.size)
-        return Views.stack(views, self.model.classes, size)
+
+@lru_cache(maxsize=2)
+def _shuffled(count: int, seed: int, epoch: int) -> NDArray[np.int64]:
+    return np.random.default_rng([seed, 0, epoch]).permutation(count)
 
 
 def _per_image(values: NDArray[np.float64]) -> Tensor:
     return torch.from_numpy(values).float()[..., None, None]
 
 
-def _scaled(views: Views, gain: Tensor) -> Views:
-    return views._replace(images=(views.images * gain).clamp(0, 1))
+def _scaled(batch: Batch, gain: Tensor) -> Batch:
+    return batch._replace(images=(batch.images * gain).clamp(0, 1))

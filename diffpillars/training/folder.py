@@ -6,38 +6,41 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from diffpillars.files import REPLACED, atomic, remove, unused, writing
-from diffpillars.models.weights import save_weights
+from diffpillars.training.checkpoint import save_checkpoint
 from diffpillars.training.log import Log
 from diffpillars.training.state import TrainState
 
 CHECKPOINT, WEIGHTS, LOGS = "checkpoint.safetensors", "weights.safetensors", "tensorboard"
 NEW_LOGS = "tensorboard-new"  # those of a run that has not yet replaced the folder's earlier one
-OUTDATED = "outdated"  # marks a run of a study that has since been started again
-UNREADABLE = "unreadable-data"  # marks a run that stopped at a file, which may since be mended
+OUTDATED = "outdated"  # marks a run of an experiment that has since been started again
+UNREADABLE = "unreadable-data"  # marks a run that stopped at a file, which may since be repaired
 
 
 @dataclass
 class RunFolder:
     path: Path
     replaces: bool = False  # whether it holds another run, which the first save sets aside
-    outdates: Sequence[Path] = ()  # the folders of the study's other runs, which that save marks
+    outdates: Sequence[
+        Path
+    ] = ()  # the folders of an experiment's other runs, which that save marks
 
-    def open_log(self, state: TrainState) -> Log:
+    def open_log(self, first_step: int) -> Log:
         remove(self.path / NEW_LOGS)
         logs = self.path / (NEW_LOGS if self.replaces else LOGS)
-        self.log = Log(logs, state.step + 1, state.team.say)
+        self.log = Log(logs, first_step)
         return self.log
 
     def save(self, state: TrainState) -> None:
-        """Both files are written before either is replaced."""
+        """Writes the weights and the checkpoint. Both are written before either is replaced."""
+        state.copy_counters()
         with atomic(self.path / WEIGHTS) as weights, atomic(self.path / CHECKPOINT) as checkpoint:
             with writing(self.path / WEIGHTS):
-                save_average(state, weights)
-            state.save(checkpoint)
+                state.ema.save(weights)
+            save_checkpoint(state, checkpoint)
             for other in self.outdates:
                 if (other / CHECKPOINT).exists():
                     (other / OUTDATED).write_text(
-                        "`--resume` of its study trains this run again.\n"
+                        "`--resume` of its experiment trains this run again.\n"
                     )
             if self.replaces:
                 self._set_earlier_run_aside()
@@ -58,7 +61,3 @@ class RunFolder:
                 (self.path / name).rename(aside / name)
         with suppress(OSError):  # the log may not have been written
             self.log.folder = self.log.folder.rename(self.path / LOGS)
-
-
-def save_average(state: TrainState, path: Path) -> None:
-    save_weights(state.average, state.average.config, path)

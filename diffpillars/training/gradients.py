@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from diffpillars.nn.layers import Pointwise
 
-# Under autocast these read their parameters only in the low dtype. Their subclasses may not.
-LOW_LAYERS = nn.Conv2d, nn.ConvTranspose2d, nn.Linear, Pointwise
+# Under autocast these read their parameters only in bfloat16. Their subclasses may not.
+AUTOCAST_LAYERS = nn.Conv2d, nn.ConvTranspose2d, nn.Linear, Pointwise
 
 
 def _clipping_factor(norm: Tensor, limit: float) -> Tensor:
@@ -19,17 +19,17 @@ def _clipping_factor(norm: Tensor, limit: float) -> Tensor:
 
 
 class Gradients:
-    """By `Tensor.backward`, as DistributedDataParallel needs."""
+    """Gradients by `Tensor.backward`, as DistributedDataParallel needs them."""
 
     def __init__(self, model: nn.Module) -> None:
         self.parameters: list[Tensor] = [p for p in model.parameters() if p.requires_grad]
 
     def compute(self, losses: Callable[[], Tensor]) -> Tensor:
-        """Sets each parameter's `grad`, or None, for the sum of `losses()`. Returns those."""
+        """Sets each parameter's `grad` for the sum of `losses()`. Returns those losses."""
         for parameter in self.parameters:
             parameter.grad = None
         terms = losses()
-        terms.sum().backward()
+        terms.sum().backward(inputs=self.parameters)
         return terms.detach()
 
     def clip(self, limit: float) -> Tensor:
@@ -80,7 +80,7 @@ class FlatGradients(Gradients):
         return norm
 
     def _arrange(self, gradients: Sequence[Tensor | None]) -> None:
-        """Groups them for copying, where one that is unlike the rest would make them all slow."""
+        """Groups the gradients by dtype and layout, since a mixed `_foreach_copy_` is slow."""
         self._flat.zero_()
         groups = defaultdict(list)
         for i, (view, gradient) in enumerate(zip(self._views, gradients, strict=True)):
@@ -92,20 +92,20 @@ class FlatGradients(Gradients):
     @contextmanager
     def _finding(self) -> Iterator[None]:
         """Notes which layers run under autocast alone, and then makes their weights' copies."""
-        is_low: dict[nn.Module, bool] = {}
+        is_autocast: dict[nn.Module, bool] = {}
 
         def note(layer: nn.Module, _: Any) -> None:
-            is_low[layer] = is_low.get(layer, True) and torch.is_autocast_enabled("cuda")
+            is_autocast[layer] = is_autocast.get(layer, True) and torch.is_autocast_enabled("cuda")
 
         with ExitStack() as hooks:
             for layer in self._model.modules():
-                if type(layer) in LOW_LAYERS:
+                if type(layer) in AUTOCAST_LAYERS:
                     hooks.enter_context(layer.register_forward_pre_hook(note))
             yield
         owners = Counter(p for _, p in self._model.named_parameters(remove_duplicate=False))
         places: dict[Tensor, tuple[dict[str, Any], str]] = {
             parameter: (layer._parameters, name)
-            for layer in filter(is_low.get, is_low)
+            for layer in filter(is_autocast.get, is_autocast)
             for name, parameter in layer.named_parameters(recurse=False)
             if owners[parameter] == 1
         }

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +11,15 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 from torch import Tensor
 from torch.utils.tensorboard import summary
 
+from diffpillars.console import log
+
 
 class Log:
-    """It writes at once. `SummaryWriter`'s thread can die of a full disk, and hang the trainer."""
+    """Writes each event at once, as `SummaryWriter`'s thread hangs the trainer on a full disk."""
 
-    def __init__(self, folder: Path, first_step: int, warn: Callable[[str], None]) -> None:
+    def __init__(self, folder: Path, first_step: int) -> None:
         """TensorBoard hides what earlier files of the folder hold from `first_step` on."""
-        self.folder, self.warn, self.has_failed = folder, warn, False
+        self.folder, self.has_failed = folder, False
         self.name = f"events.out.tfevents.{time.time_ns() / 1e9:.6f}.{os.getpid()}"
         start = Event(step=first_step, session_log=SessionLog(status=SessionLog.START))
         self._write(Event(file_version="brain.Event:2"), start)
@@ -47,6 +49,4 @@ class Log:
                     records.write(event.SerializeToString())
         except OSError as error:
             self.has_failed = True
-            self.warn(
-                f"Cannot write to {self.folder} ({error.strerror}): training goes on unlogged."
-            )
+            log(f"Cannot write to {self.folder} ({error.strerror}): training goes on unlogged.")

@@ -14,17 +14,17 @@ from torch import Tensor
 MOMENTUM = 0.95
 QUINTIC = 3.4445, -4.7750, 2.0315  # five rounds take singular values to about 0.7 to 1.2
 ADAM_RMS = 0.2  # the usual size of AdamW's update, so that both optimisers share a learning rate
-NARROWEST = 16
+MIN_SIDE = 16  # a matrix with fewer rows or columns is left to Adam
 
 
-def suits(parameter: Tensor) -> bool:
-    return parameter.dim() > 1 and min(len(parameter), parameter[0].numel()) >= NARROWEST
+def is_suitable(parameter: Tensor) -> bool:
+    return parameter.dim() > 1 and min(len(parameter), parameter[0].numel()) >= MIN_SIDE
 
 
-def orthogonalized(matrices: Tensor, dtype: torch.dtype) -> Tensor:
-    """Near U·Vᵀ of the SVD of each of ``[N, rows, columns]``, by Newton-Schulz iteration."""
+def orthogonalize(matrices: Tensor, dtype: torch.dtype) -> Tensor:
+    """Approximates U·Vᵀ of each matrix's SVD, for ``[N, rows, columns]``, by Newton-Schulz."""
     if matrices.shape[1] > matrices.shape[2]:
-        return orthogonalized(matrices.mT, dtype).mT
+        return orthogonalize(matrices.mT, dtype).mT
     norms = torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True)
     x, (a, b, c) = (matrices / norms.clamp_(min=1e-20)).to(dtype), QUINTIC
     for _ in range(5):
@@ -79,7 +79,7 @@ class Muon:
         torch._foreach_lerp_(updates.each, momenta, MOMENTUM)  # Nesterov's look ahead
         for stack in updates.stacks:
             size = ADAM_RMS * math.sqrt(max(stack.shape[1:]))
-            stack.copy_(orthogonalized(stack, self.dtype)).mul_(size)
+            stack.copy_(orthogonalize(stack, self.dtype)).mul_(size)
         updates.flat.mul_(rate)
         torch._foreach_mul_(parameters, 1 - rate * self.weight_decay)
         torch._foreach_sub_(parameters, updates.each)

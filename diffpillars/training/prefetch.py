@@ -11,18 +11,19 @@ import torch
 from torch.utils._pytree import tree_map_only
 from torch.utils.data import DataLoader, Dataset
 
-from diffpillars.data.samples import Batch
+from diffpillars.console import log
 from diffpillars.errors import InputError
 from diffpillars.signals import stop_signals
+from diffpillars.structures import Batch
 from diffpillars.training.batches import Batches, HostBatch
 
-MOST_WORKERS = 8  # by default
+MAX_WORKERS = 8  # by default
 
 
 def default_workers(device: torch.device) -> int:
-    """None on the CPU, whose cores are busy with the step. On a GPU, this process's spare cores."""
+    """0 on the CPU, whose cores are busy with the step. On a GPU, this process's spare cores."""
     cores = len(os.sched_getaffinity(0)) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    return min(max(cores - 1, 1), MOST_WORKERS) if device.type == "cuda" else 0
+    return min(max(cores - 1, 1), MAX_WORKERS) if device.type == "cuda" else 0
 
 
 class _Steps(Dataset[HostBatch | Exception]):
@@ -48,7 +49,7 @@ def _leave_signals_to_the_trainer(_: int) -> None:
 
 @contextmanager
 def prefetched(batches: Batches, first: int, workers: int) -> Iterator[Callable[[int], Batch]]:
-    """Yields a stand-in for `batches` that has the steps from `first` ready, in their order.
+    """Yields a function like `batches`, which has the steps from `first` on ready in advance.
 
     A batch depends on its step alone, so neither the workers' number nor a resume changes it.
     """
@@ -85,7 +86,7 @@ def prefetched(batches: Batches, first: int, workers: int) -> Iterator[Callable[
         if isinstance(batch, MemoryError):
             upcoming = None
             stop_workers()
-            batches.team.say(
+            log(
                 f"The workers ran out of shared memory ({batch}), so training goes on without "
                 "them. Enlarge /dev/shm, as Docker's --shm-size does, or lower --workers."
             )

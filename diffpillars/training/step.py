@@ -1,92 +1,97 @@
 """One optimiser step, launched op by op or replayed as one CUDA graph. Neither waits for a GPU."""
 
-from collections.abc import Hashable
-from typing import Any
+from collections.abc import Hashable, Sequence
+from functools import partial
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from diffpillars.data.samples import Batch
 from diffpillars.errors import InputError
-from diffpillars.training.state import Rates, TrainState
+from diffpillars.seeding import derive_seed, seed_everything
+from diffpillars.structures import Batch
+from diffpillars.training.optimizer import Optimizer
+from diffpillars.training.state import TrainState
 
-SLOT_STEP = 8  # a graph has room for a multiple of this many objects in each image
+PADDING_STEP = 8  # a graph's batches are padded to a multiple of this many objects an image
 
 
 def train_step(state: TrainState, batch: Batch) -> dict[str, Tensor]:
-    """Queues one optimiser step. Returns each loss term, their total and the gradient's norm."""
+    """Queues one step. Returns each loss term, their total and the gradient's norm, by name."""
     _seed(state)
     names, values = _queue(state, batch, state.rates())
     state.step += 1
     return dict(zip(names, values.unbind(), strict=True))
 
 
-def step_seed(seed: int, step: int, rank: int) -> int:
-    """A step's random numbers depend on the run's seed, the step and the process alone."""
-    return int(np.random.SeedSequence([seed, step, rank]).generate_state(1)[0])
-
-
 def _seed(state: TrainState) -> None:
-    seed = step_seed(state.config.seed, state.step, state.team.rank)
-    torch.default_generator.manual_seed(seed)
+    """A step's random numbers depend only on the run's seed, the step and the process."""
+    seed_everything(seed := derive_seed(state.config.seed, state.step, state.group.rank))
     if state.device.type == "cuda":
         torch.cuda.default_generators[state.device.index].manual_seed(seed)
 
 
-def _queue(state: TrainState, batch: Batch, rates: Rates) -> tuple[list[str], Tensor]:
-    """The device's work in a step. Returns the names of what it reports, and their values."""
-    config, device = state.config, state.device
-    names: list[str] = []
+def _queue(
+    state: TrainState, batch: Batch, rates: Sequence[float | Tensor]
+) -> tuple[list[str], Tensor]:
+    """Launches the device's work in a step. Returns the names and values of what it logs."""
+    names, values, device = list[str](), list[Tensor](), state.device
     if not state.model.training:
         state.model.train()
 
-    def losses() -> Tensor:
-        with torch.autocast(device.type, torch.bfloat16, config.uses_bf16(device)):
-            named = state.losses(batch, state.progress)
-        names.extend(f"loss/{name}" for name in (*named, "total"))
-        return torch.stack(list(named.values()))
+    def losses(optimizer: Optimizer, group: str) -> Tensor:
+        with torch.autocast(device.type, torch.bfloat16, state.config.uses_bf16(device)):
+            terms = optimizer.losses(batch, state.progress)
+        names.extend(f"loss{group}/{name}" for name in (*terms, "total"))
+        return torch.stack(list(terms.values()))
 
-    terms = state.team.mean(state.gradients.compute(losses))
-    totals = torch.stack([terms.sum(), state.gradients.clip(config.max_grad_norm)])
-    state.apply_gradients(totals.isfinite().all(), rates)
-    return [*names, "gradient_norm"], torch.cat([terms, totals])
+    for (name, optimizer), rate in zip(state.optimizers.items(), rates, strict=False):
+        group = f"/{name}" if name else ""
+        terms = state.group.mean(optimizer.gradients.compute(partial(losses, optimizer, group)))
+        totals = torch.stack(
+            [terms.sum(), optimizer.gradients.clip(optimizer.config.max_grad_norm)]
+        )
+        state.has_failed.masked_fill_(~totals.isfinite().all(), 1)
+        optimizer.step(state.step, rate, state.has_failed)
+        names.append(f"gradient_norm{group}")
+        values += [terms, totals]
+    state.update_ema(rates[-1])
+    return names, torch.cat(values)
 
 
 class GraphedStep:
-    """`train_step` as one CUDA graph: the losses, the backward, the optimisers and the average.
+    """`train_step` as one CUDA graph: the losses, the backward, the optimisers and the EMA.
 
     A graph suits one set of shapes and one `Model.loss_phase`. The first step of such a kind runs
     op by op, which compiles and loads its kernels. The second is captured, and the rest replay it.
     """
 
     def __init__(self, state: TrainState) -> None:
-        model: Any = state.model
+        model, configs = state.model, [each.config for each in state.optimizers.values()]
         reasons = {
             f"it needs a GPU, and the run is on {state.device}": state.device.type != "cuda",
-            "it cannot capture the exchange between processes": state.team.size > 1,
-            "--training.one-cycle changes Adam's beta at every step": state.config.one_cycle,
+            "it cannot capture the exchange between processes": state.group.world_size > 1,
+            "--training.one-cycle changes Adam's beta at every step": any(
+                x.one_cycle for x in configs
+            ),
             f"{type(model).__name__} has no `loss_phase`": model.loss_phase(0.0) is None,
         }
         if reason := next((reason for reason, holds in reasons.items() if holds), None):
             raise InputError(f"cannot use --cuda-graph: {reason}")
         self.state, self.stream = state, torch.cuda.Stream(state.device)
-        self.rates = Rates(*(torch.zeros((), device=state.device) for _ in Rates._fields))
-        self.slots = 0
+        self.rates = [torch.zeros((), device=state.device) for _ in state.rates()]
+        self.padding = 0
         self.graph: torch.cuda.CUDAGraph | None = None
         self.kind: Hashable = None
 
     def __call__(self, batch: Batch) -> dict[str, Tensor]:
-        state: Any = self.state
-        self.slots = max(
-            self.slots, -(-max(views.slots for views in batch) // SLOT_STEP) * SLOT_STEP
-        )
-        batch = Batch(*(views.padded(self.slots) for views in batch))
+        state, most = self.state, max(x.instances.count for x in (batch, batch.render_targets) if x)
+        self.padding = max(self.padding, -(-most // PADDING_STEP) * PADDING_STEP)
+        batch = batch.padded(self.padding)
         given = [t for t in tree_leaves(batch) if t is not None]
         kind = tuple(t.shape for t in given), state.model.loss_phase(state.progress)
         for own, rate in zip(self.rates, state.rates(), strict=True):
-            own.fill_(rate)  # type: ignore[union-attr]
+            own.fill_(rate)
 
         with torch.cuda.device(state.device):
             if kind != self.kind:
@@ -101,7 +106,7 @@ class GraphedStep:
         return dict(zip(self.names, self.values.clone().unbind(), strict=True))
 
     def _warm_up(self, batch: Batch) -> None:
-        """On the capture's stream, since libraries keep memory for each stream that they meet."""
+        """An eager step on the capture's stream, since libraries allocate memory per stream."""
         _seed(self.state)
         self.stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self.stream):

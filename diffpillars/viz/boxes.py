@@ -7,21 +7,18 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Polygon
 from torch import Tensor
 
-from diffpillars.geometry import Scene, frames
+from diffpillars.structures import Sample, Scene, geometry
 from diffpillars.viz.drawing import Colors, draw_boxes, legend, palette, rendered, show
 from dp_kernels.convert import to_corners
 
-MOST_RELATIONS = 20
+MAX_RELATIONS = 20
 
 
 def boxes_figure(
-    image: Tensor,
-    scene: Scene,
-    classes: tuple[str, ...],
-    truth: Scene | None = None,
-    relations: Tensor | None = None,
+    sample: Sample, scene: Scene, classes: tuple[str, ...], relations: Tensor | None = None
 ) -> Tensor:
-    """The figure as an image. True boxes are dashed, and `relations` adds a second row."""
+    """An image of the scene's boxes. True boxes are dashed, and `relations` adds a second row."""
+    image, truth = sample.image, sample.scene if sample.scene.objects else None
     colors, aspect = palette(classes), np.clip(image.shape[1] / image.shape[2], 0.33, 0.7)
     rows = 1 if relations is None else 2
     figure = Figure(figsize=(16, rows * (11 * aspect + 0.8)), dpi=100, layout="constrained")
@@ -34,7 +31,7 @@ def boxes_figure(
     )
     panels[0, 0].legend(handles=legend(colors), loc="upper left", ncols=min(len(colors), 6))
     if relations is not None:
-        scores = relations.cpu()[:MOST_RELATIONS, :MOST_RELATIONS]
+        scores = relations.cpu()[:MAX_RELATIONS, :MAX_RELATIONS]
         _relations(panels[1, 0], panels[1, 1], image, scene, scores)
     return rendered(figure)
 
@@ -78,8 +75,8 @@ def _relations(seen: Axes, table: Axes, image: Tensor, scene: Scene, scores: Ten
     if not len(scores):
         table.set_axis_off()
         return
-    centers = frames.projected(scene.boxes[None, :, :3], scene.camera.projection()[None])[0]
-    centers = (centers[:, :2] / centers[:, 2:].clamp(min=frames.NEAR))[: len(scores)]
+    centers = geometry.project_points(scene.boxes[None, :, :3], scene.camera.projection()[None])[0]
+    centers = (centers[:, :2] / centers[:, 2:].clamp(min=geometry.NEAR))[: len(scores)]
     shares = (scores[0] / scores[0].max().clamp(min=1e-9)).tolist()
     for i, (center, share) in enumerate(zip(centers, shares, strict=True)):
         seen.plot(

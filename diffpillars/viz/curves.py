@@ -1,15 +1,14 @@
 """Precision-recall plots."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
 
-from diffpillars.metrics.kitti import Curve
 
-
-def precision_recall_figure(curves: Sequence[Curve]) -> Figure:
-    """One class's curves: a row per overlap setting, and a column per metric."""
+def precision_recall_figure(curves: Sequence[Any]) -> Figure:
+    """One class's KITTI `Curve`s, with a row per overlap setting and a column per metric."""
     settings = list(dict.fromkeys(curve.setting for curve in curves))
     metrics = list(dict.fromkeys(curve.metric for curve in curves))
     figure = Figure(figsize=(4 * len(metrics), 3.6 * len(settings)), layout="constrained")

@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from torch import Tensor
 
-from diffpillars.geometry import Scene, frames
+from diffpillars.structures import Scene, geometry
 
 HUES = 0, 2, 1, 3, 4, 5, 6, 7, 8  # red, green and blue come first, as in DiffusionPillars' figures
 
@@ -38,7 +38,9 @@ def show(axes: Axes, image: Tensor, title: str, **placement: Any) -> None:
 
 
 def draw_boxes(axes: Axes, scene: Scene, colors: Colors) -> None:
-    (edges,), (is_seen,) = frames.visible_edges(scene.boxes[None], scene.camera.projection()[None])
+    (edges,), (is_seen,) = geometry.visible_edges(
+        scene.boxes[None], scene.camera.projection()[None]
+    )
     for lines, seen, label in zip(edges, is_seen, scene.labels, strict=True):
         axes.add_collection(LineCollection(lines[seen].tolist(), colors=[colors[label]], lw=1.3))
 

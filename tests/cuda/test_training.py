@@ -9,14 +9,14 @@ import torch
 from torch.testing import assert_close
 from torchvision.ops import MultiScaleRoIAlign
 
-from diffpillars import InputError
+from diffpillars import InputError, Recipe
+from diffpillars.datasets.catalog import GENERATORS
 from diffpillars.diffusion import denoiser
-from diffpillars.models.baam import Baam
-from diffpillars.models.catalog import MODELS, PRESETS, build_model
+from diffpillars.models.catalog import MODELS, build_model
+from diffpillars.models.catalog import preset as make_preset
 from diffpillars.nn.pyramid_pool import pyramid_roi_align
 from diffpillars.training.batches import Batches
 from diffpillars.training.gradients import FlatGradients, Gradients
-from diffpillars.training.sources import generated_source
 from diffpillars.training.state import TrainState
 from diffpillars.training.step import GraphedStep, train_step
 from tests.cuda.waits import forbidding_waits
@@ -30,7 +30,7 @@ OTHERS = "clevr-caddn", "clevr-gupnet", "clevr-deviant", "clevr-did-m3d", "stree
 
 def started(preset, device="cuda", **training):
     """A small state of the preset, and its batches of generated scenes."""
-    recipe = miniature(preset) if preset in DIFFUSION else PRESETS[preset]()
+    recipe = miniature(preset) if preset in DIFFUSION else make_preset(preset)
     config = recipe.model
     if preset in OTHERS[:-1]:
         config = replace(config, image_size=(96, 64))
@@ -41,17 +41,16 @@ def started(preset, device="cuda", **training):
     )
     torch.manual_seed(0)
     model = build_model(config)
-    source = generated_source(model, training, "train")
-    if isinstance(model, Baam):
-        model.heads.adopt(source.templates)
+    count, recipe = training.steps * training.batch_size, Recipe(config, training)
+    model.prepare(source := GENERATORS[model.generated_data](count, "train", recipe))
     state = TrainState(model.to(device, memory_format=torch.channels_last), training)
     return state, Batches(source, training, model, torch.device(device))
 
 
 def test_these_presets_cover_every_model():
-    assert {type(PRESETS[name]().model) for name in DIFFUSION + OTHERS} == {
-        x.schema for x in MODELS
-    }
+    with torch.device("meta"):
+        models = [build_model(make_preset(name).model) for name in DIFFUSION + OTHERS]
+    assert {type(model).__name__ for model in models} == MODELS.keys()
 
 
 @pytest.mark.parametrize("preset", DIFFUSION + OTHERS)
@@ -90,7 +89,7 @@ def test_a_graph_follows_its_batches_rates_seeds_and_loss_weights(preset):
         step = GraphedStep(state) if graphed else partial(train_step, state)
         reports = [step(batches(i)) for i in range(7)]
         assert not graphed or step.graph
-        return reports, *(m.renderer.unet.head.bias for m in (state.model, state.average))
+        return reports, *(m.renderer.unet.head.bias for m in (state.model, state.ema))
 
     assert_close(run(True), run(False), rtol=2e-3, atol=2e-6)
 
@@ -157,7 +156,7 @@ def test_pyramid_roi_align_is_torchvisions():
 
 @torch.no_grad()
 def test_sampling_never_waits():
-    model = start(miniature(), "cuda")[0].average.detector
+    model = start(miniature(), "cuda")[0].ema.detector
     condition = torch.randn(1, 8, 24, 24, device="cuda")
     for steps in (2, 12):  # the second replays a graph
         first = model.sample(condition, [0], steps, "ancestral")

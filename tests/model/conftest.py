@@ -6,7 +6,7 @@ import pytest
 
 from diffpillars import DiffusionPillars
 from diffpillars.cli import main
-from diffpillars.cli.demo import IMAGE
+from diffpillars.rendering import DEMO_IMAGE
 from tests.model.painted_kitti import write_painted_kitti
 
 # `make gpu` also runs where the studio's packages are missing.
@@ -31,7 +31,7 @@ def generated(tmp_path_factory):
 def cli(tmp_path, monkeypatch, capsys):
     """Runs a command in a folder that holds a.png. Returns its output, or its one-line error."""
     monkeypatch.chdir(tmp_path)
-    shutil.copy(IMAGE, "a.png")
+    shutil.copy(DEMO_IMAGE, "a.png")
 
     def run(line, *paths, fails=False):
         capsys.readouterr()

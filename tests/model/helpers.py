@@ -1,12 +1,21 @@
 from dataclasses import replace
 
 import torch
+from torch.utils._pytree import tree_flatten
 
-from diffpillars.data.synthetic import SyntheticClevr
+from diffpillars import Prediction, Sample
+from diffpillars.datasets.clevr.synthetic import SyntheticClevr
 from diffpillars.models.diffusion_pillars import PRESETS, DiffusionPillars
 from diffpillars.nn.unet import UNetConfig
 from diffpillars.training.batches import Batches
 from diffpillars.training.state import TrainState
+
+
+def assert_close(got, want, **options):
+    """torch's, for batches and `Instances` too."""
+    (got, structure), (want, wanted_structure) = tree_flatten(got), tree_flatten(want)
+    assert structure == wanted_structure
+    torch.testing.assert_close(got, want, **options)
 
 
 def miniature(preset="clevr-tiny", **training):
@@ -34,3 +43,11 @@ def start(recipe, device="cpu", scenes=4):
     source = SyntheticClevr(scenes, size=size, samples=2, edits=True)
     batches = Batches(source, recipe.training, model, torch.device(device))
     return TrainState(model, recipe.training), batches
+
+
+def evaluated(evaluator, *pairs):
+    """The evaluator's figures for pairs of a true scene and a predicted one."""
+    for truth, found in pairs:
+        sample = Sample.from_scene(torch.empty(0, *truth.camera.size), truth)
+        evaluator.update(sample, Prediction(found, None))
+    return evaluator.compute()

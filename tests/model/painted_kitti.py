@@ -6,7 +6,8 @@ from PIL import Image
 
 import dp_kernels
 from diffpillars import Scene, SceneObject, save_image
-from diffpillars.data.kitti import Calibration, as_results
+from diffpillars.datasets.kitti import Calibration
+from diffpillars.datasets.kitti.evaluation import as_results
 
 SIZE = 96, 192
 P2 = "P2: 210 0 94.5 12.6 0 210 33.2 0.06 0 0 1 0.003"

@@ -7,22 +7,23 @@ import pytest
 import torch
 
 from diffpillars import InputError, score_a3dp
-from diffpillars.data.apollo_files import read_similarities, write_poses
-from diffpillars.data.car_templates import procedural_templates
-from diffpillars.data.meshes import read_car_meshes, write_obj, write_templates
-from diffpillars.geometry.cars import Cars, Mesh, posed
-from diffpillars.metrics.a3dp import A3dp, Table
-from diffpillars.metrics.cars import TOOLKIT_SIDE
+from diffpillars.datasets.apollo.car_templates import procedural_templates
+from diffpillars.datasets.apollo.evaluation import TOOLKIT_SIDE
+from diffpillars.datasets.apollo.labels import read_similarities, write_poses
+from diffpillars.datasets.apollo.mesh_files import read_car_meshes, write_obj, write_templates
+from diffpillars.metrics.a3dp import A3dp, SimilarityTable
 from diffpillars.metrics.silhouettes import TOOLKIT_VIEWS, Silhouettes
+from diffpillars.structures import Instances
+from diffpillars.structures.meshes import Mesh, apply_poses
 
-TABLE = Table(np.array([[1, 0.72], [0.72, 1]]))
+TABLE = SimilarityTable(np.array([[1, 0.72], [0.72, 1]]))
 
 
 def cars(*rows, **known):
     """Each row is a car id, a heading in degrees, x and z."""
     poses = [[0, math.radians(heading), 0, x, 0, z] for _, heading, x, z in rows]
     ids = torch.tensor([row[0] for row in rows], dtype=torch.int64)
-    return Cars.of(
+    return Instances.from_poses(
         torch.tensor(poses).view(-1, 6), ids, **{k: torch.tensor(v) for k, v in known.items()}
     )
 
@@ -108,7 +109,9 @@ def test_a_results_own_mesh_counts_for_baam_and_its_id_for_the_toolkit(
     write_templates(Mesh(vertices[:2], faces), tmp_path / "meshes")
     poses = cars((0, 10, 1, 20), (1, 0, -3, 9)).poses
     for scale, low, high in ((1, 1, 1), (0.85, 0.4, 0.7)):
-        write_obj(Mesh(posed(vertices[:2] * scale, poses), faces), tmp_path / "out/meshes/a.obj")
+        write_obj(
+            Mesh(apply_poses(vertices[:2] * scale, poses), faces), tmp_path / "out/meshes/a.obj"
+        )
         figures = score_a3dp(*folders[:2], meshes=tmp_path / "meshes")
         assert low <= figures["baam"]["A3DP-Abs"]["mean"] <= high
         assert figures["apolloscape"]["metrics"]["AP"] == 1

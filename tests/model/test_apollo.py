@@ -9,29 +9,28 @@ import pytest
 import shapely
 import torch
 from scipy.spatial.transform import Rotation
-from torch.testing import assert_close
 
-from diffpillars import Apollo, InputError, save_image
-from diffpillars.data.apollo import CAMERA, is_apollo
-from diffpillars.data.apollo_files import read_coco, write_poses
-from diffpillars.data.augment import cropped, flipped
-from diffpillars.data.car_templates import procedural_templates
-from diffpillars.data.meshes import read_car_meshes, read_mesh, read_templates
-from diffpillars.data.streets import Streets
-from diffpillars.geometry import cars
-from diffpillars.geometry.cars import Cars
+from diffpillars import Apollo, InputError, Prediction, Scene, SceneObject, save_image
+from diffpillars.datasets.apollo.car_templates import procedural_templates
+from diffpillars.datasets.apollo.dataset import CAMERA
+from diffpillars.datasets.apollo.labels import KEYPOINT_FLIP, read_coco, write_poses
+from diffpillars.datasets.apollo.mesh_files import read_car_meshes, read_mesh, read_templates
+from diffpillars.datasets.apollo.streets import Streets
+from diffpillars.datasets.augment import cropped, flipped
 from diffpillars.metrics.silhouettes import Silhouettes
+from diffpillars.structures import Instances, meshes
+from tests.model.helpers import assert_close
 
 
-def inside_share(apollo, meshes):
+def inside_share(apollo, cars):
     inside = []
     for labels in read_coco(apollo / "gsnet/apollo_val.json.gz")[0].values():
         for car in (
-            labels.at(i) for i, number in enumerate(labels.ids.tolist()) if number in meshes
+            labels.select(i) for i, number in enumerate(labels.ids.tolist()) if number in cars
         ):
-            vertices = cars.posed(meshes[int(car.ids)].vertices, car.poses)
+            vertices = meshes.apply_poses(cars[int(car.ids)].vertices, car.poses)
             outline = shapely.multipoints(
-                cars.in_own_frame(CAMERA).project(vertices)[:, :2].numpy()
+                meshes.at_origin(CAMERA).project(vertices)[:, :2].numpy()
             ).convex_hull
             inside += shapely.contains_xy(
                 outline, car.keypoints[car.keypoints[:, 2] > 0, :2].numpy()
@@ -47,7 +46,7 @@ def test_real_keypoints_fall_inside_the_real_posed_meshes(apollo):
 def test_gsnets_templates_are_the_official_cars_in_metres(apollo, real_templates):
     templates = read_templates(real_templates)
     assert templates.vertices.shape == procedural_templates().vertices.shape == (79, 1352, 3)
-    found = Cars.of(torch.zeros(79, 6), torch.arange(79), vertices=templates.vertices)
+    found = Instances.from_poses(torch.zeros(79, 6), torch.arange(79), vertices=templates.vertices)
     similarity = Silhouettes(read_car_meshes(apollo / "car_models_json"), faces=templates.faces)
     assert min(similarity(found, car_id, car_id) for car_id in (2, 6, 46)) > 0.95
 
@@ -55,7 +54,7 @@ def test_gsnets_templates_are_the_official_cars_in_metres(apollo, real_templates
 def test_rotations_are_scipys():
     angles = torch.randn(9, 3, dtype=torch.float64) * 2
     np.testing.assert_allclose(
-        cars.rotations(angles), Rotation.from_euler("xyz", angles).as_matrix()
+        meshes.rotation_matrices(angles), Rotation.from_euler("xyz", angles).as_matrix()
     )
 
 
@@ -67,7 +66,7 @@ def test_procedural_cars_are_closed_symmetric_and_distinct():
     assert len(edges) == 3 * 2700 and edges == {(b, a) for a, b in edges}
     assert (torch.linalg.det(vertices[:, faces]).sum(dim=1) / 6).min() > 3  # cubic metres
     points = vertices[:, keypoints]
-    assert_close(points[:, cars.MIRRORED], points * torch.tensor([-1, 1, 1]))
+    assert_close(points[:, KEYPOINT_FLIP], points * torch.tensor([-1, 1, 1]))
     assert len(keypoints.unique()) == 66 and torch.pdist(vertices.flatten(1)).min() > 0.3
 
 
@@ -75,17 +74,17 @@ def test_procedural_cars_are_closed_symmetric_and_distinct():
     "change", [lambda v: v, flipped, lambda v: cropped(v, 9, -7, 300, 150).resized((90, 200))]
 )
 def test_a_streets_labels_are_where_its_cars_are(change):
-    view, templates = change(Streets(5).view(1)), procedural_templates()
-    labels, camera = view.cars, view.truth.camera
-    vertices = cars.posed(templates.vertices[labels.ids], labels.poses)
+    view, templates = change(Streets(5).read(1)), procedural_templates()
+    labels, camera = view.instances, view.camera
+    vertices = meshes.apply_poses(templates.vertices[labels.ids], labels.poses)
     want, is_seen = (
-        cars.in_own_frame(camera).project(vertices[:, templates.keypoints]),
+        meshes.at_origin(camera).project(vertices[:, templates.keypoints]),
         labels.keypoints[..., 2] > 0,
     )
     assert 0.2 < is_seen.float().mean() < 0.6
     assert_close(labels.keypoints[is_seen][:, :2], want[is_seen][:, :2], atol=1e-3, rtol=0)
 
-    face = cars.seen_by(camera, cars.merged(vertices, templates.faces)).face
+    face = meshes.rasterize(camera, meshes.merge_meshes(vertices, templates.faces)).face
     is_lamp = (templates.parts[labels.ids].flatten()[face] == 4) & (face >= 0)
     red, green, _ = view.image[:, is_lamp].median(dim=1).values
     assert is_lamp.sum() > 50 and red > 0.5 > 0.2 > green
@@ -93,11 +92,11 @@ def test_a_streets_labels_are_where_its_cars_are(change):
 
 def test_written_streets_read_back(streets):
     data, made = Apollo(streets, "val"), Streets(6, "val")
-    assert len(data) == 6 and not torch.equal(made.view(0).image, Streets(6).view(0).image)
+    assert len(data) == 6 and not torch.equal(made.read(0).image, Streets(6).read(0).image)
     assert_close(data.templates, made.templates, atol=1e-4, rtol=0)
-    got, want = data[3].view, made.view(3)
-    assert got.truth == want.truth
-    assert_close((got.image, got.cars), (want.image, want.cars), atol=0.006, rtol=0)
+    got, want = data[3], made.read(3)
+    assert got.scene == want.scene
+    assert_close((got.image, got.instances), (want.image, want.instances), atol=0.006, rtol=0)
 
 
 @pytest.fixture
@@ -108,12 +107,12 @@ def official(streets, tmp_path):
         [[0.15, 0.1, 3.1, -3, 3, 15], [3, 0.2, 0, -2, 5, 30], [3, 0, 0, 9, 50, 400]]
     )
     labels, templates, folder = (
-        Cars.of(poses, torch.tensor([3, 7, 9])),
+        Instances.from_poses(poses, torch.tensor([3, 7, 9])),
         procedural_templates(),
         tmp_path / "train",
     )
-    points = cars.posed(templates.vertices[labels.ids][:, templates.keypoints], poses)
-    points = cars.in_own_frame(CAMERA).project(points)[:2, 5:40, :2]
+    points = meshes.apply_poses(templates.vertices[labels.ids][:, templates.keypoints], poses)
+    points = meshes.at_origin(CAMERA).project(points)[:2, 5:40, :2]
     for frame in ("a", "b"):
         save_image(torch.rand(3, 271, 338), folder / f"images/{frame}.jpg")
         write_poses(labels, folder / f"car_poses/{frame}.json")
@@ -131,18 +130,20 @@ def test_the_official_layout(official):
     root, labels, points = official
     assert (
         Apollo(root, "train").frames == ["a"]
-        and not Apollo(root, "train")[0].view.cars.keypoints[..., 2].any()
+        and not Apollo(root, "train")[0].instances.keypoints[..., 2].any()
     )
     data = Apollo(root, "val")
-    got = data[0].view.resized(CAMERA.size).cars
-    assert got.ids.tolist() == [3, 7] and len(data.view(0).cars.ids) == 3
+    got = data[0].resized(CAMERA.size).instances
+    assert got.ids.tolist() == [3, 7] and len(data.read(0).instances.ids) == 3
     assert_close(got.keypoints[:, 5:40, :2], points, atol=0.01, rtol=0)
     assert got.keypoints[..., 2].sum(dim=1).tolist() == [35, 35]
 
     mask = torch.zeros(3, 271, 338)
     mask[:, :, :140] = 1
     save_image(mask, root / "train/ignore_mask/b.jpg")
-    assert data.counted(0, labels, CAMERA).ids.tolist() == [7, 9]
+    objects = [SceneObject("car", 1, (x, 0, 0, 1, 1, 1, 0)) for x in range(3)]
+    scene, kept, _ = data.postprocess(0, Prediction(Scene(CAMERA, (), objects), labels))
+    assert kept.ids.tolist() == [7, 9] and scene.boxes[:, 0].tolist() == [1, 2]
 
     (root / "train/keypoints/b/b_0.txt").write_text("66 1 2\n")
     with pytest.raises(InputError, match=r"b_0\.txt: a keypoint's index must be 0 to 65"):
@@ -150,9 +151,9 @@ def test_the_official_layout(official):
     shutil.rmtree(root / "train/keypoints")
     with pytest.raises(InputError, match="keypoints is missing"):
         data[0]
-    assert is_apollo(root, "val")
+    assert Apollo.recognizes(root, "val")
     (root / "train/images").rename(root / "train/overlays")  # as `detect` leaves a folder
-    assert not is_apollo(root, "val")
+    assert not Apollo.recognizes(root, "val")
     (root / "train/overlays").rename(root / "train/images")
     (root / "car_deform_result/5.obj").unlink()
     with pytest.raises(InputError, match=r"has no 5\.obj"):

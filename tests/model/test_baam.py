@@ -6,21 +6,31 @@ from pathlib import Path
 
 import pytest
 import torch
+from scipy.spatial.transform import Rotation
 from torch import nn
 from torch.testing import assert_close
 from torchvision import ops
 
-from diffpillars import Apollo, Scene, load_image, load_model
-from diffpillars.cli.runs import Run, parse
-from diffpillars.data.car_templates import procedural_templates
-from diffpillars.data.meshes import write_templates
-from diffpillars.data.streets import Streets
-from diffpillars.evaluation import score_streets
-from diffpillars.geometry.cars import Cars, Mesh
-from diffpillars.metrics.cars import score_cars
-from diffpillars.models.baam import PRESETS, Baam, proposals, shapes
-from diffpillars.models.baam.heads import Heads, Solids
+from diffpillars import (
+    Apollo,
+    Camera,
+    InputError,
+    Prediction,
+    Scene,
+    evaluate,
+    load_image,
+    load_model,
+    open_dataset,
+)
+from diffpillars.datasets.apollo.car_templates import procedural_templates
+from diffpillars.datasets.apollo.evaluation import A3dpEvaluator
+from diffpillars.datasets.apollo.mesh_files import write_templates
+from diffpillars.datasets.apollo.streets import Streets
+from diffpillars.models.baam import PRESETS, Baam, rpn, shapes
+from diffpillars.models.baam.heads import Heads, PoseAndShape
 from diffpillars.nn.deformable import DeformableConv
+from diffpillars.structures import Instances
+from diffpillars.structures.meshes import Mesh, upright_boxes
 from diffpillars.training.batches import Batches
 from diffpillars.training.state import TrainState
 from diffpillars.training.step import train_step
@@ -31,7 +41,7 @@ TINY = PRESETS["streets-baam"]()
 
 def prepared(config, training, source, device):
     model = Baam(config)
-    model.heads.adopt(source.templates)
+    model.prepare(source)
     state = TrainState(model.to(device, memory_format=torch.channels_last), training)
     return state, Batches(source, training, model, torch.device(device))
 
@@ -42,12 +52,10 @@ def test_box_arithmetic_is_torchvisions():
         torch.cat([first, first + 5 + torch.rand(2, 60, 2) * 30], dim=-1),
         torch.rand(2, 60),
     )
-    assert_close(proposals.overlaps(*boxes), ops.box_iou(*boxes))
-    kept = proposals.nms(boxes, scores, 0.3, 60)[1]
+    assert_close(rpn.box_iou(*boxes), ops.box_iou(*boxes))
+    kept = rpn.nms(boxes, scores, 0.3, 60)[1]
     assert kept[kept >= 0].tolist() == ops.nms(boxes[1], scores[1], 0.3).tolist()
-    assert_close(
-        proposals.decode(proposals.encode(*boxes), boxes[1], (99, 99)), boxes[0], atol=1e-4, rtol=0
-    )
+    assert_close(rpn.decode(rpn.encode(*boxes), boxes[1], (99, 99)), boxes[0], atol=1e-4, rtol=0)
 
 
 def test_samples_are_at_most_half_objects():
@@ -56,8 +64,8 @@ def test_samples_are_at_most_half_objects():
         number < torch.tensor([[9], [1], [0]]),
         number >= torch.tensor([[12], [12], [28]]),
     )
-    index = proposals.sample(is_object, is_background, 8)
-    kinds = proposals.picked(2 * is_object + is_background, index)
+    index = rpn.sample_balanced(is_object, is_background, 8)
+    kinds = rpn.gather(2 * is_object + is_background, index)
     assert kinds.tolist() == [[2] * 4 + [1] * 4, [2] + [1] * 7, [1] * 2 + [0] * 6]
 
 
@@ -73,7 +81,7 @@ def test_a_deformable_convolution_starts_plain_and_can_shift():
 def test_bases_span_the_templates(sizes, most):
     templates = procedural_templates().vertices.flatten(1)
     head = shapes.Bases(8, templates.shape[1], sizes)
-    head.adopt(templates)
+    head.set_templates(templates)
     left = [
         (templates - mean - (templates - mean) @ basis.pinverse() @ basis).square().sum(dim=1)
         for mean, basis in zip(head.means, head.bases.split(sizes), strict=True)
@@ -83,10 +91,12 @@ def test_bases_span_the_templates(sizes, most):
 
 def test_losses_are_the_published_formulas():
     heads = Heads(TINY.model)
-    heads.adopt(procedural_templates().mesh)
-    true = Cars.stack([Cars.of(torch.tensor([[0, 0, 3.1, 1, 2, 20]]), torch.tensor([5]))])
+    heads.set_templates(procedural_templates().mesh)
+    true = Instances.stack(
+        [Instances.from_poses(torch.tensor([[0, 0, 3.1, 1, 2, 20]]), torch.tensor([5]))]
+    )
     poses = torch.tensor([[[0, 0, -3.1, 1.3, 2, 20.4]]], requires_grad=True)
-    found = Solids(
+    found = PoseAndShape(
         poses, torch.tensor([[math.log(4)]]), heads.templates[true.ids] + torch.tensor([0, 0, 0.1])
     )
     terms = heads.losses(found, true, true.ids >= 0)
@@ -119,7 +129,7 @@ def test_the_published_model_takes_a_step_and_finds_cars(device):
         report = train_step(state, batches(0))
     assert len(report) == 13 and all(value.isfinite() and value != 0 for value in report.values())
     assert torch.equal(frozen, backbone.layer1[0].conv1.weight) and shifts.any()
-    found = state.average.find_cars(source.view(0).image, source.camera)
+    found = state.ema.find_cars(source.read(0).image, source.camera)
     assert found.vertices.shape[1:] == (1352, 3) and len(found.ids) and found.ids.max() < 79
 
 
@@ -131,11 +141,11 @@ def test_a_short_run_learns_two_streets_from_their_pixels(device, cli):
     batch = batches(0)
     for _ in range(training.steps):
         train_step(state, batch)
-    figures = score_streets(source, state.average)
+    figures = evaluate(state.ema, source)
     assert figures["baam"]["A3DP-Abs"]["c0"] > 0.5
     assert figures["errors"]["vertex"] < figures["errors"]["mean_shape_vertex"] / 2
 
-    state.average.save("weights")
+    state.ema.save("weights")
     cli("streets --out two --count 2 --width 160 --height 64 --seed 1")
     model = f"--weights weights --device {device} --data two --split train"
     cli(f"detect {model} --out found")
@@ -146,9 +156,9 @@ def test_a_short_run_learns_two_streets_from_their_pixels(device, cli):
 
 def test_a_batch_without_cars_trains_every_parameter(device):
     state, batches = prepared(TINY.model, replace(TINY.training, batch_size=2), Streets(2), device)
-    inputs = batches(0).inputs
-    none = inputs._replace(cars=Cars.stack([inputs.cars.at(0, slice(0))] * 2))
-    sum(state.model.losses(type(batches(0))(none, none), 1.0).values()).backward()
+    batch = batches(0)
+    none = batch._replace(instances=Instances.stack([batch.instances.select(0, slice(0))] * 2))
+    sum(state.model.losses(none, 1.0).values()).backward()
     assert all(p.grad.isfinite().all() for p in state.model.parameters())
 
 
@@ -162,7 +172,7 @@ def test_ablate_and_detect(streets, cli, tmp_path):
     quick = "streets-baam --training.steps 2 --training.batch-size 2 --training.flip 0.5"
     quick += " --training.brightness 0.3"
     table = cli(f"ablate {quick} --model.max-objects 3 --split val --out runs --data", streets)
-    assert table.count("\n| ") == 7 and "2 steps of batch 2" in table
+    assert table.count("\n| ") == 6 and "2 steps of batch 2" in table
     heads = {load_model(path).config.shape_head for path in tmp_path.glob("runs/*/weights*")}
     assert heads == {"attention", "regression", "pca", "divided"}
 
@@ -176,14 +186,14 @@ def test_ablate_and_detect(streets, cli, tmp_path):
     )
     assert (
         load_image("found/overlays/val_000002.png").shape
-        == Apollo(streets, "val").view(2).image.shape
+        == Apollo(streets, "val").read(2).image.shape
     )
     assert load_image("found/above/val_000002.png").std() > 0.01
 
     assert "needs a camera" in cli(f"detect a.png {weights} --out none", fails=True)
     assert not (tmp_path / "none").exists()
-    assert "no other model" in cli("evaluate --data", streets, fails=True)
-    assert "no other model" in cli("train clevr-tiny --split val --data", streets, fails=True)
+    assert "predicts meshes" in cli("evaluate --data", streets, fails=True)
+    assert "predicts meshes" in cli("train clevr-tiny --split val --data", streets, fails=True)
     assert "give --data" in cli("train apollo-baam", fails=True)
 
 
@@ -199,14 +209,38 @@ def test_other_templates_never_mix_with_a_models_own(streets, cli):
     assert model.templates.matches(other)
     assert_close(model.heads.shape.means.view(-1, 3), other.vertices.mean(0), atol=0.01, rtol=0)
 
-    cars = Streets(1).view(0).cars
-    errors = score_cars([(cars, cars._replace(vertices=vertices[cars.ids]))], other, faces)[
-        "errors"
-    ]
+    evaluator, sample = A3dpEvaluator(other, faces), Streets(1)[0]
+    found = replace(sample.instances, vertices=vertices[sample.instances.ids])
+    evaluator.update(sample, Prediction(None, found))
+    errors = evaluator.compute()["errors"]
     assert errors["translation"] == 0 and errors["vertex"] is None
 
 
 def test_a_random_backbone_is_not_frozen():
-    for options, frozen in (([], True), (["--no-imagenet"], False)):
-        run = parse("train", Run, PRESETS, ["apollo-baam", *options])
-        assert run.model.rcnn.backbone.frozen == frozen
+    with torch.device("meta"):
+        model = Baam(PRESETS["apollo-baam"]().model)
+    for imagenet in (True, False):
+        assert model.fit_config(Streets(1), (), imagenet).rcnn.backbone.frozen == imagenet
+
+
+def test_it_refuses_to_train_without_templates(generated):
+    model = Baam(TINY.model)
+    with pytest.raises(InputError, match=r"call model\.prepare"):
+        model.losses(model.collate([Streets(1)[0]]), 0)
+    with pytest.raises(InputError, match="has no templates"):
+        model.prepare(open_dataset(generated, "val"))
+
+
+def test_boxes_enclose_the_posed_meshes():
+    """The camera is tilted and away from the origin, and the cars stand upright in its world."""
+    camera = Camera.look_at((3, -9, 4), focal=300, width=320, height=128)
+    vertices = procedural_templates().vertices[:3].double()
+    yaws, centers = torch.tensor([0.3, 2.0, -1.4]).double(), torch.randn(3, 3).double()
+    upright = torch.tensor([[0, 0, 1], [1, 0, 0], [0, 1, 0]]).double()  # mesh axes in the world
+    turned = torch.from_numpy(Rotation.from_euler("z", yaws[:, None]).as_matrix()) @ upright
+    axes = torch.tensor(camera.rotation, dtype=torch.float64)
+    angles = torch.from_numpy(Rotation.from_matrix(axes @ turned).as_euler("xyz"))
+    poses = torch.cat([angles, (centers - torch.tensor(camera.position)) @ axes.T], dim=1)
+    want = torch.cat([centers, 2 * vertices.amax(dim=1) @ upright.T, yaws[:, None]], dim=1)
+    got = upright_boxes(vertices[None], poses[None], camera.projection()[None])
+    assert_close(got[0], want.float())

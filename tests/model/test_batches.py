@@ -5,14 +5,13 @@ from dataclasses import replace
 
 import pytest
 import torch
-from torch.testing import assert_close
 
 from diffpillars import InputError
-from diffpillars.data.samples import Views
-from diffpillars.data.streets import Streets
+from diffpillars.datasets.apollo.streets import Streets
+from diffpillars.structures import collate
 from diffpillars.training.batches import Batches
 from diffpillars.training.prefetch import prefetched
-from tests.model.helpers import miniature, start
+from tests.model.helpers import assert_close, miniature, start
 
 
 @pytest.fixture
@@ -21,17 +20,17 @@ def batches():
 
 
 def test_tracing_a_whole_batch_at_once_gives_the_samples_own_pictures(batches, monkeypatch):
-    assert batches.on_host(1).shots is not None
+    assert batches.on_host(1).trace_inputs is not None
     at_once = batches(1)
-    monkeypatch.setattr(Batches, "_keeps_pixels", lambda *_: False)
-    assert batches.on_host(1).shots is None
+    monkeypatch.setitem(vars(batches), "_tracer", None)
+    assert batches.on_host(1).trace_inputs is None
     assert_close(at_once, batches(1), rtol=0, atol=1e-6)
-    assert not torch.equal(at_once.inputs.projections, at_once.targets.projections)
+    assert not torch.equal(at_once.projections, at_once.render_targets.projections)
 
 
 def test_flipped_scenes_are_traced_before_they_are_flipped(batches):
     flipped = replace(batches, config=replace(batches.config, flip=1.0))
-    assert_close(flipped(0).inputs.depth, batches(0).inputs.depth.flip(-1))
+    assert_close(flipped(0).depth, batches(0).depth.flip(-1))
 
 
 @pytest.mark.parametrize("workers", [1, 3])
@@ -69,9 +68,9 @@ def test_training_goes_on_when_the_workers_lack_shared_memory(batches, monkeypat
 
 
 def test_padding_adds_empty_slots():
-    views = Views.stack([Streets(2).view(i) for i in (0, 1)], ("car",), (64, 96))
-    cars, padded = views.cars.ids.shape[1], views.padded(16)
-    assert padded.slots == padded.boxes.shape[1] == padded.cars.keypoints.shape[1] == 16
-    assert_close(padded.cars.at(slice(None), slice(cars)), views.cars)
-    assert (padded.cars.ids[:, cars:] == -1).all() and not padded.cars.outlines[:, cars:].any()
+    views = collate([Streets(2).read(i) for i in (0, 1)], ("car",), lambda _: (64, 96))
+    cars, padded = views.instances.count, views.padded(16).instances
+    assert padded.count == padded.boxes.shape[1] == padded.keypoints.shape[1] == 16
+    assert_close(padded.select(slice(None), slice(cars)), views.instances)
+    assert (padded.ids[:, cars:] == -1).all() and not padded.boxes_2d[:, cars:].any()
     assert (padded.labels[:, -1] == -1).all() and not padded.boxes[:, -1].any()

@@ -2,17 +2,18 @@ import json
 import re
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 
-from diffpillars import Scene, load_image
+from diffpillars import Prediction, Scene, load_image
 from diffpillars.cli import COMMANDS, main
-from diffpillars.cli.demo import CAMERA, IMAGE
-from diffpillars.cli.options import choose_device
-from diffpillars.data.clevr import Clevr
-from diffpillars.metrics.report import Report
-from diffpillars.models.diffusion_pillars.model import BUNDLED_WEIGHTS
+from diffpillars.datasets.clevr.dataset import Clevr
+from diffpillars.devices import choose_device
+from diffpillars.metrics.scenes import SceneEvaluator
+from diffpillars.models.weights import BUNDLED_WEIGHTS
+from diffpillars.rendering import DEMO_CAMERA, DEMO_IMAGE
 from dp_kernels.native import CUDA
 from tests.kernels.calls import RecordedOps
 
@@ -37,18 +38,19 @@ def test_the_demo_runs_on_the_native_kernels(cli):
     assert re.search(r"frustum_to_bev +native C\+\+", cli("info"))
 
 
-def test_detect_then_render_scores_as_evaluate_says(cli, generated):
+def test_detect_then_render_scores_as_evaluate_says(cli, generated, bundled):
     figures = json.loads(cli("evaluate --json --edits 0 --data", generated))
     assert figures["ap_3d"] >= 97 and figures["psnr"] >= 31 and figures["psnr_objects"] >= 27
 
     assert "nominal" not in cli("detect --out scenes --data", generated)
     cli("render --out pictures", *Path("scenes").iterdir())
-    report = Report()
-    for sample in Clevr(generated, "val"):
-        scene = Scene.load(f"scenes/{sample.name}.json")
-        report.add(sample.view, scene, load_image(f"pictures/{sample.name}.png"))
+    dataset, renderer = Clevr(generated, "val"), SimpleNamespace()
+    evaluator = SceneEvaluator(bundled, renderer)
+    for path, sample in zip(dataset.paths, dataset, strict=True):
+        renderer.render = lambda _, path=path: load_image(f"pictures/{path.name}")
+        evaluator.update(sample, Prediction(Scene.load(f"scenes/{path.stem}.json"), None))
     for name in ("ap_bev", "ap_3d", "psnr", "psnr_objects", "ssim", "ssim_objects"):
-        assert report.figures()[name] == pytest.approx(figures[name], abs=0.01)
+        assert evaluator.compute()[name] == pytest.approx(figures[name], abs=0.01)
     table = cli("evaluate --no-render --data", generated)
     assert f"{figures['ap_3d']:.2f}" in table and "psnr" not in table
 
@@ -79,7 +81,7 @@ def test_the_bundled_weights_meet_their_targets_on_official_images(cli, official
 def test_an_image_without_a_camera_gets_the_nominal_one_and_says_so(cli):
     assert "nominal camera" in cli("detect a.png --out guessed")
     assert json.loads(Path("guessed/a.json").read_text())["camera"]["nominal"] is True
-    assert "nominal" not in cli("detect a.png --out known --camera", CAMERA)
+    assert "nominal" not in cli("detect a.png --out known --camera", DEMO_CAMERA)
     shutil.copytree(".", "clevr/images/test", ignore=shutil.ignore_patterns("clevr"))
     assert "nominal camera" in cli("detect --data clevr --split test --out test")
     assert Scene.load("test/a.json") == Scene.load("guessed/a.json")
@@ -141,8 +143,10 @@ def test_train_resume_and_use(cli, generated):
     ],
 )
 def test_a_bad_file_gives_one_error_and_writes_nothing(cli, kind, line, damage, bundled):
-    bundled.reconstruct(IMAGE).save("a.json")
-    good = {"image": IMAGE, "scene file": Path("a.json"), "weights file": BUNDLED_WEIGHTS}[kind]
+    bundled.reconstruct(DEMO_IMAGE).save("a.json")
+    good = {"image": DEMO_IMAGE, "scene file": Path("a.json"), "weights file": BUNDLED_WEIGHTS}[
+        kind
+    ]
     data = good.read_bytes()
     contents = {"empty": b"", "truncated": data[: len(data) // 2], "text": b"[1, 2]\n"}
     if damage in contents:
@@ -163,7 +167,8 @@ def test_a_bad_file_gives_one_error_and_writes_nothing(cli, kind, line, damage, 
         ("detect a.png --out work --steps 0", "error: steps must be between 1 and 1000"),
         ("detect a.png --out work --device tpu", "no device 'tpu'"),
         ("detect a.png --out a.png/in", "a.png is not a writable folder"),
-        ("evaluate --data nowhere", "CLEVR_val_scenes.json: no such file"),
+        ("evaluate --data nowhere", "nowhere is not a folder"),
+        ("evaluate --data .", "scenes/CLEVR_val_scenes.json"),
         ("generate --out work --split ../up", "--split may hold"),
         ("generate --out work --count 0", "count must be at least 1"),
         ("generate --out work --width 0", "0 x 320"),

@@ -5,19 +5,18 @@ from dataclasses import replace
 
 import pytest
 import torch
-from safetensors.torch import save_file
 
 import dp_kernels
-from diffpillars import Camera, Kitti, Scene, SceneObject, load_model
-from diffpillars.data.samples import View, Views
-from diffpillars.files import read_tensors
-from diffpillars.geometry.scene import MAX_OBJECTS
+from diffpillars import Apollo, Camera, Instances, Kitti, Scene, SceneObject, load_model
 from diffpillars.models.caddn.anchors import Anchors
-from diffpillars.models.catalog import PRESETS, build_model
+from diffpillars.models.catalog import build_model
+from diffpillars.models.catalog import preset as make_preset
 from diffpillars.models.diffusion_pillars.layout import Layout, LayoutConfig
-from diffpillars.models.diffusion_pillars.model import Maps
+from diffpillars.models.diffusion_pillars.model import BEVMaps
 from diffpillars.models.roi import coding
-from diffpillars.training.sources import fit_config, stored_source
+from diffpillars.structures import Sample, collate
+from diffpillars.structures.scene import MAX_OBJECTS
+from diffpillars.training.checkpoint import load_checkpoint, save_checkpoint
 from diffpillars.training.state import TrainState
 
 CAMERA = Camera.look_at((0, -6, 14), focal=170, width=192, height=128)
@@ -36,8 +35,8 @@ def assert_finds_the_crowd(boxes):
 def test_the_bundled_weights_decode_every_object(bundled):
     layout = bundled.layout.encode(CROWD.boxes[None], LABELS)
     extra = torch.zeros(1, bundled.config.layout.appearance, *layout.shape[2:])
-    (scene,) = bundled.decode(Maps(layout, extra, torch.ones(1, 0, 3)), [CAMERA])
-    assert_finds_the_crowd(scene.boxes)
+    (found,) = bundled.decode(BEVMaps(layout, extra, torch.ones(1, 0, 3)), [CAMERA])
+    assert_finds_the_crowd(found.scene.boxes)
 
 
 @pytest.mark.parametrize("cells", [24, 64, 128])
@@ -49,13 +48,13 @@ def test_every_object_gets_a_cell_and_a_peak_on_any_grid(cells):
 
 
 def test_objects_that_share_a_peak_are_counted_aloud(bundled):
-    stacked = CROWD.add(CROWD.objects[9]).move(-1, dz=0.6)
-    assert not any(bundled.check_images([CROWD.objects[8:30]] * 2))
-    assert "2 of 65 boxes lie within 0.5" in bundled.layout.check_spacing([stacked.objects])
+    stacked = Instances.from_scene(CROWD.add(CROWD.objects[9]).move(-1, dz=0.6), ["cube"])
+    assert not any(bundled.check_labels([stacked.select(slice(8, 30))] * 2, None))
+    assert "2 of 65 boxes lie within 0.5" in next(bundled.layout.check_spacing([stacked]))
 
 
 def test_caddn_finds_every_object(monkeypatch):
-    model = build_model(PRESETS["clevr-caddn"]().model).eval()
+    model = build_model(make_preset("clevr-caddn").model).eval()
     anchors = Anchors.of(model.config, model.device)
     true = anchors.encode(CROWD.boxes[None], LABELS)
     logits = torch.where(true.is_positive[..., None] & (torch.arange(3) == 0), 9.0, -9.0)
@@ -68,13 +67,15 @@ def test_caddn_finds_every_object(monkeypatch):
 def test_roi_detectors_learn_every_object_however_near(scale):
     camera = replace(CAMERA, position=[scale * x for x in CAMERA.position])
     objects = [replace(x, box=[scale * value for value in x.box]) for x in CROWD.objects]
-    config = replace(PRESETS["clevr-gupnet"]().model, max_objects=5)
-    views = Views.stack([View(IMAGE, Scene(camera, (), objects))], config.classes, (128, 192))
+    config = replace(make_preset("clevr-gupnet").model, max_objects=5)
+    views = collate(
+        [Sample.from_scene(IMAGE, Scene(camera, (), objects))], config.classes, lambda _: (128, 192)
+    )
     assert coding.encode(views, config)[0].counts.tolist() == [64]
 
 
 def test_roi_detectors_find_every_peak(monkeypatch):
-    model = build_model(replace(PRESETS["clevr-did-m3d"]().model, bca=True)).eval()
+    model = build_model(replace(make_preset("clevr-did-m3d").model, bca=True)).eval()
     heatmap = torch.full((1, 32, 48, 3), -9.0)
     heatmap[0, ::4, ::6, 0] = 2 + torch.rand(8, 8)
     monkeypatch.setattr(model.heatmap, "forward", lambda _: heatmap)
@@ -86,32 +87,30 @@ def test_roi_detectors_find_every_peak(monkeypatch):
     torch.testing.assert_close(boxes[0, scores[0].argsort(descending=True)[:64]], scene.boxes)
 
 
-def test_baam_makes_room_for_the_busiest_image(streets, tmp_path):
-    config, said = PRESETS["streets-baam"]().model, []
-    assert fit_config(config, streets, "val", (), said.append) == config and not said
+def test_baam_makes_room_for_the_busiest_image(streets, tmp_path, capsys):
+    model = build_model(make_preset("streets-baam").model)
+    assert model.fit_config(Apollo(streets, "val"), (), True) == model.config
+    assert not capsys.readouterr().err
     (tmp_path / "val").symlink_to(streets / "val")
     coco = json.loads((streets / "annotations/apollo_val.json").read_text())
     coco["annotations"] = coco["annotations"][:1] * 120
     (tmp_path / "apollo_val.json").write_text(json.dumps(coco))
-    fitted = fit_config(config, tmp_path, "val", (), said.append)
+    fitted = model.fit_config(Apollo(tmp_path, "val"), (), True)
     assert min(fitted.max_objects, fitted.rcnn.candidates, *fitted.rcnn.proposals) == 120
-    assert "120 cars" in said[0]
+    assert "120 cars" in capsys.readouterr().err
 
 
-def test_released_files_lose_their_cap_and_a_chosen_one_stays(tmp_path):
-    recipe, path = PRESETS["clevr-gupnet"](), tmp_path / "weights"
+def test_a_chosen_cap_stays_but_may_change_on_resuming(tmp_path):
+    recipe, path = make_preset("clevr-gupnet"), tmp_path / "weights"
     capped = build_model(replace(recipe.model, max_objects=16))
     capped.save(path)
     assert load_model(path).config.max_objects == 16
-    assert "holds 64 objects" in capped.check_images([CROWD.objects])[-1]
+    assert "holds 64 objects" in next(
+        capped.check_labels([Instances.from_scene(CROWD, ["cube"])], None)
+    )
 
-    tensors, metadata = read_tensors(path, 1)
-    del metadata["config_version"]
-    save_file(tensors, tmp_path / "released", metadata)
-    assert load_model(tmp_path / "released").config == recipe.model
-
-    TrainState(capped, recipe.training).save(tmp_path / "checkpoint")
-    TrainState(build_model(recipe.model), recipe.training).load(tmp_path / "checkpoint")
+    save_checkpoint(TrainState(capped, recipe.training), tmp_path / "checkpoint")
+    load_checkpoint(TrainState(build_model(recipe.model), recipe.training), tmp_path / "checkpoint")
 
 
 def rewrite_labels(root, change):
@@ -154,31 +153,32 @@ def test_train_and_evaluate_on_a_sets_own_classes(preset, painted, cli, tmp_path
     ],
 )
 def test_labels_without_a_difficulty_are_all_learned(change, painted):
-    want = Kitti(painted, "train").view(0).outlines
+    want = Kitti(painted, "train").read(0).instances.boxes_2d
     rewrite_labels(painted, change)
-    view = Kitti(painted, "train").view(0)
-    assert not view.obscure.any()
-    torch.testing.assert_close(view.outlines, want, atol=0.01, rtol=0)
+    view = Kitti(painted, "train").read(0)
+    assert not view.instances.ignore.any()
+    torch.testing.assert_close(view.instances.boxes_2d, want, atol=0.01, rtol=0)
 
 
-def test_boxes_centred_outside_the_image_are_counted_aloud(painted):
+def test_boxes_centred_outside_the_image_are_counted_aloud(painted, capsys):
     rewrite_labels(painted, lambda row, i: [*row[:11], "9", *row[12:]] if i else row)
-    said = []
-    stored_source(build_model(PRESETS["overfit-gupnet"]().model), painted, "train", said.append)
+    build_model(make_preset("overfit-gupnet").model).prepare(Kitti(painted, "train"))
+    said = capsys.readouterr().err.splitlines()
     assert len(said) == 1 and "outside the image, which are 1 of 3" in said[0]
 
 
-def test_labels_that_are_not_learned_are_counted_aloud(painted):
+def test_labels_that_are_not_learned_are_counted_aloud(painted, capsys):
     with (painted / "training/label_2/000001.txt").open("a") as file:
         print("Truck 0 0 0 10 10 50 50 2 2 5 -4 1.7 12 0", file=file)
         print("Car 0 3 0 110 10 150 50 2 2 5 2 1.7 12 0", file=file)
         print("Cyclist 0 0 0 10 10 20 50", file=file)
-    config, said = PRESETS["overfit-gupnet"]().model, []
-    source = stored_source(build_model(config), painted, "train", said.append)
+    config, source = make_preset("overfit-gupnet").model, Kitti(painted, "train")
+    build_model(config).prepare(source)
+    said = capsys.readouterr().err.splitlines()
     assert [x.split(",")[0] for x in said] == [
         f"Not learned: 1 {x}" for x in ("Truck", "Cyclist", "Car")
     ]
-    views = Views.stack([source.view(1)], config.classes, (128, 416))
+    views = collate([source.read(1)], config.classes, lambda _: (128, 416))
     counts = [
         int(coding.encode(views, replace(config, all_objects=x))[0].counts) for x in (False, True)
     ]

@@ -9,12 +9,17 @@ from msgspec.structs import replace
 from PIL import Image
 from torch.testing import assert_close
 
-from diffpillars import InputError
-from diffpillars.data.clevr import NOMINAL_EYE, Clevr, ObjectRecord, read_records, recover_camera
-from diffpillars.data.clevr_look import Shot, trace
-from diffpillars.data.export import official_entry
-from diffpillars.data.synthetic import SyntheticClevr
-from diffpillars.geometry.frames import pixel_rays, turned
+from diffpillars import Clevr, InputError
+from diffpillars.datasets.clevr.generate import official_entry
+from diffpillars.datasets.clevr.records import (
+    NOMINAL_EYE,
+    ObjectRecord,
+    read_records,
+    recover_camera,
+)
+from diffpillars.datasets.clevr.synthetic import SyntheticClevr
+from diffpillars.datasets.clevr.tracing import TraceInput, trace
+from diffpillars.structures.geometry import pixel_rays, rotate_z
 
 
 def test_rotation_is_in_radians_and_for_cubes_only():
@@ -53,8 +58,8 @@ def test_the_tracer_reproduces_official_images(official, device):
     """Over every tenth image that no constant was fitted to."""
     dataset, scores = Clevr(official / "CLEVR_v1.0", "train"), []
     for index in range(50, 200, 10):
-        view = dataset[index].view
-        image = trace([Shot(dataset.records[index].objects, view.truth.camera)], 16, device).image
+        view = dataset[index]
+        image = trace([TraceInput(dataset.records[index].objects, view.camera)], 16, device).image
         scores.append(-10 * (image[0].cpu() - view.image).square().mean().log10())
     assert torch.stack(scores).mean() >= 31
 
@@ -86,7 +91,7 @@ def test_empty_and_crowded_scenes_of_any_sizes(count):
 
 def test_a_scene_depends_on_seed_split_and_index_alone():
     def image(count=5, **options):
-        return SyntheticClevr(count, size=(48, 32), samples=1, **options)[3].view.image
+        return SyntheticClevr(count, size=(48, 32), samples=1, **options)[3].image
 
     assert torch.equal(image(), image(count=9, edits=True))
     assert not torch.equal(image(), image(seed=1))
@@ -96,22 +101,22 @@ def test_a_scene_depends_on_seed_split_and_index_alone():
 def test_written_scenes_read_back_as_they_were_traced(generated):
     read = Clevr(generated, "val")[5]
     traced = SyntheticClevr(12, "val", 99, (192, 128), 8, edits=True)[5]
-    for got, want in ((read.view, traced.view), (read.edit, traced.edit)):
-        assert got.truth == want.truth
+    for got, want in ((read, traced), (read.edit, traced.edit)):
+        assert got.scene == want.scene
         assert_close(got.image, want.image, rtol=0, atol=0.51 / 255, check_device=False)
 
 
 def test_depth_and_masks_put_every_pixel_in_its_box(generated):
     sample = Clevr(generated, "val")[2]
-    truth = sample.view.truth
-    depth = torch.from_numpy(np.load(generated / "depth" / "val" / f"{sample.name}.npy"))
+    truth = sample.scene
+    depth = torch.from_numpy(np.load(generated / "depth" / "val" / "CLEVR_val_000002.npy"))
     mask = torch.from_numpy(
-        np.array(Image.open(generated / "masks" / "val" / f"{sample.name}.png"))
+        np.array(Image.open(generated / "masks" / "val" / "CLEVR_val_000002.png"))
     )
     eye, rays = pixel_rays(truth.camera.projection()[None], truth.camera.size)
     points = (eye + rays * depth[..., None])[0]
     for number, box in enumerate(truth.boxes, start=1):
-        local = turned(points[mask == number] - box[:3], -box[6])
+        local = rotate_z(points[mask == number] - box[:3], -box[6])
         assert len(local) > 10 and (local.abs() <= box[3:6] / 2 + 1e-3).all()
 
 

@@ -10,15 +10,16 @@ import torch
 
 import dp_kernels
 from diffpillars import Kitti, load_image, load_model, score_kitti
-from diffpillars.data.augment import flipped, randomly_cropped
-from diffpillars.data.samples import Views
-from diffpillars.data.splits import open_split
-from diffpillars.data.synthetic import SyntheticClevr
+from diffpillars.datasets.augment import flipped, randomly_cropped
+from diffpillars.datasets.catalog import open_dataset
+from diffpillars.datasets.clevr.synthetic import SyntheticClevr
 from diffpillars.models.caddn.anchors import Anchors
 from diffpillars.models.caddn.losses import depth_bins
-from diffpillars.models.catalog import PRESETS, build_model
+from diffpillars.models.catalog import build_model
+from diffpillars.models.catalog import preset as make_preset
 from diffpillars.models.roi import coding
 from diffpillars.models.roi.losses import PREREQUISITES, TaskWeights
+from diffpillars.structures import collate
 from diffpillars.training.batches import Batches
 from diffpillars.training.state import TrainState
 from diffpillars.training.step import train_step
@@ -30,14 +31,18 @@ def recovered(config, views):
     """Each image's boxes, from its targets alone. RoI detectors pass through the heatmap."""
     if hasattr(config, "matches"):
         anchors = Anchors.of(config, "cpu")
-        targets = anchors.encode(views.boxes, views.labels)
+        targets = anchors.encode(views.instances.boxes, views.instances.labels)
         residuals = targets.residuals.clone()
         residuals[..., 6] += math.pi  # which the loss cannot tell, and the direction must
         boxes = anchors.decode(residuals, targets.direction)
         return [b[kept] for b, kept in zip(boxes, targets.is_positive, strict=True)]
     slots, code = coding.encode(views, config)
-    shape = (len(views.boxes), *(n // 4 for n in views.images.shape[2:]), len(config.classes))
-    peaks, _ = coding.strongest(coding.heatmap(slots, code.size_2d, shape).logit(1e-6), 50, 0.999)
+    shape = (
+        len(views.instances.boxes),
+        *(n // 4 for n in views.images.shape[2:]),
+        len(config.classes),
+    )
+    peaks, _ = coding.top_peaks(coding.heatmap(slots, code.size_2d, shape).logit(1e-6), 50, 0.999)
     for b, count in enumerate(slots.counts):
         found, given = ({*map(tuple, s.cells[b, : s.counts[b]].tolist())} for s in (peaks, slots))
         assert found == given and peaks.counts[b] == count
@@ -48,13 +53,13 @@ def recovered(config, views):
 @pytest.mark.parametrize("change", ["none", "flip", "crop", "flip and crop"])
 @pytest.mark.parametrize("name", NAMES)
 def test_targets_of_real_labels_give_back_the_boxes(name, change, kitti):
-    config, data = PRESETS[f"kitti-{name}"]().model, Kitti(kitti, "sample")
-    rng, views = np.random.default_rng(0), [data.view(i) for i in range(len(data))]
+    config, data = make_preset(f"kitti-{name}").model, Kitti(kitti, "sample")
+    rng, views = np.random.default_rng(0), [data.read(i) for i in range(len(data))]
     views = [flipped(v) if "flip" in change else v for v in views]
     views = [randomly_cropped(v, rng) if "crop" in change else v for v in views]
-    stack, checked = Views.stack(views, config.classes, config.image_size[::-1]), 0
+    stack, checked = collate(views, config.classes, lambda _: config.image_size[::-1]), 0
     for view, got in zip(views, recovered(config, stack), strict=True):
-        want, camera = view.truth.boxes, view.truth.camera
+        want, camera = view.scene.boxes, view.camera
         gaps = (got[:, None] - want).abs()
         gaps[..., 6] = (gaps[..., 6] / 2).sin().abs()
         is_same = gaps.amax(dim=2) < 1e-3
@@ -62,7 +67,7 @@ def test_targets_of_real_labels_give_back_the_boxes(name, change, kitti):
         is_seen = (
             (u / w > 0) & (u / w < camera.width - 9) & (v / w > 0) & (v / w < camera.height - 9)
         )
-        is_due = want[:, 0] < 46 if name == "caddn" else is_seen & ~view.obscure
+        is_due = want[:, 0] < 46 if name == "caddn" else is_seen & ~view.instances.ignore
         assert is_same.any(dim=1).all() and is_same.any(dim=0)[is_due].all()
         checked += is_due.sum()
     assert checked >= 20
@@ -70,12 +75,15 @@ def test_targets_of_real_labels_give_back_the_boxes(name, change, kitti):
 
 @pytest.mark.parametrize("name", ["caddn", "gupnet"])
 def test_targets_hold_for_a_tilted_camera_and_symmetric_shapes(name):
-    config, source = PRESETS[f"clevr-{name}"]().model, SyntheticClevr(4, size=(192, 128), samples=1)
-    views = [flipped(source[i].view) if i % 2 else source[i].view for i in range(4)]
-    stack = Views.stack(views, config.classes, (128, 192))
+    config, source = (
+        make_preset(f"clevr-{name}").model,
+        SyntheticClevr(4, size=(192, 128), samples=1),
+    )
+    views = [flipped(source[i]) if i % 2 else source[i] for i in range(4)]
+    stack = collate(views, config.classes, lambda _: (128, 192))
     for view, got in zip(views, recovered(config, stack), strict=True):
-        want = view.truth.boxes
-        want[[label != "cube" for label in view.truth.labels], 6] = 0
+        want = view.scene.boxes
+        want[[label != "cube" for label in view.scene.labels], 6] = 0
         iou = dp_kernels.box_iou_3d(got, want)
         assert iou.amax(dim=0).min() > 0.999 and iou.amax(dim=1).min() > 0.999
 
@@ -101,7 +109,7 @@ def test_a_task_waits_for_its_prerequisites():
 
 
 def test_the_published_schedules():
-    steps, cycle = PRESETS["kitti-gupnet"]().training, PRESETS["kitti-caddn"]().training
+    steps, cycle = make_preset("kitti-gupnet").training, make_preset("kitti-caddn").training
     rates = [steps.learning_rate_at(116 * epoch) for epoch in (5, 89, 91, 121)]
     assert steps.steps == 116 * 140 and rates == pytest.approx([1.25e-3, 1.25e-3, 1.25e-4, 1.25e-5])
 
@@ -114,7 +122,7 @@ def test_the_published_schedules():
 
 
 def prepared(preset, source, device, model=None, **training):
-    recipe = PRESETS[preset]()
+    recipe = make_preset(preset)
     network = build_model(replace(recipe.model, **model or {}))
     config = replace(recipe.training, **training)
     state = TrainState(network.to(device, memory_format=torch.channels_last), config)
@@ -129,7 +137,7 @@ def test_each_published_preset_takes_a_step_at_full_size(name, painted, device):
     state, batches = prepared(f"kitti-{name}", source, device, **options)
     first = next(state.model.parameters())
     before, batch = first.clone(), batches(0)
-    assert batch.inputs.images.shape[2:] in ((384, 1280), (384, 1248))
+    assert batch.images.shape[2:] in ((384, 1280), (384, 1248))
     assert all(value.isfinite() for value in train_step(state, batch).values())
     assert not torch.equal(first, before)
 
@@ -139,7 +147,7 @@ def test_a_short_overfit_finds_the_cars(name, painted, device, cli):
     source, model = Kitti(painted, "train", depth=True), {"image_size": (96, 64)}
     model |= {"bca": True} if name.endswith("-bca") else {}
     preset = f"overfit-{name.removesuffix('-bca')}"
-    config = PRESETS[preset]().model
+    config = make_preset(preset).model
     if name == "caddn":
         grid = dp_kernels.VoxelGrid((4, -6, -2), (16, 6, 0), (24, 24, 3))
         model["encoder"] = replace(config.encoder, grid=grid, bins=dp_kernels.DepthBins(4, 16, 16))
@@ -150,12 +158,12 @@ def test_a_short_overfit_finds_the_cars(name, painted, device, cli):
     batch = batches(0)
     for _ in range(state.config.steps):
         train_step(state, batch)
-    for view in map(source.view, range(2)):
-        found, true = state.average.reconstruct(view.image, view.truth.camera), view.truth.boxes
+    for view in map(source.read, range(2)):
+        found, true = state.ema.reconstruct(view.image, view.camera), view.scene.boxes
         iou = dp_kernels.box_iou_3d(found.boxes[: len(true)], true)
         assert len(iou) == len(true) and iou.amax(dim=0).min() > 0.5, iou
 
-    state.average.save("weights")
+    state.ema.save("weights")
     model = f"--weights weights --device {device} --split train --data '{painted}'"
     cli(f"detect {model} --out found")
     written = score_kitti(painted / "training/label_2", "found").figures()
@@ -221,7 +229,7 @@ def test_mistakes_are_named_before_training(painted, cli):
 
 
 def test_compare_and_overfit_write_their_tables(generated, painted, cli, tmp_path):
-    assert open_split(generated, "val", depth=True)[0].view.depth.shape == (128, 192)
+    assert open_dataset(generated, "val", depth=True)[0].depth.shape == (128, 192)
     line = "compare --no-imagenet --steps 1 --batch-size 2 --out table --test-data"
     table = cli(line, generated)
     assert all(f"| {name} |" in table for name in ("CaDDN", "DID-M3D", "DiffusionPillars"))

@@ -69,6 +69,6 @@ def test_the_true_mean_gives_back_the_data_even_in_bfloat16(monkeypatch):
         return (step.of_x_0 * 0.5 * clean).bfloat16().float()
 
     monkeypatch.setattr(model.unet, "forward", true_mean)
-    estimate, loss = model.train_on(clean, torch.zeros(4, 1, 3, 3))
+    estimate, loss = model.denoising_loss(clean, torch.zeros(4, 1, 3, 3))
     assert loss < 1e-8
     assert_close(estimate.clean, clean, rtol=2**-8, atol=0)

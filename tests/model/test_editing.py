@@ -14,11 +14,11 @@ from shapely import Polygon
 from torch.testing import assert_close
 
 from diffpillars import Camera, InputError, editing, load_image, save_animation
-from diffpillars.cli.demo import CAMERA, IMAGE
-from diffpillars.data.clevr_look import Shot, trace
-from diffpillars.data.synthetic import SyntheticClevr
-from diffpillars.data.true_edits import true_edits
+from diffpillars.datasets.clevr.evaluation import true_edits
+from diffpillars.datasets.clevr.synthetic import SyntheticClevr
+from diffpillars.datasets.clevr.tracing import TraceInput, trace
 from diffpillars.images import as_image
+from diffpillars.rendering import DEMO_CAMERA, DEMO_IMAGE
 from dp_kernels.convert import to_corners
 
 
@@ -87,21 +87,21 @@ def test_true_edits_keep_the_detectors_errors():
     edits = true_edits(record, found, (24, 16), torch.device("cpu"))
 
     moved, view = edits["moved"]
-    assert moved.objects[-1] == ghost and (view.truth.boxes - exact.boxes).norm(dim=1).min() > 0.1
-    assert_close(moved.boxes[:5].flip(0), editing.move_all(view.truth, dx=0.05).boxes)
+    assert moved.objects[-1] == ghost and (view.scene.boxes - exact.boxes).norm(dim=1).min() > 0.1
+    assert_close(moved.boxes[:5].flip(0), editing.move_all(view.scene, dx=0.05).boxes)
     kept = [record.objects[4 - found.objects.index(i)] for i in edits["removed"].scene.objects[:-1]]
-    want = trace([Shot(kept, record.camera.resized(24, 16), 0, record.lamps)], 128).image[0]
+    want = trace([TraceInput(kept, record.camera.resized(24, 16), 0, record.lamps)], 128).image[0]
     assert len(kept) == 2
-    assert_close(edits["removed"].view.image, want, rtol=0, atol=0.05)
+    assert_close(edits["removed"].truth.image, want, rtol=0, atol=0.05)
     orbited, view = edits["new_view"]
     assert orbited.camera in (record.camera.orbit(30), record.camera.orbit(-30))
-    assert view.truth.camera == orbited.camera.resized(24, 16)
+    assert view.camera == orbited.camera.resized(24, 16)
 
 
 @pytest.fixture
 def small(cli, bundled):
     """The demo's scene, as a.json, with a small camera."""
-    scene = bundled.reconstruct(IMAGE, Camera.load(CAMERA))
+    scene = bundled.reconstruct(DEMO_IMAGE, Camera.load(DEMO_CAMERA))
     scene = replace(scene, camera=scene.camera.resized(192, 128))
     scene.save("a.json")
     return scene
@@ -155,7 +155,7 @@ def test_an_animation_loops_through_its_frames(suffix, tmp_path):
 
 
 def test_a_gif_keeps_the_colours_of_small_objects(tmp_path):
-    image = load_image(IMAGE)
+    image = load_image(DEMO_IMAGE)
     save_animation([image, image.flip(2)], tmp_path / "a.gif")
     errors = torch.nn.functional.avg_pool2d(load_image(tmp_path / "a.gif") - image, 4)
     assert errors.abs().max() < 0.03

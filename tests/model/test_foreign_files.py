@@ -12,9 +12,9 @@ from PIL import Image
 from scipy.spatial.transform import Rotation
 
 from diffpillars import Camera, InputError, Kitti, Scene, score_a3dp
-from diffpillars.data.clevr import camera_at
-from diffpillars.data.kitti_calibration import Calibration
-from diffpillars.data.splits import open_split
+from diffpillars.datasets.catalog import open_dataset
+from diffpillars.datasets.clevr.records import camera_at
+from diffpillars.datasets.kitti.calibration import Calibration
 
 FILES = Path(__file__).parents[1] / "data/files"
 P2 = "P2: 520.5 0 238 0 0 522.5 161.5 0 0 0 1 0"
@@ -67,11 +67,11 @@ def test_calibrations_that_are_ambiguous_or_skewed(text, says, tmp_path):
 
 def test_tracking_and_raw_keys_place_lidar_points(tmp_path):
     root = shutil.copytree(FILES / "calib_tracking_keys/kitti", tmp_path / "kitti")
-    assert Kitti(root, "training", depth=True)[0].view.depth.max() == pytest.approx(10)
+    assert Kitti(root, "training", depth=True)[0].depth.max() == pytest.approx(10)
     raw = [P2.replace("P2", "P_rect_02"), "R_rect_00: 1 0 0 0 1 0 0 0 1"]
     raw += ["R_rect_02: 0 0 1 0 1 0 -1 0 0", "R: 0 -1 0 0 0 -1 1 0 0", "T: 0.02 -0.08 -0.27"]
     (root / "training/calib/000000.txt").write_text("\n".join(raw))
-    assert Kitti(root, "training", depth=True)[0].view.depth.max() == pytest.approx(10)
+    assert Kitti(root, "training", depth=True)[0].depth.max() == pytest.approx(10)
     (root / "training/calib/000000.txt").write_text("\n".join(raw[:3]))
     with pytest.raises(InputError, match=r"Tr_velo_to_cam.*calib_velo_to_cam\.txt"):
         Kitti(root, "training", depth=True)[0]
@@ -99,13 +99,13 @@ def test_from_opencv_projects_as_opencv_does(tmp_path):
 
 def test_a_label_with_only_a_2d_box_is_left_out_of_the_scene():
     data = Kitti(FILES / "label_with_2d_box_only/kitti", "training")
-    assert [item.label for item in data.objects()] == ["Car"]
-    assert data[0].view.outlines.tolist() == [[200, 150, 290, 200]]
+    assert data.read(0).scene.labels == ["Car"]
+    assert data[0].boxes_2d.tolist() == [[200, 150, 290, 200]]
 
 
 def test_a_split_may_have_its_own_image_2(cli):
     root = FILES / "kitti_split_folder_layout/data"
-    assert len(Kitti(root, "mini_train").objects()) == 1
+    assert Kitti(root, "mini_train").annotations()[0].count == 1
     cli("detect --split mini_train --out out --data", root)
     assert Scene.load("out/000000.json").camera.focal == (520.5, 522.5)
     assert "the splits are mini_train" in cli("detect --out other --data", root, fails=True)
@@ -114,14 +114,14 @@ def test_a_split_may_have_its_own_image_2(cli):
 def test_kittis_tracking_layout_is_named(tmp_path):
     (tmp_path / "training/label_02").mkdir(parents=True)
     with pytest.raises(InputError, match="tracking labels"):
-        open_split(tmp_path, "training")
+        open_dataset(tmp_path, "training")
 
 
 @pytest.mark.parametrize("case", ["clevr_info_is_text", "clevr_other_layout"])
 def test_clevr_hans(case):
-    data = open_split(FILES / case / "data", "val")
-    assert (len(data), len(data.objects())) == (1, 3)
-    assert data.view(0).truth.camera.position == pytest.approx([7.3, -6.6, 5.5], abs=0.05)
+    data = open_dataset(FILES / case / "data", "val")
+    assert (len(data), data.annotations()[0].count) == (1, 3)
+    assert data.read(0).camera.position == pytest.approx([7.3, -6.6, 5.5], abs=0.05)
 
 
 def run_clevrs_generator(root, split, count):
@@ -147,7 +147,7 @@ def test_the_default_output_of_clevrs_generator(absent, tmp_path, cli):
     run_clevrs_generator(root := tmp_path / "output", "new", 2)
     for path in root.glob(absent):
         path.unlink()
-    assert len(open_split(root, "new").objects()) == 6
+    assert sum(rows.count for rows in open_dataset(root, "new").annotations()) == 6
     cli("detect --data output --out found")
     camera = Scene.load("found/CLEVR_new_000001.json").camera
     assert camera.position == pytest.approx([7.3, -6.6, 5.5], abs=0.05)
@@ -156,9 +156,9 @@ def test_the_default_output_of_clevrs_generator(absent, tmp_path, cli):
 def test_the_generators_named_splits_stay_apart(tmp_path):
     run_clevrs_generator(tmp_path, "train", 3)
     run_clevrs_generator(tmp_path, "val", 2)
-    assert [len(open_split(tmp_path, split)) for split in ("train", "val")] == [3, 2]
+    assert [len(open_dataset(tmp_path, split)) for split in ("train", "val")] == [3, 2]
     with pytest.raises(InputError, match="the splits are train, val"):
-        open_split(tmp_path, "test")
+        open_dataset(tmp_path, "test")
 
 
 def test_apolloscapes_class_pickles_point_to_the_json_copies():

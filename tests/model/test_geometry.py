@@ -8,7 +8,7 @@ import torch
 from torch.testing import assert_close
 
 from diffpillars import Camera, InputError, Scene, SceneObject
-from diffpillars.geometry.frames import pixel_rays
+from diffpillars.structures.geometry import pixel_rays
 
 CAMERA = Camera.look_at((10, 0, 0), focal=100, width=64, height=48)
 CUBE = SceneObject("cube", 0.9, (1, 2, 0.5, 1, 1, 1, 0.25), (0.1, -1 / 3))

@@ -60,8 +60,8 @@ def test_an_empty_scene_is_an_empty_map():
 def test_pooling_reads_each_footprint_and_the_rest():
     layout, positions = Layout(LayoutConfig(), GRID), GRID.centers()[:1, ..., :2].movedim(3, 1)
     assert_close(layout.pool(positions, BOXES)[0][0, :3], BOXES[0, :3, :2], rtol=0, atol=0.02)
-    occupied = layout.encode(BOXES[:, :1], LABELS[:, :1])[:, :1]
-    assert layout.pool(occupied, BOXES)[1].item() == 0
+    valid_mask = layout.encode(BOXES[:, :1], LABELS[:, :1])[:, :1]
+    assert layout.pool(valid_mask, BOXES)[1].item() == 0
 
 
 def test_detection_losses_by_hand():

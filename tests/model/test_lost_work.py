@@ -23,12 +23,13 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from diffpillars import Apollo, Camera, Kitti, Scene, load_image, load_model
 from diffpillars.cli import main
-from diffpillars.cli.demo import CAMERA
-from diffpillars.data.clevr import Clevr
+from diffpillars.datasets.clevr.dataset import Clevr
 from diffpillars.devices import constant
 from diffpillars.files import read_tensors, write_tensors
 from diffpillars.locks import LOCK, locked
-from diffpillars.models.catalog import PRESETS, build_model
+from diffpillars.models.catalog import build_model
+from diffpillars.models.catalog import preset as make_preset
+from diffpillars.rendering import DEMO_CAMERA
 from diffpillars.signals import orderly_termination
 from diffpillars.staging import staging
 from diffpillars.training.batches import _shuffled
@@ -80,7 +81,7 @@ def test_the_second_of_two_runs_in_one_folder_is_refused(cli):
     for run in runs:
         run.join()
     assert sorted(run.exitcode for run in runs) == [0, 1]
-    recipe = json.loads(read_tensors(Path("out", CHECKPOINT), 1)[1]["recipe"])
+    recipe = json.loads(read_tensors(Path("out", CHECKPOINT), 2)[1]["recipe"])
     assert runs[recipe["training.seed"] - 1].exitcode == 0
     assert load_model(f"out/{WEIGHTS}") and not hidden()
 
@@ -177,7 +178,7 @@ def test_resuming_knows_data_by_its_content(cli):
     shutil.copytree("one/data", "renamed")
     assert "Trained 2 steps" in cli(f"{resume} renamed")
 
-    tensors, metadata = read_tensors(Path("out", CHECKPOINT), 1)  # now as version 0.4.0 wrote it
+    tensors, metadata = read_tensors(Path("out", CHECKPOINT), 2)  # now as version 0.4.0 wrote it
     recipe = {name: x for name, x in json.loads(metadata["recipe"]).items() if name != "content"}
     write_tensors(Path("out", CHECKPOINT), tensors, **metadata | {"recipe": json.dumps(recipe)})
     assert "renamed/train, not data/train" in cli(f"{resume} two/data", fails=True)
@@ -191,7 +192,7 @@ def test_a_run_that_stopped_at_a_broken_image_resumes_once_it_is_mended(cli):
     broken = [*images][_shuffled(6, 0, 0)[-2:].max()]  # which the third batch reads
     broken.write_bytes(images[broken][:200])
     assert broken.name in cli(f"{line} 4", fails=True)
-    assert read_tensors(Path("out", CHECKPOINT), 1)[1]["step"] == "2"
+    assert read_tensors(Path("out", CHECKPOINT), 2)[1]["step"] == "2"
     broken.write_bytes(images[broken])
     assert "Trained 4 steps" in cli(f"{line} 4 --resume")
     broken.write_bytes(next(iter(images.values())))
@@ -200,6 +201,8 @@ def test_a_run_that_stopped_at_a_broken_image_resumes_once_it_is_mended(cli):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGHUP], ids=lambda x: x.name)
 def test_a_stopped_run_is_saved_and_keeps_the_run_that_it_replaces(number, cli, monkeypatch):
+    if signal.getsignal(number) == signal.SIG_IGN:
+        pytest.skip("the tests were started with this signal ignored, as nohup does")
     cli(f"{TRAIN} --training.steps 1 --out out")
     before = {*contents().values()}
     line = f"{TRAIN} --training.steps 3 --training.seed 1 --out out"
@@ -207,7 +210,7 @@ def test_a_stopped_run_is_saved_and_keeps_the_run_that_it_replaces(number, cli, 
         patch.setattr("tqdm.tqdm.update", lambda _: signal.raise_signal(number))
         cli(f"{line} --overwrite")
     assert {*contents("out/replaced-run-1").values()} == before
-    assert read_tensors(Path("out", CHECKPOINT), 1)[1]["step"] == "1"
+    assert read_tensors(Path("out", CHECKPOINT), 2)[1]["step"] == "1"
     cli(f"{line} --resume")
     assert {path.name for path in Path("out").iterdir()} == {CHECKPOINT, WEIGHTS, LOGS}
 
@@ -288,7 +291,12 @@ def test_an_interrupted_detect_resumes_and_never_mixes_two_runs(replaces, cli, i
     assert len([*Path("out").glob("*.json")]) == (2 if replaces else 3)
     assert "Wrote 6 scene" in cli(f"{line} --resume") and saved == [*"012345"]
     assert sorted(map(str, contents())) == [f"out/{i}.json" for i in range(6)]
-    assert len({*contents().values()}) == 1  # the images are the same, and so are the steps
+    first, *others = map(Scene.load, contents())
+    for scene in others:  # the images are the same, and so are the steps
+        torch.testing.assert_close(scene.boxes, first.boxes, rtol=0, atol=1e-5)
+    if replaces:
+        earlier = json.loads(before[Path("out/0.json")])["objects"]
+        assert (torch.tensor([x["box"] for x in earlier]) - first.boxes).abs().max() > 1e-4
 
     replace(Scene.load("out/0.json"), weights="0" * 16).save(Path("out/0.json"))
     assert "by other weights" in cli(f"{line} --resume", fails=True)
@@ -392,7 +400,7 @@ def test_a_log_that_cannot_be_written_does_not_end_training(cli, monkeypatch, ca
     monkeypatch.setattr("diffpillars.training.log.RecordWriter.write", full)
     assert main(shlex.split(f"{TRAIN} --training.steps 3 --out out")) == 0
     assert capsys.readouterr().err.count("training goes on unlogged") == 1
-    assert read_tensors(Path("out", CHECKPOINT), 1)[1]["step"] == "3"
+    assert read_tensors(Path("out", CHECKPOINT), 2)[1]["step"] == "3"
 
 
 @pytest.mark.parametrize("preset", ["clevr-caddn", "clevr-deviant"])
@@ -400,13 +408,13 @@ def test_exporting_a_detector_leaves_later_calls_working(preset, cli):
     class Predicting(torch.nn.Module):
         def __init__(self):
             super().__init__()
-            self.model = build_model(replace(PRESETS[preset]().model, max_objects=8)).eval()
+            self.model = build_model(replace(make_preset(preset).model, max_objects=8)).eval()
 
         def forward(self, images, projections):
             return tuple(self.model.predict(images, projections))
 
     constant.cache_clear()
-    module, camera = Predicting(), Camera.load(CAMERA)
+    module, camera = Predicting(), Camera.load(DEMO_CAMERA)
     inputs = module.model.inputs([load_image("a.png")], [camera])
     program = torch.export.export(module, inputs)
     with torch.no_grad():

@@ -12,7 +12,7 @@ import pytest
 import tyro
 
 from diffpillars.cli import main
-from diffpillars.cli.demo import IMAGE
+from diffpillars.rendering import DEMO_IMAGE
 
 ROOT = Path(__file__).parents[2]
 PAGES = {page.name: page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
@@ -24,7 +24,7 @@ def blocks(name, language):
 
 @pytest.mark.parametrize("name", [name for name in PAGES if blocks(name, "python")])
 def test_python_examples_run(name, cli):
-    shutil.copytree(IMAGE.parent, "diffpillars/assets")
+    shutil.copytree(DEMO_IMAGE.parent, "diffpillars/assets")
     for example in blocks(name, "python"):
         exec(example, {"__name__": __name__})
 

@@ -1,14 +1,20 @@
+from dataclasses import replace
+from types import SimpleNamespace
+
 import pytest
 import torch
 
 from diffpillars import Camera, Scene, SceneObject
-from diffpillars.data.samples import View
 from diffpillars.metrics.detection import average_precision
 from diffpillars.metrics.images import quality
-from diffpillars.metrics.report import Report
+from diffpillars.metrics.scenes import SceneEvaluator
+from diffpillars.structures import Sample
 from dp_kernels import box_iou_3d
+from tests.model.helpers import evaluated
 
 CAMERA = Camera.look_at((10, 0, 0), focal=200, width=384, height=256)
+SMALL = CAMERA.resized(192, 128)
+MODEL = SimpleNamespace(classes=("cube", "sphere"), fingerprint=None)
 
 
 def scene(*objects):
@@ -39,14 +45,15 @@ def test_average_precision_by_hand(found, want):
 
 
 def test_classes_count_equally_and_bev_ignores_height():
-    truth, report = TRUTH.add(scene(("sphere", 1, 8)).objects[0]), Report()
-    report.add(View(torch.empty(0), truth), truth.move(4, dz=0.5), None)
-    figures = report.figures()
+    truth = TRUTH.add(scene(("sphere", 1, 8)).objects[0])
+    figures = evaluated(SceneEvaluator(MODEL), (truth, truth.move(4, dz=0.5)))
     assert (figures["ap_bev"], figures["ap_3d"], figures["psnr"]) == (100, 50, None)
 
 
 def test_psnr_by_hand():
-    view = View(torch.zeros(3, 256, 384), scene(("cube", 1, -0.5)))  # 10 x 10 of 192 x 128 pixels
+    view = Sample.from_scene(
+        torch.zeros(3, 256, 384), scene(("cube", 1, -0.5))
+    )  # 10 x 10 of 192 x 128 pixels
     image = torch.zeros(3, 256, 384)
     image[:, 118:138:2, 182:202] = 0.2  # filters to 0.1
     whole, objects, _, _ = quality(image, view)
@@ -62,16 +69,15 @@ def test_ssim_is_scikit_images():
     want, cells = oracle(
         a.double().numpy(), b.double().numpy(), data_range=1, channel_axis=0, **options
     )
-    got = quality(a, View(b, scene(("cube", 1, -0.5))))
+    got = quality(a, Sample.from_scene(b, replace(scene(("cube", 1, -0.5)), camera=SMALL)))
     assert got.ssim == pytest.approx(want, abs=1e-6)
     assert got.ssim_objects == pytest.approx(cells[:, 59:69, 91:101].mean(), abs=1e-6)
-    assert quality(a, View(b, scene()))[1::2] == (None, None)
+    assert quality(a, Sample.from_scene(b, Scene(SMALL, (), ())))[1::2] == (None, None)
 
 
 def test_the_strict_threshold():
-    report = Report()
-    report.add(View(torch.empty(0), TRUTH), TRUTH.move(0, dx=0.06).move(1, dx=0.05), None)
-    figures = report.figures()  # IoUs of 0.887 and 0.905
+    found = TRUTH.move(0, dx=0.06).move(1, dx=0.05)  # IoUs of 0.887 and 0.905
+    figures = evaluated(SceneEvaluator(MODEL), (TRUTH, found))
     assert figures["ap_3d"] == 100 and figures["classes"]["cube"]["ap_3d_90"] == 75 * 3 / 4
 
 

@@ -17,12 +17,12 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 from diffpillars import DiffusionPillars, InputError, load_model, save_image
-from diffpillars.cli.ablate import VARIANTS
-from diffpillars.data.clevr import Clevr
-from diffpillars.data.posed import Posed
+from diffpillars.datasets.clevr.dataset import Clevr
+from diffpillars.datasets.scene_folder import SceneFolder
+from diffpillars.experiments.loss_ablation import VARIANTS
+from diffpillars.training.distributed import ProcessGroup
 from diffpillars.training.folder import CHECKPOINT, OUTDATED, WEIGHTS
-from diffpillars.training.loop import train as real_train
-from diffpillars.training.team import Team
+from diffpillars.training.loop import train_loop
 from tests.model.helpers import miniature, start
 
 ROOT = Path(__file__).parents[2]
@@ -84,13 +84,14 @@ def test_a_run_that_is_killed_and_stopped_ends_as_an_unbroken_one(tmp_path):
 
 def test_two_processes_stay_in_step_on_different_data(tmp_path):
     torchrun = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
-    process = launch(*torchrun.split(), "-m", "tests.model.team_member", tmp_path)
+    process = launch(*torchrun.split(), "-m", "tests.model.distributed_process", tmp_path)
     said = process.communicate()[1]
     assert process.returncode == 0, said
     first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in (0, 1))
     assert first["steps"] == second["steps"] == [2, 4]  # only the second was asked to stop
     assert_close(first["parameters"], second["parameters"], rtol=0, atol=0)
     assert_close(first["parameters"], first["unbroken"], rtol=0, atol=0)
+    assert_close(first["gans"], second["gans"], rtol=0, atol=0)
     assert first["agreements"] == second["agreements"] == [True, False]
     assert not torch.equal(first["images"], second["images"])
     assert first["failure"] == second["failure"] and "is nan at step 5" in first["failure"]
@@ -101,12 +102,12 @@ def test_two_processes_stay_in_step_on_different_data(tmp_path):
     }
 
 
-def test_a_teams_shares_make_up_the_batch():
+def test_the_processes_shares_make_up_the_batch():
     _, alone = start(miniature(batch_size=4), scenes=9)
-    shares = [replace(alone, team=Team(rank, 2))(1).inputs.projections for rank in (0, 1)]
-    assert torch.equal(torch.stack(shares, dim=1).flatten(0, 1), alone(1).inputs.projections)
+    shares = [replace(alone, group=ProcessGroup(rank, 2))(1).projections for rank in (0, 1)]
+    assert torch.equal(torch.stack(shares, dim=1).flatten(0, 1), alone(1).projections)
     with pytest.raises(InputError, match="does not divide among 3"):
-        replace(alone, team=Team(0, 3))
+        replace(alone, group=ProcessGroup(0, 3))
 
 
 def test_the_ablation_trains_and_scores_five_variants(cli, generated, monkeypatch):
@@ -129,7 +130,7 @@ def test_the_ablation_trains_and_scores_five_variants(cli, generated, monkeypatc
 
     # A signal in a variant's last step stops the others. Their earlier runs stay, but do not mix.
     def train(*arguments):
-        real_train(*arguments)
+        train_loop(*arguments)
         signal.raise_signal(signal.SIGTERM)
 
     def weights():
@@ -138,7 +139,7 @@ def test_the_ablation_trains_and_scores_five_variants(cli, generated, monkeypatc
     names = [*VARIANTS][:2]
     line, before = f"{line} --training.seed 1 --variants {' '.join(names)}", weights()
     with monkeypatch.context() as patch, pytest.raises(SystemExit, match="143"):
-        patch.setattr("diffpillars.cli.execution.train", train)
+        patch.setattr("diffpillars.training.run.train_loop", train)
         cli(f"{line} --overwrite --data", generated)
     stopped = weights()
     assert stopped[0] != before[0] and stopped[1] == before[1]
@@ -157,14 +158,14 @@ def own(cli, generated):
         {"cube": "crate", "sphere": "ball", "cylinder": "ball"},
     )
     views = {
-        f"shot {i}.v2{suffix}": samples.view(i)
+        f"shot {i}.v2{suffix}": samples.read(i)
         for i, suffix in enumerate((".png", ".JPG", ".webp"))
     }
     for name, view in (views | {"edits/shot 0.v2.png": samples[0].edit}).items():
         path = Path("mine/train", name)
         save_image(view.image, path)
-        objects = [{"label": names[item.label], "box": item.box} for item in view.truth.objects]
-        fields = {"format_version": 1, "camera": vars(view.truth.camera), "objects": objects}
+        objects = [{"label": names[item.label], "box": item.box} for item in view.scene.objects]
+        fields = {"format_version": 1, "camera": vars(view.camera), "objects": objects}
         path.with_suffix(".json").write_text(json.dumps(fields), encoding="utf-8-sig")
     Path("mine/train/notes.txt").write_text("ignored")
     return Path("mine/train")
@@ -175,7 +176,11 @@ CLASSES = "--model.layout.classes crate ball --model.layout.symmetry 4 0 --model
 
 
 def test_training_on_ones_own_images(cli, own, bundled):
-    assert [sample.edit is not None for sample in Posed("mine", "train")] == [True, False, False]
+    assert [sample.edit is not None for sample in SceneFolder("mine", "train")] == [
+        True,
+        False,
+        False,
+    ]
     assert "unknown label 'ball'" in cli(OWN, fails=True)
     elsewhere = "--model.encoder.grid.lower 5 5 0 --model.encoder.grid.upper 9 9 2"
     assert "outside the grid" in cli(f"{OWN} {CLASSES} {elsewhere}", fails=True)
@@ -212,4 +217,4 @@ def test_training_on_ones_own_images(cli, own, bundled):
 def test_faults_in_ones_own_images(own, spoil, says):
     spoil(own)
     with pytest.raises(InputError, match=says):
-        Posed("mine", "train")[0]
+        SceneFolder("mine", "train")[0]

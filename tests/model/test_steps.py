@@ -50,7 +50,7 @@ class Transfers(TorchFunctionMode):
 def test_no_step_needs_a_value_from_the_device_or_a_copy_to_it(preset, monkeypatch):
     state, batches = start(miniature(preset))
     model, batch = state.model.to("meta"), batches(0)
-    batch = batch._make(views.to(model.device) for views in batch)
+    batch = batch.to(model.device)
     monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())  # it has no meta form
 
     def steps():

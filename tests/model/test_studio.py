@@ -20,7 +20,7 @@ from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
 from diffpillars import Camera, InputError, Scene, load_image
-from diffpillars.cli.demo import CAMERA, IMAGE
+from diffpillars.rendering import DEMO_CAMERA, DEMO_IMAGE
 from diffpillars.studio.editor import Editor
 from diffpillars.studio.page import Page
 from diffpillars.studio.server import LocalServer
@@ -37,7 +37,7 @@ READ_IMAGE = """async label => {
 
 @pytest.fixture
 def editor(bundled):
-    return Editor(bundled, {}, IMAGE, Camera.load(CAMERA))
+    return Editor(bundled, {}, DEMO_IMAGE, Camera.load(DEMO_CAMERA))
 
 
 @pytest.fixture
@@ -103,9 +103,9 @@ def test_open_move_undo_and_save_in_a_browser(tab, editor, tmp_path):
         tab.get_by_role("button", name=name, exact=True).click()
         until(tab, lambda: editor.draft is not before)
 
-    upload(tab, "<b>mon image.PNG", IMAGE.read_bytes())
+    upload(tab, "<b>mon image.PNG", DEMO_IMAGE.read_bytes())
     expect(tab.get_by_role("status").filter(has_text="<b>mon image")).to_contain_text("assumed")
-    upload(tab, "camera.json", CAMERA.read_bytes())
+    upload(tab, "camera.json", DEMO_CAMERA.read_bytes())
     until(tab, lambda: not editor.draft.scene.camera.nominal)
     opened, first = editor.draft.scene, shows(tab, editor)
     screenshot(tab, "opened")
@@ -117,7 +117,7 @@ def test_open_move_undo_and_save_in_a_browser(tab, editor, tmp_path):
     screenshot(tab, "moved")
 
     moved = editor.draft
-    upload(tab, "<i>broken.png", IMAGE.read_bytes()[:2000])
+    upload(tab, "<i>broken.png", DEMO_IMAGE.read_bytes()[:2000])
     expect(tab.get_by_role("alert").filter(has_text="cannot read")).to_contain_text("<i>broken.png")
     assert editor.draft is moved
     screenshot(tab, "refused")
@@ -184,7 +184,7 @@ def test_history(editor):
         ("other.JSON", b"{}", "other.JSON: it has no format_version"),
         (
             "camera.json",
-            json.dumps(json.loads(CAMERA.read_text()) | {"width": 9}).encode(),
+            json.dumps(json.loads(DEMO_CAMERA.read_text()) | {"width": 9}).encode(),
             "its camera is 9 x",
         ),
     ],

@@ -1,5 +1,4 @@
 import copy
-import hashlib
 import json
 import math
 from dataclasses import replace
@@ -14,9 +13,10 @@ from diffpillars import DiffusionPillars, InputError
 from diffpillars.files import read_tensors, write_tensors
 from diffpillars.models.diffusion_pillars import PRESETS
 from diffpillars.training.adam import Adam
+from diffpillars.training.checkpoint import load_checkpoint, save_checkpoint
 from diffpillars.training.folder import CHECKPOINT, LOGS, WEIGHTS, RunFolder
-from diffpillars.training.loop import train
-from diffpillars.training.muon import Muon, orthogonalized
+from diffpillars.training.loop import train_loop
+from diffpillars.training.muon import Muon, orthogonalize
 from diffpillars.training.step import train_step
 from tests.model.helpers import miniature, start
 
@@ -26,7 +26,7 @@ CLASSES, RESIDUALS, DIRECTION, APPEARANCE = {0, 1, 2}, set(range(3, 10)), {10}, 
 def test_the_paper_preset_takes_optimiser_steps_at_full_size(device):
     recipe = PRESETS["clevr-paper"]()
     state, batches = start(replace(recipe, training=replace(recipe.training, batch_size=1)), device)
-    assert batches(0).inputs.images.shape == (1, 3, 256, 256)
+    assert batches(0).images.shape == (1, 3, 256, 256)
     before = copy.deepcopy(state.model)
     for step in range(2):
         assert all(map(math.isfinite, train_step(state, batches(step)).values()))
@@ -100,7 +100,7 @@ def test_every_loss_that_drives_the_tiny_preset_falls(precision, device):
 def test_muon_keeps_singular_vectors_and_evens_their_values(shape):
     matrix = torch.randn(shape) * torch.logspace(0, -1, shape[1])
     u, _, v = torch.linalg.svd(matrix, full_matrices=False)
-    core = u.T @ orthogonalized(matrix[None], torch.float32)[0] @ v.T
+    core = u.T @ orthogonalize(matrix[None], torch.float32)[0] @ v.T
     assert_close(core, core.diag().diag(), rtol=0, atol=1e-4)
     assert 0.65 < core.diag().min() < core.diag().max() < 1.25
 
@@ -150,7 +150,7 @@ def test_adam_steps_as_torchs_does(kind):
         adam.step(0.01, (0.8, 0.9), torch.zeros(()))
         plain.step()
     assert_close(ours, theirs)
-    assert_close(dict(enumerate(adam.state)), plain.state_dict()["state"])  # as checkpoints hold it
+    assert_close(dict(enumerate(adam.state)), plain.state_dict()["state"])
 
 
 def test_the_average_trails_the_model():
@@ -160,17 +160,13 @@ def test_the_average_trails_the_model():
         train_step(state, batches(step))
         history.append(state.model.renderer.unet.head.bias.detach().clone())
     want = 0.9 * history[2] + 0.1 * (10 / 11 * history[1] + 1 / 11 * history[0])
-    assert_close(state.average.renderer.unet.head.bias, want, rtol=0, atol=1e-7)
-
-
-def blank(model):
-    return torch.zeros(3, 4, 4)
+    assert_close(state.ema.renderer.unet.head.bias, want, rtol=0, atol=1e-7)
 
 
 def test_a_resumed_run_is_the_uninterrupted_one(tmp_path):
     recipe = miniature(checkpoint_every=2)
     whole, batches = start(recipe)
-    train(whole, batches, blank, RunFolder(tmp_path / "whole"))
+    train_loop(whole, batches, RunFolder(tmp_path / "whole"), batches.dataset[0])
 
     def failing(step):
         if step == 3:
@@ -178,16 +174,16 @@ def test_a_resumed_run_is_the_uninterrupted_one(tmp_path):
         return batches(step)
 
     with pytest.raises(KeyboardInterrupt):
-        train(start(recipe)[0], failing, blank, RunFolder(tmp_path))
+        train_loop(start(recipe)[0], failing, RunFolder(tmp_path))
     resumed, _ = start(recipe)
-    resumed.load(tmp_path / CHECKPOINT)
+    load_checkpoint(resumed, tmp_path / CHECKPOINT)
     assert resumed.step == 2
-    train(resumed, batches, blank, RunFolder(tmp_path))
-    assert_close(resumed.average.state_dict(), whole.average.state_dict(), rtol=0, atol=0)
+    train_loop(resumed, batches, RunFolder(tmp_path))
+    assert_close(resumed.ema.state_dict(), whole.ema.state_dict(), rtol=0, atol=0)
 
     saved = DiffusionPillars.from_pretrained(tmp_path / WEIGHTS)
     assert saved.config == recipe.model
-    assert_close(saved.state_dict(), whole.average.state_dict(), rtol=1e-3, atol=1e-7)
+    assert_close(saved.state_dict(), whole.ema.state_dict(), rtol=1e-3, atol=1e-7)
     log = EventAccumulator(str(tmp_path / "whole" / LOGS)).Reload()
     assert [event.step for event in log.Scalars("loss/image")] == [1, 2, 3, 4]
     assert [event.step for event in log.Images("predictions")] == [2, 4]
@@ -198,22 +194,22 @@ def test_a_resumed_run_is_the_uninterrupted_one(tmp_path):
     [({"batch_size": 3}, "training.batch_size = 2, not 3"), ({"steps": 3}, "not fall to 3")],
 )
 def test_a_checkpoint_refuses_another_recipe(change, says, tmp_path):
-    start(miniature())[0].save(tmp_path / CHECKPOINT)
+    save_checkpoint(start(miniature())[0], tmp_path / CHECKPOINT)
     with pytest.raises(InputError, match=says):
-        start(miniature(**change))[0].load(tmp_path / CHECKPOINT)
+        load_checkpoint(start(miniature(**change))[0], tmp_path / CHECKPOINT)
 
 
 def test_fields_that_a_checkpoint_predates_had_their_defaults(tmp_path):
-    start(miniature())[0].save(tmp_path / CHECKPOINT)
-    tensors, metadata = read_tensors(tmp_path / CHECKPOINT, 1)
+    save_checkpoint(start(miniature())[0], tmp_path / CHECKPOINT)
+    tensors, metadata = read_tensors(tmp_path / CHECKPOINT, 2)
     added = "optimizer", "gain_jitter", "solids", "render_zoom", "pixel_width", "lamps", "box_beta"
     recipe = {
         k: v for k, v in json.loads(metadata["recipe"]).items() if not {*k.split(".")} & {*added}
     }
     write_tensors(tmp_path / CHECKPOINT, tensors, **metadata | {"recipe": json.dumps(recipe)})
-    start(miniature())[0].load(tmp_path / CHECKPOINT)
+    load_checkpoint(start(miniature())[0], tmp_path / CHECKPOINT)
     with pytest.raises(InputError, match=r"gain_jitter = 0\.03, not 0\.5"):
-        start(miniature(gain_jitter=0.5))[0].load(tmp_path / CHECKPOINT)
+        load_checkpoint(start(miniature(gain_jitter=0.5))[0], tmp_path / CHECKPOINT)
 
 
 def test_an_unreadable_image_costs_no_steps(tmp_path):
@@ -225,19 +221,19 @@ def test_an_unreadable_image_costs_no_steps(tmp_path):
         return batches(step)
 
     with pytest.raises(InputError):
-        train(state, failing, blank, RunFolder(tmp_path))
+        train_loop(state, failing, RunFolder(tmp_path))
     state.step = 0
-    state.load(tmp_path / CHECKPOINT)
+    load_checkpoint(state, tmp_path / CHECKPOINT)
     assert state.step == 2
 
 
 def test_a_value_too_large_for_float16_is_saved_in_both_files(tmp_path):
     state, batches = start(miniature(steps=1, ema_decay=0.0))
     state.model.encoder.bev_norm.running_var[0] = 1e30
-    train(state, batches, blank, RunFolder(tmp_path))
+    train_loop(state, batches, RunFolder(tmp_path))
     want, stored = (
-        state.average.encoder.bev_norm.running_var,
-        read_tensors(tmp_path / WEIGHTS, 1)[0],
+        state.ema.encoder.bev_norm.running_var,
+        read_tensors(tmp_path / WEIGHTS, 2)[0],
     )
     saved = DiffusionPillars.from_pretrained(tmp_path / WEIGHTS)
     assert want[0] > 1e29 and torch.equal(saved.encoder.bev_norm.running_var, want)
@@ -245,7 +241,7 @@ def test_a_value_too_large_for_float16_is_saved_in_both_files(tmp_path):
         "encoder.bev_norm.running_var"
     ]
     assert torch.equal(
-        read_tensors(tmp_path / CHECKPOINT, 1)[0]["average.encoder.bev_norm.running_var"], want
+        read_tensors(tmp_path / CHECKPOINT, 2)[0]["ema.encoder.bev_norm.running_var"], want
     )
 
 
@@ -257,25 +253,11 @@ def test_a_non_finite_loss_reaches_neither_the_weights_nor_a_checkpoint(preset, 
         batch = batches(step)
         if step == 5:
             spoiled.before = copy.deepcopy(list(state.model.parameters()))
-            batch.targets.images[0, 0, 0, 0] = math.nan
+            batch.render_targets.images[0, 0, 0, 0] = math.nan
         return batch
 
     with pytest.raises(FloatingPointError, match="is nan at step 6"):
-        train(state, spoiled, blank, RunFolder(tmp_path))
+        train_loop(state, spoiled, RunFolder(tmp_path))
     assert_close(list(state.model.parameters()), spoiled.before, rtol=0, atol=0)
-    state.load(tmp_path / CHECKPOINT)
+    load_checkpoint(state, tmp_path / CHECKPOINT)
     assert state.step == 4
-
-
-@pytest.mark.parametrize(
-    ("preset", "digest"),
-    [
-        ("clevr-small", "10d0d88cc6fb26ee"),
-        ("clevr-tiny", "dced21c4edc9c927"),
-        ("clevr-paper", "5dbc64e4db9fab11"),
-    ],
-)
-def test_parameters_keep_the_order_by_which_checkpoints_number_them(preset, digest):
-    with torch.device("meta"):
-        names = [name for name, _ in DiffusionPillars(PRESETS[preset]().model).named_parameters()]
-    assert hashlib.sha256(" ".join(names).encode()).hexdigest().startswith(digest)

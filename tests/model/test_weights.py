@@ -13,19 +13,19 @@ from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
 from diffpillars import Camera, DiffusionPillars, InputError, Scene, load_image
-from diffpillars.cli.demo import CAMERA, IMAGE
-from diffpillars.data.clevr import Clevr
-from diffpillars.data.samples import View
+from diffpillars.datasets.clevr.dataset import Clevr
 from diffpillars.files import read_tensors
 from diffpillars.metrics.images import quality
-from diffpillars.models.diffusion_pillars.model import BUNDLED_WEIGHTS
+from diffpillars.models.weights import BUNDLED_WEIGHTS
+from diffpillars.rendering import DEMO_CAMERA, DEMO_IMAGE
+from diffpillars.structures import Sample
 from dp_kernels import box_iou_3d
 from tests.model.helpers import miniature
 
 
 @pytest.fixture(scope="module")
 def scene(bundled):
-    return bundled.reconstruct(load_image(IMAGE), Camera.load(CAMERA))
+    return bundled.reconstruct(load_image(DEMO_IMAGE), Camera.load(DEMO_CAMERA))
 
 
 def test_the_bundled_file_is_small_and_half_precision():
@@ -36,9 +36,9 @@ def test_the_bundled_file_is_small_and_half_precision():
 def test_the_demo_image_comes_with_its_official_camera(official):
     dataset = Clevr(official / "CLEVR_v1.0", "train")
     names = [record.image_filename for record in dataset.records]
-    view = dataset[names.index("CLEVR_train_000400.png")].view
-    assert torch.equal(view.image, load_image(IMAGE))
-    assert_close(view.truth.camera.projection(), Camera.load(CAMERA).projection())
+    view = dataset[names.index("CLEVR_train_000400.png")]
+    assert torch.equal(view.image, load_image(DEMO_IMAGE))
+    assert_close(view.camera.projection(), Camera.load(DEMO_CAMERA).projection())
 
 
 def test_a_scene_by_the_earlier_bundled_weights_still_shows_its_image(bundled, scene):
@@ -46,7 +46,7 @@ def test_a_scene_by_the_earlier_bundled_weights_still_shows_its_image(bundled, s
     adopted = bundled.adopt(old)
     assert old.weights != adopted.weights == bundled.fingerprint
     assert torch.equal(adopted.boxes, old.boxes) and adopted.labels == old.labels
-    view = View(load_image(IMAGE), scene)
+    view = Sample.from_scene(load_image(DEMO_IMAGE), scene)
     untranslated = quality(bundled.render(replace(old, weights=None)), view)
     translated = quality(bundled.render(old), view)  # the earlier weights scored 33.6 and 28.3
     assert translated.psnr > max(34, untranslated.psnr + 1) and translated.psnr_objects > 30
@@ -60,9 +60,9 @@ def test_renders_are_drawn_at_the_cameras_width_within_limits(bundled, scene, wi
 
 
 def test_the_lamps_are_found_and_light_the_render(bundled, generated):
-    views = [Clevr(generated, "val").view(i) for i in range(6)]
-    scenes = [bundled.reconstruct(view.image, view.truth.camera) for view in views]
-    errors = [s.lamp_positions - v.truth.lamp_positions for s, v in zip(scenes, views, strict=True)]
+    views = [Clevr(generated, "val").read(i) for i in range(6)]
+    scenes = [bundled.reconstruct(view.image, view.camera) for view in views]
+    errors = [s.lamp_positions - v.scene.lamp_positions for s, v in zip(scenes, views, strict=True)]
     assert torch.stack(errors)[:, :3].square().mean().sqrt() < 0.25  # guessing gives 0.58
     lit, usual = (
         fmean(
@@ -82,7 +82,7 @@ def test_removing_every_object_leaves_the_bare_floor(bundled, scene):
 @pytest.mark.gpu
 def test_the_gpu_finds_and_draws_the_same_scene(bundled, scene):
     model = DiffusionPillars.from_pretrained().cuda()
-    found = model.reconstruct(IMAGE, scene.camera)
+    found = model.reconstruct(DEMO_IMAGE, scene.camera)
     assert box_iou_3d(found.boxes, scene.boxes).amax(dim=0).min() > 0.99
     differs = (model.render(scene).cpu() - bundled.render(scene)).abs() > 0.01
     assert differs.float().mean() < 1e-3  # rounding decides a few rays that graze an edge
@@ -100,17 +100,17 @@ def test_scenes_that_these_weights_cannot_render(bundled, scene):
     ]:
         with pytest.raises(InputError, match=says):
             bundled.render(spoiled)
-    for call, first in ((bundled.render, scene), (bundled.reconstruct, IMAGE)):
+    for call, first in ((bundled.render, scene), (bundled.reconstruct, DEMO_IMAGE)):
         with pytest.raises(InputError, match="must be a Camera, got Tensor"):
             call(first, scene.camera.projection())
     with pytest.raises(InputError, match="480 x 320, but its camera is 96 x 64"):
-        bundled.reconstruct(IMAGE, scene.camera.resized(96, 64))
+        bundled.reconstruct(DEMO_IMAGE, scene.camera.resized(96, 64))
 
 
 def test_weights_whose_config_predates_some_fields_load(tmp_path):
     model = DiffusionPillars(miniature().model)
     model.save(tmp_path / "old")
-    tensors, metadata = read_tensors(tmp_path / "old", 1)
+    tensors, metadata = read_tensors(tmp_path / "old", 2)
     added = r',"(solids":{.*?}|(render_zoom|pixel_width|lamps|box_beta)":[\d.]+)'
     config, count = re.subn(added, "", metadata["config"])
     assert count == 6
@@ -127,7 +127,7 @@ def test_saving_again_changes_nothing(bundled, tmp_path):
 @pytest.mark.parametrize(
     ("key", "old", "new", "says"),
     [
-        ("format_version", "1", "2", "format_version is 2"),
+        ("format_version", "1", "3", "format_version is 3"),
         ("config", '"appearance":32', '"appearance":16', "do not fit its config"),
         ("config", '"output":"x0"', '"output":"eps"', "'eps'"),
     ],

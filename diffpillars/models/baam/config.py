@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from typing import Literal, Self
 
 from diffpillars.errors import InputError, require_range
-from diffpillars.geometry.scene import MAX_OBJECTS
 from diffpillars.nn.backbones import STRIDE, BackboneConfig
+from diffpillars.structures.scene import MAX_OBJECTS
 
 PROPOSALS_PER_CAR, CANDIDATES_PER_CAR = 12, 3  # as streets-baam has for its eight cars
 MAX_PROPOSALS = 2**14
@@ -18,21 +18,21 @@ class RcnnConfig:
     imagenet: bool = True
     """Start the backbone from ImageNet's weights, which are downloaded."""
     anchors: tuple[int, ...] = (32, 64, 128, 256, 512)
-    """A size for each level of the pyramid, which starts at the backbone's third-last map."""
+    """An anchor size for each level of the feature pyramid."""
     width: int = 288
     pyramid_layers: int = 7
     proposals: tuple[int, int] = (2000, 1000)
-    """Kept in training, and in use."""
+    """How many proposals are kept in training, and in inference."""
     rois: int = 512
-    """Sampled from each training image. Up to half are cars, and pass through all the heads."""
+    """How many RoIs are sampled from a training image. Up to half are cars."""
     box_width: int = 1024
     classify: bool = True
-    """The box head names the car model. Otherwise the template nearest to the mesh does."""
+    """Let the box head predict the car model. Otherwise it is the template nearest the mesh."""
     keypoint_side: int = 14
     keypoint_width: int = 512
     keypoint_layers: int = 8
     candidates: int = 1000
-    """At most so many boxes pass through the heads, in use."""
+    """The most boxes that pass through the 3D heads in inference."""
     min_probability: float = 0.0
 
     def __post_init__(self) -> None:
@@ -50,7 +50,7 @@ class RcnnConfig:
 
     @property
     def finest_stride(self) -> int:
-        """Of the pyramid, which starts from the backbone's last three stages."""
+        """The stride of the pyramid's first level, which is the backbone's third-last stage."""
         return STRIDE * 2 ** (self.backbone.stages - 3)
 
     @property
@@ -68,17 +68,17 @@ class BaamConfig:
     rotation_from: Literal["object", "bca"] = "object"
     nms: Literal["3d", "2d"] = "3d"
     nms_window: tuple[float, float] = (2.0, 1.5)
-    """Metres in the camera's x and z."""
+    """3D NMS drops a car within this distance of a better one, in the camera's x and z."""
     nms_iou: float = 0.5
-    """For 2D NMS."""
+    """The IoU above which 2D NMS drops a car."""
     max_objects: int = 100
-    """So many of the best cars are kept. Training raises it if an image holds more."""
+    """How many of the best cars are kept. Training raises it if an image holds more."""
     templates: tuple[int, int, int] = (79, 1352, 2700)
-    """How many the data has, and their vertices and faces."""
+    """The number of the data's template meshes, of their vertices, and of their faces."""
     keypoints_from: float = 2 / 7
     """The share of the run after which the keypoints' loss counts."""
     solids_from: float = 4 / 7
-    """The same for the 3D losses."""
+    """The share of the run after which the losses of poses and meshes count."""
 
     def __post_init__(self) -> None:
         if not all(32 <= side <= 4096 for side in self.image_size):

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from diffpillars.data.streets import SIZE
+from diffpillars.datasets.apollo.streets import SIZE
 from diffpillars.models import budgets
 from diffpillars.models.baam.config import BaamConfig, RcnnConfig
 from diffpillars.models.recipe import Recipe, TrainConfig

@@ -8,106 +8,114 @@ from torch.nn import functional as F
 from torchvision.models.detection.faster_rcnn import TwoMLPHead
 from torchvision.models.detection.keypoint_rcnn import KeypointRCNNHeads, KeypointRCNNPredictor
 
+from diffpillars.datasets.apollo.labels import KEYPOINTS
 from diffpillars.devices import constant
-from diffpillars.geometry.cars import KEYPOINTS, Cars
-from diffpillars.models.baam import proposals
+from diffpillars.models.baam import rpn
 from diffpillars.models.baam.config import BaamConfig
-from diffpillars.models.baam.proposals import Proposer, centered, picked
-from diffpillars.nn.backbones import standardized
+from diffpillars.models.baam.rpn import RegionProposalNetwork, center_and_size, gather
+from diffpillars.nn.backbones import imagenet_normalize
 from diffpillars.nn.bifpn import BiFPN
-from diffpillars.nn.layers import Precise, occupied
-from diffpillars.nn.losses import mean_over
+from diffpillars.nn.layers import LinearFP32, valid_mask
+from diffpillars.nn.losses import masked_mean
 from diffpillars.nn.pyramid_pool import pyramid_roi_align
+from diffpillars.structures import Instances
 
-SIDE, OBJECT_IOU, BOX_BETA = 7, 0.5, 0.5
-DELTA_UNITS = 0.1, 0.1, 0.2, 0.2
+SIDE, FG_IOU_THRESH, BOX_BETA = 7, 0.5, 0.5
+DELTA_STDS = 0.1, 0.1, 0.2, 0.2
 
 
-class Sightings(NamedTuple):
-    """Image b has the first ``counts[b]`` of N. No gradient reaches outlines and keypoints."""
+class Detections2D(NamedTuple):
+    """The 3D heads' inputs. Image b has ``counts[b]`` of N. Boxes and keypoints are detached."""
 
     counts: Tensor  # [B]
-    outlines: Tensor  # [B, N, 4]
+    boxes_2d: Tensor  # [B, N, 4]
     keypoints: Tensor  # [B, N, 66, 3]: u, v and a confidence
-    windows: Tensor  # [B, N, C, 7, 7]
+    roi_features: Tensor  # [B, N, C, 7, 7]
     coarse: Tensor  # [B, C, h, w]
 
     @property
     def exists(self) -> Tensor:
-        return occupied(self.counts, self.outlines.shape[1])
+        return valid_mask(self.counts, self.boxes_2d.shape[1])
 
 
 class KeypointRcnn(nn.Module):
-    def __init__(self, whole: BaamConfig) -> None:
+    def __init__(self, model: BaamConfig) -> None:
         super().__init__()
-        self.config, self.size = (config := whole.rcnn), whole.image_size
+        self.config, self.size = (config := model.rcnn), model.image_size
         width, levels = config.width, len(config.anchors)
         self.backbone = config.backbone.build()
         self.pyramid = BiFPN(config.backbone.widths[-3:], width, levels, config.pyramid_layers)
-        self.proposer = Proposer(config)
+        self.rpn = RegionProposalNetwork(config)
         self.box_head = TwoMLPHead(width * SIDE**2, config.box_width)
-        classes = whole.templates[0] if config.classify else 1
-        self.box_out = Precise(config.box_width, 4 + 1 + classes)  # deltas, background, classes
+        classes = model.templates[0] if config.classify else 1
+        self.box_out = LinearFP32(config.box_width, 4 + 1 + classes)  # deltas, background, classes
         nn.init.normal_(self.box_out.weight, std=1e-3)
         self.keypoint_head = nn.Sequential(
             KeypointRCNNHeads(width, [config.keypoint_width] * config.keypoint_layers),
             KeypointRCNNPredictor(config.keypoint_width, KEYPOINTS),
         )
 
-    def learn(self, images: Tensor, true: Cars) -> tuple[Sightings, Cars, dict[str, Tensor]]:
-        """The proposals that are cars, each one's truth, and the losses."""
+    def losses(
+        self, images: Tensor, true: Instances
+    ) -> tuple[Detections2D, Instances, dict[str, Tensor]]:
+        """Returns the sampled proposals that are cars, each one's true car, and the 2D losses."""
         images, maps = self._maps(images)
-        boxes, losses = self.proposer(images, maps, self.size, true.outlines)
-        boxes = torch.cat([boxes, true.outlines], dim=1)
-        iou, owner = proposals.overlaps(true.outlines, boxes).max(dim=1)
-        is_real = centered(boxes)[1].amin(dim=-1) > 0
-        index = proposals.sample(iou >= OBJECT_IOU, is_real & (iou < OBJECT_IOU), self.config.rois)
-        boxes, is_car = picked(boxes, index), picked(iou, index) >= OBJECT_IOU
-        rows, owner = torch.arange(len(boxes), device=boxes.device)[:, None], picked(owner, index)
+        boxes, losses = self.rpn(images, maps, self.size, true.boxes_2d)
+        boxes = torch.cat([boxes, true.boxes_2d], dim=1)
+        iou, matched_idxs = rpn.box_iou(true.boxes_2d, boxes).max(dim=1)
+        is_real = center_and_size(boxes)[1].amin(dim=-1) > 0
+        index = rpn.sample_balanced(
+            iou >= FG_IOU_THRESH, is_real & (iou < FG_IOU_THRESH), self.config.rois
+        )
+        boxes, is_car = gather(boxes, index), gather(iou, index) >= FG_IOU_THRESH
+        rows, matched_idxs = (
+            torch.arange(len(boxes), device=boxes.device)[:, None],
+            gather(matched_idxs, index),
+        )
 
         pyramid = _pooled_levels(maps)
         deltas, logits = self._boxes(pyramid, boxes)
-        classes = (1 + true.ids[rows, owner] * self.config.classify) * is_car
-        losses["class"] = mean_over(
+        classes = (1 + true.ids[rows, matched_idxs] * self.config.classify) * is_car
+        losses["class"] = masked_mean(
             F.cross_entropy(logits.mT, classes, reduction="none"), index >= 0
         )
-        units = constant(DELTA_UNITS, boxes.device)
-        wanted = proposals.encode(true.outlines[rows, owner], boxes) / units
+        stds = constant(DELTA_STDS, boxes.device)
+        wanted = rpn.encode(true.boxes_2d[rows, matched_idxs], boxes) / stds
         errors = F.smooth_l1_loss(deltas, wanted, reduction="none", beta=BOX_BETA).sum(dim=-1)
-        losses["box"] = mean_over(errors * is_car, index >= 0)
+        losses["box"] = masked_mean(errors * is_car, index >= 0)
 
         counts = is_car.sum(dim=1)
         # The cars come first, and are at most half. A GPU takes that many, as counting would wait.
         cars = slice(max(int(counts.max()) if counts.is_cpu else index.shape[1] // 2, 1))
-        boxes = proposals.decode(deltas[:, cars] * units, boxes[:, cars], self.size)
-        seen, heatmaps = self._look(pyramid, boxes, counts, maps[-1])
-        true = true.at(rows, owner[:, cars])
-        losses["keypoints"] = _keypoint_loss(heatmaps, true.keypoints, seen)
-        return seen, true, losses
+        boxes = rpn.decode(deltas[:, cars] * stds, boxes[:, cars], self.size)
+        found, heatmaps = self._keypoints(pyramid, boxes, counts, maps[-1])
+        true = true.select(rows, matched_idxs[:, cars])
+        losses["keypoints"] = _keypoint_loss(heatmaps, true.keypoints, found)
+        return found, true, losses
 
-    def forward(self, images: Tensor) -> tuple[Sightings, Tensor, Tensor]:
-        """The best pairs of a box and a class, with each one's class and probability."""
+    def forward(self, images: Tensor) -> tuple[Detections2D, Tensor, Tensor]:
+        """Returns the best detections, with each one's class and probability ``[B, N]``."""
         config, (images, maps) = self.config, self._maps(images)
-        pyramid, (starts, _) = _pooled_levels(maps), self.proposer(images, maps, self.size)
-        deltas, logits = self._boxes(pyramid, starts)
-        boxes = proposals.decode(deltas * constant(DELTA_UNITS, starts.device), starts, self.size)
-        chances = (logits.softmax(dim=-1)[..., 1:] * (centered(boxes)[1].amin(-1, True) > 0)).mT
+        pyramid, (proposals, _) = _pooled_levels(maps), self.rpn(images, maps, self.size)
+        deltas, logits = self._boxes(pyramid, proposals)
+        boxes = rpn.decode(deltas * constant(DELTA_STDS, proposals.device), proposals, self.size)
+        scores = (
+            logits.softmax(dim=-1)[..., 1:] * (center_and_size(boxes)[1].amin(-1, True) > 0)
+        ).mT
 
-        (batch, classes, count), by_class = chances.shape, chances.flatten(0, 1)
-        kept = proposals.nms(
-            boxes.repeat_interleave(classes, 0), by_class, proposals.NMS_IOU, count
+        (batch, classes, count), by_class = scores.shape, scores.flatten(0, 1)
+        kept = rpn.nms(boxes.repeat_interleave(classes, 0), by_class, rpn.NMS_IOU, count)
+        scores, pairs = (
+            gather(by_class, kept).view(batch, -1).topk(min(config.candidates, classes * count))
         )
-        chances, pairs = (
-            picked(by_class, kept).view(batch, -1).topk(min(config.candidates, classes * count))
-        )
-        counts = (chances > config.min_probability).sum(dim=1)
-        chances, pairs = (x[:, : max(int(counts.max()), 1)] for x in (chances, pairs))
-        boxes = picked(boxes, kept.view(batch, -1).gather(1, pairs))
-        return self._look(pyramid, boxes, counts, maps[-1])[0], pairs // count, chances
+        counts = (scores > config.min_probability).sum(dim=1)
+        scores, pairs = (x[:, : max(int(counts.max()), 1)] for x in (scores, pairs))
+        boxes = gather(boxes, kept.view(batch, -1).gather(1, pairs))
+        return self._keypoints(pyramid, boxes, counts, maps[-1])[0], pairs // count, scores
 
     def _maps(self, images: Tensor) -> tuple[Tensor, list[Tensor]]:
         right, below = (-side % self.config.coarsest_stride for side in self.size)
-        images = F.pad(standardized(images), (0, right, 0, below))
+        images = F.pad(imagenet_normalize(images), (0, right, 0, below))
         return images, self.pyramid(self.backbone(images)[-3:])
 
     def _boxes(self, pyramid: list[Tensor], boxes: Tensor) -> tuple[Tensor, Tensor]:
@@ -117,15 +125,15 @@ class KeypointRcnn(nn.Module):
         out = out.unflatten(0, boxes.shape[:2])
         return out[..., :4], out[..., 4:]
 
-    def _look(
+    def _keypoints(
         self,
         pyramid: list[Tensor],
         boxes: Tensor,
         counts: Tensor,
         coarse: Tensor,
-    ) -> tuple[Sightings, Tensor]:
-        """Also the keypoints' log-probabilities ``[B, N, 66, side, side]``."""
-        windows = detail = pyramid_roi_align(pyramid, self.config.finest_stride, boxes, SIDE)
+    ) -> tuple[Detections2D, Tensor]:
+        """Returns the detections, and the keypoints' log-probabilities ``[B, N, 66, h, w]``."""
+        roi_features = detail = pyramid_roi_align(pyramid, self.config.finest_stride, boxes, SIDE)
         if self.config.keypoint_side != SIDE:
             detail = pyramid_roi_align(
                 pyramid, self.config.finest_stride, boxes, self.config.keypoint_side
@@ -136,20 +144,22 @@ class KeypointRcnn(nn.Module):
         place = (torch.stack([cell % side, cell // side], dim=-1) + 0.5) / side
         pixels = boxes[:, :, None, :2].lerp(boxes[:, :, None, 2:], place)
         keypoints = torch.cat([pixels, best.exp()[..., None]], dim=-1)
-        seen = Sightings(counts, boxes, keypoints, windows.unflatten(0, boxes.shape[:2]), coarse)
-        return seen, heatmaps.view(logits.shape)
+        found = Detections2D(
+            counts, boxes, keypoints, roi_features.unflatten(0, boxes.shape[:2]), coarse
+        )
+        return found, heatmaps.view(logits.shape)
 
 
 def _pooled_levels(maps: list[Tensor]) -> list[Tensor]:
-    """The levels that RoIAlign reads, converted once to the form that it would make each time."""
+    """The levels that RoIAlign reads, in contiguous float32, so that it need not convert them."""
     return [x.to(torch.float32, memory_format=torch.contiguous_format) for x in maps[:3]]
 
 
-def _keypoint_loss(heatmaps: Tensor, true: Tensor, seen: Sightings) -> Tensor:
+def _keypoint_loss(heatmaps: Tensor, true: Tensor, found: Detections2D) -> Tensor:
     """Cross-entropy, for the visible keypoints that lie within their box."""
-    side, outlines = heatmaps.shape[-1], seen.outlines[:, :, None]
-    place = (true[..., :2] - outlines[..., :2]) / centered(outlines)[1].clamp(min=0.01)
+    side, boxes_2d = heatmaps.shape[-1], found.boxes_2d[:, :, None]
+    place = (true[..., :2] - boxes_2d[..., :2]) / center_and_size(boxes_2d)[1].clamp(min=0.01)
     cells = (place * side).floor().long()
-    counted = (true[..., 2] > 0) & ((cells >= 0) & (cells < side)).all(-1) & seen.exists[..., None]
+    counted = (true[..., 2] > 0) & ((cells >= 0) & (cells < side)).all(-1) & found.exists[..., None]
     cell = (cells[..., 1] * side + cells[..., 0]) * counted
-    return mean_over(-heatmaps.flatten(3).gather(3, cell[..., None])[..., 0], counted)
+    return masked_mean(-heatmaps.flatten(3).gather(3, cell[..., None])[..., 0], counted)

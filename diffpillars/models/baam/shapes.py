@@ -3,7 +3,6 @@
 from itertools import pairwise
 
 import torch
-from scipy.cluster.vq import kmeans, vq
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -14,7 +13,7 @@ PCA_SIZE, GROUP_SIZES = 10, (10, 8, 5, 5)  # GSNet's, here from the largest grou
 
 
 def mlp(*widths: int) -> nn.Sequential:
-    """GELU lies between the layers, which start as He's."""
+    """Linear layers of these widths, with GELU between them and He's initialisation."""
     layers = [nn.Linear(a, b) for a, b in pairwise(widths)]
     for layer in layers:
         nn.init.kaiming_normal_(layer.weight)
@@ -22,13 +21,13 @@ def mlp(*widths: int) -> nn.Sequential:
     return nn.Sequential(*[part for layer in layers for part in (layer, nn.GELU())][:-1])
 
 
-def projection(inputs: int) -> nn.Sequential:
-    """A head's own view of the object features ``[M, inputs]``."""
+def feature_mlp(inputs: int) -> nn.Sequential:
+    """The two layers with which each head starts, from object features ``[M, inputs]``."""
     first, gelu, last = mlp(inputs, WIDTH, WIDTH)
     return nn.Sequential(first, nn.GroupNorm(16, WIDTH), gelu, last)
 
 
-def _quiet(*widths: int) -> nn.Sequential:
+def _zero_mlp(*widths: int) -> nn.Sequential:
     """An `mlp` whose result starts near zero."""
     layers = mlp(*widths)
     nn.init.normal_(layers.get_parameter(f"{len(layers) - 1}.weight"), std=1e-3)
@@ -38,8 +37,8 @@ def _quiet(*widths: int) -> nn.Sequential:
 class ShapeHead(nn.Module):
     """Maps features ``[M, inputs]`` and templates ``[T, 3·V]`` to meshes ``[M, 3·V]``."""
 
-    def adopt(self, templates: Tensor) -> None:
-        """Derives, before training, what it needs of the templates."""
+    def set_templates(self, templates: Tensor) -> None:
+        """Computes whatever the head derives from the templates, before training."""
 
 
 class AttentionGuided(ShapeHead):
@@ -47,11 +46,11 @@ class AttentionGuided(ShapeHead):
 
     def __init__(self, inputs: int, templates: int, outputs: int) -> None:
         super().__init__()
-        self.embed = nn.Sequential(*projection(inputs), nn.Linear(WIDTH, WIDTH))
+        self.embed = nn.Sequential(*feature_mlp(inputs), nn.Linear(WIDTH, WIDTH))
         self.templates = nn.Parameter(nn.init.xavier_normal_(torch.empty(templates, WIDTH)))
         self.q = nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, WIDTH))
         self.k, self.v = nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH)
-        self.correction = _quiet(WIDTH, WIDTH, outputs)
+        self.correction = _zero_mlp(WIDTH, WIDTH, outputs)
 
     def forward(self, x: Tensor, templates: Tensor) -> Tensor:
         x = self.embed(x)
@@ -62,10 +61,10 @@ class AttentionGuided(ShapeHead):
 class Regression(ShapeHead):
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
-        self.layers = _quiet(inputs, WIDTH, WIDTH, outputs)
+        self.layers = _zero_mlp(inputs, WIDTH, WIDTH, outputs)
 
     @torch.no_grad()
-    def adopt(self, templates: Tensor) -> None:
+    def set_templates(self, templates: Tensor) -> None:
         self.layers.get_parameter("4.bias").copy_(templates.mean(dim=0))
 
     def forward(self, x: Tensor, templates: Tensor) -> Tensor:
@@ -83,11 +82,13 @@ class Bases(ShapeHead):
 
     def __init__(self, inputs: int, outputs: int, sizes: tuple[int, ...]) -> None:
         super().__init__()
-        self.sizes, self.layers = sizes, _quiet(inputs, WIDTH, WIDTH, sum(sizes) + len(sizes))
+        self.sizes, self.layers = sizes, _zero_mlp(inputs, WIDTH, WIDTH, sum(sizes) + len(sizes))
         self.register_buffer("means", torch.zeros(len(sizes), outputs))
         self.register_buffer("bases", torch.zeros(sum(sizes), outputs))
 
-    def adopt(self, templates: Tensor) -> None:
+    def set_templates(self, templates: Tensor) -> None:
+        from scipy.cluster.vq import kmeans, vq  # slow to import
+
         centers, _ = kmeans(templates.numpy(), len(self.sizes), seed=0)
         member = torch.from_numpy(vq(templates.numpy(), centers)[0])
         groups = sorted((templates[member == i] for i in member.unique()), key=len, reverse=True)

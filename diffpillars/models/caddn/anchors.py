@@ -1,7 +1,7 @@
-"""SECOND's anchors: boxes into residuals of the anchors that they overlap, and back."""
+"""SECOND's anchors, and the coding of boxes as residuals from the anchors that they overlap."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -9,16 +9,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from diffpillars.geometry import SceneObject
-from diffpillars.geometry.scene import spelling
 from diffpillars.models.caddn.config import CaDDNConfig
+from diffpillars.structures import Instances
 
-TURNS = 2  # each class has an anchor at 0° and one at 90°, in every second cell
+ROTATIONS = 2  # each class has an anchor at 0° and one at 90°, in every second cell
 DIRECTION_OFFSET = math.pi / 4  # where the two directions meet, since few cars head that way
 
 
 class Targets(NamedTuple):
-    """For each of A anchors."""
+    """The training targets of A anchors."""
 
     is_positive: Tensor  # [B, A]
     is_counted: Tensor  # [B, A]: positive, or surely background
@@ -40,28 +39,22 @@ def _axis_iou(boxes: Tensor, anchors: Tensor) -> Tensor:
     return shared / (size.prod(dim=-1) + its_size.prod(dim=-1) - shared)
 
 
-def check_anchor_spacing(
-    images: Sequence[Sequence[SceneObject]], config: CaDDNConfig
-) -> str | None:
-    """A warning if boxes are so small that they may lie between the anchors, touching none."""
+def check_anchor_spacing(objects: Instances, config: CaDDNConfig) -> Iterator[str]:
+    """Yields a warning if boxes are so small that they may lie between the anchors."""
     spacing = 2 * max(config.encoder.grid.cell_size[:2])
-    sides = {name: min(size[:2]) for name, size in zip(config.classes, config.sizes, strict=True)}
-    reaches = [
-        min(item.box[3:5]) + sides[spelling(item.label, config.classes)]
-        for objects in images
-        for item in objects
-    ]
-    if not (small := sum(reach <= spacing for reach in reaches)):
-        return None
-    return (
-        f"{small} of {len(reaches)} boxes are small enough to lie between the anchors, which are "
-        f"{spacing:.2g} apart, and are not learned where they do: see --model.encoder.grid.shape"
-    )
+    anchors = config.per_class("sizes", objects.labels)
+    reaches = objects.boxes[:, 3:5].amin(dim=1) + anchors[:, :2].amin(dim=1)
+    if small := int((reaches <= spacing).sum()):
+        yield (
+            f"{small} of {objects.count} boxes are small enough to lie between the anchors, which "
+            f"are {spacing:.2g} apart, and are not learned where they do: see "
+            "--model.encoder.grid.shape"
+        )
 
 
 @dataclass(frozen=True)
 class Anchors:
-    """In the order (y, x, class, turn)."""
+    """Every anchor, in the order (y, x, class, rotation)."""
 
     config: CaDDNConfig
     boxes: Tensor  # [A, 7]
@@ -72,28 +65,28 @@ class Anchors:
         grid = config.encoder.grid
         grid = replace(grid, shape=(grid.shape[0] // 2, grid.shape[1] // 2, 1))
         places = grid.centers(device=device)[..., :2].reshape(-1, 1, 2)
-        kinds = torch.arange(TURNS * len(config.classes), device=device)
-        labels, yaws = kinds // TURNS, kinds % TURNS * (math.pi / TURNS)
-        sizes = config.of_class("sizes", labels)
-        heights = config.of_class("bottoms", labels) + sizes[:, 2] / 2
+        kinds = torch.arange(ROTATIONS * len(config.classes), device=device)
+        labels, yaws = kinds // ROTATIONS, kinds % ROTATIONS * (math.pi / ROTATIONS)
+        sizes = config.per_class("sizes", labels)
+        heights = config.per_class("bottoms", labels) + sizes[:, 2] / 2
         rest = torch.cat([heights[:, None], sizes, yaws[:, None]], dim=1)
         boxes = F.pad(places, (0, 5)) + F.pad(rest, (2, 0))
         return cls(config, boxes.flatten(0, 1), labels.repeat(len(places)))
 
     @property
     def symmetry(self) -> Tensor:
-        return self.config.of_class("symmetry", self.labels)
+        return self.config.per_class("symmetry", self.labels)
 
     def encode(self, boxes: Tensor, labels: Tensor) -> Targets:
-        """An anchor goes to the box of its class that it overlaps most. Each box gets its best."""
+        """Matches each anchor to the best box of its class, and each box to its best anchor."""
         boxes, labels = F.pad(boxes, (0, 0, 0, 1)), F.pad(labels, (0, 1), value=-1)
-        is_round = self.config.of_class("symmetry", labels) == 0
+        is_round = self.config.per_class("symmetry", labels) == 0
         boxes = torch.cat([boxes[..., :6], boxes[..., 6:].masked_fill(is_round[..., None], 0)], -1)
         overlaps = _axis_iou(boxes, self.boxes).where(labels[..., None] == self.labels, 0)
         is_best = (overlaps > 0) & (overlaps == overlaps.amax(dim=2, keepdim=True))
-        overlap, owner = (overlaps + is_best).max(dim=1)
-        low, high = self.config.of_class("matches", self.labels).unbind(-1)
-        is_positive, boxes = overlap >= high, boxes.take_along_dim(owner[..., None], 1)
+        overlap, matched_idxs = (overlaps + is_best).max(dim=1)
+        low, high = self.config.per_class("matches", self.labels).unbind(-1)
+        is_positive, boxes = overlap >= high, boxes.take_along_dim(matched_idxs[..., None], 1)
 
         parts = (
             (boxes[..., :3] - self.boxes[:, :3]) / self._units(),
@@ -105,7 +98,7 @@ class Anchors:
         return Targets(is_positive, is_positive | (overlap < low), residuals, direction.long())
 
     def decode(self, residuals: Tensor, direction: Tensor) -> Tensor:
-        """``[B, A, 7]``. The yaw's residual counts up to a half turn, which `direction` settles."""
+        """``[B, A, 7]``. The residual gives the yaw modulo π, and `direction` picks the half."""
         centers = self.boxes[:, :3] + residuals[..., :3] * self._units()
         sizes = self.boxes[:, 3:6] * residuals[..., 3:6].clamp(-5, 5).exp()
         yaw, symmetry = self.boxes[:, 6] + residuals[..., 6], self.symmetry

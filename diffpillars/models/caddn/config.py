@@ -20,14 +20,14 @@ class CaDDNConfig(DetectorConfig):
     matches: tuple[tuple[float, float], ...]
     """Per class, the IoU below which an anchor is background, and that from which it is matched."""
     widths: tuple[int, ...] = (64, 128, 256)
-    """Of the bird's-eye backbone's stages, each of which halves the map."""
+    """The channels of the BEV backbone's stages, each of which halves the map."""
     layers: int = 10
-    """In each stage, after the one that halves."""
+    """The number of convolutions in each stage, after the one that halves the map."""
     merged_width: int = 128
-    """Each stage's share of the head's input."""
+    """The channels that each stage gives to the head's input."""
     norm_momentum: float = 0.01
     candidates: int = 2**20
-    """So many of the best anchors enter NMS. The default is more than any preset has."""
+    """How many of the best anchors enter NMS. The default is more than any preset has."""
     nms_iou: float = 0.01
 
     def __post_init__(self) -> None:

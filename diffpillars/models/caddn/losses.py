@@ -5,10 +5,10 @@ import math
 import torch
 from torch import Tensor
 from torch.nn import functional as F
-from torchvision.ops import sigmoid_focal_loss
 
 from diffpillars.models.caddn.anchors import Anchors, Targets
 from diffpillars.nn.backbones import STRIDE
+from diffpillars.nn.losses import sigmoid_focal_loss
 from dp_kernels import DepthBins
 
 WEIGHTS = {"focal": 1.0, "box": 2.0, "direction": 0.2, "depth": 3.0}
@@ -19,7 +19,7 @@ FOREGROUND_WEIGHT = 13
 def anchor_losses(
     logits: Tensor, residuals: Tensor, directions: Tensor, true: Targets, anchors: Anchors
 ) -> dict[str, Tensor]:
-    """Each is a sum per positive anchor of an image, and a mean over the images."""
+    """Each term is divided by an image's positive anchors, and then averaged over the images."""
     classes = F.one_hot(anchors.labels, logits.shape[2]) * true.is_positive[..., None]
     focal = sigmoid_focal_loss(logits, classes.float(), ALPHA, GAMMA).sum(dim=-1)
     errors, symmetry = residuals - true.residuals, anchors.symmetry
@@ -49,9 +49,9 @@ def depth_bins(depth: Tensor, bins: DepthBins) -> Tensor:
     return index.floor().long().clamp(0, count - 1).where((depth >= near) & (depth < far), count)
 
 
-def depth_loss(logits: Tensor, depth: Tensor, outlines: Tensor, bins: DepthBins) -> Tensor:
-    """A mean over the cells whose depth is known. Those within an object's outline weigh more."""
-    first, last = (outlines / STRIDE).chunk(2, dim=-1)
+def depth_loss(logits: Tensor, depth: Tensor, boxes_2d: Tensor, bins: DepthBins) -> Tensor:
+    """The mean focal loss of the cells whose depth is known. Those within a 2D box weigh more."""
+    first, last = (boxes_2d / STRIDE).chunk(2, dim=-1)
 
     def within(axis: int, count: int) -> Tensor:
         cells = torch.arange(count, device=depth.device)

@@ -4,8 +4,8 @@ image, camera → BEV features → layout diffusion → BEV map → Scene
 Scene, any camera → pillar image → image diffusion → image
 """
 
-from diffpillars.models.diffusion_pillars.config import ModelConfig
+from diffpillars.models.diffusion_pillars.config import DiffusionPillarsConfig
 from diffpillars.models.diffusion_pillars.model import DiffusionPillars
 from diffpillars.models.diffusion_pillars.presets import PRESETS
 
-__all__ = ["PRESETS", "DiffusionPillars", "ModelConfig"]
+__all__ = ["PRESETS", "DiffusionPillars", "DiffusionPillarsConfig"]

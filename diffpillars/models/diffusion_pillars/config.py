@@ -7,7 +7,6 @@ from typing import Literal, Self
 import torch
 from torch import Tensor
 
-from diffpillars.data.samples import SIZE_STEP
 from diffpillars.diffusion.denoiser import DiffusionConfig
 from diffpillars.errors import InputError, require_range
 from diffpillars.models.detector import symmetries
@@ -17,10 +16,11 @@ from diffpillars.models.diffusion_pillars.solids import SolidsConfig
 from diffpillars.nn.bev_encoder import EncoderConfig
 
 PLAIN_BOXES = SolidsConfig()
+SIZE_STEP = 16  # the backbone's coarsest stride
 
 
 @dataclass(frozen=True)
-class ModelConfig:
+class DiffusionPillarsConfig:
     image_size: tuple[int, int]
     """Width and height of generated training images. Others are resized to this width."""
     encoder: EncoderConfig
@@ -29,9 +29,9 @@ class ModelConfig:
     renderer: DiffusionConfig
     losses: LossConfig
     pillar_geometry: bool = True
-    """Also tell the renderer where each ray hits, and from which side."""
+    """Also give the renderer the point that each pixel's ray hits, and the ray's direction."""
     pillar_boxes: Literal["true", "predicted"] = "true"
-    """Which boxes the renderer sees in training. With predicted ones it draws the input view."""
+    """Which boxes the renderer is given in training. With predicted ones, it learns no edits."""
     solids: SolidsConfig = PLAIN_BOXES
     render_zoom: float = 1.0
     """Renders are drawn at their camera's width, up to this many times that of `image_size`."""
@@ -49,10 +49,19 @@ class ModelConfig:
             raise InputError(f"each of {classes} needs a bevel, got {solids.bevels}")
 
     def with_classes(self, boxes: Mapping[str, Tensor]) -> Self:
-        """For other classes, given each one's true boxes ``[N, 7]``. Their mean is the anchor."""
+        """The config for other classes. The mean of their boxes ``[N, 7]`` becomes the anchor."""
         if self.solids.bevels:
             raise InputError("this preset draws CLEVR's solids: for other classes, use clevr-tiny")
         z, dx, dy, dz = (round(x, 3) for x in torch.cat([*boxes.values()]).mean(0)[2:6].tolist())
         symmetry = symmetries([*boxes], self.layout.classes, self.layout.symmetry)
         layout = replace(self.layout, classes=(*boxes,), symmetry=symmetry, anchor=(z, dx, dy, dz))
         return replace(self, layout=layout)
+
+
+def working_size(size: tuple[int, int], width: int) -> tuple[int, int]:
+    """The (height, width) at which an image of `size` is handled, if its width becomes `width`."""
+    if not 1 / 4 <= size[0] / size[1] <= 4:
+        raise InputError(
+            f"a picture's sides may differ at most fourfold, got {size[1]} x {size[0]}"
+        )
+    return max(round(width * size[0] / size[1] / SIZE_STEP), 1) * SIZE_STEP, width

@@ -17,7 +17,7 @@ BRIGHTNESS_GAIN, TINT_GAIN = 10, 30  # a lamp's move changes the ground by a few
 
 
 class LampFinder(nn.Module):
-    """sRGB images and projections to each lamp's offset ``[B, L, 3]`` from its usual place."""
+    """Predicts each lamp's offset ``[B, L, 3]`` from its usual place, from images and cameras."""
 
     def __init__(self, lamps: int, grid: dp_kernels.VoxelGrid) -> None:
         super().__init__()

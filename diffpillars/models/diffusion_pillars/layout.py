@@ -1,28 +1,25 @@
-"""The bird's-eye map: boxes into anchor cells, and back.
+"""The layout, which is a bird's-eye map of the boxes: how they are encoded and decoded.
 
 A cell's diffused channels are a one-hot class, SECOND's residuals (x, y, z, dx, dy, dz), a heading
 and a direction. All are zero in the background.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-import numpy as np
 import torch
 from einops import einsum, rearrange
-from scipy.spatial import KDTree
 from torch import Tensor
 from torch.nn import functional as F
 
 import dp_kernels
-from diffpillars.data.samples import Objects
 from diffpillars.devices import constant
 from diffpillars.errors import InputError, require_range
-from diffpillars.geometry import SceneObject
-from diffpillars.geometry.frames import turned
-from diffpillars.geometry.scene import MAX_OBJECTS
+from diffpillars.structures import Instances
+from diffpillars.structures.geometry import rotate_z
+from diffpillars.structures.scene import MAX_OBJECTS
 
 BOX_CHANNELS = 8
 PEAKS_AT_ONCE = 512  # each peak is compared with every cell, so this bounds the memory
@@ -38,10 +35,11 @@ class LayoutConfig:
     anchor: tuple[float, float, float, float] = (0.5, 1.0, 1.0, 1.0)
     """The anchor's z, dx, dy and dz."""
     gains: tuple[float, float, float] = (4.0, 5.0, 3.0)
-    """Bring the residuals of position, height and size to about ±1, or noise would drown them."""
+    """Scale the residuals of position, height and size to about ±1, so noise does not hide them."""
     radius: float = 0.33
     """A cell this near to an object's centre is positive, as its nearest cell always is."""
     appearance: int = 32
+    """The length of each object's appearance vector."""
     min_score: float = 0.3
     """Boxes that score less are dropped."""
     nms_iou: float = 0.1
@@ -87,8 +85,11 @@ class Layout:
         """``[B, channels, Y, X]``. A cell near two objects belongs to the nearer."""
         boxes, labels = F.pad(boxes, (0, 0, 0, 1)), F.pad(labels, (0, 1), value=-1)
         distances = self._distances(boxes[..., :2]).masked_fill(labels[..., None] < 0, math.inf)
-        distance, owner = distances.min(dim=1)
-        boxes, labels = boxes.take_along_dim(owner[..., None], 1), labels.gather(1, owner).clamp(0)
+        distance, matched_idxs = distances.min(dim=1)
+        boxes, labels = (
+            boxes.take_along_dim(matched_idxs[..., None], 1),
+            labels.gather(1, matched_idxs).clamp(0),
+        )
 
         origin, unit, size, size_gain = self._anchors(boxes)
         yaw, order = boxes[..., 6], self._symmetry(labels)
@@ -106,7 +107,7 @@ class Layout:
         cells = torch.cat(values, dim=-1).where(distance[..., None] < radius, 0)
         return rearrange(cells, "b (y x) c -> b c y x", x=self.grid.shape[0])
 
-    def decode(self, layout: Tensor, slots: int | None = None) -> Objects:
+    def decode(self, layout: Tensor, slots: int | None = None) -> Instances:
         """Finds the class score's peaks, averages the cells near each by score², and runs NMS.
 
         By default it reads every peak above `min_score`, and waits for the device to count them.
@@ -137,21 +138,20 @@ class Layout:
 
         most = min(slots or count, config.max_objects)
         kept, _ = dp_kernels.batched_nms_3d(boxes, scores, config.nms_iou, most)
-        objects = Objects(boxes, labels, scores).at(kept)
-        return objects.only(objects.scores > config.min_score)
+        objects = Instances(boxes, labels, scores).gather(kept)
+        return objects.where(objects.scores > config.min_score)
 
-    def check_spacing(self, images: Sequence[Sequence[SceneObject]]) -> str | None:
-        """A warning if objects of one image stand so close that their peaks would merge."""
-        gap = max(self.config.radius, 2 * max(self.grid.cell_size[:2]))
-        points = [(*x.box[:2], 2 * gap * i) for i, objects in enumerate(images) for x in objects]
-        pairs = KDTree(np.reshape(points, (-1, 3))).query_pairs(gap, output_type="ndarray")
-        if not len(pairs):
-            return None
-        return (
-            f"{len(np.unique(pairs))} of {len(points)} boxes lie within {gap:.2g} of another, seen "
-            "from above, and may be found as one: see --model.encoder.grid.shape and "
-            "--model.layout.radius"
-        )
+    def check_spacing(self, images: Sequence[Instances]) -> Iterator[str]:
+        """Yields a warning if objects of one image stand so close that their peaks would merge."""
+        gap, close = max(self.config.radius, 2 * max(self.grid.cell_size[:2])), 0
+        for centers in (rows.boxes[:, :2] for rows in images):
+            close += int((((centers[:, None] - centers).norm(dim=2) <= gap).sum(dim=1) > 1).sum())
+        if close:
+            yield (
+                f"{close} of {sum(rows.count for rows in images)} boxes lie within {gap:.2g} of "
+                "another, seen from above, and may be found as one: see "
+                "--model.encoder.grid.shape and --model.layout.radius"
+            )
 
     def pool(self, values: Tensor, boxes: Tensor) -> tuple[Tensor, Tensor]:
         """Means of ``[B, C, Y, X]`` over each footprint ``[B, N, C]``, and elsewhere ``[B, C]``.
@@ -159,7 +159,7 @@ class Layout:
         A footprint's weights fall off from its centre, so that they change smoothly with the box.
         """
         offsets = self._centers(boxes) - boxes[:, :, None, :2]
-        local = turned(offsets, -boxes[:, :, None, 6]) / boxes[:, :, None, 3:5].clamp(min=1e-6)
+        local = rotate_z(offsets, -boxes[:, :, None, 6]) / boxes[:, :, None, 3:5].clamp(min=1e-6)
         weights = (-12 * local.square().sum(dim=-1)).softmax(dim=-1)
         free = ~(local.abs() < 0.5).all(dim=-1).any(dim=1)
         cells = _cells(values)

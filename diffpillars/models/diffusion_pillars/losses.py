@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from einops import rearrange
 from torch import Tensor
 from torch.nn import functional as F
-from torchvision.ops import sigmoid_focal_loss
 
 from diffpillars.errors import require_range
 from diffpillars.models.diffusion_pillars.layout import BOX_CHANNELS, as_logits
+from diffpillars.nn.losses import sigmoid_focal_loss
 
 RAMP_FACTOR, RAMP_STAGES = 1.3, 30
 
@@ -55,7 +55,7 @@ class LossConfig:
 def detection_losses(
     predicted: Tensor, true: Tensor, direction_bit: bool, beta: float = 1 / 9
 ) -> dict[str, Tensor]:
-    """Each term of two layouts, summed over its channels and cells, per positive cell (11, 12)."""
+    """The terms of equations 11 and 12, each divided by the number of positive cells."""
     predicted, true = (rearrange(t, "b c y x -> (b y x) c") for t in (predicted, true))
     classes = true[:, :-BOX_CHANNELS]
     positive = classes.sum(dim=1)

@@ -1,61 +1,64 @@
 """The whole model: its training losses, and inference from and to scenes."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import torch
-from PIL import Image
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from diffpillars.data.clevr import nominal_camera
-from diffpillars.data.samples import (
+from diffpillars.datasets.base import DetectionDataset
+from diffpillars.datasets.clevr.records import nominal_camera
+from diffpillars.devices import autocast_dtype, no_autocast
+from diffpillars.diffusion.denoiser import Denoiser, DenoiserOutput
+from diffpillars.diffusion.samplers import Sampler, timesteps
+from diffpillars.errors import InputError, require_type
+from diffpillars.images import resize
+from diffpillars.models.base import Model, inference
+from diffpillars.models.detector import check_max_objects
+from diffpillars.models.diffusion_pillars.config import (
     SIZE_STEP,
-    Batch,
-    Objects,
-    class_indices,
-    projections_at,
-    resize,
+    DiffusionPillarsConfig,
     working_size,
 )
-from diffpillars.devices import full_precision, product_dtype
-from diffpillars.diffusion.denoiser import Denoiser, Estimate
-from diffpillars.diffusion.samplers import Sampler
-from diffpillars.errors import InputError, require_type
-from diffpillars.files import ASSETS
-from diffpillars.geometry import Camera, Scene, SceneObject
-from diffpillars.images import as_image
-from diffpillars.models.base import Model, check_max_objects, inference
-from diffpillars.models.diffusion_pillars.config import ModelConfig
 from diffpillars.models.diffusion_pillars.lamps import LampFinder
 from diffpillars.models.diffusion_pillars.layout import Layout
 from diffpillars.models.diffusion_pillars.losses import detection_losses
 from diffpillars.models.diffusion_pillars.pillars import GEOMETRY_CHANNELS, draw_pillars
+from diffpillars.models.diffusion_pillars.scene_migration import translators
 from diffpillars.models.diffusion_pillars.solids import draw_solids
-from diffpillars.models.diffusion_pillars.translation import translators
+from diffpillars.models.weights import BUNDLED_WEIGHTS
 from diffpillars.nn.bev_encoder import BEVEncoder
+from diffpillars.structures import Batch, Camera, Instances, Prediction, Sample, Scene, SceneObject
+from diffpillars.structures.instances import class_indices
 
-BUNDLED_WEIGHTS = ASSETS / "clevr-small.safetensors"
+PICTURE_STEPS = 4  # sampling steps for the training log's picture
 LAYOUT_LIMIT = 8.0  # no residual of a plausible box comes near this
 MIN_TRAINING_SLOTS = 32  # for predicted boxes, or as many as the batch has true ones
 
 
-class Maps(NamedTuple):
-    """What the model reads from a batch of images."""
+class BEVMaps(NamedTuple):
+    """What the model infers from a batch of images."""
 
-    clean: Tensor  # [B, channels, Y, X]: the layout
-    extra: Tensor  # [B, appearance, Y, X]
+    layout: Tensor  # [B, channels, Y, X]
+    appearance: Tensor  # [B, appearance, Y, X]
     lamps: Tensor  # [B, L, 3]
 
 
-class DiffusionPillars(Model[ModelConfig]):
-    """Images are sRGB tensors ``[3, H, W]`` in [0, 1]."""
+class DiffusionPillars(Model[DiffusionPillarsConfig]):
+    """Finds an editable scene in an image, and renders scenes from any camera.
 
-    schema = ModelConfig
-    former_caps = (("max_objects", 32),)
+    `reconstruct`, `reconstruct_batch` and `render` take three keywords: `steps` (1 to 1,000) and
+    `sampler` ("ddim" or "ancestral"), which default to the config's, and `seed`. Without a camera,
+    it assumes CLEVR's, which is marked `nominal`.
+    """
 
-    def __init__(self, config: ModelConfig) -> None:
+    schema, channels_last = DiffusionPillarsConfig, True
+    detection_limits = ("layout.max_objects",)
+    version_1_caps = (("max_objects", 32),)
+
+    def __init__(self, config: DiffusionPillarsConfig) -> None:
         super().__init__(config)
         self.layout = Layout(config.layout, config.encoder.grid)
         appearance = config.layout.appearance
@@ -90,26 +93,30 @@ class DiffusionPillars(Model[ModelConfig]):
     def load_imagenet(self) -> None:
         self.config.encoder.backbone.load_imagenet(self.encoder.backbone)
 
-    def check_objects(self, objects: Sequence[SceneObject]) -> str | None:
-        warning, solids = self.config.encoder.check_objects(objects), self.config.solids
-        if solids.bevels and (hidden := sum(solids.buries(item.box[:3]) for item in objects)):
+    @property
+    def generated_data(self) -> str:
+        return "clevr"
+
+    def check_labels(self, images: Sequence[Instances], dataset: DetectionDataset) -> Iterator[str]:
+        config, boxes = self.config, Instances.concatenate(images).boxes
+        yield from config.encoder.check_boxes(boxes)
+        if config.solids.bevels and (
+            hidden := sum(map(config.solids.hides, boxes[:, :3].tolist()))
+        ):
             raise InputError(
                 f"{hidden} boxes lie below z = 0 or behind --model.solids.backdrop, where the "
                 "renderer cannot see them: move the backdrop, or use clevr-tiny, which assumes "
                 "no ground"
             )
-        return warning
-
-    def check_images(self, images: Sequence[Sequence[SceneObject]]) -> list[str | None]:
-        limit = check_max_objects(images, self.config.layout.max_objects, "layout.max-objects")
-        return [*super().check_images(images), limit, self.layout.check_spacing(images)]
+        yield from check_max_objects(images, config.layout.max_objects, "layout.max-objects")
+        yield from self.layout.check_spacing(images)
 
     def losses(self, batch: Batch, progress: float) -> dict[str, Tensor]:
         """The weighted terms of equation 10, when this share of the run is done."""
-        config, inputs = self.config, batch.inputs
-        true = self.layout.encode(inputs.boxes, inputs.labels)
-        features, _ = self.encoder(inputs.images, inputs.projections)
-        estimate, layout_loss = self.detector.train_on(true, features)
+        config = self.config
+        true = self.layout.encode(batch.instances.boxes, batch.instances.labels)
+        features, _ = self.encoder(batch.images, batch.projections)
+        estimate, layout_loss = self.detector.denoising_loss(true, features)
 
         is_sine = config.layout.heading == "sine"
         terms = detection_losses(estimate.clean, true, is_sine, config.losses.box_beta)
@@ -117,88 +124,102 @@ class DiffusionPillars(Model[ModelConfig]):
         if config.losses.image > 0:
             terms["image"] = self._image_loss(batch, estimate)
         if self.lamp_finder:
-            found = self._find_lamps(inputs.images, inputs.projections)
-            terms["lamps"] = F.mse_loss(found, self._or_usual(inputs.lamps))
+            found = self._find_lamps(batch.images, batch.projections)
+            terms["lamps"] = F.mse_loss(found, self._lamps_or_usual(batch.lamps))
         weights = config.losses.weights(progress)
         return {name: weights[name] * value for name, value in terms.items()}
 
     def loss_phase(self, progress: float) -> tuple[float, ...]:
         return tuple(self.config.losses.weights(progress).values())
 
-    def _image_loss(self, batch: Batch, estimate: Estimate) -> Tensor:
-        """Draws the targets with the appearances found in the inputs, under their true lamps."""
-        config, (inputs, targets) = self.config, batch
-        with full_precision(self.device):
-            boxes, labels = inputs.boxes, inputs.labels
-            drawn = F.pad(targets.boxes, (0, 0, 0, boxes.shape[1] - targets.boxes.shape[1]))
+    def _image_loss(self, batch: Batch, estimate: DenoiserOutput) -> Tensor:
+        """The renderer's loss on the render targets, with the appearances found in the inputs."""
+        config, targets = self.config, batch.render_targets or batch
+        with no_autocast(self.device):
+            boxes, labels, _ = batch.instances
+            drawn = F.pad(
+                targets.instances.boxes, (0, 0, 0, labels.shape[1] - targets.instances.count)
+            )
             if config.pillar_boxes == "predicted":
                 slots = max(MIN_TRAINING_SLOTS, boxes.shape[1])
                 boxes, labels, _ = self.layout.decode(estimate.clean.detach(), slots)
-                drawn, targets = boxes, inputs
+                drawn, targets = boxes, batch
             scores, _ = self.layout.pool(self.layout.class_scores(estimate.clean), boxes)
-            objects = Objects(drawn, labels, scores.gather(2, labels.clamp(0)[..., None])[..., 0])
+            objects = Instances(drawn, labels, scores.gather(2, labels.clamp(0)[..., None])[..., 0])
             appearance, background = self.layout.pool(estimate.extra, boxes)
         size = targets.images.shape[2], targets.images.shape[3]
-        lamps = self._or_usual(targets.lamps)
+        lamps = self._lamps_or_usual(targets.lamps)
         pillars = self._draw(objects, appearance, background, lamps, targets.projections, size)
-        return self.renderer.train_on(2 * targets.images - 1, pillars)[1]
+        return self.renderer.denoising_loss(2 * targets.images - 1, pillars)[1]
+
+    def default_camera(self, size: tuple[int, int]) -> Camera:
+        return nominal_camera(size[1], size[0])
+
+    def inference_options(self, seed: int = 0, **options: Any) -> dict[str, Any]:
+        steps, sampler = options.pop("steps", None), options.pop("sampler", None)
+        super().inference_options(**options)
+        if steps is not None:
+            timesteps(steps)  # so that a bad count is not blamed on the first input file
+        return {"steps": steps, "sampler": sampler, "seed": seed}
 
     @inference
     def sample_layout(
         self,
-        images: Sequence[Tensor],
-        cameras: Sequence[Camera],
+        images: Tensor,
+        projections: Tensor,
         *,
         steps: int | None = None,
         sampler: Sampler | None = None,
         seed: int = 0,
-    ) -> Maps:
-        """The bird's-eye maps of images that share one shape: geometry, and appearance."""
-        batch, projections = self.inputs(images, cameras)
-        features, _ = self.encoder(batch, projections)
+    ) -> BEVMaps:
+        """Runs the layout diffusion on a batch, as `inputs` gives it."""
+        features, _ = self.encoder(images, projections)
         estimate = self.detector.sample(features, [seed] * len(images), steps, sampler)
-        return Maps(*estimate, self._find_lamps(batch, projections))
+        return BEVMaps(*estimate, self._find_lamps(images, projections))
+
+    def predict(self, images: Tensor, projections: Tensor, **options: Any) -> Instances:
+        """The boxes alone. This waits for the device, to count them."""
+        layout = self.sample_layout(images, projections, **options).layout
+        with no_autocast(self.device):
+            return self.layout.decode(layout)
 
     @torch.no_grad()
-    def decode(self, maps: Maps, cameras: Sequence[Camera]) -> list[Scene]:
-        """The scenes in bird's-eye maps, with their objects by falling score."""
-        with full_precision(self.device):
-            objects = self.layout.decode(maps.clean)
-            appearance, background = self.layout.pool(maps.extra, objects.boxes)
-        scenes = []
-        for b, camera in enumerate(cameras):
-            rows = zip(*(t[b].tolist() for t in (*objects, appearance)), strict=True)
+    def decode(self, maps: BEVMaps, cameras: Sequence[Camera]) -> list[Prediction]:
+        """Each image's scene, with its objects' appearances, its background and its lamps."""
+        with no_autocast(self.device):
+            found = self.layout.decode(maps.layout)
+            appearance, background = self.layout.pool(maps.appearance, found.boxes)
+        found, appearance, predictions = found.map(Tensor.cpu), appearance.cpu(), []
+        for b, (floor, lamps) in enumerate(
+            zip(background.tolist(), maps.lamps.tolist(), strict=True)
+        ):
+            rows = found.select(b, kept := found.labels[b] >= 0)
+            columns = (field.tolist() for field in (*rows, appearance[b, kept]))
             items = tuple(
-                SceneObject(self.classes[label], score, box, looks)
-                for box, label, score, looks in rows
-                if label >= 0
+                SceneObject(self.classes[label], score, box, vector)
+                for box, label, score, vector in zip(*columns, strict=True)
             )
-            floor, lamps = background[b].tolist(), maps.lamps[b].tolist()
-            scenes.append(Scene(camera, tuple(floor), items, self.fingerprint, tuple(lamps)))
-        return scenes
+            scene = Scene(cameras[b], floor, items, self.fingerprint, lamps)
+            predictions.append(Prediction(scene, rows))
+        return predictions
 
-    def reconstruct(
-        self,
-        image: Tensor | Image.Image | str | Path,
-        camera: Camera | None = None,
-        *,
-        steps: int | None = None,
-        sampler: Sampler | None = None,
-        seed: int = 0,
-    ) -> Scene:
-        """Finds an image's objects. Without a camera it assumes CLEVR's, marked `nominal`."""
-        image = as_image(image)
-        cameras = [nominal_camera(image.shape[2], image.shape[1]) if camera is None else camera]
-        maps = self.sample_layout([image], cameras, steps=steps, sampler=sampler, seed=seed)
-        return self.decode(maps, cameras)[0]
+    def visualize(self, sample: Sample, **options: Any) -> Tensor:
+        """A figure of every stage, from the image to edited renders."""
+        from diffpillars.models.diffusion_pillars.figure import pipeline_figure  # slow to import
+
+        return pipeline_figure(self, sample, {"steps": PICTURE_STEPS} | options)
+
+    def _predictions(
+        self, images: Sequence[Tensor], cameras: Sequence[Camera], **options: Any
+    ) -> list[Prediction]:
+        return self.decode(self.sample_layout(*self._stacked(images, cameras), **options), cameras)
 
     def adopt(self, scene: Scene) -> Scene:
         """The scene with appearances that these weights can read, or an error that says why not.
 
         The bundled weights translate the scenes of earlier bundled weights.
         """
-        require_type("scene", scene, Scene)
-        scene = scene.spelled_as(self.classes)
+        scene = super().adopt(scene)
         translator, length = None, self.config.layout.appearance
         if scene.weights and self.fingerprint and scene.weights != self.fingerprint:
             if not (translator := translators().get((scene.weights, self.fingerprint))):
@@ -208,8 +229,8 @@ class DiffusionPillars(Model[ModelConfig]):
                     "or detect again"
                 )
             length = translator.old
-        class_indices(scene, self.classes)
-        self._or_usual(scene.lamp_positions[None])
+        class_indices(scene.labels, self.classes)
+        self._lamps_or_usual(scene.lamp_positions[None])
         self.input_size(scene.camera.size)
         vectors = {f"object {i}'s appearance": o.appearance for i, o in enumerate(scene.objects)}
         for name, vector in (vectors | {"the background": scene.background}).items():
@@ -219,19 +240,19 @@ class DiffusionPillars(Model[ModelConfig]):
 
     @torch.no_grad()
     def pillars(self, scene: Scene, camera: Camera | None = None) -> Tensor:
-        """The renderer's condition ``[C, h, w]``. Its first channels are the class scores."""
+        """The renderer's input ``[C, h, w]``. Its first channels are the class scores."""
         scene = self.adopt(scene)
         camera = scene.camera if camera is None else camera
         require_type("camera", camera, Camera)
         least = self.config.image_size[0]
         width = min(max(camera.width, least), self.config.render_zoom * least)
         size = working_size(camera.size, round(width / SIZE_STEP) * SIZE_STEP)
-        projections = projections_at([camera], size).to(self.device)
-        fields = scene.boxes, class_indices(scene, self.classes), scene.scores
-        objects = Objects(*(field[None].to(self.device) for field in fields))
+        projections = camera.resized(*size[::-1]).projection()[None].to(self.device)
+        fields = scene.boxes, class_indices(scene.labels, self.classes), scene.scores
+        objects = Instances(*(field[None].to(self.device) for field in fields))
         vectors = [scene.background, *(item.appearance for item in scene.objects)]
         table = torch.tensor([vectors], device=self.device)
-        lamps = self._or_usual(scene.lamp_positions[None].to(self.device))
+        lamps = self._lamps_or_usual(scene.lamp_positions[None].to(self.device))
         return self._draw(objects, table[:, 1:], table[:, 0], lamps, projections, size)[0]
 
     @inference
@@ -252,8 +273,8 @@ class DiffusionPillars(Model[ModelConfig]):
         usual = self.config.solids.usual_lamps(self.device).expand(len(images), -1, -1)
         return usual + self.lamp_finder(images, projections) if self.lamp_finder else usual
 
-    def _or_usual(self, lamps: Tensor) -> Tensor:
-        """``[B, L, 3]``. Where a scene does not say, its lamps stand in their usual places."""
+    def _lamps_or_usual(self, lamps: Tensor) -> Tensor:
+        """The lamps' positions ``[B, L, 3]``, or their usual places if none are given."""
         usual = self.config.solids.usual_lamps(self.device)
         if not (lamps.shape[1] and len(usual)):
             return usual.expand(len(lamps), -1, -1)
@@ -263,16 +284,16 @@ class DiffusionPillars(Model[ModelConfig]):
 
     def _draw(
         self,
-        objects: Objects,
+        objects: Instances,
         appearance: Tensor,
         background: Tensor,
         lamps: Tensor,
         projections: Tensor,
         size: tuple[int, int],
     ) -> Tensor:
-        config, looks, view = self.config, (objects, appearance, background), (projections, size)
-        dtype = product_dtype(self.device)
-        with full_precision(self.device):
+        config, features, view = self.config, (objects, appearance, background), (projections, size)
+        dtype = autocast_dtype(self.device)
+        with no_autocast(self.device):
             if config.solids.bevels:
-                return draw_solids(*looks, lamps, *view, self.classes, config.solids, dtype)
-            return draw_pillars(*looks, *view, len(self.classes), config.pillar_geometry)
+                return draw_solids(*features, lamps, *view, self.classes, config.solids, dtype)
+            return draw_pillars(*features, *view, len(self.classes), config.pillar_geometry)

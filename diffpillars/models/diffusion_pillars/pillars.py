@@ -1,4 +1,4 @@
-"""The renderer's condition: objects drawn as feature pillars into a camera."""
+"""The renderer's input: each object's box, filled with its features, as a camera sees it."""
 
 import torch
 from einops import rearrange
@@ -6,22 +6,22 @@ from torch import Tensor
 from torch.nn import functional as F
 
 import dp_kernels
-from diffpillars.data.samples import Objects
 from diffpillars.devices import constant
-from diffpillars.geometry.frames import pixel_rays, turned
+from diffpillars.structures import Instances
+from diffpillars.structures.geometry import pixel_rays, rotate_z
 
 GEOMETRY_CHANNELS = 9
 WORLD_UNITS = (6.0, 6.0, 1.0)  # the lengths at which the world coordinates begin to saturate
 
 
-def object_features(objects: Objects, appearance: Tensor, classes: int) -> Tensor:
+def object_features(objects: Instances, appearance: Tensor, classes: int) -> Tensor:
     """``[B, N, C]``: each object's score in its class's channel, then its appearance."""
     scores = F.one_hot(objects.labels.clamp(0), classes) * objects.scores[..., None]
     return torch.cat([scores, appearance], dim=-1)
 
 
 def draw_pillars(
-    objects: Objects,
+    objects: Instances,
     appearance: Tensor,
     background: Tensor,
     projections: Tensor,
@@ -54,9 +54,9 @@ def _geometry(raster: dp_kernels.Raster, boxes: Tensor, projections: Tensor) -> 
 
     samples = rearrange(torch.arange(batch, device=boxes.device), "b -> b 1 1")
     box = F.pad(boxes, (0, 0, 1, 0))[samples, raster.mask + 1]
-    in_box = (turned(points - box[..., :3], -box[..., 6]) / box[..., 3:6] * 2).where(hit, 0)
+    in_box = (rotate_z(points - box[..., :3], -box[..., 6]) / box[..., 3:6] * 2).where(hit, 0)
     in_world = points.where(hit, F.pad(points[..., :2], (0, 1))) / constant(
         WORLD_UNITS, points.device
     )
-    directions = turned(F.normalize(rays, dim=-1), -box[..., 6])
+    directions = rotate_z(F.normalize(rays, dim=-1), -box[..., 6])
     return torch.cat([in_box, 2 * (in_world / 2).tanh(), directions], dim=-1)

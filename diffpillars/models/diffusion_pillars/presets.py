@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from diffpillars.data.clevr_look import BEVELS, GROUND, LAMP_POSITIONS, LAMP_SIDES
-from diffpillars.data.synthetic import MAX_ZOOM
+from diffpillars.datasets.clevr.layouts import MAX_ZOOM
+from diffpillars.datasets.clevr.tracing import BEVELS, GROUND, LAMP_POSITIONS, LAMP_SIDES
 from diffpillars.diffusion.denoiser import DiffusionConfig
-from diffpillars.models.diffusion_pillars.config import ModelConfig
+from diffpillars.models.diffusion_pillars.config import DiffusionPillarsConfig
 from diffpillars.models.diffusion_pillars.layout import LayoutConfig
 from diffpillars.models.diffusion_pillars.losses import LossConfig
 from diffpillars.models.diffusion_pillars.solids import SolidsConfig
@@ -19,11 +19,11 @@ CLEVR_DEPTHS = 5.0, 18.0
 
 
 def clevr_paper() -> Recipe:
-    """The paper's sizes, optimiser and loss weights, and its side of every choice."""
+    """The paper's model: its sizes, optimiser, loss weights and sampler."""
     diffusion = DiffusionConfig(
         UNetConfig(), scale=1.0, output="mean", sampler="ancestral", steps=1000
     )
-    model = ModelConfig(
+    model = DiffusionPillarsConfig(
         image_size=(256, 256),
         encoder=EncoderConfig(VoxelGrid(*CLEVR_BOUNDS, (64, 64, 8)), DepthBins(*CLEVR_DEPTHS, 64)),
         layout=LayoutConfig(heading="sine"),
@@ -40,7 +40,7 @@ def clevr_paper() -> Recipe:
 def clevr_tiny() -> Recipe:
     """Trains on two CPU cores in minutes."""
     grid, bins = VoxelGrid(*CLEVR_BOUNDS, (32, 32, 6)), DepthBins(*CLEVR_DEPTHS, 24)
-    model = ModelConfig(
+    model = DiffusionPillarsConfig(
         image_size=(192, 128),
         encoder=EncoderConfig(grid, bins, aspp_width=48, aspp_rates=(1, 3)),
         layout=LayoutConfig(),

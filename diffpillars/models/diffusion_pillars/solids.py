@@ -1,6 +1,6 @@
-"""A richer condition than pillars: each box filled with its class's solid, under the scene's lamps.
+"""A G-buffer as the renderer's input: each box holds its class's solid, lit by the scene's lamps.
 
-It holds geometry and direct light only. Colour, material and bounced light are the renderer's work.
+It has geometry and direct light only. The renderer adds colour, material and bounced light.
 """
 
 import math
@@ -12,14 +12,14 @@ from torch import Tensor
 from torch.nn import functional as F
 
 import dp_kernels
-from diffpillars.data.samples import Objects
 from diffpillars.devices import constant
 from diffpillars.errors import InputError
-from diffpillars.geometry.camera import Vector
-from diffpillars.geometry.frames import pixel_rays
 from diffpillars.models.diffusion_pillars.pillars import WORLD_UNITS, object_features
+from diffpillars.structures import Instances
+from diffpillars.structures.camera import Vector
+from diffpillars.structures.geometry import pixel_rays
 
-MIRRORED_FEATURES = 12  # of the first class and appearance channels of what a surface mirrors
+MIRRORED_FEATURES = 12  # how many features of the reflected object each pixel gets
 SHININESS = 8.0, 200.0  # of a broad and of a narrow highlight
 
 
@@ -32,8 +32,9 @@ class SolidsConfig:
     lamps: tuple[Vector, ...] = ()
     """Where each lamp usually stands. The model learns how far it has moved in each image."""
     lamp_sides: tuple[float, ...] = ()
+    """The side of each square lamp."""
     backdrop: tuple[float, float, float] = (0.0, 0.0, 0.0)
-    """Its heading, start and radius. A radius of 0 leaves the ground flat."""
+    """The heading, start and radius of the curve from floor to wall. A radius of 0 is no wall."""
 
     def __post_init__(self) -> None:
         if not all(0 <= bevel <= 1 for bevel in self.bevels):
@@ -44,11 +45,11 @@ class SolidsConfig:
             raise InputError(f"lamps face the origin, so must stand elsewhere, got {self.lamps}")
 
     def channels(self, features: int) -> int:
-        """Of the condition, when an object has this many class and appearance channels."""
+        """The G-buffer's channels, if an object has this many class and appearance features."""
         lit = (2 + len(SHININESS)) * len(self.lamps)
         return features + min(features, MIRRORED_FEATURES) + 18 + lit
 
-    def buries(self, point: Vector) -> bool:
+    def hides(self, point: Vector) -> bool:
         """Whether the point lies under the ground, or behind the backdrop."""
         (x, y, z), (heading, start, radius) = point, self.backdrop
         past = max(x * math.cos(heading) + y * math.sin(heading) - start, 0) if radius else 0
@@ -59,7 +60,7 @@ class SolidsConfig:
 
 
 def draw_solids(
-    objects: Objects,
+    objects: Instances,
     appearance: Tensor,
     background: Tensor,
     lamps: Tensor,

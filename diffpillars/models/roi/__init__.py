@@ -1,4 +1,4 @@
-"""GUPNet, DEVIANT and DID-M3D: one skeleton, two kinds of convolution and two depth heads.
+"""GUPNet, DEVIANT and DID-M3D: one network, with two kinds of convolution and two depth heads.
 
 image → backbone → neck → centres and 2D boxes → a RoI each → offset, size, heading, depth → boxes
 """

@@ -1,4 +1,4 @@
-"""Boxes as the heads' targets, and back. Lengths in the image are in cells of the stride-4 map.
+"""Encodes boxes as the heads' targets, and decodes them. 2D lengths are in stride-4 cells.
 
 Nothing here assumes a level camera. For KITTI's, the heading is −alpha − 90°.
 """
@@ -10,12 +10,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from diffpillars.data.samples import Views
 from diffpillars.devices import constant
-from diffpillars.geometry import frames
 from diffpillars.models.roi.config import RoiConfig
 from diffpillars.nn.backbones import STRIDE
-from diffpillars.nn.layers import occupied
+from diffpillars.nn.layers import valid_mask
+from diffpillars.structures import Batch, geometry
 
 HEADING_BINS = 12
 BIN_WIDTH = math.tau / HEADING_BINS
@@ -24,7 +23,7 @@ PEAK_OVERLAP = 0.7
 
 
 class Slots(NamedTuple):
-    """Where each object is read. Image b has the first ``counts[b]`` of N."""
+    """The heatmap cells at which the heads read objects. Image b has ``counts[b]`` of N slots."""
 
     cells: Tensor  # [B, N, 2]: the column and row that hold the projected 3D centre
     labels: Tensor  # [B, N]
@@ -35,11 +34,11 @@ class Slots(NamedTuple):
 
     @property
     def exists(self) -> Tensor:
-        return occupied(self.counts, self.labels.shape[1])
+        return valid_mask(self.counts, self.labels.shape[1])
 
 
-class Code(NamedTuple):
-    """``[B, N, ...]``."""
+class BoxCode(NamedTuple):
+    """What the heads predict of each object, as tensors ``[B, N, ...]``."""
 
     offset_2d: Tensor  # from the cell to the 2D box's centre
     size_2d: Tensor
@@ -50,46 +49,49 @@ class Code(NamedTuple):
     depth: Tensor
 
 
-def outlines(slots: Slots, offset: Tensor, size: Tensor) -> Tensor:
+def decode_2d(slots: Slots, offset: Tensor, size: Tensor) -> Tensor:
     """``[B, N, 4]``: left, top, right and bottom."""
     center = slots.cells + offset
     return torch.cat([center - size / 2, center + size / 2], dim=-1)
 
 
 def _azimuth(cells: Tensor, projections: Tensor) -> Tensor:
-    _, rays = frames.rays_through(cells * STRIDE, projections)
+    _, rays = geometry.rays_through(cells * STRIDE, projections)
     return torch.atan2(rays[..., 1], rays[..., 0])
 
 
-def encode(views: Views, config: RoiConfig) -> tuple[Slots, Code]:
-    """Leaves out the objects centred off the map, and unless `all_objects`, the obscure ones."""
-    boxes, labels = F.pad(views.boxes, (0, 0, 0, 1)), F.pad(views.labels, (0, 1), value=-1)
-    seen = frames.projected(boxes[..., :3], views.projections)
-    depth = seen[..., 2].clamp(min=frames.NEAR)
+def encode(batch: Batch, config: RoiConfig) -> tuple[Slots, BoxCode]:
+    """The targets. They omit objects centred off the map, and by default those marked `ignore`."""
+    boxes, labels = (
+        F.pad(batch.instances.boxes, (0, 0, 0, 1)),
+        F.pad(batch.instances.labels, (0, 1), value=-1),
+    )
+    seen = geometry.project_points(boxes[..., :3], batch.projections)
+    depth = seen[..., 2].clamp(min=geometry.NEAR)
     center = seen[..., :2] / depth[..., None] / STRIDE
-    limits = constant(tuple(side // STRIDE for side in views.images.shape[:1:-1]), boxes.device)
+    limits = constant(tuple(side // STRIDE for side in batch.images.shape[:1:-1]), boxes.device)
     cells = center.floor()
-    is_used = (labels >= 0) & (depth > frames.NEAR)
+    is_used = (labels >= 0) & (depth > geometry.NEAR)
     if not config.all_objects:
-        is_used &= ~F.pad(views.obscure, (0, 1))
+        is_used &= ~F.pad(batch.instances.ignore, (0, 1))
     is_used &= ((cells >= 0) & (cells < limits)).all(dim=-1)
 
-    first, last = (F.pad(views.outlines, (0, 0, 0, 1)) / STRIDE).chunk(2, dim=-1)
+    first, last = (F.pad(batch.instances.boxes_2d, (0, 0, 0, 1)) / STRIDE).chunk(2, dim=-1)
     middle = (first + last) / 2
-    angle = boxes[..., 6] - _azimuth(middle, views.projections)
-    angle = angle * config.of_class("symmetry", labels)
+    angle = boxes[..., 6] - _azimuth(middle, batch.projections)
+    angle = angle * config.per_class("symmetry", labels)
     nearest = (angle / BIN_WIDTH).round()
-    code = Code(
+    code = BoxCode(
         middle - cells,
         last - first,
         center - cells,
-        boxes[..., 3:6] - config.of_class("sizes", labels),
+        boxes[..., 3:6] - config.per_class("sizes", labels),
         nearest.long().remainder(HEADING_BINS),
         angle - nearest * BIN_WIDTH,
         depth,
     )
 
-    count = max(views.labels.shape[1], 1)
+    count = max(batch.instances.labels.shape[1], 1)
     order = is_used.byte().argsort(dim=1, descending=True, stable=True)[:, :count]
     rows = torch.arange(len(order), device=order.device)[:, None]
     is_used = is_used[rows, order]
@@ -98,14 +100,14 @@ def encode(views: Views, config: RoiConfig) -> tuple[Slots, Code]:
         return field[rows, order].where(is_used if field.dim() == 2 else is_used[..., None], 0)
 
     slots = Slots(packed(cells).long(), packed(labels), is_used.sum(dim=1))
-    return slots, Code(*map(packed, code))
+    return slots, BoxCode(*map(packed, code))
 
 
-def decode(slots: Slots, code: Code, projections: Tensor, config: RoiConfig) -> Tensor:
+def decode(slots: Slots, code: BoxCode, projections: Tensor, config: RoiConfig) -> Tensor:
     """``[B, N, 7]``. A round object's yaw is 0."""
-    eye, rays = frames.rays_through((slots.cells + code.offset_3d) * STRIDE, projections)
-    sizes = (config.of_class("sizes", slots.labels) + code.size_3d).clamp(min=MIN_SIDE)
-    symmetry = config.of_class("symmetry", slots.labels)
+    eye, rays = geometry.rays_through((slots.cells + code.offset_3d) * STRIDE, projections)
+    sizes = (config.per_class("sizes", slots.labels) + code.size_3d).clamp(min=MIN_SIDE)
+    symmetry = config.per_class("symmetry", slots.labels)
     yaw = (code.bin * BIN_WIDTH + code.residual) / symmetry.clamp(min=1)
     yaw = yaw + _azimuth(slots.cells + code.offset_2d, projections)
     yaw = ((yaw + math.pi).remainder(math.tau) - math.pi).where(symmetry > 0, 0)
@@ -129,8 +131,8 @@ def heatmap(slots: Slots, size_2d: Tensor, shape: torch.Size) -> Tensor:
     return merged.movedim(1, -1)
 
 
-def strongest(logits: Tensor, count: int, min_score: float) -> tuple[Slots, Tensor]:
-    """The best local maxima of ``[B, H, W, classes]``, and their scores. The weak do not count."""
+def top_peaks(logits: Tensor, count: int, min_score: float) -> tuple[Slots, Tensor]:
+    """The best local maxima of ``[B, H, W, classes]``, and their scores. Weak ones are padding."""
     _, _, width, classes = logits.shape
     highest = F.max_pool2d(logits.movedim(-1, 1), 3, 1, 1).movedim(1, -1)
     peaks = logits.where(logits == highest, -math.inf).flatten(1)

@@ -18,21 +18,21 @@ class RoiConfig(DetectorConfig):
     """Put bi-contextual attention before the depth bias, or before the attribute depth."""
     head_width: int = 256
     head_norm: bool = True
-    """BatchNorm in the pooled heads. A small batch's statistics blur the depth that they learn."""
+    """Use BatchNorm in the RoI heads. With small batches, its noise makes depths less precise."""
     peak_prior: float = -2.19
-    """The heatmap's first logit. With few objects, this one of 0.1 lets the background turn a rare
-    class's weights negative, and the head then falls silent on it for good."""
+    """The heatmap's initial bias. The default is a probability of 0.1. With few objects, use less,
+    or the background can push a rare class's output so low that it never recovers."""
     usual_depth: float = 25.0
-    """Where the visual depth starts, for a focal length as long as the image is wide."""
+    """DID-M3D's initial visual depth, for a focal length equal to the image's width."""
     surface_reach: float = 3.0
     """A surface this near to an object's centre, in depth, is taken to be the object's."""
     ground: float | None = None
-    """For a camera whose height or tilt varies, the ground's z. Each RoI then tells how near the
-    ground is at its places, where it would tell their y."""
+    """The ground's z, for a camera whose height or tilt varies. A RoI's coordinate map then holds
+    the inverse depth of the ground at each cell, in place of the cell's y."""
     task_periods: int = 140
-    """Hierarchical task weights change this many times in a run. At 0, every task weighs 1."""
+    """How often in a run GUPNet's hierarchical task weights change. At 0, every task weighs 1."""
     all_objects: bool = False
-    """Also learn the cars, pedestrians and cyclists that are beyond KITTI's hard difficulty."""
+    """Also learn the objects that the data marks `ignore`, as those beyond KITTI's hard level."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

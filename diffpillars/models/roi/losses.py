@@ -6,11 +6,11 @@ from torch.nn import functional as F
 
 from diffpillars.devices import constant
 
-FLAT = "heatmap", "offset_2d", "size_2d"
+TASKS_2D = "heatmap", "offset_2d", "size_2d"
 PREREQUISITES = {
-    **dict.fromkeys(FLAT, ()),
-    **dict.fromkeys(("offset_3d", "size_3d", "heading"), FLAT[1:]),
-    "depth": (*FLAT[1:], "size_3d"),
+    **dict.fromkeys(TASKS_2D, ()),
+    **dict.fromkeys(("offset_3d", "size_3d", "heading"), TASKS_2D[1:]),
+    "depth": (*TASKS_2D[1:], "size_3d"),
 }
 WINDOW = 5  # periods
 
@@ -18,8 +18,10 @@ WINDOW = 5  # periods
 def heatmap_loss(logits: Tensor, true: Tensor) -> Tensor:
     """CornerNet's focal loss, per peak. Logarithms of sigmoids need no clamp."""
     p, is_peak = logits.sigmoid(), true == 1
-    missed, stray = (1 - p) ** 2 * F.logsigmoid(logits), p**2 * F.logsigmoid(-logits)
-    return -torch.where(is_peak, missed, (1 - true) ** 4 * stray).sum() / is_peak.sum().clamp(min=1)
+    positive, negative = (1 - p) ** 2 * F.logsigmoid(logits), p**2 * F.logsigmoid(-logits)
+    return -torch.where(is_peak, positive, (1 - true) ** 4 * negative).sum() / is_peak.sum().clamp(
+        min=1
+    )
 
 
 class TaskWeights(nn.Module):
@@ -41,7 +43,7 @@ class TaskWeights(nn.Module):
 
     @torch.no_grad()
     def forward(self, losses: Tensor, progress: float) -> Tensor:
-        """Notes a step's `losses`, in the order of `PREREQUISITES`. Returns their weights."""
+        """Records a step's `losses`, in the order of `PREREQUISITES`. Returns their weights."""
         periods, period = len(self.steps), self.period(progress)
         if self.training:
             losses = losses.nan_to_num(0, 0, 0).clamp(-6e4, 6e4)  # weights files are float16

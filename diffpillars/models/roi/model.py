@@ -1,31 +1,38 @@
-"""The skeleton that GUPNet, DEVIANT and DID-M3D share."""
+"""The network that GUPNet, DEVIANT and DID-M3D share."""
 
-from pathlib import Path
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
-from PIL import Image
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from diffpillars.data.samples import Batch, Objects, Views
+from diffpillars.datasets.base import DetectionDataset, count_labels, spread
 from diffpillars.errors import InputError
-from diffpillars.geometry import Camera, frames
-from diffpillars.images import as_image
+from diffpillars.images import ImageLike, as_image
 from diffpillars.models.base import inference
 from diffpillars.models.detector import Detector
 from diffpillars.models.roi import coding, rois
-from diffpillars.models.roi.coding import HEADING_BINS, Code, Slots
+from diffpillars.models.roi.coding import HEADING_BINS, BoxCode, Slots
 from diffpillars.models.roi.config import RoiConfig
-from diffpillars.models.roi.depth import Decoupled, DecoupledDepth, Guess, Projected, ProjectedDepth
+from diffpillars.models.roi.depth import (
+    DecoupledDepth,
+    DecoupledOutput,
+    Estimate,
+    ProjectedDepth,
+    ProjectedOutput,
+)
 from diffpillars.models.roi.losses import PREREQUISITES, TaskWeights, heatmap_loss
-from diffpillars.nn.backbones import standardized
+from diffpillars.nn.backbones import imagenet_normalize
 from diffpillars.nn.dla_up import DLAUp
-from diffpillars.nn.layers import Precise, dense_head
-from diffpillars.nn.losses import mean_over
+from diffpillars.nn.layers import LinearFP32, dense_head
+from diffpillars.nn.losses import masked_mean
+from diffpillars.structures import Batch, Camera, Instances, Prediction, Sample, geometry
+
+CHECKED_IMAGES = 50  # read before training, to count the boxes that are centred outside them
 
 
-class Maps(NamedTuple):
+class DenseOutputs(NamedTuple):
     features: Tensor
     coarse: Tensor
     heatmap: Tensor  # [B, H, W, classes], as logits
@@ -33,23 +40,28 @@ class Maps(NamedTuple):
     size_2d: Tensor
 
 
-class Reading(NamedTuple):
-    """What the heads say of each slot, as ``[B, N, ...]``."""
+class HeadOutputs(NamedTuple):
+    """The heads' outputs for each object, as tensors ``[B, N, ...]``."""
 
     rois: rois.Rois
     offset_2d: Tensor
     size_2d: Tensor
     offset_3d: Tensor
     size_3d: Tensor
-    height: Guess
+    height: Estimate
     bins: Tensor
     residuals: Tensor
-    depth: Projected | Decoupled
+    depth: ProjectedOutput | DecoupledOutput
 
 
 class RoiDetector(Detector[RoiConfig]):
-    schema = RoiConfig
-    former_caps = ("max_objects", 16), ("max_objects", 50)
+    schema, channels_last = RoiConfig, True
+    version_1_names = {  # noqa: RUF012
+        "enlarge": "upsample",
+        "visual_doubt": "visual_log_variance",
+        "attribute_doubt": "attribute_log_variance",
+    }
+    version_1_caps = ("max_objects", 16), ("max_objects", 50)
 
     def __init__(self, config: RoiConfig) -> None:
         super().__init__(config)
@@ -61,7 +73,7 @@ class RoiDetector(Detector[RoiConfig]):
         )
         channels = widths[0] + 2 + classes
         self.offset_3d, self.size_3d, self.heading = (
-            nn.Sequential(rois.pooling(channels, config), Precise(width, outputs))
+            nn.Sequential(rois.pooled_head(channels, config), LinearFP32(width, outputs))
             for outputs in (2, 4, 2 * HEADING_BINS)
         )
         is_projected = config.depth_head == "projected"
@@ -78,29 +90,41 @@ class RoiDetector(Detector[RoiConfig]):
     def load_imagenet(self) -> None:
         self.config.backbone.load_imagenet(self.backbone)
 
+    def check_labels(self, images: Sequence[Instances], dataset: DetectionDataset) -> Iterator[str]:
+        yield from super().check_labels(images, dataset)
+        ignored = [rows.labels[rows.ignore] for rows in images if rows.ignore is not None]
+        if not self.config.all_objects and (count := sum(map(len, ignored))):
+            labels = (
+                f"{count_labels(ignored, self.classes)}, which are marked `ignore`, as those "
+                "beyond KITTI's hard difficulty are: --model.all-objects learns them too"
+            )
+            if count == sum(rows.count for rows in images):
+                raise InputError(f"the only labels are {labels}")
+            yield f"Not learned: {labels}."
+        yield from _check_centers(dataset, min(CHECKED_IMAGES, max(len(images), 1)))
+
     def losses(self, batch: Batch, progress: float) -> dict[str, Tensor]:
         """The RoIs are the predicted 2D boxes at the true cells, with the true classes."""
-        views = batch.inputs
-        slots, true = coding.encode(views, self.config)
-        maps, exists = self._maps(views.images), slots.exists
-        read = self._read(maps, slots, views.projections)
+        slots, true = coding.encode(batch, self.config)
+        maps, exists = self._dense_heads(batch.images), slots.exists
+        out = self._roi_heads(maps, slots, batch.projections)
 
         terms = {
-            name: mean_over((getattr(read, name) - getattr(true, name)).abs(), exists)
+            name: masked_mean((getattr(out, name) - getattr(true, name)).abs(), exists)
             for name in ("offset_2d", "size_2d", "offset_3d", "size_3d")
         }
         peaks = coding.heatmap(slots, true.size_2d, maps.heatmap.shape)
         terms["heatmap"] = heatmap_loss(maps.heatmap, peaks)
-        wrong = F.cross_entropy(read.bins.mT, true.bin, reduction="none")
-        residual = read.residuals.gather(2, true.bin[..., None])[..., 0]
-        terms["heading"] = mean_over(wrong + (residual - true.residual).abs(), exists)
-        if isinstance(read.depth, Projected):
-            plan = mean_over((read.size_3d - true.size_3d)[..., :2].abs(), exists)
-            height = true.size_3d[..., 2] + self.config.of_class("sizes", slots.labels)[..., 2]
-            terms["size_3d"] = (2 * plan + read.height.loss(height, exists)) / 3
-            terms["depth"] = read.depth.center.loss(true.depth, exists)
+        wrong = F.cross_entropy(out.bins.mT, true.bin, reduction="none")
+        residual = out.residuals.gather(2, true.bin[..., None])[..., 0]
+        terms["heading"] = masked_mean(wrong + (residual - true.residual).abs(), exists)
+        if isinstance(out.depth, ProjectedOutput):
+            plan = masked_mean((out.size_3d - true.size_3d)[..., :2].abs(), exists)
+            height = true.size_3d[..., 2] + self.config.per_class("sizes", slots.labels)[..., 2]
+            terms["size_3d"] = (2 * plan + out.height.loss(height, exists)) / 3
+            terms["depth"] = out.depth.center.loss(true.depth, exists)
         else:
-            terms["depth"] = self._decoupled_loss(read.depth, views, slots, true)
+            terms["depth"] = self._decoupled_loss(out.depth, batch, slots, true)
 
         values = torch.stack([terms[name] for name in PREREQUISITES])
         if self.task_weights:
@@ -110,83 +134,108 @@ class RoiDetector(Detector[RoiConfig]):
     def loss_phase(self, progress: float) -> tuple[int, ...]:
         return (self.task_weights.period(progress), progress > 0) if self.task_weights else ()
 
-    def predict(self, images: Tensor, projections: Tensor) -> Objects:
+    def predict(self, images: Tensor, projections: Tensor) -> Instances:
         """The heads read `max_objects` RoIs of every image, so a lower limit makes this faster."""
-        return self._found(images, projections, trim=False)[0]
+        return self._detect(images, projections, trim=False)[0]
 
-    def predict_eagerly(self, images: Tensor, projections: Tensor) -> Objects:
-        return self._found(images, projections, trim=True)[0]
+    def predict_eagerly(self, images: Tensor, projections: Tensor, **options: Any) -> Instances:
+        return self._detect(images, projections, trim=True, **options)[0]
 
     @inference
-    def relations(self, image: Tensor | Image.Image | str | Path, camera: Camera) -> Tensor:
+    def relations(self, image: ImageLike, camera: Camera) -> Tensor:
         """BCA's scores ``[n, n]`` between the objects of `reconstruct`, as a mean over its heads.
 
         A row sums to less than 1 if it also attends to candidates that were too uncertain to keep.
         """
         if not self.depth.context:
             raise InputError("this model has no BCA: train it with --bca")
-        found, read = self._found(*self.inputs([as_image(image)], [camera]), trim=True)
-        objects = self.depth.objects(read.rois)[None]
-        scores = self.depth.context.bca.relations(objects, read.rois.slots.counts)[0]
+        found, out = self._detect(*self.inputs([as_image(image)], [camera]), trim=True)
+        objects = self.depth.objects(out.rois)[None]
+        scores = self.depth.context.bca.relations(objects, out.rois.slots.counts)[0]
         order = found.scores[0].argsort(descending=True, stable=True)
         order = order[found.labels[0, order] >= 0]
         return scores[order][:, order]
 
-    def _found(self, images: Tensor, projections: Tensor, trim: bool) -> tuple[Objects, Reading]:
-        """With `trim`, waits to count the peaks above `min_score`, and reads only those."""
-        config, maps = self.config, self._maps(images)
-        slots, peaks = coding.strongest(maps.heatmap, config.max_objects, config.min_score)
+    def draw(self, sample: Sample, prediction: Prediction) -> Tensor:
+        """With BCA, the picture also shows its attention between the objects."""
+        from diffpillars.viz.boxes import boxes_figure  # matplotlib is slow to import
+
+        relations = self.relations(sample.image, sample.camera) if self.config.bca else None
+        return boxes_figure(sample, prediction.scene, self.classes, relations)
+
+    def _detect(
+        self, images: Tensor, projections: Tensor, trim: bool
+    ) -> tuple[Instances, HeadOutputs]:
+        """With `trim`, it waits for the device to count the peaks, and reads only their RoIs."""
+        config, maps = self.config, self._dense_heads(images)
+        slots, peaks = coding.top_peaks(maps.heatmap, config.max_objects, config.min_score)
         if trim:
             count = max(int(slots.counts.max()), 1)
             slots, peaks = slots.first(count), peaks[:, :count]
-        read = self._read(maps, slots, projections)
-        (depth, confidence), best = read.depth.estimate(), read.bins.argmax(dim=-1)
-        residual = read.residuals.gather(2, best[..., None])[..., 0]
-        code = Code(
-            read.offset_2d, read.size_2d, read.offset_3d, read.size_3d, best, residual, depth
+        out = self._roi_heads(maps, slots, projections)
+        (depth, confidence), best = out.depth.estimate(), out.bins.argmax(dim=-1)
+        residual = out.residuals.gather(2, best[..., None])[..., 0]
+        code = BoxCode(
+            out.offset_2d, out.size_2d, out.offset_3d, out.size_3d, best, residual, depth
         )
         boxes, scores = coding.decode(slots, code, projections, config), peaks * confidence
         is_kept = slots.exists & (depth > 0)
         if config.depth_head == "projected":  # DID-M3D cuts by the peak alone
             is_kept &= scores > config.min_score
-        return Objects(boxes, slots.labels, scores).only(is_kept), read
+        return Instances(boxes, slots.labels, scores).where(is_kept), out
 
-    def _maps(self, images: Tensor) -> Maps:
-        stages = self.backbone(standardized(images))
+    def _dense_heads(self, images: Tensor) -> DenseOutputs:
+        stages = self.backbone(imagenet_normalize(images))
         features = self.neck(stages)
         heads = self.heatmap, self.offset_2d, self.size_2d
-        return Maps(features, stages[-1], *(head(features) for head in heads))
+        return DenseOutputs(features, stages[-1], *(head(features) for head in heads))
 
-    def _read(self, maps: Maps, slots: Slots, projections: Tensor) -> Reading:
+    def _roi_heads(self, maps: DenseOutputs, slots: Slots, projections: Tensor) -> HeadOutputs:
         image = torch.arange(len(slots.cells), device=slots.cells.device)[:, None]
         at = image, slots.cells[..., 1], slots.cells[..., 0]
         offset_2d, size_2d = maps.offset_2d[at], maps.size_2d[at]
-        outlines = coding.outlines(slots, offset_2d, size_2d)
-        windows = rois.cut(maps.features, slots, outlines, projections, self.config)
+        boxes_2d = coding.decode_2d(slots, offset_2d, size_2d)
+        crops = rois.roi_features(maps.features, slots, boxes_2d, projections, self.config)
         offset_3d, size_3d, heading = (
-            head(windows).unflatten(0, slots.labels.shape)
+            head(crops).unflatten(0, slots.labels.shape)
             for head in (self.offset_3d, self.size_3d, self.heading)
         )
         offset_3d = offset_3d + offset_2d.detach()  # a RoI shows where its box is, not its cell
-        usual = self.config.of_class("sizes", slots.labels)
-        height = Guess(usual[..., 2] + size_3d[..., 2], size_3d[..., 3])
-        focal = frames.lens(projections)[0][..., 1]
-        cut = rois.Rois(windows, slots, size_2d[..., 1] * coding.STRIDE, focal, maps.coarse)
+        usual = self.config.per_class("sizes", slots.labels)
+        height = Estimate(usual[..., 2] + size_3d[..., 2], size_3d[..., 3])
+        focal = geometry.intrinsics(projections)[0][..., 1]
+        regions = rois.Rois(crops, slots, size_2d[..., 1] * coding.STRIDE, focal, maps.coarse)
         bins, residuals = heading.chunk(2, dim=-1)
-        depth = self.depth(cut, height)
-        return Reading(
-            cut, offset_2d, size_2d, offset_3d, size_3d[..., :3], height, bins, residuals, depth
+        depth = self.depth(regions, height)
+        return HeadOutputs(
+            regions, offset_2d, size_2d, offset_3d, size_3d[..., :3], height, bins, residuals, depth
         )
 
-    def _decoupled_loss(self, guess: Decoupled, views: Views, slots: Slots, true: Code) -> Tensor:
-        """Sparse depth is averaged over the cells that have one."""
-        depth, outlines = self.config.true_depth(views), coding.outlines(slots, *true[:2])
-        sums, known = rois.aligned(torch.stack([depth, depth > 0], dim=1), outlines).unbind(2)
+    def _decoupled_loss(
+        self, output: DecoupledOutput, batch: Batch, slots: Slots, true: BoxCode
+    ) -> Tensor:
+        """DID-M3D's three depth terms. A sparse depth map is averaged over its known pixels."""
+        depth, boxes_2d = self.config.true_depth(batch), coding.decode_2d(slots, *true[:2])
+        sums, known = rois.roi_crops(torch.stack([depth, depth > 0], dim=1), boxes_2d).unbind(2)
         surface, center = sums / known.clamp(min=1e-6), true.depth[..., None, None]
         is_own = (surface > 0) & ((center - surface).abs() < self.config.surface_reach)
         is_own &= slots.exists[..., None, None]
         return (
-            guess.visual.loss(surface, is_own)
-            + guess.attribute.loss(center - surface, is_own)
-            + (guess.visual + guess.attribute).loss(center, slots.exists)
+            output.visual.loss(surface, is_own)
+            + output.attribute.loss(center - surface, is_own)
+            + (output.visual + output.attribute).loss(center, slots.exists)
+        )
+
+
+def _check_centers(dataset: DetectionDataset, count: int) -> Iterator[str]:
+    """Yields a warning if boxes are centred outside their images, and so have no heatmap peak."""
+    indices, outside, total = spread(len(dataset), count), 0, 0
+    for sample in map(dataset.read, indices):
+        u, v, depth = sample.camera.project(sample.instances.boxes[:, :3]).unbind(-1)
+        is_inside = (u >= 0) & (u < sample.camera.width) & (v >= 0) & (v < sample.camera.height)
+        outside, total = outside + int((~is_inside | (depth <= 0)).sum()), total + len(depth)
+    if outside:
+        yield (
+            f"Not learned: boxes whose centre lies outside the image, which are {outside} of "
+            f"{total} in a sample of {len(indices)} images. CaDDN can learn such boxes."
         )

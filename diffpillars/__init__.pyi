@@ -1,0 +1,31 @@
+from . import editing, experiments, models
+from .datasets.apollo import Apollo, Streets, generate_streets, score_a3dp
+from .datasets.base import DetectionDataset
+from .datasets.catalog import open_dataset
+from .datasets.clevr import Clevr, SyntheticClevr, generate_clevr
+from .datasets.kitti import Kitti, score_kitti
+from .detection import detect
+from .errors import InputError, TrainingStopped
+from .evaluation import evaluate
+from .images import load_image, save_animation, save_image
+from .metrics.evaluator import Evaluator
+from .models.base import Model, Objective
+from .models.catalog import build_model, load_model, preset
+from .models.detector import Detector, DetectorConfig
+from .models.diffusion_pillars import DiffusionPillars
+from .models.recipe import Recipe, TrainConfig
+from .nn.bca import BCA, GlobalTokens
+from .rendering import render_files, run_demo
+from .structures import Batch, Camera, Instances, Prediction, Sample, Scene, SceneObject
+from .training.run import train
+
+__all__ = [
+    "BCA", "Apollo", "Batch", "Camera", "Clevr", "DetectionDataset", "Detector", "DetectorConfig",
+    "DiffusionPillars", "Evaluator", "GlobalTokens", "InputError", "Instances", "Kitti", "Model",
+    "Objective", "Prediction", "Recipe", "Sample", "Scene", "SceneObject", "Streets",
+    "SyntheticClevr", "TrainConfig", "TrainingStopped", "build_model", "detect", "editing",
+    "evaluate", "experiments", "generate_clevr", "generate_streets", "load_image", "load_model",
+    "models",
+    "open_dataset", "preset", "render_files", "run_demo", "save_animation", "save_image",
+    "score_a3dp", "score_kitti", "train",
+]  # fmt: skip

@@ -1,1 +1,0 @@
-"""Readers and generators of posed, labelled images."""

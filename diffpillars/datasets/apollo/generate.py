@@ -1,0 +1,54 @@
+"""Writes generated streets in ApolloCar3D's layout."""
+
+from pathlib import Path
+
+from diffpillars.console import progress_bar
+from diffpillars.datasets.apollo.labels import write_coco, write_poses
+from diffpillars.datasets.apollo.mesh_files import TEMPLATES_FOLDER, read_templates, write_templates
+from diffpillars.datasets.apollo.streets import SIZE, Streets
+from diffpillars.errors import InputError
+from diffpillars.files import check_split_name
+from diffpillars.images import save_image
+from diffpillars.locks import claim
+from diffpillars.staging import staging
+
+
+def generate_streets(
+    out: Path,
+    count: int = 100,
+    split: str = "train",
+    width: int = SIZE[0],
+    height: int = SIZE[1],
+    seed: int = 0,
+    overwrite: bool = False,
+) -> Path:
+    """Draws procedural cars on random streets, into ApolloCar3D's layout with GSNet's labels.
+
+    Args:
+        out: The data set's folder.
+        count: The number of scenes.
+        split: The split's name. Splits of one seed hold different scenes.
+        width: The images' width, in pixels.
+        height: The images' height, in pixels.
+        seed: Decides every random choice.
+        overwrite: Replace the split if it already exists.
+    """
+    check_split_name(split)
+    out, streets = Path(out), Streets(count, split, seed, (width, height))
+    coco, templates = Path("annotations", f"apollo_{split}.json"), out / TEMPLATES_FOLDER
+    folders = {Path(split, name): f"{split}_*" for name in ("images", "car_poses")}
+    with claim(out, [out / split, out / coco], overwrite):
+        if templates.exists() and not read_templates(templates).matches(streets.templates):
+            raise InputError(
+                f"{templates} holds other cars than the streets': choose another --out"
+            )
+        with staging(out, folders) as staged:
+            labels = {}
+            for index in progress_bar(range(count), "generate", "image"):
+                sample, name = streets[index], streets.source(index)
+                labels[name.name] = sample.instances
+                save_image(sample.image, staged / split / "images" / name)
+                write_poses(sample.instances, staged / split / "car_poses" / f"{name.stem}.json")
+            write_coco(labels, streets.camera, staged / coco)
+            write_templates(streets.templates, staged / TEMPLATES_FOLDER)
+    return out

@@ -1,0 +1,201 @@
+"""The base class of data sets, whose defaults suit any set of images with 3D boxes."""
+
+import hashlib
+import shlex
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import Tensor
+from torch.utils.data import Dataset
+
+from diffpillars.errors import InputError, require_type
+from diffpillars.images import as_image
+from diffpillars.metrics.evaluator import Evaluator
+from diffpillars.metrics.images import box_filtered
+from diffpillars.metrics.scenes import SceneEvaluator
+from diffpillars.seeding import seed_everything
+from diffpillars.structures import Instances, Prediction, Predictor, Renderer, Sample
+from diffpillars.structures.meshes import Mesh
+from diffpillars.structures.scene import MAX_OBJECTS, spelling
+
+INSPECTED_SAMPLES = 100  # read before training, if a data set has no quicker way to its labels
+# The mean-image baseline averages the first 200 images. With under 10 it would resemble them.
+MIN_MEAN_IMAGES, MAX_MEAN_IMAGES = 10, 200
+
+Writer = Callable[[Sample, Prediction, Path], None]
+"""Writes one image's prediction to a path."""
+
+
+class EvaluationOptions(NamedTuple):
+    """The arguments of `diffpillars.evaluate` that an evaluator may need."""
+
+    images: int  # how many images will be scored, from the first
+    render: bool
+    edits: int
+    classes: Mapping[str, float | None] | Sequence[str]
+    all_objects: bool
+    inference: Mapping[str, Any]  # keyword arguments for the model's `render`
+
+
+class DetectionDataset(Dataset[Sample]):
+    """A torch `Dataset` of `Sample`s. A subclass must write `__len__` and `__getitem__`.
+
+    Every other member has a default. To be opened by its folder, as `--data` does, a subclass also
+    needs `recognizes`, a constructor that takes (root, split), and a row in `catalog.DATASETS`.
+    """
+
+    paths: Sequence[Path] = ()
+    """Each sample's image file. Result files and error messages are named after it."""
+    result_files: Mapping[str, Writer] = {}
+    """The benchmark's result files for `detect`, by patterns such as "data/{}.txt"."""
+    is_static = False
+    """Whether an index always gives the same sample, so that training may cache a small set."""
+
+    def __len__(self) -> int:
+        raise NotImplementedError(f"{type(self).__name__} needs a __len__ method")
+
+    @classmethod
+    def recognizes(cls, root: Path, split: str) -> bool:
+        """Whether the folder has this data set's layout."""
+        return False
+
+    @classmethod
+    def open(cls, root: Path, split: str, classes: Sequence[str], depth: bool) -> Self:
+        """Opens a recognised folder, for a model that knows `classes` and may want `depth` maps."""
+        return cls(root, split)  # type: ignore[call-arg]
+
+    @cached_property
+    def name(self) -> str:
+        """How messages and checkpoints refer to the data."""
+        return type(self).__name__
+
+    @cached_property
+    def classes(self) -> tuple[str, ...]:
+        """The class names. By default, those of the inspected samples."""
+        return tuple(dict.fromkeys(name for _, classes, _ in self._inspected for name in classes))
+
+    @cached_property
+    def templates(self) -> Mesh | None:
+        """The meshes that `Instances.ids` index, if objects are labelled with meshes."""
+        return None
+
+    def source(self, index: int) -> Path:
+        """The path of a sample's image, or else its index as a name."""
+        return self.paths[index] if self.paths else Path(f"{index:06}")
+
+    def read(self, index: int) -> Sample:
+        """A sample for inference. It may leave out what only training needs, such as depth."""
+        return self[index]
+
+    def annotations(self) -> list[Instances]:
+        """Each image's objects, with labels that index `classes`, for the checks before training.
+
+        By default they come from up to 100 samples, spread evenly over the data set.
+        """
+        return [rows.relabelled(classes, self.classes) for rows, classes, _ in self._inspected]
+
+    def label_summary(self) -> str:
+        """The number of objects of each class, for a message, as in "12 Car, 3 Van"."""
+        return count_labels([rows.labels for rows in self.annotations()], self.classes)
+
+    def fingerprint(self) -> str:
+        """A digest of the labels, a space, and a digest of the images. Resuming compares it."""
+        labels = [(classes, *map(Tensor.tolist, rows)) for rows, classes, _ in self._inspected]
+        return digests(labels, [image for _, _, image in self._inspected])
+
+    def check_training(self, model: Predictor) -> Iterator[str]:
+        """Raises if the model cannot learn these labels. Yields a warning for any left out."""
+        annotations = self.annotations()
+        if (most := max((rows.count for rows in annotations), default=0)) > MAX_OBJECTS:
+            raise InputError(
+                f"a scene holds at most {MAX_OBJECTS} objects, and an image has {most}"
+            )
+        used = sorted({self.classes[i] for rows in annotations for i in rows.labels.tolist()})
+        unknown = [name for name in used if spelling(name, model.classes) not in model.classes]
+        if unknown and model.classes:
+            raise InputError(
+                f"unknown label {unknown[0]!r}: the model's classes are "
+                f"{', '.join(model.classes)}. To learn the data's, pass "
+                f"--classes {shlex.join(used)}"
+            )
+        yield from ()
+
+    def postprocess(self, index: int, prediction: Prediction) -> Prediction:
+        """Drops the objects that the benchmark does not accept, before scoring or saving."""
+        return prediction
+
+    def writers(self, model: Predictor) -> Mapping[str, Writer]:
+        """Those of `result_files` that this model's predictions can fill."""
+        return self.result_files
+
+    def evaluator(self, model: Predictor, options: EvaluationOptions) -> Evaluator:
+        """How a model is scored. By default, by AP, and by its renders if it is a `Renderer`."""
+        return SceneEvaluator(*self._scene_arguments(model, options))
+
+    def _scene_arguments(self, model: Predictor, options: EvaluationOptions) -> tuple[Any, ...]:
+        refuse_kitti_rules(self, options)
+        if not (options.render and isinstance(model, Renderer)):
+            return (model,)
+        count, mean = min(len(self), MAX_MEAN_IMAGES), None
+        if count >= MIN_MEAN_IMAGES:
+            mean = torch.as_tensor(
+                sum(box_filtered(self.read(i).image) for i in range(count)) / count
+            )
+        return model, model, mean, options.inference
+
+    @cached_property
+    def _inspected(self) -> list[tuple[Instances, tuple[str, ...], bytes]]:
+        """The objects, the class names and a digest of the image, of up to 100 samples."""
+        rows = []
+        for index in spread(len(self), INSPECTED_SAMPLES):
+            seed_everything(index)  # in case the data set augments at random
+            require_type("an item of a data set", sample := self[index], Sample)
+            digest = hashlib.sha256(as_image(sample.image).cpu().numpy().tobytes()).digest()
+            rows.append((sample.instances, tuple(sample.classes), digest))
+        return rows
+
+
+class WrappedDataset(DetectionDataset):
+    """Gives the defaults of `DetectionDataset` to any sequence or torch `Dataset` of samples."""
+
+    def __init__(self, samples: Any) -> None:
+        self.samples, self.name = samples, type(samples).__name__
+
+    def __len__(self) -> int:
+        return len(self.samples)
+
+    def __getitem__(self, index: int) -> Sample:
+        require_type("an item of a data set", sample := self.samples[index], Sample)
+        return sample
+
+
+def spread(length: int, count: int) -> range:
+    """Up to `count` indices, evenly spaced over a sequence of this length."""
+    return range(0, length, max(-(-length // count), 1))
+
+
+def digests(labels: object, images: object) -> str:
+    """A `fingerprint`, from any values that decide the labels and any that decide the images."""
+    return " ".join(hashlib.sha256(repr(x).encode()).hexdigest()[:16] for x in (labels, images))
+
+
+def split_name(root: str | Path, split: str) -> str:
+    """The `name` of a split on disk, such as "kitti/train"."""
+    return f"{Path(root).resolve().name}/{split}"
+
+
+def count_labels(labels: Sequence[Tensor], classes: Sequence[str]) -> str:
+    """How often each class occurs among these labels, the commonest first: "12 Car, 3 Van"."""
+    counts = Counter(classes[i] for each in labels for i in each.tolist())
+    return ", ".join(f"{count} {name}" for name, count in counts.most_common()) or "no objects"
+
+
+def refuse_kitti_rules(dataset: DetectionDataset, options: EvaluationOptions) -> None:
+    if options.classes or options.all_objects:
+        raise InputError(
+            f"--classes and --all-objects are for KITTI's layout, which {dataset.name} lacks"
+        )

@@ -1,0 +1,121 @@
+"""CLEVR's scene records, and the camera that they imply."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from diffpillars.errors import InputError
+from diffpillars.files import check_version, read_text, reading
+from diffpillars.structures import Camera, Instances, Sample, Scene, SceneObject
+from diffpillars.structures.camera import Vector
+
+CLASSES = "cube", "sphere", "cylinder"
+FORMAT_VERSION = 1  # of generated data; official files have none
+NOMINAL_EYE = (7.4811, -6.5076, 5.3437)
+FOCAL_PER_WIDTH = 35 / 32  # a 35 mm lens on a 32 mm sensor
+OFFICIAL_SIZE = (480, 320)  # width, height
+UNNAMED_SPLIT = "new"  # what CLEVR's generator calls its output unless it is given a split
+
+
+class ObjectRecord(msgspec.Struct):
+    shape: Literal["cube", "sphere", "cylinder"]
+    size: str
+    material: str
+    color: str
+    center: tuple[float, float, float] = msgspec.field(name="3d_coords")  # z is the half size
+    rotation: float  # official values run to 360, but were rendered as radians
+    pixel_coords: tuple[float, float, float] = (0, 0, 0)
+
+    def labelled_box(self) -> SceneObject:
+        side = 2 * self.center[2]
+        yaw = math.remainder(self.rotation, math.tau) if self.shape == "cube" else 0.0
+        return SceneObject(self.shape, 1.0, (*self.center, side, side, side, yaw))
+
+
+class SceneRecord(msgspec.Struct, omit_defaults=True):
+    image_filename: str
+    objects: list[ObjectRecord]
+    camera: Camera | None = None  # generated data only
+    lamps: tuple[Vector, ...] = ()  # generated data only: the positions, ending with the sun
+    edit: "SceneRecord | None" = None  # generated data only
+    split: str = UNNAMED_SPLIT
+
+    def __post_init__(self) -> None:
+        if Path(self.image_filename).name != self.image_filename:
+            raise ValueError(f"image_filename must be a bare name, got {self.image_filename!r}")
+        kept = [item.shape for item in self.edit.objects] if self.edit else []
+        if kept != [item.shape for item in self.objects[: len(kept)]]:
+            raise ValueError("an edit must list the first objects of its scene, in the same order")
+
+    def truth(self, camera: Camera) -> Scene:
+        return Scene(
+            camera, (), tuple(item.labelled_box() for item in self.objects), lamps=self.lamps
+        )
+
+    def sample(self, image: Tensor, camera: Camera, **fields: Any) -> Sample:
+        return Sample.from_scene(image, self.truth(camera), CLASSES, **fields)
+
+    def instances(self) -> Instances:
+        return Instances.from_scene(self.truth(NOMINAL_CAMERA), CLASSES)
+
+
+class _SceneFile(msgspec.Struct):
+    scenes: list[SceneRecord]
+    info: Any = None  # an object in CLEVR, and free text in sets derived from it
+
+
+def camera_at(eye: Sequence[float], width: int, height: int) -> Camera:
+    return Camera.look_at(eye, focal=FOCAL_PER_WIDTH * width, width=width, height=height)
+
+
+def nominal_camera(width: int, height: int) -> Camera:
+    """CLEVR's camera before its random jitter. It misplaces objects by up to 19 pixels in 480."""
+    return replace(camera_at(NOMINAL_EYE, width, height), nominal=True)
+
+
+NOMINAL_CAMERA = nominal_camera(*OFFICIAL_SIZE)
+
+
+def recover_camera(record: SceneRecord, width: int, height: int) -> Camera:
+    """Fits the camera's position to the record's `pixel_coords`, for an image of this size."""
+    from scipy.optimize import least_squares  # slow to import
+
+    centers = torch.tensor([item.center for item in record.objects], dtype=torch.float64)
+    seen = np.array([item.pixel_coords for item in record.objects])
+    if len(seen) < 2:
+        raise InputError(f"{record.image_filename}: recovering a camera needs two objects")
+
+    def residuals(eye: NDArray[np.float64], size: tuple[int, int]) -> NDArray[np.float64]:
+        projected = camera_at(eye.tolist(), *size).project(centers).numpy() + np.array(
+            [0.5, 0.5, 0]
+        )
+        return ((projected - seen) * [1, 1, 1000]).ravel()  # u and v are rounded; depth is exact
+
+    # A resized copy of the official set keeps the pixel_coords of the original size.
+    for size in dict.fromkeys([(width, height), OFFICIAL_SIZE]):
+        fit = least_squares(residuals, NOMINAL_EYE, args=(size,), method="lm")
+        if np.abs(fit.fun).max() < 1.5:
+            return camera_at(fit.x.tolist(), *size).resized(width, height)
+    raise InputError(f"{record.image_filename}: its pixel_coords fit no CLEVR camera")
+
+
+def scenes_path(root: Path, split: str) -> Path:
+    return root / "scenes" / f"CLEVR_{split}_scenes.json"
+
+
+def read_records(path: Path) -> list[SceneRecord]:
+    with reading(path, "CLEVR scenes"):
+        content = msgspec.json.decode(read_text(path), type=_SceneFile)
+        if isinstance(content.info, dict):
+            check_version(content.info.get("format_version", FORMAT_VERSION), FORMAT_VERSION)
+        if not content.scenes:
+            raise ValueError("it lists no scenes")
+    return content.scenes

@@ -1,0 +1,110 @@
+"""KITTI's calibration files, whose lines read ``P2: 721.5 0 609.6 ...``."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from diffpillars.datasets.text_rows import finite_number, read_rows
+from diffpillars.errors import InputError, error_context
+from diffpillars.files import reading
+from diffpillars.structures import Camera
+from diffpillars.structures.camera import FORWARD_X, OTHER_CAMERAS, check_intrinsics
+from diffpillars.structures.geometry import NEAR
+
+# Each matrix's key in the object set, then its keys in the raw and the tracking sets.
+PROJECTION = "P2", "P_rect_02"
+RECTIFICATION = "R0_rect", "R_rect_00", "R_rect"
+LIDAR_TO_CAMERA = "Tr_velo_to_cam", "Tr_velo_cam"
+
+_EXPECTED = (
+    "A .txt camera must be KITTI's calibration, with the line "
+    f"'P2: fx 0 cx 0 0 fy cy 0 0 0 1 0'. {OTHER_CAMERAS}"
+)
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """The calibration of the left colour camera, whose images are those of image_2."""
+
+    path: Path
+    projection: np.ndarray  # P2
+
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        if (projection := _read_matrix(path, PROJECTION, (3, 4))) is None:
+            raise InputError(f"{_absence(path, PROJECTION)}. {_EXPECTED}")
+        with error_context(f"{path}: P2"):  # until an image is read, its centre is taken to be cy
+            check_intrinsics(projection[:, :3], height=2 * projection[1, 2])
+        return cls(path, projection)
+
+    def camera(self, size: Sequence[int]) -> Camera:
+        """The camera of an image of (height, width)."""
+        intrinsics = self.projection[:, :3]
+        translation = np.linalg.solve(intrinsics, self.projection[:, 3])
+        with error_context(self.path):
+            return Camera.from_opencv(
+                intrinsics, FORWARD_X, translation, width=size[1], height=size[0]
+            )
+
+    def lidar_to_camera(self) -> np.ndarray:
+        """``[3, 4]``: ``R0_rect @ Tr_velo_to_cam``, to the rectified camera's frame."""
+        if (rectification := _read_matrix(self.path, RECTIFICATION, (3, 3))) is None:
+            raise InputError(f"{_absence(self.path, RECTIFICATION)}, which LiDAR scans need")
+        if (to_camera := _read_matrix(self.path, LIDAR_TO_CAMERA, (3, 4))) is not None:
+            return rectification @ to_camera
+        rotation = _read_matrix(self.path, ["R"], (3, 3))
+        translation = _read_matrix(self.path, ["T"], (3, 1))
+        if rotation is None or translation is None:
+            raise InputError(
+                f"{_absence(self.path, LIDAR_TO_CAMERA)}, which LiDAR scans need: for KITTI's raw "
+                "data, append the lines R and T of calib_velo_to_cam.txt"
+            )
+        return rectification @ np.hstack([rotation, translation])
+
+    def lidar_depth(self, path: Path, size: tuple[int, int]) -> Tensor:
+        """A depth map ``[H, W]`` from a LiDAR scan: each pixel's nearest point, or 0."""
+        to_camera = self.lidar_to_camera()
+        with reading(path, "LiDAR scan"):
+            if path.stat().st_size % 16:
+                raise ValueError("it must hold four float32 values a point")
+            points = np.fromfile(path, "<f4").reshape(-1, 4)[:, :3]
+        points = points[np.isfinite(points).all(axis=1)] @ to_camera[:, :3].T + to_camera[:, 3]
+        seen = torch.from_numpy(points @ self.projection[:, :3].T + self.projection[:, 3])
+        seen = seen[seen[:, 2] > NEAR]
+        (u, v), depths = (seen[:, :2] / seen[:, 2:]).round().long().T, seen[:, 2].float()
+        inside = (u >= 0) & (u < size[1]) & (v >= 0) & (v < size[0])
+        depth, pixels = torch.zeros(size), (v * size[1] + u)[inside]
+        depth.view(-1).scatter_reduce_(0, pixels, depths[inside], "amin", include_self=False)
+        return depth
+
+
+def _read_matrix(path: Path, keys: Sequence[str], shape: tuple[int, int]) -> np.ndarray | None:
+    """The matrix under any of these keys, or None. Lines that repeat it must agree."""
+    wanted, first_lines = {key.lower() for key in keys}, dict[tuple[float, ...], int]()
+    with reading(path, "calibration"):
+        for number, (key, *fields) in read_rows(path):
+            if key.lower() not in wanted:
+                continue
+            name = f"line {number}: {key}"
+            if len(fields) != math.prod(shape):
+                raise ValueError(
+                    f"{name} must be {math.prod(shape)} numbers, found {len(fields)}: "
+                    f"write a {shape[0]} x {shape[1]} matrix, row by row, on that line"
+                )
+            first_lines.setdefault(tuple(finite_number(name, text) for text in fields), number)
+        if len(first_lines) > 1:
+            first, second, *_ = first_lines.values()
+            raise ValueError(
+                f"lines {first} and {second} give different values for {keys[0]}: keep one"
+            )
+    return np.reshape(next(iter(first_lines)), shape) if first_lines else None
+
+
+def _absence(path: Path, keys: Sequence[str]) -> str:
+    return f"cannot read calibration {path}: it must have one line for {' or '.join(keys)}"

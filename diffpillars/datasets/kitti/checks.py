@@ -1,0 +1,207 @@
+"""Finds the data on which KITTI's rules would give a meaningless figure.
+
+The devkit silently scores such data as zero, or scores only a part of it. Here such a fault raises
+an error that names its cause, and anything else that is left out of the figures gets a note.
+"""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from diffpillars.datasets.kitti.labels import DIFFICULTIES, MAX_OCCLUSION, KittiObjects, class_key
+from diffpillars.errors import InputError
+from diffpillars.metrics.detection import above
+from dp_kernels import Candidates
+
+HARD = DIFFICULTIES["hard"]
+MAX_MISPLACED_SHARE = 0.1  # of a class's 2D boxes, that may be unusable without being placeholders
+USUAL_MISPLACED_SHARE = 0.01  # as real detectors have, of boxes that reach behind the camera
+MAX_AZIMUTH_GAP = 0.3  # radians
+
+ALL_OBJECTS = "pass --all-objects to count every object, with no difficulty rule"
+WRITE_2D_BOXES = (
+    f"KITTI ignores an object whose 2D box is under {HARD.min_height} pixels high, in BEV and 3D "
+    "too: write each 3D box's outline in the image as left, top, right and bottom in pixels, or "
+    f"{ALL_OBJECTS}"
+)
+NONE_COUNTED = (
+    f"KITTI counts only labels over {HARD.min_height} pixels high, with occlusion up to "
+    f"{HARD.max_occlusion} and truncation up to {HARD.max_truncation}, and there are none; "
+    f"{ALL_OBJECTS}"
+)
+
+
+def check_labelled(true: KittiObjects, classes: Sequence[str], *, each: bool = True) -> None:
+    """Requires labels of `each` of the classes, or else of at least one."""
+    absent = [name for name in classes if class_key(name) not in true.names]
+    if len(absent) >= (1 if each else len(classes)):
+        raise InputError(
+            f"no label is a {' or '.join(absent)}: the labels have {true.summary()}. The labels "
+            "and the detections must use the same class names"
+        )
+
+
+def check_detected(true: KittiObjects, found: KittiObjects, classes: Sequence[str]) -> None:
+    """Requires that one of the classes is both detected and labelled."""
+    detected = [name for name in classes if class_key(name) in found.names]
+    if not detected:
+        example = " ".join(f"{name}=0.7" for name in found.counts()) or "Sedan=0.7"
+        raise InputError(
+            f"no detection is a {' or '.join(classes)}: the results have "
+            f"{', '.join(found.counts()) or 'only DontCare'}. Name the classes to score and their "
+            f"overlaps, as in --classes {example}"
+        )
+    check_labelled(true, detected, each=False)
+
+
+def check_difficulties(
+    true: KittiObjects, classes: Sequence[str], found: KittiObjects | None = None
+) -> None:
+    """Requires real truncation, occlusion and 2D boxes, from which KITTI's difficulties follow.
+
+    Given the detections, it accepts placeholder 2D boxes for which `only_affect_2d` holds.
+    """
+    labels = _of_classes(true, classes)
+    for column, most in (("truncation", 1), ("occlusion", MAX_OCCLUSION)):
+        if beyond := int((labels.column(column) > most).sum()):
+            raise InputError(
+                f"{column} lies outside 0 to {most} in {beyond} of the {len(labels.names)} labels, "
+                f"up to {labels.column(column).max():g}, so KITTI would not count them. The column "
+                f"may hold track ids or percentages: set it to 0, or {ALL_OBJECTS}"
+            )
+    for name in classes:
+        fault = _placeholders(_of_classes(true, [name]), f"{name} labels")
+        if fault and not (found and only_affect_2d(true, found, name)):
+            raise InputError(f"{fault}. {WRITE_2D_BOXES}")
+    if len(labels.names) and not labels.within(HARD).any():
+        raise InputError(f"none of the labels ({labels.summary()}) can be scored: {NONE_COUNTED}")
+
+
+def only_affect_2d(true: KittiObjects, found: KittiObjects, name: str) -> bool:
+    """Whether labels and detections both have placeholders, too tall for KITTI to ignore any."""
+    return all(
+        _placeholders(each, name) and (each.pixel_heights > HARD.min_height).all()
+        for each in (_of_classes(true, [name]), _of_classes(found, [name]))
+    )
+
+
+def fault_in_2d_boxes(
+    true: KittiObjects, found: KittiObjects, name: str, pairs_2d: Candidates, pairs_bev: Candidates
+) -> str | None:
+    """Says why a class's 2D boxes cannot be real, or returns None.
+
+    A LiDAR detector may rightly give no 2D box to what is out of view. So only the detections
+    that overlap a label in BEV are checked, since their 2D boxes must then overlap too.
+    """
+    if fault := _placeholders(_of_classes(true, [name]), f"{name} labels"):
+        return fault
+    if not (found.has_2d_box.any() and true.has_footprint.any() and found.has_footprint.any()):
+        return _placeholders(_of_classes(found, [name]), f"{name} detections")
+    hits, misplaced = _misplaced(true, found, name, pairs_2d, pairs_bev)
+    flat = misplaced[
+        found.pixel_heights[misplaced] <= 1
+    ]  # which KITTI would ignore in BEV and 3D too
+    faulty = misplaced if len(misplaced) > MAX_MISPLACED_SHARE * hits else flat
+    return _describe_misplaced(found, name, hits, faulty) if len(faulty) else None
+
+
+def notes_on_misplaced(
+    true: KittiObjects, found: KittiObjects, name: str, pairs_2d: Candidates, pairs_bev: Candidates
+) -> Iterator[str]:
+    """Counts the misplaced 2D boxes that are too few for `fault_in_2d_boxes`."""
+    hits, misplaced = _misplaced(true, found, name, pairs_2d, pairs_bev)
+    if len(misplaced) > USUAL_MISPLACED_SHARE * hits:
+        yield f"{_describe_misplaced(found, name, hits, misplaced)}. They are scored as they are."
+
+
+def check_frames(true: KittiObjects, found: KittiObjects, name: str, pairs_2d: Candidates) -> None:
+    """Raises if most boxes that overlap in the image lie in different directions in 3D."""
+    close, key = above(pairs_2d, 0.5), class_key(name)
+    labels, detections = true.only(close.truth), found.only(close.detection)
+    counts = np.logical_and.reduce(
+        [(x.names == key) & x.has_footprint for x in (labels, detections)]
+    )
+    label, detection = (x.column("z") + 1j * x.column("x") for x in (labels, detections))
+    apart = int((abs(np.angle(label * detection.conj()))[counts] > MAX_AZIMUTH_GAP).sum())
+    if apart > max(counts.sum() / 2, 10):
+        raise InputError(
+            f"{apart} of the {counts.sum()} {name} detections that overlap a label in the image "
+            "lie in another direction in 3D. Labels and results must both be in KITTI's camera "
+            "frame, with x right, y down and z forward: `dp_kernels.convert.to_kitti_camera` "
+            "converts boxes from a LiDAR's frame"
+        )
+
+
+def _misplaced(
+    true: KittiObjects, found: KittiObjects, name: str, pairs_2d: Candidates, pairs_bev: Candidates
+) -> tuple[int, np.ndarray]:
+    """How many detections overlap a visible label in BEV, and which of them overlap none in 2D."""
+    close, key = above(pairs_bev, 0.5), class_key(name)
+    is_visible = (true.names == key) & (true.pixel_heights > HARD.min_height)
+    hits = np.unique(
+        close.detection[is_visible[close.truth] & (found.names[close.detection] == key)]
+    )
+    return len(hits), np.setdiff1d(hits, above(pairs_2d, 0.1).detection)
+
+
+def _describe_misplaced(found: KittiObjects, name: str, hits: int, misplaced: np.ndarray) -> str:
+    return (
+        f"{len(misplaced)} of the {hits} {name} detections that overlap a label in BEV have a 2D "
+        f"box that is elsewhere or a placeholder, such as {_example(found.only(misplaced))}"
+    )
+
+
+def notes_on_classes(true: KittiObjects, found: KittiObjects, classes: Sequence[str]) -> list[str]:
+    """Names the classes that were not asked for, and those that lack labels or detections."""
+    keys, notes = [class_key(name) for name in classes], []
+    others = [
+        f"{kind} of {rest.summary()}"
+        for kind, objects in (("the labels", true), ("the detections", found))
+        if (rest := objects.only(~np.isin(objects.names, keys))).counts()
+    ]
+    if others:
+        notes.append(f"Not scored: {'; '.join(others)}. --classes chooses the classes.")
+    for name, key in zip(classes, keys, strict=True):
+        labels, detections = (int((each.names == key).sum()) for each in (true, found))
+        if labels and not detections:
+            notes.append(f"{name} was not scored: it has {labels} labels and no detections.")
+        if detections and not labels:
+            notes.append(f"{name} was not scored: it has {detections} detections and no labels.")
+    return notes
+
+
+def notes_on_boxes(
+    true: KittiObjects, found: KittiObjects, name: str, all_objects: bool
+) -> Iterator[str]:
+    """Says which of a class's objects and rows are left out because they lack a box."""
+    labels, detections = _of_classes(true, [name]), _of_classes(found, [name])
+    for kind, objects in (("label", labels), ("detection", detections)):
+        if not objects.has_footprint.any():
+            yield f"{name} has no BEV or 3D row: no {kind} has a width, a length and a position."
+        elif not objects.has_3d_box.any():
+            yield f"{name} has no 3D row: no {kind} has a height and a y."
+    if labels.has_3d_box.any() and (flat := int((~labels.has_3d_box).sum())):
+        yield f"{flat} {name} labels have no 3D box, and do not count where one is needed."
+    boxless = int((~labels.has_2d_box & (labels.pixel_heights <= HARD.min_height)).sum())
+    if boxless and not all_objects:
+        yield f"{boxless} {name} labels have no 2D box, and do not count without --all-objects."
+
+
+def _of_classes(objects: KittiObjects, classes: Sequence[str]) -> KittiObjects:
+    return objects.only(np.isin(objects.names, [class_key(name) for name in classes]))
+
+
+def _placeholders(objects: KittiObjects, what: str) -> str | None:
+    """Describes the 2D boxes that are placeholders, if there are more than a few."""
+    fake = objects.only(~objects.has_2d_box)
+    if len(fake.names) <= MAX_MISPLACED_SHARE * len(objects.names):
+        return None
+    height = "has a height of 0" if not fake.pixel_heights.any() else "is a placeholder"
+    return (
+        f"in {len(fake.names)} of the {len(objects.names)} {what}, the 2D box {height}, "
+        f"as in {_example(fake)}"
+    )
+
+
+def _example(objects: KittiObjects) -> str:
+    return "'" + " ".join(f"{value:g}" for value in objects.image_boxes[0]) + "'"

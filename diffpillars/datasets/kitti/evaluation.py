@@ -1,0 +1,102 @@
+"""Turns a model's scenes into KITTI's results, to score them or to write its result files."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from diffpillars.console import log
+from diffpillars.datasets.base import EvaluationOptions
+from diffpillars.datasets.kitti.checks import check_difficulties, check_labelled
+from diffpillars.datasets.kitti.labels import (
+    DIFFICULTIES,
+    KittiObjects,
+    class_key,
+    make_objects,
+    write_results,
+)
+from diffpillars.datasets.kitti.scoring import KittiScores, categories, score_objects
+from diffpillars.errors import InputError, error_context
+from diffpillars.metrics.evaluator import Evaluator
+from diffpillars.structures import Prediction, Predictor, Sample, Scene
+from diffpillars.structures.geometry import project_boxes
+from dp_kernels.convert import to_kitti_camera
+
+
+class KittiEvaluator(Evaluator):
+    """KITTI's AP for the model's classes. It checks the `labels` before any image is read."""
+
+    def __init__(self, labels: KittiObjects, model: Predictor, options: EvaluationOptions) -> None:
+        self.true, self.scenes = labels.only(labels.frames < options.images), list[Scene]()
+        self.classes = categories(options.classes or model.classes)
+        self.all_objects, known = options.all_objects, ", ".join(model.classes)
+        keys = [*map(class_key, model.classes)]
+        if unknown := [name for name in self.classes if class_key(name) not in keys]:
+            raise InputError(f"these weights know {known}, not {unknown[0]}: see --weights")
+        with error_context(f"these weights know {known}"):
+            check_labelled(self.true, [*self.classes], each=bool(options.classes))
+        if not options.all_objects:
+            check_difficulties(self.true, [*self.classes])
+
+    def update(self, sample: Sample, prediction: Prediction) -> None:
+        self.scenes.append(prediction.scene)
+
+    def compute(self) -> dict[str, Any]:
+        """It also sets `scores`, which has the precision-recall curves."""
+        results, count = as_results(self.scenes), len(self.scenes)
+        true = self.true.only(self.true.frames < count)
+        self.scores: KittiScores = score_objects(
+            true, results, count, self.classes, self.all_objects
+        )
+        for note in self.scores.notes:
+            log(note)
+        return self.scores.figures()
+
+    def format(self, figures: dict[str, Any]) -> str:
+        return self.scores.table()
+
+
+def as_results(scenes: Sequence[Scene]) -> KittiObjects:
+    """Scenes in KITTI's world as its result lines. Each 2D box is its 3D box's projection."""
+    rows = []
+    for scene in scenes:
+        boxes, camera = scene.boxes.double(), scene.camera
+        camera_boxes = to_kitti_camera(boxes)
+        alpha = camera_boxes[:, 6] - torch.atan2(camera_boxes[:, 3], camera_boxes[:, 5])
+        columns = (
+            torch.full((len(boxes), 2), -1.0),
+            ((alpha + torch.pi).remainder(2 * torch.pi) - torch.pi)[:, None],
+            project_boxes(boxes[None], camera.projection()[None], camera.size)[0],
+            camera_boxes,
+            scene.scores[:, None],
+        )
+        rows.append(torch.cat(columns, dim=1).numpy())
+    return make_objects(
+        np.repeat(np.arange(len(scenes)), [len(scene.objects) for scene in scenes]),
+        [label for scene in scenes for label in scene.labels],
+        np.concatenate(rows),
+    )
+
+
+def _write_result_file(sample: Sample, prediction: Prediction, path: Path) -> None:
+    write_results(as_results([prediction.scene]), path)
+
+
+RESULT_FILES = {"data/{}.txt": _write_result_file}
+
+
+def count_moderate_cars(dataset: Any) -> int:
+    """How many cars the benchmark counts at the moderate difficulty, in a `Kitti` data set."""
+    if not isinstance(labels := getattr(dataset, "labels", None), KittiObjects):
+        raise InputError(f"{dataset.name} is not in KITTI's layout")
+    return int(((labels.names == "car") & labels.within(DIFFICULTIES["moderate"])).sum())
+
+
+def moderate_car_matches(evaluator: Any) -> dict[str, int]:
+    """A finished `KittiEvaluator`'s matches and false positives of moderate cars, at 3D IoU 0.7."""
+    for c in evaluator.scores.curves:
+        if (c.setting, c.name, c.metric, c.difficulty) == ("strict", "Car", "3d", "moderate"):
+            return {"found": c.hits, "false_positives": c.false_positives}
+    return {"found": 0, "false_positives": 0}

@@ -1,0 +1,71 @@
+"""Finds and pairs the label and result files of the frames that are to be scored."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from diffpillars.datasets.kitti.labels import KittiObjects, read_objects
+from diffpillars.datasets.text_rows import read_split
+from diffpillars.errors import InputError
+from diffpillars.files import files_by_stem
+
+Files = dict[str, Path]  # of one folder, by frame id
+
+
+class Folders(NamedTuple):
+    frames: int
+    labels: KittiObjects
+    results: KittiObjects
+    are_same: bool  # the labels are their own results
+    notes: list[str]  # on files that were passed over
+
+
+def read_folders(labels: Path, results: Path, split: Path | None) -> Folders:
+    """Reads the frames that `split` lists, or else every frame that has a label file.
+
+    A folder's own files are read before those of its subfolder, which is label_2 or data. A file
+    that is not named for a frame, such as a list or a log, does not count.
+    """
+    label_places = _places(labels, ".", "label_2")
+    result_places = _places(results, ".", "data", "label_2")
+    if labels.samefile(results):  # files beside label_2 can only be the results
+        label_places = label_places[-1:]
+    answered = {frame for files in result_places for frame in files}
+    label_files = max(label_places, key=lambda files: len(answered & files.keys()))
+    frames = list(label_files) if split is None else read_split(split)
+    answers = (files for files in result_places if not files.keys().isdisjoint(frames))
+    result_files = next(answers, result_places[0])
+
+    true = read_objects(
+        _paths(label_files, frames, "the split lists frames without labels"), scored=False
+    )
+    are_same = _folder(label_files).samefile(_folder(result_files))
+    advice = "write an empty file if nothing was detected, or give a split"
+    found = true if are_same else read_objects(_paths(result_files, frames, advice), scored=True)
+    notes = [
+        f"Read the files in {_folder(read)}, and not those for the same frames in {_folder(files)}."
+        for read, places in ((label_files, label_places), (result_files, result_places))
+        for files in places
+        if not files.keys().isdisjoint(frames)
+        and not any(_folder(files).samefile(_folder(x)) for x in (label_files, result_files))
+    ]
+    return Folders(len(frames), true, found, are_same, notes)
+
+
+def _places(folder: Path, *inner: str) -> list[Files]:
+    """The text files of each of the `inner` folders that has any. Raises if none has."""
+    filled = [name for name in inner if any((folder / name).glob("[!.]*.[tT][xX][tT]"))]
+    return [files_by_stem(folder, name) for name in filled] or [files_by_stem(folder, *inner)]
+
+
+def _folder(files: Files) -> Path:
+    return next(iter(files.values())).parent
+
+
+def _paths(files: Files, frames: Sequence[str], advice: str) -> list[Path]:
+    if missing := [frame for frame in frames if frame not in files]:
+        raise InputError(
+            f"{_folder(files)} has no file for {len(missing)} of the {len(frames)} frames, "
+            f"such as {missing[0]}.txt: {advice}"
+        )
+    return [files[frame] for frame in frames]

@@ -1,0 +1,74 @@
+"""DiffusionPillars' Table 2: detectors trained on generated CLEVR at one budget."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from diffpillars.datasets.catalog import as_dataset
+from diffpillars.evaluation import evaluate
+from diffpillars.experiments import tables
+from diffpillars.models.budgets import COMPARISON
+from diffpillars.models.catalog import preset
+from diffpillars.training.run import make_run
+
+HEADER = "Model", "AP BEV", "AP 3D", "AP 3D at IoU 0.9", "Paper's AP BEV", "Paper's AP 3D"
+
+
+class Row(NamedTuple):
+    title: str
+    preset: str
+    paper: tuple[float, float] | tuple[str, str] = "", ""  # the paper's AP BEV and AP 3D
+
+
+ROWS = {
+    "caddn": Row("CaDDN", "clevr-caddn", (92.46, 79.41)),
+    "gupnet": Row("GUPNet", "clevr-gupnet"),
+    "deviant": Row("DEVIANT", "clevr-deviant", (94.86, 86.08)),
+    "did-m3d": Row("DID-M3D", "clevr-did-m3d"),
+    "diffusion-pillars": Row("DiffusionPillars", "clevr-tiny", (96.41, 80.57)),
+}
+
+
+def compare(
+    test_data: Any,
+    *,
+    test_split: str = "val",
+    models: Sequence[str] = (),
+    out: str | Path = "runs/compare",
+    **options: Any,
+) -> tables.Table:
+    """Trains the `models`, or all, on the same batches with the same optimiser, and scores them.
+
+    The `options` are those of `train`, such as data, steps, batch_size and seed.
+    """
+    chosen, runs = tables.choose_rows("--models", models, ROWS), {}
+    for name, row in chosen.items():
+        recipe = preset(row.preset)
+        training = replace(COMPARISON, edit_share=recipe.training.edit_share)
+        runs[name] = make_run(replace(recipe, training=training), out=Path(out, name), **options)
+    test, first = as_dataset(test_data, test_split), next(iter(runs.values()))
+    with tables.trained(
+        [*runs.values()], path := tables.table_path(Path(out), test.name)
+    ) as scores:
+        if not scores:
+            return tables.Table()
+        results = {x: evaluate(tables.model_of(run), test, render=False) for x, run in runs.items()}
+        rows = [
+            (
+                row.title,
+                *(results[name][key] for key in ("ap_bev", "ap_3d", "ap_3d_90")),
+                *row.paper,
+            )
+            for name, row in chosen.items()
+        ]
+        note = tables.budget_note("model", first.training, len(test), path)
+        return tables.write_table(
+            path,
+            [HEADER, *rows],
+            f"{note}\n{tables.TEST_SETS_DIFFER}",
+            models={name: run.model for name, run in runs.items()},
+            training=replace(first.training, edit_share=0.0),
+            imagenet=first.imagenet,
+            results=results,
+        )

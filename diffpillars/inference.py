@@ -1,0 +1,51 @@
+"""Runs a model over a data set's images in batches, for `evaluate` and `detect`."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from diffpillars.datasets.base import DetectionDataset
+from diffpillars.errors import InputError, error_context
+from diffpillars.models.base import Model
+from diffpillars.structures import Prediction, Sample
+
+MAX_WAITING_PIXELS = 2**24  # of the original images that wait for their batch to fill
+
+Result = tuple[Sample, Prediction] | InputError
+
+
+def predict_dataset(
+    model: Model[Any], dataset: DetectionDataset, indices: Iterable[int], options: Mapping[str, Any]
+) -> Iterator[tuple[int, Result]]:
+    """Yields each index with its sample and prediction, or with the error that its image caused.
+
+    Predictions keep the order of `indices`. An error may come before those of earlier images.
+    """
+
+    def run(samples: dict[int, Sample]) -> Iterator[tuple[int, Result]]:
+        try:
+            with error_context(dataset.source(next(iter(samples)))):
+                pairs = [(sample.image, sample.camera) for sample in samples.values()]
+                predictions = model.predict_images(*zip(*pairs, strict=True), **options)
+        except InputError as error:
+            for index, sample in samples.items():  # one at a time, to find the image at fault
+                yield from run({index: sample}) if len(samples) > 1 else [(index, error)]
+            return
+        for (index, sample), prediction in zip(samples.items(), predictions, strict=True):
+            yield index, (sample, dataset.postprocess(index, prediction))
+
+    waiting: dict[int, Sample] = {}
+    for index in indices:
+        try:
+            sample = dataset.read(index)
+            with error_context(dataset.source(index)):
+                batch_size = model.inference_batch_size(model.input_size(sample.camera.size))
+        except InputError as error:
+            yield index, error
+            continue
+        waiting[index] = sample
+        pixels = sum(each.image[0].numel() for each in waiting.values())
+        if len(waiting) >= batch_size or pixels >= MAX_WAITING_PIXELS:
+            yield from run(waiting)
+            waiting = {}
+    if waiting:
+        yield from run(waiting)

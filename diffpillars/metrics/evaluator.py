@@ -1,0 +1,22 @@
+"""The interface through which `evaluate` scores a model on any data set."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+from diffpillars.structures import Prediction, Sample
+
+
+class Evaluator(ABC):
+    """Collects one image's prediction at a time, and then computes the figures."""
+
+    @abstractmethod
+    def update(self, sample: Sample, prediction: Prediction) -> None:
+        """Adds an image. Images come in the data set's order, from its first."""
+
+    @abstractmethod
+    def compute(self) -> dict[str, Any]:
+        """The figures for all images so far, as values that JSON can hold."""
+
+    def format(self, figures: dict[str, Any]) -> str:
+        """The figures of `compute`, as text for a terminal."""
+        return "\n".join(f"{name}: {value}" for name, value in figures.items())

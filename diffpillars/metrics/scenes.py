@@ -1,0 +1,125 @@
+"""The default evaluator: average precision of the boxes, and the quality of re-rendered images."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from statistics import fmean
+from typing import Any
+
+from torch import Tensor
+
+import dp_kernels
+from diffpillars.console import log
+from diffpillars.errors import InputError
+from diffpillars.metrics.detection import RECALL_POSITIONS, average_precision
+from diffpillars.metrics.evaluator import Evaluator
+from diffpillars.metrics.images import Quality, mean_quality, quality
+from diffpillars.structures import Prediction, Predictor, Renderer, Sample, Scene
+
+MIN_IOU, STRICT_IOU = 0.7, 0.9
+APS: dict[str, tuple[Any, ...]] = {  # each figure's last arguments of `average_precision`
+    "ap_bev": (dp_kernels.box_iou_bev, MIN_IOU),
+    "ap_3d": (dp_kernels.box_iou_3d, MIN_IOU),
+    "ap_bev_90": (dp_kernels.box_iou_bev, STRICT_IOU),
+    "ap_3d_90": (dp_kernels.box_iou_3d, STRICT_IOU),
+    "kitti_bev": (dp_kernels.box_iou_bev, MIN_IOU, True),
+    "kitti_3d": (dp_kernels.box_iou_3d, MIN_IOU, True),
+}
+
+Qualities = defaultdict[str, list[Quality]]  # by the name of what made the pictures
+
+
+class SceneEvaluator(Evaluator):
+    """Scores boxes by AP. Given a `renderer`, it also scores a render of each predicted scene.
+
+    `mean_image` is scored beside every render as a baseline, and `options` go to `render`.
+    """
+
+    def __init__(
+        self,
+        model: Predictor,
+        renderer: Renderer | None = None,
+        mean_image: Tensor | None = None,
+        options: Mapping[str, Any] = {},
+    ) -> None:
+        self.model, self.renderer = model, renderer
+        self.mean_image, self.options = mean_image, options
+        self.predicted, self.true = list[Scene](), list[Scene]()
+        self.renders: Qualities = defaultdict(list)
+        self.edits: defaultdict[str, Qualities] = defaultdict(lambda: defaultdict(list))
+
+    def update(self, sample: Sample, prediction: Prediction) -> None:
+        self.predicted.append(prediction.scene)
+        self.true.append(sample.scene.with_class_spelling(self.model.classes))
+        if self.renderer:
+            rendered = self.renderer.render(prediction.scene, **self.options)
+            self.score_pictures(self.renders, sample, model=rendered)
+            self.score_edits(sample, prediction.scene, rendered)
+
+    def score_edits(self, sample: Sample, scene: Scene, rendered: Tensor) -> None:
+        """A data set that knows how its images look after an edit adds to `self.edits` here."""
+
+    def score_pictures(self, into: Qualities, truth: Sample, **pictures: Tensor) -> None:
+        baseline = {} if self.mean_image is None else {"mean_image": self.mean_image}
+        for name, picture in (pictures | baseline).items():
+            into[name].append(quality(picture, truth))
+
+    def compute(self) -> dict[str, Any]:
+        """AP is a mean over the classes that occur. Image quality is a mean over the images."""
+        labels = [label for scene in self.true for label in scene.labels]
+        if not labels:
+            raise InputError("there are no true objects to score against")
+        if unknown := sorted({*labels} - {*self.model.classes}):
+            known = ", ".join(self.model.classes)
+            log(f"These weights know {known}, not {unknown[0]}: see --weights.")
+        classes = {
+            label: {
+                name: average_precision(self.predicted, self.true, label, *rule)
+                for name, rule in APS.items()
+            }
+            | {"objects": labels.count(label)}
+            for label in sorted(set(labels))
+        }
+        return {
+            **{name: fmean(row[name] for row in classes.values()) for name in APS},
+            **mean_quality(self.renders["model"]),
+            "mean_image": mean_quality(self.renders["mean_image"]),
+            "edits": {
+                kind: {name: mean_quality(values) for name, values in pictures.items()}
+                for kind, pictures in self.edits.items()
+            },
+            "edited_scenes": max((len(edit["model"]) for edit in self.edits.values()), default=0),
+            "classes": classes,
+            "images": len(self.true),
+            "detections": sum(len(scene.objects) for scene in self.predicted),
+            "min_iou": MIN_IOU,
+            "recall_positions": RECALL_POSITIONS,
+            "weights": self.model.fingerprint,
+        }
+
+    def format(self, figures: dict[str, Any]) -> str:
+        width = max([10, *map(len, figures["classes"])])
+        lines = [f"{figures['images']} images", " " * width + "".join(f"{x:>11}" for x in APS)]
+        for label, row in (figures["classes"] | {"mean": figures}).items():
+            lines.append(f"{label:{width}}" + "".join(f"{row[name]:11.2f}" for name in APS))
+        if figures["psnr"] is not None:
+            lines += [
+                "",
+                f"{'against the input':32}" + "".join(f"{n:>14}" for n in Quality._fields),
+            ]
+            lines += [_quality_row("model", figures)]
+        if figures["mean_image"]["psnr"] is not None:
+            lines += [_quality_row("mean image", figures["mean_image"])]
+        if figures["edits"]:
+            lines += ["", f"against the tracer, in {figures['edited_scenes']} scenes"]
+        for kind, pictures in figures["edits"].items():
+            for i, (name, row) in enumerate(pictures.items()):
+                lines.append(_quality_row(f"{'' if i else kind:16}{name}".replace("_", " "), row))
+        return "\n".join(lines)
+
+
+def _quality_row(title: str, row: dict[str, Any]) -> str:
+    cells = [
+        "" if row[name] is None else f"{row[name]:.{2 if 'psnr' in name else 3}f}"
+        for name in Quality._fields
+    ]
+    return f"{title:32}" + "".join(f"{cell:>14}" for cell in cells)

@@ -1,0 +1,123 @@
+"""`render_files` and `run_demo`: the pictures that the commands draw with a `Renderer`."""
+
+from collections.abc import Iterator, Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from diffpillars.console import progress_bar
+from diffpillars.editing import Edits, between
+from diffpillars.errors import InputError, error_context
+from diffpillars.files import ASSETS
+from diffpillars.images import MAX_PIXELS, load_image, save_animation, save_image
+from diffpillars.locks import claim
+from diffpillars.models.base import Model
+from diffpillars.models.catalog import as_model
+from diffpillars.structures import Camera, Renderer, Sample, Scene
+
+MAX_FRAMES, MAX_ANIMATED_PIXELS = 1000, 2**29  # an animation is held in memory until it is saved
+DEMO_IMAGE, DEMO_CAMERA = ASSETS / "demo.png", ASSETS / "demo-camera.json"
+NO_EDITS = Edits()
+
+
+def as_renderer(model: Model[Any] | str | Path | None) -> Any:
+    """Like `as_model`, but the model must be a `Renderer`."""
+    if not isinstance(model := as_model(model), Renderer):
+        raise InputError(f"the model is a {type(model).__name__}, which cannot render")
+    return model
+
+
+def run_demo(
+    model: Model[Any] | str | Path | None = None,
+    out: str | Path = "out/demo",
+    overwrite: bool = False,
+    **sampling: Any,
+) -> Scene:
+    """Writes demo.png, a figure of the model's work on a CLEVR image, and its scene, scene.json."""
+    figure, scene_file = Path(out, "demo.png"), Path(out, "scene.json")
+    with claim(Path(out), [figure, scene_file], overwrite):
+        renderer = as_renderer(model)
+        options = renderer.inference_options(**sampling)
+        image, camera = load_image(DEMO_IMAGE), Camera.load(DEMO_CAMERA)
+        sample = Sample.from_scene(image, Scene(camera, (), ()))
+        save_image(renderer.visualize(sample, **options), figure)
+        (scene := renderer.reconstruct(image, camera, **options)).save(scene_file)
+    return scene
+
+
+def render_files(
+    model: Model[Any] | str | Path | None,
+    scenes: Sequence[str | Path],
+    *,
+    out: str | Path,
+    edits: Edits = NO_EDITS,
+    orbit: Sequence[float] = (),
+    elevation: Sequence[float] = (),
+    frames: int = 1,
+    format: Literal["gif", "webp", "png"] | None = None,
+    overwrite: bool = False,
+    **sampling: Any,
+) -> list[Path]:
+    """Edits each scene file, and writes a picture or an animation of it. Returns their paths.
+
+    The arguments are the options of `diffpillars render`. `model` may be a weights file, or None
+    for the bundled weights.
+    """
+    if not scenes:
+        raise InputError("give at least one scene file")
+    if not 1 <= frames <= MAX_FRAMES:
+        raise InputError(f"--frames must be between 1 and {MAX_FRAMES}, got {frames}")
+    if format and frames == 1:
+        raise InputError("--format goes with --frames")
+    suffix = format or ("gif" if frames > 1 else "png")
+    orbits, elevations = orbit or (0.0,), elevation or (0.0,)
+    targets = [Path(out, f"{Path(path).stem}.{suffix}") for path in scenes]
+    renderer = as_renderer(model)
+    options = renderer.inference_options(**sampling)
+
+    @cache
+    def load(path: Path) -> Scene:
+        scene = Scene.load(path)
+        with error_context(path):
+            return renderer.adopt(scene)
+
+    def plan(path: Path) -> tuple[Scene, Scene]:
+        """The scene at the first frame and at the last."""
+        scene = load(path)
+        with error_context(path):
+            pixels = scene.camera.width * scene.camera.height * len(orbits) * len(elevations)
+            if pixels > MAX_PIXELS or pixels * frames > MAX_ANIMATED_PIXELS:
+                raise InputError(
+                    f"{frames} frame(s) of {pixels:,} pixels are over the limits of "
+                    f"{MAX_PIXELS:,} pixels a frame and {MAX_ANIMATED_PIXELS:,} in all"
+                )
+            start, end = edits.apply(scene, load, sampling.get("seed", 0))
+            if frames > 1 and start == end and not any(orbits):
+                raise InputError(
+                    "nothing moves: --frames needs --orbit, --move, --rotate or --scatter"
+                )
+        return start, end
+
+    def pictures(start: Scene, end: Scene) -> Iterator[Tensor]:
+        is_loop = start == end and not any(degrees % 360 for degrees in orbits)
+        for frame in range(frames):  # a loop's last frame would repeat its first
+            share = frame / (frames - (not is_loop)) if frames > 1 else 1
+            scene = between(start, end, share)
+            cameras = [[end.camera.orbit(share * x, y) for x in orbits] for y in elevations]
+            rows = [[renderer.render(scene, each, **options) for each in row] for row in cameras]
+            yield torch.cat([torch.cat(row, dim=2) for row in rows], dim=1)
+            progress.update()
+
+    with claim(Path(out), targets, overwrite):
+        plans = [plan(Path(path)) for path in scenes]
+        with progress_bar(None, "render", "frame", total=len(plans) * frames) as progress:
+            for (start, end), target in zip(plans, targets, strict=True):
+                if frames > 1:
+                    save_animation(pictures(start, end), target)
+                else:
+                    (picture,) = pictures(start, end)
+                    save_image(picture, target)
+    return targets

@@ -1,0 +1,220 @@
+"""A pinhole camera."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import MISSING, dataclass, fields, replace
+from pathlib import Path
+from typing import Any, Self
+
+import msgspec
+import numpy as np
+import torch
+from numpy.typing import ArrayLike, NDArray
+from torch import Tensor
+
+from diffpillars.errors import InputError
+from diffpillars.files import read_json, reading, write_json
+from diffpillars.images import MAX_PIXELS
+
+MAX_MAGNITUDE = 1e9  # far beyond any real value, and safe to square in float32
+
+Vector = tuple[float, float, float]
+
+FORWARD_X = (0.0, -1.0, 0.0), (0.0, 0.0, -1.0), (1.0, 0.0, 0.0)  # a level camera that looks along x
+
+OTHER_CAMERAS = (
+    "For any other camera, Camera.from_opencv(K, R, t, width=..., height=...).save('camera.json') "
+    "in Python writes a file that is read"
+)
+
+
+def check_intrinsics(matrix: NDArray[np.float64], height: float) -> None:
+    """Raises unless this is a pinhole's 3 × 3 matrix, with a skew of under one pixel."""
+    (fx, skew, _), (shear, fy, cy), last_row = matrix.tolist()
+    if not (fx > 0 and fy > 0 and np.allclose([shear / fy, *last_row], [0, 0, 0, 1], atol=1e-6)):
+        raise InputError(
+            "the intrinsics must be a rectified camera's, [[fx, 0, cx], [0, fy, cy], [0, 0, 1]] "
+            f"with positive fx and fy, got {matrix.tolist()}"
+        )
+    if not (shift := abs(skew) * max(cy, height - cy) / fy) < 1:
+        raise InputError(
+            f"a skew of {skew:g} moves pixels by up to {shift:.1f}, and only a skew of under one "
+            "pixel can be ignored: warp the images to a camera without skew"
+        )
+
+
+def _tuples(array: NDArray[np.float64]) -> Any:
+    return tuple(map(_tuples, array)) if array.ndim > 1 else tuple(array.tolist())
+
+
+def _rotation(axis: NDArray[np.float64], degrees: float) -> NDArray[np.float64]:
+    """Rodrigues' formula, about a unit axis."""
+    cross, angle = np.cross(np.eye(3), axis), math.radians(degrees)
+    return np.eye(3) + math.sin(angle) * cross + (1 - math.cos(angle)) * cross @ cross
+
+
+@dataclass(frozen=True)
+class Camera:
+    """A camera with x right, y down and z forward. Methods return new cameras."""
+
+    width: int
+    height: int
+    focal: tuple[float, float]  # in pixels
+    principal: tuple[float, float]  # in pixels from the image's top-left corner
+    position: Vector
+    rotation: tuple[Vector, Vector, Vector]  # its rows are the camera's axes in the world
+    nominal: bool = False  # the image came without a camera, and this one was assumed
+
+    def __post_init__(self) -> None:
+        """Arrays and NumPy's scalars become plain tuples and numbers, which JSON can hold."""
+        shapes = {"focal": (2,), "principal": (2,), "position": (3,), "rotation": (3, 3)}
+        for name, shape in shapes.items():
+            value = np.asarray(getattr(self, name), dtype=float)
+            if value.shape != shape or not (np.abs(value) <= MAX_MAGNITUDE).all():
+                raise InputError(
+                    f"a camera's {name} must have shape {list(shape)} and lie within "
+                    f"±{MAX_MAGNITUDE:g}, got {value.tolist()}"
+                )
+            object.__setattr__(self, name, _tuples(value))
+        width, height = self.width, self.height
+        if width % 1 or height % 1 or min(width, height) < 1 or width * height > MAX_PIXELS:
+            raise InputError(f"a camera needs 1 to {MAX_PIXELS:,} pixels, got {width} x {height}")
+        object.__setattr__(self, "width", int(width))
+        object.__setattr__(self, "height", int(height))
+        if min(self.focal) < 1e-3:
+            raise InputError(f"a camera's focal lengths must be 0.001 or more, got {self.focal}")
+        axes = np.array(self.rotation)
+        if not (np.abs(axes @ axes.T - np.eye(3)).max() < 1e-3 and np.linalg.det(axes) > 0):
+            raise InputError(f"a camera's rotation must be a rotation matrix, got {self.rotation}")
+
+    @classmethod
+    def look_at(
+        cls,
+        position: Sequence[float],
+        target: Sequence[float] = (0.0, 0.0, 0.0),
+        *,
+        focal: float,
+        width: int,
+        height: int,
+    ) -> Self:
+        """A camera with no roll and its principal point at the image's centre."""
+        eye = np.array(position, dtype=float)
+        forward = np.subtract(target, eye)
+        right = np.cross(forward, [0, 0, 1])
+        if not right.any():
+            raise InputError("look_at: the target must not be straight above or below the camera")
+        axes = np.stack([right, np.cross(forward, right), forward])
+        axes /= np.linalg.norm(axes, axis=1, keepdims=True)
+        center = width / 2, height / 2
+        return cls(width, height, (focal, focal), center, _tuples(eye), _tuples(axes))
+
+    @classmethod
+    def from_opencv(
+        cls, K: ArrayLike, R: ArrayLike, t: ArrayLike, *, width: int, height: int
+    ) -> Self:
+        """The camera that sees the world point X at the pixel ``K @ (R @ X + t)``, as in OpenCV.
+
+        The world must have z up, and the image must be undistorted.
+
+        Args:
+            K: the 3 × 3 intrinsics, with pixel centres at integers. A skew is ignored if it
+                moves every pixel by less than one, and is refused otherwise.
+            R: the rotation from the world to the camera, as a 3 × 3 matrix or as the rotation
+                vector that ``cv2.solvePnP`` returns.
+            t: the translation from the world to the camera, as three numbers.
+            width: the image's width, in pixels.
+            height: the image's height, in pixels.
+        """
+        intrinsics, rotation, translation = (np.asarray(x, float).squeeze() for x in (K, R, t))
+        if rotation.shape == (3,):
+            from scipy.spatial.transform import Rotation  # slow to import
+
+            rotation = Rotation.from_rotvec(rotation).as_matrix()
+        shapes = intrinsics.shape, rotation.shape, translation.shape
+        if shapes != ((3, 3), (3, 3), (3,)):
+            raise InputError(
+                "from_opencv takes a 3 x 3 K, a 3 x 3 R or a rotation vector, and 3 numbers for t, "
+                f"got the shapes {', '.join(str(list(shape)) for shape in shapes)}"
+            )
+        check_intrinsics(intrinsics, height)
+        parts = intrinsics.diagonal()[:2], intrinsics[:2, 2] + 0.5, -translation @ rotation
+        focal, principal, position = map(_tuples, parts)
+        return cls(width, height, focal, principal, position, _tuples(rotation))
+
+    @classmethod
+    def load(cls, path: str | Path) -> Self:
+        """From a JSON file of a camera's fields, or from a scene file."""
+        required = [field.name for field in fields(cls) if field.default is MISSING]
+        accepted = (
+            f"A diffpillars camera is a scene file, or JSON with the fields {', '.join(required)}. "
+            f"`detect` also reads KITTI's calibration (.txt). {OTHER_CAMERAS}"
+        )
+        with reading(Path(path), "camera file"):
+            try:
+                content = read_json(Path(path))
+            except ValueError as error:
+                is_json = Path(path).suffix.lower() == ".json"
+                raise ValueError(f"{error if is_json else 'it is not JSON'}. {accepted}") from error
+            given = content.get("camera", content) if isinstance(content, dict) else None
+            if missing := [x for x in required if not isinstance(given, dict) or x not in given]:
+                raise ValueError(
+                    f"it is not a diffpillars camera, as it has no `{missing[0]}`. {accepted}"
+                )
+            return msgspec.convert(given, cls, strict=False)
+
+    def save(self, path: str | Path) -> None:
+        """Writes the JSON file that `load` and ``--camera`` read."""
+        write_json(Path(path), self, indent=1)
+
+    def orbit(self, degrees: float, elevation: float = 0.0) -> Self:
+        """Swings about the origin: counter-clockwise from above, and up by `elevation` degrees."""
+        if not math.isfinite(degrees + elevation):
+            raise InputError(f"an orbit's angles must be finite, got {degrees} and {elevation}")
+        azimuth = math.atan2(self.position[1], self.position[0])
+        level = np.array([math.sin(azimuth), -math.cos(azimuth), 0])
+        turn = _rotation(np.array([0.0, 0, 1]), degrees) @ _rotation(level, elevation)
+        position, axes = turn @ self.position, np.array(self.rotation) @ turn.T
+        return replace(self, position=_tuples(position), rotation=_tuples(axes))
+
+    def resized(self, width: int, height: int) -> Self:
+        """The camera of the same picture, stretched to another size."""
+        scale = np.array([width / self.width, height / self.height])
+        focal, principal = _tuples(scale * self.focal), _tuples(scale * self.principal)
+        return replace(self, width=width, height=height, focal=focal, principal=principal)
+
+    def zoomed(self, factor: float, left: float, top: float) -> Self:
+        """Enlarges the part of the picture that starts at this pixel, and keeps the size."""
+        principal = factor * np.subtract(self.principal, (left, top))
+        return replace(
+            self, focal=_tuples(np.multiply(factor, self.focal)), principal=_tuples(principal)
+        )
+
+    def cropped(self, left: int, top: int, width: int, height: int) -> Self:
+        """The camera of this window of the picture. The window may reach past its borders."""
+        principal = _tuples(np.subtract(self.principal, (left, top)))
+        return replace(self, width=width, height=height, principal=principal)
+
+    @property
+    def size(self) -> tuple[int, int]:
+        """(height, width), as tensors have them."""
+        return self.height, self.width
+
+    def check_image(self, image: Tensor) -> None:
+        """Raises unless the image ``[3, H, W]`` has this camera's size."""
+        if image.shape[1:] != self.size:
+            raise InputError(
+                f"the image is {image.shape[2]} x {image.shape[1]}, but its camera is "
+                f"{self.width} x {self.height}"
+            )
+
+    def projection(self) -> Tensor:
+        """``[3, 4]`` float64, from the world to (u·w, v·w, w), with pixel centres at integers."""
+        (fx, fy), (cx, cy) = self.focal, self.principal
+        matrix = np.array([[fx, 0, cx - 0.5], [0, fy, cy - 0.5], [0, 0, 1]]) @ self.rotation
+        return torch.from_numpy(np.column_stack([matrix, -matrix @ self.position]))
+
+    def project(self, points: Tensor) -> Tensor:
+        """World points ``[..., 3]`` as (u, v, depth), with pixel centres at integers."""
+        matrix = self.projection().to(points)
+        uw, vw, w = (points @ matrix[:, :3].T + matrix[:, 3]).unbind(-1)
+        return torch.stack([uw / w, vw / w, w], dim=-1)

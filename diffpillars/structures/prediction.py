@@ -1,0 +1,49 @@
+"""What a model finds in one image, and what data sets and evaluators may ask of a model."""
+
+from dataclasses import replace
+from typing import Any, NamedTuple, Protocol, Self, runtime_checkable
+
+import torch
+from torch import Tensor
+
+from diffpillars.structures.camera import Camera
+from diffpillars.structures.instances import Instances
+from diffpillars.structures.meshes import Mesh
+from diffpillars.structures.scene import Scene
+
+
+class Prediction(NamedTuple):
+    """One image's objects, by falling score, in two forms that list them in the same order."""
+
+    scene: Scene
+    instances: Instances  # on the CPU, without padding, and in the pixels of the original image
+    faces: Tensor | None = None  # [F, 3]: the triangles of `instances.vertices`, if it has any
+
+    def select(self, kept: Tensor) -> Self:
+        """Only the objects that the mask `kept` marks."""
+        objects = [self.scene.objects[i] for i in kept.nonzero().flatten().tolist()]
+        scene = replace(self.scene, objects=tuple(objects))
+        return self._replace(scene=scene, instances=self.instances.select(kept))
+
+
+class Predictor(Protocol):
+    """The part of `Model` that data sets and evaluators use."""
+
+    fingerprint: str | None
+
+    @property
+    def classes(self) -> tuple[str, ...]: ...
+
+    @property
+    def templates(self) -> Mesh | None: ...
+
+    @property
+    def device(self) -> torch.device: ...
+
+
+@runtime_checkable
+class Renderer(Protocol):
+    """A model that can draw a scene, and so can have its scenes edited and its pictures scored."""
+
+    def render(self, scene: Scene, camera: Camera | None = None, **options: Any) -> Tensor:
+        """An sRGB image ``[3, H, W]`` of the scene, from its own camera or from this one."""

@@ -1,0 +1,75 @@
+"""The processes that train one model together, as `torchrun` starts them."""
+
+import atexit
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, distributed
+
+from diffpillars.errors import InputError
+
+
+@dataclass(frozen=True)
+class ProcessGroup:
+    """Every process must call each method. The defaults describe a process that trains alone."""
+
+    rank: int = 0
+    world_size: int = 1
+    host_group: Any = None  # torch's group for CPU tensors, if its default group cannot send them
+
+    @property
+    def is_main(self) -> bool:
+        """Whether this is the process that writes files."""
+        return self.rank == 0
+
+    def mean(self, values: Tensor) -> Tensor:
+        """The mean of each value over all processes."""
+        if self.world_size > 1:
+            values = values / self.world_size
+            distributed.all_reduce(values, group=self.host_group if values.is_cpu else None)
+        return values
+
+    def any(self, flag: bool) -> bool:
+        """Whether the flag is set in any process. This waits for them all, but for no GPU."""
+        return bool(self.mean(torch.tensor(float(flag))))
+
+    def all_equal(self, value: int) -> bool:
+        """Whether all processes have the same value."""
+        extremes = torch.tensor([value, -value])
+        if self.world_size > 1:
+            distributed.all_reduce(extremes, distributed.ReduceOp.MAX, self.host_group)
+        return not extremes.sum()
+
+
+SINGLE_PROCESS = ProcessGroup()
+
+
+def join_processes(device: torch.device) -> tuple[ProcessGroup, torch.device]:
+    """Joins torchrun's other processes, if any. Returns the group and this process's own device."""
+    if not distributed.is_torchelastic_launched():
+        return SINGLE_PROCESS, device
+    if device.type == "cuda":
+        processes, gpus = int(os.environ["LOCAL_WORLD_SIZE"]), torch.cuda.device_count()
+        if processes > gpus or (device.index is not None and processes > 1):
+            raise InputError(
+                f"each of {processes} processes needs a GPU of its own, and this machine has "
+                f"{gpus}: choose them with CUDA_VISIBLE_DEVICES, not --device"
+            )
+        device = torch.device("cuda", device.index or int(os.environ["LOCAL_RANK"]))
+        torch.cuda.set_device(device)
+    if not distributed.is_initialized():  # the group stays for any later run of this process
+        distributed.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
+        atexit.register(_leave)
+    host = (
+        None
+        if "gloo" in distributed.get_backend_config()
+        else distributed.new_group(backend="gloo")
+    )
+    return ProcessGroup(distributed.get_rank(), distributed.get_world_size(), host), device
+
+
+def _leave() -> None:
+    if distributed.is_initialized():
+        distributed.destroy_process_group()

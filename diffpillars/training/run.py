@@ -1,0 +1,243 @@
+"""`train`: sets a run up from its recipe and data, starts or resumes it, and runs the loop."""
+
+import copy
+import signal
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from diffpillars.console import log
+from diffpillars.datasets.base import DetectionDataset
+from diffpillars.datasets.catalog import GENERATORS, as_dataset
+from diffpillars.devices import choose_device
+from diffpillars.errors import InputError, TrainingStopped
+from diffpillars.files import read_tensors
+from diffpillars.locks import claim
+from diffpillars.models.base import Model
+from diffpillars.models.catalog import build_model, load_model, preset
+from diffpillars.models.recipe import Recipe, TrainConfig
+from diffpillars.models.weights import FORMAT_VERSION, to_preferred_layout
+from diffpillars.signals import deferred_signals
+from diffpillars.training.batches import Batches
+from diffpillars.training.checkpoint import flat_recipe, load_checkpoint
+from diffpillars.training.distributed import ProcessGroup, join_processes
+from diffpillars.training.folder import CHECKPOINT, UNREADABLE, WEIGHTS, RunFolder
+from diffpillars.training.loop import train_loop
+from diffpillars.training.prefetch import default_workers, prefetched
+from diffpillars.training.state import TrainState
+from diffpillars.training.step import GraphedStep
+
+MAX_WORKERS = 256
+
+
+@dataclass(frozen=True, kw_only=True)
+class Run(Recipe):
+    """A recipe, and where and how it is carried out."""
+
+    out: Path = Path("runs")
+    """The folder for the checkpoint, the weights and TensorBoard's logs."""
+    data: Path | None = None
+    """A data set's folder. By default, every step generates new scenes."""
+    split: str = "train"
+    """The split of the data set."""
+    classes: tuple[str, ...] = ()
+    """Learn these classes of the data in place of the preset's, with sizes from the labels."""
+    init: Path | None = None
+    """Start from a weights file, or from "bundled", wherever its tensors fit the model."""
+    imagenet: bool = True
+    """With --no-imagenet, the backbone starts from random weights, and nothing is downloaded."""
+    resume: bool = False
+    """Continue from the checkpoint in --out, or start if the run has saved none yet."""
+    overwrite: bool = False
+    """Start again. The run in --out is kept until this one has finished."""
+    compile: bool = False
+    """Run the networks under torch.compile. The first step then takes minutes."""
+    cuda_graph: bool = False
+    """Replay the whole step, with the optimiser, as one CUDA graph. No real GPU has tried this."""
+    workers: int | None = None
+    """Processes that prepare batches. By default, up to 8 for a GPU, and none for the CPU."""
+    device: str = "auto"
+    """cpu, cuda, cuda:N, or auto for a GPU if one is usable."""
+    bca: bool = False
+    """Add bi-contextual attention to GUPNet, DEVIANT or DID-M3D. It sets --model.bca."""
+
+
+def train(
+    recipe: str | Recipe | Model[Any],
+    *,
+    out: str | Path | None = None,
+    data: Any = None,
+    **options: Any,
+) -> Model[Any]:
+    """Trains a model, and returns it with the weights that it saved, in evaluation mode.
+
+    Args:
+        recipe: A preset's name, a `Recipe`, or a `Model`. A model starts from its present weights,
+            and is given the trained ones at the end.
+        out: The run's folder. By default, ``runs/<the preset's or the class's name>``.
+        data: A data set's folder, or any `Dataset` of `Sample`s. Without it, a preset for
+            generated scenes makes new ones at every step.
+        options: The other options of `diffpillars train`: split, classes, init, imagenet, resume,
+            overwrite, compile, cuda_graph, workers, device and bca. Any field of `TrainConfig`,
+            such as steps, batch_size or learning_rate, replaces the recipe's.
+
+    Raises:
+        InputError: if an option, a file or the data cannot be used.
+        TrainingStopped: after Ctrl-C or SIGTERM, once the last step is saved.
+        FloatingPointError: if a loss or a gradient is not finite.
+    """
+    return execute(make_run(recipe, out=out, data=data, **options))
+
+
+def make_run(recipe: str | Recipe | Model[Any], **options: Any) -> Run:
+    """The `Run` that `train` carries out for these arguments."""
+    if isinstance(recipe, Model):
+        name, recipe = type(recipe).__name__, Recipe(recipe, TrainConfig())
+        options = {"imagenet": False} | options
+    elif isinstance(recipe, str):
+        name, recipe = recipe, preset(recipe)
+    elif isinstance(recipe, Recipe):
+        name = type(recipe.model).__name__.removesuffix("Config")
+    else:
+        raise InputError(
+            f"train takes a preset's name, a Recipe or a Model, got {type(recipe).__name__}"
+        )
+    own, schedule = ([x.name for x in fields(kind)] for kind in (Run, TrainConfig))
+    if unknown := options.keys() - {*own[2:], *schedule}:
+        raise InputError(
+            f"there is no option {min(unknown)}: the options are {', '.join(own[2:] + schedule)}. "
+            "To change the model, see `Recipe.override`"
+        )
+    changes = {f"training.{key}": options.pop(key) for key in schedule if key in options}
+    options["out"] = Path(options.get("out") or Path("runs", name))
+    return Run(recipe.model, recipe.override(changes).training, **options)
+
+
+@contextmanager
+def claim_run(run: Run) -> Iterator[bool]:
+    """Checks the options, and locks the run's folder. Yields whether it holds an earlier run."""
+    if run.resume and run.overwrite:
+        raise InputError("pass --resume or --overwrite, not both")
+    if run.compile and run.cuda_graph:
+        raise InputError("pass --compile or --cuda-graph, not both: --compile makes its own graphs")
+    if not 0 <= (run.workers or 0) <= MAX_WORKERS:
+        raise InputError(f"--workers must be between 0 and {MAX_WORKERS}, got {run.workers}")
+    with claim(run.out, [run.out / WEIGHTS], overwrite=True):
+        saved = [path for path in (run.out / CHECKPOINT, run.out / WEIGHTS) if path.exists()]
+        if saved and not (run.resume or run.overwrite):
+            raise InputError(
+                f"{saved[0]} already exists: choose another --out, or pass --resume or --overwrite"
+            )
+        yield bool(saved)
+
+
+def execute(run: Run, outdates: Sequence[Path] = ()) -> Model[Any]:
+    """Trains to the last step. The first save marks the runs in `outdates` as outdated."""
+    # The folder is checked before the processes meet, when none of them can yet have written it.
+    with claim_run(run) as exists:
+        group, device = join_processes(choose_device(run.device))
+        state, dataset = _start(run, run.resume and exists, group, device)
+        _fit(run, state, dataset, RunFolder(run.out, run.overwrite and exists, outdates))
+        if isinstance(model := run.model, Model):
+            tensors, metadata = read_tensors(run.out / WEIGHTS, FORMAT_VERSION)
+            model.load_state_dict(tensors)
+            model.fingerprint = metadata["fingerprint"]
+            return model.to(device).eval()
+        return load_model(run.out / WEIGHTS, device)
+
+
+def _model_and_data(run: Run) -> tuple[Model[Any], DetectionDataset]:
+    """A model with its first weights, and its data. What it cannot learn is found now."""
+    config, is_built = run.model, isinstance(run.model, Model)
+    if is_built and (run.classes or run.bca):
+        raise InputError("classes and bca change a recipe: build this model with them instead")
+    if run.bca:
+        if not hasattr(config, "bca"):
+            raise InputError("--bca goes with GUPNet, DEVIANT and DID-M3D")
+        config = run.override({"model.bca": True}).model
+
+    def build(config: Any) -> Model[Any]:
+        torch.manual_seed(run.training.seed)
+        return to_preferred_layout(copy.deepcopy(config)) if is_built else build_model(config)
+
+    model, classes = build(config), (*run.classes,)
+    if run.data is not None:
+        dataset = as_dataset(run.data, run.split, classes or model.classes, model.needs_depth)
+    elif classes or model.generated_data is None:
+        reason = "--classes needs it" if classes else "no generated scenes suit this model"
+        raise InputError(f"give --data: {reason}")
+    else:
+        count = run.training.steps * run.training.batch_size
+        dataset = GENERATORS[model.generated_data](
+            count, run.split, Recipe(model.config, run.training)
+        )
+    is_pretrained = run.imagenet or run.init is not None
+    if not is_built and (fitted := model.fit_config(dataset, classes, is_pretrained)) != config:
+        model = build(fitted)
+    model.prepare(dataset)
+    return model, dataset
+
+
+def _start(
+    run: Run, resumes: bool, group: ProcessGroup, device: torch.device
+) -> tuple[TrainState, DetectionDataset]:
+    model, dataset = _model_and_data(run)
+    if run.init and not resumes:
+        if fresh := model.load_matching(
+            load_model(None if str(run.init) == "bundled" else run.init)
+        ):
+            log(
+                f"{run.init} has nothing for {len(fresh)} tensors, such as {fresh[0]}: "
+                "they start anew."
+            )
+    elif run.imagenet and not resumes:
+        model.load_imagenet()
+
+    data: dict[str, object] = {"data": "freshly traced scenes", "split": run.split}
+    if run.data is not None:
+        data = {"data": dataset.name, "scenes": len(dataset), "content": dataset.fingerprint()}
+    state = TrainState(model.to(device), run.training, data, group)
+    flat_recipe(state)  # so that a config that cannot be saved fails now, and not at a checkpoint
+    if resumes:
+        load_checkpoint(state, run.out / CHECKPOINT, (run.out / UNREADABLE).exists())
+        if group.is_main:  # the run may have been killed between writing its two files
+            state.ema.save(run.out / WEIGHTS)
+    if not group.all_equal(state.step):
+        raise InputError(
+            f"the processes see different checkpoints in {run.out}: they must share it"
+        )
+    if run.resume:
+        start = (
+            f"Continuing from step {state.step}" if resumes else "Starting: there is no checkpoint"
+        )
+        log(f"{start} in {run.out}.")
+    return state, dataset
+
+
+def _fit(run: Run, state: TrainState, dataset: DetectionDataset, folder: RunFolder) -> None:
+    group, shown = state.group, dataset[0]
+    batches = Batches(dataset, run.training, state.model, state.device, group)
+    take_step = GraphedStep(state) if run.cuda_graph else None
+    if run.compile:
+        state.compile()
+    workers = default_workers(state.device) if run.workers is None else run.workers
+    with deferred_signals() as received, prefetched(batches, state.step, workers) as ready:
+        try:
+            train_loop(state, ready, folder, shown, lambda: bool(received), take_step)
+        except InputError as error:
+            if (run.out / CHECKPOINT).exists() and not folder.replaces:
+                (run.out / UNREADABLE).write_text(f"{error}\nFix it, and pass --resume.\n", "utf-8")
+            raise
+        finally:
+            for earlier in folder.earlier_runs():
+                log(f"The run that this one replaces stays in {earlier} until it finishes.")
+        stopped = group.any(bool(received))  # this also waits for the main process's files
+    if stopped:
+        raise TrainingStopped(
+            f"Stopped at step {state.step}, and saved it. Pass --resume to continue.",
+            received[0] if received else signal.SIGTERM,
+        )
