@@ -1,8 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+# Without cached bytecode, every process that a test starts would compile torch's sources again.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow gpu gpu-bundle bench bench-host sanitize rivals lint install dist
+.PHONY: demo test test-slow gpu gpu-bundle bench bench-small bench-host sanitize rivals lint install dist
 
 # Each run gets a folder of its own, so that none overwrites another.
 demo: $(INSTALLED)
@@ -36,6 +38,11 @@ sanitize:
 bench: $(INSTALLED)
 	$(BIN)/python -m pytest benchmarks
 
+# Runs each benchmark once at a small size, and checks that its contenders agree. It times nothing.
+bench-small: $(INSTALLED)
+	BENCHMARKS_SMALL=1 OMP_NUM_THREADS=1 $(BIN)/python -m pytest benchmarks -n 2 -q
+	BENCHMARKS_SMALL=1 $(BIN)/python -m tests.null_gpu --if-possible -- -m pytest benchmarks -q
+
 bench-host: $(INSTALLED)
 	$(BIN)/python -m tests.null_gpu -- -m pytest benchmarks
 
@@ -61,4 +68,5 @@ $(BIN)/pip:
 $(INSTALLED): pyproject.toml setup.py $(wildcard csrc/*/*) | $(BIN)/pip
 	$(BIN)/pip install --no-compile "setuptools>=77" "torch>=2.10" torchvision numpy ninja pybind11
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pip install --no-compile --no-build-isolation -e ".[test,lint]"
+	$(BIN)/python -m compileall -qq -j 0 .venv || true  # some packages ship files that do not compile
 	touch $@

@@ -23,7 +23,7 @@ from benchmarks.measure import (
     peak_megabytes,
     size_of,
 )
-from benchmarks.workloads import ON_GPU
+from benchmarks.workloads import IS_SMALL, ON_GPU
 from diffpillars.devices import use_fastest_convolutions
 from tests import null_gpu
 
@@ -86,11 +86,13 @@ def race(benchmark, request):
                 assert_agree(ours, results(name), tolerance, name)
             del ours
 
-        calls |= besides or {}
-        if rehearsal:
+        if rehearsal or IS_SMALL:  # in the latter case, the others have just been called
+            others = [*(besides or {}).values()]
+            unused = [*calls.values(), *others] * 2 if rehearsal else others
             benchmark.disabled = True
-            benchmark(lambda: [call() is None for call in [*calls.values()] * 2])
+            benchmark(lambda: [call() is None for call in unused])
             return
+        calls |= besides or {}
         times = {name: [] for name in calls}
 
         def take_turns(*names):

@@ -11,8 +11,8 @@ from torch.nn import functional as F
 
 import dp_kernels
 from diffpillars.diffusion import denoiser
+from diffpillars.nn import unet
 from diffpillars.nn.layers import Pointwise
-from diffpillars.nn.unet import UNet
 from diffpillars.seeding import derive_seed
 from diffpillars.training import muon
 from dp_kernels import reference
@@ -41,7 +41,7 @@ def stock_operators(planar=False):
     with (
         mock.patch.multiple(dp_kernels, **plain),
         without_graphs(),
-        mock.patch.object(UNet, "forward", _planar_unet) if planar else nullcontext(),
+        mock.patch.object(unet, "cat_channels", _planar_cat) if planar else nullcontext(),
         mock.patch.object(Pointwise, "forward", nn.Conv2d.forward) if planar else nullcontext(),
     ):
         yield
@@ -55,8 +55,8 @@ def _planar_attention(qkv, heads, window):
     return window_attention(qkv, heads, window).contiguous()
 
 
-def _planar_unet(self, x, t, forward=UNet.forward):
-    return forward(self, x.contiguous(), t)
+def _planar_cat(maps):
+    return torch.cat(maps, dim=1).contiguous()
 
 
 class StockTrainer:

@@ -18,7 +18,9 @@ from benchmarks.workloads import (
     TOLERANCE,
     both_directions,
     clevr_scenes,
+    compiled,
     projections,
+    sized,
 )
 from diffpillars import Camera
 from dp_kernels import DepthBins, VoxelGrid, reference
@@ -26,15 +28,17 @@ from dp_kernels.reference.lift import frustum_coordinates
 
 
 def clevr():
-    grid = VoxelGrid((-4, -4, 0), (4, 4, 1.6), (64, 64, 8))
-    return (64, 64), projections(clevr_scenes(16, 64)), grid, DepthBins(5, 18, 64)
+    count, side = sized((16, 64), (2, 16))
+    grid = VoxelGrid((-4, -4, 0), (4, 4, 1.6), sized((64, 64, 8), (8, 8, 2)))
+    return (side, side), projections(clevr_scenes(count, side)), grid, DepthBins(5, 18, 64)
 
 
 def kitti():
     camera = Camera.look_at((0.27, 0, -0.08), (9, 0, -0.08), focal=721.5, width=1242, height=375)
-    projection = camera.resized(311, 94).projection().float().to(DEVICE)
-    grid = VoxelGrid((2, -30.08, -3), (46.8, 30.08, 1), (280, 376, 25))
-    return (94, 311), projection.repeat(2 if ON_GPU else 1, 1, 1), grid, DepthBins(2, 46.8, 80)
+    size = sized((94, 311), (12, 40))
+    projection = camera.resized(*size[::-1]).projection().float().to(DEVICE)
+    grid = VoxelGrid((2, -30.08, -3), (46.8, 30.08, 1), sized((280, 376, 25), (14, 18, 3)))
+    return size, projection.repeat(2 if ON_GPU else 1, 1, 1), grid, DepthBins(2, 46.8, 80)
 
 
 class Problem:
@@ -91,8 +95,8 @@ def factored(features, depth, projection, grid, bins, weight):
 @both_directions
 @pytest.mark.parametrize("workload", [clevr, kitti])
 def test_frustum_to_bev(workload, backward, race):
-    problem, compiled = Problem(workload), torch.compile(factored, fullgraph=True)
-    rivals = {"eager": reference.frustum_to_bev, "compiled": compiled}
+    problem = Problem(workload)
+    rivals = {"eager": reference.frustum_to_bev, "compiled": compiled(factored)}
     race(
         f"frustum_to_bev {problem.title}",
         problem.bound(dp_kernels.frustum_to_bev),

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import dp_kernels
-from benchmarks.workloads import DEVICE, ON_GPU
+from benchmarks.workloads import DEVICE, ON_GPU, sized
 from diffpillars.datasets.apollo.car_templates import procedural_templates
 from diffpillars.metrics.silhouettes import BAAM_VIEWS
 from dp_kernels import reference
@@ -41,7 +41,7 @@ def by_windows(vertices, faces, projection, size):
 @pytest.mark.real_gpu
 def test_rasterize_meshes(race):
     templates = procedural_templates()
-    projection = BAAM_VIEWS.projections(100, 128)
+    projection = BAAM_VIEWS.projections(sized(100, 2), 128)
     given = [t.to(DEVICE) for t in (templates.vertices[0], templates.faces, projection.float())]
     rivals = {"PyTorch by windows": by_windows}
     if ON_GPU:  # on two CPU cores, a call takes minutes

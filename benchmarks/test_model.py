@@ -11,7 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode, sdpa_flop_count
 
 from benchmarks.measure import assert_agree
 from benchmarks.stock import StockTrainer, stock_operators, without_graphs
-from benchmarks.workloads import DEVICE, ON_GPU, clevr_scenes
+from benchmarks.workloads import DEVICE, ON_GPU, clevr_scenes, sized
 from diffpillars import DiffusionPillars
 from diffpillars.datasets.clevr.synthetic import TRAINING_SAMPLES, SyntheticClevr
 from diffpillars.models.diffusion_pillars import PRESETS
@@ -22,6 +22,10 @@ from diffpillars.training.step import GraphedStep, train_step
 from tests import null_gpu
 
 STOCK = {"stock eager": stock_operators, "stock eager NCHW": partial(stock_operators, planar=True)}
+
+
+def recipe_of(preset):
+    return PRESETS[preset]().override(sized({}, {"model.image_size": (64, 64)}))
 
 
 def new_model(recipe, operators):
@@ -40,8 +44,9 @@ def assert_networks_agree(recipe):
         unet = new_model(recipe, operators).renderer.unet
         channels = unet.pixels.value.in_features if unet.pixels else unet.stem.in_channels
         x = torch.randn(1, *recipe.model.image_size[::-1], channels, device=DEVICE)
+        noisy, condition = x.movedim(-1, 1).tensor_split([3], dim=1)
         with operators(), torch.autocast(DEVICE, torch.bfloat16):
-            out = unet(x.movedim(-1, 1), torch.tensor([500], device=DEVICE))
+            out = unet(noisy, torch.tensor([500], device=DEVICE), condition)
         wanted = [
             p for n, p in unet.named_parameters() if n.endswith(("qkv.weight", "norm2.weight"))
         ]
@@ -71,7 +76,7 @@ class Steps:
     """Makes contenders, each of which takes an optimiser step on one batch at every call."""
 
     def __init__(self, preset, batch_size):
-        self.recipe = PRESETS[preset]()
+        self.recipe, batch_size = recipe_of(preset), sized(batch_size, 2)
         assert_networks_agree(self.recipe)
         self.config = replace(self.recipe.training, batch_size=batch_size, precision="bf16")
         count, size = self.config.steps * batch_size, self.recipe.model.image_size
@@ -182,7 +187,7 @@ def test_compiled_training_step(race):
     "preset", ["clevr-tiny", pytest.param("clevr-paper", marks=pytest.mark.gpu)]
 )
 def test_sampling(preset, race):
-    recipe, (truth,) = PRESETS[preset](), clevr_scenes(1, 256)
+    recipe, (truth,) = recipe_of(preset), clevr_scenes(1, 256)
     assert_networks_agree(recipe)
     looks, camera = (
         (0.1,) * recipe.model.layout.appearance,
@@ -196,7 +201,7 @@ def test_sampling(preset, race):
 
         def render():
             with operators(), torch.autocast(DEVICE, torch.bfloat16):
-                return model.render(scene, steps=50)
+                return model.render(scene, steps=sized(50, 2))
 
         return render
 

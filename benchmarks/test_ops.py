@@ -3,7 +3,7 @@
 import pytest
 from torch.utils._pytree import tree_leaves
 
-from benchmarks.workloads import DEVICE
+from benchmarks.workloads import DEVICE, sized
 from dp_kernels.examples import Examples
 from dp_kernels.ops import OPS
 from tests import null_gpu
@@ -13,7 +13,7 @@ from tests import null_gpu
 @pytest.mark.parametrize("times", ["device", pytest.param("host", marks=pytest.mark.host)])
 def test_example(name, times, race):
     op = OPS[name]
-    arguments = op.example(Examples(DEVICE, large=True))
+    arguments = op.example(Examples(DEVICE, large=sized(True, False)))
     leaves = {k: x.detach() for k, x in arguments.items() if getattr(x, "requires_grad", False)}
 
     def bound(function):

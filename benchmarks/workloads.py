@@ -1,5 +1,7 @@
 """The device, the precision and the inputs that the benchmarks share."""
 
+import os
+
 import pytest
 import torch
 
@@ -12,6 +14,18 @@ DTYPE = torch.bfloat16 if ON_GPU else torch.float32
 TOLERANCE = 2e-2 if ON_GPU else 1e-4
 
 both_directions = pytest.mark.parametrize("backward", [False, True], ids=["forward", "backward"])
+
+IS_SMALL = bool(os.environ.get("BENCHMARKS_SMALL"))  # to check that they run, and time nothing
+
+
+def sized(full, small):
+    """A workload's size, or its small one under BENCHMARKS_SMALL."""
+    return small if IS_SMALL else full
+
+
+def compiled(function):
+    """Under BENCHMARKS_SMALL it is traced, but no code is generated, as that takes minutes."""
+    return torch.compile(function, fullgraph=True, backend=sized("inductor", "aot_eager"))
 
 
 def clevr_scenes(count, side):

@@ -9,7 +9,7 @@ from diffpillars.datasets.base import DetectionDataset, Writer
 from diffpillars.datasets.catalog import DATASETS, as_dataset, dataset_class
 from diffpillars.datasets.image_files import ImageFiles
 from diffpillars.errors import InputError
-from diffpillars.files import remove
+from diffpillars.files import atomic, remove
 from diffpillars.inference import predict_dataset
 from diffpillars.locks import claim
 from diffpillars.models.base import Model
@@ -93,7 +93,8 @@ def detect(
                 continue
             sample, prediction = result
             for pattern, write in writers.items():
-                write(sample, prediction, folder / pattern.format(stems[index]))
+                with atomic(folder / pattern.format(stems[index])) as partial:
+                    write(sample, prediction, partial)
             done[index] = _brief(prediction.scene)
         if replaces and folder.exists():
             install(folder, out)

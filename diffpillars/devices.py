@@ -89,6 +89,11 @@ def use_fastest_convolutions() -> None:
     torch.backends.cudnn.benchmark, torch.backends.cudnn.allow_tf32 = True, False
 
 
+def has_fast_bf16(device: torch.device) -> bool:
+    """Whether this is a GPU, or a CPU with instructions that multiply bfloat16."""
+    return device.type == "cuda" or (device.type == "cpu" and torch.cpu._is_avx512_bf16_supported())
+
+
 def autocast_dtype(device: torch.device) -> torch.dtype:
     """Autocast's dtype on this device, or float32 if autocast is off."""
     is_enabled = device.type != "meta" and torch.is_autocast_enabled(device.type)

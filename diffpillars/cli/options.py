@@ -67,7 +67,7 @@ class _ModelOptions:
     seed: Seed = 0
     device: Device = "auto"
     precision: Literal["auto", "bf16", "fp32"] = "auto"
-    """The networks' dtype. auto is bf16 on a GPU and fp32 on the CPU. Geometry is always fp32."""
+    """The networks' dtype. auto is bf16 on a GPU. A CPU uses bf16 only to render, if it has it."""
 
     def load(self) -> "diffpillars.Model[Any]":
         return diffpillars.load_model(self.weights, self.device, self.precision)

@@ -51,7 +51,7 @@ class DetectionDataset(Dataset[Sample]):
     paths: Sequence[Path] = ()
     """Each sample's image file. Result files and error messages are named after it."""
     result_files: Mapping[str, Writer] = {}
-    """The benchmark's result files for `detect`, by patterns such as "data/{}.txt"."""
+    """The benchmark's files for `detect`, by patterns such as "data/{}.txt", with {} the stem."""
     is_static = False
     """Whether an index always gives the same sample, so that training may cache a small set."""
 

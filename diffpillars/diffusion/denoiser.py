@@ -5,10 +5,9 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 import torch
-from einops import rearrange
 from torch import Tensor, nn
 
-from diffpillars.devices import cached_tensors, cuda_graphed
+from diffpillars.devices import autocast_dtype, cached_tensors, cuda_graphed
 from diffpillars.diffusion.samplers import SAMPLERS, Sampler, seeded_noise, timesteps
 from diffpillars.diffusion.schedule import T, cosine_alpha_bars, diffuse, posterior
 from diffpillars.errors import InputError, require_range
@@ -51,8 +50,7 @@ class Denoiser(nn.Module):
         self, x_t: Tensor, t: Tensor, condition: Tensor, unet: Callable[..., Tensor] | None = None
     ) -> DenoiserOutput:
         """Estimates the clean data from x_t at timesteps ``[B]``. `unet` may replace the UNet."""
-        inputs = [rearrange(x, "b c h w -> b h w c") for x in (x_t.to(condition.dtype), condition)]
-        out = (unet or self.unet)(rearrange(torch.cat(inputs, -1), "b h w c -> b c h w"), t)
+        out = (unet or self.unet)(x_t, t, _lowered(condition))
         clean, extra = out[:, : self.channels], out[:, self.channels :]
         if self.config.output == "mean":
             # The mean is of_x_t·x_t plus the output. Copying x_t through the network instead would
@@ -78,7 +76,7 @@ class Denoiser(nn.Module):
         if sampler not in SAMPLERS:
             raise InputError(f"sampler must be {' or '.join(SAMPLERS)}, got {sampler!r}")
         times = timesteps(self.config.steps if steps is None else steps)
-        extra = condition.new_empty(0)
+        extra, condition = condition.new_empty(0), _lowered(condition)
         replays = condition.is_cuda and len(times) > GRAPH_STEPS and not torch.is_grad_enabled()
         unet = cuda_graphed(self.unet) if replays else self.unet
 
@@ -93,6 +91,12 @@ class Denoiser(nn.Module):
         alpha_bars, _ = _schedule(torch.device("cpu"))
         x_0 = SAMPLERS[sampler](denoise, noise, times, alpha_bars)
         return DenoiserOutput(x_0 / self.config.scale, extra)
+
+
+def _lowered(condition: Tensor) -> Tensor:
+    """The condition in autocast's dtype, as the first layer would cast it after concatenation."""
+    dtype = autocast_dtype(condition.device)
+    return condition if dtype == torch.float32 else condition.to(dtype)
 
 
 @cached_tensors

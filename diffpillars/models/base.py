@@ -60,8 +60,8 @@ class Model(nn.Module, Generic[Config]):
     schema: ClassVar[Any] = None
     channels_last: ClassVar[bool] = False
     """Whether its convolutions' weights should be channels-last, which is faster."""
-    detection_limits: ClassVar[tuple[str, ...]] = ("max_objects",)
-    """The config's fields that only limit how many boxes are kept, so a resumed run may change."""
+    inference_fields: ClassVar[tuple[str, ...]] = ("max_objects",)
+    """The config's fields that no trained tensor depends on, which a resumed run may change."""
     version_1_names: ClassVar[Mapping[str, str]] = {}
     """Maps parts of tensor names in files of format version 1 to what they are called today."""
     version_1_caps: ClassVar[tuple[tuple[str, int], ...]] = ()
@@ -72,7 +72,9 @@ class Model(nn.Module, Generic[Config]):
         super().__init__()
         self.config = config
         self.fingerprint: str | None = None  # of the weights file that this was loaded from
-        self.infers_in_bf16 = False  # geometry stays in float32 either way
+        self.infers_in_bf16: bool | None = None
+        """Whether inference runs the networks in bfloat16. Geometry always stays in float32.
+        None finds objects in float32, and renders in bfloat16 where the hardware has it."""
 
     @classmethod
     def from_pretrained(cls, path: str | Path) -> Self:

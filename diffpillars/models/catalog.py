@@ -63,13 +63,15 @@ def load_model(
     Args:
         path: A weights file. If its model is one of your own, import that class first.
         device: "cpu", "cuda", "cuda:N", or "auto" for a GPU if one is usable.
-        precision: Of the networks. "auto" is bfloat16 on a GPU, and float32 on the CPU.
+        precision: Of the networks. "auto" is bfloat16 on a GPU. On the CPU it is float32, but
+            renders use bfloat16 if the CPU has instructions for it.
     """
     if precision not in ("auto", "bf16", "fp32"):
         raise InputError(f"precision must be auto, bf16 or fp32, got {precision!r}")
     model = load_weights(Path(path or BUNDLED_WEIGHTS), _model_class, "model that is imported")
     place = choose_device(device)
-    model.infers_in_bf16 = place.type == "cuda" if precision == "auto" else precision == "bf16"
+    if precision != "auto" or place.type == "cuda":
+        model.infers_in_bf16 = precision != "fp32"
     return model.to(place)
 
 

@@ -8,6 +8,7 @@ from typing import Any, Literal, Self, get_type_hints
 import msgspec
 import torch
 
+from diffpillars.devices import has_fast_bf16
 from diffpillars.errors import InputError, require_among, require_range
 
 
@@ -87,9 +88,7 @@ class TrainConfig:
         return (1 - math.cos(math.pi * min(done / peak, (1 - done) / (1 - peak)))) / 2
 
     def uses_bf16(self, device: torch.device) -> bool:
-        if self.precision == "auto":
-            return device.type == "cuda" or torch.cpu._is_avx512_bf16_supported()
-        return self.precision == "bf16"
+        return has_fast_bf16(device) if self.precision == "auto" else self.precision == "bf16"
 
 
 @dataclass(frozen=True)

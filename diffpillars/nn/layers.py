@@ -1,6 +1,6 @@
 """Small layers that models share. They keep channels-last maps in their layout and dtype."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -9,9 +9,8 @@ from torch.nn import functional as F
 import dp_kernels
 from diffpillars.devices import no_autocast
 
-# On two CPU cores (AMD Zen 5), torch's own operators were faster below this many values, or below
-# four times as many without a backward.
-SMALL = 2**17
+# A strip of this many pixels stays in the CPU's cache. On AMD Zen 5, 2**13 and 2**14 were alike.
+STRIP_PIXELS = 2**13
 # At 1 TB/s, a pass over this many bfloat16 values takes 34 µs, about what `Pointwise`'s views cost.
 LARGE = 2**23
 
@@ -24,6 +23,28 @@ def conv_bn_relu(conv: nn.Conv2d | nn.ConvTranspose2d, **norm: float) -> nn.Sequ
 def cat_channels(maps: Sequence[Tensor]) -> Tensor:
     """Concatenates maps along their channels, into a channels-last map."""
     return torch.cat([x.movedim(1, -1) for x in maps], dim=-1).movedim(-1, 1)
+
+
+def in_strips(function: Callable[[slice], Tensor], like: Tensor, reuse: bool = False) -> Tensor:
+    """Runs per-pixel work on strips of rows, so that its intermediate maps stay in a CPU's cache.
+
+    On a GPU, with gradients or while compiling, `function` is called once, for all rows.
+
+    Args:
+        function: Maps a slice of rows to ``[B, rows, W, C]``. Slices start at multiples of 4.
+        like: A map ``[B, H, W, ...]`` of the result's size.
+        reuse: Whether the result may overwrite `like`, which must then have its shape and dtype.
+    """
+    batch, height, width = like.shape[:3]
+    if not like.is_cpu or torch.is_grad_enabled() or torch.compiler.is_compiling():
+        return function(slice(0, height))
+    step = 4 * max(STRIP_PIXELS * torch.get_num_threads() // (4 * batch * width), 1)
+    for first in range(0, height, step):
+        strip = function(rows := slice(first, min(first + step, height)))
+        if not (first or reuse):
+            like = strip.new_empty(batch, height, *strip.shape[2:])
+        like[:, rows] = strip
+    return like
 
 
 def valid_mask(counts: Tensor, slots: int) -> Tensor:
@@ -53,21 +74,18 @@ def dense_head(inputs: int, width: int, outputs: int, act: nn.Module, bias: floa
 
 
 class Norm(nn.GroupNorm):
+    """GroupNorm on our kernel."""
+
     def forward(self, x: Tensor) -> Tensor:
-        if x.is_cpu and (x.numel() < SMALL or not x.requires_grad):  # ours gains in the backward
-            return super().forward(x)
         return dp_kernels.group_norm(x, self.num_groups, self.weight, self.bias, eps=self.eps)
 
 
 class NormSiLU(nn.GroupNorm):
+    """GroupNorm, an optional scale and shift, and SiLU, as one kernel."""
+
     def forward(self, x: Tensor, modulation: Tensor | None = None) -> Tensor:
         """`modulation` is ``[B, 2·C]``: a scale, then a shift."""
         scale, shift = (None, None) if modulation is None else modulation.chunk(2, dim=1)
-        if x.is_cpu and x.numel() < SMALL * (1 if x.requires_grad else 4):
-            x = super().forward(x)
-            if scale is not None and shift is not None:
-                x = torch.addcmul(shift[..., None, None], x, 1 + scale[..., None, None])
-            return F.silu(x)
         return dp_kernels.group_norm_silu(
             x, self.num_groups, self.weight, self.bias, scale=scale, shift=shift, eps=self.eps
         )

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 from diffpillars.errors import InputError, require_range
 from diffpillars.nn.attention import SelfAttention
-from diffpillars.nn.layers import NormSiLU, Pointwise
+from diffpillars.nn.layers import NormSiLU, Pointwise, cat_channels, in_strips
 
 GROUPS = 8
 
@@ -97,19 +97,36 @@ class PixelPath(nn.Module):
         self.mix, self.blend = nn.Linear(width, width), nn.Linear(width, width)
         self.out = nn.Conv2d(width, outputs, 3, padding=1)
 
-    def encode(self, x: Tensor) -> Tensor:
-        x = x.movedim(1, -1)
-        return self.mix(self.value(x) * self.gate(x)).relu().movedim(-1, 1)
+    def encode(self, *inputs: Tensor) -> Tensor:
+        """The per-pixel features of the concatenated `inputs`."""
+        parts = [x.movedim(1, -1) for x in inputs]
 
-    def decode(self, pixels: Tensor, patches: Tensor, side: int) -> Tensor:
-        context = rearrange(
-            patches.movedim(1, -1), "b h w (i j c) -> b (h i) (w j) c", i=side, j=side
-        )
-        return self.out(self.blend(pixels.movedim(1, -1) + context).relu().movedim(-1, 1))
+        def strip(rows: slice) -> Tensor:
+            x = torch.cat([part[:, rows] for part in parts], dim=-1)
+            return self.mix(self.value(x) * self.gate(x)).relu_()
+
+        return in_strips(strip, parts[0]).movedim(-1, 1)
+
+    def decode(self, pixels: Tensor, patches: Tensor, head: nn.Module, side: int) -> Tensor:
+        """The output, from the features of `encode`, which it may overwrite, and of the patches.
+
+        `head` is the 1 × 1 layer that gives a patch's features for each of its side² pixels.
+        """
+        pixels = pixels.movedim(1, -1)
+
+        def strip(rows: slice) -> Tensor:
+            context = head(patches[:, :, rows.start // side : rows.stop // side]).movedim(1, -1)
+            context = rearrange(context, "b h w (i j c) -> b (h i) (w j) c", i=side, j=side)
+            return self.blend(pixels[:, rows] + context).relu_()
+
+        return self.out(in_strips(strip, pixels, reuse=True).movedim(-1, 1))
 
 
 class UNet(nn.Module):
-    """``[B, inputs, H, W]`` and timesteps ``[B]`` to ``[B, outputs, H, W]``."""
+    """Maps x, timesteps ``[B]`` and a condition to ``[B, outputs, H, W]``.
+
+    x and the condition are maps of that size, with `inputs` channels between them.
+    """
 
     def __init__(self, inputs: int, outputs: int, config: UNetConfig) -> None:
         super().__init__()
@@ -139,8 +156,9 @@ class UNet(nn.Module):
         self.head = nn.Conv2d(widths[0], outputs * patch**2, side, padding=side // 2)
         nn.init.normal_(self.head.weight, std=2e-3)
 
-    def forward(self, x: Tensor, t: Tensor) -> Tensor:
-        pixels = self.pixels.encode(x) if self.pixels else x
+    def forward(self, x: Tensor, t: Tensor, condition: Tensor) -> Tensor:
+        inputs = x.to(condition.dtype), condition
+        pixels = self.pixels.encode(*inputs) if self.pixels else cat_channels(inputs)
         time, x = self.time(t), self.stem(pixels)
         skips = []
         for i, level in enumerate(self.down):
@@ -151,9 +169,9 @@ class UNet(nn.Module):
             if i < len(self.narrow):
                 x = _upsample(self.narrow[i](x), skip.shape[2:])
             x = self.up[i](torch.cat([x, skip], dim=1), time)
-        x = self.head(self.norm(x))
         if self.pixels:
-            return self.pixels.decode(pixels, x, self.patch).float()
+            return self.pixels.decode(pixels, self.norm(x), self.head, self.patch).float()
+        x = self.head(self.norm(x))
         return F.pixel_shuffle(x.float(), self.patch) if self.patch > 1 else x.float()
 
 

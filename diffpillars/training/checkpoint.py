@@ -93,7 +93,7 @@ def _require_same_recipe(state: TrainState, saved: dict[str, Any], is_repaired: 
                 "weights, start a run with --init"
             )
         saved |= {name: recipe[name] for name in ("data", "content")}
-    may_change = (*MAY_CHANGE, *(f"model.{name}" for name in state.model.detection_limits))
+    may_change = (*MAY_CHANGE, *(f"model.{name}" for name in state.model.inference_fields))
     for name, value in recipe.items():
         if name not in may_change and saved.get(name, value) != value:
             raise ValueError(f"it was trained with {name} = {saved[name]}, not {value}")

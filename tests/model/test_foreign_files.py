@@ -100,7 +100,7 @@ def test_from_opencv_projects_as_opencv_does(tmp_path):
 def test_a_label_with_only_a_2d_box_is_left_out_of_the_scene():
     data = Kitti(FILES / "label_with_2d_box_only/kitti", "training")
     assert data.read(0).scene.labels == ["Car"]
-    assert data[0].boxes_2d.tolist() == [[200, 150, 290, 200]]
+    assert data[0].instances.boxes_2d.tolist() == [[200, 150, 290, 200]]
 
 
 def test_a_split_may_have_its_own_image_2(cli):

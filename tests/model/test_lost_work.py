@@ -263,7 +263,8 @@ def test_detect_keeps_the_results_of_the_images_that_it_can_read(cli, images, ca
     assert sorted(path.stem for path in contents() if Scene.load(path).objects) == [*"0235"]
 
 
-def test_detect_keeps_its_finished_results_when_it_is_stopped(cli, images):
+def test_detect_keeps_its_finished_results_when_it_is_stopped(cli, images, monkeypatch):
+    monkeypatch.setattr("diffpillars.Model.inference_batch_size", lambda *_: 1)
     process = started(f"detect {IMAGES} --out out --steps 30")
     wait_for(Path("out/0.json").exists, process)
     process.terminate()
@@ -280,8 +281,8 @@ def test_an_interrupted_detect_resumes_and_never_mixes_two_runs(replaces, cli, i
 
     def save(scene, path, plain=Scene.save):
         plain(scene, path)
-        saved.append(path.stem)
-        if len(saved) == 3:
+        saved.append(path)
+        if len(saved) == 4:
             signal.raise_signal(signal.SIGTERM)
 
     monkeypatch.setattr(Scene, "save", save)
@@ -289,7 +290,7 @@ def test_an_interrupted_detect_resumes_and_never_mixes_two_runs(replaces, cli, i
         cli(f"{line} --overwrite")
     assert before.items() <= contents().items() and len(contents()) == len(before) + 3
     assert len([*Path("out").glob("*.json")]) == (2 if replaces else 3)
-    assert "Wrote 6 scene" in cli(f"{line} --resume") and saved == [*"012345"]
+    assert "Wrote 6 scene" in cli(f"{line} --resume") and len(saved) == 7  # the fourth image twice
     assert sorted(map(str, contents())) == [f"out/{i}.json" for i in range(6)]
     first, *others = map(Scene.load, contents())
     for scene in others:  # the images are the same, and so are the steps

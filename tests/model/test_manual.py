@@ -11,8 +11,11 @@ from pathlib import Path
 import pytest
 import tyro
 
+from diffpillars import Camera, evaluate, load_model
 from diffpillars.cli import main
-from diffpillars.rendering import DEMO_IMAGE
+from diffpillars.datasets import catalog
+from diffpillars.rendering import DEMO_CAMERA, DEMO_IMAGE
+from diffpillars.training import run
 
 ROOT = Path(__file__).parents[2]
 PAGES = {page.name: page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
@@ -23,10 +26,27 @@ def blocks(name, language):
 
 
 @pytest.mark.parametrize("name", [name for name in PAGES if blocks(name, "python")])
-def test_python_examples_run(name, cli):
-    shutil.copytree(DEMO_IMAGE.parent, "diffpillars/assets")
+def test_python_examples_run(name, cli, monkeypatch):
+    """A page's examples share their names. Training takes two steps of two images."""
+    short, execute = {"training.steps": 2, "training.batch_size": 2}, run.execute
+    monkeypatch.setattr(run, "execute", lambda plan: execute(plan.override(short)))
+    Path("diffpillars").mkdir()
+    Path("diffpillars/assets").symlink_to(DEMO_IMAGE.parent)
+    names = {"__name__": __name__}
     for example in blocks(name, "python"):
-        exec(example, {"__name__": __name__})
+        exec(example, names)
+
+
+def test_the_data_set_that_the_manual_adds_works(cli, monkeypatch):
+    exec(blocks("extending.md", "python")[-1], names := {"__name__": __name__})
+    monkeypatch.setattr(catalog, "DATASETS", [names["Warehouse"]])
+    shutil.copy(DEMO_CAMERA, "camera.json")
+    scene = load_model().reconstruct("a.png", Camera.load("camera.json"))
+    rows = (",".join(map(str, ("a.png", item.label, *item.box))) for item in scene.objects)
+    Path("val.csv").write_text("\r\n\r\n".join(rows), encoding="utf-8-sig")
+    assert evaluate(load_model(), ".", render=False)["ap_3d"] == 100
+    Path("val.csv").write_text("a.png,cube,1,2")
+    assert "cannot read label file val.csv" in cli("evaluate --data .", fails=True)
 
 
 class Parsed(Exception):

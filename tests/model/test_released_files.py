@@ -1,14 +1,11 @@
 """Files that version 0.4.0 wrote, in format version 1, still open and resume."""
 
 import hashlib
-import io
 import json
 import os
 import shlex
-import shutil
 import subprocess
 import sys
-import tarfile
 from dataclasses import replace
 from pathlib import Path
 
@@ -17,14 +14,13 @@ import torch
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
+from benchmarks.released import ROOT, extract_release
 from diffpillars import Clevr, Scene, build_model, load_model, preset
 from diffpillars.files import read_tensors, write_tensors
 from diffpillars.models.weights import _fingerprint, renamed
 from diffpillars.training.checkpoint import load_checkpoint, save_checkpoint
 from diffpillars.training.folder import CHECKPOINT, WEIGHTS
 from diffpillars.training.state import TrainState
-
-ROOT, RELEASE = Path(__file__).parents[2], "3fa9ca5"
 
 
 def as_version_1(model, tensors):
@@ -111,14 +107,9 @@ for line in json.loads(sys.argv[1]):
 @pytest.mark.slow
 def test_what_the_release_itself_writes_opens_and_resumes(cli, tmp_path, bundled):
     """The released model package runs on today's kernels, and goes on for two more steps too."""
-    archive = subprocess.run(
-        ["git", "archive", RELEASE, "diffpillars"], cwd=ROOT, capture_output=True
-    )
-    if archive.returncode:
-        pytest.skip(f"needs the commit {RELEASE}")
-    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
-        files.extractall("release", filter="data")
-    shutil.copytree(ROOT / "dp_kernels", "release/dp_kernels")
+    if not extract_release(tmp_path / "release"):
+        pytest.skip("needs the last release's commit")
+    Path("release/dp_kernels").symlink_to(ROOT / "dp_kernels")
     train = {x: f"train {line} {COMMON} --training.decay-share 0" for x, line in RUNS.items()}
     lines = [
         "generate --out clevr --count 4 --width 96 --height 64 --edits --samples 2",

@@ -8,9 +8,11 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
 
+from diffpillars import Camera, load_model
 from diffpillars.diffusion.samplers import SAMPLERS
 from diffpillars.models.diffusion_pillars import PRESETS
 from diffpillars.nn.layers import Pointwise
+from diffpillars.rendering import DEMO_CAMERA, DEMO_IMAGE
 from diffpillars.training.step import train_step
 from tests.model.helpers import miniature, start
 
@@ -83,7 +85,21 @@ def test_each_network_compiles_whole_and_trains_alike(monkeypatch):
         return train_step(state, batches(0))
 
     torch.compiler.reset()
-    monkeypatch.setattr("diffpillars.nn.layers.SMALL", 0)
     whole = {"fullgraph": True, "backend": "aot_eager"}
     monkeypatch.setattr(torch, "compile", lambda f, plain=torch.compile, **_: plain(f, **whole))
     assert_close(report(True), report(False), rtol=1e-4, atol=0)
+
+
+@pytest.mark.parametrize("size", [(480, 320), (203, 301)])
+def test_rendering_in_strips_gives_the_picture_of_one_pass(size, monkeypatch):
+    model = load_model(precision="fp32")
+    scene = model.reconstruct(DEMO_IMAGE, Camera.load(DEMO_CAMERA))
+    camera = scene.camera.resized(*size)
+    in_strips = model.render(scene, camera)
+    model.infers_in_bf16 = None
+    default = model.render(scene, camera)
+    model.infers_in_bf16 = False
+    monkeypatch.setattr("diffpillars.nn.layers.STRIP_PIXELS", 2**30)
+    whole, earlier = (model.render(scene, camera, steps=steps) for steps in (1, 2))
+    assert_close(in_strips, whole, rtol=0, atol=1e-4)
+    assert (default - earlier).square().mean() < 1e-6  # the defaults are over 60 dB from it

@@ -75,9 +75,7 @@ def test_training_on_the_references_gives_the_same_losses(preset, device, monkey
         reports = [train_step(state, batches(step)) for step in range(5)]
         return [{name: float(value) for name, value in report.items()} for report in reports]
 
-    with monkeypatch.context() as patch:
-        patch.setattr("diffpillars.nn.layers.SMALL", 0)
-        native = run()
+    native = run()
     for name in {*dp_kernels.reference.__all__} - {"trace_scenes"}:  # which makes the data
         monkeypatch.setattr(dp_kernels, name, getattr(dp_kernels.reference, name))
     for ours, plain in zip(native, run(), strict=True):

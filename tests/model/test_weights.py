@@ -12,7 +12,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
-from diffpillars import Camera, DiffusionPillars, InputError, Scene, load_image
+from diffpillars import Camera, DiffusionPillars, InputError, Scene, load_image, load_model
 from diffpillars.datasets.clevr.dataset import Clevr
 from diffpillars.files import read_tensors
 from diffpillars.metrics.images import quality
@@ -84,7 +84,8 @@ def test_the_gpu_finds_and_draws_the_same_scene(bundled, scene):
     model = DiffusionPillars.from_pretrained().cuda()
     found = model.reconstruct(DEMO_IMAGE, scene.camera)
     assert box_iou_3d(found.boxes, scene.boxes).amax(dim=0).min() > 0.99
-    differs = (model.render(scene).cpu() - bundled.render(scene)).abs() > 0.01
+    model.infers_in_bf16 = False
+    differs = (model.render(scene).cpu() - load_model(precision="fp32").render(scene)).abs() > 0.01
     assert differs.float().mean() < 1e-3  # rounding decides a few rays that graze an edge
 
 

@@ -8,8 +8,6 @@ from typing import Any, Literal
 
 import msgspec
 import numpy as np
-import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from diffpillars.errors import InputError
@@ -86,25 +84,40 @@ NOMINAL_CAMERA = nominal_camera(*OFFICIAL_SIZE)
 
 def recover_camera(record: SceneRecord, width: int, height: int) -> Camera:
     """Fits the camera's position to the record's `pixel_coords`, for an image of this size."""
-    from scipy.optimize import least_squares  # slow to import
-
-    centers = torch.tensor([item.center for item in record.objects], dtype=torch.float64)
+    centers = np.array([item.center for item in record.objects])
     seen = np.array([item.pixel_coords for item in record.objects])
     if len(seen) < 2:
         raise InputError(f"{record.image_filename}: recovering a camera needs two objects")
-
-    def residuals(eye: NDArray[np.float64], size: tuple[int, int]) -> NDArray[np.float64]:
-        projected = camera_at(eye.tolist(), *size).project(centers).numpy() + np.array(
-            [0.5, 0.5, 0]
-        )
-        return ((projected - seen) * [1, 1, 1000]).ravel()  # u and v are rounded; depth is exact
-
     # A resized copy of the official set keeps the pixel_coords of the original size.
     for size in dict.fromkeys([(width, height), OFFICIAL_SIZE]):
-        fit = least_squares(residuals, NOMINAL_EYE, args=(size,), method="lm")
-        if np.abs(fit.fun).max() < 1.5:
-            return camera_at(fit.x.tolist(), *size).resized(width, height)
+        eye, delta = np.array(NOMINAL_EYE), 1e-6
+        for _ in range(30):  # Gauss-Newton, with the Jacobian from forward differences
+            errors = _errors(eye + delta * np.eye(4, 3, -1), centers, seen, size)
+            if not np.isfinite(errors).all():
+                break
+            step = np.linalg.lstsq((errors[1:] - errors[0]).T / delta, errors[0], rcond=None)[0]
+            eye -= step
+            if np.abs(step).max() < 1e-7:
+                break
+        if np.abs(errors[0]).max() < 1.5:
+            return camera_at(eye.tolist(), *size).resized(width, height)
     raise InputError(f"{record.image_filename}: its pixel_coords fit no CLEVR camera")
+
+
+def _errors(
+    eyes: np.ndarray, centers: np.ndarray, seen: np.ndarray, size: tuple[int, int]
+) -> np.ndarray:
+    """For each of `eyes`, how far the centres' pixels and depths are from those that were `seen`.
+
+    Depths weigh 1,000 times as much, since they are exact and the pixels are rounded.
+    """
+    (x, y, z), focal = eyes.T[..., None], FOCAL_PER_WIDTH * size[0]
+    ground, distance, (px, py, pz) = np.hypot(x, y), np.sqrt(x * x + y * y + z * z), centers.T
+    depth = distance - (px * x + py * y + pz * z) / distance
+    right = (py * x - px * y) / ground
+    down = ((px * x + py * y) * z / ground - pz * ground) / distance
+    u, v = focal * right / depth + size[0] / 2, focal * down / depth + size[1] / 2
+    return np.hstack([u - seen[:, 0], v - seen[:, 1], 1000 * (depth - seen[:, 2])])
 
 
 def scenes_path(root: Path, split: str) -> Path:

@@ -36,7 +36,7 @@ class Baam(Model[BaamConfig]):
     """Call `prepare` before training it in a loop of your own, so that it has its templates."""
 
     schema, channels_last, classes = BaamConfig, True, ("car",)
-    detection_limits = "max_objects", "rcnn.candidates", "rcnn.proposals"
+    inference_fields = "max_objects", "rcnn.candidates", "rcnn.proposals"
     version_1_names = {  # noqa: RUF012
         "proposer": "rpn",
         "points": "keypoints",

@@ -1,6 +1,7 @@
 """The whole model: its training losses, and inference from and to scenes."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -10,7 +11,7 @@ from torch.nn import functional as F
 
 from diffpillars.datasets.base import DetectionDataset
 from diffpillars.datasets.clevr.records import nominal_camera
-from diffpillars.devices import autocast_dtype, no_autocast
+from diffpillars.devices import autocast_dtype, has_fast_bf16, no_autocast
 from diffpillars.diffusion.denoiser import Denoiser, DenoiserOutput
 from diffpillars.diffusion.samplers import Sampler, timesteps
 from diffpillars.errors import InputError, require_type
@@ -55,7 +56,7 @@ class DiffusionPillars(Model[DiffusionPillarsConfig]):
     """
 
     schema, channels_last = DiffusionPillarsConfig, True
-    detection_limits = ("layout.max_objects",)
+    inference_fields = "layout.max_objects", "renderer.steps"
     version_1_caps = (("max_objects", 32),)
 
     def __init__(self, config: DiffusionPillarsConfig) -> None:
@@ -266,7 +267,10 @@ class DiffusionPillars(Model[DiffusionPillarsConfig]):
         seed: int = 0,
     ) -> Tensor:
         """The scene from its own camera or another, at that camera's size."""
-        image, _ = self.renderer.sample(self.pillars(scene, camera)[None], [seed], steps, sampler)
+        is_auto = self.infers_in_bf16 is None and has_fast_bf16(self.device)
+        with torch.autocast(self.device.type, torch.bfloat16) if is_auto else nullcontext():
+            condition = self.pillars(scene, camera)[None]
+            image, _ = self.renderer.sample(condition, [seed], steps, sampler)
         return resize(((image[0] + 1) / 2).clamp(0, 1), (camera or scene.camera).size)
 
     def _find_lamps(self, images: Tensor, projections: Tensor) -> Tensor:

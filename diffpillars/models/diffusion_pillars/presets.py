@@ -77,7 +77,8 @@ def clevr_small() -> Recipe:
     )
     model = replace(
         tiny.model,
-        renderer=DiffusionConfig(unet, steps=2),
+        # On generated validation scenes, a second rendering step gained under 0.002 dB.
+        renderer=DiffusionConfig(unet, steps=1),
         losses=LossConfig(image=300.0, ramp=0.0, box_beta=0.02),
         solids=solids,
         render_zoom=MAX_ZOOM,

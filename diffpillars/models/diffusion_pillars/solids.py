@@ -7,7 +7,6 @@ import math
 from dataclasses import dataclass
 
 import torch
-from einops import rearrange
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -15,6 +14,7 @@ import dp_kernels
 from diffpillars.devices import constant
 from diffpillars.errors import InputError
 from diffpillars.models.diffusion_pillars.pillars import WORLD_UNITS, object_features
+from diffpillars.nn.layers import in_strips
 from diffpillars.structures import Instances
 from diffpillars.structures.camera import Vector
 from diffpillars.structures.geometry import pixel_rays
@@ -90,22 +90,26 @@ def draw_solids(
     table = torch.cat([torch.zeros_like(floor), floor, features], dim=1)
     first_rows = 2 + table.shape[1] * torch.arange(len(table), device=device)[:, None, None]
     table = table.flatten(0, 1)
-    parts = [
-        F.embedding(seen.mask + first_rows, table),
-        F.embedding(mirrored.mask + first_rows, table[:, :MIRRORED_FEATURES]),
-        _geometry(seen, mirrored, lamps, projections)
-        .to(dtype)
-        .contiguous(memory_format=torch.channels_last)
-        .movedim(1, -1),
-    ]
-    return rearrange(torch.cat([part.to(dtype) for part in parts], dim=-1), "b h w c -> b c h w")
+    table = table if table.requires_grad else table.to(dtype)  # gradients add up in float32
+    _, rays = pixel_rays(projections, size)
+
+    def strip(rows: slice) -> Tensor:
+        own, other = (type(x)(*(field[..., rows, :] for field in x)) for x in (seen, mirrored))
+        geometry = _geometry(own, other, lamps, rays[:, rows].movedim(-1, 1).contiguous())
+        parts = [
+            F.embedding(own.mask + first_rows, table).to(dtype),
+            F.embedding(other.mask + first_rows, table[:, :MIRRORED_FEATURES]).to(dtype),
+            geometry.to(dtype).movedim(1, -1).contiguous(),
+        ]
+        return torch.cat(parts, dim=-1)
+
+    return in_strips(strip, seen.mask).movedim(-1, 1)
 
 
 def _geometry(
-    seen: dp_kernels.Surfaces, mirrored: dp_kernels.Surfaces, lamps: Tensor, projections: Tensor
+    seen: dp_kernels.Surfaces, mirrored: dp_kernels.Surfaces, lamps: Tensor, rays: Tensor
 ) -> Tensor:
-    _, rays = pixel_rays(projections, (seen.mask.shape[1], seen.mask.shape[2]))
-    rays = rearrange(rays, "b h w xyz -> b xyz h w").contiguous()
+    """``[B, C, H, W]``: each pixel's position, normal, rays, reflection and light."""
     rays = rays * _dot(rays, rays).rsqrt()
     facing = -_dot(rays, seen.normal)
     reflected = rays + 2 * facing * seen.normal
@@ -124,7 +128,7 @@ def _geometry(
     planes += [(mirrors > -2) / (1 + _dot(gap, gap)), mirrors == -1, mirrors >= 0]
     planes += [mirrored.normal[:, 2:], (-4 * seen.point[:, 2:].abs()).clamp(min=-30).exp()]
     light = [seen.irradiance, mirrored.irradiance, *highlights]
-    return torch.cat([*planes, *light], dim=1).clamp(max=8)
+    return torch.cat([*planes, *light], dim=1).clamp_(max=8)
 
 
 def _dot(a: Tensor, b: Tensor) -> Tensor:

@@ -1,0 +1,82 @@
+"""What users run from start to end, with default options, beside the last release."""
+
+import subprocess
+import sys
+from itertools import count
+
+import pytest
+import torch
+
+import diffpillars
+from benchmarks.released import extract_release, import_release
+from benchmarks.workloads import DEVICE, sized
+from diffpillars.cli import detect
+from diffpillars.rendering import DEMO_CAMERA, DEMO_IMAGE
+
+
+@pytest.fixture(scope="module")
+def release(tmp_path_factory):
+    """The released package, and its `detect` command."""
+    if not extract_release(folder := tmp_path_factory.mktemp("release")):
+        pytest.skip("needs the last release's commit")
+    return import_release(folder, "diffpillars", "diffpillars.cli.detect")
+
+
+@pytest.mark.real_gpu
+@pytest.mark.parametrize("size", [(480, 320), (333, 250)], ids=str)
+def test_render(size, release, race):
+    def contender(package):
+        model = package.DiffusionPillars.from_pretrained().to(DEVICE)
+        scene = model.reconstruct(DEMO_IMAGE, package.Camera.load(DEMO_CAMERA))
+        camera = scene.camera.orbit(20).resized(*sized(size, (96, 64)))
+        return lambda: model.render(scene, camera)
+
+    title = "render {} × {}".format(*size)
+    race(title, contender(diffpillars), {"version 0.4.0": contender(release[0])}, tolerance=1e-2)
+
+
+@pytest.mark.real_gpu
+def test_detect(release, race, tmp_path):
+    images, runs = sized(50, 2), count()
+    data = diffpillars.generate_clevr(tmp_path / "data", images, "val", samples=4)
+
+    def contender(command):
+        def run():
+            out = tmp_path / str(next(runs))
+            command.main(["--data", str(data), "--out", str(out), "--device", DEVICE])
+            return torch.tensor(int(out.name))
+
+        return run
+
+    def centers(run):
+        out = tmp_path / str(int(run))
+        boxes = (diffpillars.Scene.load(path).boxes for path in sorted(out.glob("*.json")))
+        return torch.cat([each[each[:, 0].argsort(), :3] for each in boxes])
+
+    race(
+        f"detect --data, {images} images of 480 × 320, with loading the weights",
+        contender(detect),
+        {"version 0.4.0": contender(release[1])},
+        tolerance=2e-2,
+        decode=dict.fromkeys(["ours", "version 0.4.0"], centers),
+    )
+
+
+@pytest.mark.real_gpu
+@pytest.mark.parametrize(
+    ("title", "arguments"),
+    [
+        ("import diffpillars", ["-c", "import diffpillars"]),
+        (
+            "import of its models and train",
+            ["-c", "from diffpillars import DiffusionPillars, train"],
+        ),
+        ("diffpillars --help", ["-m", "diffpillars", "--help"]),
+    ],
+)
+def test_start_up(title, arguments, race):
+    def python(*given):
+        done = subprocess.run([sys.executable, *given], check=True, capture_output=True)
+        return torch.tensor(done.returncode)
+
+    race(title, lambda: python(*arguments), {"import torch": lambda: python("-c", "import torch")})
