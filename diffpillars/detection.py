@@ -130,6 +130,10 @@ def _finished(
     folder: Path, stems: Sequence[str], writers: Mapping[str, Writer], weights: str | None
 ) -> dict[int, tuple[int, bool]]:
     """The `_brief` of each image that an interrupted run finished, by its index."""
+    if weights is None:
+        raise InputError(
+            "resuming needs a model from a weights file, to tell whose results these are"
+        )
     done = {}
     for index, stem in enumerate(stems):
         if all((folder / pattern.format(stem)).exists() for pattern in writers):

@@ -14,15 +14,15 @@ from diffpillars.models.base import Model
 from diffpillars.models.catalog import as_model
 
 
-class Figures(dict[str, Any]):
-    """An evaluator's figures, as a dictionary that JSON can hold."""
+class Metrics(dict[str, Any]):
+    """An evaluator's results, as a dictionary that JSON can hold."""
 
     def __init__(self, evaluator: Evaluator) -> None:
         super().__init__(evaluator.compute())
         self.evaluator = evaluator
 
     def table(self) -> str:
-        """The figures as text for a terminal."""
+        """The metrics as text for a terminal."""
         return self.evaluator.format(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -41,7 +41,7 @@ def evaluate(
     classes: Mapping[str, float | None] | Sequence[str] = (),
     all_objects: bool = False,
     **sampling: Any,
-) -> Figures:
+) -> Metrics:
     """Scores a model on labelled images. Returns what `diffpillars evaluate --json` prints.
 
     Args:
@@ -63,11 +63,11 @@ def evaluate(
     dataset, options = as_dataset(data, split, model.classes), model.inference_options(**sampling)
     count = min(len(dataset), limit or len(dataset))
     evaluator = dataset.evaluator(
-        model, EvaluationOptions(count, render, edits, classes, all_objects, options)
+        model, EvaluationOptions(range(count), render, edits, classes, all_objects, options)
     )
     results = predict_dataset(model, dataset, range(count), options)
     for _, result in progress_bar(results, "evaluate", "image", total=count):
         if isinstance(result, InputError):
             raise result
         evaluator.update(*result)
-    return Figures(evaluator)
+    return Metrics(evaluator)

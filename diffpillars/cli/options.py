@@ -80,7 +80,7 @@ class _ModelOptions:
 @dataclass(frozen=True, kw_only=True)
 class _ExperimentOptions:
     imagenet: bool = True
-    """With --no-imagenet, the backbones start from random weights, and nothing is downloaded."""
+    """Backbones start from ImageNet's weights, which are downloaded, unless this is given."""
     resume: bool = False
     """Continue each run in --out from its checkpoint."""
     overwrite: bool = False

@@ -12,12 +12,13 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
+from diffpillars.datasets.fingerprint import evenly_spaced, make_fingerprint
 from diffpillars.errors import InputError, require_type
 from diffpillars.images import as_image
 from diffpillars.metrics.evaluator import Evaluator
 from diffpillars.metrics.images import box_filtered
 from diffpillars.metrics.scenes import SceneEvaluator
-from diffpillars.seeding import seed_everything
+from diffpillars.seeding import preserving_random_state, seed_everything
 from diffpillars.structures import Instances, Prediction, Predictor, Renderer, Sample
 from diffpillars.structures.meshes import Mesh
 from diffpillars.structures.scene import MAX_OBJECTS, spelling
@@ -33,7 +34,7 @@ Writer = Callable[[Sample, Prediction, Path], None]
 class EvaluationOptions(NamedTuple):
     """The arguments of `diffpillars.evaluate` that an evaluator may need."""
 
-    images: int  # how many images will be scored, from the first
+    indices: Sequence[int]  # the samples that will be scored, in their order
     render: bool
     edits: int
     classes: Mapping[str, float | None] | Sequence[str]
@@ -49,7 +50,7 @@ class DetectionDataset(Dataset[Sample]):
     """
 
     paths: Sequence[Path] = ()
-    """Each sample's image file. Result files and error messages are named after it."""
+    """The image files. Result files and error messages are named after it, through `source`."""
     result_files: Mapping[str, Writer] = {}
     """The benchmark's files for `detect`, by patterns such as "data/{}.txt", with {} the stem."""
     is_static = False
@@ -84,8 +85,8 @@ class DetectionDataset(Dataset[Sample]):
         return None
 
     def source(self, index: int) -> Path:
-        """The path of a sample's image, or else its index as a name."""
-        return self.paths[index] if self.paths else Path(f"{index:06}")
+        """The path of a sample's image, or else its index. Its stem names the sample's results."""
+        return Path(self.paths[index]) if self.paths else Path(f"{index:06}")
 
     def read(self, index: int) -> Sample:
         """A sample for inference. It may leave out what only training needs, such as depth."""
@@ -105,7 +106,7 @@ class DetectionDataset(Dataset[Sample]):
     def fingerprint(self) -> str:
         """A digest of the labels, a space, and a digest of the images. Resuming compares it."""
         labels = [(classes, *map(Tensor.tolist, rows)) for rows, classes, _ in self._inspected]
-        return digests(labels, [image for _, _, image in self._inspected])
+        return make_fingerprint(labels, [image for _, _, image in self._inspected])
 
     def check_training(self, model: Predictor) -> Iterator[str]:
         """Raises if the model cannot learn these labels. Yields a warning for any left out."""
@@ -119,7 +120,7 @@ class DetectionDataset(Dataset[Sample]):
         if unknown and model.classes:
             raise InputError(
                 f"unknown label {unknown[0]!r}: the model's classes are "
-                f"{', '.join(model.classes)}. To learn the data's, pass "
+                f"{', '.join(model.classes)}. To learn all of the data's, pass "
                 f"--classes {shlex.join(used)}"
             )
         yield from ()
@@ -148,39 +149,17 @@ class DetectionDataset(Dataset[Sample]):
         return model, model, mean, options.inference
 
     @cached_property
+    @preserving_random_state()
     def _inspected(self) -> list[tuple[Instances, tuple[str, ...], bytes]]:
-        """The objects, the class names and a digest of the image, of up to 100 samples."""
+        """Up to 100 samples' objects, class names, and digests of their images and cameras."""
         rows = []
-        for index in spread(len(self), INSPECTED_SAMPLES):
+        for index in evenly_spaced(len(self), INSPECTED_SAMPLES):
             seed_everything(index)  # in case the data set augments at random
             require_type("an item of a data set", sample := self[index], Sample)
-            digest = hashlib.sha256(as_image(sample.image).cpu().numpy().tobytes()).digest()
+            pixels = as_image(sample.image).cpu().numpy().tobytes()
+            digest = hashlib.sha256(pixels + repr(sample.camera).encode()).digest()
             rows.append((sample.instances, tuple(sample.classes), digest))
         return rows
-
-
-class WrappedDataset(DetectionDataset):
-    """Gives the defaults of `DetectionDataset` to any sequence or torch `Dataset` of samples."""
-
-    def __init__(self, samples: Any) -> None:
-        self.samples, self.name = samples, type(samples).__name__
-
-    def __len__(self) -> int:
-        return len(self.samples)
-
-    def __getitem__(self, index: int) -> Sample:
-        require_type("an item of a data set", sample := self.samples[index], Sample)
-        return sample
-
-
-def spread(length: int, count: int) -> range:
-    """Up to `count` indices, evenly spaced over a sequence of this length."""
-    return range(0, length, max(-(-length // count), 1))
-
-
-def digests(labels: object, images: object) -> str:
-    """A `fingerprint`, from any values that decide the labels and any that decide the images."""
-    return " ".join(hashlib.sha256(repr(x).encode()).hexdigest()[:16] for x in (labels, images))
 
 
 def split_name(root: str | Path, split: str) -> str:

@@ -4,11 +4,14 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from torch.utils.data import Subset
+
 from diffpillars.datasets.apollo import Apollo, Streets
-from diffpillars.datasets.base import DetectionDataset, WrappedDataset
+from diffpillars.datasets.base import DetectionDataset
 from diffpillars.datasets.clevr import Clevr, SyntheticClevr
 from diffpillars.datasets.kitti import Kitti
 from diffpillars.datasets.scene_folder import SceneFolder
+from diffpillars.datasets.wrappers import DatasetSubset, WrappedDataset
 from diffpillars.errors import InputError
 
 DATASETS: list[type[DetectionDataset]] = [Kitti, Apollo, Clevr, SceneFolder]
@@ -62,4 +65,11 @@ def as_dataset(
         )
     if not len(data):
         raise InputError("the data set is empty")
-    return data if isinstance(data, DetectionDataset) else WrappedDataset(data)
+    if type(data) is Subset and not isinstance(
+        whole := as_dataset(data.dataset, split), WrappedDataset
+    ):
+        return DatasetSubset(whole, data.indices)
+    if not isinstance(data, DetectionDataset):
+        return WrappedDataset(data)
+    vars(data).pop("_inspected", None)  # its samples may have changed since they were last read
+    return data

@@ -13,21 +13,31 @@ def fingerprint(labels: Iterable[Path], *pixels: Sequence[Path]) -> str:
     """Two digests with a space between them, which are cheap to take of a large split.
 
     The first covers every byte of the `labels`. For each list of `pixels`, such as the images or
-    the depth maps, the second adds each file's size, and every byte of up to 100 files that are
+    the depth maps, the second covers each file's size, and every byte of up to 100 files that are
     spread evenly.
     """
-    digest = hashlib.sha256()
 
-    def add(path: Path, is_read: bool) -> None:
+    def describe(path: Path, is_read: bool = True) -> tuple[int, bytes] | None:
         with reading(path, "file"):
-            digest.update(b"%d\n" % (path.stat().st_size if path.exists() else -1))
-            digest.update(path.read_bytes() if is_read and path.exists() else b"")
+            if not path.exists():
+                return None
+            return path.stat().st_size, hashlib.sha256(
+                path.read_bytes() if is_read else b""
+            ).digest()
 
-    for path in labels:
-        add(path, is_read=True)
-    of_labels = digest.hexdigest()[:16]
-    for paths in pixels:
-        step = -(-len(paths) // SAMPLED_FILES)
-        for i, path in enumerate(paths):
-            add(path, is_read=i % step == 0)
-    return f"{of_labels} {digest.hexdigest()[:16]}"
+    images = [
+        describe(path, i in evenly_spaced(len(paths), SAMPLED_FILES))
+        for paths in pixels
+        for i, path in enumerate(paths)
+    ]
+    return make_fingerprint([*map(describe, labels)], images)
+
+
+def make_fingerprint(labels: object, images: object) -> str:
+    """A fingerprint, from any values that decide the labels and any that decide the images."""
+    return " ".join(hashlib.sha256(repr(x).encode()).hexdigest()[:16] for x in (labels, images))
+
+
+def evenly_spaced(length: int, count: int) -> range:
+    """Up to `count` indices, spread over a sequence of this length."""
+    return range(0, length, max(-(-length // count), 1))

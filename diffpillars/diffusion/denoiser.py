@@ -22,7 +22,7 @@ class DiffusionConfig:
     scale: float = 0.1
     """Data is scaled by this before noise is added. At 1, a sparse map shows through the noise."""
     output: Literal["x0", "mean"] = "x0"
-    """What the network predicts: the clean data, or the posterior mean of equation 6."""
+    """What the network predicts: the clean data, or the posterior mean, as the paper's does."""
     sampler: Sampler = "ddim"
     steps: int = 4
 

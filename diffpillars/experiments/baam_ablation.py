@@ -61,8 +61,8 @@ def ablate_baam(
         for name, each in chosen.items()
     }
     distinct = {run.out: run for run in runs.values()}.values()
-    with tables.trained([*distinct], path := tables.table_path(plan.out, test.name)) as scores:
-        if not scores:
+    with tables.train_all([*distinct], path := tables.table_path(plan.out, test.name)) as is_main:
+        if not is_main:
             return tables.Table()
         rows: list[Sequence[object]] = [HEADER]
         results = {}

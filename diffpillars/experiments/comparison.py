@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 from diffpillars.datasets.catalog import as_dataset
 from diffpillars.evaluation import evaluate
 from diffpillars.experiments import tables
-from diffpillars.models.budgets import COMPARISON
 from diffpillars.models.catalog import preset
+from diffpillars.models.schedules import COMPARISON
 from diffpillars.training.run import make_run
 
 HEADER = "Model", "AP BEV", "AP 3D", "AP 3D at IoU 0.9", "Paper's AP BEV", "Paper's AP 3D"
@@ -48,10 +48,10 @@ def compare(
         training = replace(COMPARISON, edit_share=recipe.training.edit_share)
         runs[name] = make_run(replace(recipe, training=training), out=Path(out, name), **options)
     test, first = as_dataset(test_data, test_split), next(iter(runs.values()))
-    with tables.trained(
+    with tables.train_all(
         [*runs.values()], path := tables.table_path(Path(out), test.name)
-    ) as scores:
-        if not scores:
+    ) as is_main:
+        if not is_main:
             return tables.Table()
         results = {x: evaluate(tables.model_of(run), test, render=False) for x, run in runs.items()}
         rows = [

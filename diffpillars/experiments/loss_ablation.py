@@ -56,8 +56,10 @@ def ablate_losses(
         for name, variant in chosen.items()
     }
     test = as_dataset(data, test_split)
-    with tables.trained([*runs.values()], path := tables.table_path(plan.out, test.name)) as scores:
-        if not scores:
+    with tables.train_all(
+        [*runs.values()], path := tables.table_path(plan.out, test.name)
+    ) as is_main:
+        if not is_main:
             return tables.Table()
         results = {x: evaluate(tables.model_of(run), test, render=False) for x, run in runs.items()}
         rows = [

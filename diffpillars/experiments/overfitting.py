@@ -42,10 +42,10 @@ def overfit(
         name: make_run(preset, out=Path(out, name), bca=name.endswith("-bca"), **options)
         for name, preset in chosen.items()
     }
-    with tables.trained(
+    with tables.train_all(
         [*runs.values()], path := tables.table_path(Path(out), frames.name)
-    ) as scores:
-        if not scores:
+    ) as is_main:
+        if not is_main:
             return tables.Table()
         results = {
             name: moderate_car_matches(evaluate(tables.model_of(run), frames).evaluator)

@@ -41,7 +41,7 @@ def table_path(out: Path, test_data: str) -> Path:
 
 
 @contextmanager
-def trained(runs: Sequence[Run], table: Path) -> Iterator[bool]:
+def train_all(runs: Sequence[Run], table: Path) -> Iterator[bool]:
     """Trains the runs in turn, and keeps their folders locked. Yields whether to score them."""
     files, first = [table, table.with_suffix(".json")], runs[0]
     with ExitStack() as claims:

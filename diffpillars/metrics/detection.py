@@ -73,12 +73,16 @@ def average_precision(
     iou: Callable[..., Tensor],
     min_iou: float,
     by_rank: bool = False,
+    ignored: Sequence[bool] = (),
 ) -> float:
     """AP of one class, in percent: the mean of the best precision at recall 1/40, 2/40, ... 1.
 
-    The matching is KITTI's, and every object counts. With `by_rank`, the recall positions are
-    chosen as KITTI's devkit does, which keeps a perfect detector below 100 on fewer than 41
-    objects, and forgives a few misses among many. By default they follow the recall reached.
+    The matching is KITTI's. `ignored` has a flag for every true object, in order. Such an object
+    need not be found, and finding it is no false positive.
+
+    With `by_rank`, the recall positions are chosen as KITTI's devkit does. That keeps a perfect
+    detector below 100 on fewer than 41 objects, and forgives a few misses among many. By default
+    they follow the recall reached.
     """
     if len(predicted) != len(true):
         raise ValueError(f"got {len(predicted)} predicted scenes for {len(true)} true ones")
@@ -86,16 +90,20 @@ def average_precision(
     frames, boxes, scores = _of_class(predicted, label)
     pairs = overlapping_pairs(true_frames, objects, frames, boxes, partial(iou, aligned=True))
     truths, detections = (np.full(len(each), Role.COUNTED) for each in (objects, boxes))
+    if any(ignored):
+        labels = np.array([name for scene in true for name in scene.labels])
+        truths[np.array(ignored)[labels == label]] = Role.NEUTRAL
+    count = int((truths == Role.COUNTED).sum())
     tallies = match_detections(above(pairs, min_iou), truths, detections, scores)
 
     hits = tallies.true_positives
     if by_rank:
-        at = devkit_thresholds(tallies, len(objects))
+        at = devkit_thresholds(tallies, count)
         return 100 * float(
             interpolated_precision(tallies, hits, at, RECALL_POSITIONS + 1)[1:].mean()
         )
     precision = interpolated_precision(tallies, hits, np.arange(len(hits)), len(hits) + 1)
-    wanted = np.arange(1, RECALL_POSITIONS + 1) * len(objects)
+    wanted = np.arange(1, RECALL_POSITIONS + 1) * count
     reached = (np.maximum.accumulate(hits) * RECALL_POSITIONS).searchsorted(wanted)
     return 100 * float(precision[reached].mean())
 

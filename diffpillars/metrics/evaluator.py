@@ -7,16 +7,16 @@ from diffpillars.structures import Prediction, Sample
 
 
 class Evaluator(ABC):
-    """Collects one image's prediction at a time, and then computes the figures."""
+    """Collects one image's prediction at a time, and then computes the metrics."""
 
     @abstractmethod
     def update(self, sample: Sample, prediction: Prediction) -> None:
-        """Adds an image. Images come in the data set's order, from its first."""
+        """Adds an image. Images come in the order of `EvaluationOptions.indices`."""
 
     @abstractmethod
     def compute(self) -> dict[str, Any]:
-        """The figures for all images so far, as values that JSON can hold."""
+        """The metrics for all images so far, as values that JSON can hold."""
 
     def format(self, figures: dict[str, Any]) -> str:
-        """The figures of `compute`, as text for a terminal."""
+        """The result of `compute`, as text for a terminal."""
         return "\n".join(f"{name}: {value}" for name, value in figures.items())

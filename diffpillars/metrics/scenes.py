@@ -16,11 +16,11 @@ from diffpillars.metrics.images import Quality, mean_quality, quality
 from diffpillars.structures import Prediction, Predictor, Renderer, Sample, Scene
 
 MIN_IOU, STRICT_IOU = 0.7, 0.9
-APS: dict[str, tuple[Any, ...]] = {  # each figure's last arguments of `average_precision`
-    "ap_bev": (dp_kernels.box_iou_bev, MIN_IOU),
-    "ap_3d": (dp_kernels.box_iou_3d, MIN_IOU),
-    "ap_bev_90": (dp_kernels.box_iou_bev, STRICT_IOU),
-    "ap_3d_90": (dp_kernels.box_iou_3d, STRICT_IOU),
+APS: dict[str, tuple[Any, float, bool]] = {  # each one's `iou`, `min_iou` and `by_rank`
+    "ap_bev": (dp_kernels.box_iou_bev, MIN_IOU, False),
+    "ap_3d": (dp_kernels.box_iou_3d, MIN_IOU, False),
+    "ap_bev_90": (dp_kernels.box_iou_bev, STRICT_IOU, False),
+    "ap_3d_90": (dp_kernels.box_iou_3d, STRICT_IOU, False),
     "kitti_bev": (dp_kernels.box_iou_bev, MIN_IOU, True),
     "kitti_3d": (dp_kernels.box_iou_3d, MIN_IOU, True),
 }
@@ -44,12 +44,17 @@ class SceneEvaluator(Evaluator):
         self.model, self.renderer = model, renderer
         self.mean_image, self.options = mean_image, options
         self.predicted, self.true = list[Scene](), list[Scene]()
+        self.ignored: list[bool] = []  # for every true object
         self.renders: Qualities = defaultdict(list)
         self.edits: defaultdict[str, Qualities] = defaultdict(lambda: defaultdict(list))
 
     def update(self, sample: Sample, prediction: Prediction) -> None:
         self.predicted.append(prediction.scene)
         self.true.append(sample.scene.with_class_spelling(self.model.classes))
+        objects = sample.instances.select(sample.instances.boxes[:, 3:6].any(dim=1))  # the scene's
+        self.ignored += (
+            [False] * objects.count if objects.ignore is None else objects.ignore.tolist()
+        )
         if self.renderer:
             rendered = self.renderer.render(prediction.scene, **self.options)
             self.score_pictures(self.renders, sample, model=rendered)
@@ -65,7 +70,8 @@ class SceneEvaluator(Evaluator):
 
     def compute(self) -> dict[str, Any]:
         """AP is a mean over the classes that occur. Image quality is a mean over the images."""
-        labels = [label for scene in self.true for label in scene.labels]
+        every = (label for scene in self.true for label in scene.labels)
+        labels = [label for label, ignored in zip(every, self.ignored, strict=True) if not ignored]
         if not labels:
             raise InputError("there are no true objects to score against")
         if unknown := sorted({*labels} - {*self.model.classes}):
@@ -73,7 +79,7 @@ class SceneEvaluator(Evaluator):
             log(f"These weights know {known}, not {unknown[0]}: see --weights.")
         classes = {
             label: {
-                name: average_precision(self.predicted, self.true, label, *rule)
+                name: average_precision(self.predicted, self.true, label, *rule, self.ignored)
                 for name, rule in APS.items()
             }
             | {"objects": labels.count(label)}

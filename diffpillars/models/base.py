@@ -60,6 +60,8 @@ class Model(nn.Module, Generic[Config]):
     schema: ClassVar[Any] = None
     channels_last: ClassVar[bool] = False
     """Whether its convolutions' weights should be channels-last, which is faster."""
+    saves_float16: ClassVar[bool] = False
+    """Whether its weights files are rounded to float16, which halves their size."""
     inference_fields: ClassVar[tuple[str, ...]] = ("max_objects",)
     """The config's fields that no trained tensor depends on, which a resumed run may change."""
     version_1_names: ClassVar[Mapping[str, str]] = {}
@@ -79,7 +81,16 @@ class Model(nn.Module, Generic[Config]):
     @classmethod
     def from_pretrained(cls, path: str | Path) -> Self:
         """The model in a weights file, on the CPU and in evaluation mode."""
-        return load_weights(Path(path), {cls.__name__: cls}.get, cls.__name__)
+        return load_weights(Path(path), cls._require_name)
+
+    def load(self, path: str | Path) -> Self:
+        """Gives this model the tensors of a weights file, and keeps its own config."""
+        return load_weights(Path(path), self._require_name, self)
+
+    def train(self, mode: bool = True) -> Self:
+        """A model that is trained no longer has the weights of its file, nor their fingerprint."""
+        self.fingerprint = None if mode else self.fingerprint
+        return super().train(mode)
 
     def save(self, path: str | Path) -> None:
         """Writes a weights file, which `from_pretrained` and `load_model` read."""
@@ -214,7 +225,7 @@ class Model(nn.Module, Generic[Config]):
     def inference_options(self, seed: int = 0, **options: Any) -> dict[str, Any]:
         """Checks a command's sampling options. Returns the keywords for `predict_images`."""
         if given := [name for name, value in options.items() if value is not None]:
-            raise InputError(f"--{given[0]} is not an option of {type(self).__name__}")
+            raise InputError(f"{given[0]} is not an option of {type(self).__name__}'s inference")
         return {}
 
     def reconstruct(self, image: ImageLike, camera: Camera | None = None, **options: Any) -> Scene:
@@ -297,6 +308,12 @@ class Model(nn.Module, Generic[Config]):
 
         return {"pictures/{}.png": write} if pictures else {}
 
+    @classmethod
+    def _require_name(cls, name: str) -> type[Self]:
+        if name != cls.__name__:
+            raise ValueError(f"it holds a {name}, not a {cls.__name__}")
+        return cls
+
     def _checked_size(self, image: Tensor, camera: Camera) -> tuple[int, int]:
         require_type("camera", camera, Camera)
         camera.check_image(image)
@@ -315,7 +332,16 @@ class Model(nn.Module, Generic[Config]):
     ) -> list[Prediction]:
         """The predictions for images that already have the input size."""
         found = self.predict_eagerly(*self._stacked(images, cameras), **options)
-        found = (found if isinstance(found, Instances) else Instances(*found)).map(Tensor.cpu)
+        if isinstance(found, tuple):
+            found = Instances(*found)
+        require_type("what `predict` returns for a batch", found, Instances)
+        found = found.map(Tensor.cpu)
+        if found.labels.dim() != 2 or (found.labels >= len(self.classes)).any():
+            raise InputError(
+                f"`predict` must return labels [B, N] that index the model's classes, "
+                f"{self.classes}, got {found.labels.unique().tolist()} in the shape "
+                f"{list(found.labels.shape)}"
+            )
         predictions, faces = [], self.templates and self.templates.faces
         for b, camera in enumerate(cameras):
             order = found.scores[b].argsort(descending=True, stable=True)
@@ -335,6 +361,6 @@ def _boxes_by_class(dataset: DetectionDataset, classes: Sequence[str]) -> dict[s
         boxes[name] = objects.boxes[torch.isin(objects.labels, torch.tensor(own))].double()
         if not boxes[name].any():
             raise InputError(
-                f"no label with a 3D box is a {name}: the labels have {dataset.label_summary()}"
+                f"no {name} label has a 3D box: the labels have {dataset.label_summary()}"
             )
     return boxes

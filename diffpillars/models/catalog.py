@@ -43,14 +43,16 @@ def preset(name: str) -> Recipe:
 def build_model(config: object) -> Model[Any]:
     """The model that a config such as `recipe.model` describes, with random weights.
 
-    Its class is the subclass of `Model` that names the config's class as its `schema`.
+    Its class is the subclass of `Model` whose own body names the config's class as `schema`.
     """
-    for kind in _subclasses(Model):
-        if vars(kind).get("schema") is type(config):
-            return to_preferred_layout(kind(config))
-    raise InputError(
-        f"no model has the schema {type(config).__name__}: give a config, such as `recipe.model`"
-    )
+    kinds = [kind for kind in _subclasses(Model) if vars(kind).get("schema") is type(config)]
+    if len(names := sorted({kind.__name__ for kind in kinds})) != 1:
+        raise InputError(
+            f"{' and '.join(names)} have the same schema: build the one that you want yourself"
+            if names
+            else f"no model has the schema {type(config).__name__}: give `recipe.model`"
+        )
+    return to_preferred_layout(kinds[0](config))
 
 
 def load_model(
@@ -68,7 +70,7 @@ def load_model(
     """
     if precision not in ("auto", "bf16", "fp32"):
         raise InputError(f"precision must be auto, bf16 or fp32, got {precision!r}")
-    model = load_weights(Path(path or BUNDLED_WEIGHTS), _model_class, "model that is imported")
+    model = load_weights(Path(path or BUNDLED_WEIGHTS), _model_class)
     place = choose_device(device)
     if precision != "auto" or place.type == "cuda":
         model.infers_in_bf16 = precision != "fp32"
@@ -86,10 +88,13 @@ def _folders() -> Iterator[ModuleType]:
     return (import_module(f"diffpillars.models.{folder}") for folder in MODELS.values())
 
 
-def _model_class(name: str) -> type[Model[Any]] | None:
+def _model_class(name: str) -> type[Model[Any]]:
     if name in MODELS:
         return getattr(import_module(f"diffpillars.models.{MODELS[name]}"), name)
-    return next((kind for kind in _subclasses(Model) if kind.__name__ == name), None)
+    for kind in _subclasses(Model):
+        if kind.__name__ == name:
+            return kind
+    raise ValueError(f"its model is a {name}: import that class, and load the file from Python")
 
 
 def _subclasses(kind: type[Model[Any]]) -> Iterator[type[Model[Any]]]:

@@ -35,7 +35,7 @@ class DetectorConfig:
     """Width and height. Every image is stretched to this, and its camera with it."""
     classes: tuple[str, ...]
     symmetry: tuple[int, ...]
-    """Per class, how many headings look alike: 1 for a car, 4 for a cube, 0 for a round shape."""
+    """Each class's order of rotational symmetry: 1 for a car, 4 for a cube, 0 if it is round."""
     sizes: tuple[tuple[float, float, float], ...]
     """Per class, the mean dx, dy and dz of its boxes."""
     min_score: float

@@ -3,18 +3,18 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, is_dataclass, replace
-from typing import Any, Literal, Self, get_type_hints
+from typing import Any, Literal, Self, get_args, get_origin, get_type_hints
 
 import msgspec
 import torch
 
 from diffpillars.devices import has_fast_bf16
-from diffpillars.errors import InputError, require_among, require_range
+from diffpillars.errors import InputError, require_range
 
 
 @dataclass(frozen=True)
 class TrainConfig:
-    """The defaults are AdamW at a constant rate, with gradient clipping and an EMA of weights."""
+    """The optimiser, the learning rate's schedule and the augmentation."""
 
     steps: int = 1000
     batch_size: int = 8
@@ -24,16 +24,16 @@ class TrainConfig:
     weight_decay: float = 0.0
     warmup_steps: int = 0
     decay_share: float = 0.0
-    """The last share of the run, over which the learning rate falls linearly to zero."""
+    """The last fraction of the steps, over which the learning rate falls linearly to zero."""
     max_grad_norm: float = 1.0
     ema_decay: float = 0.999
-    """Of the exponential moving average of the weights, which is what the weights file holds."""
+    """The decay of the weights' exponential moving average, which the weights file holds."""
     precision: Literal["auto", "bf16", "fp32"] = "auto"
     """auto is bf16 on a GPU or a CPU with bf16 instructions, and otherwise fp32."""
     edit_share: float = 0.0
     """The probability that a renderer learns to draw a sample's edit, and not its input."""
     augment: bool = False
-    """Blur the images a little at random, and jitter their brightness and colour."""
+    """Whether images are blurred a little at random, and jittered in brightness and colour."""
     seed: int = 0
     checkpoint_every: int = 1000
     """The number of steps between checkpoints. Each also logs a picture."""
@@ -46,10 +46,10 @@ class TrainConfig:
     crop: float = 0.0
     """The probability that an image is cropped or padded, to 0.6 to 1.4 of its size."""
     drops: tuple[float, ...] = ()
-    """The shares of the run at which the learning rate falls tenfold."""
+    """Milestones, as fractions of the steps, at which the learning rate falls tenfold."""
     one_cycle: float = 0.0
-    """Above 0, the rate rises from a tenth over this share of the run and then falls to zero, on
-    half cosines, while the first beta dips by 0.1 and returns."""
+    """Above 0, the rate rises from a tenth over this fraction of the steps and then falls to zero,
+    on half cosines, while the first beta dips by 0.1 and returns."""
     brightness: float = 0.0
     """Each image is multiplied by a factor that is uniform within this of 1."""
 
@@ -61,8 +61,11 @@ class TrainConfig:
         require_range(self, 0, 1, "decay_share", "ema_decay", "edit_share", "gain_jitter")
         require_range(self, 0, 1, "flip", "crop", "brightness")
         require_range(self, 0, 0.99, "one_cycle")
-        require_among("precision", [self.precision], ("auto", "bf16", "fp32"))
-        require_among("optimizer", [self.optimizer], ("adamw", "adam", "muon"))
+        for name, kind in get_type_hints(TrainConfig).items():
+            if get_origin(kind) is Literal and (value := getattr(self, name)) not in get_args(kind):
+                raise InputError(
+                    f"{name} must be one of {', '.join(get_args(kind))}, got {value!r}"
+                )
         if not all(0 <= share <= 1 for share in self.drops):
             raise InputError(f"drops must be shares of the run, from 0 to 1, got {self.drops}")
         if not all(0 <= beta < 1 for beta in self.betas):
@@ -94,7 +97,7 @@ class TrainConfig:
 @dataclass(frozen=True)
 class Recipe:
     model: Any
-    """A model's config, from which `build_model` builds it."""
+    """The model's options."""
     training: TrainConfig
 
     def override(self, changes: Mapping[str, Any]) -> Self:

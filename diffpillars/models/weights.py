@@ -1,6 +1,7 @@
-"""Weights files: float16 safetensors that carry their config and a format version."""
+"""Weights files: safetensors that carry their config and a format version."""
 
 import hashlib
+import inspect
 import json
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
@@ -11,6 +12,7 @@ import msgspec
 import torch
 from torch import Tensor
 
+from diffpillars.errors import InputError
 from diffpillars.files import ASSETS, read_tensors, reading, write_tensors
 
 FORMAT_VERSION = 2  # version 1 has other names for some tensors, and presets' caps on detections
@@ -18,12 +20,13 @@ BUNDLED_WEIGHTS = ASSETS / "clevr-small.safetensors"
 
 
 def save_weights(model: Any, path: Path) -> None:
-    """A floating tensor is saved in float16, or in float32 if it is too large for that."""
+    """If the model `saves_float16`, so is every floating tensor that is not too large for it."""
     tensors = {name: t.cpu().contiguous() for name, t in model.state_dict().items()}
+    buffers = dict(model.named_buffers(remove_duplicate=False))  # a mask may hold infinities
     for name, tensor in tensors.items():
-        if not tensor.isfinite().all():
+        if tensor.isnan().any() or (name not in buffers and tensor.isinf().any()):
             raise FloatingPointError(f"cannot save the weights: {name} is not finite")
-        if tensor.is_floating_point() and tensor.half().isfinite().all():
+        if model.saves_float16 and tensor.is_floating_point() and tensor.half().isfinite().all():
             tensors[name] = tensor.half()
     write_tensors(
         path,
@@ -35,34 +38,48 @@ def save_weights(model: Any, path: Path) -> None:
     )
 
 
-def load_weights(path: Path, find_class: Callable[[str], Any], expected: str) -> Any:
-    """The model in a file, in float32 and in evaluation mode, with the file's `fingerprint`.
+def load_weights(path: Path, find_class: Callable[[str], Any], into: Any = None) -> Any:
+    """The model in a file, with the file's `fingerprint`. A new one is in evaluation mode.
 
-    `find_class` maps the name in the file to a class, or to None if that is not what is `expected`.
+    `find_class` maps the name in the file to a class, or raises ValueError. The model is built from
+    the file's config, unless one to load `into` is given.
     """
     with reading(path, "weights file"):
         tensors, metadata = read_tensors(path, FORMAT_VERSION)
         if "config" not in metadata:
             raise ValueError("it has no model config; a run's weights are in weights.safetensors")
-        if (kind := find_class(metadata.get("model", ""))) is None:
-            raise ValueError(f"it holds a {metadata.get('model')}, not a {expected}")
-        is_version_1 = metadata["format_version"] == "1"
-        arguments = _read_config(metadata["config"], kind, kind.version_1_caps * is_version_1)
+        kind, is_version_1 = (
+            find_class(metadata.get("model", "")),
+            metadata["format_version"] == "1",
+        )
         if _fingerprint(tensors) != metadata.get("fingerprint"):
             raise ValueError("it is corrupt: its tensors do not match their fingerprint")
         tensors = renamed(tensors, kind.version_1_names if is_version_1 else {})
 
         # On the meta device, a config that lies about its sizes allocates nothing. A user's model
         # is built for real, since it may hold tensors that its file does not.
-        is_ours = kind.__module__.startswith("diffpillars.")
-        with torch.device("meta") if is_ours else nullcontext():
-            model = kind(*arguments)
+        is_meta = into is None and kind.__module__.startswith("diffpillars.")
+        with torch.device("meta") if is_meta else nullcontext():
+            dropped = kind.version_1_caps * is_version_1
+            model = _rebuilt(kind, metadata["config"], dropped).eval() if into is None else into
         wanted = model.state_dict()
         if {n: t.shape for n, t in wanted.items()} != {n: t.shape for n, t in tensors.items()}:
             raise ValueError("its tensors do not fit its config")
-    model.load_state_dict({n: t.to(wanted[n].dtype) for n, t in tensors.items()}, assign=is_ours)
+    model.load_state_dict({n: t.to(wanted[n].dtype) for n, t in tensors.items()}, assign=is_meta)
     model.fingerprint = metadata["fingerprint"]
-    return to_preferred_layout(model.eval())
+    return to_preferred_layout(model)
+
+
+def check_config(model: Any) -> None:
+    """Raises unless the model's config can be written to a file and read back."""
+    try:
+        text = msgspec.json.encode(model.config)
+        msgspec.json.decode(text, type=model.schema or type(None))
+    except (TypeError, msgspec.ValidationError) as error:
+        raise InputError(
+            f"the config of {type(model).__name__} could not be read back from a file: {error}. It "
+            "must be of the class that `schema` names, with finite values of the annotated types"
+        ) from error
 
 
 def to_preferred_layout(model: Any) -> Any:
@@ -82,11 +99,16 @@ def _fingerprint(tensors: dict[str, Tensor]) -> str:
     return digest.hexdigest()[:16]
 
 
-def _read_config(text: str, kind: Any, dropped: tuple[tuple[str, int], ...]) -> list[Any]:
-    """The constructor's arguments. Fields that equal a pair in `dropped` take their defaults."""
-    fields = json.loads(text, object_pairs_hook=lambda ps: dict(p for p in ps if p not in dropped))
-    if fields is not None and kind.schema is None:
+def _rebuilt(kind: Any, config: str, dropped: tuple[tuple[str, int], ...]) -> Any:
+    """A new model. The config's fields that equal a pair in `dropped` take their defaults."""
+    fields = json.loads(
+        config, object_pairs_hook=lambda ps: dict(p for p in ps if p not in dropped)
+    )
+    arguments = [] if kind.schema is None else [msgspec.convert(fields, kind.schema)]
+    parameters = [*inspect.signature(kind).parameters][len(arguments) :]
+    if others := [name for name in parameters if name not in ("config", "args", "kwargs")]:
         raise ValueError(
-            f"it has a config, so {kind.__name__} must name that class as its `schema`"
+            f"it does not hold the argument `{others[0]}` of {kind.__name__}. Build the model "
+            "yourself, and call its `load` method"
         )
-    return [] if kind.schema is None else [msgspec.convert(fields, kind.schema)]
+    return kind(*arguments)

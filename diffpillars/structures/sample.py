@@ -47,6 +47,15 @@ class Sample:
                 f"a sample needs boxes [N, 7] and integer labels [N], got {list(boxes.shape)} and "
                 f"{labels.dtype} of {list(labels.shape)}"
             )
+        if not boxes.isfinite().all():
+            raise InputError(f"a sample's boxes must be finite, got {boxes.tolist()}")
+        if self.depth is not None:
+            require_type("a sample's depth", self.depth, Tensor)
+            if self.depth.shape != self.camera.size:
+                raise InputError(
+                    f"a sample's depth must have its image's shape, {list(self.camera.size)}, "
+                    f"got {list(self.depth.shape)}"
+                )
         if isinstance(self.classes, str) or not {*labels.tolist()} <= {*range(len(self.classes))}:
             raise InputError(
                 f"a sample's labels must index its tuple of classes, got {labels.tolist()} for "

@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_map_only
 from diffpillars.datasets.augment import flipped, randomly_cropped
 from diffpillars.datasets.base import DetectionDataset
 from diffpillars.devices import upload
-from diffpillars.errors import InputError, require_type
+from diffpillars.errors import InputError
 from diffpillars.models.base import Model
 from diffpillars.models.recipe import TrainConfig
 from diffpillars.seeding import derive_seed, seed_everything
@@ -142,7 +142,7 @@ class Batches:
         flips, crops = rng.random(2) < (self.config.flip, self.config.crop)
         if not crops and (index, flips) in self._cache:
             return self._cache[index, flips]
-        require_type("an item of a data set", sample := self.dataset[index], Sample)
+        sample = self.dataset[index]
         size = self.model.input_size(sample.camera.size)
         sample = flipped(sample) if flips else sample
         sample = (randomly_cropped(sample, rng) if crops else sample).resized(size)

@@ -11,7 +11,7 @@ import msgspec
 import torch
 from torch import Tensor
 
-from diffpillars.errors import InputError
+from diffpillars.errors import InputError, error_context
 from diffpillars.files import read_tensors, reading, write_tensors
 from diffpillars.models.weights import renamed
 from diffpillars.training.state import TrainState
@@ -21,7 +21,7 @@ MAY_CHANGE = "training.steps", "training.checkpoint_every", "training.precision"
 
 
 def save_checkpoint(state: TrainState, path: Path) -> None:
-    metadata = {"step": state.step, "recipe": json.dumps(flat_recipe(state))}
+    metadata = {"step": state.step, "recipe": json.dumps(_flat_recipe(state))}
     metadata["model"] = type(state.model).__name__
     write_tensors(path, _tensors(state), format_version=FORMAT_VERSION, **metadata)
 
@@ -35,7 +35,12 @@ def load_checkpoint(state: TrainState, path: Path, is_repaired: bool = False) ->
         own = type(state.model).__name__
         if (saved := metadata.get("model", own)) != own:  # the first releases did not record it
             raise ValueError(f"it is that of a {saved}, not of a {own}")
-        _require_same_recipe(state, json.loads(metadata["recipe"]), is_repaired)
+        saved_recipe = json.loads(metadata["recipe"])
+        saved_recipe |= _with_defaults(state.model.config, saved_recipe, "model")
+        saved_recipe |= _with_defaults(state.config, saved_recipe, "training")
+    with error_context(f"cannot resume from {path}"):
+        _require_same_recipe(state, saved_recipe, is_repaired)
+    with reading(path, "checkpoint", KeyError):
         if metadata["format_version"] == "1":
             tensors = _from_version_1(state, tensors)
         wanted = _tensors(state)
@@ -49,12 +54,9 @@ def load_checkpoint(state: TrainState, path: Path, is_repaired: bool = False) ->
     state.step = int(metadata["step"])
 
 
-def flat_recipe(state: TrainState) -> dict[str, Any]:
+def _flat_recipe(state: TrainState) -> dict[str, Any]:
     """The model's config, the training config and the data's description, by dotted names."""
-    try:
-        return _as_json({"model": state.model.config, "training": state.config, **state.data})
-    except TypeError as error:
-        raise InputError(f"a model's config must hold only what JSON can: {error}") from error
+    return _as_json({"model": state.model.config, "training": state.config, **state.data})
 
 
 def _tensors(state: TrainState) -> dict[str, Tensor]:
@@ -81,13 +83,13 @@ def _from_version_1(state: TrainState, saved: dict[str, Tensor]) -> dict[str, Te
 
 
 def _require_same_recipe(state: TrainState, saved: dict[str, Any], is_repaired: bool) -> None:
-    saved |= _with_defaults(state.model.config, saved, "model")
-    saved |= _with_defaults(state.config, saved, "training")
-    recipe = flat_recipe(state)
+    recipe = _flat_recipe(state)
     if "content" in saved and "content" in recipe:  # version 1 did not record it
-        same_labels, same_images = map(eq, saved["content"].split(), recipe["content"].split())
+        same_labels, _, same_images = map(
+            eq, *(x["content"].partition(" ") for x in (saved, recipe))
+        )
         if not (same_labels and (same_images or is_repaired)):
-            raise ValueError(
+            raise InputError(
                 f"it was trained on other data: the {'images' if same_labels else 'labels'} of "
                 f"{recipe['data']} are not those that {saved['data']} had. To go on from its "
                 "weights, start a run with --init"
@@ -96,9 +98,9 @@ def _require_same_recipe(state: TrainState, saved: dict[str, Any], is_repaired: 
     may_change = (*MAY_CHANGE, *(f"model.{name}" for name in state.model.inference_fields))
     for name, value in recipe.items():
         if name not in may_change and saved.get(name, value) != value:
-            raise ValueError(f"it was trained with {name} = {saved[name]}, not {value}")
+            raise InputError(f"it was trained with {name} = {saved[name]}, not {value}")
     if saved["training.steps"] > state.config.steps:
-        raise ValueError(
+        raise InputError(
             f"its run has training.steps = {saved['training.steps']}, "
             f"which may grow but not fall to {state.config.steps}"
         )

@@ -20,7 +20,7 @@ UNREADABLE = "unreadable-data"  # marks a run that stopped at a file, which may 
 class RunFolder:
     path: Path
     replaces: bool = False  # whether it holds another run, which the first save sets aside
-    outdates: Sequence[
+    stale_runs: Sequence[
         Path
     ] = ()  # the folders of an experiment's other runs, which that save marks
 
@@ -32,19 +32,19 @@ class RunFolder:
 
     def save(self, state: TrainState) -> None:
         """Writes the weights and the checkpoint. Both are written before either is replaced."""
-        state.copy_counters()
+        state.copy_unaveraged()
         with atomic(self.path / WEIGHTS) as weights, atomic(self.path / CHECKPOINT) as checkpoint:
             with writing(self.path / WEIGHTS):
                 state.ema.save(weights)
             save_checkpoint(state, checkpoint)
-            for other in self.outdates:
+            for other in self.stale_runs:
                 if (other / CHECKPOINT).exists():
                     (other / OUTDATED).write_text(
                         "`--resume` of its experiment trains this run again.\n"
                     )
             if self.replaces:
                 self._set_earlier_run_aside()
-        self.replaces, self.outdates = False, ()
+        self.replaces, self.stale_runs = False, ()
         for path in (self.path / OUTDATED, self.path / UNREADABLE):
             remove(path)
         if state.step == state.config.steps:

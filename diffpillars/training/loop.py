@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from diffpillars.console import log, progress_bar
-from diffpillars.errors import InputError
 from diffpillars.structures import Batch, Sample
 from diffpillars.training.folder import RunFolder
 from diffpillars.training.state import TrainState
@@ -49,13 +48,13 @@ def train_loop(
     state: TrainState,
     batches: Callable[[int], Batch],
     folder: RunFolder,
-    shown: Sample | None = None,
+    preview: Sample | None = None,
     must_stop: Callable[[], bool] = lambda: False,
     take_step: Callable[[Batch], dict[str, Tensor]] | None = None,
 ) -> None:
     """Trains to the config's last step, or saves and returns once any process `must_stop`.
 
-    Each checkpoint logs a picture of the EMA's work on `shown`. `take_step` replaces `train_step`.
+    Each checkpoint logs the EMA's picture of `preview`. `take_step` replaces `train_step`.
     """
     config, group, take_step = state.config, state.group, take_step or partial(train_step, state)
     writer = folder.open_log(state.step + 1) if group.is_main else None
@@ -88,7 +87,7 @@ def train_loop(
         while state.step < config.steps and not stops:
             try:
                 batch = batches(state.step)
-            except InputError:  # one unreadable image should not cost the steps before it
+            except Exception:  # one unreadable image should not cost the steps before it
                 record(saves=state.step > first)
                 raise
             losses = take_step(batch)
@@ -98,9 +97,9 @@ def train_loop(
             is_due = state.step % config.checkpoint_every == 0 or state.step == config.steps
             if stops or is_due or state.step % LOG_EVERY == 0:
                 record(saves=stops or is_due)
-            if writer and shown and is_due and not stops:
+            if writer and preview and is_due and not stops:
                 try:
-                    if (picture := state.ema.visualize(shown)) is not None:
+                    if (picture := state.ema.visualize(preview)) is not None:
                         writer.image("predictions", picture, state.step)
-                except ValueError as error:  # as when a diverging model predicts no valid scene
-                    log(f"Step {state.step} has no picture in the log: {error}")
+                except Exception as error:  # as when a diverging model predicts no valid scene
+                    log(f"Step {state.step} has no picture in the log: {error!r}")

@@ -15,15 +15,16 @@ from diffpillars.datasets.base import DetectionDataset
 from diffpillars.datasets.catalog import GENERATORS, as_dataset
 from diffpillars.devices import choose_device
 from diffpillars.errors import InputError, TrainingStopped
-from diffpillars.files import read_tensors
+from diffpillars.files import WriteError
 from diffpillars.locks import claim
 from diffpillars.models.base import Model
 from diffpillars.models.catalog import build_model, load_model, preset
 from diffpillars.models.recipe import Recipe, TrainConfig
-from diffpillars.models.weights import FORMAT_VERSION, to_preferred_layout
+from diffpillars.models.weights import check_config, to_preferred_layout
+from diffpillars.seeding import preserving_random_state
 from diffpillars.signals import deferred_signals
 from diffpillars.training.batches import Batches
-from diffpillars.training.checkpoint import flat_recipe, load_checkpoint
+from diffpillars.training.checkpoint import load_checkpoint
 from diffpillars.training.distributed import ProcessGroup, join_processes
 from diffpillars.training.folder import CHECKPOINT, UNREADABLE, WEIGHTS, RunFolder
 from diffpillars.training.loop import train_loop
@@ -41,15 +42,16 @@ class Run(Recipe):
     out: Path = Path("runs")
     """The folder for the checkpoint, the weights and TensorBoard's logs."""
     data: Path | None = None
-    """A data set's folder. By default, every step generates new scenes."""
+    """A data set's folder. It is required unless the preset generates its own scenes."""
     split: str = "train"
     """The split of the data set."""
     classes: tuple[str, ...] = ()
-    """Learn these classes of the data in place of the preset's, with sizes from the labels."""
+    """Learn these classes in place of the preset's, with their mean sizes from the labels. They
+    must be all of the data's, unless it has KITTI's layout."""
     init: Path | None = None
     """Start from a weights file, or from "bundled", wherever its tensors fit the model."""
     imagenet: bool = True
-    """With --no-imagenet, the backbone starts from random weights, and nothing is downloaded."""
+    """The backbone starts from ImageNet's weights, which are downloaded, unless this is given."""
     resume: bool = False
     """Continue from the checkpoint in --out, or start if the run has saved none yet."""
     overwrite: bool = False
@@ -77,7 +79,7 @@ def train(
 
     Args:
         recipe: A preset's name, a `Recipe`, or a `Model`. A model starts from its present weights,
-            and is given the trained ones at the end.
+            unless `imagenet=True` or `init` is passed, and is given the saved ones at the end.
         out: The run's folder. By default, ``runs/<the preset's or the class's name>``.
         data: A data set's folder, or any `Dataset` of `Sample`s. Without it, a preset for
             generated scenes makes new ones at every step.
@@ -135,18 +137,16 @@ def claim_run(run: Run) -> Iterator[bool]:
         yield bool(saved)
 
 
-def execute(run: Run, outdates: Sequence[Path] = ()) -> Model[Any]:
-    """Trains to the last step. The first save marks the runs in `outdates` as outdated."""
+@preserving_random_state()
+def execute(run: Run, stale_runs: Sequence[Path] = ()) -> Model[Any]:
+    """Trains to the last step. The first save marks the runs in `stale_runs` as outdated."""
     # The folder is checked before the processes meet, when none of them can yet have written it.
     with claim_run(run) as exists:
         group, device = join_processes(choose_device(run.device))
         state, dataset = _start(run, run.resume and exists, group, device)
-        _fit(run, state, dataset, RunFolder(run.out, run.overwrite and exists, outdates))
-        if isinstance(model := run.model, Model):
-            tensors, metadata = read_tensors(run.out / WEIGHTS, FORMAT_VERSION)
-            model.load_state_dict(tensors)
-            model.fingerprint = metadata["fingerprint"]
-            return model.to(device).eval()
+        _fit(run, state, dataset, RunFolder(run.out, run.overwrite and exists, stale_runs))
+        if isinstance(run.model, Model):
+            return run.model.load(run.out / WEIGHTS).to(device).eval()
         return load_model(run.out / WEIGHTS, device)
 
 
@@ -164,7 +164,7 @@ def _model_and_data(run: Run) -> tuple[Model[Any], DetectionDataset]:
         torch.manual_seed(run.training.seed)
         return to_preferred_layout(copy.deepcopy(config)) if is_built else build_model(config)
 
-    model, classes = build(config), (*run.classes,)
+    model, classes = build(config), [run.classes] if isinstance(run.classes, str) else run.classes
     if run.data is not None:
         dataset = as_dataset(run.data, run.split, classes or model.classes, model.needs_depth)
     elif classes or model.generated_data is None:
@@ -178,6 +178,7 @@ def _model_and_data(run: Run) -> tuple[Model[Any], DetectionDataset]:
     is_pretrained = run.imagenet or run.init is not None
     if not is_built and (fitted := model.fit_config(dataset, classes, is_pretrained)) != config:
         model = build(fitted)
+    check_config(model)  # now, and not at the first checkpoint
     model.prepare(dataset)
     return model, dataset
 
@@ -201,7 +202,6 @@ def _start(
     if run.data is not None:
         data = {"data": dataset.name, "scenes": len(dataset), "content": dataset.fingerprint()}
     state = TrainState(model.to(device), run.training, data, group)
-    flat_recipe(state)  # so that a config that cannot be saved fails now, and not at a checkpoint
     if resumes:
         load_checkpoint(state, run.out / CHECKPOINT, (run.out / UNREADABLE).exists())
         if group.is_main:  # the run may have been killed between writing its two files
@@ -219,7 +219,7 @@ def _start(
 
 
 def _fit(run: Run, state: TrainState, dataset: DetectionDataset, folder: RunFolder) -> None:
-    group, shown = state.group, dataset[0]
+    group, preview = state.group, dataset[0]
     batches = Batches(dataset, run.training, state.model, state.device, group)
     take_step = GraphedStep(state) if run.cuda_graph else None
     if run.compile:
@@ -227,9 +227,10 @@ def _fit(run: Run, state: TrainState, dataset: DetectionDataset, folder: RunFold
     workers = default_workers(state.device) if run.workers is None else run.workers
     with deferred_signals() as received, prefetched(batches, state.step, workers) as ready:
         try:
-            train_loop(state, ready, folder, shown, lambda: bool(received), take_step)
-        except InputError as error:
-            if (run.out / CHECKPOINT).exists() and not folder.replaces:
+            train_loop(state, ready, folder, preview, lambda: bool(received), take_step)
+        except (InputError, OSError) as error:
+            is_the_datas = not (isinstance(error, WriteError) or folder.replaces)
+            if is_the_datas and (run.out / CHECKPOINT).exists():
                 (run.out / UNREADABLE).write_text(f"{error}\nFix it, and pass --resume.\n", "utf-8")
             raise
         finally:

@@ -35,10 +35,14 @@ class TrainState:
         self.ema = copy.deepcopy(model).eval().requires_grad_(False)
         averaged, current = (each.state_dict(keep_vars=True).values() for each in (self.ema, model))
         pairs = {a: b.detach() for a, b in zip(averaged, current, strict=True)}  # tied ones once
-        self._ema, self._current = zip(
-            *(p for p in pairs.items() if p[0].is_floating_point()), strict=True
-        )
-        self._counters = [pair for pair in pairs.items() if not pair[0].is_floating_point()]
+        self._unaveraged = {
+            own: current
+            for own, current in pairs.items()
+            if not (own.is_floating_point() and own.isfinite().all())
+        }
+        self._ema = [own for own in pairs if own not in self._unaveraged]
+        self._current = [pairs[own] for own in self._ema]
+        model.train()
 
     @property
     def progress(self) -> float:
@@ -68,7 +72,7 @@ class TrainState:
         else:
             torch._foreach_lerp_(self._ema, self._current, rate)
 
-    def copy_counters(self) -> None:
-        """Gives the EMA the model's integer buffers, which cannot be averaged."""
-        for own, current in self._counters:
+    def copy_unaveraged(self) -> None:
+        """Gives the EMA the buffers that cannot be averaged: counters and infinite masks."""
+        for own, current in self._unaveraged.items():
             own.copy_(current)

@@ -1,11 +1,14 @@
 """Training, evaluating and detecting from Python, with the package's classes and a user's own."""
 
+import itertools
 import json
 import pickle
+import random
 import signal
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -29,6 +32,7 @@ from diffpillars import (
 )
 from diffpillars.datasets import catalog
 from diffpillars.rendering import DEMO_CAMERA, DEMO_IMAGE
+from diffpillars.seeding import seed_everything
 from tests.model.helpers import assert_close, miniature
 from tests.model.own_classes import CAMERA, CrateFinder, Crates, FinderConfig, TinyGan
 
@@ -95,7 +99,7 @@ def test_each_objective_moves_only_its_own_module(cli):
             return {"generator": super().objectives(training)["generator"]}
 
     gan = Idle()
-    before = [p.half().float() for p in gan.parameters()]
+    before = [p.clone() for p in gan.parameters()]
     diffpillars.train(gan, data=Crates(4), steps=2, **QUICK)
     assert [*map(torch.equal, before, gan.parameters())] == [False] * 4 + [True] * 4
 
@@ -224,9 +228,112 @@ def test_ctrl_c_raises_after_saving_and_frees_the_folder(cli):
     assert diffpillars.train(Interrupted(), **options).fingerprint
 
 
+def test_frozen_parts_constants_and_constructor_arguments_survive(cli):
+    class Frozen(CrateFinder):
+        schema = None
+
+        def __init__(self, scale=1.0):
+            super().__init__()
+            self.config, self.scale = None, scale
+            self.register_buffer("constants", torch.tensor([1234.567, 1e-8]))
+            self.register_buffer("mask", torch.tensor([0, -torch.inf]))
+
+        def train(self, mode=True):
+            super().train(mode).norm.eval()
+            return self
+
+        def visualize(self, sample):
+            raise KeyError("a picture is no reason to stop")
+
+    model, start = (
+        diffpillars.train(Frozen(10), data=Crates(4), out="run", steps=2, **QUICK),
+        Frozen(),
+    )
+    assert_close(dict(model.named_buffers()), dict(start.named_buffers()), rtol=0, atol=0)
+    with pytest.raises(InputError, match="does not hold the argument `scale`"):
+        load_model("run/weights.safetensors")
+    assert_same_weights(start.load("run/weights.safetensors"), model)
+    assert start.fingerprint and not start.train().fingerprint
+
+
+def test_any_error_of_a_data_set_costs_no_steps(cli):
+    class Failing(Crates):
+        def __getitem__(self, index):
+            if Path("run/tensorboard").exists() and next(reads) == 16:
+                raise KeyError(index)
+            return super().__getitem__(index)
+
+    reads, options = itertools.count(), {"data": Failing(20), "out": "run", "steps": 3} | QUICK
+    with pytest.raises(KeyError):
+        diffpillars.train(CrateFinder(), **options)
+    assert load_file("run/checkpoint.safetensors")["optimizer.conv.bias.step"] == 2
+
+
+def test_the_callers_random_numbers_are_left_alone(cli):
+    def draws(action):
+        model = CrateFinder()
+        seed_everything(1)
+        action(model)
+        return random.random(), np.random.rand(), float(torch.rand(()))
+
+    data = Crates(4, noise=0.1)
+    assert draws(lambda model: None) == draws(lambda model: model.prepare(data))
+    assert draws(lambda model: None) == draws(lambda m: diffpillars.train(m, data=data, steps=1))
+
+
+def test_resuming_notices_other_cameras(cli):
+    options = {"out": "run", "resume": True} | QUICK
+    diffpillars.train(CrateFinder(), data=sample(), steps=1, **options)
+    with pytest.raises(InputError, match=r"cannot resume from .* other data"):
+        diffpillars.train(CrateFinder(), data=sample(camera=CAMERA.orbit(5)), steps=2, **options)
+
+
+class Oracle(diffpillars.Model):
+    """It finds the first object of whichever of these samples it is shown."""
+
+    def __init__(self, samples):
+        super().__init__()
+        self.samples, self.classes, self.unused = samples, samples[0].classes, torch.nn.Linear(1, 1)
+
+    def predict(self, images, projections):
+        shown = [next(x for x in self.samples if torch.equal(x.image, each)) for each in images]
+        return Instances.stack([x.instances.select(slice(1)) for x in shown])
+
+
+def test_an_ignored_object_need_not_be_found():
+    boxes = torch.tensor([[0.0, 0, 1, 2, 2, 2, 0], [5, 0, 1, 2, 2, 2, 0]])
+    for ignore, want in (([False, True], 100), ([False, False], 50), ([True, False], 0)):
+        data = sample(instances=Instances(boxes, torch.tensor([0, 0]), ignore=torch.tensor(ignore)))
+        assert diffpillars.evaluate(Oracle(data), data)["ap_3d"] == want
+
+
+def test_a_subset_keeps_its_data_sets_names_and_rules(painted, streets, cli):
+    kitti = diffpillars.open_dataset(painted)
+    oracle, second = Oracle([*kitti]), Subset(Subset(kitti, [1, 0]), [0])
+    curves = diffpillars.evaluate(oracle, second).evaluator.scores.curves
+    assert {(c.objects, c.hits, c.false_positives) for c in curves if c.difficulty == "hard"} == {
+        (1, 1, 0)
+    }
+    diffpillars.detect(oracle, data=second, out="found")
+    assert [path.name for path in Path("found/data").iterdir()] == ["000001.txt"]
+    cars = Subset(diffpillars.open_dataset(streets, "val"), [4, 2])
+    model = diffpillars.train("streets-baam", data=cars, steps=1, batch_size=1, device="cpu")
+    assert diffpillars.evaluate(model, cars)["frames"] == 2
+
+
 class Summed(CrateFinder):
     def losses(self, batch, progress):
         return super().losses(batch, progress)["place"]
+
+
+class Loose(CrateFinder):
+    def __init__(self, config):
+        super().__init__()
+        self.config = config
+
+
+class Nameless(CrateFinder):
+    classes = ()
 
 
 def sample(**changes):
@@ -256,6 +363,14 @@ def sample(**changes):
         ),
         (lambda: sample(image=torch.zeros(32, 48, 3)), r"float tensor \[3, H, W\]"),
         (lambda: sample(camera=CAMERA.resized(8, 8)), "its camera is 8 x 8"),
+        (lambda: sample(depth=torch.zeros(1, 32, 48)), "depth must have its image's shape"),
+        (lambda: sample(instances=Instances(torch.zeros(1, 7) / 0, torch.tensor([0]))), "finite"),
+        (lambda: diffpillars.train(Loose(FinderConfig(None)), data=Crates(2)), "read back"),
+        (lambda: diffpillars.evaluate(Nameless(), Crates(1)), "index the model's classes"),
+        (
+            lambda: diffpillars.detect(CrateFinder(), data=Crates(1), out="a", resume=True),
+            "a weights file",
+        ),
         (lambda: sample(classes=()), "must index its tuple of classes"),
         (lambda: sample(instances=Instances(torch.zeros(1, 6), torch.tensor([0]))), r"\[N, 7\]"),
         (lambda: diffpillars.evaluate(CrateFinder(), Crates(1), steps=2), "steps is not an option"),

@@ -16,7 +16,7 @@ from torch.nn import functional as F
 import dp_kernels
 from diffpillars.datasets.apollo.base import CarDataset
 from diffpillars.datasets.apollo.car_templates import TEMPLATES, procedural_templates
-from diffpillars.datasets.base import digests
+from diffpillars.datasets.fingerprint import make_fingerprint
 from diffpillars.errors import InputError, require_range
 from diffpillars.structures import Camera, Instances, Sample, meshes
 from diffpillars.structures.camera import FORWARD_X
@@ -78,7 +78,7 @@ class Streets(CarDataset):
         return [self[0].instances]  # all scenes follow one distribution
 
     def fingerprint(self) -> str:
-        return digests((self.seed, self.split), self.size)
+        return make_fingerprint((self.seed, self.split), self.size)
 
     def __getitem__(self, index: int) -> Sample:
         from scipy.spatial.transform import Rotation  # slow to import

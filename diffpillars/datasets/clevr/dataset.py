@@ -122,7 +122,10 @@ class Clevr(DetectionDataset):
     def evaluator(self, model: Predictor, options: EvaluationOptions) -> ClevrEvaluator:
         if self._ignores_split:
             log(f"{self.root} has no splits, so all of its scenes are scored.")
-        return ClevrEvaluator(self.records[: options.edits], *self._scene_arguments(model, options))
+        return ClevrEvaluator(
+            [self.records[i] for i in options.indices[: options.edits]],
+            *self._scene_arguments(model, options),
+        )
 
     def _edit_path(self, edit: SceneRecord) -> Path:
         return self.root / "edits" / self.split / edit.image_filename

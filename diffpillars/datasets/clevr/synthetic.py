@@ -8,7 +8,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from diffpillars.datasets.base import DetectionDataset, EvaluationOptions, digests, spread
+from diffpillars.datasets.base import DetectionDataset, EvaluationOptions
 from diffpillars.datasets.clevr import layouts, tracing
 from diffpillars.datasets.clevr.evaluation import ClevrEvaluator
 from diffpillars.datasets.clevr.layouts import CLEVR_COUNTS, MAX_COUNT
@@ -20,6 +20,7 @@ from diffpillars.datasets.clevr.records import (
     camera_at,
 )
 from diffpillars.datasets.clevr.tracing import LAMP_POSITIONS, TraceBatch, TraceInput
+from diffpillars.datasets.fingerprint import evenly_spaced, make_fingerprint
 from diffpillars.errors import InputError, require_range
 from diffpillars.structures import Instances, Predictor, Sample
 
@@ -87,7 +88,7 @@ class SyntheticClevr(DetectionDataset):
         return record, inputs
 
     def annotations(self) -> list[Instances]:
-        return [self.describe(i)[0].instances() for i in spread(len(self), CHECKED_SCENES)]
+        return [self.describe(i)[0].instances() for i in evenly_spaced(len(self), CHECKED_SCENES)]
 
     def check_training(self, model: Predictor) -> Iterator[str]:
         if model.classes and not {*CLASSES} <= {*model.classes}:
@@ -97,10 +98,10 @@ class SyntheticClevr(DetectionDataset):
 
     def fingerprint(self) -> str:
         scenes = self.seed, self.split, self.objects, self.continuous
-        return digests(scenes, (self.size, self.samples, self.edits))
+        return make_fingerprint(scenes, (self.size, self.samples, self.edits))
 
     def evaluator(self, model: Predictor, options: EvaluationOptions) -> ClevrEvaluator:
-        records = [self.describe(i)[0] for i in range(min(options.edits, options.images))]
+        records = [self.describe(i)[0] for i in options.indices[: options.edits]]
         return ClevrEvaluator(records, *self._scene_arguments(model, options))
 
     # The next three methods let training trace a whole batch on its device: see `TracedDataset`.

@@ -29,7 +29,7 @@ class KittiEvaluator(Evaluator):
     """KITTI's AP for the model's classes. It checks the `labels` before any image is read."""
 
     def __init__(self, labels: KittiObjects, model: Predictor, options: EvaluationOptions) -> None:
-        self.true, self.scenes = labels.only(labels.frames < options.images), list[Scene]()
+        self.true, self.scenes = labels.of_frames(options.indices), list[Scene]()
         self.classes = categories(options.classes or model.classes)
         self.all_objects, known = options.all_objects, ", ".join(model.classes)
         keys = [*map(class_key, model.classes)]

@@ -127,6 +127,12 @@ class KittiObjects:
             self, frames=self.frames[rows], names=self.names[rows], values=self.values[rows]
         )
 
+    def of_frames(self, frames: Sequence[int]) -> Self:
+        """The objects of these frames, which are numbered again from 0 in the order given."""
+        first, last = self.frames.searchsorted(frames), self.frames.searchsorted(frames, "right")
+        rows = np.concatenate([*map(np.arange, first, last)])
+        return replace(self.only(rows), frames=np.repeat(np.arange(len(frames)), last - first))
+
     def counts(self) -> dict[str, int]:
         """How many there are of each class but DontCare, by its spelling, the commonest first."""
         counts = Counter(self.names[self.names != DONT_CARE])

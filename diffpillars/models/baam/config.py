@@ -10,13 +10,14 @@ from diffpillars.structures.scene import MAX_OBJECTS
 
 PROPOSALS_PER_CAR, CANDIDATES_PER_CAR = 12, 3  # as streets-baam has for its eight cars
 MAX_PROPOSALS = 2**14
+PUBLISHED_BACKBONE = BackboneConfig("res2net101", deformable=True, frozen=True)
 
 
 @dataclass(frozen=True)
 class RcnnConfig:
-    backbone: BackboneConfig = BackboneConfig("res2net101", deformable=True, frozen=True)  # noqa: RUF009
+    backbone: BackboneConfig = PUBLISHED_BACKBONE
     imagenet: bool = True
-    """Start the backbone from ImageNet's weights, which are downloaded."""
+    """Whether the backbone starts from ImageNet's weights, which are downloaded."""
     anchors: tuple[int, ...] = (32, 64, 128, 256, 512)
     """An anchor size for each level of the feature pyramid."""
     width: int = 288
@@ -27,7 +28,7 @@ class RcnnConfig:
     """How many RoIs are sampled from a training image. Up to half are cars."""
     box_width: int = 1024
     classify: bool = True
-    """Let the box head predict the car model. Otherwise it is the template nearest the mesh."""
+    """Whether the box head predicts the car model. If not, it is the mesh's nearest template."""
     keypoint_side: int = 14
     keypoint_width: int = 512
     keypoint_layers: int = 8
@@ -76,9 +77,9 @@ class BaamConfig:
     templates: tuple[int, int, int] = (79, 1352, 2700)
     """The number of the data's template meshes, of their vertices, and of their faces."""
     keypoints_from: float = 2 / 7
-    """The share of the run after which the keypoints' loss counts."""
+    """The fraction of the steps after which the keypoints' loss counts."""
     solids_from: float = 4 / 7
-    """The share of the run after which the losses of poses and meshes count."""
+    """The fraction of the steps after which the losses of poses and meshes count."""
 
     def __post_init__(self) -> None:
         if not all(32 <= side <= 4096 for side in self.image_size):

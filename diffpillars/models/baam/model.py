@@ -35,7 +35,9 @@ KEYPOINT_WEIGHT = 0.1
 class Baam(Model[BaamConfig]):
     """Call `prepare` before training it in a loop of your own, so that it has its templates."""
 
-    schema, channels_last, classes = BaamConfig, True, ("car",)
+    schema = BaamConfig
+    channels_last = saves_float16 = True
+    classes = ("car",)
     inference_fields = "max_objects", "rcnn.candidates", "rcnn.proposals"
     version_1_names = {  # noqa: RUF012
         "proposer": "rpn",

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from diffpillars.datasets.apollo.streets import SIZE
-from diffpillars.models import budgets
+from diffpillars.models import schedules
 from diffpillars.models.baam.config import BaamConfig, RcnnConfig
 from diffpillars.models.recipe import Recipe, TrainConfig
 
@@ -27,7 +27,7 @@ def apollo_baam() -> Recipe:
 def streets_baam() -> Recipe:
     """A tiny model for generated streets. It downloads nothing."""
     rcnn = RcnnConfig(
-        budgets.SMALL_BACKBONE,
+        schedules.SMALL_BACKBONE,
         imagenet=False,
         anchors=(20, 40, 80),
         width=48,
@@ -43,7 +43,7 @@ def streets_baam() -> Recipe:
         min_probability=0.1,
     )
     model = BaamConfig(SIZE, rcnn, keypoints_from=0, solids_from=0)
-    return Recipe(model, replace(budgets.COMPARISON, steps=600, augment=False, max_grad_norm=5.0))
+    return Recipe(model, replace(schedules.COMPARISON, steps=600, augment=False, max_grad_norm=5.0))
 
 
 PRESETS = {"apollo-baam": apollo_baam, "streets-baam": streets_baam}

@@ -50,7 +50,8 @@ class BEVBackbone(nn.Module):
 
 
 class CaDDN(Detector[CaDDNConfig]):
-    schema, channels_last = CaDDNConfig, True
+    schema = CaDDNConfig
+    channels_last = saves_float16 = True
     inference_fields = "max_objects", "candidates"
     version_1_names = {"enlarge": "upsample"}  # noqa: RUF012
     version_1_caps = ("max_objects", 32), ("max_objects", 500), ("candidates", 4096)

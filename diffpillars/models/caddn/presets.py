@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from diffpillars.models import budgets
+from diffpillars.models import schedules
 from diffpillars.models.caddn.config import CaDDNConfig
 from diffpillars.models.diffusion_pillars.presets import clevr_tiny
 from diffpillars.models.recipe import Recipe, TrainConfig
@@ -25,7 +25,7 @@ def kitti_caddn() -> Recipe:
         lifted_stages=1,
     )
     model = CaDDNConfig(
-        **budgets.KITTI,
+        **schedules.KITTI,
         image_size=(1248, 384),
         sizes=((3.9, 1.6, 1.56), (0.8, 0.6, 1.73), (1.76, 0.6, 1.73)),
         bottoms=(-1.7, -0.52, -0.52),  # OpenPCDet's, whose LiDAR is 8 cm above the camera
@@ -34,7 +34,7 @@ def kitti_caddn() -> Recipe:
         encoder=encoder,
     )
     training = TrainConfig(
-        steps=budgets.kitti_steps(80, 4),
+        steps=schedules.kitti_steps(80, 4),
         batch_size=4,
         learning_rate=1e-3,
         betas=(0.95, 0.99),
@@ -51,22 +51,24 @@ def overfit_caddn() -> Recipe:
     """A small model that learns a few KITTI frames by heart. It needs no depth."""
     grid, bins = VoxelGrid(*KITTI_BOUNDS, (96, 128, 6)), DepthBins(*KITTI_DEPTHS, 40)
     encoder = replace(clevr_tiny().model.encoder, grid=grid, bins=bins, channels=32)
-    model = replace(kitti_caddn().model, **SMALL, encoder=encoder, image_size=budgets.OVERFIT_SIZE)
-    return Recipe(replace(model, depth_from="boxes"), budgets.OVERFITTING)
+    model = replace(
+        kitti_caddn().model, **SMALL, encoder=encoder, image_size=schedules.OVERFIT_SIZE
+    )
+    return Recipe(replace(model, depth_from="boxes"), schedules.OVERFITTING)
 
 
 def clevr_caddn() -> Recipe:
     """A small model for generated scenes, at the budget of `diffpillars compare`."""
     encoder = clevr_tiny().model.encoder
     model = CaDDNConfig(
-        **budgets.CLEVR,
+        **schedules.CLEVR,
         **SMALL,
         bottoms=(0.0,) * 3,
         matches=((0.3, 0.4),) * 3,
         min_score=0.1,
         encoder=replace(encoder, grid=replace(encoder.grid, shape=(64, 64, 6))),
     )
-    return Recipe(model, budgets.COMPARISON)
+    return Recipe(model, schedules.COMPARISON)
 
 
 PRESETS = {"kitti-caddn": kitti_caddn, "overfit-caddn": overfit_caddn, "clevr-caddn": clevr_caddn}

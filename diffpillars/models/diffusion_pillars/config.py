@@ -29,7 +29,7 @@ class DiffusionPillarsConfig:
     renderer: DiffusionConfig
     losses: LossConfig
     pillar_geometry: bool = True
-    """Also give the renderer the point that each pixel's ray hits, and the ray's direction."""
+    """Whether the renderer also gets each pixel's ray, and the point that it hits."""
     pillar_boxes: Literal["true", "predicted"] = "true"
     """Which boxes the renderer is given in training. With predicted ones, it learns no edits."""
     solids: SolidsConfig = PLAIN_BOXES

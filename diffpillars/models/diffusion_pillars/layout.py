@@ -29,7 +29,7 @@ PEAKS_AT_ONCE = 512  # each peak is compared with every cell, so this bounds the
 class LayoutConfig:
     classes: tuple[str, ...] = ("cube", "sphere", "cylinder")
     symmetry: tuple[int, ...] = (4, 0, 0)
-    """Per class, how many headings look alike: 1 for a car, 4 for a cube, 0 for a round shape."""
+    """Each class's order of rotational symmetry: 1 for a car, 4 for a cube, 0 if it is round."""
     heading: Literal["symmetric", "sine"] = "symmetric"
     """(sin kθ, cos kθ) for symmetry k, or the paper's sin θ with a direction bit."""
     anchor: tuple[float, float, float, float] = (0.5, 1.0, 1.0, 1.0)

@@ -28,7 +28,7 @@ class LossConfig:
     image: float = 0.1
     """At 0, the detector trains alone."""
     ramp: float = 0.3
-    """The share of the run over which the image weight grows to its value, by 30 factors of 1.3."""
+    """The fraction of the steps over which the image loss's weight warms up exponentially."""
     box_beta: float = 1 / 9
     """The residual below which the box loss is quadratic."""
 

@@ -55,7 +55,8 @@ class DiffusionPillars(Model[DiffusionPillarsConfig]):
     it assumes CLEVR's, which is marked `nominal`.
     """
 
-    schema, channels_last = DiffusionPillarsConfig, True
+    schema = DiffusionPillarsConfig
+    channels_last = saves_float16 = True
     inference_fields = "layout.max_objects", "renderer.steps"
     version_1_caps = (("max_objects", 32),)
 

@@ -18,9 +18,9 @@ class RoiConfig(DetectorConfig):
     """Put bi-contextual attention before the depth bias, or before the attribute depth."""
     head_width: int = 256
     head_norm: bool = True
-    """Use BatchNorm in the RoI heads. With small batches, its noise makes depths less precise."""
+    """Whether the RoI heads have BatchNorm. In small batches, it makes depths less precise."""
     peak_prior: float = -2.19
-    """The heatmap's initial bias. The default is a probability of 0.1. With few objects, use less,
+    """The heatmap's initial bias. −2.19 is a probability of 0.1. With few objects, use less,
     or the background can push a rare class's output so low that it never recovers."""
     usual_depth: float = 25.0
     """DID-M3D's initial visual depth, for a focal length equal to the image's width."""
@@ -30,7 +30,7 @@ class RoiConfig(DetectorConfig):
     """The ground's z, for a camera whose height or tilt varies. A RoI's coordinate map then holds
     the inverse depth of the ground at each cell, in place of the cell's y."""
     task_periods: int = 140
-    """How often in a run GUPNet's hierarchical task weights change. At 0, every task weighs 1."""
+    """The number of updates of GUPNet's task weights, which it makes once an epoch. 0 is none."""
     all_objects: bool = False
     """Also learn the objects that the data marks `ignore`, as those beyond KITTI's hard level."""
 

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from diffpillars.datasets.base import DetectionDataset, count_labels, spread
+from diffpillars.datasets.base import DetectionDataset, count_labels
+from diffpillars.datasets.fingerprint import evenly_spaced
 from diffpillars.errors import InputError
 from diffpillars.images import ImageLike, as_image
 from diffpillars.models.base import inference
@@ -55,7 +56,8 @@ class HeadOutputs(NamedTuple):
 
 
 class RoiDetector(Detector[RoiConfig]):
-    schema, channels_last = RoiConfig, True
+    schema = RoiConfig
+    channels_last = saves_float16 = True
     version_1_names = {  # noqa: RUF012
         "enlarge": "upsample",
         "visual_doubt": "visual_log_variance",
@@ -229,7 +231,7 @@ class RoiDetector(Detector[RoiConfig]):
 
 def _check_centers(dataset: DetectionDataset, count: int) -> Iterator[str]:
     """Yields a warning if boxes are centred outside their images, and so have no heatmap peak."""
-    indices, outside, total = spread(len(dataset), count), 0, 0
+    indices, outside, total = evenly_spaced(len(dataset), count), 0, 0
     for sample in map(dataset.read, indices):
         u, v, depth = sample.camera.project(sample.instances.boxes[:, :3]).unbind(-1)
         is_inside = (u >= 0) & (u < sample.camera.width) & (v >= 0) & (v < sample.camera.height)

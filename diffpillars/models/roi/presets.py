@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from diffpillars.models import budgets
+from diffpillars.models import schedules
 from diffpillars.models.recipe import Recipe, TrainConfig
 from diffpillars.models.roi.config import RoiConfig
 from diffpillars.nn.backbones import BackboneConfig
@@ -11,12 +11,12 @@ from diffpillars.nn.backbones import BackboneConfig
 
 def _published(epochs: int, batch_size: int, learning_rate: float) -> TrainConfig:
     return TrainConfig(
-        steps=budgets.kitti_steps(epochs, batch_size),
+        steps=schedules.kitti_steps(epochs, batch_size),
         batch_size=batch_size,
         learning_rate=learning_rate,
         optimizer="adam",
         weight_decay=1e-5,
-        warmup_steps=budgets.kitti_steps(5, batch_size),
+        warmup_steps=schedules.kitti_steps(5, batch_size),
         drops=(90 / epochs, 120 / epochs),
         max_grad_norm=1e9,
         ema_decay=0.0,
@@ -28,7 +28,7 @@ def _published(epochs: int, batch_size: int, learning_rate: float) -> TrainConfi
 def kitti_gupnet() -> Recipe:
     """GUPNet's published recipe."""
     model = RoiConfig(
-        **budgets.KITTI,
+        **schedules.KITTI,
         image_size=(1280, 384),
         sizes=((3.883, 1.629, 1.526), (0.844, 0.661, 1.763), (1.763, 0.597, 1.737)),
         min_score=0.2,
@@ -52,21 +52,21 @@ def kitti_did_m3d() -> Recipe:
 
 
 def _small(model: RoiConfig) -> RoiConfig:
-    backbone = replace(budgets.SMALL_BACKBONE, stages=2, equivariant=model.backbone.equivariant)
+    backbone = replace(schedules.SMALL_BACKBONE, stages=2, equivariant=model.backbone.equivariant)
     return replace(model, backbone=backbone, head_width=64)
 
 
 def _family(name: str, published: Callable[[], Recipe]) -> dict[str, Callable[[], Recipe]]:
     def overfit() -> Recipe:
         """A small model that learns a few KITTI frames by heart. It needs no depth."""
-        model = replace(_small(published().model), image_size=budgets.OVERFIT_SIZE)
-        return Recipe(replace(model, depth_from="boxes", peak_prior=-4.6), budgets.OVERFITTING)
+        model = replace(_small(published().model), image_size=schedules.OVERFIT_SIZE)
+        return Recipe(replace(model, depth_from="boxes", peak_prior=-4.6), schedules.OVERFITTING)
 
     def clevr() -> Recipe:
         """A small model for generated scenes, at the budget of `diffpillars compare`."""
-        model = replace(_small(published().model), **budgets.CLEVR)
+        model = replace(_small(published().model), **schedules.CLEVR)
         model = replace(model, usual_depth=10.0, surface_reach=1.5, ground=0.0, head_norm=False)
-        return Recipe(model, budgets.COMPARISON)
+        return Recipe(model, schedules.COMPARISON)
 
     return {f"kitti-{name}": published, f"overfit-{name}": overfit, f"clevr-{name}": clevr}
 

@@ -1,4 +1,4 @@
-"""What the detectors' presets share: their classes, and the schedules that compare them."""
+"""What the detectors' presets share: training schedules, classes and backbones."""
 
 from dataclasses import replace
 from typing import Any
