@@ -6,7 +6,7 @@ metric depth and pixel centres lie at integer (u, v). The tensors' device choose
 """
 
 from dp_kernels import convert, reference
-from dp_kernels.attend import attention, window_attention
+from dp_kernels.attention import attention, window_attention
 from dp_kernels.boxes import box_diou_3d, box_giou_3d, box_iou_3d, box_iou_bev
 from dp_kernels.gpus import gpu_obstacle
 from dp_kernels.lift import bev_collapse, frustum_to_bev, frustum_to_voxel

@@ -1,6 +1,7 @@
-"""Group normalisation, fused with a per-sample modulation and SiLU.
+"""Group normalisation, fused with a per-sample scale and shift and with SiLU.
 
-The kernels work on a contiguous copy of x if `planar`, and otherwise on a channels-last one.
+The kernels take a flag `channels_first`. If it is set they read and write contiguous tensors, and
+otherwise channels-last ones. An input with any other strides is copied into that layout first.
 """
 
 import math
@@ -24,13 +25,15 @@ def _group_norm(
     bias: Tensor | None,
     scale: Tensor | None,
     shift: Tensor | None,
-    planar: bool,
+    channels_first: bool,
     silu: bool,
     groups: int,
     eps: float,
 ) -> tuple[Tensor, Tensor]:
-    """The result, and each group's mean and reciprocal standard deviation."""
-    return empty_in_layout(x, planar), x.new_empty(x.shape[0], groups, 2, dtype=torch.float64)
+    """Returns the output, and each group's mean and reciprocal standard deviation."""
+    return empty_in_layout(x, channels_first), x.new_empty(
+        x.shape[0], groups, 2, dtype=torch.float64
+    )
 
 
 @TritonKernel
@@ -42,12 +45,12 @@ def _group_norm_backward(
     bias: Tensor | None,
     scale: Tensor | None,
     shift: Tensor | None,
-    planar: bool,
+    channels_first: bool,
     silu: bool,
 ) -> list[Tensor]:
-    """The gradient of x, and of each of the four parameters that is given."""
+    """Returns the gradient of x, then those of the parameters that are not None."""
     given = [t for t in (weight, bias, scale, shift) if t is not None]
-    return [empty_in_layout(x, planar), *(t.new_empty(t.shape) for t in given)]
+    return [empty_in_layout(x, channels_first), *(t.new_empty(t.shape) for t in given)]
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
@@ -90,18 +93,22 @@ def group_norm_silu(
     shift: Tensor | None = None,
     eps: float = 1e-5,
 ) -> Tensor:
-    """SiLU(GN(x)·(1 + scale) + shift). Every tensor gets a gradient, and all repeat exactly.
+    """Computes SiLU(GroupNorm(x)·(1 + scale) + shift) in one fused operation.
+
+    Gradients flow to every tensor. Results and gradients are deterministic.
 
     Args:
         x: ``[B, C, ...]``. The result is channels-last if `x` is, and otherwise contiguous.
-        groups: divides C.
+        groups: The number of groups, which must divide C.
         weight: ``[C]``, or None for ones.
         bias: ``[C]``, or None for zeros.
-        scale: ``[B, C]``, such as a diffusion model derives from its timestep.
-        shift: ``[B, C]``.
+        scale: ``[B, C]``, or None for zeros. A diffusion model derives it from its timestep.
+        shift: ``[B, C]``, or None for zeros.
+        eps: The constant that is added to the variance.
 
     Returns:
-        The shape and dtype of `x`, under autocast too. The other tensors may have any float dtype.
+        A tensor with the shape and dtype of `x`, even under autocast. The other arguments may have
+        any floating dtype.
     """
     call = _check("group_norm_silu", x, groups, weight, bias, scale, shift, eps)
     return call.run(_group_norm, x, weight, bias, scale, shift, *call.derived)[0]
@@ -111,7 +118,10 @@ def group_norm_silu(
 def group_norm(
     x: Tensor, groups: int, weight: Tensor | None, bias: Tensor | None, *, eps: float = 1e-5
 ) -> Tensor:
-    """GN(x) alone, which keeps the dtype and layout of `x`. Otherwise as `group_norm_silu`."""
+    """Computes group normalisation, keeping the dtype and the memory layout of `x`.
+
+    The arguments and the gradients are as in `group_norm_silu`.
+    """
     call = _check("group_norm", x, groups, weight, bias, None, None, eps)
     return call.run(_group_norm, x, weight, bias, None, None, *call.derived)[0]
 
@@ -127,7 +137,7 @@ def _check(
     shift: Tensor | None,
     eps: float,
 ) -> tuple[bool, bool, int, float]:
-    """Returns the kernel's arguments that follow its tensors."""
+    """Checks the arguments, and returns the kernel's `channels_first`, `silu`, `groups`, `eps`."""
     check.tensor("x", x, "B C" + "".join(f" S{i}" for i in range(getattr(x, "ndim", 2) - 2)))
     check.no_float64_on_gpu(x)
     parameters = {"weight": weight, "bias": bias, "scale": scale, "shift": shift}
@@ -140,5 +150,5 @@ def _check(
         raise ValueError(
             f"{check.op}: groups must divide the {x.shape[1]} channels of x, got {groups}"
         )
-    planar = math.prod(x.shape[2:]) > 1 and (x.is_contiguous() or x.stride(1) != 1)
-    return bool(planar), check.op == "group_norm_silu", groups, float(eps)
+    channels_first = math.prod(x.shape[2:]) > 1 and (x.is_contiguous() or x.stride(1) != 1)
+    return bool(channels_first), check.op == "group_norm_silu", groups, float(eps)

@@ -8,7 +8,7 @@
 
 #include <cstring>
 
-#include "norm/sweep.h"
+#include "norm/tiles.h"
 
 namespace dp::norm {
 
@@ -51,7 +51,7 @@ struct Norm {
   void forward(double eps, Stored* y) {
     measure(eps);
     find_coefficients();
-    sweep<T, 3>(cpu, layout, [&](auto& task) {
+    for_each_tile<T, 3>(cpu, layout, [&](auto& task) {
       const T *center = task.spread(0, centers), *gain = task.spread(1, gains);
       const T* offset = task.spread(2, offsets);
       task.each([=, x = x](int64_t i, int64_t lane) {
@@ -65,7 +65,7 @@ struct Norm {
   void backward(const Stored* grad_y, Stored* grad_x, T* grads) {
     find_coefficients();
     std::vector<Sums> partials(layout.tasks * layout.mixed);
-    sweep<T, 5>(cpu, layout, [&](auto& task) {
+    for_each_tile<T, 5>(cpu, layout, [&](auto& task) {
       const auto slope = slope_of_z(task, grad_y);
       T *first = task.zeros(3), *second = task.zeros(4);
       task.each([=](int64_t i, int64_t lane) {
@@ -96,7 +96,7 @@ struct Norm {
       std::fill_n(&constants[g * width], width, T(-share * group.first - slope * rest));
     }
 
-    sweep<T, 5>(cpu, layout, [&](auto& task) {
+    for_each_tile<T, 5>(cpu, layout, [&](auto& task) {
       const auto slope = slope_of_z(task, grad_y);
       const T *gain = task.lanes(1), *per = task.spread(3, per_centered);
       const T* constant = task.spread(4, constants);
@@ -128,7 +128,7 @@ struct Norm {
       origins[c] = T(x[leader / layout.mixed * layout.plane + leader % layout.mixed]);
     }
     std::vector<Sums> partials(layout.tasks * layout.mixed);
-    sweep<T, 4>(cpu, layout, [&](auto& task) {
+    for_each_tile<T, 4>(cpu, layout, [&](auto& task) {
       T *pivot = task.zeros(0), *first = task.zeros(1), *second = task.zeros(2);
       task.each([=, x = x](int64_t i, int64_t lane) { pivot[lane] += T(x[i]); });
       task.each_lane([&](int64_t lane, int64_t n, int64_t) { pivot[lane] /= n; });

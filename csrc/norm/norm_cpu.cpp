@@ -11,9 +11,10 @@ using Optional = std::optional<Tensor>;
 // Calls `body` with the `Norm` for these arguments. `x` must not be empty.
 template <typename Body>
 void with_norm(const Tensor& stats, const Tensor& x, const Optional& weight, const Optional& bias,
-               const Optional& scale, const Optional& shift, bool planar, bool silu,
+               const Optional& scale, const Optional& shift, bool channels_first, bool silu,
                const Body& body) {
-  const int64_t B = x.size(0), C = x.size(planar ? 1 : 2), P = x.size(planar ? 2 : 1);
+  const int64_t B = x.size(0), C = x.size(channels_first ? 1 : 2),
+                P = x.size(channels_first ? 2 : 1);
   const int64_t groups = stats.size(1);
   expect(x, "x", {B, x.size(1), x.size(2)}, x.scalar_type(), x);
   expect(stats, "stats", {B, groups, 2}, ScalarType::Double, x);
@@ -25,7 +26,7 @@ void with_norm(const Tensor& stats, const Tensor& x, const Optional& weight, con
   dispatch_floating(x.scalar_type(), [&](auto stored) {
     using Stored = decltype(stored);
     const auto run = [&](auto activates) {
-      body(Norm<Stored, activates>{Cpu(x), Layout{B, C, P, planar}, groups, in<Stored>(x),
+      body(Norm<Stored, activates>{Cpu(x), Layout{B, C, P, channels_first}, groups, in<Stored>(x),
                                    values(weight, {C}), values(bias, {C}), values(scale, {B, C}),
                                    values(shift, {B, C}), out<double>(stats)},
            stored);
@@ -39,31 +40,33 @@ void expect_like(const Tensor& t, const char* name, const Tensor& x) {
 }
 
 void forward(Tensor y, Tensor stats, double eps, Tensor x, Optional weight, Optional bias,
-             Optional scale, Optional shift, bool planar, bool silu) {
+             Optional scale, Optional shift, bool channels_first, bool silu) {
   expect_like(y, "y", x);
   prefer_huge_pages(y);
-  with_norm(stats, x, weight, bias, scale, shift, planar, silu,
+  with_norm(stats, x, weight, bias, scale, shift, channels_first, silu,
             [&](auto norm, auto stored) { norm.forward(eps, out<decltype(stored)>(y)); });
 }
 
 void backward(Tensor grad_x, Tensor grads, Tensor grad_y, Tensor stats, Tensor x, Optional weight,
-              Optional bias, Optional scale, Optional shift, bool planar, bool silu) {
+              Optional bias, Optional scale, Optional shift, bool channels_first, bool silu) {
   expect_like(grad_x, "grad_x", x);
   expect_like(grad_y, "grad_y", x);
   prefer_huge_pages(grad_x);
-  with_norm(stats, x, weight, bias, scale, shift, planar, silu, [&](auto norm, auto stored) {
-    using Stored = decltype(stored);
-    using T = typename decltype(norm)::T;
-    const ScalarType wide = sizeof(T) == 8 ? ScalarType::Double : ScalarType::Float;
-    expect(grads, "grads", {4, norm.layout.batch, norm.layout.channels}, wide, x);
-    norm.backward(in<Stored>(grad_y), out<Stored>(grad_x), out<T>(grads));
-  });
+  with_norm(stats, x, weight, bias, scale, shift, channels_first, silu,
+            [&](auto norm, auto stored) {
+              using Stored = decltype(stored);
+              using T = typename decltype(norm)::T;
+              const ScalarType wide = sizeof(T) == 8 ? ScalarType::Double : ScalarType::Float;
+              expect(grads, "grads", {4, norm.layout.batch, norm.layout.channels}, wide, x);
+              norm.backward(in<Stored>(grad_y), out<Stored>(grad_x), out<T>(grads));
+            });
 }
 
 }  // namespace
 
-#define DP_INPUTS \
-  "Tensor x, Tensor? weight, Tensor? bias, Tensor? scale, Tensor? shift, bool planar, bool silu"
+#define DP_INPUTS                                                                               \
+  "Tensor x, Tensor? weight, Tensor? bias, Tensor? scale, Tensor? shift, bool channels_first, " \
+  "bool silu"
 
 STABLE_TORCH_LIBRARY_FRAGMENT(dp_kernels, m) {
   m.def("_normalize(Tensor(a!) y, Tensor(b!) stats, float eps, " DP_INPUTS ") -> ()");

@@ -1,6 +1,6 @@
 """The specification: every op in plain PyTorch, with the same signature and any float type."""
 
-from dp_kernels.reference.attend import attention, window_attention
+from dp_kernels.reference.attention import attention, window_attention
 from dp_kernels.reference.boxes import box_diou_3d, box_giou_3d, box_iou_3d, box_iou_bev
 from dp_kernels.reference.lift import bev_collapse, frustum_to_bev, frustum_to_voxel
 from dp_kernels.reference.mesh import rasterize_meshes

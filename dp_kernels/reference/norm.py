@@ -1,4 +1,4 @@
-"""Group normalisation, modulation and SiLU, one after another."""
+"""Reference group normalisation, modulation and SiLU, as separate PyTorch operations."""
 
 import torch
 from torch import Tensor

@@ -1,4 +1,8 @@
-"""Plans the launches of the normalisation's GPU kernels. Signatures are in `dp_kernels.norm`."""
+"""Plans the launches of the Triton group normalisation kernels.
+
+Each public function takes the arguments of the kernel of the same name in `dp_kernels.norm`, and
+returns a launcher for all arguments with the same shapes and strides.
+"""
 
 import math
 from typing import Any, NamedTuple
@@ -14,59 +18,64 @@ from dp_kernels.triton import norm_kernels as kernels
 from dp_kernels.triton.launch import Launch, allocator, densifier
 from dp_kernels.triton.tile_tables import tile_sizes
 
-PROGRAMS, PARTS = 2048, 128  # about so many programs in all, and at most so many spans a sample
-VECTOR = 8  # values that one load takes, if rows have a multiple of this many
+TARGET_PROGRAMS = 2048  # Pixels are split among programs until there are about this many.
+MAX_SPLITS = 128  # The pixels of one sample are split into at most this many ranges.
+VECTOR = 8  # One load reads this many values, if it divides the size of the innermost axis.
 
 
 class Config(NamedTuple):
-    values: int  # in a tile
+    values: int  # The number of values in a tile.
     warps: int
 
 
 class _Problem:
-    """How the programs share the tensor `x`, which must not be empty."""
+    """Chooses how the programs divide the tensor `x`, which must not be empty."""
 
-    def __init__(self, x: Tensor, groups: int, planar: bool, silu: bool) -> None:
+    def __init__(self, x: Tensor, groups: int, channels_first: bool, silu: bool) -> None:
         (batch, channels), pixels = x.shape[:2], math.prod(x.shape[2:])
-        self.like, self.planar, self.silu = x, planar, silu
+        self.like, self.channels_first, self.silu = x, channels_first, silu
         values, self.warps = Config(*tile_sizes("norm", x))
         width = next_power_of_2(channels)
-        self.rows = min(next_power_of_2(pixels), 512) if planar else values // min(width, 64)
+        self.rows = (
+            min(next_power_of_2(pixels), 512) if channels_first else values // min(width, 64)
+        )
         self.columns = min(values // self.rows, width)
         blocks = batch * cdiv(channels, self.columns)
-        span = cdiv(pixels, self.rows * min(cdiv(PROGRAMS, blocks), PARTS)) * self.rows
-        self.spans = cdiv(pixels, span)
-        self.programs = blocks * self.spans
-        self.sizes = batch, channels, groups, pixels, span, self.spans
+        split_size = (
+            cdiv(pixels, self.rows * min(cdiv(TARGET_PROGRAMS, blocks), MAX_SPLITS)) * self.rows
+        )
+        self.splits = cdiv(pixels, split_size)
+        self.programs = blocks * self.splits
+        self.sizes = batch, channels, groups, pixels, split_size, self.splits
 
     def over_tiles(self, kernel: Any, activates: bool = True) -> Launch:
-        """A launch of one of the kernels that pass over the tensor."""
-        row = self.sizes[3 if self.planar else 1]
+        """Returns the launch of a kernel that reads or writes the whole tensor."""
+        row = self.sizes[3 if self.channels_first else 1]
         unit = VECTOR if row % VECTOR == 0 else 1
-        constants = self.planar, self.silu and activates, self.rows, self.columns, unit
+        constants = self.channels_first, self.silu and activates, self.rows, self.columns, unit
         tiling = kernels.Tiling(*map(tl.constexpr, constants))
         grid = (self.programs,)
         return Launch(kernel, grid, self.like, *self.sizes, tiling, num_warps=self.warps)
 
     def over_groups(self, kernel: Any) -> Launch:
         batch, _, groups, *_ = self.sizes
-        return Launch(kernel, (batch * groups,), self.like, *self.sizes, PARTS)
+        return Launch(kernel, (batch * groups,), self.like, *self.sizes, MAX_SPLITS)
 
 
 def _strides(*parameters: Tensor | None) -> tuple[tuple[int, ...], ...]:
-    """Per sample and per channel."""
+    """Returns the strides of each parameter per sample and per channel."""
     return tuple((0, 0) if t is None else (0, *t.stride())[-2:] for t in parameters)
 
 
 def group_norm(x: Tensor, *rest: Any) -> Launcher:
-    *parameters, planar, silu, groups, _ = rest
-    order, strides = None if planar else channels_last(x.dim()), _strides(*parameters)
+    *parameters, channels_first, silu, groups, _ = rest
+    order, strides = None if channels_first else channels_last(x.dim()), _strides(*parameters)
     dense, new_y = densifier(x, order), allocator(x, x.shape, order)
     new_stats = allocator(x, (len(x), groups, 2), dtype=torch.float64)
     if not x.numel():
         return lambda *_: (new_y(), new_stats().zero_())
-    problem = _Problem(x, groups, planar, silu)
-    new_partials = allocator(x, (len(x) * problem.spans * 3 * x.shape[1],), dtype=torch.float32)
+    problem = _Problem(x, groups, channels_first, silu)
+    new_partials = allocator(x, (len(x) * problem.splits * 3 * x.shape[1],), dtype=torch.float32)
     sums = problem.over_tiles(kernels.norm_fwd_sums, activates=False)
     reduce = problem.over_groups(kernels.norm_fwd_reduce)
     write = problem.over_tiles(kernels.norm_fwd_write)
@@ -82,32 +91,32 @@ def group_norm(x: Tensor, *rest: Any) -> Launcher:
 
 
 def group_norm_backward(grad: Tensor, stats: Tensor, x: Tensor, *rest: Any) -> Launcher:
-    *parameters, planar, silu = rest
-    order, strides = None if planar else channels_last(x.dim()), _strides(*parameters)
+    *parameters, channels_first, silu = rest
+    order, strides = None if channels_first else channels_last(x.dim()), _strides(*parameters)
     dense_grad, dense_x = densifier(grad, order), densifier(x, order)
     new_grad_x = allocator(x, x.shape, order)
-    makers = [None if t is None else allocator(t, t.shape) for t in parameters]
+    allocators = [None if t is None else allocator(t, t.shape) for t in parameters]
     if not x.numel():
-        return lambda *_: [new_grad_x(), *(make().zero_() for make in makers if make)]
+        return lambda *_: [new_grad_x(), *(make().zero_() for make in allocators if make)]
     (batch, groups, _), channels = stats.shape, x.shape[1]
-    problem = _Problem(x, groups, planar, silu)
-    size = batch * (problem.spans * 3 * channels + 2 * groups + 2 * channels)
+    problem = _Problem(x, groups, channels_first, silu)
+    size = batch * (problem.splits * 3 * channels + 2 * groups + 2 * channels)
     new_scratch = allocator(x, (size,), dtype=torch.float32)
     sums = problem.over_tiles(kernels.norm_bwd_sums)
     reduce = problem.over_groups(kernels.norm_bwd_reduce)
     write = problem.over_tiles(kernels.norm_bwd_write)
 
     def launch(grad: Tensor, stats: Tensor, x: Tensor, *rest: Any) -> list[Tensor]:
-        grad, x, stats, given = (
+        grad, x, stats, params = (
             dense_grad(grad),
             dense_x(x),
             stats.contiguous(),
             (rest[:4], strides),
         )
-        grad_x, scratch, grads = new_grad_x(), new_scratch(), tuple([m and m() for m in makers])
-        sums(scratch, grad, x, stats, given)
-        reduce(grads[2:], scratch, stats, given)
-        write(grad_x, grads[:2], scratch, grad, x, stats, given)
+        grad_x, scratch, grads = new_grad_x(), new_scratch(), tuple([m and m() for m in allocators])
+        sums(scratch, grad, x, stats, params)
+        reduce(grads[2:], scratch, stats, params)
+        write(grad_x, grads[:2], scratch, grad, x, stats, params)
         return [grad_x, *[t for t in grads if t is not None]]
 
     return launch

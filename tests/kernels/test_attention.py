@@ -49,7 +49,7 @@ def test_float64():
 
 
 def sdpa_in_windows(qkv, heads, window):
-    """Every pixel against every other, with those in other windows masked."""
+    """Computes global attention, with the pixels of other windows masked out."""
     q, k, v = qkv.flatten(2).unflatten(1, (3, heads, -1)).mT.contiguous().unbind(1)
     places = torch.cartesian_prod(*(torch.arange(n, device=qkv.device) for n in qkv.shape[2:]))
     same = (places[:, None] // window == places // window).all(dim=-1)
@@ -105,7 +105,7 @@ def test_windows(shape, heads, window, layout, backend):
 
 @given(st.tuples(*[st.integers(1, 11)] * 3), st.integers(1, 12), st.sampled_from([1, 300, 2**21]))
 def test_any_windows_in_any_portions_against_masked_attention(monkeypatch, shape, window, values):
-    monkeypatch.setattr("dp_kernels.cpu.attend.WINDOW_VALUES", values)
+    monkeypatch.setattr("dp_kernels.cpu.attention.WINDOW_VALUES", values)
     qkv = [torch.randn(shape[0], 12, *shape[1:])]
     ours, plain, masked = (
         with_gradients(partial(op, heads=2, window=window), qkv, torch.float64)
@@ -142,7 +142,7 @@ def test_scores_that_are_all_very_negative(keys, backend):
 @pytest.mark.parametrize("width", [16, 32, 64, 128])
 @pytest.mark.parametrize("tokens", [256, 1000, 1024])
 @pytest.mark.real_gpu
-def test_the_tiles_of_a_busy_gpu_repeat_exactly(tokens, width):
+def test_the_large_gpu_blocks_are_deterministic(tokens, width):
     inputs, dtype = operands(16, 8, tokens, tokens, width), torch.bfloat16
     assert_as_accurate_as(
         dp_kernels.attention, F.scaled_dot_product_attention, inputs, "cuda", dtype
@@ -152,8 +152,8 @@ def test_the_tiles_of_a_busy_gpu_repeat_exactly(tokens, width):
 
 
 @pytest.mark.parametrize("tokens", [300, 384])
-def test_the_tiles_of_a_busy_gpu(tokens, interpreter, monkeypatch):
-    monkeypatch.setattr("dp_kernels.triton.attend.BUSY", 0)
+def test_the_large_gpu_blocks(tokens, interpreter, monkeypatch):
+    monkeypatch.setattr("dp_kernels.triton.attention.MIN_PROGRAMS", 0)
     assert_matches_reference(plain, operands(1, 1, tokens, tokens), dtype=torch.float16)
 
 

@@ -14,15 +14,17 @@ from tests.kernels.helpers import (
     with_gradients,
 )
 
-pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's, on overflow
-layouts = pytest.mark.parametrize("planar", [True, False], ids=["planar", "channels-last"])
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # Triton warns of overflow.
+layouts = pytest.mark.parametrize(
+    "channels_first", [True, False], ids=["contiguous", "channels-last"]
+)
 
 
-def problem(shape, groups, planar):
-    """A call for `assert_matches_reference`, and x, weight, bias, scale and shift."""
+def problem(shape, groups, channels_first):
+    """Returns a call for `assert_matches_reference`, and its x, weight, bias, scale and shift."""
 
     def call(ops, x, weight, bias, scale, shift):
-        x = x if planar else x.movedim(1, -1).contiguous().movedim(-1, 1)
+        x = x if channels_first else x.movedim(1, -1).contiguous().movedim(-1, 1)
         return ops.group_norm_silu(x, groups, weight, bias, scale=scale, shift=shift)
 
     sizes = shape, shape[1:2], shape[1:2], shape[:2], shape[:2]
@@ -42,21 +44,21 @@ def problem(shape, groups, planar):
         ((0, 4, 3, 3), 2),
     ],
 )
-def test_values_and_gradients(shape, groups, planar, backend):
-    assert_matches_reference(*problem(shape, groups, planar), backend)
+def test_values_and_gradients(shape, groups, channels_first, backend):
+    assert_matches_reference(*problem(shape, groups, channels_first), backend)
 
 
 @layouts
-def test_a_gpu_program_takes_several_tiles(planar, interpreter, monkeypatch):
-    monkeypatch.setattr("dp_kernels.triton.norm.PARTS", 2)
-    assert_matches_reference(*problem((1, 24, 51, 47), 3, planar))
+def test_a_gpu_program_takes_several_tiles(channels_first, interpreter, monkeypatch):
+    monkeypatch.setattr("dp_kernels.triton.norm.MAX_SPLITS", 2)
+    assert_matches_reference(*problem((1, 24, 51, 47), 3, channels_first))
 
 
 @given(
     st.integers(1, 3), st.integers(1, 9), st.integers(1, 40), st.integers(2, 2500), st.booleans()
 )
-def test_any_sizes(batch, groups, width, pixels, planar):
-    call, inputs = problem((batch, groups * width, pixels), groups, planar)
+def test_any_sizes(batch, groups, width, pixels, channels_first):
+    call, inputs = problem((batch, groups * width, pixels), groups, channels_first)
     assert_matches_reference(call, inputs, dtype=torch.float64)
 
 
@@ -72,28 +74,28 @@ def test_parameters_are_optional_and_may_be_strided(present, backend):
 
 
 @layouts
-def test_without_silu_and_in_the_layout_given(planar, backend):
+def test_without_silu_and_in_the_layout_given(channels_first, backend):
     x = torch.randn(2, 12, 7, 5)
-    inputs = [x if planar else x.to(memory_format=torch.channels_last), *torch.randn(2, 12)]
+    inputs = [x if channels_first else x.to(memory_format=torch.channels_last), *torch.randn(2, 12)]
     assert_matches_reference(lambda ops, x, *rest: ops.group_norm(x, 3, *rest), inputs, backend)
     assert group_norm(inputs[0].to(backend), 3, None, None).stride() == inputs[0].stride()
-    assert group_norm(inputs[0].to(backend)[:, :6], 3, None, None).is_contiguous() == planar
+    assert group_norm(inputs[0].to(backend)[:, :6], 3, None, None).is_contiguous() == channels_first
 
 
 @layouts
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize(("mean", "spread"), [(0, 1), (100, 1), (3000, 500)])
-def test_half_precision(mean, spread, dtype, planar, backend, request):
+def test_half_precision(mean, spread, dtype, channels_first, backend, request):
     skip_interpreted_bfloat16(request, dtype)
-    call, (x, *rest) = problem((2, 32, 12, 20), 4, planar)
+    call, (x, *rest) = problem((2, 32, 12, 20), 4, channels_first)
     ours, rival = (lambda *given, ops=ops: call(ops, *given) for ops in (dp_kernels, reference))
     assert_as_accurate_as(ours, rival, [x * spread + mean, *rest], backend, dtype)
 
 
 @layouts
 @pytest.mark.parametrize(("mean", "corner"), [(1e6, 0), (0, 1e3)])
-def test_neither_a_large_mean_nor_an_outlier_costs_accuracy(mean, corner, planar, backend):
-    call, inputs = problem((1, 16, 60, 70), 2, planar)
+def test_neither_a_large_mean_nor_an_outlier_costs_accuracy(mean, corner, channels_first, backend):
+    call, inputs = problem((1, 16, 60, 70), 2, channels_first)
     inputs[0] += mean
     inputs[0][..., 0, 0] += corner
     got = with_gradients(lambda *x: call(dp_kernels, *x), inputs, torch.float32, backend)
@@ -133,8 +135,8 @@ def test_half_activations_take_float32_parameters(backend):
 
 
 @layouts
-def test_results_repeat_with_any_number_of_threads(planar, device):
-    call, inputs = problem((2, 24, 200, 190), 3, planar)
+def test_results_repeat_with_any_number_of_threads(channels_first, device):
+    call, inputs = problem((2, 24, 200, 190), 3, channels_first)
     assert_matches_reference(call, inputs, device)
     threads, results = torch.get_num_threads(), []
     try:

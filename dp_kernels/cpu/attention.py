@@ -1,4 +1,4 @@
-"""Attention through torch's fused CPU kernel. Signatures are in `dp_kernels.attend`."""
+"""Attention through torch's fused CPU kernel. Signatures are in `dp_kernels.attention`."""
 
 import math
 from collections.abc import Iterator
@@ -18,10 +18,10 @@ WINDOW_VALUES = 1 << 21  # windows are gathered about this many values at a time
 
 def _forward(*qkv: Tensor, scale: float | None = None) -> tuple[Tensor, Tensor]:
     q, k, v = _with_dense_rows(*qkv)
-    out, log_sum = _flash(q, k, v, scale=scale)
+    out, lse = _flash(q, k, v, scale=scale)
     if k.shape[2] < 16:  # with less than a vector of keys, torch takes a NaN row for a masked one
         out += (0 * q).sum(3, keepdim=True) + (0 * k).sum((2, 3), keepdim=True)
-    return out, log_sum
+    return out, lse
 
 
 def _with_dense_rows(*tensors: Tensor) -> list[Tensor]:
@@ -53,12 +53,12 @@ def attention(
     q: Tensor, k: Tensor, v: Tensor, key_lengths: Tensor | None, scale: float
 ) -> tuple[Tensor, Tensor]:
     if key_lengths is None and q.numel() and k.numel():
-        out, log_sum = _forward(q, k, v, scale=scale)
-        return _tokens_first(out), log_sum.contiguous()
-    out, log_sum = _zeros_like(q), q.new_zeros(q.shape[:3], dtype=widened(q.dtype))
+        out, lse = _forward(q, k, v, scale=scale)
+        return _tokens_first(out), lse.contiguous()
+    out, lse = _zeros_like(q), q.new_zeros(q.shape[:3], dtype=widened(q.dtype))
     for some, keys in () if key_lengths is None else _runs(q, k, key_lengths):
-        out[some], log_sum[some] = _forward(q[some], k[keys], v[keys], scale=scale)
-    return out, log_sum
+        out[some], lse[some] = _forward(q[some], k[keys], v[keys], scale=scale)
+    return out, lse
 
 
 def attention_backward(
@@ -68,16 +68,16 @@ def attention_backward(
     v: Tensor,
     key_lengths: Tensor | None,
     out: Tensor,
-    log_sum: Tensor,
+    lse: Tensor,
     scale: float,
 ) -> tuple[Tensor, ...]:
     if key_lengths is None and q.numel() and k.numel():
-        grads = _backward(*_with_dense_rows(grad, q, k, v, out), log_sum, 0.0, False, scale=scale)
+        grads = _backward(*_with_dense_rows(grad, q, k, v, out), lse, 0.0, False, scale=scale)
         return tuple(map(_tokens_first, grads))
     grad_q, grad_k, grad_v = map(_zeros_like, (q, k, v))
     for some, keys in () if key_lengths is None else _runs(q, k, key_lengths):
         grad_q[some], grad_k[keys], grad_v[keys] = attention_backward(
-            grad[some], q[some], k[keys], v[keys], None, out[some], log_sum[some], scale
+            grad[some], q[some], k[keys], v[keys], None, out[some], lse[some], scale
         )
     return grad_q, grad_k, grad_v
 
@@ -115,8 +115,8 @@ def _by_pixel(image: Tensor, *split: int) -> Tensor:
     return image.movedim(1, -1).unflatten(3, (*split, image.shape[1] // math.prod(split)))
 
 
-def _logs_by_pixel(log_sum: Tensor, qkv: Tensor) -> Tensor:
-    return log_sum.mT.unflatten(1, qkv.shape[2:])
+def _logs_by_pixel(lse: Tensor, qkv: Tensor) -> Tensor:
+    return lse.mT.unflatten(1, qkv.shape[2:])
 
 
 def window_attention(qkv: Tensor, heads: int, window: int) -> tuple[Tensor, Tensor]:
@@ -124,24 +124,24 @@ def window_attention(qkv: Tensor, heads: int, window: int) -> tuple[Tensor, Tens
     pixels, shape = _by_pixel(qkv, 3, heads), (batch, channels // 3, height, width)
     if window >= max(height, width):
         q, k, v = _heads_first(*pixels.flatten(1, 2).unbind(2))
-        out, log_sum = attention(q, k, v, None, q.shape[3] ** -0.5)
-        return out.mT.view(shape).detach(), log_sum
+        out, lse = attention(q, k, v, None, q.shape[3] ** -0.5)
+        return out.mT.view(shape).detach(), lse
     out = empty_channels_last(qkv, shape)
-    log_sum = qkv.new_empty(batch, heads, height * width, dtype=widened(qkv.dtype))
-    images = pixels, _by_pixel(out, heads), _logs_by_pixel(log_sum, qkv)
+    lse = qkv.new_empty(batch, heads, height * width, dtype=widened(qkv.dtype))
+    images = pixels, _by_pixel(out, heads), _logs_by_pixel(lse, qkv)
     for inputs, *targets in _window_views(window, *images):
         results = _forward(*_heads_first(*_sequences(inputs).unbind(2)))
         for target, result in zip(targets, results, strict=True):
             target.copy_(result.transpose(1, 2).view(target.shape))
-    return out, log_sum
+    return out, lse
 
 
 def window_attention_backward(
-    grad: Tensor, qkv: Tensor, out: Tensor, log_sum: Tensor, heads: int, window: int
+    grad: Tensor, qkv: Tensor, out: Tensor, lse: Tensor, heads: int, window: int
 ) -> Tensor:
     grad_qkv = empty_channels_last(qkv, qkv.shape)
     images = [_by_pixel(t, 3, heads) for t in (grad_qkv, qkv)]
-    images += [_by_pixel(grad, heads), _by_pixel(out, heads), _logs_by_pixel(log_sum, qkv)]
+    images += [_by_pixel(grad, heads), _by_pixel(out, heads), _logs_by_pixel(lse, qkv)]
     for target, *views in _window_views(window, *images):
         inputs, upstream, result, logs = map(_sequences, views)
         operands = _with_dense_rows(*_heads_first(upstream, *inputs.unbind(2), result))

@@ -1,7 +1,8 @@
-"""Fused softmax attention.
+"""Fused softmax attention, over sequences or within the windows of a feature map.
 
-With the result, the kernels return the logarithm of each query's softmax denominator, in a base of
-their choice. Their results lie in memory as ``[B, N, heads, d]``, or for windows channels-last.
+Each forward kernel returns the output and `lse`, the log-sum-exp of each query's scores in base 2,
+from which the backward kernel recomputes the softmax. Outputs and gradients are laid out in memory
+as ``[B, N, heads, d]``, or channels-last for windows.
 """
 
 from typing import Any
@@ -22,8 +23,8 @@ MAX_GPU_HEAD_WIDTH = 128
 def _attention(
     q: Tensor, k: Tensor, v: Tensor, key_lengths: Tensor | None, scale: float
 ) -> tuple[Tensor, Tensor]:
-    log_sum = q.new_empty(q.shape[:3], dtype=widened(q.dtype))
-    return empty_in_order(q, q.shape, TOKENS_FIRST), log_sum
+    lse = q.new_empty(q.shape[:3], dtype=widened(q.dtype))
+    return empty_in_order(q, q.shape, TOKENS_FIRST), lse
 
 
 @TritonKernel.with_cpu("torch")
@@ -34,7 +35,7 @@ def _attention_backward(
     v: Tensor,
     key_lengths: Tensor | None,
     out: Tensor,
-    log_sum: Tensor,
+    lse: Tensor,
     scale: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
     grad_q, grad_k, grad_v = (empty_in_order(t, t.shape, TOKENS_FIRST) for t in (q, k, v))
@@ -44,13 +45,13 @@ def _attention_backward(
 @TritonKernel.with_cpu("torch")
 def _window_attention(qkv: Tensor, heads: int, window: int) -> tuple[Tensor, Tensor]:
     batch, channels, height, width = qkv.shape
-    log_sum = qkv.new_empty(batch, heads, height * width, dtype=widened(qkv.dtype))
-    return empty_channels_last(qkv, (batch, channels // 3, height, width)), log_sum
+    lse = qkv.new_empty(batch, heads, height * width, dtype=widened(qkv.dtype))
+    return empty_channels_last(qkv, (batch, channels // 3, height, width)), lse
 
 
 @TritonKernel.with_cpu("torch")
 def _window_attention_backward(
-    grad: Tensor, qkv: Tensor, out: Tensor, log_sum: Tensor, heads: int, window: int
+    grad: Tensor, qkv: Tensor, out: Tensor, lse: Tensor, heads: int, window: int
 ) -> Tensor:
     return empty_channels_last(qkv, qkv.shape)
 
@@ -107,13 +108,15 @@ def attention(
     scale: float | None = None,
     key_lengths: Tensor | None = None,
 ) -> Tensor:
-    """softmax(scale·q kᵀ) v, never storing the scores. Gradients reach q, k and v.
+    """Computes softmax(scale·q kᵀ) v without storing the scores.
+
+    Gradients flow to q, k and v. Results and gradients are deterministic.
 
     Args:
-        q: ``[B, heads, N, d]``, with any strides. On the GPU, d is at most 128.
-        k: ``[B, heads, M, d]``.
-        v: ``[B, heads, M, d]``.
-        scale: 1/√d by default.
+        q: The queries, ``[B, heads, N, d]``, with any strides. On a GPU, d is at most 128.
+        k: The keys, ``[B, heads, M, d]``.
+        v: The values, ``[B, heads, M, d]``.
+        scale: The factor on the scores. The default is 1/√d.
         key_lengths: ``[B]`` integers, clamped to 0..M. Sample b ignores its keys and values from
             ``key_lengths[b]`` on, whatever they hold. With no keys, the result is zero.
 
@@ -125,21 +128,23 @@ def attention(
         scale = float(scale)
     call = _check_sequences("attention", q, k, v, key_lengths, scale)
     scale = call.derived
-    if scale <= 0:  # the kernels scale a row's largest score, which must stay the largest
+    if scale <= 0:  # The kernels take a row's maximum before scaling, so they need scale > 0.
         q, scale = q * (-1 if scale else 0), -scale or 1.0
     return call.run(_attention, *call.autocast(q, k, v), key_lengths, scale)[0]
 
 
 @declare(_window_attention, _window_example, autocasts=True)
 def window_attention(qkv: Tensor, heads: int, window: int) -> Tensor:
-    """Self-attention within each `window` × `window` square of a feature map.
+    """Computes self-attention within each `window` × `window` square of a feature map.
 
-    Squares start at the top left, and those at the right and bottom borders are simply smaller. A
-    window as large as the map gives global attention. The scale is 1/√d. On a GPU the windows are
-    read and written in place.
+    Windows start at the top left, and those at the right and bottom borders are simply smaller. A
+    window as large as the map gives global attention. The scale is 1/√d. The windows are read and
+    written in place, with no partitioning or merging copies.
 
     Args:
         qkv: ``[B, 3·heads·d, H, W]``, with its channels ordered as (3, heads, d).
+        heads: The number of attention heads.
+        window: The side of a window, in pixels.
 
     Returns:
         ``[B, heads·d, H, W]``, with channels-last strides.
@@ -157,7 +162,7 @@ def _check_sequences(
     key_lengths: Tensor | None,
     scale: float | None,
 ) -> float:
-    """Returns the scale."""
+    """Checks the arguments of `attention`, and returns the scale to use."""
     check.tensor("q", q, "B heads N d")
     check.tensor("k", k, "B heads M d")
     check.tensor("v", v, "B heads M d")
@@ -172,7 +177,7 @@ def _check_sequences(
 
 @checked
 def _check_windows(check: Arguments, qkv: Tensor, heads: int, window: int) -> tuple[int, int]:
-    """Returns `heads` and `window` as Python's own integers."""
+    """Checks the arguments of `window_attention`, and returns `heads` and `window` as ints."""
     check.tensor("qkv", qkv, "B 3·heads·d H W")
     heads, window = check.count("heads", heads, least=1), check.count("window", window, least=1)
     channels = qkv.shape[1]

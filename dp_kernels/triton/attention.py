@@ -1,4 +1,8 @@
-"""Plans the attention kernels' launches. Signatures are in `dp_kernels.attend`."""
+"""Plans the launches of the Triton attention kernels.
+
+Each public function takes the arguments of the kernel of the same name in `dp_kernels.attention`,
+and returns a launcher for all arguments with the same shapes and strides.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -10,36 +14,39 @@ from triton import cdiv, next_power_of_2
 
 from dp_kernels.dispatch import Launcher
 from dp_kernels.layouts import TOKENS_FIRST, channels_last, dense_strides
-from dp_kernels.triton import attend_kernels as kernels
+from dp_kernels.triton import attention_kernels as kernels
+from dp_kernels.triton.attention_indexing import Tiling
 from dp_kernels.triton.launch import Launch, allocator, densifier
-from dp_kernels.triton.sequences import Tiling
 from dp_kernels.triton.tile_tables import tile_sizes
 
-BUSY = 256  # with fewer programs than this, the tiles shrink to 64 rows
-IMAGE = channels_last(4)
+MIN_PROGRAMS = 256  # A launch with fewer programs uses blocks of 64 rows, to fill the GPU.
+CHANNELS_LAST = channels_last(4)
 
-# An operand's first value in its tensor, and its strides per sample, row, head and channel.
-Place = tuple[int, int, int, int, int]
+# The offset of an operand in its tensor, then its strides per sample, row, head and channel.
+Addressing = tuple[int, int, int, int, int]
 
 
 class Config(NamedTuple):
-    rows: int
-    step: int
+    block_m: int
+    block_n: int
     warps: int
     stages: int
 
 
-def _place(strides: Sequence[int]) -> Place:
-    """Of ``[B, heads, N, d]``."""
+def _addressing(strides: Sequence[int]) -> Addressing:
+    """Returns the addressing of a ``[B, heads, N, d]`` tensor with these strides."""
     return 0, strides[0], strides[2], strides[1], strides[3]
 
 
-def _new_place(like: Tensor) -> Place:
-    return _place(dense_strides(like.shape, TOKENS_FIRST))
+def _output_addressing(like: Tensor) -> Addressing:
+    return _addressing(dense_strides(like.shape, TOKENS_FIRST))
 
 
 class _Problem:
-    """Attention of `shape` ``[B, heads, N, d]``. With a `window`, rows are the `image`'s pixels."""
+    """Chooses the launches for queries of `shape` ``[B, heads, N, d]``.
+
+    With a `window`, the N rows are the pixels of a feature map whose height and width are `image`.
+    """
 
     def __init__(
         self,
@@ -53,7 +60,8 @@ class _Problem:
         batch, heads, rows, self.width = shape
         self.like, self.padded = like, max(next_power_of_2(self.width), 16)
         self.new_statistics = allocator(like, (batch, heads, rows), dtype=torch.float32)
-        self.window = window if window < max(image, default=0) else 0  # one window is a sequence
+        # A window that covers the whole map is treated as a plain sequence.
+        self.window = window if window < max(image, default=0) else 0
         if self.window:
             self.sizes = heads, window**2, window**2, *image
             self.sequences = batch * heads * cdiv(image[0], window) * cdiv(image[1], window)
@@ -65,39 +73,41 @@ class _Problem:
     def _config(self, entry: str) -> Config:
         return Config(*tile_sizes(entry, self.like, max(self.padded, 32)))
 
-    def _launch(self, kernel: Any, config: Config, own: int, other: int) -> Launch:
-        """A program has some of `own` tokens, and goes through all `other` ones."""
-        rows, step, warps, stages = config
-        whole = self.regular and own > 0 and own % rows == other % step == 0
+    def _launch(self, kernel: Any, config: Config, outer: int, inner: int) -> Launch:
+        """Each program takes one block of the `outer` tokens, and loops over the `inner` ones."""
+        block_m, block_n, warps, stages = config
+        even = self.regular and outer > 0 and outer % block_m == inner % block_n == 0
         tiling = Tiling(
-            *map(tl.constexpr, (self.width, self.padded, self.window, rows, step, whole))
+            *map(tl.constexpr, (self.width, self.padded, self.window, block_m, block_n, even))
         )
-        grid = (self.sequences * max(cdiv(own, rows), 1),)
+        grid = (self.sequences * max(cdiv(outer, block_m), 1),)
         return Launch(
             kernel, grid, self.like, self.sizes, tiling, num_warps=warps, num_stages=stages
         )
 
-    def _spread(self, kernel: Any, own: int, other: int) -> Launch:
+    def _tuned_launch(self, kernel: Any, outer: int, inner: int) -> Launch:
         config = self._config(kernel.__name__)
-        if config.rows > 64 and (own <= 64 or self.sequences * own < BUSY * config.rows):
-            config = config._replace(rows=64, warps=4)
-        return self._launch(kernel, config, own, other)
+        if config.block_m > 64 and (
+            outer <= 64 or self.sequences * outer < MIN_PROGRAMS * config.block_m
+        ):
+            config = config._replace(block_m=64, warps=4)
+        return self._launch(kernel, config, outer, inner)
 
     def forward(self) -> Launch:
-        return self._spread(kernels.attention_fwd, *self.sizes[1:3])
+        return self._tuned_launch(kernels.attention_fwd, *self.sizes[1:3])
 
     def backward(self) -> Callable[..., None]:
-        """Takes the arguments of `attention_bwd_kv` that vary, but for `delta`."""
+        """Returns a function that takes `grads`, `saved`, `inputs` and `scale` of the kernels."""
         (queries, keys), config = self.sizes[1:3], self._config("attention_bwd_one_pass")
-        if keys <= config.rows:
-            if keys <= 64 < config.rows:
-                config = config._replace(rows=64, warps=4)
+        if keys <= config.block_m:
+            if keys <= 64 < config.block_m:
+                config = config._replace(block_m=64, warps=4)
             one_pass = self._launch(kernels.attention_bwd_kv, config, keys, queries)
             return lambda grads, *rest: one_pass(grads, None, *rest)
 
         new_delta = self.new_statistics
-        for_queries = self._spread(kernels.attention_bwd_q, queries, keys)
-        for_keys = self._spread(kernels.attention_bwd_kv, keys, queries)
+        for_queries = self._tuned_launch(kernels.attention_bwd_q, queries, keys)
+        for_keys = self._tuned_launch(kernels.attention_bwd_kv, keys, queries)
 
         def two_passes(grads: tuple[Any, ...], *rest: Any) -> None:
             delta = new_delta()
@@ -108,8 +118,8 @@ class _Problem:
 
 
 def _sequence_inputs(*qkv: Tensor) -> Callable[..., tuple[Any, ...]]:
-    """Gives the kernels' `inputs` for q, k and v in this layout."""
-    at_q, at_k, at_v = (_place(t.stride()) for t in qkv)
+    """Returns a function that builds the kernels' `inputs` from q, k and v with these strides."""
+    at_q, at_k, at_v = (_addressing(t.stride()) for t in qkv)
 
     def inputs(q: Tensor, k: Tensor, v: Tensor, key_lengths: Tensor | None) -> tuple[Any, ...]:
         lengths = None if key_lengths is None else key_lengths.contiguous()
@@ -120,15 +130,15 @@ def _sequence_inputs(*qkv: Tensor) -> Callable[..., tuple[Any, ...]]:
 
 def attention(q: Tensor, k: Tensor, v: Tensor, key_lengths: Tensor | None, _: float) -> Launcher:
     problem = _Problem(q, q.shape, k.shape[2], key_lengths is not None)
-    forward, inputs, at_out = problem.forward(), _sequence_inputs(q, k, v), _new_place(q)
-    new_out, new_log_sum = allocator(q, q.shape, TOKENS_FIRST), problem.new_statistics
+    forward, inputs, at_out = problem.forward(), _sequence_inputs(q, k, v), _output_addressing(q)
+    new_out, new_lse = allocator(q, q.shape, TOKENS_FIRST), problem.new_statistics
 
     def launch(
         q: Tensor, k: Tensor, v: Tensor, key_lengths: Tensor | None, scale: float
     ) -> tuple[Tensor, Tensor]:
-        out, log_sum = new_out(), new_log_sum()
-        forward((out, at_out), log_sum, inputs(q, k, v, key_lengths), scale)
-        return out, log_sum
+        out, lse = new_out(), new_lse()
+        forward((out, at_out), lse, inputs(q, k, v, key_lengths), scale)
+        return out, lse
 
     return launch
 
@@ -137,24 +147,28 @@ def attention_backward(
     grad: Tensor, q: Tensor, k: Tensor, v: Tensor, key_lengths: Tensor | None, out: Tensor, *_: Any
 ) -> Launcher:
     backward = _Problem(q, q.shape, k.shape[2], key_lengths is not None).backward()
-    inputs, at_grad, at_out = _sequence_inputs(q, k, v), _place(grad.stride()), _place(out.stride())
+    inputs, at_grad, at_out = (
+        _sequence_inputs(q, k, v),
+        _addressing(grad.stride()),
+        _addressing(out.stride()),
+    )
     new_q, new_k = (allocator(t, t.shape, TOKENS_FIRST) for t in (q, k))
-    at_q, at_k = _new_place(q), _new_place(k)
+    at_q, at_k = _output_addressing(q), _output_addressing(k)
 
     def launch(grad: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
-        *given, out, log_sum, scale = rest
+        *given, out, lse, scale = rest
         grad_q, grad_k, grad_v = new_q(), new_k(), new_k()
-        saved = (grad, at_grad), (out, at_out), log_sum.contiguous()
+        saved = (grad, at_grad), (out, at_out), lse.contiguous()
         backward(((grad_q, at_q), (grad_k, at_k), (grad_v, at_k)), saved, inputs(*given), scale)
         return grad_q, grad_k, grad_v
 
     return launch
 
 
-def _image_places(
+def _image_addressing(
     shape: Sequence[int], strides: Sequence[int], width: int, parts: int
-) -> list[Place]:
-    """Of each of the `parts` of an image's channels, whose heads are `width` wide."""
+) -> list[Addressing]:
+    """Splits an image's channels into `parts` operands, and returns the addressing of each."""
     per_pixel = strides[3] if shape[3] > 1 else strides[2]
     per_part = shape[1] // parts * strides[1]
     return [
@@ -162,18 +176,21 @@ def _image_places(
     ]
 
 
-def _new_places(shape: Sequence[int], width: int, parts: int) -> list[Place]:
-    return _image_places(shape, dense_strides(shape, IMAGE), width, parts)
+def _dense_image_addressing(shape: Sequence[int], width: int, parts: int) -> list[Addressing]:
+    return _image_addressing(shape, dense_strides(shape, CHANNELS_LAST), width, parts)
 
 
 def _readable(
     image: Tensor, width: int, parts: int
-) -> tuple[Callable[[Tensor], Tensor], list[Place]]:
-    """An image is read in place, unless its rows do not follow each other as its pixels do."""
+) -> tuple[Callable[[Tensor], Tensor], list[Addressing]]:
+    """Returns a function that makes an image readable by the kernels, and its addressing.
+
+    The kernels use one stride for all pixels, so an image whose rows are spaced apart is copied.
+    """
     shape, strides = image.shape, image.stride()
     if 1 in shape[2:] or strides[2] == shape[3] * strides[3]:
-        return lambda tensor: tensor, _image_places(shape, strides, width, parts)
-    return densifier(image, IMAGE), _new_places(shape, width, parts)
+        return lambda tensor: tensor, _image_addressing(shape, strides, width, parts)
+    return densifier(image, CHANNELS_LAST), _dense_image_addressing(shape, width, parts)
 
 
 def _windows(qkv: Tensor, heads: int, window: int) -> _Problem:
@@ -188,13 +205,13 @@ def window_attention(qkv: Tensor, heads: int, window: int) -> Launcher:
     problem, shape = _windows(qkv, heads, window), (len(qkv), qkv.shape[1] // 3, *qkv.shape[2:])
     forward, scale = problem.forward(), problem.width**-0.5
     readable, (at_q, at_k, at_v) = _readable(qkv, problem.width, 3)
-    new_out, new_log_sum = allocator(qkv, shape, IMAGE), problem.new_statistics
-    (at_out,) = _new_places(shape, problem.width, 1)
+    new_out, new_lse = allocator(qkv, shape, CHANNELS_LAST), problem.new_statistics
+    (at_out,) = _dense_image_addressing(shape, problem.width, 1)
 
     def launch(qkv: Tensor, *_: int) -> tuple[Tensor, Tensor]:
-        qkv, out, log_sum = readable(qkv), new_out(), new_log_sum()
-        forward((out, at_out), log_sum, ((qkv, at_q), (qkv, at_k), (qkv, at_v), None), scale)
-        return out, log_sum
+        qkv, out, lse = readable(qkv), new_out(), new_lse()
+        forward((out, at_out), lse, ((qkv, at_q), (qkv, at_k), (qkv, at_v), None), scale)
+        return out, lse
 
     return launch
 
@@ -203,17 +220,21 @@ def window_attention_backward(
     grad: Tensor, qkv: Tensor, out: Tensor, _: Tensor, heads: int, window: int
 ) -> Launcher:
     problem = _windows(qkv, heads, window)
-    backward, width, new_grad = problem.backward(), problem.width, allocator(qkv, qkv.shape, IMAGE)
+    backward, width, new_grad = (
+        problem.backward(),
+        problem.width,
+        allocator(qkv, qkv.shape, CHANNELS_LAST),
+    )
     readable_qkv, (at_q, at_k, at_v) = _readable(qkv, width, 3)
     readable_grad, (at_grad,) = _readable(grad, width, 1)
     readable_out, (at_out,) = _readable(out, width, 1)
-    to_q, to_k, to_v = _new_places(qkv.shape, width, 3)
+    to_q, to_k, to_v = _dense_image_addressing(qkv.shape, width, 3)
 
-    def launch(grad: Tensor, qkv: Tensor, out: Tensor, log_sum: Tensor, *_: int) -> Tensor:
+    def launch(grad: Tensor, qkv: Tensor, out: Tensor, lse: Tensor, *_: int) -> Tensor:
         qkv, result = readable_qkv(qkv), new_grad()
         backward(
             ((result, to_q), (result, to_k), (result, to_v)),
-            ((readable_grad(grad), at_grad), (readable_out(out), at_out), log_sum.contiguous()),
+            ((readable_grad(grad), at_grad), (readable_out(out), at_out), lse.contiguous()),
             ((qkv, at_q), (qkv, at_k), (qkv, at_v), None),
             width**-0.5,
         )

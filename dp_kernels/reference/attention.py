@@ -1,4 +1,4 @@
-"""Attention with the whole score matrix written out."""
+"""Reference attention in plain PyTorch, which stores the whole score matrix."""
 
 import torch
 from torch import Tensor
@@ -22,9 +22,11 @@ def attention(
 
 
 def window_attention(qkv: Tensor, heads: int, window: int) -> Tensor:
-    def attend(part: Tensor) -> Tensor:
+    def attend_in_window(part: Tensor) -> Tensor:
         q, k, v = part.flatten(2).unflatten(1, (3, heads, part.shape[1] // 3 // heads)).mT.unbind(1)
         return attention(q, k, v).mT.flatten(1, 2).unflatten(2, part.shape[2:])
 
-    bands = [[attend(part) for part in band.split(window, 3)] for band in qkv.split(window, 2)]
-    return torch.cat([torch.cat(band, dim=3) for band in bands], dim=2)
+    rows = [
+        [attend_in_window(part) for part in row.split(window, 3)] for row in qkv.split(window, 2)
+    ]
+    return torch.cat([torch.cat(row, dim=3) for row in rows], dim=2)

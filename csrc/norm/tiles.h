@@ -1,7 +1,7 @@
 // Walks a tensor in rows of adjacent values, each lane of which stays in one channel.
 //
-// That gives channels-last and planar tensors, of any channel count, the same vector loops. The cut
-// into tasks depends on the shape alone, so no sum depends on the number of threads.
+// That gives channels-last and channels_first tensors, of any channel count, the same vector loops.
+// The cut into tasks depends on the shape alone, so no sum depends on the number of threads.
 #pragma once
 
 #include <numeric>
@@ -10,14 +10,14 @@
 
 namespace dp::norm {
 
-// [batch, channels, pixels] if planar, and otherwise [batch, pixels, channels].
+// [batch, channels, pixels] if channels_first, and otherwise [batch, pixels, channels].
 struct Layout {
   static constexpr int64_t kLanes = 256, kRows = 128;  // few enough rows to sum in float32
 
   const int64_t batch, channels, pixels;
-  const bool planar;
-  const int64_t mixed = planar ? 1 : channels;  // the channels that share a row
-  const int64_t plane = pixels * mixed;         // the values that one run of rows covers
+  const bool channels_first;
+  const int64_t mixed = channels_first ? 1 : channels;  // the channels that share a row
+  const int64_t plane = pixels * mixed;                 // the values that one run of rows covers
   const int64_t unit = std::lcm(mixed, 16);
   const int64_t lanes = lesser(ceil_div(kLanes, unit) * unit, plane);
   const int64_t tasks_per_plane = ceil_div(plane, lanes* kRows);
@@ -73,7 +73,7 @@ struct Task {
 };
 
 template <typename T, int count, typename Work>
-void sweep(const Cpu& cpu, const Layout& layout, const Work& work) {
+void for_each_tile(const Cpu& cpu, const Layout& layout, const Work& work) {
   const int64_t length = layout.lanes * Layout::kRows;
   const int64_t bunch = ceil_div(Layout::kLanes * Layout::kRows, lesser(length, layout.plane));
   cpu.share(ceil_div(layout.tasks, bunch), [&](Tasks& bunches) {
