@@ -19,7 +19,7 @@ from dp_kernels.ops import declare
 MAX_GPU_HEAD_WIDTH = 128
 
 
-@TritonKernel.with_cpu("torch")
+@TritonKernel
 def _attention(
     q: Tensor, k: Tensor, v: Tensor, key_lengths: Tensor | None, scale: float
 ) -> tuple[Tensor, Tensor]:
@@ -27,7 +27,7 @@ def _attention(
     return empty_in_order(q, q.shape, TOKENS_FIRST), lse
 
 
-@TritonKernel.with_cpu("torch")
+@TritonKernel
 def _attention_backward(
     grad: Tensor,
     q: Tensor,
@@ -42,14 +42,14 @@ def _attention_backward(
     return grad_q, grad_k, grad_v
 
 
-@TritonKernel.with_cpu("torch")
+@TritonKernel
 def _window_attention(qkv: Tensor, heads: int, window: int) -> tuple[Tensor, Tensor]:
     batch, channels, height, width = qkv.shape
     lse = qkv.new_empty(batch, heads, height * width, dtype=widened(qkv.dtype))
     return empty_channels_last(qkv, (batch, channels // 3, height, width)), lse
 
 
-@TritonKernel.with_cpu("torch")
+@TritonKernel
 def _window_attention_backward(
     grad: Tensor, qkv: Tensor, out: Tensor, lse: Tensor, heads: int, window: int
 ) -> Tensor:

@@ -1,0 +1,167 @@
+// Attention's backward pass. It recomputes the softmax from the lse, and finds all three gradients
+// with five products for each block of scores.
+//
+// This header is compiled once for each instruction set: see simd/for_each_isa.h.
+
+namespace dp::attention::DP_ISA_NAME {
+
+template <typename T>
+class Backward : public BlockLoop<T, Backward<T>> {
+  using Base = BlockLoop<T, Backward>;
+  using Base::dim, Base::io, Base::keys, Base::L, Base::p, Base::prefetcher, Base::queries;
+  using Base::queries_t, Base::scores, Base::sums, Base::values, Base::words;
+  using typename Base::V;
+  friend Base;
+
+ public:
+  using Base::Base;
+
+  void run(int64_t task) {
+    task_ = task;
+    Base::run(task);
+    if (p.splits == 1) zero_unused_keys();
+  }
+
+  // Adds up, in order, the partial gradients that the splits of a sequence have left.
+  void merge(int64_t sequence) {
+    io.sequence = p.sequence(sequence);
+    for (int64_t first = 0; first < io.sequence.valid_keys; first += kKeyBlock) {
+      const int64_t count = lesser(kKeyBlock, io.sequence.valid_keys - first);
+      grad_keys.clear(count), grad_values.clear(count);
+      for (int64_t split = 0; split < p.splits; ++split) {
+        const auto [begin, end] = Base::blocks_of(split);
+        for (int64_t i = 0; begin < end && i < count; ++i) {
+          const T* from = partial(sequence * p.splits + split, first + i);
+          for (int64_t c = 0; c < dim; c += L) {
+            grad_keys.vectors(i)[c / L] += load(from + c, lesser(L, dim - c));
+            grad_values.vectors(i)[c / L] += load(from + dim + c, lesser(L, dim - c));
+          }
+        }
+      }
+      write_key_grads({first, count}, 0);
+    }
+    zero_unused_keys();
+  }
+
+ private:
+  void pair_keys(const Step& step) const { keys.pair_tokens(step.slot, step.keys.count); }
+
+  void prefetch_queries(const Sequence& s, Block block) {
+    for (auto* from : {&p.out, &p.grad_out, &p.q})
+      prefetcher.add(*from, s, block.first, block.count);
+  }
+
+  void prefetch_results(const Step& step) {
+    const Sequence& s = io.sequence;
+    if (!step.keys.first) prefetcher.add(p.grad_q, s, step.queries.first, step.queries.count);
+    if (!step.is_last || p.splits > 1) return;
+    for (auto* to : {&p.grad_k, &p.grad_v})
+      prefetcher.add(*to, s, step.keys.first, step.keys.count);
+  }
+
+  // Packs a block of queries and of the output's gradient, and finds their `lse` and `delta`.
+  void begin_queries(Block block) {
+    const Matrix<T>& out_t = queries_t;  // The queries' buffers hold the output for a moment.
+    Base::read_block(p.out, block, queries, out_t);
+    Base::read_block(p.grad_out, block, grad_out, grad_out_t);
+    for (int64_t j = 0; j * L < block.count; ++j) {
+      V sum = {};
+      for (int64_t c = 0; c < words; ++c) {
+        sum = dot(sum, out_t.vectors(c)[j], grad_out_t.vectors(c)[j]);
+      }
+      // An infinite lse gives weights of zero to the lanes beyond the last query.
+      delta[j] = sum, lse[j] = splat(std::numeric_limits<T>::infinity());
+    }
+    TokenCursor cursor(p.lse, io.sequence, block.first);
+    for (int64_t i = 0; i < block.count; ++i) {
+      lse[i / L][i % L] = static_cast<const T*>(p.lse.data)[cursor.next()];
+    }
+    Base::read_block(p.q, block, queries, queries_t);
+    queries.pair_tokens(0, block.count), grad_out.pair_tokens(0, block.count);
+  }
+
+  void add_keys(const Step& step) {
+    const int64_t key_count = step.keys.count, count = step.queries.count, slot = step.slot;
+    // This is the left operand of the two products that sum over the queries.
+    const Left<T> by_query = rows_of(kPerWord == 2 ? narrow_scores : scores);
+
+    multiply(rows_of(keys.by_channel(), slot), queries_t, key_count, count, dim, prefetcher,
+             [this, factor = Base::log2_scale](int64_t i, int64_t j, V upper, V lower) {
+               upper = Base::weight(upper, lse[j], factor);
+               lower = Base::weight(lower, lse[j], factor);
+               scores.vectors(i)[j] = upper, scores.vectors(i + 1)[j] = lower;
+               store_narrow(i, j, upper, lower);
+             });
+    multiply(by_query, grad_out.by_token(), key_count, dim, count, prefetcher,
+             Accumulate{grad_values, slot, step.is_first});
+
+    // The gradient of the scores replaces the weights. Where a word holds two values, row i / 2 is
+    // written after rows i and i + 1 are read, so no row is lost that is still needed.
+    multiply(rows_of(values.by_channel(), slot), grad_out_t, key_count, count, dim, prefetcher,
+             [this](int64_t i, int64_t j, V upper, V lower) {
+               upper = scores.vectors(i)[j] * (upper - delta[j]);
+               lower = scores.vectors(i + 1)[j] * (lower - delta[j]);
+               store_row_pair(scores, i, j, upper, lower);
+               store_narrow(i, j, upper, lower);
+             });
+    multiply(by_query, queries.by_token(), key_count, dim, count, prefetcher,
+             Accumulate{grad_keys, slot, step.is_first});
+    multiply(columns_of(keys.by_token(), slot / kPerWord), scores, dim, count, key_count,
+             prefetcher, Accumulate{sums, 0, false});
+
+    if (step.is_last && p.splits == 1) write_key_grads(step.keys, slot);
+    for (int64_t i = 0; step.is_last && p.splits > 1 && i < key_count; ++i) {
+      T* to = partial(task_, step.keys.first + i);
+      std::copy_n(grad_values.row(slot + i), dim, std::copy_n(grad_keys.row(slot + i), dim, to));
+    }
+  }
+
+  void end_queries(Block block) const { Base::write_sums(p.grad_q, block, p.scale); }
+
+  void write_key_grads(Block block, int64_t slot) const {
+    io.write(p.grad_k, block.first, block.count, grad_keys, slot, p.scale);
+    io.write(p.grad_v, block.first, block.count, grad_values, slot, 1);
+  }
+
+  void zero_unused_keys() const {
+    const Sequence& s = io.sequence;
+    const int64_t used = s.queries ? s.valid_keys : 0;
+    if (used == s.keys) return;
+    io.write_zeros(p.grad_k, used, s.keys), io.write_zeros(p.grad_v, used, s.keys);
+  }
+
+  T* partial(int64_t task, int64_t key) const {
+    return static_cast<T*>(p.partial_grads) + (task * p.keys + key) * 2 * dim;
+  }
+
+  // Where a word holds two values, also stores two rows with neighbouring queries in each word.
+  DP_INLINE void store_narrow(int64_t i, int64_t j, V upper, V lower) const {
+    if constexpr (kPerWord == 2) {
+      store(narrow_scores.elements(i) + j * L, upper);
+      store(narrow_scores.elements(i + 1) + j * L, lower);
+    }
+  }
+
+  // Adds a product to the rows of `total` from `top` on, or overwrites them if `is_first`.
+  struct Accumulate {
+    const Matrix<T>& total;
+    int64_t top;
+    bool is_first;
+
+    DP_INLINE void operator()(int64_t i, int64_t j, V upper, V lower) const {
+      V &first = total.vectors(top + i)[j], &second = total.vectors(top + i + 1)[j];
+      if (!is_first) upper += first, lower += second;
+      first = upper, second = lower;
+    }
+  };
+
+  int64_t task_ = 0;
+  const TokenMatrix<T> grad_out{kQueryBlock, dim};
+  const Matrix<T> grad_out_t{words, kQueryBlock};
+  const Matrix<T> narrow_scores{kPerWord == 2 ? kKeyBlock : 0, kQueryBlock / 2};
+  const Matrix<T> grad_keys{Base::key_capacity, dim}, grad_values{Base::key_capacity, dim};
+  V lse[kQueryBlock / L];
+  V delta[kQueryBlock / L];  // This is grad_out . out, which the softmax's gradient subtracts.
+};
+
+}  // namespace dp::attention::DP_ISA_NAME

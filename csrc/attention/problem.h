@@ -1,0 +1,92 @@
+// Describes one call of attention to the CPU kernels, for plain sequences and for windows alike.
+//
+// The tokens of every tensor form an image. A plain sequence is an image with a single row. With
+// windows, each window of each head is a sequence of its own, whose tokens are in row-major order.
+#pragma once
+
+#include "simd/launch.h"
+
+namespace dp::attention {
+
+// A tensor's data and its strides, in elements.
+struct Operand {
+  void* data;
+  int64_t per_sample, per_head, per_row, per_column, per_channel;
+};
+
+// The tokens that attend to each other within one head.
+struct Sequence {
+  int64_t sample, head;
+  int64_t top, left, columns;  // The window's corner and width.
+  int64_t queries, keys;
+  int64_t valid_keys;  // The keys from this one on are ignored.
+};
+
+// Steps through the offsets of a sequence's tokens within an operand.
+class TokenCursor {
+ public:
+  TokenCursor(const Operand& operand, const Sequence& s, int64_t first)
+      : columns_(s.columns),
+        column_(first % s.columns),
+        per_column_(operand.per_column),
+        wrap_(operand.per_row - s.columns * operand.per_column),
+        offset_(s.sample * operand.per_sample + s.head * operand.per_head +
+                (s.top + first / s.columns) * operand.per_row + (s.left + column_) * per_column_) {}
+
+  // Returns the offset of the current token, and moves to the next.
+  int64_t next() {
+    const int64_t current = offset_;
+    offset_ += per_column_;
+    if (++column_ == columns_) column_ = 0, offset_ += wrap_;
+    return current;
+  }
+
+ private:
+  int64_t columns_, column_, per_column_, wrap_, offset_;
+};
+
+struct Problem {
+  ScalarType dtype;
+  int64_t value_bytes;
+  int64_t batch, heads, head_dim;
+  int64_t queries, keys;  // The most that any sequence has.
+  double scale;           // This must be positive.
+
+  std::vector<int64_t> key_lengths = {};  // One for each sample, or empty.
+  int64_t window = 0;                     // This is 0 for plain sequences.
+  int64_t height = 0, width = 0;          // The size of the image, if there are windows.
+
+  // `lse` has one channel. It is log(sum of exp(scale * q.k)) / scale, so it is in the units of
+  // q.k.
+  Operand q = {}, k = {}, v = {}, out = {}, lse = {};
+  Operand grad_out = {}, grad_q = {}, grad_k = {}, grad_v = {};
+
+  // The queries of each sequence are divided among this many tasks.
+  int64_t splits = 1;
+  // If a backward has several splits, each leaves its share of the gradients of the keys and values
+  // here, as [sequences, splits, keys, 2, head_dim].
+  void* partial_grads = nullptr;
+
+  int64_t sequences() const {
+    return batch * heads * (window ? ceil_div(height, window) * ceil_div(width, window) : 1);
+  }
+
+  // The heads of one window have consecutive numbers, since they are close together in memory.
+  Sequence sequence(int64_t number) const {
+    const int64_t head = number % heads, rest = number / heads;
+    if (!window) {
+      const int64_t valid = key_lengths.empty() ? keys : key_lengths[rest];
+      return {rest, head, 0, 0, queries + keys + 1, queries, keys, valid};
+    }
+    const int64_t across = ceil_div(width, window), down = ceil_div(height, window);
+    const int64_t top = rest / across % down * window, left = rest % across * window;
+    const int64_t columns = lesser(window, width - left);
+    const int64_t tokens = lesser(window, height - top) * columns;
+    return {rest / across / down, head, top, left, columns, tokens, tokens, tokens};
+  }
+};
+
+// The kernels take up to this many queries at a time.
+constexpr int64_t kQueryBlock = 64;
+
+}  // namespace dp::attention
