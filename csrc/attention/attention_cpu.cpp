@@ -10,7 +10,7 @@
 namespace dp::attention {
 namespace {
 
-using simd::empty_in_order, simd::expect_strided;
+using simd::empty_in_order, simd::expect_strided, simd::widened;
 
 const Sizes kTokensFirst = {0, 2, 1, 3}, kChannelsLast = {0, 2, 3, 1};
 
@@ -23,10 +23,6 @@ struct FlushSubnormals {
   ~FlushSubnormals() { _mm_setcsr(saved); }
 #endif
 };
-
-ScalarType widened(ScalarType dtype) {
-  return dtype == ScalarType::Double ? dtype : ScalarType::Float;
-}
 
 int64_t threads_for(const Problem& p) {
   constexpr double kGrain = 1 << 18;  // This many multiply-adds take a few microseconds.

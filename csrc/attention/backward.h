@@ -85,7 +85,7 @@ class Backward : public BlockLoop<T, Backward<T>> {
     // This is the left operand of the two products that sum over the queries.
     const Left<T> by_query = rows_of(kPerWord == 2 ? narrow_scores : scores);
 
-    multiply(rows_of(keys.by_channel(), slot), queries_t, key_count, count, dim, prefetcher,
+    multiply(Base::token_rows(p.k, keys, step), queries_t, key_count, count, dim, prefetcher,
              [this, factor = Base::log2_scale](int64_t i, int64_t j, V upper, V lower) {
                upper = Base::weight(upper, lse[j], factor);
                lower = Base::weight(lower, lse[j], factor);
@@ -97,7 +97,7 @@ class Backward : public BlockLoop<T, Backward<T>> {
 
     // The gradient of the scores replaces the weights. Where a word holds two values, row i / 2 is
     // written after rows i and i + 1 are read, so no row is lost that is still needed.
-    multiply(rows_of(values.by_channel(), slot), grad_out_t, key_count, count, dim, prefetcher,
+    multiply(Base::token_rows(p.v, values, step), grad_out_t, key_count, count, dim, prefetcher,
              [this](int64_t i, int64_t j, V upper, V lower) {
                upper = scores.vectors(i)[j] * (upper - delta[j]);
                lower = scores.vectors(i + 1)[j] * (lower - delta[j]);
@@ -106,8 +106,8 @@ class Backward : public BlockLoop<T, Backward<T>> {
              });
     multiply(by_query, queries.by_token(), key_count, dim, count, prefetcher,
              Accumulate{grad_keys, slot, step.is_first});
-    multiply(columns_of(keys.by_token(), slot / kPerWord), scores, dim, count, key_count,
-             prefetcher, Accumulate{sums, 0, false});
+    multiply(Base::channel_rows(p.k, keys, step), scores, dim, count, key_count, prefetcher,
+             Accumulate{sums, 0, false});
 
     if (step.is_last && p.splits == 1) write_key_grads(step.keys, slot);
     for (int64_t i = 0; step.is_last && p.splits > 1 && i < key_count; ++i) {

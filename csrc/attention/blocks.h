@@ -46,7 +46,7 @@ class BlockLoop {
         const Step step{block, key_block(io.sequence, key), keeps_keys ? key : 0, b == begin,
                         b + 1 == end};
         if (key == packed) pack_keys(step), pass.pair_keys(step);
-        queue_prefetches(step, b);
+        if (prefetches) queue_prefetches(step, b);
         pass.add_keys(step);
       }
       pass.end_queries(block);
@@ -68,6 +68,20 @@ class BlockLoop {
                   const Matrix<T>& columns) const {
     io.read(from, block.first, block.count, rows.by_channel(), 0);
     transpose_words(rows.by_channel(), block.count, words, columns);
+  }
+
+  // Returns a step's keys or values as a left operand with one row for each token.
+  Left<T> token_rows(const Operand& from, const TokenMatrix<T>& packed, const Step& step) const {
+    if (!reads_in_place(from, step)) return rows_of(packed.by_channel(), step.slot);
+    const int64_t offset = TokenCursor(from, io.sequence, step.keys.first).next();
+    return {static_cast<const T*>(from.data) + offset, from.per_column, 1};
+  }
+
+  // Returns them as a left operand with one row for each channel.
+  Left<T> channel_rows(const Operand& from, const TokenMatrix<T>& packed, const Step& step) const {
+    const Left<T> rows =
+        kPerWord == 2 ? rows_of(packed.by_token(), step.slot / 2) : token_rows(from, packed, step);
+    return {rows.data, rows.per_step, rows.per_row};
   }
 
   // Writes `factor` times the columns of `sums` to a block of tokens.
@@ -113,10 +127,20 @@ class BlockLoop {
 
   void pack_keys(const Step& step) {
     const auto [first, count] = step.keys;
-    io.read(p.k, first, count, keys.by_channel(), step.slot);
-    io.read(p.v, first, count, values.by_channel(), step.slot);
-    keys.repeat_last(step.slot + count), values.repeat_last(step.slot + count);
+    for (const auto& [from, to] : {std::pair(&p.k, &keys), std::pair(&p.v, &values)}) {
+      if (reads_in_place(*from, step)) continue;
+      io.read(*from, first, count, to->by_channel(), step.slot);
+      to->repeat_last(step.slot + count);
+    }
     packed += count;
+  }
+
+  // Packing is skipped if it would convert and pad nothing, and the block is either used only once
+  // or already as compact in memory as its copy would be.
+  bool reads_in_place(const Operand& from, const Step& step) const {
+    return p.value_bytes == sizeof(T) && !p.window && from.per_channel == 1 &&
+           dim % kRowUnit == 0 && step.keys.count % kRowUnit == 0 &&
+           (!keeps_keys || from.per_column <= keys.by_channel().stride());
   }
 
   void prefetch_keys(const Sequence& s, int64_t first) {
@@ -144,6 +168,9 @@ class BlockLoop {
   }
 
   const int64_t sequences = p.sequences();
+  // Short plain sequences follow each other closely in memory. On AMD Zen 5, prefetching them cost
+  // 4 to 12%.
+  const bool prefetches = p.window || p.queries + p.keys > 256;
   int64_t selected = -1;  // The number of the current sequence.
   int64_t packed = 0;     // The number of its keys that have been packed.
 };

@@ -36,14 +36,14 @@ class Forward : public BlockLoop<T, Forward<T>> {
 
   void add_keys(const Step& step) {
     const int64_t key_count = step.keys.count, count = step.queries.count;
-    multiply(rows_of(keys.by_channel(), step.slot), queries_t, key_count, count, dim, prefetcher,
+    multiply(Base::token_rows(p.k, keys, step), queries_t, key_count, count, dim, prefetcher,
              [this](int64_t i, int64_t j, V upper, V lower) {
                scores.vectors(i)[j] = upper, scores.vectors(i + 1)[j] = lower;
                new_max[j] = max(new_max[j], max(upper, lower));
              });
     for (int64_t j = 0; j * L < count; ++j) update_softmax(j, key_count);
-    multiply(columns_of(values.by_token(), step.slot / kPerWord), scores, dim, count, key_count,
-             prefetcher, [this](int64_t c, int64_t j, V upper, V lower) {
+    multiply(Base::channel_rows(p.v, values, step), scores, dim, count, key_count, prefetcher,
+             [this](int64_t c, int64_t j, V upper, V lower) {
                V &first = sums.vectors(c)[j], &second = sums.vectors(c + 1)[j];
                first = first * rescale[j] + upper, second = second * rescale[j] + lower;
              });

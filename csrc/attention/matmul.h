@@ -57,11 +57,6 @@ Left<T> rows_of(const Matrix<T>& m, int64_t first = 0) {
   return {m.row(first), m.stride(), 1};
 }
 
-template <typename T>
-Left<T> columns_of(const Matrix<T>& m, int64_t first_row) {
-  return {m.row(first_row), 1, m.stride()};
-}
-
 // Returns `sum` plus the product of the words in each lane of `a` and `b`.
 template <typename V>
 DP_INLINE V dot(V sum, V a, V b) {
@@ -142,8 +137,8 @@ template <int vectors, typename T, typename Finish>
 template <typename T, typename Finish>
 DP_INLINE void multiply(const Left<T> a, const Matrix<T>& b, int64_t rows, int64_t columns,
                         int64_t depth, Prefetcher& prefetcher, const Finish& finish) {
-  // The sums of a tile take 16 of AVX-512's 32 registers, and otherwise 12 of 16.
-  constexpr int kPanel = DP_ISA >= DP_AVX512 ? 4 : 3;
+  // The sums of a tile take 24 of AVX-512's 32 registers, and otherwise 12 of 16.
+  constexpr int kPanel = DP_ISA >= DP_AVX512 ? 6 : 3;
   const int64_t vectors = ceil_div(columns, kLanes<T>), words = ceil_div(depth, kPerWord);
   for (int64_t left = 0, width; left < vectors; left += width) {
     // This avoids ending on a panel of one vector, which is the slowest kind.

@@ -87,6 +87,6 @@ struct Problem {
 };
 
 // The kernels take up to this many queries at a time.
-constexpr int64_t kQueryBlock = 64;
+constexpr int64_t kQueryBlock = 96;
 
 }  // namespace dp::attention

@@ -1,181 +1,285 @@
-// Group normalisation, its modulation and SiLU. dp_kernels/triton/norm_kernels.py is the GPU's
-// twin.
+// Group normalisation and SiLU on the CPU. dp_kernels/triton/norm_kernels.py is the GPU's version.
 //
-// Each value becomes z = (x - center) * gain + offset, by its channel's coefficients. The centre is
-// the group's mean as a T, and what that rounds off goes into the offset. So a mean far larger than
-// the spread costs no accuracy.
-#pragma once
+// Each direction has three passes. The first sums each channel of each tile, the second reduces
+// those sums by group in float64, and the third writes the result.
+//
+// Each value becomes z = (x - center) * gain + offset, with its channel's coefficients. The centre
+// is the group's mean rounded to T, and its rounding error goes into the offset. A mean that is far
+// larger than the standard deviation therefore costs no accuracy.
+//
+// This header is compiled once for each instruction set: see simd/for_each_isa.h.
 
-#include <cstring>
-
+#include "simd/vector.h"
+//
 #include "norm/tiles.h"
 
-namespace dp::norm {
+namespace dp::norm::DP_ISA_NAME {
 
-inline double sigmoid(double z) { return 1 / (1 + exp(-z)); }
-
-// The C library's exponential would keep the loops from vectorising.
-inline float sigmoid(float z) {
-  constexpr float kRounder = 0x1.8p23f;  // adding it leaves the integer in the low bits
-  const float x = -fabsf(z), rounded = x * float(M_LOG2E) + kRounder, n = rounded - kRounder;
-  const float r = x - n * 0x1.62e4p-1f - n * 0x1.7f7d1cp-20f, r2 = r * r;  // x - n ln 2
-  const float high = (1.f / 24 + r * (1.f / 120)) + r2 * (1.f / 720);
-  const float series = (1 + r) + r2 * ((0.5f + r * (1.f / 6)) + r2 * high);
-  uint32_t bits;
-  float power;
-  memcpy(&bits, &rounded, 4);
-  bits = (bits + 127) << 23;
-  memcpy(&power, &bits, 4);
-  const float small = x > -87 ? series * power : 0;  // exp(-|z|)
-  return (z < 0 ? small : 1) / (1 + small);
+template <typename V>
+DP_INLINE V sigmoid(V z) {
+  return 1 / (1 + exp2(z * LaneOf<V>(-M_LOG2E)));
 }
 
-template <typename Stored, bool silu>
-struct Norm {
-  using T = std::conditional_t<std::is_same_v<Stored, double>, double, float>;
-  struct Sums {
-    double first = 0, second = 0;
-  };
+// What the forward and the backward share: the partial sums, and one slab's coefficients.
+template <typename Stored, bool channels_first>
+class Pass {
+ public:
+  using T = simd::Widened<Stored>;
+  using V = Vec<T>;
+  using TileType = Tile<T, channels_first>;
 
-  Cpu cpu;
-  Layout layout;
-  int64_t groups;
-  const Stored* x;
-  const double *weight, *bias;  // [channels], or null
-  const double *scale, *shift;  // [batch, channels], or null
-  double* stats;                // [batch, groups, 2]: the mean, and 1 / the standard deviation
+  Pass(const Problem& problem, const Layout& summed) : p(problem), summed(summed) {
+    std::fill_n(center, 3 * layout.padded_channels, 0);
+  }
 
-  const int64_t count = layout.batch * layout.channels, width = layout.channels / groups;
-  std::vector<T> centers = {}, gains = {}, offsets = {};
+  const Problem& p;
+  const Layout layout = p.layout;
+  const Layout summed;  // The layout of the first two passes.
 
-  void forward(double eps, Stored* y) {
-    measure(eps);
-    find_coefficients();
-    for_each_tile<T, 3>(cpu, layout, [&](auto& task) {
-      const T *center = task.spread(0, centers), *gain = task.spread(1, gains);
-      const T* offset = task.spread(2, offsets);
-      task.each([=, x = x](int64_t i, int64_t lane) {
-        const T z = (T(x[i]) - center[lane]) * gain[lane] + offset[lane];
-        y[i] = silu ? z * sigmoid(z) : z;
-      });
+ protected:
+  T* partial(int64_t slab, int64_t tile, int64_t which) const {
+    const int64_t row = (slab * summed.tiles + tile) * Problem::kPartials + which;
+    return static_cast<T*>(p.partials) + row * summed.padded_channels;
+  }
+
+  // Stores the sums of a and of a * b over each channel of a tile as its first two partial sums.
+  // terms_of(c) returns the function that `Strip::sum` takes, for the strips at channel c.
+  template <typename TermsOf>
+  DP_INLINE void sum_tile(const TileType& tile, const TermsOf& terms_of) const {
+    T *sums = partial(tile.slab, tile.number, 0), *products = partial(tile.slab, tile.number, 1);
+    std::fill_n(sums, 2 * summed.padded_channels, 0);
+    tile.for_each_strip([&](const Strip<T>& strip, int64_t c) {
+      const auto [sum, product] = strip.sum(terms_of(c));
+      tile.add_to(sums, c, sum), tile.add_to(products, c, product);
     });
   }
 
-  // `grads` is [4, batch, channels]: each sample's gradients of weight, bias, scale and shift.
-  void backward(const Stored* grad_y, Stored* grad_x, T* grads) {
-    find_coefficients();
-    std::vector<Sums> partials(layout.tasks * layout.mixed);
-    for_each_tile<T, 5>(cpu, layout, [&](auto& task) {
-      const auto slope = slope_of_z(task, grad_y);
-      T *first = task.zeros(3), *second = task.zeros(4);
-      task.each([=](int64_t i, int64_t lane) {
-        const auto [centered, grad_z] = slope(i, lane);
-        first[lane] += grad_z, second[lane] += grad_z * centered;
-      });
-      task.each_lane([&](int64_t lane, int64_t, int64_t at) {
-        partials[at].first += first[lane], partials[at].second += second[lane];
-      });
-    });
-
-    std::vector<T> per_centered(count), constants(count);
-    for (int64_t g = 0; g < count / width; ++g) {
-      const double inverse = stats[2 * g + 1], rest = stats[2 * g] - centers[g * width];
-      Sums group;
-      for (int64_t c = g * width; c < (g + 1) * width; ++c) {
-        Sums own = total(partials, c);
-        own.second = (own.second - rest * own.first) * inverse;  // against the normalised x
-        const double w = weight_of(c), stretch = stretch_of(c);
-        grads[c] = stretch * own.second, grads[count + c] = stretch * own.first;
-        grads[2 * count + c] = w * own.second + bias_of(c) * own.first;
-        grads[3 * count + c] = own.first;
-        group.first += w * stretch * own.first, group.second += w * stretch * own.second;
+  // Computes the coefficients of a slab's channels, unless they are the current ones.
+  void select_slab(int64_t slab) {
+    if (slab == selected) return;
+    selected = slab;
+    const T* weight = static_cast<const T*>(p.weight) + slab * layout.channels;
+    const T* bias = static_cast<const T*>(p.bias) + slab * layout.channels;
+    const int64_t width = layout.group_channels;
+    const double* stats = p.stats + 2 * slab * groups;
+    for (int64_t first = 0; first < layout.channels; first += width, stats += 2) {
+      const T mean = stats[0], mean_error = stats[0] - mean, rstd = stats[1];
+      for (int64_t c = first; c < first + width; c += kLanes<T>) {
+        const int64_t count = lesser(kLanes<T>, first + width - c);
+        const V scaled = rstd * load(weight + c, count);
+        store(center + c, splat(mean), count), store(gain + c, scaled, count);
+        store(offset + c, load(bias + c, count) - mean_error * scaled, count);
       }
-      const double share = inverse / (width * layout.pixels);
-      const double slope = -share * inverse * group.second;
-      std::fill_n(&per_centered[g * width], width, T(slope));
-      std::fill_n(&constants[g * width], width, T(-share * group.first - slope * rest));
     }
+  }
 
-    for_each_tile<T, 5>(cpu, layout, [&](auto& task) {
-      const auto slope = slope_of_z(task, grad_y);
-      const T *gain = task.lanes(1), *per = task.spread(3, per_centered);
-      const T* constant = task.spread(4, constants);
-      task.each([=](int64_t i, int64_t lane) {
-        const auto [centered, grad_z] = slope(i, lane);
-        grad_x[i] = grad_z * gain[lane] + (centered * per[lane] + constant[lane]);
-      });
+  const Stored* const x = static_cast<const Stored*>(p.x);
+  const int64_t groups = layout.channels / layout.group_channels;  // In one slab.
+  const simd::Scratch memory{3 * layout.padded_channels * sizeof(T)};
+  T* const center = memory.template as<T>();
+  T *const gain = center + layout.padded_channels, *const offset = gain + layout.padded_channels;
+
+ private:
+  int64_t selected = -1;
+};
+
+template <typename Stored, bool channels_first, bool silu>
+class Forward : public Pass<Stored, channels_first> {
+  using Base = Pass<Stored, channels_first>;
+  using Base::center, Base::gain, Base::groups, Base::offset, Base::p, Base::partial;
+  using typename Base::T, typename Base::TileType, typename Base::V;
+
+ public:
+  using Base::layout, Base::summed;
+
+  explicit Forward(const Problem& problem) : Base(problem, problem.layout.for_statistics()) {}
+
+  // Sums each channel's differences from a pivot, and their squares. The pivot is the mean of the
+  // tile's first eighth, which is within three of the tile's standard deviations of its whole mean.
+  // So little cancels in the variance, whatever the data.
+  [[gnu::flatten]] void sum(int64_t slab, int64_t number) const {
+    const Stored* x = Base::x;
+    const TileType tile{summed, slab, number}, head{summed, slab, number, ceil_div(tile.count, 8)};
+    T* pivot = partial(slab, number, 2);
+    std::fill_n(pivot, summed.padded_channels, 0);
+    const T share = T(1) / head.count;
+    head.for_each_strip([&](const Strip<T>& strip, int64_t c) {
+      const auto values = [=](int64_t i, int64_t n) { return std::pair(load(x + i, n), V{}); };
+      head.add_to(pivot, c, strip.sum(values).first * share);
+    });
+    Base::sum_tile(tile, [&](int64_t c) {
+      return [x, origin = tile.per_lane(pivot, c)](int64_t i, int64_t n) {
+        const V difference = load(x + i, n) - origin;
+        return std::pair(difference, difference);
+      };
     });
   }
 
-  double weight_of(int64_t c) const { return weight ? weight[c % layout.channels] : 1; }
-  double bias_of(int64_t c) const { return bias ? bias[c % layout.channels] : 0; }
-  double stretch_of(int64_t c) const { return scale ? 1 + scale[c] : 1; }
-
-  Sums total(const std::vector<Sums>& partials, int64_t c) const {
-    Sums sum;
-    for (int64_t part = 0; part < layout.tasks_per_plane; ++part) {
-      const Sums& one = partials[layout.partial(c, part)];
-      sum.first += one.first, sum.second += one.second;
-    }
-    return sum;
-  }
-
-  // A lane sums about its own mean. Those sums then move, in float64, to the group's first value.
-  void measure(double eps) {
-    std::vector<T> origins(count);
-    for (int64_t c = 0; c < count; ++c) {
-      const int64_t leader = c / width * width;
-      origins[c] = T(x[leader / layout.mixed * layout.plane + leader % layout.mixed]);
-    }
-    std::vector<Sums> partials(layout.tasks * layout.mixed);
-    for_each_tile<T, 4>(cpu, layout, [&](auto& task) {
-      T *pivot = task.zeros(0), *first = task.zeros(1), *second = task.zeros(2);
-      task.each([=, x = x](int64_t i, int64_t lane) { pivot[lane] += T(x[i]); });
-      task.each_lane([&](int64_t lane, int64_t n, int64_t) { pivot[lane] /= n; });
-      task.each([=, x = x](int64_t i, int64_t lane) {
-        const T d = T(x[i]) - pivot[lane];
-        first[lane] += d, second[lane] += d * d;
-      });
-      const T* origin = task.spread(3, origins);
-      task.each_lane([&](int64_t lane, int64_t n, int64_t at) {
-        const double d = double(pivot[lane]) - origin[lane];
-        partials[at].first += first[lane] + n * d;
-        partials[at].second += second[lane] + d * (2 * first[lane] + n * d);
-      });
-    });
-    for (int64_t g = 0; g < count / width; ++g) {
-      Sums group;
-      for (int64_t c = g * width; c < (g + 1) * width; ++c) {
-        const Sums own = total(partials, c);
-        group.first += own.first, group.second += own.second;
+  // Moves the sums of each group to its first pivot, and stores its statistics.
+  void reduce(int64_t slab) const {
+    const int64_t width = summed.group_channels;
+    const double per_value = 1 / double(width * summed.pixels);
+    for (int64_t g = 0; g < groups; ++g) {
+      const double origin = partial(slab, 0, 2)[g * width];
+      double total = 0, squares = 0;
+      for (int64_t tile = 0; tile < summed.tiles; ++tile) {
+        const T *sum = partial(slab, tile, 0), *square = partial(slab, tile, 1);
+        const T* pivot = partial(slab, tile, 2);
+        const double count = summed.pixels_in(tile);
+        for (int64_t c = g * width; c < (g + 1) * width; ++c) {
+          const double shift = pivot[c] - origin, moved = sum[c] + count * shift;
+          total += moved, squares += square[c] + shift * (sum[c] + moved);
+        }
       }
-      const double n = width * layout.pixels, mean = group.first / n;
-      stats[2 * g] = origins[g * width] + mean;
-      stats[2 * g + 1] = 1 / sqrt(greater(0., group.second / n - mean * mean) + eps);
+      const double mean = total * per_value;
+      const double variance = greater(0., squares * per_value - mean * mean);
+      double* stats = p.stats + 2 * (slab * groups + g);
+      stats[0] = origin + mean, stats[1] = 1 / std::sqrt(variance + p.eps);
     }
   }
 
-  void find_coefficients() {
-    for (int64_t c = 0; c < count; ++c) {
-      const double mean = stats[c / width * 2], stretch = stretch_of(c);
-      const double gain = stats[c / width * 2 + 1] * weight_of(c) * stretch;
-      centers.push_back(mean);
-      gains.push_back(gain);
-      offsets.push_back(bias_of(c) * stretch + (shift ? shift[c] : 0) - (mean - centers[c]) * gain);
-    }
-  }
-
-  // A function from an index and its lane to x - center, and the gradient of z.
-  template <typename AnyTask>
-  auto slope_of_z(AnyTask& task, const Stored* grad_y) const {
-    const T *center = task.spread(0, centers), *gain = task.spread(1, gains);
-    const T* offset = task.spread(2, offsets);
-    return [=, x = x](int64_t i, int64_t lane) {
-      const T centered = T(x[i]) - center[lane], z = centered * gain[lane] + offset[lane];
-      const T s = silu ? sigmoid(z) : 1;
-      return std::pair(centered, silu ? T(grad_y[i]) * s * (1 + z * (1 - s)) : T(grad_y[i]));
-    };
+  [[gnu::flatten]] void write(int64_t slab, int64_t number) {
+    Base::select_slab(slab);
+    const TileType tile{layout, slab, number};
+    const Stored* x = Base::x;
+    Stored* y = static_cast<Stored*>(p.y);
+    tile.for_each_strip([&](const Strip<T>& strip, int64_t c) {
+      const V m = tile.per_lane(center, c), a = tile.per_lane(gain, c);
+      const V b = tile.per_lane(offset, c);
+      strip.for_each([=](int64_t i, int64_t n) {
+        const V z = (load(x + i, n) - m) * a + b;
+        store(y + i, silu ? z * sigmoid(z) : z, n);
+      });
+    });
   }
 };
 
-}  // namespace dp::norm
+template <typename Stored, bool channels_first, bool silu>
+class Backward : public Pass<Stored, channels_first> {
+  using Base = Pass<Stored, channels_first>;
+  using Base::center, Base::gain, Base::groups, Base::offset, Base::p, Base::partial;
+  using typename Base::T, typename Base::TileType, typename Base::V;
+
+ public:
+  using Base::layout;
+
+  explicit Backward(const Problem& problem) : Base(problem, problem.layout) {
+    std::fill_n(slope, 2 * layout.padded_channels, 0);
+  }
+
+  // Sums the gradient of z, and its product with x - center.
+  [[gnu::flatten]] void sum(int64_t slab, int64_t number) {
+    Base::select_slab(slab);
+    Base::sum_tile(TileType{layout, slab, number}, [&](int64_t c) { return grad_and_centered(c); });
+  }
+
+  // Stores the gradients of the weight and the bias, and each group's terms.
+  void reduce(int64_t slab) const {
+    const int64_t width = layout.group_channels, first = slab * layout.channels;
+    const T* weight = static_cast<const T*>(p.weight) + first;
+    T* grad_weight = static_cast<T*>(p.grad_weight) + first;
+    T* grad_bias = static_cast<T*>(p.grad_bias) + first;
+    for (int64_t g = 0; g < groups; ++g) {
+      const double* stats = p.stats + 2 * (slab * groups + g);
+      const double mean_error = stats[0] - T(stats[0]), rstd = stats[1];
+      double group_sum = 0, group_product = 0;
+      for (int64_t c = g * width; c < (g + 1) * width; ++c) {
+        double sum = 0, product = 0;
+        for (int64_t tile = 0; tile < layout.tiles; ++tile) {
+          sum += partial(slab, tile, 0)[c], product += partial(slab, tile, 1)[c];
+        }
+        product = (product - mean_error * sum) * rstd;  // This is now with the normalised x.
+        grad_weight[c] = product, grad_bias[c] = sum;
+        group_sum += weight[c] * sum, group_product += weight[c] * product;
+      }
+      const double factor = rstd / (width * layout.pixels);
+      double* terms = p.group_terms + 2 * (slab * groups + g);
+      terms[0] = -factor * rstd * group_product;
+      terms[1] = -factor * group_sum - terms[0] * mean_error;
+    }
+  }
+
+  [[gnu::flatten]] void write(int64_t slab, int64_t number) {
+    Base::select_slab(slab), select_terms(slab);
+    const TileType tile{layout, slab, number};
+    Stored* grad_x = static_cast<Stored*>(p.grad_x);
+    tile.for_each_strip([&](const Strip<T>& strip, int64_t c) {
+      const auto terms = grad_and_centered(c);
+      const V a = tile.per_lane(gain, c), s = tile.per_lane(slope, c);
+      const V b = tile.per_lane(intercept, c);
+      strip.for_each([=](int64_t i, int64_t n) {
+        const auto [grad_z, centered] = terms(i, n);
+        store(grad_x + i, grad_z * a + (centered * s + b), n);
+      });
+    });
+  }
+
+ private:
+  // Returns a function that loads the gradient of z and x - center, for the strips at channel c.
+  DP_INLINE auto grad_and_centered(int64_t c) const {
+    const V m = TileType::per_lane(center, c), a = TileType::per_lane(gain, c);
+    const V b = TileType::per_lane(offset, c);
+    return [=, x = Base::x, grad_y = static_cast<const Stored*>(p.grad_y)](int64_t i, int64_t n) {
+      const V centered = load(x + i, n) - m, grad = load(grad_y + i, n);
+      if (!silu) return std::pair(grad, centered);
+      const V z = centered * a + b, s = sigmoid(z);
+      return std::pair(grad * s * (1 + z * (1 - s)), centered);
+    };
+  }
+
+  // Copies each group's terms to its channels, unless they are the current ones.
+  void select_terms(int64_t slab) {
+    if (slab == terms_slab) return;
+    terms_slab = slab;
+    const int64_t width = layout.group_channels;
+    for (int64_t g = 0; g < groups; ++g) {
+      const double* terms = p.group_terms + 2 * (slab * groups + g);
+      std::fill_n(slope + g * width, width, T(terms[0]));
+      std::fill_n(intercept + g * width, width, T(terms[1]));
+    }
+  }
+
+  const simd::Scratch terms_memory{2 * layout.padded_channels * sizeof(T)};
+  T *const slope = terms_memory.template as<T>(), *const intercept = slope + layout.padded_channels;
+  int64_t terms_slab = -1;
+};
+
+// A task is a tile if `passes` is kSum or kWrite alone, and otherwise a slab.
+template <typename Direction>
+void run_passes(const Problem& problem, Passes passes, simd::TaskQueue& tasks) {
+  Direction pass(problem);
+  const int64_t summed_tiles = pass.summed.tiles, tiles = pass.layout.tiles;
+  for (int64_t task; tasks.take(task);) {
+    if (passes == kSum) pass.sum(task / summed_tiles, task % summed_tiles);
+    if (passes == kReduce) pass.reduce(task);
+    if (passes == kWrite) pass.write(task / tiles, task % tiles);
+    if (passes == kAllPasses) {
+      for (int64_t tile = 0; tile < summed_tiles; ++tile) pass.sum(task, tile);
+      pass.reduce(task);
+      for (int64_t tile = 0; tile < tiles; ++tile) pass.write(task, tile);
+    }
+  }
+}
+
+template <template <typename, bool, bool> typename Direction>
+void run(const Problem& p, Passes passes, simd::TaskQueue& tasks) {
+  dispatch_dtype(p.dtype, [&](auto stored) {
+    using S = decltype(stored);
+    constexpr std::array kPlain = {&run_passes<Direction<S, false, false>>,
+                                   &run_passes<Direction<S, true, false>>};
+    constexpr std::array kSilu = {&run_passes<Direction<S, false, true>>,
+                                  &run_passes<Direction<S, true, true>>};
+    (p.silu ? kSilu : kPlain)[p.layout.channels_first](p, passes, tasks);
+  });
+}
+
+// These are what one thread runs.
+inline void forward(const Problem& p, Passes passes, simd::TaskQueue& tasks) {
+  run<Forward>(p, passes, tasks);
+}
+
+inline void backward(const Problem& p, Passes passes, simd::TaskQueue& tasks) {
+  run<Backward>(p, passes, tasks);
+}
+
+}  // namespace dp::norm::DP_ISA_NAME

@@ -1,83 +1,150 @@
-// Checks and registers the normalisation's CPU passes. dp_kernels/cpu/norm.py allocates for them.
+// Checks, allocates and schedules group normalisation on the CPU. dp_kernels/norm.py has the
+// signatures.
 #include "common/fused.h"
 //
-#include "norm/norm.h"
+#include <numeric>
+
+#include "norm/affine.h"
+#include "norm/problem.h"
+
+#define DP_KERNEL_HEADER "norm/norm.h"
+#include "simd/for_each_isa.h"
 
 namespace dp::norm {
 namespace {
 
 using Optional = std::optional<Tensor>;
+using Worker = void (*)(const Problem&, Passes, simd::TaskQueue&);
 
-// Calls `body` with the `Norm` for these arguments. `x` must not be empty.
-template <typename Body>
-void with_norm(const Tensor& stats, const Tensor& x, const Optional& weight, const Optional& bias,
-               const Optional& scale, const Optional& shift, bool channels_first, bool silu,
-               const Body& body) {
-  const int64_t B = x.size(0), C = x.size(channels_first ? 1 : 2),
-                P = x.size(channels_first ? 2 : 1);
-  const int64_t groups = stats.size(1);
-  expect(x, "x", {B, x.size(1), x.size(2)}, x.scalar_type(), x);
-  expect(stats, "stats", {B, groups, 2}, ScalarType::Double, x);
-  STD_TORCH_CHECK(x.numel() > 0 && groups > 0 && C % groups == 0, "invalid groups");
-  const auto values = [&](const Optional& t, const Sizes& sizes) {
-    if (t) expect(*t, "a parameter", sizes, ScalarType::Double, x);
-    return t ? in<double>(*t) : nullptr;
+// The shape of x, and the memory layout in which the kernels read and write such tensors.
+struct Shape {
+  Shape(const Tensor& x, bool channels_first, int64_t groups)
+      : dtype(x.scalar_type()), channels_first(channels_first), groups(groups) {
+    const auto given = x.sizes();
+    sizes.assign(given.begin(), given.end()), order.resize(sizes.size());
+    STD_TORCH_CHECK(sizes.size() >= 2 && x.is_cpu(), "x must be [B, C, ...] on the CPU");
+    batch = sizes[0], channels = sizes[1];
+    STD_TORCH_CHECK(groups > 0 && channels % groups == 0, "groups must divide the channels");
+    for (size_t i = 2; i < sizes.size(); ++i) pixels *= sizes[i];
+    std::iota(order.begin(), order.end(), 0);
+    if (!channels_first) std::rotate(order.begin() + 1, order.begin() + 2, order.end());
+  }
+
+  bool is_empty() const { return !batch || !channels || !pixels; }
+  Tensor allocate() const { return simd::empty_in_order(sizes, order, dtype); }
+
+  // Returns `t` if it is in the kernels' layout, and otherwise a copy that is.
+  Tensor dense(const Tensor& t) const {
+    const auto strides = t.strides();
+    int64_t step = 1;
+    for (size_t i = order.size(); i-- > 0; step *= sizes[order[i]]) {
+      if (sizes[order[i]] == 1 || strides[order[i]] == step) continue;
+      Tensor copy = allocate();
+      return torch::stable::copy_(copy, t);
+    }
+    return t;
+  }
+
+  Layout layout() const {
+    const int64_t width = channels / groups;
+    if (channels_first) return {true, batch * groups, width, pixels, width};
+    return {false, batch, channels, pixels, width};
+  }
+
+  ScalarType dtype;
+  bool channels_first;
+  int64_t groups, batch, channels, pixels = 1;
+  Sizes sizes, order;
+};
+
+// Runs the three passes. The first two use the layout `summed`.
+template <typename T>
+void run_all(Worker worker, Problem& p, const Layout& summed) {
+  const Layout& layout = p.layout;
+  const int64_t slabs = layout.slabs, summed_tiles = slabs * summed.tiles;
+  const simd::Scratch partials(summed_tiles * p.kPartials * summed.padded_channels * sizeof(T));
+  p.partials = partials.as<T>();
+  constexpr double kGrain = 1 << 15;  // This many values take a few microseconds.
+  const int64_t threads = simd::threads_for(slabs * layout.channels * layout.pixels, kGrain);
+  const auto run = [&](Passes passes, int64_t count, int64_t threads) {
+    simd::run_tasks(count, threads, [&](simd::TaskQueue& tasks) { worker(p, passes, tasks); });
   };
-  dispatch_floating(x.scalar_type(), [&](auto stored) {
-    using Stored = decltype(stored);
-    const auto run = [&](auto activates) {
-      body(Norm<Stored, activates>{Cpu(x), Layout{B, C, P, channels_first}, groups, in<Stored>(x),
-                                   values(weight, {C}), values(bias, {C}), values(scale, {B, C}),
-                                   values(shift, {B, C}), out<double>(stats)},
-           stored);
-    };
-    silu ? run(std::true_type{}) : run(std::false_type{});
+  // A thread that takes a whole slab finds it in its cache again when it writes.
+  if (slabs % threads == 0 || slabs >= 4 * threads) return run(kAllPasses, slabs, threads);
+  run(kSum, summed_tiles, threads);
+  run(kReduce, slabs, 1);
+  run(kWrite, slabs * layout.tiles, threads);
+}
+
+// Calls `body` with a value of the type in which `dtype` is computed.
+template <typename Body>
+void dispatch_widened(ScalarType dtype, const Body& body) {
+  dtype == ScalarType::Double ? body(double{}) : body(float{});
+}
+
+std::tuple<Tensor, Tensor> group_norm(int64_t isa_limit, Tensor x, Optional weight, Optional bias,
+                                      Optional scale, Optional shift, bool channels_first,
+                                      bool silu, int64_t groups, double eps) {
+  const Shape shape(x, channels_first, groups);
+  Tensor y = shape.allocate();
+  Tensor stats = simd::empty_in_order({shape.batch, groups, 2}, {0, 1, 2}, ScalarType::Double);
+  if (shape.is_empty()) return {y, torch::stable::zero_(stats)};
+  x = shape.dense(x);
+  const Parameters parameters = {weight, bias, scale, shift};
+  dispatch_widened(shape.dtype, [&](auto real) {
+    const Affine<decltype(real)> affine(parameters, shape.batch, shape.channels);
+    Problem p{shape.dtype, shape.layout(), silu, x.data_ptr(), out<double>(stats)};
+    p.weight = affine.folded_weight, p.bias = affine.folded_bias;
+    p.eps = eps, p.y = y.data_ptr();
+    const Worker worker = DP_FOR_ISA(simd::best_isa(isa_limit, p.dtype), forward);
+    run_all<decltype(real)>(worker, p, p.layout.for_statistics());
   });
+  return {y, stats};
 }
 
-void expect_like(const Tensor& t, const char* name, const Tensor& x) {
-  expect(t, name, {x.size(0), x.size(1), x.size(2)}, x.scalar_type(), x);
-}
-
-void forward(Tensor y, Tensor stats, double eps, Tensor x, Optional weight, Optional bias,
-             Optional scale, Optional shift, bool channels_first, bool silu) {
-  expect_like(y, "y", x);
-  prefer_huge_pages(y);
-  with_norm(stats, x, weight, bias, scale, shift, channels_first, silu,
-            [&](auto norm, auto stored) { norm.forward(eps, out<decltype(stored)>(y)); });
-}
-
-void backward(Tensor grad_x, Tensor grads, Tensor grad_y, Tensor stats, Tensor x, Optional weight,
-              Optional bias, Optional scale, Optional shift, bool channels_first, bool silu) {
-  expect_like(grad_x, "grad_x", x);
-  expect_like(grad_y, "grad_y", x);
-  prefer_huge_pages(grad_x);
-  with_norm(stats, x, weight, bias, scale, shift, channels_first, silu,
-            [&](auto norm, auto stored) {
-              using Stored = decltype(stored);
-              using T = typename decltype(norm)::T;
-              const ScalarType wide = sizeof(T) == 8 ? ScalarType::Double : ScalarType::Float;
-              expect(grads, "grads", {4, norm.layout.batch, norm.layout.channels}, wide, x);
-              norm.backward(in<Stored>(grad_y), out<Stored>(grad_x), out<T>(grads));
-            });
+std::vector<Tensor> group_norm_backward(int64_t isa_limit, Tensor grad, Tensor stats, Tensor x,
+                                        Optional weight, Optional bias, Optional scale,
+                                        Optional shift, bool channels_first, bool silu) {
+  const Shape shape(x, channels_first, stats.size(1));
+  simd::expect_strided(grad, "grad", shape.sizes, shape.dtype);
+  simd::expect_strided(stats, "stats", {shape.batch, shape.groups, 2}, ScalarType::Double);
+  x = shape.dense(x), grad = shape.dense(grad);
+  if (!stats.is_contiguous()) stats = torch::stable::contiguous(stats);
+  std::vector<Tensor> grads = {shape.allocate()};
+  const Parameters parameters = {weight, bias, scale, shift};
+  dispatch_widened(shape.dtype, [&](auto real) {
+    using T = decltype(real);
+    const Affine<T> affine(parameters, shape.batch, shape.channels);
+    std::vector<T> of_weight(shape.batch * shape.channels), of_bias(of_weight.size());
+    if (!shape.is_empty()) {
+      std::vector<double> group_terms(2 * shape.batch * shape.groups);
+      Problem p{shape.dtype, shape.layout(), silu, x.data_ptr(), out<double>(stats)};
+      p.weight = affine.folded_weight, p.bias = affine.folded_bias;
+      p.grad_y = grad.data_ptr(), p.grad_x = grads[0].data_ptr();
+      p.grad_weight = of_weight.data(), p.grad_bias = of_bias.data();
+      p.group_terms = group_terms.data();
+      run_all<T>(DP_FOR_ISA(simd::best_isa(isa_limit, p.dtype), backward), p, p.layout);
+    }
+    affine.append_gradients(of_weight.data(), of_bias.data(), grads);
+  });
+  return grads;
 }
 
 }  // namespace
 
-#define DP_INPUTS                                                                               \
-  "Tensor x, Tensor? weight, Tensor? bias, Tensor? scale, Tensor? shift, bool channels_first, " \
-  "bool silu"
+#define DP_INPUTS                                                          \
+  "Tensor x, Tensor? weight, Tensor? bias, Tensor? scale, Tensor? shift, " \
+  "bool channels_first, bool silu"
 
 STABLE_TORCH_LIBRARY_FRAGMENT(dp_kernels, m) {
-  m.def("_normalize(Tensor(a!) y, Tensor(b!) stats, float eps, " DP_INPUTS ") -> ()");
-  m.def(
-      "_normalize_backward(Tensor(a!) grad_x, Tensor(b!) grads, Tensor grad_y, "
-      "Tensor stats, " DP_INPUTS ") -> ()");
+  m.def("_cpu_group_norm(int isa_limit, " DP_INPUTS ", int groups, float eps) -> (Tensor, Tensor)");
+  m.def("_cpu_group_norm_backward(int isa_limit, Tensor grad, Tensor stats, " DP_INPUTS
+        ") -> Tensor[]");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(dp_kernels, CPU, m) {
-  m.impl("_normalize", TORCH_BOX(&forward));
-  m.impl("_normalize_backward", TORCH_BOX(&backward));
+  m.impl("_cpu_group_norm", TORCH_BOX(&group_norm));
+  m.impl("_cpu_group_norm_backward", TORCH_BOX(&group_norm_backward));
 }
 
 }  // namespace dp::norm

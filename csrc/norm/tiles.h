@@ -1,93 +1,89 @@
-// Walks a tensor in rows of adjacent values, each lane of which stays in one channel.
+// Walks through a tile in strips of vectors, which gives both memory layouts the same inner loops.
 //
-// That gives channels-last and channels_first tensors, of any channel count, the same vector loops.
-// The cut into tasks depends on the shape alone, so no sum depends on the number of threads.
-#pragma once
+// This header is compiled once for each instruction set: see simd/for_each_isa.h.
 
-#include <numeric>
+namespace dp::norm::DP_ISA_NAME {
 
-#include "common/cpu.h"
+using namespace simd::DP_ISA_NAME;
 
-namespace dp::norm {
+// Equally spaced vectors in which each lane stays in one channel. The first `full` of them have all
+// their lanes, and the `partial` ones that follow have only `lanes`.
+template <typename T>
+struct Strip {
+  using V = Vec<T>;
 
-// [batch, channels, pixels] if channels_first, and otherwise [batch, pixels, channels].
-struct Layout {
-  static constexpr int64_t kLanes = 256, kRows = 128;  // few enough rows to sum in float32
+  int64_t offset, stride, full, partial, lanes;
 
-  const int64_t batch, channels, pixels;
-  const bool channels_first;
-  const int64_t mixed = channels_first ? 1 : channels;  // the channels that share a row
-  const int64_t plane = pixels * mixed;                 // the values that one run of rows covers
-  const int64_t unit = std::lcm(mixed, 16);
-  const int64_t lanes = lesser(ceil_div(kLanes, unit) * unit, plane);
-  const int64_t tasks_per_plane = ceil_div(plane, lanes* kRows);
-  const int64_t tasks = batch * (channels / mixed) * tasks_per_plane;
+  // Calls visit(offset, lanes) for each vector.
+  template <typename Visit>
+  DP_INLINE void for_each(const Visit& visit) const {
+    int64_t at = offset;
+    for (int64_t i = 0; i < full; ++i, at += stride) visit(at, kLanes<T>);
+    for (int64_t i = 0; i < partial; ++i, at += stride) visit(at, lanes);
+  }
 
-  // Where the partial result of channel c is, for each of the `tasks_per_plane`. c is b * C + c.
-  int64_t partial(int64_t c, int64_t part) const {
-    return (c / mixed * tasks_per_plane + part) * mixed + c % mixed;
+  // Returns the sums of a and of a * b in each lane, where terms(offset, lanes) gives a and b.
+  template <typename Terms>
+  DP_INLINE std::pair<V, V> sum(const Terms& terms) const {
+    V sums[2] = {}, products[2] = {};  // Two of each halve the chain of dependent additions.
+    const auto add = [&](int which, int64_t at, int64_t count) {
+      auto [a, b] = terms(at, count);
+      if (count < kLanes<T>) a = keep_first(a, count), b = keep_first(b, count);
+      sums[which] += a, products[which] += a * b;
+    };
+    int64_t at = offset;
+    for (int64_t i = 1; i < full; i += 2, at += 2 * stride) {
+      add(0, at, kLanes<T>), add(1, at + stride, kLanes<T>);
+    }
+    if (full % 2) add(0, at, kLanes<T>), at += stride;
+    for (int64_t i = 0; i < partial; ++i, at += stride) add(1, at, lanes);
+    return {sums[0] + sums[1], products[0] + products[1]};
   }
 };
 
-// A thread's share of rows, with `count` arrays of a value per lane.
-template <typename T, int count>
-struct Task {
+// A strip of a channels-first tile is one channel. A strip of a channels-last tile is one vector of
+// channels in a few pixels, so that memory is still read nearly in order.
+template <typename T, bool channels_first>
+struct Tile {
+  static constexpr int64_t L = kLanes<T>, kStripPixels = 8;
+
   const Layout& layout;
-  std::vector<T> memory = std::vector<T>(count * layout.lanes);
-  int64_t number = 0, begin = 0, end = 0;
+  int64_t slab, number;
+  int64_t count = layout.pixels_in(number);
 
-  T* lanes(int k) { return memory.data() + k * layout.lanes; }
-
-  // Gives each lane its channel's entry of `table`, which is [batch * channels].
-  const T* spread(int k, const std::vector<T>& table) {
-    const T* own = table.data() + number / layout.tasks_per_plane * layout.mixed;
-    if (layout.mixed == 1) std::fill_n(lanes(k), layout.lanes, *own);
-    for (int64_t i = 0; layout.mixed > 1 && i < layout.lanes; i += layout.mixed) {
-      std::copy_n(own, layout.mixed, lanes(k) + i);
-    }
-    return lanes(k);
-  }
-
-  T* zeros(int k) { return std::fill_n(lanes(k), layout.lanes, T(0)) - layout.lanes; }
-
-  // Calls visit(index in the tensor, lane) for each value.
+  // Calls visit(strip, its first channel) for each strip.
   template <typename Visit>
-  void each(const Visit visit) const {
-    for (int64_t first = begin; first < end; first += layout.lanes) {
-      const int64_t width = lesser(layout.lanes, end - first);
-      DP_VECTORISE
-      for (int64_t lane = 0; lane < width; ++lane) visit(first + lane, lane);
-    }
-  }
-
-  // Calls visit(lane, how many values it saw, the index of its channel's partial result).
-  template <typename Visit>
-  void each_lane(const Visit& visit) const {
-    const int64_t rows = (end - begin) / layout.lanes, rest = (end - begin) % layout.lanes;
-    for (int64_t first = 0; first < lesser(layout.lanes, end - begin); first += layout.mixed) {
-      for (int64_t c = 0; c < layout.mixed; ++c) {
-        visit(first + c, rows + (first < rest), number * layout.mixed + c);
+  DP_INLINE void for_each_strip(const Visit& visit) const {
+    const int64_t channels = layout.channels, pixels = layout.pixels, count = this->count;
+    const int64_t base = slab * channels * pixels, first = number * layout.tile_pixels;
+    if constexpr (channels_first) {
+      const int64_t full = count / L, rest = count % L;
+      for (int64_t c = 0; c < channels; ++c) {
+        visit(Strip<T>{base + c * pixels + first, L, full, rest > 0, rest}, c);
       }
+    } else {
+      for (int64_t i = 0; i < count; i += kStripPixels) {
+        const int64_t rows = lesser(kStripPixels, count - i), at = base + (first + i) * channels;
+        int64_t c = 0;
+        for (; c + L <= channels; c += L) visit(Strip<T>{at + c, channels, rows, 0, 0}, c);
+        if (c < channels) visit(Strip<T>{at + c, channels, 0, rows, channels - c}, c);
+      }
+    }
+  }
+
+  // Gives each lane of a strip its channel's entry of `values`.
+  DP_INLINE static Vec<T> per_lane(const T* values, int64_t c) {
+    return channels_first ? splat(values[c]) : load(values + c);
+  }
+
+  // Adds each lane of a strip's sum to its channel's entry of `totals`.
+  DP_INLINE static void add_to(T* totals, int64_t c, Vec<T> sum) {
+    if (channels_first) {
+      totals[c] += sum_lanes(sum);
+    } else {
+      store(totals + c, load(totals + c) + sum);
     }
   }
 };
 
-template <typename T, int count, typename Work>
-void for_each_tile(const Cpu& cpu, const Layout& layout, const Work& work) {
-  const int64_t length = layout.lanes * Layout::kRows;
-  const int64_t bunch = ceil_div(Layout::kLanes * Layout::kRows, lesser(length, layout.plane));
-  cpu.share(ceil_div(layout.tasks, bunch), [&](Tasks& bunches) {
-    Task<T, count> task{layout};
-    for (int64_t k; bunches.take(k);) {
-      for (task.number = k * bunch; task.number < lesser((k + 1) * bunch, layout.tasks);
-           ++task.number) {
-        const int64_t base = task.number / layout.tasks_per_plane * layout.plane;
-        task.begin = base + task.number % layout.tasks_per_plane * length;
-        task.end = lesser(task.begin + length, base + layout.plane);
-        work(task);
-      }
-    }
-  });
-}
-
-}  // namespace dp::norm
+}  // namespace dp::norm::DP_ISA_NAME

@@ -10,6 +10,11 @@ namespace dp::simd {
 
 inline int64_t round_up(int64_t value, int64_t unit) { return ceil_div(value, unit) * unit; }
 
+// Returns the dtype in which values of `dtype` are computed.
+inline ScalarType widened(ScalarType dtype) {
+  return dtype == ScalarType::Double ? dtype : ScalarType::Float;
+}
+
 // Allocates a dense CPU tensor whose axes lie in memory in `order`, from the outermost. This is
 // several times as fast as `empty`, which goes through the dispatcher.
 inline Tensor empty_in_order(const Sizes& sizes, const Sizes& order, ScalarType dtype) {
