@@ -1,4 +1,7 @@
-"""The rivals are scaled_dot_product_attention's fused back ends."""
+"""Times attention against the fused back ends of scaled_dot_product_attention (SDPA).
+
+On the CPU, our bfloat16 meets SDPA in bfloat16 and in float32, since either may be its faster one.
+"""
 
 from functools import partial
 
@@ -24,8 +27,29 @@ GPU_ONLY = [
     (16, 8, 1024, 64),
     (16, 4, 4096, 64),
 ]
-WORKLOADS = [((16, 4, 1024, 32), None), ((4, 8, 1000, 32), [1000, 700, 350, 12])]
-WORKLOADS += [pytest.param(shape, None, marks=pytest.mark.gpu) for shape in GPU_ONLY]
+# (batch, heads, tokens, width), then the number of keys if it differs, then the keys' lengths.
+WORKLOADS = [((16, 4, 1024, 32), None, None), ((4, 8, 1000, 32), None, [1000, 700, 350, 12])]
+WORKLOADS += [pytest.param(shape, None, None, marks=pytest.mark.gpu) for shape in GPU_ONLY]
+# (batch, heads, width, side, window)
+WINDOWS = [(16 if ON_GPU else 1, 4, 32, 256, 16)]
+# Our dtype, the rival's dtype, and what the row's title says of them.
+PRECISIONS = [(DTYPE, DTYPE, "")]
+if not ON_GPU:
+    WORKLOADS += [
+        ((4, 8, 1024, 64), None, None),
+        ((1, 3, 2500, 48), None, None),
+        ((7, 6, 577, 56), None, None),
+        ((9, 5, 143, 72), None, None),
+        ((3, 7, 901, 24), 211, None),
+    ]
+    WINDOWS += [(3, 5, 24, 90, 10), (8, 3, 32, 56, 7)]
+    PRECISIONS += [
+        (torch.bfloat16, torch.bfloat16, ", bfloat16"),
+        (torch.bfloat16, torch.float32, ", bfloat16 against float32"),
+    ]
+each_precision = pytest.mark.parametrize(
+    "precision", PRECISIONS, ids=lambda x: "-".join(str(dtype)[6:] for dtype in x[:2])
+)
 
 
 def on_each_backend(function, inputs):
@@ -45,42 +69,63 @@ def on_each_backend(function, inputs):
     return {f"SDPA {name}": if_able(partial(on, backend)) for name, backend in BACKENDS.items()}
 
 
-def products(scores, width, backward):
-    return DTYPE, (7 if backward else 2) * 2 * scores * width
+@pytest.fixture
+def race_sdpa(race, precision, backward):
+    """Races `ours` against `rival` on each back end. Each score takes `width` multiply-adds."""
+    dtype, rival_dtype, suffix = precision
+
+    def run(title, ours, rival, inputs, scores, width):
+        inputs = [t.to(dtype) for t in inputs]
+        rival_inputs = [t.to(rival_dtype) for t in inputs]
+        race(
+            title + suffix,
+            ours,
+            on_each_backend(rival, rival_inputs),
+            inputs,
+            backward=backward,
+            tolerance=2e-2 if dtype == torch.bfloat16 else TOLERANCE,
+            products=(dtype, (7 if backward else 2) * 2 * scores * width),
+            rival_inputs=rival_inputs,
+        )
+
+    return run
 
 
 @pytest.mark.headline
 @both_directions
-@pytest.mark.parametrize(("shape", "lengths"), WORKLOADS, ids=str)
-def test_attention(shape, lengths, backward, race):
+@each_precision
+@pytest.mark.parametrize(("shape", "keys", "lengths"), WORKLOADS, ids=str)
+def test_attention(shape, keys, lengths, race_sdpa):
     batch, heads, tokens, width = shape
-    keys, mask = sum(lengths or [tokens] * batch), None
+    title = f"attention {shape}" + (f" to {keys} keys" if keys else " ragged" if lengths else "")
+    keys = keys or tokens
+    scores, mask = heads * tokens * sum(lengths or [keys] * batch), None
     if lengths:
         lengths = torch.tensor(lengths, device=DEVICE)
-        mask = (torch.arange(tokens, device=DEVICE) < lengths[:, None])[:, None, None]
-    inputs = [torch.randn(shape, dtype=DTYPE, device=DEVICE) for _ in range(3)]
-    race(
-        f"attention {shape}" + ("" if mask is None else " ragged"),
+        mask = (torch.arange(keys, device=DEVICE) < lengths[:, None])[:, None, None]
+    shapes = [(batch, heads, count, width) for count in (tokens, keys, keys)]
+    race_sdpa(
+        title,
         partial(dp_kernels.attention, key_lengths=lengths),
-        on_each_backend(partial(F.scaled_dot_product_attention, attn_mask=mask), inputs),
-        inputs,
-        backward=backward,
-        tolerance=TOLERANCE,
-        products=products(heads * tokens * keys, width, backward),
+        partial(F.scaled_dot_product_attention, attn_mask=mask),
+        [torch.randn(size, dtype=DTYPE, device=DEVICE) for size in shapes],
+        scores,
+        width,
     )
 
 
 @both_directions
-def test_window_attention(backward, race):
-    batch, heads, width, side, window = 16 if ON_GPU else 1, 4, 32, 256, 16
+@each_precision
+@pytest.mark.parametrize("sizes", WINDOWS, ids=str)
+def test_window_attention(sizes, race_sdpa):
+    batch, heads, width, side, window = sizes
     qkv = torch.randn(batch, side, side, 3 * heads * width, dtype=DTYPE, device=DEVICE)
-    inputs = [qkv.movedim(-1, 1)]
-    race(
-        f"window_attention {batch} × {side}², in 16²",
+    title = f"window_attention {batch} × {side}², in {window}²"
+    race_sdpa(
+        title + ("" if sizes == WINDOWS[0] else f", {heads} heads of {width}"),
         partial(dp_kernels.window_attention, heads=heads, window=window),
-        on_each_backend(partial(window_attention, heads=heads, window=window), inputs),
-        inputs,
-        backward=backward,
-        tolerance=TOLERANCE,
-        products=products(batch * heads * side**2 * window**2, width, backward),
+        partial(window_attention, heads=heads, window=window),
+        [qkv.movedim(-1, 1)],
+        batch * heads * side**2 * window**2,
+        width,
     )

@@ -1,10 +1,10 @@
-"""The rival is group_norm, the modulation and SiLU, eager and compiled."""
+"""Times our normalisation against torch's group_norm, modulation and SiLU, eager and compiled."""
 
 import pytest
 import torch
 
 import dp_kernels
-from benchmarks.workloads import DEVICE, DTYPE, TOLERANCE, both_directions
+from benchmarks.workloads import DEVICE, DTYPE, ON_GPU, TOLERANCE, both_directions
 from dp_kernels import reference
 
 LARGE, SMALL = (16, 64, 256, 256), (1, 96, 8, 8)
@@ -34,4 +34,22 @@ def test_group_norm_silu(shape, variant, backward, race):
         inputs,
         backward=backward,
         tolerance=TOLERANCE,
+    )
+
+
+@pytest.mark.skipif(ON_GPU, reason="compares the CPU's kernels")
+@both_directions
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("layout", ["channels-last", "contiguous"])
+@pytest.mark.parametrize("shape", [SMALL, (5, 72, 23, 29), (8, 64, 64, 64)], ids=str)
+def test_group_norm(shape, layout, dtype, backward, race):
+    memory_format = torch.contiguous_format if layout == "contiguous" else torch.channels_last
+    inputs = [torch.randn(shape).to(memory_format=memory_format), *torch.randn(2, shape[1])]
+    race(
+        f"group_norm {shape} {layout}, {dtype}",
+        lambda x, weight, bias: dp_kernels.group_norm(x, 8, weight, bias),
+        {"eager": lambda x, weight, bias: torch.nn.functional.group_norm(x, 8, weight, bias)},
+        [t.to(getattr(torch, dtype)) for t in inputs],
+        backward=backward,
+        tolerance=2e-2 if dtype == "bfloat16" else TOLERANCE,
     )

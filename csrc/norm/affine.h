@@ -12,8 +12,9 @@ namespace dp::norm {
 // The weight and the bias, which are [channels], and the scale and the shift, [batch, channels].
 using Parameters = std::array<std::optional<Tensor>, 4>;
 
+// Its visibility is that of torch's Tensor, which it holds.
 template <typename T>
-class Affine {
+class [[gnu::visibility("hidden")]] Affine {
  public:
   // The parameters may have any floating dtype and any strides.
   Affine(const Parameters& parameters, int64_t batch, int64_t channels)
@@ -63,7 +64,10 @@ class Affine {
     dispatch_floating(dtype, [&](auto stored) {
       const auto* from = in<decltype(stored)>(t);
       for (int64_t b = 0; b < rows; ++b) {
-        for (int64_t c = 0; c < count; ++c) to[b * count + c] = from[b * per_row + c * per_channel];
+        const auto* row = from + b * per_row;
+        if (per_channel == 1) std::copy_n(row, count, to + b * count);
+        for (int64_t c = 0; per_channel != 1 && c < count; ++c)
+          to[b * count + c] = row[c * per_channel];
       }
     });
   }

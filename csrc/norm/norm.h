@@ -47,8 +47,8 @@ class Pass {
   template <typename TermsOf>
   DP_INLINE void sum_tile(const TileType& tile, const TermsOf& terms_of) const {
     T *sums = partial(tile.slab, tile.number, 0), *products = partial(tile.slab, tile.number, 1);
-    std::fill_n(sums, 2 * summed.padded_channels, 0);
-    tile.for_each_strip([&](const Strip<T>& strip, int64_t c) {
+    tile.clear(sums), tile.clear(products);
+    tile.for_each_strip(kSumPixels, [&](const Strip<T>& strip, int64_t c) {
       const auto [sum, product] = strip.sum(terms_of(c));
       tile.add_to(sums, c, sum), tile.add_to(products, c, product);
     });
@@ -101,17 +101,19 @@ class Forward : public Pass<Stored, channels_first> {
     const Stored* x = Base::x;
     const TileType tile{summed, slab, number}, head{summed, slab, number, ceil_div(tile.count, 8)};
     T* pivot = partial(slab, number, 2);
-    std::fill_n(pivot, summed.padded_channels, 0);
+    head.clear(pivot);
     const T share = T(1) / head.count;
-    head.for_each_strip([&](const Strip<T>& strip, int64_t c) {
+    head.for_each_strip(kSumPixels, [&](const Strip<T>& strip, int64_t c) {
       const auto values = [=](int64_t i, int64_t n) { return std::pair(load(x + i, n), V{}); };
       head.add_to(pivot, c, strip.sum(values).first * share);
     });
     Base::sum_tile(tile, [&](int64_t c) {
-      return [x, origin = tile.per_lane(pivot, c)](int64_t i, int64_t n) {
-        const V difference = load(x + i, n) - origin;
-        return std::pair(difference, difference);
-      };
+      return
+          [x, ahead = p.prefetch_distance, origin = tile.per_lane(pivot, c)](int64_t i, int64_t n) {
+            prefetch(x + i, ahead);
+            const V difference = load(x + i, n) - origin;
+            return std::pair(difference, difference);
+          };
     });
   }
 
@@ -143,10 +145,14 @@ class Forward : public Pass<Stored, channels_first> {
     const TileType tile{layout, slab, number};
     const Stored* x = Base::x;
     Stored* y = static_cast<Stored*>(p.y);
-    tile.for_each_strip([&](const Strip<T>& strip, int64_t c) {
+    // A small slab is still in the cache, so the time can go to loading the next one.
+    const int64_t ahead = p.prefetch_distance, size = layout.channels * layout.pixels;
+    const int64_t x_ahead = ahead && size <= 1 << 16 ? size : ahead;
+    tile.for_each_strip(kWritePixels, [&](const Strip<T>& strip, int64_t c) {
       const V m = tile.per_lane(center, c), a = tile.per_lane(gain, c);
       const V b = tile.per_lane(offset, c);
       strip.for_each([=](int64_t i, int64_t n) {
+        prefetch(x + i, x_ahead), prefetch(y + i, ahead);
         const V z = (load(x + i, n) - m) * a + b;
         store(y + i, silu ? z * sigmoid(z) : z, n);
       });
@@ -203,12 +209,14 @@ class Backward : public Pass<Stored, channels_first> {
     Base::select_slab(slab), select_terms(slab);
     const TileType tile{layout, slab, number};
     Stored* grad_x = static_cast<Stored*>(p.grad_x);
-    tile.for_each_strip([&](const Strip<T>& strip, int64_t c) {
+    const int64_t ahead = p.prefetch_distance;
+    tile.for_each_strip(kWritePixels, [&](const Strip<T>& strip, int64_t c) {
       const auto terms = grad_and_centered(c);
       const V a = tile.per_lane(gain, c), s = tile.per_lane(slope, c);
       const V b = tile.per_lane(intercept, c);
       strip.for_each([=](int64_t i, int64_t n) {
         const auto [grad_z, centered] = terms(i, n);
+        prefetch(grad_x + i, ahead);
         store(grad_x + i, grad_z * a + (centered * s + b), n);
       });
     });
@@ -219,7 +227,10 @@ class Backward : public Pass<Stored, channels_first> {
   DP_INLINE auto grad_and_centered(int64_t c) const {
     const V m = TileType::per_lane(center, c), a = TileType::per_lane(gain, c);
     const V b = TileType::per_lane(offset, c);
-    return [=, x = Base::x, grad_y = static_cast<const Stored*>(p.grad_y)](int64_t i, int64_t n) {
+    const Stored *x = Base::x, *grad_y = static_cast<const Stored*>(p.grad_y);
+    const int64_t ahead = p.prefetch_distance;
+    return [=](int64_t i, int64_t n) {
+      prefetch(x + i, ahead), prefetch(grad_y + i, ahead);
       const V centered = load(x + i, n) - m, grad = load(grad_y + i, n);
       if (!silu) return std::pair(grad, centered);
       const V z = centered * a + b, s = sigmoid(z);

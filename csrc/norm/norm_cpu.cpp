@@ -64,8 +64,13 @@ void run_all(Worker worker, Problem& p, const Layout& summed) {
   const int64_t slabs = layout.slabs, summed_tiles = slabs * summed.tiles;
   const simd::Scratch partials(summed_tiles * p.kPartials * summed.padded_channels * sizeof(T));
   p.partials = partials.as<T>();
+  const int64_t values = slabs * layout.channels * layout.pixels;
+  // On AMD Zen 5, prefetching saved up to 25% from this size on, and cost 10% on cached tensors.
+  if (values >= 1 << 21) {
+    p.prefetch_distance = greater<int64_t>(1536, layout.channels_first ? 0 : 8 * layout.channels);
+  }
   constexpr double kGrain = 1 << 15;  // This many values take a few microseconds.
-  const int64_t threads = simd::threads_for(slabs * layout.channels * layout.pixels, kGrain);
+  const int64_t threads = simd::threads_for(values, kGrain);
   const auto run = [&](Passes passes, int64_t count, int64_t threads) {
     simd::run_tasks(count, threads, [&](simd::TaskQueue& tasks) { worker(p, passes, tasks); });
   };

@@ -49,6 +49,8 @@ struct Problem {
   // [batch, groups, 2] holds the slope and intercept that a group adds to the gradient of x.
   double* group_terms = nullptr;
 
+  int64_t prefetch_distance = 0;  // In values, or 0 for no prefetching.
+
   // [slabs, tiles, kPartials, padded_channels] of T holds the sums over each tile.
   static constexpr int64_t kPartials = 3;
   void* partials = nullptr;

@@ -6,6 +6,12 @@ namespace dp::norm::DP_ISA_NAME {
 
 using namespace simd::DP_ISA_NAME;
 
+// Prefetches the value that lies `distance` beyond `at`, unless the distance is zero.
+template <typename Stored>
+DP_INLINE void prefetch(const Stored* at, int64_t distance) {
+  if (distance) __builtin_prefetch(at + distance);
+}
+
 // Equally spaced vectors in which each lane stays in one channel. The first `full` of them have all
 // their lanes, and the `partial` ones that follow have only `lanes`.
 template <typename T>
@@ -41,11 +47,15 @@ struct Strip {
   }
 };
 
+// The pixels in a channels-last strip. Longer strips update their channels' sums less often. On AMD
+// Zen 5, shorter ones wrote large tensors up to 25% faster.
+constexpr int64_t kSumPixels = 8, kWritePixels = 2;
+
 // A strip of a channels-first tile is one channel. A strip of a channels-last tile is one vector of
 // channels in a few pixels, so that memory is still read nearly in order.
 template <typename T, bool channels_first>
 struct Tile {
-  static constexpr int64_t L = kLanes<T>, kStripPixels = 8;
+  static constexpr int64_t L = kLanes<T>;
 
   const Layout& layout;
   int64_t slab, number;
@@ -53,7 +63,7 @@ struct Tile {
 
   // Calls visit(strip, its first channel) for each strip.
   template <typename Visit>
-  DP_INLINE void for_each_strip(const Visit& visit) const {
+  DP_INLINE void for_each_strip(int64_t strip_pixels, const Visit& visit) const {
     const int64_t channels = layout.channels, pixels = layout.pixels, count = this->count;
     const int64_t base = slab * channels * pixels, first = number * layout.tile_pixels;
     if constexpr (channels_first) {
@@ -62,8 +72,8 @@ struct Tile {
         visit(Strip<T>{base + c * pixels + first, L, full, rest > 0, rest}, c);
       }
     } else {
-      for (int64_t i = 0; i < count; i += kStripPixels) {
-        const int64_t rows = lesser(kStripPixels, count - i), at = base + (first + i) * channels;
+      for (int64_t i = 0; i < count; i += strip_pixels) {
+        const int64_t rows = lesser(strip_pixels, count - i), at = base + (first + i) * channels;
         int64_t c = 0;
         for (; c + L <= channels; c += L) visit(Strip<T>{at + c, channels, rows, 0, 0}, c);
         if (c < channels) visit(Strip<T>{at + c, channels, 0, rows, channels - c}, c);
@@ -76,10 +86,15 @@ struct Tile {
     return channels_first ? splat(values[c]) : load(values + c);
   }
 
+  // Prepares `totals`, which has an entry for each channel, for `add_to`.
+  DP_INLINE void clear(T* totals) const {
+    for (int64_t c = 0; !channels_first && c < layout.channels; c += L) store(totals + c, Vec<T>{});
+  }
+
   // Adds each lane of a strip's sum to its channel's entry of `totals`.
   DP_INLINE static void add_to(T* totals, int64_t c, Vec<T> sum) {
     if (channels_first) {
-      totals[c] += sum_lanes(sum);
+      totals[c] = sum_lanes(sum);  // This is the channel's only strip.
     } else {
       store(totals + c, load(totals + c) + sum);
     }

@@ -5,9 +5,11 @@ import numpy as np
 import pytest
 from packaging.version import Version
 
+from dp_kernels.cpu.isa import Isa
 from dp_kernels.dispatch import TritonKernel
 from dp_kernels.layouts import clear_layout_caches
 from tests.kernels import emulator
+from tests.kernels.isa import skip_without
 
 
 @pytest.fixture(scope="session")
@@ -34,6 +36,14 @@ def backend(request):
         return request.param
     request.getfixturevalue("interpreter")
     return "cpu"
+
+
+@pytest.fixture(params=list(Isa), ids=lambda isa: isa.name.lower())
+def isa(request, monkeypatch):
+    """Limits the CPU's attention and normalisation to each instruction set in turn."""
+    skip_without(request.param)
+    monkeypatch.setattr("dp_kernels.cpu.isa.LIMIT", int(request.param))
+    return request.param
 
 
 @pytest.fixture

@@ -9,12 +9,14 @@ from torch.testing import assert_close
 
 import dp_kernels
 from dp_kernels import reference
+from dp_kernels.cpu.isa import Isa
 from tests.kernels.helpers import (
     assert_as_accurate_as,
     assert_matches_reference,
     skip_interpreted_bfloat16,
     with_gradients,
 )
+from tests.kernels.isa import each_dtype, on_threads, skip_without
 
 
 def operands(batch=2, heads=2, queries=37, keys=45, width=16):
@@ -103,9 +105,8 @@ def test_windows(shape, heads, window, layout, backend):
     assert_matches_reference(call, [torch.randn(shape)], backend)
 
 
-@given(st.tuples(*[st.integers(1, 11)] * 3), st.integers(1, 12), st.sampled_from([1, 300, 2**21]))
-def test_any_windows_in_any_portions_against_masked_attention(monkeypatch, shape, window, values):
-    monkeypatch.setattr("dp_kernels.cpu.attention.WINDOW_VALUES", values)
+@given(st.tuples(*[st.integers(1, 11)] * 3), st.integers(1, 12))
+def test_any_windows_against_masked_attention(shape, window):
     qkv = [torch.randn(shape[0], 12, *shape[1:])]
     ours, plain, masked = (
         with_gradients(partial(op, heads=2, window=window), qkv, torch.float64)
@@ -193,3 +194,133 @@ def test_broadcast_operands_and_gradient(backend):
         return ops.attention(q, k[:, :1].expand_as(k), v[:1].expand_as(v)).sum()
 
     assert_matches_reference(shared_keys, operands(), backend)
+
+
+def assert_accurate(ours, plain, rival, inputs, dtype):
+    """Compares with `plain` in float64, or in half precision with the error of torch's `rival`."""
+    if dtype.itemsize == 2:
+        assert_as_accurate_as(ours, rival, inputs, "cpu", dtype)
+    else:
+        choices = {dp_kernels: ours, reference: plain}
+        assert_matches_reference(lambda ops, *x: choices[ops](*x), inputs, dtype=dtype)
+
+
+@each_dtype
+@pytest.mark.parametrize(
+    "shape",
+    [
+        (2, 2, 1, 131, 20),  # One query.
+        (2, 1, 3, 70, 33),
+        (1, 2, 49, 49, 7),  # A head that is narrower than a vector, and odd.
+        (1, 2, 96, 128, 32),  # Whole blocks, whose keys are read in place.
+        (2, 1, 111, 197, 40),
+        (1, 1, 130, 65, 130),
+        (1, 1, 530, 67, 24),  # The backward splits these queries among tasks.
+    ],
+    ids=str,
+)
+def test_each_instruction_set(shape, dtype, isa):
+    ops = dp_kernels.attention, reference.attention, F.scaled_dot_product_attention
+    assert_accurate(*ops, operands(*shape), dtype)
+
+
+@each_dtype
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
+@pytest.mark.parametrize(("size", "window"), [((9, 16), 7), ((13, 35), 18), ((23, 25), 23)])
+def test_windows_on_each_instruction_set(size, window, layout, dtype, isa):
+    ops = dp_kernels.window_attention, reference.window_attention, sdpa_in_windows
+    qkv = torch.randn(1, 3 * 19, *size).contiguous(memory_format=layout)
+    assert_accurate(*(partial(op, heads=1, window=window) for op in ops), [qkv], dtype)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(("spread", "mean"), [(8, 0), (1, 6)])
+def test_large_half_precision_scores_on_each_instruction_set(spread, mean, dtype, isa):
+    """With a large mean, a head's error in grad_k is mostly one random rounding of its output.
+
+    That holds for torch too, so the comparison needs many heads to say anything about accuracy.
+    """
+    inputs = [t * spread + mean for t in operands(1, 16, 100, 150, 32)]
+    rival = F.scaled_dot_product_attention
+    assert_as_accurate_as(dp_kernels.attention, rival, inputs, "cpu", dtype)
+
+
+@each_dtype
+@pytest.mark.parametrize("queries", [2, 21, 520])
+def test_memory_beside_the_tokens_has_no_effect(queries, dtype, isa):
+    """NaN fills the ignored keys, and the gaps between the strided inputs' values."""
+    lengths = torch.tensor([0, 1, 67, 69])
+    inputs = operands(4, 1, queries, 69, 11)
+    want = with_gradients(partial(dp_kernels.attention, key_lengths=lengths), inputs, dtype)
+    for b, length in enumerate(lengths):
+        inputs[1][b, :, length:] = inputs[2][b, :, length:] = torch.nan
+
+    def strided(q, k, v):
+        q = F.pad(q, (1, 3), value=torch.nan)[..., 1:-3]
+        k = F.pad(k.mT, (0, 2), value=torch.nan).mT[:, :, :-2]
+        v = torch.stack([v, torch.full_like(v, torch.nan)], dim=-1)[..., 0]
+        return dp_kernels.attention(q, k, v, key_lengths=lengths)
+
+    assert_close(with_gradients(strided, inputs, dtype), want, rtol=0, atol=0)
+
+
+@each_dtype
+@pytest.mark.parametrize("queries", [2, 37])
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
+@pytest.mark.parametrize("spoiled", range(3), ids="qkv".__getitem__)
+def test_a_value_that_is_not_finite_spreads_as_in_the_reference(
+    spoiled, value, queries, dtype, isa
+):
+    inputs = [t.to(dtype) for t in operands(1, 2, queries, 71, 5)]
+    inputs[spoiled][0, 0, -1, 2] = value
+    got, want = (ops.attention(*inputs) for ops in (dp_kernels, reference))
+    assert torch.equal(got.isfinite(), want.isfinite())
+
+
+@pytest.mark.parametrize("scale", [1e-45, 1e-20, 1e12, 1e30])
+def test_extreme_scales_give_finite_and_right_results(scale, isa):
+    inputs = operands(1, 1, 20, 70, 8)
+    got = with_gradients(partial(dp_kernels.attention, scale=scale), inputs, torch.float32)
+    want = with_gradients(partial(reference.attention, scale=scale), inputs, torch.float64)
+    assert all(t.isfinite().all() for t in got)
+    assert_close(got[::3], want[::3], rtol=0, atol=1e-5)  # The output and the gradient of v.
+
+
+def test_a_first_block_of_infinitely_low_scores_is_ignored(isa):
+    q, k, v = operands(1, 1, keys=150)
+    q[..., 0], k[:, :, :100, 0] = 1, -torch.inf
+    assert_close(dp_kernels.attention(q, k, v), reference.attention(q, k, v))
+
+
+@pytest.mark.parametrize(
+    ("lower", "higher", "dtype"),
+    [(Isa.BASELINE, Isa.AVX2, torch.float32), (Isa.AVX512, Isa.AVX512_BF16, torch.bfloat16)],
+)
+def test_the_instruction_set_limit_takes_effect(lower, higher, dtype, monkeypatch):
+    """Fused multiply-adds and bfloat16 products each change the rounding."""
+    skip_without(higher)
+    inputs, results = [t.to(dtype) for t in operands()], []
+    for limit in lower, higher:
+        monkeypatch.setattr("dp_kernels.cpu.isa.LIMIT", int(limit))
+        results.append(dp_kernels.attention(*inputs))
+    assert not torch.equal(*results)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    ("function", "shapes"),
+    [
+        (dp_kernels.attention, [(1, 2, 800, 16), (1, 2, 150, 16), (1, 2, 150, 16)]),
+        (dp_kernels.attention, [(50, 4, 30, 16)] * 3),
+        (partial(dp_kernels.window_attention, heads=1, window=24), [(1, 48, 26, 41)]),
+    ],
+    ids=["long", "many", "windows"],
+)
+def test_results_do_not_depend_on_the_number_of_threads(function, shapes, dtype):
+    run = partial(with_gradients, function, [torch.randn(shape) for shape in shapes], dtype)
+    assert_close(on_threads(1, run), on_threads(5, run), rtol=0, atol=0)
+
+
+def test_the_callers_subnormal_numbers_survive_a_call():
+    dp_kernels.attention(*operands())
+    assert torch.tensor(1e-38) * 0.01 > 0

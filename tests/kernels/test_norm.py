@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 import torch
 from hypothesis import given
@@ -13,6 +15,7 @@ from tests.kernels.helpers import (
     skip_interpreted_bfloat16,
     with_gradients,
 )
+from tests.kernels.isa import each_dtype, on_threads
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # Triton warns of overflow.
 layouts = pytest.mark.parametrize(
@@ -46,6 +49,33 @@ def problem(shape, groups, channels_first):
 )
 def test_values_and_gradients(shape, groups, channels_first, backend):
     assert_matches_reference(*problem(shape, groups, channels_first), backend)
+
+
+@layouts
+@each_dtype
+@pytest.mark.parametrize("silu", [True, False], ids=["silu", "plain"])
+@pytest.mark.parametrize(
+    ("shape", "groups"), [((3, 38, 3), 2), ((2, 64, 11, 13), 8), ((1, 6, 67, 67), 3)], ids=str
+)
+def test_each_instruction_set(shape, groups, silu, dtype, channels_first, isa):
+    call, inputs = problem(shape, groups, channels_first)
+
+    def plain(ops, x, weight, bias):
+        x = x if channels_first else x.movedim(1, -1).contiguous().movedim(-1, 1)
+        return ops.group_norm(x, groups, weight, bias)
+
+    assert_matches_reference(*((call, inputs) if silu else (plain, inputs[:3])), dtype=dtype)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_each_instruction_set_rounds_as_torch_does(dtype, isa):
+    """With x = 0 the result is the bias. Half of these values lie on or next to a tie."""
+    exact = torch.randn(500).to(dtype)
+    ties = (exact.float() + exact.nextafter(exact.new_tensor(9)).float()) / 2
+    special = torch.tensor([torch.nan, torch.inf, -torch.inf, 3.4e38, 1e-7, 0])
+    bias = torch.cat([torch.randn(1000), ties, ties * (1 + 2e-7), special])
+    y = group_norm(torch.zeros(1, len(bias), dtype=dtype), 1, None, bias)
+    assert_close(y[0], bias.to(dtype), rtol=0, atol=0, equal_nan=True)
 
 
 @layouts
@@ -105,6 +135,14 @@ def test_neither_a_large_mean_nor_an_outlier_costs_accuracy(mean, corner, channe
 
 
 def test_silu_is_right_over_its_whole_range(backend):
+    assert_silu_is_right(backend)
+
+
+def test_silu_is_right_on_each_instruction_set(isa):
+    assert_silu_is_right("cpu")
+
+
+def assert_silu_is_right(backend):
     shift = torch.cat([torch.linspace(-110, 110, 501), torch.tensor([-3e38, 1e30])])[None]
     x = torch.zeros(1, 503, device=backend)
 
@@ -135,19 +173,13 @@ def test_half_activations_take_float32_parameters(backend):
 
 
 @layouts
-def test_results_repeat_with_any_number_of_threads(channels_first, device):
-    call, inputs = problem((2, 24, 200, 190), 3, channels_first)
+@pytest.mark.parametrize("shape", [(2, 24, 200, 190), (3, 24, 200, 150)], ids=str)
+def test_results_repeat_with_any_number_of_threads(shape, channels_first, device):
+    """The second shape is large enough for the CPU's kernels to prefetch."""
+    call, inputs = problem(shape, 3, channels_first)
     assert_matches_reference(call, inputs, device)
-    threads, results = torch.get_num_threads(), []
-    try:
-        for count in (1, 5):
-            torch.set_num_threads(count)
-            results.append(
-                with_gradients(lambda *x: call(dp_kernels, *x), inputs, torch.float32, device)
-            )
-    finally:
-        torch.set_num_threads(threads)
-    assert_close(*results, rtol=0, atol=0)
+    run = partial(with_gradients, partial(call, dp_kernels), inputs, torch.float32, device)
+    assert_close(on_threads(1, run), on_threads(5, run), rtol=0, atol=0)
 
 
 @pytest.mark.xdist_group("gigabytes")
