@@ -12,27 +12,34 @@
 #include "attention/packing.h"
 #include "attention/blocks.h"
 #include "attention/forward.h"
+#include "attention/few_queries.h"
 #include "attention/backward.h"
 // clang-format on
 
 namespace dp::attention::DP_ISA_NAME {
 
+template <typename Pass>
+void run_pass(const Problem& problem, TaskQueue& tasks) {
+  Pass pass(problem);
+  for (int64_t task; tasks.take(task);) pass.run(task);
+}
+
 // These are what one thread runs. A task of the first two is a split, and of the last a sequence.
-inline void forward(const Problem& problem, simd::TaskQueue& tasks) {
+inline void forward(const Problem& problem, TaskQueue& tasks) {
   dispatch_dtype(problem.dtype, [&](auto stored) {
-    Forward<simd::Widened<decltype(stored)>> pass(problem);
-    for (int64_t task; tasks.take(task);) pass.run(task);
+    using Stored = decltype(stored);
+    if (FewQueries<Stored>::suits(problem)) return run_pass<FewQueries<Stored>>(problem, tasks);
+    run_pass<Forward<simd::Widened<Stored>>>(problem, tasks);
   });
 }
 
-inline void backward(const Problem& problem, simd::TaskQueue& tasks) {
+inline void backward(const Problem& problem, TaskQueue& tasks) {
   dispatch_dtype(problem.dtype, [&](auto stored) {
-    Backward<simd::Widened<decltype(stored)>> pass(problem);
-    for (int64_t task; tasks.take(task);) pass.run(task);
+    run_pass<Backward<simd::Widened<decltype(stored)>>>(problem, tasks);
   });
 }
 
-inline void merge_splits(const Problem& problem, simd::TaskQueue& tasks) {
+inline void merge_splits(const Problem& problem, TaskQueue& tasks) {
   dispatch_dtype(problem.dtype, [&](auto stored) {
     Backward<simd::Widened<decltype(stored)>> pass(problem);
     for (int64_t sequence; tasks.take(sequence);) pass.merge(sequence);

@@ -3,6 +3,7 @@
 //
 #include "attention/prefetch.h"
 #include "attention/problem.h"
+#include "attention/tasks.h"
 
 #define DP_KERNEL_HEADER "attention/attention.h"
 #include "simd/for_each_isa.h"
@@ -30,8 +31,8 @@ int64_t threads_for(const Problem& p) {
                            kGrain);
 }
 
-void run(void (*pass)(const Problem&, simd::TaskQueue&), const Problem& p, int64_t count) {
-  simd::run_tasks(count, threads_for(p), [&](simd::TaskQueue& tasks) {
+void run(void (*pass)(const Problem&, TaskQueue&), const Problem& p, int64_t count) {
+  run_tasks(count, threads_for(p), [&](TaskQueue& tasks) {
     [[maybe_unused]] const FlushSubnormals flush;
     pass(p, tasks);
   });

@@ -87,8 +87,9 @@ class Backward : public BlockLoop<T, Backward<T>> {
 
     multiply(Base::token_rows(p.k, keys, step), queries_t, key_count, count, dim, prefetcher,
              [this, factor = Base::log2_scale](int64_t i, int64_t j, V upper, V lower) {
-               upper = Base::weight(upper, lse[j], factor);
-               lower = Base::weight(lower, lse[j], factor);
+               // `FewQueries` rounds its scores differently, so one may exceed the lse.
+               upper = Base::weight(min(lse[j], upper), lse[j], factor);
+               lower = Base::weight(min(lse[j], lower), lse[j], factor);
                scores.vectors(i)[j] = upper, scores.vectors(i + 1)[j] = lower;
                store_narrow(i, j, upper, lower);
              });

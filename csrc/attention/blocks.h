@@ -100,9 +100,7 @@ class BlockLoop {
   TokenIo<T> io;
   Prefetcher prefetcher;
   const int64_t dim = p.head_dim, words = ceil_div(dim, kPerWord);
-  // The scale in base 2. The limits keep both it and the lse, which is divided by it, finite.
-  const T log2_scale = clamp<double>(p.scale * M_LOG2E, std::numeric_limits<T>::min() * 0x1p26,
-                                     std::numeric_limits<T>::max());
+  const T log2_scale = p.log2_scale<T>();
   // With a single block of queries no key is needed twice, so all key blocks share one slot.
   const bool keeps_keys = p.queries > kQueryBlock;
   const int64_t key_capacity = keeps_keys ? p.keys : kKeyBlock;

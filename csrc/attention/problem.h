@@ -4,6 +4,8 @@
 // windows, each window of each head is a sequence of its own, whose tokens are in row-major order.
 #pragma once
 
+#include <limits>
+
 #include "simd/launch.h"
 
 namespace dp::attention {
@@ -66,6 +68,14 @@ struct Problem {
   // If a backward has several splits, each leaves its share of the gradients of the keys and values
   // here, as [sequences, splits, keys, 2, head_dim].
   void* partial_grads = nullptr;
+
+  // Returns the scale in base 2. The limits keep both it and the lse, which is divided by it,
+  // finite.
+  template <typename T>
+  T log2_scale() const {
+    using Limits = std::numeric_limits<T>;
+    return clamp<double>(scale * M_LOG2E, Limits::min() * 0x1p26, Limits::max());
+  }
 
   int64_t sequences() const {
     return batch * heads * (window ? ceil_div(height, window) * ceil_div(width, window) : 1);

@@ -255,12 +255,13 @@ class Backward : public Pass<Stored, channels_first> {
   int64_t terms_slab = -1;
 };
 
-// A task is a tile if `passes` is kSum or kWrite alone, and otherwise a slab.
+// Runs the tasks from `begin` up to `end`. A task is a tile if `passes` is kSum or kWrite alone,
+// and otherwise a slab.
 template <typename Direction>
-void run_passes(const Problem& problem, Passes passes, simd::TaskQueue& tasks) {
+void run_passes(const Problem& problem, Passes passes, int64_t begin, int64_t end) {
   Direction pass(problem);
   const int64_t summed_tiles = pass.summed.tiles, tiles = pass.layout.tiles;
-  for (int64_t task; tasks.take(task);) {
+  for (int64_t task = begin; task < end; ++task) {
     if (passes == kSum) pass.sum(task / summed_tiles, task % summed_tiles);
     if (passes == kReduce) pass.reduce(task);
     if (passes == kWrite) pass.write(task / tiles, task % tiles);
@@ -273,24 +274,24 @@ void run_passes(const Problem& problem, Passes passes, simd::TaskQueue& tasks) {
 }
 
 template <template <typename, bool, bool> typename Direction>
-void run(const Problem& p, Passes passes, simd::TaskQueue& tasks) {
+void run(const Problem& p, Passes passes, int64_t begin, int64_t end) {
   dispatch_dtype(p.dtype, [&](auto stored) {
     using S = decltype(stored);
     constexpr std::array kPlain = {&run_passes<Direction<S, false, false>>,
                                    &run_passes<Direction<S, true, false>>};
     constexpr std::array kSilu = {&run_passes<Direction<S, false, true>>,
                                   &run_passes<Direction<S, true, true>>};
-    (p.silu ? kSilu : kPlain)[p.layout.channels_first](p, passes, tasks);
+    (p.silu ? kSilu : kPlain)[p.layout.channels_first](p, passes, begin, end);
   });
 }
 
 // These are what one thread runs.
-inline void forward(const Problem& p, Passes passes, simd::TaskQueue& tasks) {
-  run<Forward>(p, passes, tasks);
+inline void forward(const Problem& p, Passes passes, int64_t begin, int64_t end) {
+  run<Forward>(p, passes, begin, end);
 }
 
-inline void backward(const Problem& p, Passes passes, simd::TaskQueue& tasks) {
-  run<Backward>(p, passes, tasks);
+inline void backward(const Problem& p, Passes passes, int64_t begin, int64_t end) {
+  run<Backward>(p, passes, begin, end);
 }
 
 }  // namespace dp::norm::DP_ISA_NAME

@@ -14,7 +14,7 @@ namespace dp::norm {
 namespace {
 
 using Optional = std::optional<Tensor>;
-using Worker = void (*)(const Problem&, Passes, simd::TaskQueue&);
+using Worker = void (*)(const Problem&, Passes, int64_t begin, int64_t end);
 
 // The shape of x, and the memory layout in which the kernels read and write such tensors.
 struct Shape {
@@ -71,11 +71,16 @@ void run_all(Worker worker, Problem& p, const Layout& summed) {
   }
   constexpr double kGrain = 1 << 15;  // This many values take a few microseconds.
   const int64_t threads = simd::threads_for(values, kGrain);
+  // Each thread takes one range, as in torch's own operators, so it reads what it has just written
+  // there.
   const auto run = [&](Passes passes, int64_t count, int64_t threads) {
-    simd::run_tasks(count, threads, [&](simd::TaskQueue& tasks) { worker(p, passes, tasks); });
+    const auto work = [&](int64_t begin, int64_t end) { worker(p, passes, begin, end); };
+    threads == 1 ? work(0, count)
+                 : torch::stable::parallel_for(0, count, ceil_div(count, threads), work);
   };
-  // A thread that takes a whole slab finds it in its cache again when it writes.
-  if (slabs % threads == 0 || slabs >= 4 * threads) return run(kAllPasses, slabs, threads);
+  // A thread that takes a whole slab finds it in its cache again when it writes. That is worth an
+  // uneven division of the work, up to a quarter.
+  if (4 * simd::round_up(slabs, threads) <= 5 * slabs) return run(kAllPasses, slabs, threads);
   run(kSum, summed_tiles, threads);
   run(kReduce, slabs, 1);
   run(kWrite, slabs * layout.tiles, threads);

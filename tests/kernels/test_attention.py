@@ -246,26 +246,33 @@ def test_large_half_precision_scores_on_each_instruction_set(spread, mean, dtype
 
 
 @each_dtype
-@pytest.mark.parametrize("queries", [2, 21, 520])
-def test_memory_beside_the_tokens_has_no_effect(queries, dtype, isa):
-    """NaN fills the ignored keys, and the gaps between the strided inputs' values."""
-    lengths = torch.tensor([0, 1, 67, 69])
-    inputs = operands(4, 1, queries, 69, 11)
-    want = with_gradients(partial(dp_kernels.attention, key_lengths=lengths), inputs, dtype)
-    for b, length in enumerate(lengths):
-        inputs[1][b, :, length:] = inputs[2][b, :, length:] = torch.nan
+@pytest.mark.parametrize("queries", [1, 21, 520])
+@pytest.mark.parametrize("adjacent", [True, False], ids=["adjacent channels", "spaced channels"])
+def test_memory_beside_the_tokens_has_no_effect(adjacent, queries, dtype, isa):
+    """The ignored keys, and the gaps between the strided inputs' values, hold zeros or NaN."""
+    lengths, inputs = torch.tensor([0, 1, 67, 69]), operands(4, 1, queries, 69, 11)
 
-    def strided(q, k, v):
-        q = F.pad(q, (1, 3), value=torch.nan)[..., 1:-3]
-        k = F.pad(k.mT, (0, 2), value=torch.nan).mT[:, :, :-2]
-        v = torch.stack([v, torch.full_like(v, torch.nan)], dim=-1)[..., 0]
-        return dp_kernels.attention(q, k, v, key_lengths=lengths)
+    def call(filler, ops, q, k, v):
+        ignored = (torch.arange(69) >= lengths[:, None])[:, None, :, None]
+        q, k, v = (
+            F.pad(t, (1, 3), value=filler)[..., 1:-3]
+            for t in (q, k.masked_fill(ignored, filler), v.masked_fill(ignored, filler))
+        )
+        if not adjacent:
+            k = F.pad(k.mT, (0, 2), value=filler).mT[:, :, :-2]
+            v = torch.stack([v, torch.full_like(v, filler)], dim=-1)[..., 0]
+        return ops.attention(q, k, v, key_lengths=lengths)
 
-    assert_close(with_gradients(strided, inputs, dtype), want, rtol=0, atol=0)
+    got, want = (
+        with_gradients(partial(call, x, dp_kernels), inputs, dtype) for x in (torch.nan, 0)
+    )
+    assert_close(got, want, rtol=0, atol=0)
+    if dtype.itemsize > 2:
+        assert_matches_reference(partial(call, torch.nan), inputs, dtype=dtype)
 
 
 @each_dtype
-@pytest.mark.parametrize("queries", [2, 37])
+@pytest.mark.parametrize("queries", [1, 37])
 @pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
 @pytest.mark.parametrize("spoiled", range(3), ids="qkv".__getitem__)
 def test_a_value_that_is_not_finite_spreads_as_in_the_reference(
@@ -286,8 +293,16 @@ def test_extreme_scales_give_finite_and_right_results(scale, isa):
     assert_close(got[::3], want[::3], rtol=0, atol=1e-5)  # The output and the gradient of v.
 
 
-def test_a_first_block_of_infinitely_low_scores_is_ignored(isa):
-    q, k, v = operands(1, 1, keys=150)
+def test_huge_scores_of_single_queries_keep_the_gradients_finite(isa):
+    got = with_gradients(
+        partial(dp_kernels.attention, scale=1e12), operands(4, 4, 1), torch.float32
+    )
+    assert all(t.isfinite().all() for t in got)
+
+
+@pytest.mark.parametrize("queries", [1, 37])
+def test_a_first_block_of_infinitely_low_scores_is_ignored(queries, isa):
+    q, k, v = operands(1, 1, queries, 150)
     q[..., 0], k[:, :, :100, 0] = 1, -torch.inf
     assert_close(dp_kernels.attention(q, k, v), reference.attention(q, k, v))
 
