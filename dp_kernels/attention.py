@@ -1,8 +1,8 @@
 """Fused softmax attention, over sequences or within the windows of a feature map.
 
-Each forward kernel returns the output and `lse`, the log-sum-exp of each query's scores in base 2,
-from which the backward kernel recomputes the softmax. Outputs and gradients are laid out in memory
-as ``[B, N, heads, d]``, or channels-last for windows.
+Each forward kernel returns the output and `lse`, the log-sum-exp of each query's scores, from which
+the backward kernel recomputes the softmax. Its units differ between the CPU and the GPU. Outputs
+and gradients are laid out in memory as ``[B, N, heads, d]``, or channels-last for windows.
 """
 
 from typing import Any

@@ -31,10 +31,11 @@ _LIBRARY = torch.library.Library("dp_kernels", "FRAGMENT")
 class Kernel:
     """The op ``dp_kernels::<name>``, whose name is that of `fake` without the underscore."""
 
+    cpu = "native C++"
     gpu: GpuBackend
 
-    def __init__(self, fake: Callable[..., Any], cpu: str = "native C++") -> None:
-        self.name, self.cpu = fake.__name__.lstrip("_"), cpu
+    def __init__(self, fake: Callable[..., Any]) -> None:
+        self.name = fake.__name__.lstrip("_")
         self.registered = self._register(fake)
         self._launchers: LayoutCache[Launcher] = LayoutCache()
         self._transformable: Callable[..., Any] = self.registered
@@ -154,11 +155,6 @@ class TritonKernel(Kernel):
     """
 
     gpu = TRITON
-
-    @classmethod
-    def with_cpu(cls, cpu: str) -> Callable[[Callable[..., Any]], "TritonKernel"]:
-        """The decorator for a kernel whose CPU launcher does not run our own C++."""
-        return partial(cls, cpu=cpu)
 
     def _register(self, fake: Callable[..., Any]) -> Any:
         self.family = fake.__module__.rpartition(".")[2]

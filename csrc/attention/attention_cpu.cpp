@@ -16,7 +16,7 @@ using simd::empty_in_order, simd::expect_strided, simd::widened;
 const Sizes kTokensFirst = {0, 2, 1, 3}, kChannelsLast = {0, 2, 3, 1};
 
 // While this exists, subnormal results on this thread become zero. Small softmax weights would
-// otherwise slow some processors down a hundredfold.
+// otherwise take a slow microcode path on some processors.
 struct FlushSubnormals {
 #ifdef __x86_64__
   const unsigned saved = _mm_getcsr();

@@ -25,7 +25,8 @@ struct Step {
 //   begin_queries(block)            reads a block of queries
 //   add_keys(step)                  does the work of one step
 //   end_queries(block)              writes the results for a block of queries
-//   prefetch_queries(sequence, block), prefetch_results(step)
+//   prefetch_queries(s, block)      queues what begin_queries will read from sequence s
+//   prefetch_results(step)          queues the memory that will soon be written
 template <typename T, typename Pass>
 class BlockLoop {
  public:

@@ -15,8 +15,8 @@ inline ScalarType widened(ScalarType dtype) {
   return dtype == ScalarType::Double ? dtype : ScalarType::Float;
 }
 
-// Allocates a dense CPU tensor whose axes lie in memory in `order`, from the outermost. This is
-// several times as fast as `empty`, which goes through the dispatcher.
+// Allocates a dense CPU tensor whose axes lie in memory in `order`, from the outermost. Unlike
+// `empty`, this bypasses the dispatcher.
 inline Tensor empty_in_order(const Sizes& sizes, const Sizes& order, ScalarType dtype) {
   Sizes strides(sizes.size());
   int64_t step = 1;
