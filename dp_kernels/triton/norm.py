@@ -107,16 +107,16 @@ def group_norm_backward(grad: Tensor, stats: Tensor, x: Tensor, *rest: Any) -> L
     write = problem.over_tiles(kernels.norm_bwd_write)
 
     def launch(grad: Tensor, stats: Tensor, x: Tensor, *rest: Any) -> list[Tensor]:
-        grad, x, stats, params = (
+        grad, x, stats, affine = (
             dense_grad(grad),
             dense_x(x),
             stats.contiguous(),
             (rest[:4], strides),
         )
         grad_x, scratch, grads = new_grad_x(), new_scratch(), tuple([m and m() for m in allocators])
-        sums(scratch, grad, x, stats, params)
-        reduce(grads[2:], scratch, stats, params)
-        write(grad_x, grads[:2], scratch, grad, x, stats, params)
+        sums(scratch, grad, x, stats, affine)
+        reduce(grads[2:], scratch, stats, affine)
+        write(grad_x, grads[:2], scratch, grad, x, stats, affine)
         return [grad_x, *[t for t in grads if t is not None]]
 
     return launch

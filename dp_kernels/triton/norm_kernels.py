@@ -8,7 +8,7 @@ The pixels of a sample are divided into `splits` ranges of `split_size`, and a p
 range for one block of channels. No tensor size is a compile-time constant, so one variant of each
 kernel serves all layers of a network. csrc/norm/norm.h holds the same mathematics for the CPU.
 
-`params` is a pair: the weight, bias, scale and shift, each of which may be None, and their strides.
+`affine` is a pair: the weight, bias, scale and shift, each of which may be None, and their strides.
 """
 
 from typing import Any, NamedTuple
@@ -73,22 +73,22 @@ def _tile(b: tl.tensor, first: tl.tensor, channels: tl.tensor, S: Sizes, T: Tili
 
 @triton.jit
 def _parameter(
-    params: tl.tuple, K: tl.constexpr, b: tl.tensor, channels: tl.tensor, S: Sizes
+    affine: tl.tuple, K: tl.constexpr, b: tl.tensor, channels: tl.tensor, S: Sizes
 ) -> tl.tensor:
     """Loads parameter K. A weight that is None counts as one, and any other as zero."""
     values = tl.full(channels.shape, 1 if K == 0 else 0, tl.float32)
-    if params[0][K] is not None:
-        at = params[0][K] + b * params[1][K][0] + channels.to(tl.int64) * params[1][K][1]
+    if affine[0][K] is not None:
+        at = affine[0][K] + b * affine[1][K][0] + channels.to(tl.int64) * affine[1][K][1]
         values = tl.load(at, channels < S.C, 0.0).to(tl.float32)
     return values
 
 
 @triton.jit
-def _parameters(params: tl.tuple, b: tl.tensor, channels: tl.tensor, S: Sizes) -> tl.tuple:
+def _parameters(affine: tl.tuple, b: tl.tensor, channels: tl.tensor, S: Sizes) -> tl.tuple:
     """Returns the weight, the bias, 1 + scale and the shift for these channels."""
-    weight, bias = _parameter(params, 0, b, channels, S), _parameter(params, 1, b, channels, S)
-    scale_plus_one = 1 + _parameter(params, 2, b, channels, S)
-    return weight, bias, scale_plus_one, _parameter(params, 3, b, channels, S)
+    weight, bias = _parameter(affine, 0, b, channels, S), _parameter(affine, 1, b, channels, S)
+    scale_plus_one = 1 + _parameter(affine, 2, b, channels, S)
+    return weight, bias, scale_plus_one, _parameter(affine, 3, b, channels, S)
 
 
 @triton.jit
@@ -108,11 +108,11 @@ def _statistics(stats: tl.tensor, b: tl.tensor, channels: tl.tensor, S: Sizes) -
 
 @triton.jit
 def _coefficients(
-    stats: tl.tensor, params: tl.tuple, b: tl.tensor, channels: tl.tensor, S: Sizes
+    stats: tl.tensor, affine: tl.tuple, b: tl.tensor, channels: tl.tensor, S: Sizes
 ) -> tl.tuple:
     """Returns the terms of z = (x - center)·gain + offset, each of shape ``[1, CHANNELS]``."""
     center, mean_error, rstd = _statistics(stats, b, channels, S)
-    weight, bias, scale_plus_one, shift = _parameters(params, b, channels, S)
+    weight, bias, scale_plus_one, shift = _parameters(affine, b, channels, S)
     gain = rstd * weight * scale_plus_one
     return (
         center[None, :],
@@ -251,7 +251,7 @@ def norm_fwd_write(
     y: tl.tensor,
     x: tl.tensor,
     stats: tl.tensor,
-    params: tl.tuple,
+    affine: tl.tuple,
     B: int,
     C: int,
     groups: int,
@@ -262,7 +262,7 @@ def norm_fwd_write(
 ) -> None:
     S = _aligned(Sizes(B, C, groups, pixels, split_size, splits), T)
     b, _, first, last, channels = _locate_program(tl.num_programs(0) - 1 - tl.program_id(0), S, T)
-    center, gain, offset = _coefficients(stats, params, b, channels, S)
+    center, gain, offset = _coefficients(stats, affine, b, channels, S)
     for step in range(tl.cdiv(last - first, T.PIXELS)):
         offsets, mask = _tile(b, first + step * T.PIXELS, channels, S, T)
         z = (tl.load(x + offsets, mask, 0.0).to(tl.float32) - center) * gain + offset
@@ -277,7 +277,7 @@ def norm_bwd_sums(
     grad_y: tl.tensor,
     x: tl.tensor,
     stats: tl.tensor,
-    params: tl.tuple,
+    affine: tl.tuple,
     B: int,
     C: int,
     groups: int,
@@ -288,7 +288,7 @@ def norm_bwd_sums(
 ) -> None:
     S = _aligned(Sizes(B, C, groups, pixels, split_size, splits), T)
     b, part, first, last, channels = _locate_program(tl.program_id(0), S, T)
-    coefficients = _coefficients(stats, params, b, channels, S)
+    coefficients = _coefficients(stats, affine, b, channels, S)
     sums = tl.zeros((T.PIXELS, T.CHANNELS), tl.float32)
     products = tl.zeros((T.PIXELS, T.CHANNELS), tl.float32)
     for step in range(tl.cdiv(last - first, T.PIXELS)):
@@ -313,7 +313,7 @@ def norm_bwd_reduce(
     grad_modulation: tl.tuple,
     scratch: tl.tensor,
     stats: tl.tensor,
-    params: tl.tuple,
+    affine: tl.tuple,
     B: int,
     C: int,
     groups: int,
@@ -338,7 +338,7 @@ def norm_bwd_reduce(
         product = (
             product.to(tl.float32) - mean_error * partial
         ) * rstd  # This is the sum of grad · normalised x.
-        weight, bias, scale_plus_one, _shift = _parameters(params, b, channels, S)
+        weight, bias, scale_plus_one, _shift = _parameters(affine, b, channels, S)
         at, in_group = b * C + channels, channels < end
         tl.store(per_sample + b * C + at, scale_plus_one * product, in_group)
         tl.store(per_sample + (b + 1) * C + at, scale_plus_one * partial, in_group)
@@ -374,7 +374,7 @@ def norm_bwd_write(
     grad_y: tl.tensor,
     x: tl.tensor,
     stats: tl.tensor,
-    params: tl.tuple,
+    affine: tl.tuple,
     B: int,
     C: int,
     groups: int,
@@ -392,7 +392,7 @@ def norm_bwd_write(
     if (b == B - 1) & (part == splits - 1):
         _sum_over_samples(grad_affine[0], per_sample, channels, S)
         _sum_over_samples(grad_affine[1], per_sample + S.C, channels, S)
-    coefficients = _coefficients(stats, params, b, channels, S)
+    coefficients = _coefficients(stats, affine, b, channels, S)
     slope, intercept = _pair_of(group_terms, b, channels, S)
     for step in range(tl.cdiv(last - first, T.PIXELS)):
         tile = _tile(b, first + step * T.PIXELS, channels, S, T)
