@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 import torch
 from hypothesis import given
@@ -13,16 +15,19 @@ from tests.kernels.helpers import (
     skip_interpreted_bfloat16,
     with_gradients,
 )
+from tests.kernels.isa import each_dtype, on_threads
 
-pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's, on overflow
-layouts = pytest.mark.parametrize("planar", [True, False], ids=["planar", "channels-last"])
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # Triton warns of overflow.
+layouts = pytest.mark.parametrize(
+    "channels_first", [True, False], ids=["contiguous", "channels-last"]
+)
 
 
-def problem(shape, groups, planar):
-    """A call for `assert_matches_reference`, and x, weight, bias, scale and shift."""
+def problem(shape, groups, channels_first):
+    """Returns a call for `assert_matches_reference`, and its x, weight, bias, scale and shift."""
 
     def call(ops, x, weight, bias, scale, shift):
-        x = x if planar else x.movedim(1, -1).contiguous().movedim(-1, 1)
+        x = x if channels_first else x.movedim(1, -1).contiguous().movedim(-1, 1)
         return ops.group_norm_silu(x, groups, weight, bias, scale=scale, shift=shift)
 
     sizes = shape, shape[1:2], shape[1:2], shape[:2], shape[:2]
@@ -42,21 +47,48 @@ def problem(shape, groups, planar):
         ((0, 4, 3, 3), 2),
     ],
 )
-def test_values_and_gradients(shape, groups, planar, backend):
-    assert_matches_reference(*problem(shape, groups, planar), backend)
+def test_values_and_gradients(shape, groups, channels_first, backend):
+    assert_matches_reference(*problem(shape, groups, channels_first), backend)
 
 
 @layouts
-def test_a_gpu_program_takes_several_tiles(planar, interpreter, monkeypatch):
-    monkeypatch.setattr("dp_kernels.triton.norm.PARTS", 2)
-    assert_matches_reference(*problem((1, 24, 51, 47), 3, planar))
+@each_dtype
+@pytest.mark.parametrize("silu", [True, False], ids=["silu", "plain"])
+@pytest.mark.parametrize(
+    ("shape", "groups"), [((3, 38, 3), 2), ((2, 64, 11, 13), 8), ((1, 6, 67, 67), 3)], ids=str
+)
+def test_each_instruction_set(shape, groups, silu, dtype, channels_first, isa):
+    call, inputs = problem(shape, groups, channels_first)
+
+    def plain(ops, x, weight, bias):
+        x = x if channels_first else x.movedim(1, -1).contiguous().movedim(-1, 1)
+        return ops.group_norm(x, groups, weight, bias)
+
+    assert_matches_reference(*((call, inputs) if silu else (plain, inputs[:3])), dtype=dtype)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_each_instruction_set_rounds_as_torch_does(dtype, isa):
+    """With x = 0 the result is the bias. Half of these values lie on or next to a tie."""
+    exact = torch.randn(500).to(dtype)
+    ties = (exact.float() + exact.nextafter(exact.new_tensor(9)).float()) / 2
+    special = torch.tensor([torch.nan, torch.inf, -torch.inf, 3.4e38, 1e-7, 0])
+    bias = torch.cat([torch.randn(1000), ties, ties * (1 + 2e-7), special])
+    y = group_norm(torch.zeros(1, len(bias), dtype=dtype), 1, None, bias)
+    assert_close(y[0], bias.to(dtype), rtol=0, atol=0, equal_nan=True)
+
+
+@layouts
+def test_a_gpu_program_takes_several_tiles(channels_first, interpreter, monkeypatch):
+    monkeypatch.setattr("dp_kernels.triton.norm.MAX_SPLITS", 2)
+    assert_matches_reference(*problem((1, 24, 51, 47), 3, channels_first))
 
 
 @given(
     st.integers(1, 3), st.integers(1, 9), st.integers(1, 40), st.integers(2, 2500), st.booleans()
 )
-def test_any_sizes(batch, groups, width, pixels, planar):
-    call, inputs = problem((batch, groups * width, pixels), groups, planar)
+def test_any_sizes(batch, groups, width, pixels, channels_first):
+    call, inputs = problem((batch, groups * width, pixels), groups, channels_first)
     assert_matches_reference(call, inputs, dtype=torch.float64)
 
 
@@ -72,28 +104,28 @@ def test_parameters_are_optional_and_may_be_strided(present, backend):
 
 
 @layouts
-def test_without_silu_and_in_the_layout_given(planar, backend):
+def test_without_silu_and_in_the_layout_given(channels_first, backend):
     x = torch.randn(2, 12, 7, 5)
-    inputs = [x if planar else x.to(memory_format=torch.channels_last), *torch.randn(2, 12)]
+    inputs = [x if channels_first else x.to(memory_format=torch.channels_last), *torch.randn(2, 12)]
     assert_matches_reference(lambda ops, x, *rest: ops.group_norm(x, 3, *rest), inputs, backend)
     assert group_norm(inputs[0].to(backend), 3, None, None).stride() == inputs[0].stride()
-    assert group_norm(inputs[0].to(backend)[:, :6], 3, None, None).is_contiguous() == planar
+    assert group_norm(inputs[0].to(backend)[:, :6], 3, None, None).is_contiguous() == channels_first
 
 
 @layouts
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize(("mean", "spread"), [(0, 1), (100, 1), (3000, 500)])
-def test_half_precision(mean, spread, dtype, planar, backend, request):
+def test_half_precision(mean, spread, dtype, channels_first, backend, request):
     skip_interpreted_bfloat16(request, dtype)
-    call, (x, *rest) = problem((2, 32, 12, 20), 4, planar)
+    call, (x, *rest) = problem((2, 32, 12, 20), 4, channels_first)
     ours, rival = (lambda *given, ops=ops: call(ops, *given) for ops in (dp_kernels, reference))
     assert_as_accurate_as(ours, rival, [x * spread + mean, *rest], backend, dtype)
 
 
 @layouts
 @pytest.mark.parametrize(("mean", "corner"), [(1e6, 0), (0, 1e3)])
-def test_neither_a_large_mean_nor_an_outlier_costs_accuracy(mean, corner, planar, backend):
-    call, inputs = problem((1, 16, 60, 70), 2, planar)
+def test_neither_a_large_mean_nor_an_outlier_costs_accuracy(mean, corner, channels_first, backend):
+    call, inputs = problem((1, 16, 60, 70), 2, channels_first)
     inputs[0] += mean
     inputs[0][..., 0, 0] += corner
     got = with_gradients(lambda *x: call(dp_kernels, *x), inputs, torch.float32, backend)
@@ -103,6 +135,14 @@ def test_neither_a_large_mean_nor_an_outlier_costs_accuracy(mean, corner, planar
 
 
 def test_silu_is_right_over_its_whole_range(backend):
+    assert_silu_is_right(backend)
+
+
+def test_silu_is_right_on_each_instruction_set(isa):
+    assert_silu_is_right("cpu")
+
+
+def assert_silu_is_right(backend):
     shift = torch.cat([torch.linspace(-110, 110, 501), torch.tensor([-3e38, 1e30])])[None]
     x = torch.zeros(1, 503, device=backend)
 
@@ -133,19 +173,13 @@ def test_half_activations_take_float32_parameters(backend):
 
 
 @layouts
-def test_results_repeat_with_any_number_of_threads(planar, device):
-    call, inputs = problem((2, 24, 200, 190), 3, planar)
+@pytest.mark.parametrize("shape", [(2, 24, 200, 190), (3, 24, 200, 150)], ids=str)
+def test_results_repeat_with_any_number_of_threads(shape, channels_first, device):
+    """The second shape is large enough for the CPU's kernels to prefetch."""
+    call, inputs = problem(shape, 3, channels_first)
     assert_matches_reference(call, inputs, device)
-    threads, results = torch.get_num_threads(), []
-    try:
-        for count in (1, 5):
-            torch.set_num_threads(count)
-            results.append(
-                with_gradients(lambda *x: call(dp_kernels, *x), inputs, torch.float32, device)
-            )
-    finally:
-        torch.set_num_threads(threads)
-    assert_close(*results, rtol=0, atol=0)
+    run = partial(with_gradients, partial(call, dp_kernels), inputs, torch.float32, device)
+    assert_close(on_threads(1, run), on_threads(5, run), rtol=0, atol=0)
 
 
 @pytest.mark.xdist_group("gigabytes")
