@@ -5,31 +5,34 @@
 // integrand is continuous, so edges that coincide or nearly do are no special case.
 #pragma once
 
-#include "boxes/solid.h"
+#include "boxes/rotated_box.h"
 
 namespace dp::boxes {
 
-// The points (x, y) + t (c, s) for |t| <= reach, where c and s are not negative.
+// An edge of a footprint: the points (x, y) + t (c, s) for |t| <= half_length. The direction (c, s)
+// has no negative component, and inv_c and inv_s are its reciprocals.
 template <typename T>
 struct Edge {
-  T c, s, per_c, per_s, reach;
+  T c, s, inv_c, inv_s, half_length;
 
-  // A zero c or s makes the crossings infinite or NaN, and `bound` moves those to an end.
+  // Returns this edge's part of the integral, for the midpoint (x, y). A zero c or s makes the
+  // crossings infinite or NaN, and `clamp_nan_to_low` moves those to an end of the edge.
   DP_HD T integral(T x, T y, T a, T b) const {
-    const T enters = bound((-b - y) * per_s, -reach, reach);
-    const T leaves = bound((b - y) * per_s, -reach, reach);
-    const T from = bound((-a - x) * per_c, enters, leaves);
-    const T to = bound((a - x) * per_c, enters, leaves);
+    const T enters = clamp_nan_to_low((-b - y) * inv_s, -half_length, half_length);
+    const T leaves = clamp_nan_to_low((b - y) * inv_s, -half_length, half_length);
+    const T from = clamp_nan_to_low((-a - x) * inv_c, enters, leaves);
+    const T to = clamp_nan_to_low((a - x) * inv_c, enters, leaves);
     const T beside = (leaves - to) - (from - enters);
     return s * (a * beside + (to - from) * (x + c * T(0.5) * (from + to)));
   }
 };
 
+// Returns the footprint of `a` if `first` is true, and otherwise that of `b`.
 template <typename T, typename H>
-DP_HD Solid<T, H> either(bool first, const Solid<T, H>& a, const Solid<T, H>& b) {
-  Solid<T, H> chosen = a;  // field by field, which compiles to vector blends
-  chosen.disc.x = first ? a.disc.x : b.disc.x;
-  chosen.disc.y = first ? a.disc.y : b.disc.y;
+DP_HD RotatedBox<T, H> select_footprint(bool first, const RotatedBox<T, H>& a, const RotatedBox<T, H>& b) {
+  RotatedBox<T, H> chosen = a;  // field by field, which compiles to vector blends
+  chosen.circle.x = first ? a.circle.x : b.circle.x;
+  chosen.circle.y = first ? a.circle.y : b.circle.y;
   chosen.half.x = first ? a.half.x : b.half.x;
   chosen.half.y = first ? a.half.y : b.half.y;
   chosen.heading.c = first ? a.heading.c : b.heading.c;
@@ -38,65 +41,65 @@ DP_HD Solid<T, H> either(bool first, const Solid<T, H>& a, const Solid<T, H>& b)
   return chosen;
 }
 
-// Two footprints in the frame of the smaller.
+// The footprints of two boxes, in the frame of the one with the smaller area.
 template <typename T>
 struct Footprints {
-  T a, b, l, w;  // half the sides of the smaller and of the larger
-  T x, y, c, s;  // the pose of the larger
+  T a, b, l, w;  // half the side lengths of the smaller (a, b) and of the larger (l, w)
+  T x, y, c, s;  // the centre of the larger, and the cosine and sine of its heading
 
   template <typename H>
-  static DP_HD Footprints of(const Solid<T, H>& first, const Solid<T, H>& second) {
+  static DP_HD Footprints of(const RotatedBox<T, H>& first, const RotatedBox<T, H>& second) {
     const bool in_order = first.area() <= second.area();
-    const Solid<T, H> small = either(in_order, first, second),
-                      large = either(in_order, second, first);
+    const RotatedBox<T, H> small = select_footprint(in_order, first, second),
+                      large = select_footprint(in_order, second, first);
     const Vec3<T> turn = first.heading.local(second.heading);
     const Pose<T> pose = Pose<T>::of(large, small, {turn.x, in_order ? turn.y : -turn.y, 0});
     return {small.half.x, small.half.y, large.half.x, large.half.y, pose.x, pose.y, pose.c, pose.s};
   }
 
-  // How far apart the centres can be along each axis while the footprints meet.
-  DP_HD T reach_x() const { return a + l * c + w * s; }
-  DP_HD T reach_y() const { return b + l * s + w * c; }
+  // The largest distance between the centres, along x or y, at which the footprints intersect.
+  DP_HD T max_offset_x() const { return a + l * c + w * s; }
+  DP_HD T max_offset_y() const { return b + l * s + w * c; }
 
-  // Whether no axis separates the footprints by `margin` or more.
-  DP_HD bool meet(T margin = 0) const {
-    return (fabs(x) - margin < reach_x()) & (fabs(y) - margin < reach_y()) &
+  // The separating axis test: true if no axis separates the footprints by `margin` or more.
+  DP_HD bool intersect(T margin = 0) const {
+    return (fabs(x) - margin < max_offset_x()) & (fabs(y) - margin < max_offset_y()) &
            (fabs(x * c + y * s) - margin < l + a * c + b * s) &
            (fabs(y * c - x * s) - margin < w + a * s + b * c);
   }
 
-  DP_HD T shared_area() const {
-    const T per_c = 1 / c, per_s = 1 / s;
-    const Edge<T> along{c, s, per_c, per_s, l}, across{s, c, per_s, per_c, w};  // across: x negated
+  DP_HD T intersection_area() const {
+    const T inv_c = 1 / c, inv_s = 1 / s;
+    const Edge<T> along{c, s, inv_c, inv_s, l}, across{s, c, inv_s, inv_c, w};  // across: x negated
     const T sides = along.integral(x + w * s, y - w * c, a, b) -                //
                     along.integral(x - w * s, y + w * c, a, b);
     const T ends = across.integral(l * c - x, y - l * s, a, b) -  //
                    across.integral(-l * c - x, y + l * s, a, b);
     // A separating axis makes the answer exactly zero, which the sum would only approach.
-    return meet() ? bound(sides + ends, T(0), 4 * a * b) : 0;
+    return intersect() ? clamp_nan_to_low(sides + ends, T(0), 4 * a * b) : 0;
   }
 };
 
 template <typename T, typename H>
-DP_HD T shared_area(const Solid<T, H>& a, const Solid<T, H>& b) {
-  return Footprints<T>::of(a, b).shared_area();
+DP_HD T intersection_area(const RotatedBox<T, H>& a, const RotatedBox<T, H>& b) {
+  return Footprints<T>::of(a, b).intersection_area();
 }
 
 template <typename T, typename H>
-DP_HD T shared_height(const Solid<T, H>& a, const Solid<T, H>& b) {
-  return bound(a.half.z + b.half.z - fabs(a.z - b.z), T(0), 2 * lesser(a.half.z, b.half.z));
+DP_HD T intersection_height(const RotatedBox<T, H>& a, const RotatedBox<T, H>& b) {
+  return clamp_nan_to_low(a.half.z + b.half.z - fabs(a.z - b.z), T(0), 2 * lesser(a.half.z, b.half.z));
 }
 
-// Summed so that it is exact when one box holds the other.
+// The volume of the union. The order of the sum makes it exact when one box contains the other.
 template <typename T, typename H>
-DP_HD T united_volume(const Solid<T, H>& a, const Solid<T, H>& b, T shared) {
-  return greater(a.volume(), b.volume()) + (lesser(a.volume(), b.volume()) - shared);
+DP_HD T union_volume(const RotatedBox<T, H>& a, const RotatedBox<T, H>& b, T intersection) {
+  return greater(a.volume(), b.volume()) + (lesser(a.volume(), b.volume()) - intersection);
 }
 
 template <typename T, typename H>
-DP_HD T iou(const Solid<T, H>& a, const Solid<T, H>& b) {
-  const T shared = shared_area(a, b) * shared_height(a, b);
-  return bound(shared / united_volume(a, b, shared), T(0), T(1));
+DP_HD T iou(const RotatedBox<T, H>& a, const RotatedBox<T, H>& b) {
+  const T intersection = intersection_area(a, b) * intersection_height(a, b);
+  return clamp_nan_to_low(intersection / union_volume(a, b, intersection), T(0), T(1));
 }
 
 }  // namespace dp::boxes

@@ -1,37 +1,38 @@
-// Checks and allocates for the overlap ops. `Kernels` is the CPU's or the GPU's set of kernels.
+// Checks the arguments of the IoU ops and allocates their results. The template parameter `Kernels`
+// is the class that holds the CPU's or the GPU's kernels.
 #pragma once
 
 #include <type_traits>
 
-#include "boxes/measures.h"
+#include "boxes/metrics.h"
 #include "common/tensor.h"
 
 namespace dp::boxes {
 
-// Batches of n and m boxes, where each of `a` meets all of its batch's `b`.
+// A pairwise problem: each of a sample's n boxes in `a` is compared with all its m boxes in `b`.
 template <typename T>
 struct Pairwise {
   const T *a, *b;
   int64_t batch, n, m;
 };
 
-// Box i of `a` meets box i of `b`.
+// An aligned problem: box i of `a` is compared only with box i of `b`.
 template <typename T>
 struct Aligned {
   const T *a, *b;
   int64_t count;
 };
 
-// Calls `body` with the measure of this number, as a constant, if it is at most `last`.
-template <Measure last, typename Body>
-void dispatch_measure(int64_t measure, const Body& body) {
-  if (measure == int64_t(last)) return body(std::integral_constant<Measure, last>{});
-  STD_TORCH_CHECK(last != Measure::kIouBev, "unknown measure");
-  constexpr auto previous = static_cast<Measure>(int64_t(last) - 1);
-  if constexpr (last != Measure::kIouBev) dispatch_measure<previous>(measure, body);
+// Calls `body` with the number `metric` as a compile-time constant. It may not exceed `last`.
+template <Metric last, typename Body>
+void dispatch_metric(int64_t metric, const Body& body) {
+  if (metric == int64_t(last)) return body(std::integral_constant<Metric, last>{});
+  STD_TORCH_CHECK(last != Metric::kIouBev, "unknown IoU metric");
+  constexpr auto previous = static_cast<Metric>(int64_t(last) - 1);
+  if constexpr (last != Metric::kIouBev) dispatch_metric<previous>(metric, body);
 }
 
-// The sizes before the last axis, which must hold the seven values of a box.
+// Checks that `t` is [..., N, 7], and returns its sizes without the last axis.
 inline Sizes box_sizes(const Tensor& t, const char* name, const Tensor& peer) {
   STD_TORCH_CHECK(t.dim() >= 2, name, " has the wrong shape");
   const auto all = t.sizes();
@@ -69,28 +70,28 @@ Pairwise<T> pairwise(const Tensor& a, const Tensor& b) {
 }
 
 template <typename Kernels>
-Tensor pairwise_iou(Tensor a, Tensor b, int64_t measure) {
+Tensor pairwise_iou(Tensor a, Tensor b, int64_t metric) {
   const Kernels kernels(a);
   Tensor iou = empty(a, pairwise_sizes(a, b), a.scalar_type());
   dispatch_real(a, [&](auto real) {
     using T = decltype(real);
-    dispatch_measure<Measure::kIou3d>(measure, [&](Measure kind) {
-      kernels.pairwise(pairwise<T>(a, b), kind == Measure::kIou3d, out<T>(iou));
+    dispatch_metric<Metric::kIou3d>(metric, [&](Metric kind) {
+      kernels.pairwise(pairwise<T>(a, b), kind == Metric::kIou3d, out<T>(iou));
     });
   });
   return iou;
 }
 
-// The gradient of `a` alone: IoU is symmetric, so swapping the arguments gives the other.
+// Returns the gradient of `a` only. IoU is symmetric, so swapping the arguments gives that of `b`.
 template <typename Kernels>
-Tensor pairwise_iou_backward(Tensor grad, Tensor a, Tensor b, int64_t measure) {
+Tensor pairwise_iou_backward(Tensor grad, Tensor a, Tensor b, int64_t metric) {
   expect(grad, "grad", pairwise_sizes(a, b), a.scalar_type(), a);
   const Kernels kernels(a);
   Tensor grad_a = empty_like_boxes(a);
   dispatch_real(a, [&](auto real) {
     using T = decltype(real);
-    dispatch_measure<Measure::kIou3d>(measure, [&](auto kind) {
-      constexpr Measure chosen = decltype(kind)::value;
+    dispatch_metric<Metric::kIou3d>(metric, [&](auto kind) {
+      constexpr Metric chosen = decltype(kind)::value;
       kernels.template pairwise_backward<chosen>(pairwise<T>(a, b), in<T>(grad), out<T>(grad_a));
     });
   });
@@ -98,12 +99,12 @@ Tensor pairwise_iou_backward(Tensor grad, Tensor a, Tensor b, int64_t measure) {
 }
 
 template <typename Kernels>
-Tensor aligned_iou(Tensor a, Tensor b, int64_t measure) {
+Tensor aligned_iou(Tensor a, Tensor b, int64_t metric) {
   const Kernels kernels(a);
   Tensor iou = empty(a, aligned_sizes(a, b), a.scalar_type());
   dispatch_real(a, [&](auto real) {
     using T = decltype(real);
-    dispatch_measure<Measure::kDiou3d>(measure, [&](auto kind) {
+    dispatch_metric<Metric::kDiou3d>(metric, [&](auto kind) {
       const Aligned<T> pairs{in<T>(a), in<T>(b), iou.numel()};
       kernels.template aligned<decltype(kind)::value>(pairs, out<T>(iou));
     });
@@ -111,15 +112,15 @@ Tensor aligned_iou(Tensor a, Tensor b, int64_t measure) {
   return iou;
 }
 
-// The gradient of `a` alone, as above.
+// Returns the gradient of `a` only, as pairwise_iou_backward does.
 template <typename Kernels>
-Tensor aligned_iou_backward(Tensor grad, Tensor a, Tensor b, int64_t measure) {
+Tensor aligned_iou_backward(Tensor grad, Tensor a, Tensor b, int64_t metric) {
   expect(grad, "grad", aligned_sizes(a, b), a.scalar_type(), a);
   const Kernels kernels(a);
   Tensor grad_a = empty_like_boxes(a);
   dispatch_real(a, [&](auto real) {
     using T = decltype(real);
-    dispatch_measure<Measure::kDiou3d>(measure, [&](auto kind) {
+    dispatch_metric<Metric::kDiou3d>(metric, [&](auto kind) {
       const Aligned<T> pairs{in<T>(a), in<T>(b), grad.numel()};
       kernels.template aligned_backward<decltype(kind)::value>(pairs, in<T>(grad), out<T>(grad_a));
     });

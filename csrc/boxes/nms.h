@@ -1,64 +1,70 @@
-// The rules by which one detection suppresses another, and the job that the kernels are given.
+// The rules by which one detection suppresses another, and the arguments of the NMS kernels.
 //
-// A rule loads a record as a `Solid`. Only solids whose discs meet are compared.
+// A rule loads each detection as a `RotatedBox`. Only detections whose bounding circles intersect are
+// compared. `compare` takes the higher-ranked one first, and `suppresses` interprets its result.
 #pragma once
 
 #include "boxes/iou.h"
 
 namespace dp::boxes {
 
+// A box suppresses another if their IoU exceeds the threshold.
 template <typename T>
-struct ByOverlap {
+struct IouRule {
   using Stored = T;
   static constexpr int kWidth = 7;
   T threshold;
   bool in_3d;
 
   template <typename Real>
-  DP_HD Solid<Real> load(const T* record) const {
-    return Solid<Real>::load(record, in_3d);
+  DP_HD RotatedBox<Real> load(const T* record) const {
+    return RotatedBox<Real>::load(record, in_3d);
   }
 
-  DP_HD double compare(const Solid<double>& a, const Solid<double>& b) const { return iou(a, b); }
+  DP_HD double compare(const RotatedBox<double>& a, const RotatedBox<double>& b) const { return iou(a, b); }
 
-  // Rounded as the IoU op's result is, so that an IoU which equals the threshold stays a tie.
-  DP_HD bool clashes(double iou) const { return T(iou) > threshold; }
+  // The IoU is rounded to T, as the IoU op's result is, so that one which equals the threshold does
+  // not suppress.
+  DP_HD bool suppresses(double iou) const { return T(iou) > threshold; }
 };
 
+// A centre suppresses another that is closer than the window along both axes.
 template <typename T>
-struct ByCenter {
+struct CenterRule {
   using Stored = T;
   static constexpr int kWidth = 2;
   T window_x, window_y;
 
   template <typename Real>
-  DP_HD Solid<Real> load(const T* record) const {
-    Solid<Real> point = Solid<Real>::empty();
+  DP_HD RotatedBox<Real> load(const T* record) const {
+    RotatedBox<Real> point = RotatedBox<Real>::empty();
     if (0 * record[0] + 0 * record[1] == 0) {  // both are finite
       const Real x = window_x, y = window_y;
-      point.disc = Disc<Real>::around(record[0], record[1], sqrt(x * x + y * y) / 2);
+      point.circle = Circle<Real>::around(record[0], record[1], sqrt(x * x + y * y) / 2);
     }
     return point;
   }
 
   template <typename Real>
-  DP_HD bool compare(const Solid<Real>& a, const Solid<Real>& b) const {
-    return (fabs(T(a.disc.x - b.disc.x)) < window_x) & (fabs(T(a.disc.y - b.disc.y)) < window_y);
+  DP_HD bool compare(const RotatedBox<Real>& a, const RotatedBox<Real>& b) const {
+    return (fabs(T(a.circle.x - b.circle.x)) < window_x) & (fabs(T(a.circle.y - b.circle.y)) < window_y);
   }
 
-  DP_HD bool clashes(bool within) const { return within; }
+  DP_HD bool suppresses(bool within) const { return within; }
 };
 
+// The inputs and outputs of one batched call.
 template <typename Rule>
-struct Suppression {
+struct NmsProblem {
   Rule rule;
   const typename Rule::Stored* records;  // [batch, count, Rule::kWidth]
-  const int64_t* order;                  // [batch, count]: indices by falling score
+  const int64_t* order;                  // [batch, count]: indices by descending score
   const int64_t* labels;                 // [batch, count], or null
   int64_t batch, count, max_keep;
   int64_t *kept, *kept_counts;  // [batch, max_keep] and [batch]
 
-  DP_HD int64_t ranked(int64_t b, int64_t rank) const {
+  // The index of the detection that has this rank in sample b. Rank 0 has the highest score.
+  DP_HD int64_t index_of_rank(int64_t b, int64_t rank) const {
     return clamp<int64_t>(order[b * count + rank], 0, count - 1);
   }
   DP_HD const typename Rule::Stored* record(int64_t b, int64_t index) const {

@@ -1,4 +1,5 @@
-// Checks and allocates for the suppression ops. `Kernels` is the CPU's or the GPU's.
+// Checks the arguments of the NMS ops and allocates their results. The template parameter `Kernels`
+// is the class that holds the CPU's or the GPU's kernels.
 #pragma once
 
 #include "boxes/nms.h"
@@ -8,7 +9,8 @@ namespace dp::boxes {
 
 using Kept = std::tuple<Tensor, Tensor>;
 
-// `make_rule` turns a float or a double into the rule for records of that type.
+// Returns the kept indices [B, max_keep] and their counts [B]. `make_rule` takes a float or a
+// double, and returns the rule for detections that are stored in that type.
 template <typename Kernels, typename MakeRule>
 Kept suppress(const Tensor& records, const Tensor& order, const std::optional<Tensor>& labels,
               int64_t max_keep, const MakeRule& make_rule) {
@@ -21,7 +23,7 @@ Kept suppress(const Tensor& records, const Tensor& order, const std::optional<Te
   Tensor kept = empty(records, {B, max_keep}, ScalarType::Long);
   Tensor counts = empty(records, {B}, ScalarType::Long);
   dispatch_real(records, [&](auto real) {
-    const Suppression<decltype(make_rule(real))> job{make_rule(real),
+    const NmsProblem<decltype(make_rule(real))> problem{make_rule(real),
                                                      in<decltype(real)>(records),
                                                      in<int64_t>(order),
                                                      labels ? in<int64_t>(*labels) : nullptr,
@@ -30,7 +32,7 @@ Kept suppress(const Tensor& records, const Tensor& order, const std::optional<Te
                                                      max_keep,
                                                      out<int64_t>(kept),
                                                      out<int64_t>(counts)};
-    kernels.suppress(job, records);
+    kernels.suppress(problem, records);
   });
   return {kept, counts};
 }
@@ -40,7 +42,7 @@ Kept nms_by_overlap(Tensor boxes, Tensor order, std::optional<Tensor> labels, in
                     double threshold, bool in_3d) {
   return suppress<Kernels>(boxes, order, labels, max_keep, [=](auto real) {
     using T = decltype(real);
-    return ByOverlap<T>{T(threshold), in_3d};
+    return IouRule<T>{T(threshold), in_3d};
   });
 }
 
@@ -49,7 +51,7 @@ Kept nms_by_center(Tensor centers, Tensor order, std::optional<Tensor> labels, i
                    double window_x, double window_y) {
   return suppress<Kernels>(centers, order, labels, max_keep, [=](auto real) {
     using T = decltype(real);
-    return ByCenter<T>{T(window_x), T(window_y)};
+    return CenterRule<T>{T(window_x), T(window_y)};
   });
 }
 

@@ -1,4 +1,5 @@
-// The GPU's layout: a block compares 64 rows with 256 columns, a column to a thread.
+// Device functions for a tile of box pairs. A thread block compares 64 boxes (the rows) with 256
+// others (the columns), and each thread owns one column.
 #pragma once
 
 #include <type_traits>
@@ -10,13 +11,14 @@ namespace dp::boxes {
 
 constexpr int kRows = 64;
 
-// A box in shared memory. At 48 bytes, neighbours' 16-byte loads fall in different banks.
+// A box in shared memory. It takes 48 bytes, so the 16-byte loads of neighbouring threads fall in
+// different banks.
 template <typename T>
-struct alignas(16) Entry {
-  Solid<T> box;
+struct alignas(16) TileBox {
+  RotatedBox<T> box;
   bool compact;  // see is_compact
 
-  static __device__ Entry of(const Solid<T>& box) {
+  static __device__ TileBox of(const RotatedBox<T>& box) {
     if constexpr (std::is_same_v<T, float>) {
       return {box, is_compact(box)};
     } else {
@@ -24,34 +26,35 @@ struct alignas(16) Entry {
     }
   }
 
-  static __device__ Entry empty() { return {Solid<T>::empty(), true}; }
+  static __device__ TileBox empty() { return {RotatedBox<T>::empty(), true}; }
 };
 
-// Sets `value` to the IoU as T gives it, and returns whether that is within kFloatError.
+// Sets `value` to the IoU computed in T, and returns whether its error is within kFloatError.
 template <typename T>
-__device__ bool estimate_iou(const Entry<T>& a, const Entry<T>& b, T& value) {
+__device__ bool estimate_iou(const TileBox<T>& a, const TileBox<T>& b, T& value) {
   if constexpr (std::is_same_v<T, float>) {
     if (a.compact && b.compact) {
       value = plain_iou(a.box, b.box);
       return true;
     }
     value = iou(a.box, b.box);
-    return FloatPrecision(a.box, b.box).suits_iou();
+    return FloatPrecision(a.box, b.box).iou_is_precise();
   } else {
     value = iou(a.box, b.box);
     return true;
   }
 }
 
-// Out of line, so that its registers do not limit the common path. The sines need the most
-// registers, so both boxes' are taken before anything else is loaded.
-__device__ __noinline__ inline float exact_iou(const float* a, const float* b, bool in_3d) {
+// The IoU of two float32 boxes, computed in float64. It is not inlined, so that its registers do
+// not limit the float32 path. The sines need the most registers, so they are computed before
+// anything else is loaded.
+__device__ __noinline__ inline float iou_in_float64(const float* a, const float* b, bool in_3d) {
   const auto first = Heading<double>::of(a[6]), second = Heading<double>::of(b[6]);
-  return float(iou(Exact::load(a, in_3d, [&](double) { return first; }),
-                   Exact::load(b, in_3d, [&](double) { return second; })));
+  return float(iou(RotatedBox64::load(a, in_3d, [&](double) { return first; }),
+                   RotatedBox64::load(b, in_3d, [&](double) { return second; })));
 }
 
-// Bit i is test(i), for each of a tile's rows.
+// Returns a mask whose bit i is test(i), for each of a tile's rows.
 template <typename Test>
 __device__ uint64_t row_bits(const Test& test) {
   constexpr int kStep = 16;  // unrolling all rows makes the compiler spill registers
@@ -68,10 +71,11 @@ __device__ uint64_t row_bits(const Test& test) {
   return bits;
 }
 
-// Calls visit(row, column) for each bit of `rows`, which this thread gives for its own column.
+// Calls visit(row, column) for each set bit of `rows`, which each thread gives for its own column.
+// Every thread of the warp must call this.
 //
-// Most pairs are far apart, and a warp that computed the few others in place would run with a lane
-// or two busy. So each warp stacks them up and takes 32 at a time. Every thread must call this.
+// Most pairs are far apart. If each thread computed its few remaining pairs itself, only a lane or
+// two would be busy. So the warp pushes the pairs on a shared stack and computes 32 at a time.
 template <typename Visit>
 __device__ void visit_pairs(uint64_t rows, const Visit& visit) {
   __shared__ uint16_t stacks[kBlock / kWarp][2 * kWarp];

@@ -1,4 +1,5 @@
-// Runs work items on torch's CPU threads. common/cuda.cuh offers the same interface.
+// Runs work items on torch's CPU threads. common/cuda.cuh offers the same interface for the GPU. A
+// work item is a callable that computes the part of a result that has one index.
 #pragma once
 
 #include <sys/mman.h>
@@ -36,7 +37,7 @@ inline void prefer_huge_pages([[maybe_unused]] const Tensor& t) {
 #endif
 }
 
-// Numbers that threads take one at a time.
+// A queue of the task numbers below `count`, from which threads take one at a time.
 struct Tasks {
   const int64_t count;
   std::atomic<int64_t> next = 0;
@@ -45,7 +46,7 @@ struct Tasks {
 };
 
 struct Cpu {
-  static constexpr int kPacket = 16;  // lanes that one thread can work on at once
+  static constexpr int kPacket = 16;  // rays that one thread traces together
 
   explicit Cpu(const Tensor&) {}
 
@@ -56,7 +57,8 @@ struct Cpu {
                                 [&](int64_t begin, int64_t end) { run_range(item, begin, end); });
   }
 
-  // Calls worker(tasks) on each thread, for tasks that are of uneven size or need scratch memory.
+  // Calls worker(tasks) once on each thread, which then takes tasks until none are left. This suits
+  // tasks that are of uneven size or need scratch memory.
   template <typename Worker>
   void share(int64_t count, const Worker& worker) const {
     Tasks tasks{count};

@@ -21,8 +21,9 @@ __device__ T warp_sum(T x) {
   return x;
 }
 
-// Independent items go in small blocks, which fill a multiprocessor better when an item takes many
-// registers. Asking for three at a time leaves the tracer the 140 that it needs not to spill.
+// The block size for independent work items. Small blocks fill a multiprocessor better when an item
+// takes many registers. Asking for three blocks at a time leaves the path tracer the 140 registers
+// that it needs not to spill.
 constexpr int kSmallBlock = 128;
 
 template <typename Item>

@@ -1,5 +1,6 @@
-// Allows fused multiply-adds in the file that includes this first. They shorten products and
-// polynomials by half, and make results differ by rounding between instruction sets.
+// Allows fused multiply-adds in the source file that includes this header first. They halve the
+// instructions in matrix products and polynomials, but make results differ by rounding between
+// instruction sets.
 #pragma once
 
 #ifdef __clang__

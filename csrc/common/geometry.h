@@ -10,8 +10,9 @@
 #define DP_HD inline
 #endif
 
-// Precede a loop. One that is unrolled indexes its arrays by constants, so they stay in registers.
-// One that is vectorised has independent steps, and is not unrolled first, which would prevent it.
+// Put these before a loop. DP_UNROLL unrolls it, so that its arrays are indexed by constants and
+// stay in registers. DP_VECTORISE promises that its iterations are independent, and stops it from
+// being unrolled, which would prevent vectorisation.
 #if defined(__CUDA_ARCH__) && defined(__CUDACC__)
 #define DP_UNROLL _Pragma("unroll")
 #define DP_VECTORISE
@@ -60,8 +61,8 @@ struct Vec3 {
   DP_HD T length() const { return sqrt(dot(*this)); }
   DP_HD Vec3 unit() const { return *this * (T(1) / length()); }
   DP_HD T largest() const { return greater(x, greater(y, z)); }
-  // Turned counter-clockwise about z by the angle with this cosine and sine.
-  DP_HD Vec3 turned(T c, T s) const { return {c * x - s * y, s * x + c * y, z}; }
+  // Returns the vector rotated counter-clockwise about z by the angle with this cosine and sine.
+  DP_HD Vec3 rotated(T c, T s) const { return {c * x - s * y, s * x + c * y, z}; }
 };
 
 // A box [x, y, z, dx, dy, dz, yaw], with its sines computed once.
@@ -83,7 +84,7 @@ struct Box {
     return box;
   }
 
-  DP_HD Vec3<T> local_direction(Vec3<T> v) const { return v.turned(c, -s); }
+  DP_HD Vec3<T> local_direction(Vec3<T> v) const { return v.rotated(c, -s); }
   DP_HD Vec3<T> local_point(Vec3<T> p) const { return local_direction(p - center); }
 };
 

@@ -1,4 +1,4 @@
-// The unit vector of a yaw, and directions and offsets in the axes that it sets.
+// The unit vector of a yaw angle, and transforms into the frame that has this vector as its x axis.
 #pragma once
 
 #include <string.h>
@@ -35,7 +35,7 @@ DP_HD Vec3<double> unit_vector(double yaw) {
   return {cos(yaw), sin(yaw), 0};
 }
 
-// A difference and what rounding took from it, by Knuth's two-sum.
+// A rounded difference together with its rounding error, by Knuth's two-sum.
 struct ExactDifference {
   float rounded, residual;
 
@@ -45,8 +45,8 @@ struct ExactDifference {
   }
 };
 
-// The axes that a yaw sets. `local` gives another heading's unit vector in them, which is exactly
-// (1, 0) for an equal yaw, or the offset of a point from an origin.
+// The frame whose x axis has a given yaw. `local` expresses in that frame either another heading,
+// which is exactly (1, 0) for an equal yaw, or the offset of a point from an origin.
 template <typename T>
 struct Heading {
   T c, s;
@@ -67,16 +67,18 @@ struct Heading {
   }
 };
 
-// In float32 those products would lose a small angle, or a small sideways offset, to cancellation.
-// This heading keeps their relative precision, by carrying rounding errors along.
+// A `Heading` for float32, where the plain products would lose a small angle or a small sideways
+// offset to cancellation. This keeps their relative precision by carrying the rounding errors
+// along.
 struct CompensatedHeading {
   static constexpr float kMaxYaw = 1000;
 
   float c, s;
   float yaw, skew;  // `skew` is the angle from the rounded (c, s) to the true direction
 
-  // For the angle `yaw + residual`, up to twice kMaxYaw. A sine or cosine near zero keeps its
-  // relative precision. Unlike sinf and cosf, this has no slow path and is alike on every device.
+  // The heading for the angle `yaw + residual`, which may be up to twice kMaxYaw. A sine or cosine
+  // near zero keeps its relative precision. Unlike sinf and cosf, this has no slow path and gives
+  // the same result on every device.
   static DP_HD CompensatedHeading of(float yaw, float residual = 0) {
     constexpr float kRounder = 0x1.8p23f;  // adding it leaves no fraction
     constexpr float kHigh = float(M_PI_2), kLow = float(M_PI_2 - kHigh);
@@ -84,7 +86,7 @@ struct CompensatedHeading {
     const float high = fmaf(turns, -kHigh, yaw), low = fmaf(turns, -kLow, residual);
     const float rest = high + low, x = rest * rest;
 
-    // Taylor's series, and then what rounding took from their last steps.
+    // Taylor's series for the sine and cosine, and then the rounding errors of their last steps.
     const float odd = fmaf(fmaf(fmaf(1.f / 362880, x, -1.f / 5040), x, 1.f / 120), x, -1.f / 6);
     const float even = fmaf(fmaf(fmaf(-1.f / 3628800, x, 1.f / 40320), x, -1.f / 720), x, 1.f / 24);
     const float c = fmaf(fmaf(even, x, -0.5f), x, 1.f), s = fmaf(odd * x, rest, rest);

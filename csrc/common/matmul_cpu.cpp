@@ -6,7 +6,7 @@
 namespace dp {
 namespace {
 
-// A block of `height` rows by `count` vectors, summed in registers.
+// Computes a block of the product, of `height` rows by `count` vectors, in registers.
 template <int bytes, int height, int count, typename T>
 [[gnu::always_inline]] inline void add_block(const Product<T>& p, int64_t top, int64_t left) {
   typedef T Vector __attribute__((vector_size(bytes), aligned(sizeof(T))));
@@ -27,7 +27,8 @@ template <int bytes, int height, int count, typename T>
   }
 }
 
-// Covers the columns from `left` with panels of `count` vectors, and what is left with a narrower.
+// Computes the columns from `left` on in panels `count` vectors wide, and the rest in narrower
+// ones.
 template <int bytes, int count, typename T>
 [[gnu::always_inline]] inline void add_panels(const Product<T>& p, int64_t left) {
   constexpr int64_t kColumns = count * bytes / sizeof(T);

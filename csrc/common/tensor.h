@@ -1,7 +1,7 @@
 // What the bindings share: checks, allocation and dtype dispatch over the libtorch stable ABI.
 //
-// The Python wrappers report users' mistakes. The checks here keep a direct call through
-// torch.ops within its tensors' memory.
+// The Python wrappers report users' mistakes. The checks here only ensure that a direct call
+// through torch.ops cannot read or write outside its tensors.
 #pragma once
 
 #include <torch/csrc/stable/library.h>
@@ -37,6 +37,7 @@ inline void expect(const Tensor& t, const char* name, const Sizes& sizes, Scalar
   STD_TORCH_CHECK(t.device() == peer.device(), name, " is on the wrong device");
 }
 
+// These allocate on the device of `peer`.
 inline Tensor empty(const Tensor& peer, const Sizes& sizes, ScalarType dtype) {
   return torch::stable::new_empty(peer, sizes, dtype);
 }
@@ -45,6 +46,7 @@ inline Tensor zeros(const Tensor& peer, const Sizes& sizes, ScalarType dtype) {
   return torch::stable::new_zeros(peer, sizes, dtype);
 }
 
+// A tensor's data, for reading (`in`) and for writing (`out`).
 template <typename T>
 const T* in(const Tensor& t) {
   return static_cast<const T*>(t.const_data_ptr());
@@ -55,7 +57,7 @@ T* out(const Tensor& t) {
   return static_cast<T*>(t.mutable_data_ptr());
 }
 
-// Calls `body` with a float or a double, as the dtype of `t` is.
+// Calls `body` with a float if `t` is float32, and with a double if it is float64.
 template <typename Body>
 void dispatch_real(const Tensor& t, const Body& body) {
   if (t.scalar_type() == ScalarType::Float) return body(float{});
@@ -73,7 +75,8 @@ void dispatch_floating(ScalarType dtype, const Body& body) {
   body(torch::headeronly::BFloat16{});
 }
 
-// The records along the last axis of `t`, each unpacked to an `Out`, in memory from torch.
+// Converts each record of `width` numbers in `t` to an `Out`. Returns a byte tensor that holds
+// them.
 template <typename Out, typename In, typename Backend>
 Tensor unpack(const Backend& backend, const Tensor& t, int64_t width) {
   const int64_t count = t.numel() / width;

@@ -1,4 +1,5 @@
-// Voxels as samples of the frustum. dp_kernels/triton/frustum.py does the same on the GPU.
+// Samples voxels from the camera frustum on the CPU. dp_kernels/triton/frustum.py does the same on
+// the GPU.
 //
 // The frustum volume is features x depth, so its trilinear sample factors into a sum over four
 // pixels of: bilinear weight x depth interpolated between two bins x that pixel's features.
@@ -10,7 +11,8 @@ namespace dp::lift {
 
 enum Spacing { kLid, kUniform, kSid };
 
-// One axis of a linear interpolation. A tap outside the axis has a valid index and no weight.
+// The two taps of a linear interpolation along one axis. A tap outside the axis has a valid index
+// and a weight of zero.
 template <typename T>
 struct Taps {
   int index[2];
@@ -25,6 +27,7 @@ struct Taps {
   }
 };
 
+// The cameras, the voxel grid and the depth bins.
 struct Geometry {
   const double* projection;  // [B, 3, 4]
   Vec3<double> first, step;  // the centre of the first voxel, and the size of one
@@ -33,36 +36,37 @@ struct Geometry {
   Spacing spacing;
 
   static constexpr double kOutside = -2;
-  struct Places {
-    double u[kHandful], v[kHandful], bin[kHandful];  // u is kOutside for a voxel that has none
+  struct Coordinates {
+    double u[kTileVoxels], v[kTileVoxels], bin[kTileVoxels];  // u is kOutside outside the frustum
   };
 
-  void locate(const Handful& some, Places& at) const {
+  // Projects the centre of each voxel of the tile to its pixel (u, v) and its depth bin.
+  void locate(const VoxelTile& tile, Coordinates& at) const {
     double p[12];
-    std::copy_n(projection + 12 * some.b, 12, p);
+    std::copy_n(projection + 12 * tile.b, 12, p);
     const Geometry g = *this;
-    const double z = first.z + step.z * some.z, per_row = 1. / nx;
+    const double z = first.z + step.z * tile.z, inv_nx = 1. / nx;
     DP_VECTORISE
-    for (int i = 0; i < some.count; ++i) {
-      const double row = int((some.cell[i] + 0.5) * per_row), column = some.cell[i] - row * g.nx;
+    for (int i = 0; i < tile.count; ++i) {
+      const double row = int((tile.cell[i] + 0.5) * inv_nx), column = tile.cell[i] - row * g.nx;
       const Vec3<double> point{g.first.x + g.step.x * column, g.first.y + g.step.y * row, z};
-      const double w = point.dot({p[8], p[9], p[10]}) + p[11], per_w = 1 / w;
-      const double u = (point.dot({p[0], p[1], p[2]}) + p[3]) * per_w;
-      const double v = (point.dot({p[4], p[5], p[6]}) + p[7]) * per_w;
+      const double w = point.dot({p[8], p[9], p[10]}) + p[11], inv_w = 1 / w;
+      const double u = (point.dot({p[0], p[1], p[2]}) + p[3]) * inv_w;
+      const double v = (point.dot({p[4], p[5], p[6]}) + p[7]) * inv_w;
       const bool seen = (w > 0) & (u > -1) & (u < g.width) & (v > -1) & (v < g.height);
       at.u[i] = seen ? u : kOutside, at.v[i] = v, at.bin[i] = w;
     }
 
     const auto to_bins = [&](const auto& bin_at) {
       DP_VECTORISE
-      for (int i = 0; i < some.count; ++i) {
+      for (int i = 0; i < tile.count; ++i) {
         const double bin = at.bin[i] = bin_at(at.bin[i]);
         at.u[i] = (bin > -1) & (bin < g.bins) ? at.u[i] : kOutside;
       }
     };
     if (spacing == kSid) {
-      const double scale = bins / log((1 + far) / (1 + near)), per_near = 1 / (1 + near);
-      to_bins([&](double w) { return log((1 + greater(w, 0.)) * per_near) * scale; });
+      const double scale = bins / log((1 + far) / (1 + near)), inv_near = 1 / (1 + near);
+      to_bins([&](double w) { return log((1 + greater(w, 0.)) * inv_near) * scale; });
     } else if (spacing == kLid) {
       const double scale = bins * (bins + 1.) / (far - near);
       to_bins([&](double w) { return sqrt(0.25 + (w - g.near) * scale) - 0.5; });
@@ -73,6 +77,7 @@ struct Geometry {
   }
 };
 
+// A source of voxels that samples them from image features and depth distributions.
 template <typename T>
 struct Frustum {
   Geometry geometry;
@@ -80,22 +85,23 @@ struct Frustum {
   int64_t channels;
   const T* depth;  // [B, H, W, D]
   int64_t depth_strides[4];
-  T *grad_features = nullptr, *grad_depth = nullptr;  // as those two, and contiguous
+  T *grad_features = nullptr, *grad_depth = nullptr;  // contiguous, with the shapes above
 
   struct Sample {
     int64_t pixel[4];
-    T weight[4];  // bilinear
-    T scale[4];   // that, times the depth at the voxel's bin
+    T weight[4];  // the bilinear weight of each pixel
+    T scale[4];   // that weight times the pixel's depth distribution at the voxel's bin
     Taps<T> bin;
   };
-  using Samples = Sample[kHandful];
+  using Samples = Sample[kTileVoxels];
 
-  // Drops the voxels that are outside the frustum, and says where the others read.
-  void select(Handful& some, Samples& samples) const {
-    Geometry::Places at;
-    geometry.locate(some, at);
+  // Removes from the tile the voxels that are outside the frustum, and fills `samples` with the
+  // pixels and weights of the others.
+  void select(VoxelTile& tile, Samples& samples) const {
+    Geometry::Coordinates at;
+    geometry.locate(tile, at);
     int kept = 0;
-    for (int i = 0; i < some.count; ++i) {
+    for (int i = 0; i < tile.count; ++i) {
       if (at.u[i] == Geometry::kOutside) continue;
       const auto u = Taps<T>::at(at.u[i], geometry.width),
                  v = Taps<T>::at(at.v[i], geometry.height);
@@ -106,20 +112,21 @@ struct Frustum {
       for (int k = 0; k < 4; ++k) {
         const int64_t row = v.index[k / 2], column = u.index[k % 2];
         const T* ray =
-            depth + some.b * depth_strides[0] + row * depth_strides[1] + column * depth_strides[2];
+            depth + tile.b * depth_strides[0] + row * depth_strides[1] + column * depth_strides[2];
         const T along = bin.weight[0] * ray[bin.index[0] * depth_strides[3]] +
                         bin.weight[1] * ray[bin.index[1] * depth_strides[3]];
-        sample.pixel[k] = (some.b * geometry.height + row) * geometry.width + column;
+        sample.pixel[k] = (tile.b * geometry.height + row) * geometry.width + column;
         sample.weight[k] = v.weight[k / 2] * u.weight[k % 2];
         sample.scale[k] = sample.weight[k] * along;
       }
-      some.cell[kept] = some.cell[i], some.slot[kept++] = i;
+      tile.cell[kept] = tile.cell[i], tile.slot[kept++] = i;
     }
-    some.count = kept;
+    tile.count = kept;
   }
 
-  void read(const Handful& some, const Samples& samples, Rows<T>& rows) const {
-    for (int i = 0; i < some.count; ++i) {
+  // Writes the features of each voxel of the tile to its row of `rows`.
+  void read(const VoxelTile& tile, const Samples& samples, Rows<T>& rows) const {
+    for (int i = 0; i < tile.count; ++i) {
       const Sample s = samples[i];
       const T *f0 = features + s.pixel[0] * channels, *f1 = features + s.pixel[1] * channels;
       const T *f2 = features + s.pixel[2] * channels, *f3 = features + s.pixel[3] * channels;
@@ -134,9 +141,10 @@ struct Frustum {
     }
   }
 
-  // Adds the gradient of `read`. No other thread may be adding to these pixels.
-  void scatter(const Handful& some, const Samples& samples, Rows<T>& grads) const {
-    for (int i = 0; i < some.count; ++i) {
+  // Adds the gradients of `read` to grad_features and grad_depth. No other thread may be adding to
+  // the same pixels.
+  void scatter(const VoxelTile& tile, const Samples& samples, Rows<T>& grads) const {
+    for (int i = 0; i < tile.count; ++i) {
       const Sample s = samples[i];
       const T* const grad = grads[i];
       DP_UNROLL

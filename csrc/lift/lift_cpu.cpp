@@ -1,23 +1,25 @@
-// Checks and registers the lift's CPU passes. dp_kernels/cpu/lift.py pads and allocates for them.
+// Checks the arguments of the lift's CPU passes, and registers them as ops. dp_kernels/cpu/lift.py
+// pads their inputs and allocates their results.
 #include "lift/lift.h"
 
 namespace dp::lift {
 namespace {
 
-using Numbers = std::vector<double>;
+using GeometryValues = std::vector<double>;
 
-// `numbers` holds the first voxel's centre, a voxel's size, near, far, nx and the spacing.
+// `geometry_values` holds ten values: the first voxel's centre (x, y, z), a voxel's size (x, y, z), the
+// near and far depths, the grid's size along x, and the `Spacing`.
 template <typename T>
 Frustum<T> frustum(const Tensor& features, const Tensor& depth, const Tensor& projection,
-                   const Numbers& numbers, int64_t batch, int64_t channels) {
+                   const GeometryValues& geometry_values, int64_t batch, int64_t channels) {
   const int64_t H = depth.size(1), W = depth.size(2), D = depth.size(3);
   expect(features, "features", {batch, H, W, padded(channels)}, depth.scalar_type(), features);
   expect(projection, "projection", {batch, 3, 4}, ScalarType::Double, features);
   STD_TORCH_CHECK(has_sizes(depth, {batch, H, W, D}), "depth has the wrong shape");
-  STD_TORCH_CHECK(numbers.size() == 10 && numbers[8] >= 1 && numbers[8] <= INT32_MAX &&
+  STD_TORCH_CHECK(geometry_values.size() == 10 && geometry_values[8] >= 1 && geometry_values[8] <= INT32_MAX &&
                       std::min({H, W, D}) > 0 && std::max({H, W, D}) < INT32_MAX,
-                  "invalid geometry");
-  const double* n = numbers.data();
+                  "the frustum needs ten geometry values, and sizes from 1 to 2^31 - 2");
+  const double* n = geometry_values.data();
   const Geometry geometry{in<double>(projection),
                           {n[0], n[1], n[2]},
                           {n[3], n[4], n[5]},
@@ -46,14 +48,14 @@ Frustum<T> with_gradients(Frustum<T> f, const Tensor& features, const Tensor& gr
   return f;
 }
 
-// `like` is [Z, C, O], which is the shape of `values` or of its gradient.
+// The weight takes its sizes from `like` [Z, C, O], which is either `values` or their gradient.
 template <typename T>
 Weight<T> weight_for(const Volume& bev, const Tensor& values, const Tensor& like,
                      int64_t vector_bytes) {
   const int64_t Z = like.size(0), C = padded(like.size(1)), O = padded(bev.channels);
   expect(like, "weight", {Z, C, O}, values.scalar_type(), values);
   STD_TORCH_CHECK(values.is_contiguous() && values.numel() == like.numel() && bev.levels == 1,
-                  "weight does not fit the map");
+                  "weight does not have the shape that the BEV map needs");
   return {in<T>(values), Z, C, O, vector_bytes};
 }
 
@@ -66,48 +68,48 @@ Volume voxels_for(const Volume& bev, const Weight<T>& weight, const Tensor& t) {
   return voxels;
 }
 
-void to_voxel(Tensor result, Tensor features, Tensor depth, Tensor projection, Numbers numbers) {
+void to_voxel(Tensor result, Tensor features, Tensor depth, Tensor projection, GeometryValues geometry_values) {
   dispatch_real(features, [&](auto real) {
     using T = decltype(real);
     const Volume v(result);
     prefer_huge_pages(result);
-    sample(Cpu(result), frustum<T>(features, depth, projection, numbers, v.batch, v.channels), v);
+    sample(Cpu(result), frustum<T>(features, depth, projection, geometry_values, v.batch, v.channels), v);
   });
 }
 
 void to_voxel_backward(Tensor grad_features, Tensor grad_depth, Tensor grad, Tensor features,
-                       Tensor depth, Tensor projection, Numbers numbers) {
+                       Tensor depth, Tensor projection, GeometryValues geometry_values) {
   dispatch_real(features, [&](auto real) {
     using T = decltype(real);
     const Volume v(grad);
-    const auto f = frustum<T>(features, depth, projection, numbers, v.batch, v.channels);
+    const auto f = frustum<T>(features, depth, projection, geometry_values, v.batch, v.channels);
     sample_backward(Cpu(grad), with_gradients(f, features, grad_features, grad_depth), v);
   });
 }
 
 void to_bev(Tensor result, Tensor weight, int64_t vector_bytes, Tensor features, Tensor depth,
-            Tensor projection, Numbers numbers) {
+            Tensor projection, GeometryValues geometry_values) {
   dispatch_real(features, [&](auto real) {
     using T = decltype(real);
     STD_TORCH_CHECK(weight.scalar_type() == features.scalar_type(), "weight has the wrong dtype");
     const Volume bev(result);
     const auto w = weight_for<T>(bev, weight, weight, vector_bytes);
-    const auto f = frustum<T>(features, depth, projection, numbers, bev.batch, w.channels);
+    const auto f = frustum<T>(features, depth, projection, geometry_values, bev.batch, w.channels);
     collapse(Cpu(result), f, w, bev);
   });
 }
 
 void to_bev_backward(Tensor grad_features, Tensor grad_depth, Tensor grad_weight, Tensor grad,
                      Tensor transposed, int64_t vector_bytes, Tensor features, Tensor depth,
-                     Tensor projection, Numbers numbers) {
+                     Tensor projection, GeometryValues geometry_values) {
   dispatch_real(features, [&](auto real) {
     using T = decltype(real);
-    STD_TORCH_CHECK(transposed.scalar_type() == features.scalar_type(), "weight: wrong dtype");
+    STD_TORCH_CHECK(transposed.scalar_type() == features.scalar_type(), "weight has the wrong dtype");
     const Volume bev(grad);
     const auto w = weight_for<T>(bev, transposed, grad_weight, vector_bytes);
-    const auto f = frustum<T>(features, depth, projection, numbers, bev.batch, w.channels);
+    const auto f = frustum<T>(features, depth, projection, geometry_values, bev.batch, w.channels);
     collapse_backward(Cpu(grad), with_gradients(f, features, grad_features, grad_depth),
-                      Bands(f.geometry, bev.batch, bev.cells), w, bev, out<T>(grad_weight));
+                      ColumnBands(f.geometry, bev.batch, bev.cells), w, bev, out<T>(grad_weight));
   });
 }
 
@@ -116,7 +118,7 @@ void from_voxels(Tensor result, Tensor weight, int64_t vector_bytes, Tensor voxe
     using T = decltype(real);
     const Volume bev(result);
     const auto w = weight_for<T>(bev, weight, weight, vector_bytes);
-    collapse(Cpu(result), Stored<T>{voxels_for(bev, w, voxels), {}}, w, bev);
+    collapse(Cpu(result), StoredVoxels<T>{voxels_for(bev, w, voxels), {}}, w, bev);
   });
 }
 
@@ -127,14 +129,14 @@ void from_voxels_backward(Tensor grad_voxels, Tensor grad_weight, Tensor grad, T
     const Volume bev(grad);
     const auto w = weight_for<T>(bev, transposed, grad_weight, vector_bytes);
     prefer_huge_pages(grad_voxels);
-    const Stored<T> source{voxels_for(bev, w, voxels), voxels_for(bev, w, grad_voxels)};
-    collapse_backward(Cpu(grad), source, Runs(bev.batch, bev.cells), w, bev, out<T>(grad_weight));
+    const StoredVoxels<T> source{voxels_for(bev, w, voxels), voxels_for(bev, w, grad_voxels)};
+    collapse_backward(Cpu(grad), source, CellRanges(bev.batch, bev.cells), w, bev, out<T>(grad_weight));
   });
 }
 
 }  // namespace
 
-#define DP_FRUSTUM "Tensor features, Tensor depth, Tensor projection, float[] numbers) -> ()"
+#define DP_FRUSTUM "Tensor features, Tensor depth, Tensor projection, float[] geometry_values) -> ()"
 
 STABLE_TORCH_LIBRARY_FRAGMENT(dp_kernels, m) {
   m.def("_to_voxel(Tensor(a!) voxels, " DP_FRUSTUM);

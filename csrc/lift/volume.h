@@ -1,4 +1,4 @@
-// The CPU's unit of work, a handful of voxels, and their place in a stored tensor.
+// A tile of voxels, which is the CPU lift's unit of work, and copies between tiles and tensors.
 #pragma once
 
 #include "common/matmul.h"
@@ -6,31 +6,31 @@
 
 namespace dp::lift {
 
-constexpr int kHandful = 96;  // 24 kB at 64 channels, so it stays in the first-level cache
+constexpr int kTileVoxels = 96;  // 24 kB at 64 channels, so it stays in the first-level cache
 
-// Some of the voxels at level z of sample b.
-struct Handful {
+// Up to kTileVoxels voxels, all at level z of sample b.
+struct VoxelTile {
   int64_t b, z;
   int count;
-  int cell[kHandful];  // y * nx + x, rising
-  int slot[kHandful];  // a voxel's place before any were dropped
+  int cell[kTileVoxels];  // y * nx + x, in ascending order
+  int slot[kTileVoxels];  // each voxel's position in the tile before any were removed
 
-  Handful(int64_t b, int64_t z) : b(b), z(z), count(0) {}
+  VoxelTile(int64_t b, int64_t z) : b(b), z(z), count(0) {}
 
-  // The cells from `first`, up to `end` or as many as fit.
-  Handful(int64_t b, int64_t z, int64_t first, int64_t end)
-      : b(b), z(z), count(lesser<int64_t>(end - first, kHandful)) {
+  // A tile of the consecutive cells from `first`, up to `end` or as many as fit.
+  VoxelTile(int64_t b, int64_t z, int64_t first, int64_t end)
+      : b(b), z(z), count(lesser<int64_t>(end - first, kTileVoxels)) {
     for (int i = 0; i < count; ++i) cell[i] = first + i, slot[i] = i;
   }
 };
 
 inline int64_t padded(int64_t channels) { return ceil_div(channels, kPad) * kPad; }
 
-// A matrix with a padded row for each voxel of a handful. It starts as zeros.
+// A matrix with one padded row of channels for each voxel of a tile. It starts as zeros.
 template <typename T>
 class Rows {
  public:
-  explicit Rows(int64_t channels) : width(padded(channels)), lines_(kHandful * width / kPad) {}
+  explicit Rows(int64_t channels) : width(padded(channels)), lines_(kTileVoxels * width / kPad) {}
 
   T* operator[](int64_t row) { return reinterpret_cast<T*>(lines_.data()) + row * width; }
   void clear(int64_t rows) { std::fill_n((*this)[0], rows * width, T(0)); }
@@ -44,7 +44,7 @@ class Rows {
   std::vector<Line> lines_;
 };
 
-// [B, Z, cells, C], of any floating dtype and any strides.
+// A view of a tensor [B, Z, cells, C], of any floating dtype and with any strides.
 struct Volume {
   void* data;
   ScalarType dtype;
@@ -62,23 +62,23 @@ struct Volume {
   }
 
   template <typename T>
-  void read(const Handful& some, Rows<T>& rows) const {
-    pair_up(some, rows, [](const auto& stored, T& value) { value = T(stored); });
+  void read(const VoxelTile& tile, Rows<T>& rows) const {
+    copy_values(tile, rows, [](const auto& stored, T& value) { value = T(stored); });
   }
 
   template <typename T>
-  void write(const Handful& some, Rows<T>& rows) const {
-    pair_up(some, rows, [](auto& stored, T value) { stored = value; });
+  void write(const VoxelTile& tile, Rows<T>& rows) const {
+    copy_values(tile, rows, [](auto& stored, T value) { stored = value; });
   }
 
  private:
   template <typename T, typename Copy>
-  void pair_up(const Handful& some, Rows<T>& rows, const Copy& copy) const {
-    const auto with = [&](auto* all) {
-      auto* const level = all + some.b * strides[0] + some.z * strides[1];
+  void copy_values(const VoxelTile& tile, Rows<T>& rows, const Copy& copy) const {
+    const auto with = [&](auto* full_tile) {
+      auto* const level = full_tile + tile.b * strides[0] + tile.z * strides[1];
       if (strides[3] == 1) {
-        for (int i = 0; i < some.count; ++i) {
-          auto* const stored = level + some.cell[i] * strides[2];
+        for (int i = 0; i < tile.count; ++i) {
+          auto* const stored = level + tile.cell[i] * strides[2];
           T* const row = rows[i];
           DP_VECTORISE
           for (int64_t c = 0; c < channels; ++c) copy(stored[c], row[c]);
@@ -87,7 +87,7 @@ struct Volume {
       }
       for (int64_t c = 0; c < channels; ++c) {
         auto* const plane = level + c * strides[3];
-        for (int i = 0; i < some.count; ++i) copy(plane[some.cell[i] * strides[2]], rows[i][c]);
+        for (int i = 0; i < tile.count; ++i) copy(plane[tile.cell[i] * strides[2]], rows[i][c]);
       }
     };
     dispatch_floating(dtype, [&](auto stored) { with(static_cast<decltype(stored)*>(data)); });

@@ -1,3 +1,4 @@
+// Checks the arguments of the pillar rasteriser, allocates its results and launches its work items.
 #pragma once
 
 #include "common/tensor.h"
@@ -14,7 +15,7 @@ std::tuple<Tensor, Tensor, Tensor> rasterize_pillars(Tensor boxes, Tensor table,
   expect(projection, "projection", {B, 3, 4}, ScalarType::Double, boxes);
 
   const Backend backend(boxes);
-  const Tensor solids = unpack<Box<double>, double>(backend, boxes, 7);
+  const Tensor unpacked_boxes = unpack<Box<double>, double>(backend, boxes, 7);
   const Tensor cameras = unpack<Pinhole<double>, double>(backend, projection, 12);
   Tensor image = empty(table, {B, height, width, C}, table.scalar_type());
   Tensor depth = empty(table, {B, height, width}, table.scalar_type());
@@ -22,11 +23,11 @@ std::tuple<Tensor, Tensor, Tensor> rasterize_pillars(Tensor boxes, Tensor table,
   dispatch_real(table, [&](auto real) {
     using T = decltype(real);
     backend.each(B * pixels, 1024,
-                 NearestBox<T>{in<Box<double>>(solids), in<Pinhole<double>>(cameras), N, height,
+                 NearestBox<T>{in<Box<double>>(unpacked_boxes), in<Pinhole<double>>(cameras), N, height,
                                width, out<int64_t>(index), out<T>(depth)});
     backend.each_row(
         B * pixels, 1024,
-        PaintPixel<T>{in<T>(table), in<int64_t>(index), N + 1, pixels, C, out<T>(image)});
+        CopyFeatures<T>{in<T>(table), in<int64_t>(index), N + 1, pixels, C, out<T>(image)});
   });
   return {image, depth, index};
 }
@@ -36,9 +37,10 @@ Tensor rasterize_pillars_backward(Tensor grad, Tensor index, int64_t rows) {
   const int64_t B = grad.size(0), H = grad.size(1), W = grad.size(2), C = grad.size(3);
   expect(grad, "grad", {B, H, W, C}, grad.scalar_type(), grad);
   expect(index, "index", {B, H, W}, ScalarType::Long, grad);
-  STD_TORCH_CHECK(rows > 0, "rows must count the background");
+  STD_TORCH_CHECK(rows > 0, "rows must be at least 1, for the background");
 
-  // Runs grow with the table, so the partial sums stay a fraction of the image's size.
+  // Each run of pixels sums into its own copy of the table. Runs get longer as the table grows, so
+  // that the copies stay a fraction of the image's size.
   const int64_t run = greater<int64_t>(128, 4 * rows), runs = ceil_div(H * W, run);
   const Backend backend(grad);
   Tensor tables = zeros(grad, {B, runs, rows, C}, grad.scalar_type());
@@ -46,7 +48,7 @@ Tensor rasterize_pillars_backward(Tensor grad, Tensor index, int64_t rows) {
     using T = decltype(real);
     backend.each_row(
         B * runs, 8,
-        SumRun<T>{in<T>(grad), in<int64_t>(index), rows, H * W, C, run, runs, out<T>(tables)});
+        SumGradients<T>{in<T>(grad), in<int64_t>(index), rows, H * W, C, run, runs, out<T>(tables)});
   });
   const Sizes over_runs{1};
   return torch::stable::sum(tables, torch::headeronly::IntHeaderOnlyArrayRef(over_runs));

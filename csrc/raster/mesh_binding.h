@@ -1,3 +1,4 @@
+// Checks the arguments of the mesh rasteriser and allocates its results.
 #pragma once
 
 #include "common/tensor.h"
@@ -5,8 +6,8 @@
 
 namespace dp::mesh {
 
-// `Painter::draw(peer, views)` fills the results.
-template <typename Painter>
+// `Rasterizer::draw(peer, views)` fills the results.
+template <typename Rasterizer>
 std::tuple<Tensor, Tensor, Tensor> rasterize_meshes(Tensor vertices, Tensor faces,
                                                     Tensor projection, int64_t height,
                                                     int64_t width) {
@@ -25,7 +26,7 @@ std::tuple<Tensor, Tensor, Tensor> rasterize_meshes(Tensor vertices, Tensor face
   dispatch_real(vertices, [&](auto real) {
     using T = decltype(real);
     if (face.numel() == 0) return;
-    Painter::draw(face,
+    Rasterizer::draw(face,
                   Views<T>{in<T>(vertices), in<int64_t>(faces), in<double>(projection), B, V, F,
                            own_vertices * 3 * V, own_faces * 3 * F, int(height), int(width),
                            out<bool>(silhouette), out<float>(depth), out<int64_t>(face)});

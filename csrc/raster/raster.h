@@ -1,4 +1,4 @@
-// Pillars: each pixel takes the features of the nearest box on its ray.
+// The pillar rasteriser: each pixel takes the features of the nearest box on its ray.
 #pragma once
 
 #include "common/geometry.h"
@@ -17,7 +17,7 @@ DP_HD void clip_slab(double origin, double direction, double half, double& enter
 }
 
 // Where the ray enters the box: 0 if it starts inside, and infinity if it misses.
-DP_HD double entry(const Box<double>& box, Vec3<double> eye, Vec3<double> direction) {
+DP_HD double entry_distance(const Box<double>& box, Vec3<double> eye, Vec3<double> direction) {
   const Vec3<double> aside = (box.center - eye).cross(direction);
   const bool near = aside.dot(aside) <= box.half.dot(box.half) * direction.dot(direction);
   if (!near || !box.has_volume) return HUGE_VAL;
@@ -44,7 +44,7 @@ struct NearestBox {
     double nearest = HUGE_VAL;
     int64_t winner = -1;
     for (int64_t n = 0; n < count; ++n) {
-      const double t = entry(boxes[b * count + n], cameras[b].eye, direction);
+      const double t = entry_distance(boxes[b * count + n], cameras[b].eye, direction);
       if (t < nearest) nearest = t, winner = n;
     }
     index[i] = winner;
@@ -52,9 +52,10 @@ struct NearestBox {
   }
 };
 
-// Row item: copies one pixel's features from a table whose first row is the background's.
+// Work item for `each_row`: copies one pixel's features from a table whose first row holds the
+// background's.
 template <typename T>
-struct PaintPixel {
+struct CopyFeatures {
   const T* table;
   const int64_t* index;
   int64_t rows, pixels, channels;
@@ -66,10 +67,10 @@ struct PaintPixel {
   }
 };
 
-// Row item: adds the gradients of one run of pixels into a table that this run owns. No two
-// items share memory, so the sum needs no atomics and is reproducible.
+// Work item for `each_row`: adds the gradients of one run of pixels into a table that this run
+// owns. No two items share memory, so the sum needs no atomics and is deterministic.
 template <typename T>
-struct SumRun {
+struct SumGradients {
   const T* grad;
   const int64_t* index;
   int64_t rows, pixels, channels, run, runs;

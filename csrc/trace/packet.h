@@ -1,5 +1,5 @@
-// Rays travel in packets of W lanes, stored field by field: 16 on the CPU, where a loop over the
-// lanes is one vector instruction a step, and 1 on a GPU. No lane's result depends on another's.
+// Rays are traced in packets of W lanes, stored as a structure of arrays. W is 16 on the CPU, where
+// loops over the lanes are vectorised, and 1 on a GPU. No lane's result depends on another's.
 #pragma once
 
 #include "common/geometry.h"
@@ -15,7 +15,7 @@ constexpr float kFar = 1e30f;
 constexpr float kPi = 3.14159265358979f;
 constexpr int kGround = -1, kSky = -2;
 
-DP_HD V pick(bool first, V a, V b) {
+DP_HD V select(bool first, V a, V b) {
   return {first ? a.x : b.x, first ? a.y : b.y, first ? a.z : b.z};
 }
 
@@ -27,7 +27,7 @@ struct Vectors {
   DP_HD void set(int i, V v) { x[i] = v.x, y[i] = v.y, z[i] = v.z; }
 };
 
-// Rays, and the nearest surface that each has met so far.
+// A packet of rays, with the nearest surface that each has hit so far.
 template <int W>
 struct alignas(4 * W) Rays {
   Vectors<W> origin, direction, normal;  // directions have unit length
@@ -35,20 +35,21 @@ struct alignas(4 * W) Rays {
   int shape[W];  // an index, kGround or kSky
   int from[W];   // the shape that the ray left; shapes are convex, so it cannot return
 
-  // A lane whose `reach` is 0 is idle.
-  DP_HD void aim(int i, V start, V towards, int left, float reach) {
+  // Starts a new ray in lane i, of length `t_max`, that leaves the shape `left`. A lane whose
+  // length is 0 is idle.
+  DP_HD void start_ray(int i, V start, V towards, int left, float t_max) {
     origin.set(i, start), direction.set(i, towards), normal.set(i, {0, 0, 1});
-    t[i] = reach, shape[i] = kSky, from[i] = left;
+    t[i] = t_max, shape[i] = kSky, from[i] = left;
   }
 
-  DP_HD void meet_if(bool meets, int i, int surface, float at, V facing) {
+  DP_HD void record_hit_if(bool hits, int i, int surface, float at, V facing) {
     const float before = t[i];
     const int previous = shape[i];
-    normal.set(i, pick(meets, facing, normal[i]));
-    t[i] = meets ? at : before, shape[i] = meets ? surface : previous;
+    normal.set(i, select(hits, facing, normal[i]));
+    t[i] = hits ? at : before, shape[i] = hits ? surface : previous;
   }
 
-  // Just off the surface that was met.
+  // The hit point, moved slightly off the surface so that a ray from it does not hit that again.
   DP_HD V point(int i) const { return origin[i] + direction[i] * t[i] + normal[i] * 1e-4f; }
 };
 

@@ -11,14 +11,15 @@ struct Scene {
   int shape_count, lamp_count;
   Ground ground;
 
-  // Scene `b` of a batch whose first this is.
+  // Returns scene `b` of the batch that starts with this scene.
   DP_HD Scene operator[](int64_t b) const {
     return {shapes + b * shape_count, lamps + b * lamp_count, shape_count, lamp_count, ground};
   }
 
-  // Combining the lanes' answers takes longer than a bounding test, so 32 shapes' go at once.
+  // Intersects the rays with every shape. Reducing a test's results over the lanes takes longer
+  // than the bounding-sphere test itself, so the results for 32 shapes are reduced together.
   template <int W>
-  DP_HD void meet_shapes(Rays<W>& rays) const {
+  DP_HD void intersect_shapes(Rays<W>& rays) const {
     for (int first = 0; first < shape_count; first += 32) {
       unsigned near[W] = {}, any = 0;
       for (int n = first; n < lesser(first + 32, shape_count); ++n) {
@@ -38,11 +39,12 @@ struct Scene {
   template <int W>
   DP_HD void cast(Rays<W>& rays) const {
     ground.intersect(rays);
-    meet_shapes(rays);
+    intersect_shapes(rays);
   }
 
-  // Aims `shadows` from the surfaces that `rays` met at the points (a, b) of a lamp. `arriving` is
-  // the share of its intensity that reaches each, on a surface that faces it.
+  // Casts the rays `shadows` from the hit points of `rays` to the points (a, b) of a lamp. Sets
+  // `arriving` to the fraction of its intensity that a surface facing it would receive at each hit
+  // point.
   template <int W>
   DP_HD void light(const Lamp lamp, const Rays<W>& rays, const float* a, const float* b,
                    Rays<W>& shadows, float* arriving) const {
@@ -53,11 +55,11 @@ struct Scene {
       const float at_lamp = -lamp.frame.n.dot(towards);
       const bool faces =
           (rays.shape[i] != kSky) & (rays.normal[i].dot(towards) > 0) & (at_lamp > 0);
-      shadows.aim(i, point, pick(faces, towards, rays.normal[i]), rays.shape[i],
+      shadows.start_ray(i, point, select(faces, towards, rays.normal[i]), rays.shape[i],
                   faces ? distance : 0);
       arriving[i] = faces ? at_lamp * inverse * inverse : 0;
     }
-    meet_shapes(shadows);
+    intersect_shapes(shadows);
     DP_EACH_LANE(i) {
       const float unblocked = arriving[i];
       arriving[i] = shadows.shape[i] == kSky ? unblocked : 0;
@@ -65,7 +67,8 @@ struct Scene {
   }
 };
 
-// Work items are squares of W pixels, whose rays stay close together.
+// Divides images into square tiles of W pixels, whose rays stay close together. Each tile is one
+// work item.
 template <int W>
 struct Tiles {
   static constexpr int kSide = W == 16 ? 4 : 1;
@@ -96,12 +99,12 @@ struct Tiles {
   }
 };
 
-// What the rays through a tile's pixel centres meet.
+// Casts the primary rays through a tile's pixel centres, and returns them with their hits.
 template <int W>
-DP_HD Rays<W> first_hits(const Scene& scene, const typename Tiles<W>::Tile& tile) {
+DP_HD Rays<W> primary_rays(const Scene& scene, const typename Tiles<W>::Tile& tile) {
   Rays<W> rays;
   DP_EACH_LANE(i) {
-    rays.aim(i, tile.camera.eye, tile.camera.direction(tile.u[i], tile.v[i]).unit(), kSky, kFar);
+    rays.start_ray(i, tile.camera.eye, tile.camera.direction(tile.u[i], tile.v[i]).unit(), kSky, kFar);
   }
   scene.cast(rays);
   return rays;

@@ -9,16 +9,16 @@ namespace dp::trace {
 struct Material {
   V diffuse, rough, sharp;
   float rough_alpha, sharp_alpha;
-  float sheen;    // the share of the diffuse colour that turns white at a grazing view
-  float stretch;  // both alphas are this much larger around the upright axis, and smaller across
+  float sheen;    // the fraction of the diffuse colour that turns white at a grazing view
+  float anisotropy;  // multiplies both alphas around the vertical axis, and divides them along it
 };
 
 struct Shape {
   static constexpr int kWidth = 22;
 
   Box<float> box;
-  V core;  // the half sizes of the solid whose `bevel`-neighbourhood is the shape
-  float bevel, bound;
+  V core;  // the half sizes of the inner solid; the shape is all points within `bevel` of it
+  float bevel, bounding_radius;
   bool cylinder;
   Material material;
 
@@ -28,7 +28,7 @@ struct Shape {
     s.cylinder = p[7] != 0;
     s.bevel = clamp(p[8], 0.f, -(-s.box.half).largest());
     s.core = s.box.half - V{s.bevel, s.bevel, s.bevel};
-    s.bound = V{s.core.x, s.cylinder ? 0 : s.core.y, s.core.z}.length() + s.bevel;
+    s.bounding_radius = V{s.core.x, s.cylinder ? 0 : s.core.y, s.core.z}.length() + s.bevel;
     s.material = {{p[9], p[10], p[11]},
                   {p[12], p[13], p[14]},
                   {p[15], p[16], p[17]},
@@ -48,7 +48,7 @@ struct Shape {
     return {p.x * outside, p.y * outside, z};
   }
 
-  // A ray's passage through the bounding sphere of this shape, whose index is `self`.
+  // The part of a ray that lies inside the shape's bounding sphere. `self` is the shape's index.
   struct Chord {
     float middle, half_squared;
     int exists;  // a bool would stop vectorisation
@@ -58,9 +58,9 @@ struct Shape {
   DP_HD Chord chord(const Rays<W>& rays, int i, int self) const {
     const V to_center = box.center - rays.origin[i];
     const float along = to_center.dot(rays.direction[i]);
-    const float square = bound * bound - to_center.dot(to_center) + along * along;
-    const bool may_meet = (rays.t[i] > 0) & (rays.from[i] != self);
-    return {along, square, may_meet & (square > 0) & (along > -bound)};
+    const float square = bounding_radius * bounding_radius - to_center.dot(to_center) + along * along;
+    const bool may_hit = (rays.t[i] > 0) & (rays.from[i] != self);
+    return {along, square, may_hit & (square > 0) & (along > -bounding_radius)};
   }
 
   // Shortens the rays that enter the shape.
@@ -69,14 +69,14 @@ struct Shape {
   // therefore never steps past the first root, and a slope that stops falling proves a miss.
   template <bool kRound, int W>
   DP_HD void intersect(Rays<W>& rays, int self) const {
-    const float skin = 2e-4f * bound;  // stopping this far out keeps a sharp shape's normal defined
+    const float epsilon = 2e-4f * bounding_radius;  // stopping this far out keeps a sharp shape's normal defined
     Vectors<W> origin, direction;
     float s[W];
     DP_EACH_LANE(i) {
       origin.set(i, box.local_point(rays.origin[i]));
       direction.set(i, box.local_direction(rays.direction[i]));
       const Chord c = chord(rays, i, self);
-      const float start = greater(c.middle - sqrtf(fabsf(c.half_squared)) - 4 * skin, 0.f);
+      const float start = greater(c.middle - sqrtf(fabsf(c.half_squared)) - 4 * epsilon, 0.f);
       s[i] = c.exists ? start : kFar;
     }
     for (int step = 0, any = 1; step < 16 && any; ++step) {
@@ -84,11 +84,11 @@ struct Shape {
       DP_EACH_LANE(i) {
         const V away = offset<kRound>(origin[i] + direction[i] * s[i]);
         const float distance = away.length(), slope = away.dot(direction[i]);
-        const float next = s[i] - (distance - bevel - skin) * distance / slope;
+        const float next = s[i] - (distance - bevel - epsilon) * distance / slope;
         const bool closing = (s[i] < rays.t[i]) & (slope < 0),
-                   touches = distance - bevel < 2 * skin;
-        rays.meet_if(closing & touches, i, self, s[i],
-                     (away * (1 / distance)).turned(box.c, box.s));
+                   touches = distance - bevel < 2 * epsilon;
+        rays.record_hit_if(closing & touches, i, self, s[i],
+                     (away * (1 / distance)).rotated(box.c, box.s));
         const bool goes_on = closing & !touches;
         s[i] = goes_on ? next : kFar;
         any |= goes_on;
@@ -122,8 +122,8 @@ struct Ground {
       const V inward = (behind * (h + s * dh) + V{0, 0, z + s * dz}) * (-1 / radius);
 
       const float t = on_plane ? down : s;
-      rays.meet_if((on_plane | on_curve) & (t < rays.t[i]), i, kGround, t,
-                   pick(on_plane, {0, 0, 1}, inward));
+      rays.record_hit_if((on_plane | on_curve) & (t < rays.t[i]), i, kGround, t,
+                   select(on_plane, {0, 0, 1}, inward));
     }
   }
 };
@@ -133,14 +133,14 @@ struct Frame {
   V u, v, n;
 
   static DP_HD Frame about(const V& n) {
-    const V u = pick(fabsf(n.z) < 0.999f, {-n.y, n.x, 0}, {0, -n.z, n.y}).unit();
+    const V u = select(fabsf(n.z) < 0.999f, {-n.y, n.x, 0}, {0, -n.z, n.y}).unit();
     return {u, n.cross(u), {n.x, n.y, n.z}};  // copying n whole would stop vectorisation
   }
 
   // The frame whose u is nearest to `along`, or any if that is parallel to `n`.
   static DP_HD Frame about(const V& n, V along) {
     const V across = n.cross(along);
-    const V v = pick(across.dot(across) > 1e-12f, across.unit(), about(n).v);
+    const V v = select(across.dot(across) > 1e-12f, across.unit(), about(n).v);
     return {v.cross(n), v, {n.x, n.y, n.z}};
   }
 
@@ -165,8 +165,9 @@ struct Lamp {
     return position + frame.u * ((a - 0.5f) * side) + frame.v * ((b - 0.5f) * side);
   }
 
-  // The share of `intensity` that a ray meets as radiance, if nothing stops it before `limit`.
-  DP_HD float seen(V origin, V direction, float limit) const {
+  // The fraction of `intensity` that a ray receives as radiance. It is 0 unless the ray hits the
+  // lamp's front before `limit`.
+  DP_HD float radiance_fraction(V origin, V direction, float limit) const {
     const float facing = direction.dot(frame.n), t = (position - origin).dot(frame.n) / facing;
     const V p = origin + direction * t - position;
     const float across = 2 * greater(fabsf(p.dot(frame.u)), fabsf(p.dot(frame.v)));

@@ -2,7 +2,7 @@
 // finds them by following its reflection.
 #pragma once
 
-#include "trace/lobes.h"
+#include "trace/brdf.h"
 #include "trace/scene.h"
 
 namespace dp::trace {
@@ -15,36 +15,38 @@ DP_HD uint64_t mix(uint64_t z) {
   return z ^ (z >> 31);
 }
 
-// One of the three numbers in [0, 1) that 64 random bits hold.
+// Returns a uniform number in [0, 1). 64 random bits hold three, and `which` chooses among them.
 DP_HD float uniform(uint64_t bits, int which) {
   return float(int(bits >> 21 * which) & 0x1fffff) * (1.f / 0x200000);
 }
 
 DP_HD V capped(V light, float cap) { return light * lesser(cap / light.largest(), 1.f); }
 
-// The paths of a tile's pixels. A lane starts its next path as soon as one ends, so few stand idle.
+// The paths of a tile's pixels. A lane starts its next path as soon as one ends, so few lanes are
+// idle.
 template <int W>
 struct Paths {
-  // Rare bright paths would be fireflies, so a lamp's reflection is capped, and more tightly once
-  // the path has scattered. White is 1.
-  static constexpr float kGlintCap = 4, kScatteredCap = 0.5f;
+  // Rare bright paths would show as fireflies, so the radiance of a lamp's reflection is clamped,
+  // and more tightly once the path has scattered. White is 1.
+  static constexpr float kReflectionCap = 4, kScatteredCap = 0.5f;
 
-  // A path's first draws. Each advances by its own badly approximable step from one path to the
-  // next, so that a pixel's paths cover [0, 1) more evenly than independent draws would.
-  enum Draw { kU, kV, kLampA, kLampB, kLobe, kTilt, kTurn, kDraws };
+  // The first random numbers of a path form a low-discrepancy sequence: each advances by its own
+  // irrational step from one path to the next. A pixel's paths therefore cover [0, 1) more evenly
+  // than independent numbers would.
+  enum Draw { kU, kV, kLampA, kLampB, kLobe, kDirection1, kDirection2, kDraws };
 
   Rays<W> rays;
   Vectors<W> sum, weight, diffuse, rough, sharp, tangent, bitangent;
-  float rough_alpha[W], sharp_alpha[W], stretch[W], cap[W], draws[kDraws][W];
+  float rough_alpha[W], sharp_alpha[W], anisotropy[W], cap[W], draws[kDraws][W];
   int path[W], bounce[W], is_mirrored[W];
-  uint64_t key[W];  // a pixel's draws depend on this alone
+  uint64_t key[W];  // the seed of the pixel's random numbers
 
   DP_HD void run(const Scene& scene, const typename Tiles<W>::Tile& tile, int64_t seed, int samples,
                  int bounces) {
     DP_EACH_LANE(i) {
       key[i] = mix(mix(seed) + tile.pixel[i]);
       sum.set(i, {0, 0, 0}), weight.set(i, {0, 0, 0});
-      rays.aim(i, {0, 0, 0}, {0, 0, 1}, kSky, 0);
+      rays.start_ray(i, {0, 0, 0}, {0, 0, 1}, kSky, 0);
       path[i] = -1, bounce[i] = is_mirrored[i] = 0, cap[i] = kFar;
     }
     for (int d = 0; d < kDraws; ++d) {
@@ -52,9 +54,9 @@ struct Paths {
     }
     while (restart(tile, samples)) {
       scene.cast(rays);
-      add_glints(scene);
+      add_lamp_reflections(scene);
       load_materials(scene);
-      add_lamps(scene);
+      add_direct_light(scene);
       scatter(bounces);
     }
   }
@@ -72,12 +74,12 @@ struct Paths {
         draws[d][i] = x - (x >= 1 ? 1.f : 0.f);
       }
       const float u = tile.u[i] + draws[kU][i] - 0.5f, v = tile.v[i] + draws[kV][i] - 0.5f;
-      const V direction = pick(starts, tile.camera.direction(u, v).unit(), rays.direction[i]);
-      const float reach = rays.t[i], limit = cap[i];
+      const V direction = select(starts, tile.camera.direction(u, v).unit(), rays.direction[i]);
+      const float t_max = rays.t[i], limit = cap[i];
       const int from = rays.from[i], stays = !starts;
-      rays.aim(i, pick(starts, tile.camera.eye, rays.origin[i]), direction, starts ? kSky : from,
-               starts ? kFar : reach);
-      weight.set(i, pick(starts, {1, 1, 1}, weight[i]));
+      rays.start_ray(i, select(starts, tile.camera.eye, rays.origin[i]), direction, starts ? kSky : from,
+               starts ? kFar : t_max);
+      weight.set(i, select(starts, {1, 1, 1}, weight[i]));
       cap[i] = starts ? kFar : limit;
       path[i] += starts, bounce[i] *= stays, is_mirrored[i] *= stays;
       any |= rays.t[i] > 0;
@@ -85,15 +87,16 @@ struct Paths {
     return any;
   }
 
-  DP_HD void add_glints(const Scene& scene) {
+  // Adds the light of the lamps that rays see after a mirror-like reflection.
+  DP_HD void add_lamp_reflections(const Scene& scene) {
     int any = 0;
     DP_EACH_LANE(i) any |= is_mirrored[i];
     for (int l = 0; any && l < scene.lamp_count; ++l) {
       const Lamp lamp = scene.lamps[l];
       DP_EACH_LANE(i) {
         const float share =
-            lamp.seen(rays.origin[i], rays.direction[i], rays.t[i]) * is_mirrored[i];
-        sum.set(i, sum[i] + capped(weight[i] * lamp.intensity * share, lesser(cap[i], +kGlintCap)));
+            lamp.radiance_fraction(rays.origin[i], rays.direction[i], rays.t[i]) * is_mirrored[i];
+        sum.set(i, sum[i] + capped(weight[i] * lamp.intensity * share, lesser(cap[i], +kReflectionCap)));
       }
     }
   }
@@ -103,7 +106,7 @@ struct Paths {
     int any = 0;
     DP_EACH_LANE(i) {
       diffuse.set(i, {gray, gray, gray}), rough.set(i, {0, 0, 0}), sharp.set(i, {0, 0, 0});
-      rough_alpha[i] = sharp_alpha[i] = stretch[i] = 1, tangent.set(i, {1, 0, 0});
+      rough_alpha[i] = sharp_alpha[i] = anisotropy[i] = 1, tangent.set(i, {1, 0, 0});
       any |= rays.shape[i] >= 0;
     }
     for (int i = 0; any && i < W; ++i) {
@@ -114,7 +117,7 @@ struct Paths {
       const float white = m.sheen * grazing * grazing * grazing;
       diffuse.set(i, m.diffuse * (1 - white) + V{white, white, white});
       rough.set(i, m.rough), sharp.set(i, m.sharp);
-      rough_alpha[i] = m.rough_alpha, sharp_alpha[i] = m.sharp_alpha, stretch[i] = m.stretch;
+      rough_alpha[i] = m.rough_alpha, sharp_alpha[i] = m.sharp_alpha, anisotropy[i] = m.anisotropy;
       tangent.set(i, V{0, 0, 1}.cross(rays.point(i) - shape.box.center));
     }
     DP_EACH_LANE(i) {
@@ -125,7 +128,8 @@ struct Paths {
 
   DP_HD Frame frame(int i) const { return {tangent[i], bitangent[i], rays.normal[i]}; }
 
-  DP_HD void add_lamps(const Scene& scene) {
+  // Adds the direct light on the diffuse and rough lobes, by sampling a point on each lamp.
+  DP_HD void add_direct_light(const Scene& scene) {
     Rays<W> shadows;
     Vectors<W> direct;
     float arriving[W];
@@ -140,7 +144,7 @@ struct Paths {
       }
       if (!any_rough) continue;
       DP_EACH_LANE(i) {
-        const float lobe = Ggx::of(rough_alpha[i], stretch[i])
+        const float lobe = Ggx::of(rough_alpha[i], anisotropy[i])
                                .reflectance(frame(i).local(-rays.direction[i]),
                                             frame(i).local(shadows.direction[i]));
         const float share = lobe * arriving[i];
@@ -150,34 +154,34 @@ struct Paths {
     DP_EACH_LANE(i) sum.set(i, sum[i] + capped(weight[i] * direct[i], cap[i]));
   }
 
-  // Follows one lobe of each surface, or ends the path.
+  // Continues each path in a direction sampled from one lobe of its surface, or ends the path.
   DP_HD void scatter(int bounces) {
     uint64_t bits[W];
     DP_EACH_LANE(i) bits[i] = mix(key[i] + (uint64_t(bounce[i]) << 32) + path[i]);
     DP_EACH_LANE(i) {
       const bool is_first = bounce[i] == 0;
-      const V random = pick(is_first, {draws[kLobe][i], draws[kTilt][i], draws[kTurn][i]},
+      const V random = select(is_first, {draws[kLobe][i], draws[kDirection1][i], draws[kDirection2][i]},
                             {uniform(bits[i], 0), uniform(bits[i], 1), uniform(bits[i], 2)});
       const float matte = diffuse[i].largest(), broad = rough[i].largest();
       const float mirror = sharp[i].largest(), total = matte + broad + mirror;
       const bool is_diffuse = random.x * total < matte;
       const bool is_sharp = (mirror > 0) & (random.x * total >= matte + broad);
-      const V color = pick(is_diffuse, diffuse[i], pick(is_sharp, sharp[i], rough[i]));
+      const V color = select(is_diffuse, diffuse[i], select(is_sharp, sharp[i], rough[i]));
 
       const float wide = rough_alpha[i], narrow = sharp_alpha[i];
       const V view = frame(i).local(-rays.direction[i]);
       const V spread = cosine_sample(random.y, random.z);
-      const Ggx lobe = Ggx::of(is_sharp ? narrow : wide, stretch[i]);
+      const Ggx lobe = Ggx::of(is_sharp ? narrow : wide, anisotropy[i]);
       const V half = lobe.half_vector(spread), reflected = half * (2 * view.dot(half)) - view;
       const float kept = lobe.sample_weight(view, half, reflected);
-      const V local = pick(is_diffuse, spread, reflected), light = frame(i).world(local);
+      const V local = select(is_diffuse, spread, reflected), light = frame(i).world(local);
       const float gain = (is_diffuse ? 1 : kept) * total / color.largest();
 
       const bool goes_on = (rays.shape[i] != kSky) & (bounce[i] < bounces) & (local.z > 0) &
                            (gain > 0) & (gain < kFar);
       const float limit = cap[i];
-      weight.set(i, pick(goes_on, weight[i] * color * gain, {0, 0, 0}));
-      rays.aim(i, pick(goes_on, rays.point(i), {0, 0, 0}), pick(goes_on, light, {0, 0, 1}),
+      weight.set(i, select(goes_on, weight[i] * color * gain, {0, 0, 0}));
+      rays.start_ray(i, select(goes_on, rays.point(i), {0, 0, 0}), select(goes_on, light, {0, 0, 1}),
                rays.shape[i], goes_on ? kFar : 0);
       cap[i] = is_sharp ? limit : +kScatteredCap;
       is_mirrored[i] = goes_on & is_sharp, bounce[i] += goes_on;
@@ -198,7 +202,7 @@ struct TraceTile {
   DP_HD void operator()(int64_t item) const {
     const auto tile = tiles[item];
     const Scene scene = scenes[tile.image];
-    const Rays<W> centers = first_hits<W>(scene, tile);
+    const Rays<W> centers = primary_rays<W>(scene, tile);
     Paths<W> paths;
     paths.run(scene, tile, seeds[tile.image], samples, bounces);
     for (int i = 0; i < W; ++i) {

@@ -1,4 +1,5 @@
-// The geometry that deferred shading needs: the surface at each pixel and the one mirrored in it.
+// The G-buffer for deferred shading. Its first layer is the surface that each pixel sees, and its
+// second is the surface that would be reflected there by a mirror.
 #pragma once
 
 #include "trace/scene.h"
@@ -7,10 +8,10 @@ namespace dp::trace {
 
 constexpr int kLayers = 2;
 
-// Work item: one tile of `index` [B, 2, H, W], and of the planes `values` [B, 2, 6 + L, H, W]: the
-// point, the normal and each lamp's irradiance.
+// Work item: fills one tile of the shape indices `index` [B, 2, H, W] and of `values` [B, 2, 6 + L,
+// H, W], whose channels are the point, the normal and the irradiance from each lamp.
 template <int W>
-struct SurveyTile {
+struct GBufferTile {
   Scene scenes;
   Tiles<W> tiles;
   int samples;
@@ -20,12 +21,12 @@ struct SurveyTile {
   DP_HD void operator()(int64_t item) const {
     const auto tile = tiles[item];
     const Scene scene = scenes[tile.image];
-    Rays<W> rays = first_hits<W>(scene, tile);
+    Rays<W> rays = primary_rays<W>(scene, tile);
     store(scene, tile, rays, 0);
     DP_EACH_LANE(i) {
       const V normal = rays.normal[i], direction = rays.direction[i];
       const bool mirrors = rays.shape[i] >= 0;
-      rays.aim(i, pick(mirrors, rays.point(i), {0, 0, 0}),
+      rays.start_ray(i, select(mirrors, rays.point(i), {0, 0, 0}),
                direction - normal * (2 * direction.dot(normal)), rays.shape[i], mirrors ? kFar : 0);
     }
     scene.cast(rays);
@@ -38,14 +39,14 @@ struct SurveyTile {
     float* planes = values + slab * (6 + scene.lamp_count) * pixels;
     bool any = false;
     for (int i = 0; i < W; ++i) {
-      const bool met = rays.shape[i] != kSky;
-      const V point = pick(met, rays.origin[i] + rays.direction[i] * rays.t[i], {0, 0, 0});
-      const V normal = pick(met, rays.normal[i], {0, 0, 0});
+      const bool hit = rays.shape[i] != kSky;
+      const V point = select(hit, rays.origin[i] + rays.direction[i] * rays.t[i], {0, 0, 0});
+      const V normal = select(hit, rays.normal[i], {0, 0, 0});
       const float fields[] = {point.x, point.y, point.z, normal.x, normal.y, normal.z};
       DP_UNROLL
       for (int k = 0; k < 6; ++k) planes[k * pixels + tile.pixel[i]] = fields[k];
       index[slab * pixels + tile.pixel[i]] = rays.shape[i];
-      any |= met;
+      any |= hit;
     }
     for (int l = 0; l < scene.lamp_count; ++l) {
       float sum[W] = {};
