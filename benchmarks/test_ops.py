@@ -30,5 +30,5 @@ def test_example(name, times, race):
         {} if null_gpu.IS_ACTIVE else {"reference": bound(op.reference)},
         list(leaves.values()),
         backward=bool(leaves),
-        tolerance=0.1 if op.stray_share else 1e-3,  # the reference runs in float32 too
+        tolerance=0.1 if op.outlier_fraction else 1e-3,  # the reference runs in float32 too
     )

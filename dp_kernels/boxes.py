@@ -1,4 +1,4 @@
-"""Overlap of boxes that turn about z alone.
+"""IoU, GIoU and DIoU of 3D boxes that are rotated about the z axis only.
 
 A box with a size that is not positive, or with a value that is not finite, is empty: it overlaps
 nothing, and a pair that includes it has no gradient.
@@ -16,33 +16,33 @@ from dp_kernels.dispatch import CudaKernel
 from dp_kernels.examples import Examples
 from dp_kernels.ops import declare
 
-# As in csrc/boxes/measures.h.
-_MEASURES = {"box_iou_bev": 0, "box_iou_3d": 1, "box_giou_3d": 2, "box_diou_3d": 3}
+# The numbers of the enum `Metric` in csrc/boxes/metrics.h.
+_METRICS = {"box_iou_bev": 0, "box_iou_3d": 1, "box_giou_3d": 2, "box_diou_3d": 3}
 
 
 @CudaKernel
-def _pairwise_iou(a: Tensor, b: Tensor, measure: int) -> Tensor:
+def _pairwise_iou(a: Tensor, b: Tensor, metric: int) -> Tensor:
     return a.new_empty(*a.shape[:-1], b.shape[-2])
 
 
 @CudaKernel
-def _pairwise_iou_backward(grad: Tensor, a: Tensor, b: Tensor, measure: int) -> Tensor:
-    """The gradient of `a`. Every measure is symmetric, so swapping the boxes gives the other."""
+def _pairwise_iou_backward(grad: Tensor, a: Tensor, b: Tensor, metric: int) -> Tensor:
+    """Returns the gradient of `a`. The metrics are symmetric, so swapping boxes gives `b`'s."""
     return a.new_empty(a.shape)
 
 
 @CudaKernel
-def _aligned_iou(a: Tensor, b: Tensor, measure: int) -> Tensor:
+def _aligned_iou(a: Tensor, b: Tensor, metric: int) -> Tensor:
     return a.new_empty(a.shape[:-1])
 
 
 @CudaKernel
-def _aligned_iou_backward(grad: Tensor, a: Tensor, b: Tensor, measure: int) -> Tensor:
+def _aligned_iou_backward(grad: Tensor, a: Tensor, b: Tensor, metric: int) -> Tensor:
     return a.new_empty(a.shape)
 
 
 def _save(ctx: Any, inputs: tuple[Tensor, Tensor, int], output: Tensor) -> None:
-    a, b, ctx.measure = inputs
+    a, b, ctx.metric = inputs
     ctx.save_for_backward(a, b)
 
 
@@ -52,9 +52,9 @@ def _gradients(aligned: bool, ctx: Any, grad: Tensor) -> tuple[Tensor | None, ..
     grad_a = grad_b = None
     if ctx.needs_input_grad[0]:
         grad = grad.contiguous()
-        grad_a = kernel(grad, a, b, ctx.measure)
+        grad_a = kernel(grad, a, b, ctx.metric)
     if ctx.needs_input_grad[1]:
-        grad_b = kernel((grad if aligned else grad.mT).contiguous(), b, a, ctx.measure)
+        grad_b = kernel((grad if aligned else grad.mT).contiguous(), b, a, ctx.metric)
     return grad_a, grad_b, None
 
 
@@ -73,13 +73,17 @@ def _aligned_example(make: Examples) -> dict[str, Any]:
 
 @declare(_pairwise_iou, _pairwise_example)
 def box_iou_bev(a: Tensor, b: Tensor, *, aligned: bool = False) -> Tensor:
-    """IoU of the footprints; z and dz play no part. Otherwise as `box_iou_3d`."""
+    """Returns the IoU ``[..., N, M]`` of the boxes' footprints in the bird's-eye view.
+
+    The boxes' z and dz are ignored. The arguments, the result and the gradients are otherwise those
+    of `box_iou_3d`.
+    """
     return _overlap("box_iou_bev", a, b, aligned)
 
 
 @declare(_pairwise_iou, _pairwise_example)
 def box_iou_3d(a: Tensor, b: Tensor, *, aligned: bool = False) -> Tensor:
-    """IoU of the volumes, with deterministic gradients for both arguments.
+    """Returns the IoU of the boxes' volumes. Both arguments get deterministic gradients.
 
     Args:
         a: ``[..., N, 7]``, as ``[x, y, z, dx, dy, dz, yaw]``.
@@ -87,28 +91,34 @@ def box_iou_3d(a: Tensor, b: Tensor, *, aligned: bool = False) -> Tensor:
         aligned: compare box i of `a` with box i of `b` only.
 
     Returns:
-        ``[..., N, M]``, or ``[..., N]`` when aligned; float64 if an input is, else float32.
+        ``[..., N, M]``, or ``[..., N]`` when aligned. It is float64 if an input is, else float32.
     """
     return _overlap("box_iou_3d", a, b, aligned)
 
 
 @declare(_aligned_iou, _aligned_example)
 def box_giou_3d(a: Tensor, b: Tensor) -> Tensor:
-    """Generalised IoU of aligned boxes ``[..., N, 7]``, in [-1, 1]. The loss is 1 minus it.
+    """Returns the generalised IoU ``[..., N]`` of each box of `a` with the same box of `b`.
 
-    It is the IoU, less the share of the enclosing prism that neither box fills. That prism stands
-    on the footprints' convex hull, from the lower bottom to the higher top, so turning the whole
-    scene changes nothing. A pair with an empty box scores -1.
+    Both are ``[..., N, 7]``. The result lies in [-1, 1], and the GIoU loss is 1 minus it. A pair
+    with an empty box scores -1.
+
+    GIoU is the IoU minus the fraction of the enclosing prism that neither box fills. That prism
+    stands on the convex hull of the footprints and reaches from the lower bottom to the higher top,
+    so rotating the whole scene changes nothing.
     """
     return _overlap("box_giou_3d", a, b, aligned=True)
 
 
 @declare(_aligned_iou, _aligned_example)
 def box_diou_3d(a: Tensor, b: Tensor) -> Tensor:
-    """Distance IoU of aligned boxes ``[..., N, 7]``, in [-1, 1]. The loss is 1 minus it.
+    """Returns the distance IoU ``[..., N]`` of each box of `a` with the same box of `b`.
 
-    It is the IoU less d² / c², where d is the distance between the centres and c is the longest
-    diagonal of `box_giou_3d`'s enclosing prism. A pair with an empty box scores -1.
+    Both are ``[..., N, 7]``. The result lies in [-1, 1], and the DIoU loss is 1 minus it. A pair
+    with an empty box scores -1.
+
+    DIoU is the IoU minus d² / c², where d is the distance between the centres and c is the longest
+    diagonal of the enclosing prism that `box_giou_3d` describes.
     """
     return _overlap("box_diou_3d", a, b, aligned=True)
 
@@ -121,7 +131,7 @@ def _overlap(op: str, a: Tensor, b: Tensor, aligned: bool) -> Tensor:
     if a.dtype != dtype or b.dtype != dtype:
         a, b = a.to(dtype), b.to(dtype)
     kernel = _aligned_iou if aligned else _pairwise_iou
-    return call.run(kernel, a.contiguous(), b.contiguous(), _MEASURES[op])
+    return call.run(kernel, a.contiguous(), b.contiguous(), _METRICS[op])
 
 
 @checked

@@ -1,4 +1,8 @@
-"""Checks an op's arguments once for each layout, and keeps the launcher that suits them."""
+"""Checks an op's arguments once per layout, and caches the kernel launcher for that layout.
+
+A call's layout is everything about its arguments except the values in its tensors: their shapes,
+strides, dtypes and devices, and the other arguments themselves. See `layouts.layout_key`.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -19,21 +23,25 @@ class Call:
 
     def __init__(self, op: str, checker: Callable[..., Any], args: tuple[Any, ...]) -> None:
         check = Arguments(op, OPS[op].kernel.gpu)
-        self.derived = checker(check, *args)  # what the checker worked out from the metadata
+        self.derived = checker(check, *args)  # the checker's return value
         self.autocast_dtype = check.autocast_dtype
 
     def autocast(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-        """The tensors that were given to `Arguments.one_dtype`, in the dtype that it chose."""
+        """Returns the tensors that `Arguments.one_dtype` checked, cast to the autocast dtype."""
         dtype = self.autocast_dtype
         return tensors if dtype is None else tuple([t.to(dtype) for t in tensors])
 
     def run(self, kernel: Kernel, *args: Any) -> Any:
-        """Runs a kernel, which like its arguments' layout must follow from what was checked."""
+        """Runs the kernel and returns its results.
+
+        The launcher may be cached, so the kernel and the layout of `args` must depend only on the
+        layout of the arguments that were checked.
+        """
         return kernel.dispatch(*args)
 
 
-class _RepeatedCall(Call):
-    """Stands for all ordinary eager calls with one layout, and launches the kernel directly."""
+class _CachedCall(Call):
+    """A cached call, shared by all eager calls with one layout. It bypasses the dispatcher."""
 
     launcher: Launcher | None = None
 
@@ -41,9 +49,9 @@ class _RepeatedCall(Call):
         if self.launcher is None:
             wants_gradient = any(isinstance(x, Tensor) and x.requires_grad for x in args)
             may_record = torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
-            self.is_recorded = wants_gradient and may_record
+            self.needs_autograd = wants_gradient and may_record
             self.launcher = kernel.plan(*args)
-        if self.is_recorded:
+        if self.needs_autograd:
             return kernel.launch_with_gradient(*args, self.launcher)
         return self.launcher(*args)
 
@@ -67,6 +75,6 @@ def checked(checker: Callable[..., Any]) -> Callable[..., Call]:
             return Call(op, checker, args)
         mode = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
         key = op, layout, mode, OPS[op].autocasts and _autocast_state()
-        return calls.get(key) or calls.remember(key, _RepeatedCall(op, checker, args))
+        return calls.get(key) or calls.remember(key, _CachedCall(op, checker, args))
 
     return check

@@ -1,4 +1,4 @@
-"""Argument checks. They read metadata only, so nothing waits for the GPU."""
+"""Argument checks. They read only tensors' metadata, so they never synchronise with the GPU."""
 
 import math
 from numbers import Real
@@ -19,7 +19,7 @@ class Arguments:
     """Checks one call's tensors against their layouts and against each other."""
 
     def __init__(self, op: str, gpu: GpuBackend | None = None) -> None:
-        """`gpu` is the backend of the op's GPU kernel. A function in plain torch has none."""
+        """`op` is the name for error messages. `gpu` is None for a function in plain PyTorch."""
         self.op, self.gpu = op, gpu
         self.autocast_dtype: torch.dtype | None = None
         self.sizes: dict[str, int] = {}
@@ -28,7 +28,11 @@ class Arguments:
     def tensor(
         self, name: str, value: Tensor, layout: str, dtypes: tuple[torch.dtype, ...] = FLOATS
     ) -> None:
-        """`layout` reads like ``"B N 7"``. A name has one size per call; ``...`` leads freely."""
+        """Checks a tensor's type, dtype, device and shape.
+
+        `layout` lists the axes, as in ``"B N 7"``. A named axis must have the same size in all the
+        tensors of one call. A leading ``...`` allows any number of further axes.
+        """
         if not isinstance(value, Tensor):
             raise TypeError(f"{self.op}: {name} must be a tensor, got {type(value).__name__}")
         if value.dtype not in dtypes:
@@ -59,7 +63,7 @@ class Arguments:
         self.sizes = sizes
 
     def count(self, name: str, value: Any, least: int) -> Any:
-        """Returns `value`, with a NumPy integer as Python's own."""
+        """Checks for an integer of at least `least`. Returns it, converted if it is NumPy's."""
         if not isinstance(value, int | np.integer | torch.SymInt):
             raise TypeError(f"{self.op}: {name} must be an integer, got {value!r}")
         if value < least:
@@ -67,6 +71,7 @@ class Arguments:
         return int(value) if isinstance(value, np.integer) else value
 
     def number(self, name: str, value: float, least: float = -math.inf) -> None:
+        """Checks for a finite number of at least `least`."""
         if not isinstance(value, Real | torch.SymFloat | torch.SymInt):
             raise TypeError(f"{self.op}: {name} must be a number, got {value!r}")
         if not (least <= value < math.inf and value > -math.inf):
@@ -80,7 +85,7 @@ class Arguments:
             )
 
     def broadcast(self, **pair: Tensor) -> None:
-        """Requires the axes before two tensors' last two to broadcast."""
+        """Checks that two tensors' shapes broadcast, ignoring their last two axes."""
         a, b = (t.shape for t in pair.values())
         if any(i != j and i != 1 and j != 1 for i, j in zip(a[-3::-1], b[-3::-1], strict=False)):
             raise ValueError(
@@ -95,12 +100,12 @@ class Arguments:
         self.count("width", size[1], least=0)
 
     def constant(self, name: str, value: Tensor) -> None:
-        """Refuses an input that wants a gradient which the op does not give."""
+        """Raises if the input requires a gradient, because the op computes none for it."""
         if value.requires_grad and torch.is_grad_enabled():
             raise ValueError(f"{self.op}: gives no gradient for {name}; pass {name}.detach()")
 
     def one_dtype(self, **tensors: Tensor) -> None:
-        """Requires the operands of a matrix product to agree, once autocast has lowered them."""
+        """Checks that the operands of a matrix product have one dtype, or will under autocast."""
         values = list(tensors.values())
         device, dtypes = values[0].device.type, [t.dtype for t in values]
         is_lowered = device != "meta" and torch.is_autocast_enabled(device)
@@ -109,7 +114,7 @@ class Arguments:
             self.autocast_dtype = low if any(dtype != low for dtype in dtypes) else None
         elif any(dtype != dtypes[0] for dtype in dtypes):
             got = ", ".join(f"{name} {t.dtype}" for name, t in tensors.items())
-            raise TypeError(f"{self.op}: needs one dtype, got {got}")
+            raise TypeError(f"{self.op}: the inputs must have one dtype, got {got}")
         self.no_float64_on_gpu(values[0])
 
     def no_float64_on_gpu(self, value: Tensor) -> None:
@@ -118,10 +123,10 @@ class Arguments:
 
 
 def widened(dtype: torch.dtype) -> torch.dtype:
-    """The dtype in which values of `dtype` are accumulated."""
+    """Returns the dtype in which to accumulate `dtype`: float64 for itself, otherwise float32."""
     return torch.promote_types(dtype, torch.float32)
 
 
 def as_real(tensor: Tensor) -> Tensor:
-    """The tensor as csrc takes it: contiguous, and in float32 unless it is in float64."""
+    """Returns the tensor as csrc takes it: contiguous, and float32 unless it is float64."""
     return (tensor if tensor.dtype == torch.float64 else tensor.float()).contiguous()

@@ -1,4 +1,4 @@
-"""Boxes ``[..., 7]`` to and from other conventions. These are plain, differentiable torch code."""
+"""Converts boxes ``[..., 7]`` to and from other conventions, in differentiable PyTorch code."""
 
 import math
 
@@ -13,7 +13,7 @@ _AXES_TO_CAMERA = ((0, -1, 0, 0), (0, 0, -1, 0), (1, 0, 0, 0))
 
 
 def from_kitti_camera(boxes: Tensor, lidar_to_camera: Tensor | None = None) -> Tensor:
-    """From columns 9 to 15 of KITTI's labels: ``[h, w, l, x, y, z, rotation_y]``.
+    """Converts KITTI's ``[h, w, l, x, y, z, rotation_y]``, columns 9 to 15 of a label, to boxes.
 
     (x, y, z) is the centre of the bottom face in the rectified camera frame.
 
@@ -30,24 +30,31 @@ def from_kitti_camera(boxes: Tensor, lidar_to_camera: Tensor | None = None) -> T
     """
     matrix = _calibration("from_kitti_camera", boxes, lidar_to_camera)
     to_lidar = torch.linalg.inv(matrix[:, :3])
-    x, y, z = _applied(to_lidar, boxes[..., 3:6] - matrix[:, 3]).to(boxes.dtype).unbind(-1)
+    x, y, z = _transform(to_lidar, boxes[..., 3:6] - matrix[:, 3]).to(boxes.dtype).unbind(-1)
     height, width, length, *_, rotation = boxes.unbind(-1)
-    yaw = _mapped_angle(_heading_matrix(to_lidar), -rotation)
-    return torch.stack([x, y, z + _upward(matrix, height / 2), length, width, height, yaw], dim=-1)
+    yaw = _transform_angle(_heading_matrix(to_lidar), -rotation)
+    return torch.stack(
+        [x, y, z + _signed_rise(matrix, height / 2), length, width, height, yaw], dim=-1
+    )
 
 
 def to_kitti_camera(boxes: Tensor, lidar_to_camera: Tensor | None = None) -> Tensor:
-    """The inverse of `from_kitti_camera`."""
+    """Converts boxes ``[..., 7]`` to KITTI's ``[h, w, l, x, y, z, rotation_y]``.
+
+    This is the inverse of `from_kitti_camera`, which describes `lidar_to_camera`.
+    """
     matrix = _calibration("to_kitti_camera", boxes, lidar_to_camera)
     x, y, z, length, width, height, yaw = boxes.unbind(-1)
-    bottom = torch.stack([x, y, z - _upward(matrix, height / 2)], dim=-1)
-    x, y, z = (_applied(matrix[:, :3], bottom) + matrix[:, 3]).to(boxes.dtype).unbind(-1)
+    bottom = torch.stack([x, y, z - _signed_rise(matrix, height / 2)], dim=-1)
+    x, y, z = (_transform(matrix[:, :3], bottom) + matrix[:, 3]).to(boxes.dtype).unbind(-1)
     to_camera = torch.linalg.inv(_heading_matrix(torch.linalg.inv(matrix[:, :3])))
-    return torch.stack([height, width, length, x, y, z, -_mapped_angle(to_camera, yaw)], dim=-1)
+    return torch.stack([height, width, length, x, y, z, -_transform_angle(to_camera, yaw)], dim=-1)
 
 
 def to_corners(boxes: Tensor) -> Tensor:
-    """``[..., 8, 3]``: the bottom face, then the top, each counter-clockwise seen from above.
+    """Returns the corners ``[..., 8, 3]`` of boxes ``[..., 7]``.
+
+    The bottom face comes first and then the top, each counter-clockwise as seen from above.
 
     ::
 
@@ -63,10 +70,11 @@ def to_corners(boxes: Tensor) -> Tensor:
 
 
 def from_corners(corners: Tensor) -> Tensor:
-    """The inverse of `to_corners`, for ``[..., 8, 3]`` corners of upright boxes.
+    """Returns the boxes ``[..., 7]`` that have these corners ``[..., 8, 3]``.
 
-    Corners 0 to 3 go round either level face in either direction, and 4 to 7 follow them on the
-    other. The heading is from corner 1 to corner 0. Like edges are averaged.
+    This is the inverse of `to_corners`, and the boxes must be upright. Corners 0 to 3 go round the
+    bottom or the top face in either direction, and 4 to 7 follow them on the other face. The
+    heading points from corner 1 to corner 0. Parallel edges are averaged.
     """
     _check("from_corners", corners, "... 8 3", "corners")
     ring = (corners[..., :4, :2] + corners[..., 4:, :2]) / 2
@@ -80,33 +88,33 @@ def from_corners(corners: Tensor) -> Tensor:
 
 
 def from_torchvision(boxes: Tensor) -> Tensor:
-    """From torchvision's ``cxcywhr``, ``[..., 5]``, which detectron2's rotated boxes share.
+    """Converts torchvision's ``cxcywhr`` rectangles ``[..., 5]`` to boxes ``[..., 7]``.
 
-    Its angle is in degrees, counter-clockwise in an image whose y points down. x and y keep their
-    values, and each box is one unit high at z = 0.
+    detectron2's rotated boxes have the same format. The angle is in degrees, counter-clockwise in
+    an image whose y points down. x and y keep their values, and each box is one unit high at z = 0.
     """
     _check("from_torchvision", boxes, "... 5")
     return _from_plane(boxes, -math.pi / 180)
 
 
 def to_torchvision(boxes: Tensor) -> Tensor:
-    """The footprints, as `from_torchvision` takes them."""
+    """Returns the footprints of boxes ``[..., 7]`` as torchvision's ``cxcywhr``, ``[..., 5]``."""
     _check("to_torchvision", boxes, "... 7")
     return _to_plane(boxes, -180 / math.pi)
 
 
 def from_mmcv(boxes: Tensor, *, clockwise: bool = True) -> Tensor:
-    """From mmcv's rotated boxes ``[cx, cy, w, h, radians]``, each made one unit high at z = 0.
+    """Converts mmcv's rotated rectangles ``[cx, cy, w, h, radians]`` to boxes ``[..., 7]``.
 
-    `clockwise` is the argument of mmcv's `box_iou_rotated` and `nms_rotated`. Its 3D ops already
-    use our convention.
+    Each box is one unit high at z = 0. `clockwise` is the argument of mmcv's `box_iou_rotated` and
+    `nms_rotated`. mmcv's 3D ops already use our convention, and need no conversion.
     """
     _check("from_mmcv", boxes, "... 5")
     return _from_plane(boxes, 1 if clockwise else -1)
 
 
 def to_mmcv(boxes: Tensor, *, clockwise: bool = True) -> Tensor:
-    """The footprints, as `from_mmcv` takes them."""
+    """Returns the footprints of boxes ``[..., 7]`` as mmcv's ``[cx, cy, w, h, radians]``."""
     _check("to_mmcv", boxes, "... 7")
     return _to_plane(boxes, 1 if clockwise else -1)
 
@@ -132,25 +140,25 @@ def _calibration(function: str, boxes: Tensor, lidar_to_camera: Tensor | None) -
     return lidar_to_camera[:3].double()
 
 
-def _applied(matrix: Tensor, points: Tensor) -> Tensor:
-    """In float64, which neither autocast nor TF32 lowers."""
+def _transform(matrix: Tensor, points: Tensor) -> Tensor:
+    """Multiplies the points by the matrix in float64, which neither autocast nor TF32 affects."""
     return points.double() @ matrix.T
 
 
-def _upward(lidar_to_camera: Tensor, length: Tensor) -> Tensor:
-    """A rise of `length` as a change in the LiDAR's z, which points down if it hangs inverted."""
+def _signed_rise(lidar_to_camera: Tensor, length: Tensor) -> Tensor:
+    """Returns a rise of `length` as a change in the LiDAR's z: negative if that points down."""
     return length.where(lidar_to_camera[1, 2] < 0, -length)
 
 
 def _heading_matrix(camera_to_lidar: Tensor) -> Tensor:
-    """``[2, 2]``: takes a level direction from the camera's (x, z) to the LiDAR's (x, y)."""
+    """Returns the ``[2, 2]`` matrix from the camera's (x, z) directions to the LiDAR's (x, y)."""
     return camera_to_lidar[:2, ::2]
 
 
-def _mapped_angle(matrix: Tensor, angle: Tensor) -> Tensor:
-    """The angle of the direction (cos, sin) after a ``[2, 2]`` matrix has acted on it."""
+def _transform_angle(matrix: Tensor, angle: Tensor) -> Tensor:
+    """Returns the angle of the direction (cos, sin) after multiplying it by the 2 × 2 matrix."""
     direction = torch.stack([angle.double().cos(), angle.double().sin()], dim=-1)
-    x, y = _applied(matrix, direction).unbind(-1)
+    x, y = _transform(matrix, direction).unbind(-1)
     return torch.atan2(y, x).to(angle.dtype)
 
 

@@ -1,4 +1,4 @@
-"""Kernels: their registration as torch ops, their gradients, and the short way to launch them.
+"""Registers kernels as torch ops, attaches their gradients, and launches them.
 
 A kernel is declared by its fake implementation, an annotated function that only allocates the
 results. There are three ways to run it, and all share one gradient formula:
@@ -39,8 +39,8 @@ class Kernel:
         self._launchers: LayoutCache[Launcher] = LayoutCache()
         self._transformable: Callable[..., Any] = self.registered
         torch.library.register_fake(self.registered, fake, lib=_LIBRARY)
-        torch.library.register_vmap(self.registered, self._mapped, lib=_LIBRARY)
-        if self.name.endswith("_backward"):  # so that differentiating it is no silent zero
+        torch.library.register_vmap(self.registered, self._vmap_rule, lib=_LIBRARY)
+        if self.name.endswith("_backward"):  # a second derivative must raise, not be zero
             self.differentiable(lambda *_: None, self._refuse_derivative)
         KERNELS[self.name] = self
 
@@ -48,11 +48,14 @@ class Kernel:
         raise NotImplementedError
 
     def plan(self, *args: Any) -> Launcher:
-        """The launcher for all arguments that have the `layout_key` of these."""
+        """Returns a function that launches the kernel on any arguments laid out as these."""
         raise NotImplementedError
 
     def differentiable(self, save: Callable[..., None], backward: Callable[..., Any]) -> None:
-        """Gives it a gradient, by ``save(ctx, inputs, output)`` and ``backward(ctx, *grads)``."""
+        """Attaches a gradient formula, given as two functions like those of `autograd.Function`.
+
+        They are ``save(ctx, inputs, output)`` and ``backward(ctx, *grads)``.
+        """
         registered = self.registered
 
         def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
@@ -89,8 +92,8 @@ class Kernel:
                 "backward": staticmethod(lambda ctx, *grads: (*backward(ctx, *grads), None)),
             },
         )
-        # This takes the kernel's arguments, then their launcher. `Function.apply` would first do
-        # what only `torch.func` needs.
+        # This takes the kernel's arguments followed by their launcher. It skips the Python part of
+        # `Function.apply`, which only `torch.func` needs.
         self.launch_with_gradient = super(torch.autograd.Function, eager).apply  # type: ignore[misc]
         self._transformable = Transformable.apply
         torch.library.register_autograd(
@@ -104,7 +107,7 @@ class Kernel:
         return self.registered(*args)
 
     def __call__(self, *args: Any) -> Any:
-        """Runs the kernel from a gradient formula. `dp_kernels.calls` runs it from an op."""
+        """Runs the kernel from a backward pass. A public op uses `calls.Call.run` instead."""
         if torch.is_grad_enabled() or torch.compiler.is_compiling() or layouts.is_intercepted():
             return self.dispatch(*args)
         return self._launch(self.dispatch, *args)
@@ -114,8 +117,8 @@ class Kernel:
             return otherwise(*args)
         return (self._launchers.get(key) or self._launchers.remember(key, self.plan(*args)))(*args)
 
-    def _mapped(self, info: Any, axes: Sequence[Any], *args: Any) -> tuple[Any, Any]:
-        """The rule for `torch.vmap`, which `jacrev` needs: one call for each item."""
+    def _vmap_rule(self, info: Any, axes: Sequence[Any], *args: Any) -> tuple[Any, Any]:
+        """The rule for `torch.vmap`, which `jacrev` needs. It calls the op once for each item."""
 
         def item(i: int) -> Any:
             pairs = zip(args, axes, strict=True)
@@ -147,10 +150,11 @@ class CudaKernel(Kernel):
 
 
 class TritonKernel(Kernel):
-    """A kernel that is launched from Python. Its family is the name of the module that declares it.
+    """A kernel that is launched from Python, with Triton on a GPU.
 
-    The function of its name in `dp_kernels.cpu.<family>` is its launcher on the CPU. The one in
-    `dp_kernels.triton.<family>` takes the same arguments, and returns a launcher for their layout.
+    It is declared in a module `dp_kernels.<family>`, and needs two functions that have its name and
+    its arguments. The one in `dp_kernels.cpu.<family>` runs it on the CPU. The one in
+    `dp_kernels.triton.<family>` returns a function that launches it on arguments of that layout.
     """
 
     gpu = TRITON
@@ -178,5 +182,5 @@ class TritonKernel(Kernel):
         return self.plan_triton(*args) if args[0].is_cuda else self.cpu_launcher
 
     def plan_triton(self, *args: Any) -> Launcher:
-        """Triton is imported here, when a CUDA tensor first arrives."""
+        """Returns the Triton launcher. Triton is not imported until this is first called."""
         return getattr(import_module(f"dp_kernels.triton.{self.family}"), self.name)(*args)

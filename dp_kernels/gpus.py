@@ -12,7 +12,7 @@ from dp_kernels.ops import OPS, chosen_ops
 def gpu_obstacle(
     device: torch.device | str = "cuda", ops: Iterable[str] | None = None
 ) -> str | None:
-    """Why one of these ops cannot run on this CUDA device, or None if all can.
+    """Returns the reason why one of these ops cannot run on this CUDA device, or None if all can.
 
     If an op has a CUDA kernel, this launches one and waits for it. That finds a driver too old for
     our CUDA runtime, or a build without code for this GPU. It also initialises CUDA on the device.

@@ -1,4 +1,4 @@
-"""Tensors' memory layouts: allocating in one, and recognising a call that repeats one."""
+"""Allocates tensors in a given memory layout, and caches work by the layout of a call."""
 
 from collections.abc import Hashable, Sequence
 from typing import Any, TypeVar
@@ -11,7 +11,7 @@ from torch.nn import Parameter
 Value = TypeVar("Value")
 
 TOKENS_FIRST = 0, 2, 1, 3  # attention's ``[B, heads, N, d]``, with a token's heads side by side
-CACHE_SIZE = 1024  # layouts that each op remembers
+CACHE_SIZE = 1024  # the most layouts that one cache holds
 
 _Keys = torch._C.DispatchKeySet
 _ORDINARY = _Keys(torch._C.DispatchKey.BackendSelect) | _Keys(torch._C.DispatchKey.ADInplaceOrView)
@@ -22,12 +22,12 @@ _CACHES: list[dict[Hashable, Any]] = []
 
 
 def channels_last(dimensions: int) -> tuple[int, ...]:
-    """The axes of a channels-last ``[B, C, ...]``, from the outermost in memory."""
+    """Returns the axes of a channels-last ``[B, C, ...]`` in memory order, outermost first."""
     return 0, *range(2, dimensions), 1
 
 
 def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> tuple[int, ...]:
-    """The strides that lay the axes out in `order`, outermost first. By default, row-major."""
+    """Returns the strides that store the axes in `order`, outermost first, or else row-major."""
     strides, step = [0] * len(shape), 1
     for axis in reversed(order or range(len(shape))):
         strides[axis], step = step, step * shape[axis]
@@ -35,7 +35,10 @@ def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> t
 
 
 def empty_in_order(like: Tensor, shape: Sequence[int], order: Sequence[int] | None) -> Tensor:
-    """A new tensor with `dense_strides`. Unlike a permuted view, it may be modified in place."""
+    """Returns an uninitialised tensor with `dense_strides`, and the dtype and device of `like`.
+
+    Unlike a permuted view, an op's result that is made this way may be modified in place.
+    """
     return like.new_empty_strided(shape, dense_strides(shape, order))
 
 
@@ -44,19 +47,19 @@ def empty_channels_last(like: Tensor, shape: Sequence[int]) -> Tensor:
 
 
 def empty_in_layout(like: Tensor, planar: bool) -> Tensor:
-    """A new ``[B, C, ...]`` of the same shape: contiguous if `planar`, and else channels-last."""
+    """Returns an uninitialised tensor like `like`: contiguous if `planar`, else channels-last."""
     return empty_in_order(like, like.shape, None if planar else channels_last(like.dim()))
 
 
 def weight_by_level(weight: Tensor, channels: int, levels: int) -> Tensor:
-    """The lift's weight ``[O, C·Z]`` as its kernels read it, ``[Z, C, O]``. This is a view."""
+    """Returns a view of the lift's weight ``[C_out, C·Z]`` as ``[Z, C, C_out]``, for kernels."""
     outputs, (per_output, per_column) = weight.shape[0], weight.stride()
     strides = per_column, levels * per_column, per_output
     return weight.as_strided((levels, channels, outputs), strides)
 
 
 def weight_from_levels(levels: Tensor, like: Tensor, channels: int) -> Tensor:
-    """The inverse of `weight_by_level`, as a new tensor, without the last two axes' padding."""
+    """Copies a padded ``[Z, C, C_out]`` into a new ``[C_out, C·Z]`` that is shaped as `like`."""
     weight = like.new_empty(like.shape)
     target = weight_by_level(weight, channels, len(levels))
     target.copy_(levels if levels.shape == target.shape else levels[:, :channels, : len(like)])
@@ -69,9 +72,11 @@ def is_intercepted() -> bool:
 
 
 def layout_key(values: Sequence[Any]) -> Hashable | None:
-    """All that checks and launches depend on: tensors' metadata, and the other values themselves.
+    """Returns a hashable key of all that checks and launches may depend on.
 
-    It is None if some tensor's memory does not simply hold its values, or a value is unhashable.
+    That is the metadata of the tensors, and the other values themselves. The key is None, which
+    means that the call cannot be cached, if a value is unhashable or a tensor is not an ordinary
+    dense one.
     """
     key: list[Any] = []
     for value in values:
@@ -100,7 +105,7 @@ def layout_key(values: Sequence[Any]) -> Hashable | None:
 
 
 class LayoutCache(dict[Hashable, Value]):
-    """What was worked out for each `layout_key`. It starts afresh when it is full."""
+    """A cache whose keys come from `layout_key`. It is emptied when it is full."""
 
     def __init__(self) -> None:
         _CACHES.append(self)

@@ -1,7 +1,7 @@
 """Lifts image features along their depth distributions into voxels and the bird's-eye view.
 
-The kernels' results, and the gradients of their images and voxels, are channels-last. The kernels
-know the grid and the bins by `_geometry`.
+The results, and the gradients of the images and voxels, are channels-last. A torch op cannot take a
+`VoxelGrid` or `DepthBins`, so the kernels get the plain numbers that `_geometry` returns.
 """
 
 from typing import Any
@@ -134,11 +134,11 @@ def _bev_example(make: Examples) -> dict[str, Any]:
 def frustum_to_voxel(
     features: Tensor, depth: Tensor, projection: Tensor, grid: VoxelGrid, bins: DepthBins
 ) -> Tensor:
-    """Samples the volume features × depth at every voxel's centre, without building it.
+    """Returns the volume features × depth, sampled at each voxel's centre without being built.
 
-    The sample is trilinear with zero padding, as ``grid_sample(align_corners=True)`` gives. A
-    voxel behind the camera, with no real depth bin, or with a non-finite projection is zero.
-    Gradients reach `features` and `depth`. On a GPU they repeat exactly only under
+    The sample is trilinear with zero padding, as ``grid_sample(align_corners=True)`` gives. A voxel
+    is zero if it is behind the camera, or if its pixel or its depth bin is not a finite real
+    number. Gradients reach `features` and `depth`. On a GPU they are deterministic only under
     ``torch.use_deterministic_algorithms(True)``.
 
     Args:
@@ -155,7 +155,7 @@ def frustum_to_voxel(
 
 @declare(_bev_collapse, _collapse_example, autocasts=True)
 def bev_collapse(voxels: Tensor, weight: Tensor) -> Tensor:
-    """Mixes each column of voxels into one bird's-eye cell. Gradients reach both arguments.
+    """Returns a linear map of each column of voxels. Both arguments get gradients.
 
     Args:
         voxels: ``[B, C, Z, Y, X]``.
@@ -177,7 +177,12 @@ def frustum_to_bev(
     bins: DepthBins,
     weight: Tensor,
 ) -> Tensor:
-    """`bev_collapse` of `frustum_to_voxel`, storing neither volume, forward or backward."""
+    """Returns the bird's-eye view ``[B, C_out, Y, X]`` of image features, channels-last.
+
+    This is ``bev_collapse(frustum_to_voxel(features, depth, projection, grid, bins), weight)``, and
+    those two describe the arguments. It stores neither the frustum volume nor the voxels, in the
+    forward or the backward pass. Gradients reach `features`, `depth` and `weight`.
+    """
     call = _check_to_bev("frustum_to_bev", weight, features, depth, projection, grid, bins)
     features, depth, weight = call.autocast(features, depth, weight)
     return call.run(_frustum_to_bev, features, depth, projection, weight, *call.derived)
@@ -231,9 +236,11 @@ def _check_frustum(
 
 
 def _check_plane(check: Arguments, name: str, first: int, second: int) -> None:
-    """A place in one plane is a 32-bit number. Offsets across planes and channels have 64 bits."""
+    """Limits a plane's size, since the kernels index within one plane with 32-bit integers."""
     if first * second > 2**30:
-        raise ValueError(f"{check.op}: {name} may have 2³⁰ cells a level, got {first} x {second}")
+        raise ValueError(
+            f"{check.op}: {name} may have at most 2³⁰ cells in a plane, got {first} x {second}"
+        )
 
 
 def _check_weight(check: Arguments, weight: Tensor, levels: int) -> None:
@@ -242,7 +249,11 @@ def _check_weight(check: Arguments, weight: Tensor, levels: int) -> None:
 
 
 def _geometry(grid: VoxelGrid, bins: DepthBins) -> Geometry:
-    """(first voxel's centre, voxel size, near, far), the grid's shape, and the spacing's number."""
+    """Returns the grid and the bins as the kernels' last three arguments.
+
+    `metric` lists the first voxel's centre, a voxel's size, and the near and far depths. `shape` is
+    the grid's (X, Y, Z), and `spacing` is an index into `SPACINGS`.
+    """
     first = [low + step / 2 for low, step in zip(grid.lower, grid.cell_size, strict=True)]
     metric = [*first, *grid.cell_size, float(bins.near), float(bins.far)]
     return metric, list(grid.shape), SPACINGS.index(bins.spacing)

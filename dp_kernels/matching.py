@@ -1,4 +1,4 @@
-"""Matches detections to true objects as KITTI's evaluator does, in C++ on NumPy arrays."""
+"""Matches detections to ground-truth objects as KITTI's evaluator does, in C++ on NumPy arrays."""
 
 from enum import IntEnum
 from typing import NamedTuple
@@ -9,15 +9,22 @@ from dp_kernels._matching import match
 
 
 class Role(IntEnum):
+    """How a ground-truth object or a detection takes part in the matching."""
+
     ABSENT = 0
-    """Takes no part."""
+    """It is left out, as an object of another class is."""
     NEUTRAL = 1
-    """Can be matched, but is never a hit, a miss or a false positive."""
+    """It can be matched, but is never a true positive, a miss or a false positive."""
     COUNTED = 2
+    """It is matched and counted."""
 
 
 class Candidates(NamedTuple):
-    """The pairs that overlap enough to match, sorted by truth and then by detection."""
+    """The pairs that overlap enough to match, as arrays ``[P]``.
+
+    `truth` and `detection` are indices. The pairs must be sorted by `truth` and then by
+    `detection`.
+    """
 
     truth: np.ndarray
     detection: np.ndarray
@@ -25,16 +32,16 @@ class Candidates(NamedTuple):
 
 
 class Tallies(NamedTuple):
-    """What the detections that score at least each of the distinct, falling `scores` achieve."""
+    """The counts at each score threshold. The thresholds `scores` are distinct and descending."""
 
     scores: np.ndarray
     true_positives: np.ndarray
     false_positives: np.ndarray
     similarity: np.ndarray
-    """Summed over the true positives."""
+    """The sum of the true positives' similarities."""
     leading_scores: np.ndarray
-    """The true positives' scores, falling, when truths choose by score. KITTI takes its thresholds
-    from these."""
+    """The descending scores of the true positives, when each ground-truth object takes its
+    highest-scoring candidate. KITTI chooses its score thresholds from these."""
 
 
 def match_detections(
@@ -48,16 +55,17 @@ def match_detections(
 ) -> Tallies:
     """Counts true and false positives at every score threshold.
 
-    Each truth in turn claims the free counted detection that it overlaps most, or failing that
-    its first free neutral one. Ties go to the earlier detection. All frames go in one call, their
-    truths and detections numbered throughout.
+    Each ground-truth object in turn takes the unmatched `COUNTED` detection that it overlaps most
+    or, if there is none, its first unmatched `NEUTRAL` one. Ties go to the earlier detection. Pass
+    all frames in one call, with their objects and detections numbered consecutively.
 
     Args:
-        truth_roles: a `Role` for each truth.
+        truth_roles: a `Role` for each ground-truth object.
         detection_roles: a `Role` for each detection.
         scores: one for each detection.
         similarity: one for each candidate pair; 1 by default.
-        forgiven: marks the detections that are not false positives if they stay unclaimed.
+        forgiven: a boolean for each detection. If true, it is not a false positive when it stays
+            unmatched, as in KITTI's DontCare regions.
     """
     scores = np.asarray(scores, dtype=np.float64)
     if scores.ndim != 1:

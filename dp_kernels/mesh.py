@@ -1,4 +1,4 @@
-"""Draws triangle meshes into cameras."""
+"""Rasterises triangle meshes into silhouettes, depth maps and face indices."""
 
 from typing import Any
 
@@ -34,12 +34,13 @@ def _example(make: Examples) -> dict[str, Any]:
 def rasterize_meshes(
     vertices: Tensor, faces: Tensor, projection: Tensor, size: tuple[int, int]
 ) -> MeshRaster:
-    """Finds the nearest triangle on the ray through each pixel's centre. There is no gradient.
+    """Returns the silhouette, the depth and the nearest triangle's index, each ``[B, H, W]``.
 
-    Both sides of a triangle are drawn, with its edges, so a closed mesh has no gaps. Of one that
-    crosses the camera's plane, the part in front is drawn. Depths are compared in float32, and
-    ties go to the lower face. A face with an index out of range, or with a vertex that is not
-    finite, is never drawn, so -1 serves as padding.
+    A pixel sees what the ray through its centre hits. There is no gradient. Both sides of a
+    triangle are drawn, and so are its edges, so a closed mesh has no gaps. If a triangle crosses
+    the camera's plane, the part in front is drawn. Depths are compared in float32, and ties go to
+    the lower face index. A face with an index out of range, or with a vertex that is not finite, is
+    never drawn, so -1 serves as padding.
 
     Args:
         vertices: ``[B, V, 3]``, or ``[V, 3]`` for all views.

@@ -12,7 +12,8 @@ class FrustumToBEV(nn.Module):
     """CaDDN's frustum, its sampling and its collapsing 1 × 1 convolution, in one op.
 
     The parameters have the names, shapes and initial values of
-    ``nn.Conv2d(in_channels * Z, out_channels, 1, bias=bias)``, so each loads the other's state.
+    ``nn.Conv2d(in_channels * Z, out_channels, 1, bias=bias)``, so either module can load the
+    other's state dict.
     """
 
     bias: Tensor | None
@@ -37,7 +38,7 @@ class FrustumToBEV(nn.Module):
         self.weight, self.bias = collapse.weight, collapse.bias
 
     def forward(self, features: Tensor, depth: Tensor, projection: Tensor) -> Tensor:
-        """``[B, out_channels, Y, X]``, from the arguments of `frustum_to_voxel`."""
+        """Returns ``[B, out_channels, Y, X]``. `frustum_to_voxel` describes the arguments."""
         if getattr(features, "shape", ())[1:2] != (self.in_channels,):
             Arguments("FrustumToBEV").tensor("features", features, f"B {self.in_channels} H W")
         weight = self.weight.flatten(1)
@@ -55,7 +56,7 @@ def feature_projection(
     *,
     offset: float | tuple[float, float] = 0,
 ) -> Tensor:
-    """The lift's ``[..., 3, 4]`` projection, from the grid's frame into a feature map.
+    """Returns the lift's projection ``[..., 3, 4]``, from the grid's frame into a feature map.
 
     Args:
         intrinsics: ``[..., 3, 3]``, or ``[..., 3, 4]`` such as KITTI's P2. It maps a point with x
@@ -73,7 +74,7 @@ def feature_projection(
     if strides[0] <= 0 or strides[1] <= 0:
         raise ValueError(f"feature_projection: stride must be positive, got {stride}")
 
-    # float64 is lowered by neither autocast nor TF32.
+    # Neither autocast nor TF32 reduces the precision of float64.
     matrix, dtype = nn.functional.pad(intrinsics.double(), (0, 4 - columns)), intrinsics.dtype
     if extrinsics is not None:
         rows = 4 if getattr(extrinsics, "shape", ())[-2:] == (4, 4) else 3

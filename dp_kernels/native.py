@@ -20,14 +20,14 @@ if find_spec("dp_kernels._matching") is None or not _load("_cpu"):
 
 
 def compiled_op(name: str) -> Any:
-    """The op ``dp_kernels::<name>`` that csrc defines."""
+    """Returns the op ``dp_kernels::<name>`` that csrc defines, or raises if the build lacks it."""
     if not hasattr(torch.ops.dp_kernels, name):
         raise ImportError(f"dp_kernels was compiled from sources without {name}: {REBUILD}")
     return getattr(torch.ops.dp_kernels, name).default
 
 
 class GpuBackend(NamedTuple):
-    """What a GPU kernel is written in."""
+    """A language that GPU kernels are written in, with what it needs in order to run."""
 
     name: str
     capability: tuple[int, int]  # the lowest compute capability that it runs on

@@ -1,8 +1,8 @@
 """Greedy non-maximum suppression, by footprint, by volume or by the distance between centres.
 
-Detections are taken by falling score, and one is kept unless a kept one suppresses it. Equal scores
-go to the lower index, and NaN ranks highest, as in `torch.sort`. An empty box, or a centre that is
-not finite, neither suppresses nor is suppressed.
+Detections are taken by descending score, and one is kept unless a kept one suppresses it. Of equal
+scores the lower index comes first, and NaN ranks highest, as in `torch.sort`. An empty box, or a
+centre that is not finite, neither suppresses nor is suppressed.
 """
 
 from numbers import Real
@@ -27,7 +27,7 @@ def _nms_by_overlap(
     threshold: float,
     in_3d: bool,
 ) -> tuple[Tensor, Tensor]:
-    """The kept indices, padded with -1, and their counts. `order` is by falling score."""
+    """Returns the kept indices padded with -1, and their counts. `order` sorts the scores."""
     return order.new_empty(order.shape[0], max_keep), order.new_empty(order.shape[0])
 
 
@@ -63,40 +63,42 @@ def _center_example(make: Examples, *batch: int) -> dict[str, Any]:
 def nms_bev(
     boxes: Tensor, scores: Tensor, iou_threshold: float, *, labels: Tensor | None = None
 ) -> Tensor:
-    """As `nms_3d`, by the IoU of the footprints."""
-    return _trimmed(*_by_overlap("nms_bev", boxes, scores, iou_threshold, None, labels))
+    """Returns the indices ``[K]`` of the boxes that NMS keeps in the bird's-eye view.
+
+    It compares the IoU of the footprints, and ignores z and dz. See `nms_3d` for the arguments.
+    """
+    return _without_padding(*_by_overlap("nms_bev", boxes, scores, iou_threshold, None, labels))
 
 
 @declare(_nms_by_overlap, _box_example)
 def nms_3d(
     boxes: Tensor, scores: Tensor, iou_threshold: float, *, labels: Tensor | None = None
 ) -> Tensor:
-    """Drops each box whose 3D IoU with a kept one exceeds the threshold.
+    """Returns the indices ``[K]`` of the boxes that NMS keeps, by descending score.
 
-    The comparison is made in the dtype that `box_iou_3d` returns. On a GPU the call waits for the
-    number kept, which `batched_nms_3d` does not.
+    A box is dropped if its 3D IoU with a kept one exceeds the threshold. The comparison is made in
+    the dtype that `box_iou_3d` returns. On a GPU the call synchronises to learn K, which
+    `batched_nms_3d` does not.
 
     Args:
         boxes: ``[N, 7]``.
         scores: ``[N]``.
         labels: ``[N]`` integers. If given, a box suppresses only those of its own label.
-
-    Returns:
-        The kept indices, by falling score.
     """
-    return _trimmed(*_by_overlap("nms_3d", boxes, scores, iou_threshold, None, labels))
+    return _without_padding(*_by_overlap("nms_3d", boxes, scores, iou_threshold, None, labels))
 
 
 @declare(_nms_by_center, _center_example)
 def nms_center(
     centers: Tensor, scores: Tensor, window: tuple[float, float], *, labels: Tensor | None = None
 ) -> Tensor:
-    """Drops each centre that is closer than `window` to a kept one along both axes.
+    """Returns the indices ``[K]`` of the centres ``[N, 2]`` that NMS by distance keeps.
 
-    This is BAAM's rule, whose window is (2.0, 1.5) metres in camera x and z. `centers` is
-    ``[N, 2]``. Otherwise as `nms_3d`.
+    A centre is dropped if it is closer than `window` to a kept one along both axes. This is BAAM's
+    rule, whose window is (2.0, 1.5) metres in the camera's x and z. See `nms_3d` for the other
+    arguments.
     """
-    return _trimmed(*_by_center("nms_center", centers, scores, window, None, labels))
+    return _without_padding(*_by_center("nms_center", centers, scores, window, None, labels))
 
 
 @declare(_nms_by_overlap, lambda make: _box_example(make, 2))
@@ -108,7 +110,7 @@ def batched_nms_bev(
     *,
     labels: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """As `batched_nms_3d`, by the IoU of the footprints."""
+    """Runs `nms_bev` on each sample. See `batched_nms_3d` for the arguments and the results."""
     return _by_overlap("batched_nms_bev", boxes, scores, iou_threshold, max_keep, labels)
 
 
@@ -121,7 +123,7 @@ def batched_nms_3d(
     *,
     labels: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """`nms_3d` in each sample. Nothing waits for the GPU, so a CUDA graph can capture it.
+    """Runs `nms_3d` on each sample. It never synchronises, so a CUDA graph can capture it.
 
     Args:
         boxes: ``[B, N, 7]``.
@@ -130,7 +132,8 @@ def batched_nms_3d(
         labels: ``[B, N]`` integers.
 
     Returns:
-        Kept indices ``[B, max_keep]`` by falling score, padded with -1, and their counts ``[B]``.
+        The kept indices ``[B, max_keep]`` by descending score, padded with -1, and the number kept
+            in each sample ``[B]``.
     """
     return _by_overlap("batched_nms_3d", boxes, scores, iou_threshold, max_keep, labels)
 
@@ -144,7 +147,10 @@ def batched_nms_center(
     *,
     labels: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """`nms_center` in each sample of `centers` ``[B, N, 2]``. Otherwise as `batched_nms_3d`."""
+    """Runs `nms_center` on each sample of `centers` ``[B, N, 2]``.
+
+    See `batched_nms_3d` for the other arguments and the results.
+    """
     return _by_center("batched_nms_center", centers, scores, window, max_keep, labels)
 
 
@@ -163,7 +169,7 @@ def _by_overlap(
         raise TypeError(f"{op}: iou_threshold must be a number, got {threshold!r}")
     if not 0 <= threshold <= 1:
         raise ValueError(f"{op}: iou_threshold must be in [0, 1], got {threshold}")
-    batch = _ranked(call, boxes, scores, labels)
+    batch = _kernel_inputs(call, boxes, scores, labels)
     return call.run(_nms_by_overlap, *batch, threshold, op.endswith("3d"))
 
 
@@ -181,41 +187,41 @@ def _by_center(
         raise TypeError(f"{op}: window must be a tuple of two numbers, got {window!r}")
     if not (window[0] >= 0 and window[1] >= 0):
         raise ValueError(f"{op}: window must not be negative, got {window}")
-    return call.run(_nms_by_center, *_ranked(call, centers, scores, labels), *window)
+    return call.run(_nms_by_center, *_kernel_inputs(call, centers, scores, labels), *window)
 
 
 @checked
 def _check(
     check: Arguments,
     name: str,
-    records: Tensor,
+    detections: Tensor,
     width: int,
     scores: Tensor,
     max_keep: int | None,
     labels: Tensor | None,
 ) -> int:
-    """Returns the most that a sample may keep."""
+    """Checks the tensors, and returns the most detections that a sample may keep."""
     axes = "B N" if check.op.startswith("batched") else "N"
-    check.tensor(name, records, f"{axes} {width}")
+    check.tensor(name, detections, f"{axes} {width}")
     check.tensor("scores", scores, axes)
     if labels is not None:
         check.tensor("labels", labels, axes, INTEGERS)
-    return records.shape[0] if axes == "N" else check.count("max_keep", max_keep, least=0)
+    return detections.shape[0] if axes == "N" else check.count("max_keep", max_keep, least=0)
 
 
-def _ranked(
-    call: Call, records: Tensor, scores: Tensor, labels: Tensor | None
+def _kernel_inputs(
+    call: Call, detections: Tensor, scores: Tensor, labels: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor | None, int]:
-    """The kernels' first arguments: a batch of records, their order, their labels and a limit."""
+    """Returns the kernels' first arguments: batched detections, their order, labels, max_keep."""
     if scores.dim() == 1:
-        records, scores = records[None], scores[None]
+        detections, scores = detections[None], scores[None]
         labels = None if labels is None else labels[None]
     order = scores.detach().argsort(dim=1, descending=True, stable=True).contiguous()
     labels = None if labels is None else labels.long().contiguous()
-    return as_real(records.detach()), order, labels, call.derived
+    return as_real(detections.detach()), order, labels, call.derived
 
 
-def _trimmed(kept: Tensor, counts: Tensor) -> Tensor:
+def _without_padding(kept: Tensor, counts: Tensor) -> Tensor:
     count = counts.item()
     torch._check(count >= 0)  # for torch.compile, which cannot know the count
     torch._check(count <= kept.shape[1])

@@ -11,12 +11,14 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 class Op(NamedTuple):
+    """A public op's declaration."""
+
     function: Callable[..., Any]
-    kernel: Kernel  # which says what runs on each device, and which GPUs it needs
-    example: Callable[[Examples], dict[str, Any]]  # the keyword arguments of one call
-    autocasts: bool = False  # whether autocast lowers its inputs, as it does a matrix product's
-    tolerance: float = 1e-4  # of its float32 results, as a share of their largest value
-    stray_share: float = 0.0  # of its values, which rounding may put on the other side of an edge
+    kernel: Kernel  # it says what runs on each device, and which GPUs it needs
+    example: Callable[[Examples], dict[str, Any]]  # makes the keyword arguments of one call
+    autocasts: bool = False  # whether autocast casts its inputs, as it does a matrix product's
+    tolerance: float = 1e-4  # the error allowed in float32, relative to the largest result
+    outlier_fraction: float = 0.0  # of results, which may exceed that at the edge of a shape
 
     @property
     def reference(self) -> Callable[..., Any]:
@@ -29,9 +31,10 @@ OPS: dict[str, Op] = {}
 def declare(
     kernel: Kernel, example: Callable[[Examples], dict[str, Any]], **traits: Any
 ) -> Callable[[Function], Function]:
-    """Enters a public function in `OPS`. It must have a namesake in `dp_kernels.reference`.
+    """Returns a decorator that registers a public function in `OPS`.
 
-    `traits` are those of `Op`'s last fields that differ from their defaults.
+    `dp_kernels.reference` must have a function of the same name. `traits` sets any of the optional
+    fields of `Op`.
     """
 
     def enter(function: Function) -> Function:
@@ -42,7 +45,7 @@ def declare(
 
 
 def chosen_ops(caller: str, names: Iterable[str] | None) -> list[str]:
-    """These names of ops, or by default all of them."""
+    """Returns `names` as a list, or all ops' names for None. Raises on an unknown name."""
     chosen = list(OPS if names is None else [names] if isinstance(names, str) else names)
     if unknown := [name for name in chosen if name not in OPS]:
         raise ValueError(f"{caller}: there is no op {unknown[0]!r}; the ops are {', '.join(OPS)}")
@@ -50,7 +53,7 @@ def chosen_ops(caller: str, names: Iterable[str] | None) -> list[str]:
 
 
 def backends() -> dict[str, dict[str, str | None]]:
-    """For each op, the kernel that runs on ``"cpu"`` and on ``"cuda"``; None if not installed."""
+    """Returns each op's kind of kernel on ``"cpu"`` and on ``"cuda"``, or None if not installed."""
     return {
         name: {"cpu": kernel.cpu, "cuda": kernel.gpu.name if kernel.gpu.is_installed else None}
         for name, (_, kernel, *_) in OPS.items()

@@ -1,4 +1,4 @@
-"""Draws boxes with feature vectors into a camera."""
+"""Rasterises boxes that carry feature vectors into feature images."""
 
 from typing import Any
 
@@ -17,7 +17,7 @@ from dp_kernels.structures import Raster
 def _rasterize_pillars(
     boxes: Tensor, table: Tensor, projection: Tensor, height: int, width: int
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """`table` holds the background's features, then each box's."""
+    """`table` is ``[B, 1 + N, C]``: the background's features, followed by each box's."""
     pixels = (table.shape[0], height, width)
     image = table.new_empty(*pixels, table.shape[2])
     return image, table.new_empty(pixels), table.new_empty(pixels, dtype=torch.int64)
@@ -44,10 +44,10 @@ _rasterize_pillars.differentiable(_save, _gradients)
 
 
 def _example(make: Examples) -> dict[str, Any]:
-    looks = {"features": make.leaf(2, 5, 35), "background": make.leaf(2, 35)}
+    appearance = {"features": make.leaf(2, 5, 35), "background": make.leaf(2, 35)}
     size = make.sizes((5, 8), (50, 77))
     view = {"projection": make.projections(size), "size": size}
-    return {"boxes": make.boxes(2, 5)} | looks | view
+    return {"boxes": make.boxes(2, 5)} | appearance | view
 
 
 @declare(_rasterize_pillars, _example)
@@ -68,7 +68,7 @@ def rasterize_pillars(
         size: (height, width).
 
     Returns:
-        The channels-last feature image ``[B, C, H, W]``, each pixel's depth, and its box.
+        The channels-last image ``[B, C, H, W]``, and each pixel's depth and box ``[B, H, W]``.
     """
     call = _check("rasterize_pillars", boxes, features, background, projection, size)
     table = torch.cat([as_real(background)[:, None], as_real(features)], dim=1)

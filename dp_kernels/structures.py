@@ -35,7 +35,7 @@ class VoxelGrid:
     def centers(
         self, dtype: torch.dtype = torch.float32, device: torch.device | None = None
     ) -> Tensor:
-        """``[Z, Y, X, 3]``: the (x, y, z) of every cell's centre."""
+        """Returns the (x, y, z) of every cell's centre, as ``[Z, Y, X, 3]``."""
         x, y, z = (
             low + (torch.arange(count, dtype=dtype, device=device) + 0.5) * step
             for low, count, step in zip(self.lower, self.shape, self.cell_size, strict=True)
@@ -49,7 +49,7 @@ class DepthBins:
 
     - ``"lid"``: w = near + (far − near)·i(i + 1)/(D(D + 1))
     - ``"uniform"``: w = near + (far − near)·i/D
-    - ``"sid"``: as uniform, with ln(1 + ·) of all three depths
+    - ``"sid"``: the uniform formula, with ln(1 + ·) in place of w, near and far
     """
 
     near: float
@@ -70,7 +70,7 @@ class Raster(NamedTuple):
     """What a camera sees at each pixel."""
 
     image: Tensor  # [B, C, H, W]
-    depth: Tensor  # [B, H, W]: w of the nearest surface, and 0 where there is none
+    depth: Tensor  # [B, H, W]: the depth of the nearest surface, and 0 where there is none
     mask: Tensor  # [B, H, W], int64: the index of the nearest object, or -1
 
 
@@ -78,37 +78,37 @@ class MeshRaster(NamedTuple):
     """The triangle that a camera sees at each pixel. All are ``[B, H, W]``."""
 
     silhouette: Tensor  # bool
-    depth: Tensor  # float32: its w, and 0 where there is none
+    depth: Tensor  # float32: the triangle's depth, and 0 where there is none
     face: Tensor  # int64: its index, or -1
 
 
 class Surfaces(NamedTuple):
-    """Where each pixel's ray ends. The three float fields are zero where it meets nothing."""
+    """One layer of a G-buffer. The three float fields are zero where a pixel's ray hits nothing."""
 
     point: Tensor  # [B, 3, H, W], in the world
     normal: Tensor  # [B, 3, H, W]
-    irradiance: Tensor  # [B, L, H, W]: from each lamp, with shadows, as a mean over its colours
+    irradiance: Tensor  # [B, L, H, W]: from each lamp, with shadows, as a mean over RGB
     mask: Tensor  # [B, H, W], int64: the index of the shape, -1 for the ground and -2 for nothing
 
 
 class Materials(NamedTuple):
-    """The sum of a Lambertian lobe and two GGX lobes. Colours are linear."""
+    """Each shape's BRDF: the sum of a Lambertian lobe and two GGX lobes. Colours are linear RGB."""
 
     diffuse: Tensor  # [B, N, 3]
-    rough: Tensor  # [B, N, 3]: a broad lobe, for which lamps are sampled
-    sharp: Tensor  # [B, N, 3]: a mirror-like lobe, whose reflections are followed
-    alpha: Tensor  # [B, N, 2]: GGX roughness of the two, above 0
-    sheen: Tensor | None = None  # [B, N]: the share of `diffuse` that turns white at grazing views
-    stretch: Tensor | None = (
-        None  # [B, N]: multiplies alpha around the upright axis, divides across
-    )
+    rough: Tensor  # [B, N, 3]: the colour of a broad lobe, which is lit by sampling the lamps
+    sharp: Tensor  # [B, N, 3]: the colour of a mirror-like lobe, whose reflections are traced
+    alpha: Tensor  # [B, N, 2]: the GGX roughness of those two lobes, which must be positive
+    # [B, N]: the fraction of `diffuse` that turns white at grazing angles. None means 0.
+    sheen: Tensor | None = None
+    # [B, N]: anisotropy. It multiplies alpha around the vertical axis, and divides it along that.
+    stretch: Tensor | None = None
 
 
 class Shapes(NamedTuple):
     """Boxes and upright cylinders with rounded edges. A fully rounded cube is a sphere."""
 
     boxes: Tensor  # [B, N, 7]; a box of zero size is padding
-    cylinder: Tensor  # [B, N], bool; its diameter is dx, which dy should equal
+    cylinder: Tensor  # [B, N], bool. A cylinder's diameter is dx, which dy should equal
     bevel: Tensor  # [B, N]: the radius of the edges
 
 

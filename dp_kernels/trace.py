@@ -1,4 +1,4 @@
-"""Rays through analytic shapes: a path tracer, and the geometry for deferred shading."""
+"""Ray tracing of analytic shapes: a path tracer, and a G-buffer for deferred shading."""
 
 from typing import Any
 
@@ -13,8 +13,9 @@ from dp_kernels.ops import declare
 from dp_kernels.structures import Ground, Lamps, Materials, Raster, Shapes, Surfaces
 
 _MATERIAL_COLUMNS = 13  # as in csrc/trace/surfaces.h
-# The kernels stop within 0.04% of a shape's radius of it, and a ray that grazes one may miss it.
-_AGREEMENT = {"tolerance": 5e-3, "stray_share": 0.02}
+# The kernels find a surface to within 0.04% of the shape's radius, so a ray that grazes a shape may
+# hit it in the reference and miss it in the kernel.
+_TOLERANCES = {"tolerance": 5e-3, "outlier_fraction": 0.02}
 
 
 @CudaKernel
@@ -67,7 +68,7 @@ def _scenes_example(make: Examples) -> dict[str, Any]:
     return _surfaces_example(make) | {"materials": materials, "seeds": make.tensor([0, 1])}
 
 
-@declare(_trace_scenes, _scenes_example, **_AGREEMENT)
+@declare(_trace_scenes, _scenes_example, **_TOLERANCES)
 def trace_scenes(
     shapes: Shapes,
     materials: Materials,
@@ -80,14 +81,14 @@ def trace_scenes(
     samples: int = 16,
     bounces: int = 3,
 ) -> Raster:
-    """Renders B scenes under a black sky, in float32. It is not differentiable.
+    """Path-traces B scenes under a black sky, in float32. It is not differentiable.
 
     Args:
         projection: ``[B, 3, 4]``.
         size: (height, width).
         seeds: ``[B]`` integers. A picture depends on its own scene and seed alone.
         samples: paths per pixel. With 0, only depth and mask are traced.
-        bounces: scatterings after the first surface.
+        bounces: how many times a path may scatter after the first surface.
 
     Returns:
         Linear radiance ``[B, 3, H, W]``, with the depth and the shape at each pixel's centre.
@@ -98,13 +99,16 @@ def trace_scenes(
     diffuse, rough, sharp, alpha, sheen, stretch = materials
     sheen = torch.zeros_like(shapes.bevel) if sheen is None else sheen
     stretch = torch.ones_like(shapes.bevel) if stretch is None else stretch
-    finish = diffuse, rough, sharp, alpha, sheen[..., None], stretch[..., None]
-    tensors = *_packed_scene(shapes, lamps, projection, *finish), seeds.long().contiguous()
+    material_columns = diffuse, rough, sharp, alpha, sheen[..., None], stretch[..., None]
+    tensors = (
+        *_packed_scene(shapes, lamps, projection, *material_columns),
+        seeds.long().contiguous(),
+    )
     image, depth, mask = call.run(_trace_scenes, *tensors, list(ground), *size, samples, bounces)
     return Raster(image.permute(0, 3, 1, 2), depth, mask)
 
 
-@declare(_trace_surfaces, _surfaces_example, **_AGREEMENT)
+@declare(_trace_surfaces, _surfaces_example, **_TOLERANCES)
 def trace_surfaces(
     shapes: Shapes,
     lamps: Lamps,
@@ -114,7 +118,7 @@ def trace_surfaces(
     *,
     samples: int = 8,
 ) -> tuple[Surfaces, Surfaces]:
-    """The geometry and direct light at each pixel's centre, in float32. It is not differentiable.
+    """Returns the geometry and direct light at each pixel's centre, in float32, without gradients.
 
     Args:
         projection: ``[B, 3, 4]``.
@@ -122,7 +126,7 @@ def trace_surfaces(
         samples: shadow rays per pixel and lamp, to points that every pixel shares.
 
     Returns:
-        What the camera sees, and what it would see in the shapes if they were mirrors.
+        Two G-buffers: what the camera sees, and what it would see if the shapes were mirrors.
     """
     call = _check_surfaces("trace_surfaces", samples, shapes, lamps, projection, size)
     unread = shapes.bevel[..., None].expand(-1, -1, _MATERIAL_COLUMNS)
@@ -175,10 +179,12 @@ def _check_constant(check: Arguments, name: str, value: Any, layout: str) -> Non
 def _packed_scene(
     shapes: Shapes, lamps: Lamps, projection: Tensor, *materials: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The kernels' rows of shapes and of lamps, and their projection."""
-    solids = _packed(shapes.boxes, shapes.cylinder[..., None], shapes.bevel[..., None], *materials)
-    lights = _packed(lamps.position, lamps.side[..., None], lamps.power)
-    return solids, lights, projection.double().contiguous()
+    """Returns the shapes and the lamps packed into one row each, and the float64 projection."""
+    shape_rows = _packed(
+        shapes.boxes, shapes.cylinder[..., None], shapes.bevel[..., None], *materials
+    )
+    lamp_rows = _packed(lamps.position, lamps.side[..., None], lamps.power)
+    return shape_rows, lamp_rows, projection.double().contiguous()
 
 
 def _packed(*columns: Tensor) -> Tensor:

@@ -23,16 +23,16 @@ class OpCheck(NamedTuple):
     device: str
     dtype: str
     status: Literal["ok", "FAILED", "unavailable"]
-    error: float | None  # the largest in a result or gradient, as a share of its largest value
+    error: float | None  # the largest error of a result or gradient, relative to its largest value
     tolerance: float
-    seconds: float  # with any compiling
+    seconds: float  # including any compilation
     detail: str  # why it failed or cannot run
 
 
 def check_ops(
     device: torch.device | str = "cpu", ops: Iterable[str] | None = None
 ) -> Iterator[OpCheck]:
-    """Checks values and gradients in float32, and for the ops that Triton serves in bfloat16 too.
+    """Yields a check of each op's values and gradients in float32. Triton ops also get bfloat16.
 
     Each op is called twice, since a first call and a repeated one are launched differently. An op
     that raises gives a failed check, and does not stop the others.
@@ -73,14 +73,14 @@ def _largest_error(op: Op, device: torch.device, dtype: torch.dtype) -> float:
         given = tree_map_only(Tensor, lambda t: t.to(dtype) if t.requires_grad else t, example)
         got = _results(op.function, given, lambda t: t.to(device))
         want = _results(op.reference, given, lambda t: t.double() if t.is_floating_point() else t)
-        errors += [_error(*pair, op.stray_share) for pair in zip(got, want, strict=True)]
+        errors += [_error(*pair, op.outlier_fraction) for pair in zip(got, want, strict=True)]
     return max(errors)
 
 
 def _results(
     function: Callable[..., Any], arguments: dict[str, Any], convert: Callable[[Tensor], Tensor]
 ) -> list[Tensor]:
-    """The results and the gradients of the first, in float64 on the CPU."""
+    """Returns the function's results and then the gradients of the first, as CPU float64."""
     arguments = tree_map_only(
         Tensor, lambda t: convert(t.detach()).requires_grad_(t.requires_grad), arguments
     )
@@ -91,10 +91,10 @@ def _results(
     return [t.detach().cpu().double() for t in results]
 
 
-def _error(got: Tensor, want: Tensor, stray_share: float) -> float:
-    """The largest difference, but for the worst `stray_share` of them, over the largest value."""
+def _error(got: Tensor, want: Tensor, outlier_fraction: float) -> float:
+    """Returns the largest error over the largest value, ignoring the worst `outlier_fraction`."""
     if got.shape != want.shape or not got.isfinite().all():
         return math.inf
     differences = (got - want).abs().flatten()
-    counted = differences.kthvalue(math.ceil(len(differences) * (1 - stray_share))).values
+    counted = differences.kthvalue(math.ceil(len(differences) * (1 - outlier_fraction))).values
     return float(counted / want.abs().max().clamp(min=1e-30))

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 import dp_kernels
-from dp_kernels.examples import level_cameras
+from dp_kernels.examples import look_at_cameras
 
 Workload = Callable[[], Sequence[Tensor]]
 
@@ -98,7 +98,7 @@ def workloads(entry: str) -> list[Workload]:
         ((86, 275), (232, 296, 21), 64, 64),
         ((49, 81), (97, 81, 7), 59, 69),
     ):
-        projection = level_cameras(size).float().cuda()
+        projection = look_at_cameras(size).float().cuda()
         space: dict[str, Any] = {
             "grid": dp_kernels.VoxelGrid((-4, -4, 0), (4, 4, 2), shape),
             "projection": projection,

@@ -1,1 +1,1 @@
-"""CPU kernels that combine csrc with the matrix products and attention that torch has tuned."""
+"""The CPU launchers of the ops that use Triton on a GPU."""

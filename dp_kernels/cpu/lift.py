@@ -1,6 +1,7 @@
 """Pads and allocates for the lift's C++ passes. Signatures are in `dp_kernels.lift`.
 
-The passes take their channels last, a plane's cells as one axis, and the weight as ``[Z, C, O]``.
+The passes take their channels last, a plane's cells as one axis, and the weight as
+``[Z, C, C_out]``.
 """
 
 from typing import Any
@@ -12,7 +13,7 @@ from dp_kernels.checks import widened
 from dp_kernels.layouts import empty_channels_last, weight_by_level, weight_from_levels
 from dp_kernels.native import compiled_op
 
-# As wide as torch's own kernels use, so that ATEN_CPU_CAPABILITY limits both.
+# The vector width that torch's own kernels use, so that ATEN_CPU_CAPABILITY limits ours too.
 VECTOR_BYTES = {"AVX512": 64, "AVX2": 32}.get(torch.backends.cpu.get_cpu_capability(), 16)
 PAD = 16  # as in csrc/common/matmul.h
 
@@ -22,7 +23,7 @@ _to_bev, _to_bev_backward = compiled_op("_to_bev"), compiled_op("_to_bev_backwar
 
 
 def _padded(tensor: Tensor, axes: int) -> Tensor:
-    """Contiguous and widened, with zeros to make the last `axes` sizes multiples of `PAD`."""
+    """Returns it contiguous, in at least float32, its last `axes` padded to multiples of `PAD`."""
     shape = *tensor.shape[:-axes], *(size + -size % PAD for size in tensor.shape[-axes:])
     if shape == tensor.shape:
         return tensor.contiguous().to(widened(tensor.dtype))
@@ -48,12 +49,12 @@ def _frustum(
 
 
 def _cells(voxels: Tensor) -> Tensor:
-    """``[B, C, Z, Y, X]`` as ``[B, Z, cells, C]``."""
+    """Returns voxels ``[B, C, Z, Y, X]`` as ``[B, Z, Y·X, C]``."""
     return voxels.movedim(1, -1).flatten(2, 3)
 
 
 def _level(bev: Tensor) -> Tensor:
-    """``[B, O, Y, X]`` as a contiguous ``[B, 1, cells, O]``: a view, if it is channels-last."""
+    """Returns ``[B, C, Y, X]`` as a contiguous ``[B, 1, Y·X, C]``: a view, if channels-last."""
     return _cells(bev[:, :, None]).contiguous()
 
 

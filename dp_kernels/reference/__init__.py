@@ -1,4 +1,4 @@
-"""The specification: every op in plain PyTorch, with the same signature and any float type."""
+"""The specification: each op of `backends()` in plain PyTorch, with the same signature."""
 
 from dp_kernels.reference.attend import attention, window_attention
 from dp_kernels.reference.boxes import box_diou_3d, box_giou_3d, box_iou_3d, box_iou_bev

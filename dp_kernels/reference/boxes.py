@@ -5,21 +5,21 @@ from torch import Tensor
 
 
 def _corners(boxes: Tensor) -> Tensor:
-    """``[..., 4, 2]``, counter-clockwise about the box's centre, in its own frame."""
+    """Returns the footprints' corners ``[..., 4, 2]``, counter-clockwise in each box's frame."""
     return boxes.new_tensor([[1, 1], [-1, 1], [-1, -1], [1, -1]]) * boxes[..., None, 3:5] / 2
 
 
-def _turned(points: Tensor, angle: Tensor) -> Tensor:
+def _rotated(points: Tensor, angle: Tensor) -> Tensor:
     x, y = points.unbind(-1)
     cos, sin = angle.cos()[..., None], angle.sin()[..., None]
     return torch.stack([cos * x - sin * y, sin * x + cos * y], dim=-1)
 
 
 def _clipped(polygon: Tensor, axis: int, limit: Tensor) -> Tensor:
-    """Cuts the polygon to |coordinate| <= limit, with three vertices for each that it had.
+    """Clips a polygon ``[..., K, 2]`` to |coordinate| <= limit, and returns ``[..., 3 K, 2]``.
 
-    Every edge gains its two crossings; vertices outside then slide onto the limit, where they
-    enclose nothing.
+    Every edge gains its two crossings of the limits. The vertices outside are then moved onto the
+    limit, where they enclose no area.
     """
     edge = polygon.roll(-1, dims=-2) - polygon
     start, run = polygon[..., axis, None], edge[..., axis, None]
@@ -33,8 +33,8 @@ def _clipped(polygon: Tensor, axis: int, limit: Tensor) -> Tensor:
 
 
 def _corners_in(frame: Tensor, boxes: Tensor) -> Tensor:
-    center = _turned((boxes[..., :2] - frame[..., :2])[..., None, :], -frame[..., 6])
-    return center + _turned(_corners(boxes), boxes[..., 6] - frame[..., 6])
+    center = _rotated((boxes[..., :2] - frame[..., :2])[..., None, :], -frame[..., 6])
+    return center + _rotated(_corners(boxes), boxes[..., 6] - frame[..., 6])
 
 
 def _area(polygon: Tensor) -> Tensor:
@@ -43,7 +43,11 @@ def _area(polygon: Tensor) -> Tensor:
 
 
 def _hull_area(points: Tensor) -> Tensor:
-    """Sums strips in x. Across one, the hull's top and bottom are the extreme chords' heights."""
+    """Returns the area of the convex hull of points ``[..., K, 2]``.
+
+    It sums the vertical strips between the points. Within a strip, the hull's top and bottom are
+    the highest and the lowest of the segments that join two points across it.
+    """
     x, y = points.unbind(-1)
     order = x.argsort(dim=-1)
     x, y = x.gather(-1, order), y.gather(-1, order)
@@ -57,7 +61,10 @@ def _hull_area(points: Tensor) -> Tensor:
 
 
 class _Pairs:
-    """Boxes in the frame of `a`, with a unit box standing in for each member of an empty pair."""
+    """The IoU of pairs of boxes, and the terms of GIoU and DIoU, in the frame of `a`.
+
+    A pair that includes an empty box is not `valid`, and is computed on unit boxes instead.
+    """
 
     def __init__(self, a: Tensor, b: Tensor) -> None:
         a, b = torch.broadcast_tensors(a, b)
@@ -73,10 +80,10 @@ class _Pairs:
         rise = self.offset[..., 2]
         top = torch.minimum(a[..., 5] / 2, rise + b[..., 5] / 2)
         bottom = torch.maximum(-a[..., 5] / 2, rise - b[..., 5] / 2)
-        self.span = a[..., 5] + b[..., 5] - (top - bottom)
-        shared = _area(polygon) * (top - bottom).clamp(min=0)
-        self.united = a[..., 3:6].prod(-1) + b[..., 3:6].prod(-1) - shared
-        self.iou = shared / self.united
+        self.enclosing_height = a[..., 5] + b[..., 5] - (top - bottom)
+        intersection = _area(polygon) * (top - bottom).clamp(min=0)
+        self.union = a[..., 3:6].prod(-1) + b[..., 3:6].prod(-1) - intersection
+        self.iou = intersection / self.union
 
 
 def box_iou_3d(a: Tensor, b: Tensor, *, aligned: bool = False) -> Tensor:
@@ -91,13 +98,16 @@ def box_iou_bev(a: Tensor, b: Tensor, *, aligned: bool = False) -> Tensor:
 
 def box_giou_3d(a: Tensor, b: Tensor) -> Tensor:
     pairs = _Pairs(a, b)
-    # Any turn keeps the area, and this one keeps a's corners from sharing an x.
-    enclosing = _hull_area(_turned(pairs.corners, pairs.span.new_tensor(0.5))) * pairs.span
-    return (pairs.iou - 1 + pairs.united / enclosing).where(pairs.valid, -1)
+    # A rotation keeps the area, and this one keeps a's corners from sharing an x.
+    enclosing = (
+        _hull_area(_rotated(pairs.corners, pairs.enclosing_height.new_tensor(0.5)))
+        * pairs.enclosing_height
+    )
+    return (pairs.iou - 1 + pairs.union / enclosing).where(pairs.valid, -1)
 
 
 def box_diou_3d(a: Tensor, b: Tensor) -> Tensor:
     pairs = _Pairs(a, b)
     gaps = pairs.corners[..., :, None, :] - pairs.corners[..., None, :, :]
-    diagonal = gaps.square().sum(-1).amax((-2, -1)) + pairs.span.square()
+    diagonal = gaps.square().sum(-1).amax((-2, -1)) + pairs.enclosing_height.square()
     return (pairs.iou - pairs.offset.square().sum(-1) / diagonal).where(pairs.valid, -1)

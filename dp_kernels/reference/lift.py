@@ -10,7 +10,7 @@ from dp_kernels.structures import DepthBins, VoxelGrid
 
 
 def frustum_coordinates(projection: Tensor, grid: VoxelGrid, bins: DepthBins) -> Tensor:
-    """``[B, Z, Y, X, 3]``: each voxel's (u, v, depth bin), or -2 where it has none."""
+    """Returns each voxel's (u, v, depth bin) as ``[B, Z, Y, X, 3]``, or -2 where it has none."""
     centers = grid.centers(projection.dtype, projection.device)
     rows = projection[:, None, None, None]
     uw, vw, w = ((rows[..., :3] * centers[..., None, :]).sum(-1) + rows[..., 3]).unbind(-1)

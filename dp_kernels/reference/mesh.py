@@ -30,5 +30,5 @@ def rasterize_meshes(
         s, t = rays @ cross(two, offset).T / facing, rays @ cross(offset, one).T / facing
         w = -(offset * normal).sum(dim=-1) / facing
         w = w.float().where((s >= 0) & (t >= 0) & (s + t <= 1) & (w > 0), torch.inf)
-        depth[b], face[b] = F.pad(w, (1, 0), value=torch.inf).min(dim=-1)  # nothing comes first
+        depth[b], face[b] = F.pad(w, (1, 0), value=torch.inf).min(dim=-1)  # index 0 is a miss
     return MeshRaster(face > 0, depth.where(face > 0, 0), face - 1)

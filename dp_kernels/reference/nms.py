@@ -1,4 +1,4 @@
-"""The plain greedy loop, under each rule."""
+"""NMS as a plain greedy loop."""
 
 from collections.abc import Callable
 
@@ -9,34 +9,34 @@ from dp_kernels.reference.boxes import box_iou_3d, box_iou_bev
 
 
 def _greedy(
-    records: Tensor,
+    detections: Tensor,
     scores: Tensor,
     labels: Tensor | None,
-    clash: Callable[[Tensor, Tensor], Tensor],
+    suppresses: Callable[[Tensor, Tensor], Tensor],
 ) -> Tensor:
     waiting = scores.argsort(descending=True, stable=True)
     kept = [waiting[:0]]
     while len(waiting):
         best, waiting = waiting[:1], waiting[1:]
         kept.append(best)
-        struck = clash(records[best], records[waiting])
+        suppressed = suppresses(detections[best], detections[waiting])
         if labels is not None:
-            struck &= labels[waiting] == labels[best]
-        waiting = waiting[~struck]
+            suppressed &= labels[waiting] == labels[best]
+        waiting = waiting[~suppressed]
     return torch.cat(kept)
 
 
 def _batched(
     nms: Callable[..., Tensor],
-    records: Tensor,
+    detections: Tensor,
     scores: Tensor,
     rule: object,
     max_keep: int,
     labels: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
-    kept = torch.full((len(records), max_keep), -1, device=records.device)
+    kept = torch.full((len(detections), max_keep), -1, device=detections.device)
     for b, row in enumerate(kept):
-        found = nms(records[b], scores[b], rule, labels=None if labels is None else labels[b])
+        found = nms(detections[b], scores[b], rule, labels=None if labels is None else labels[b])
         row[: len(found)] = found[:max_keep]
     return kept, (kept >= 0).sum(1)
 

@@ -8,8 +8,8 @@ from dp_kernels.structures import Raster
 
 def _in_box_frame(vectors: Tensor, yaw: Tensor) -> Tensor:
     x, y, z = vectors.unbind(-1)
-    turned = x * yaw.cos() + y * yaw.sin(), y * yaw.cos() - x * yaw.sin(), z
-    return torch.stack(torch.broadcast_tensors(*turned), dim=-1)
+    rotated = x * yaw.cos() + y * yaw.sin(), y * yaw.cos() - x * yaw.sin(), z
+    return torch.stack(torch.broadcast_tensors(*rotated), dim=-1)
 
 
 def rasterize_pillars(

@@ -1,4 +1,4 @@
-"""What rays meet in a scene of analytic shapes. Rays are ``[B, R, 3]``, with unit directions."""
+"""Ray casting in a scene of analytic shapes. Rays are ``[B, R, 3]``, with unit directions."""
 
 import math
 from typing import NamedTuple
@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from dp_kernels.structures import Ground, Lamps, Shapes
 
 GROUND, SKY = -1, -2
-SKIN = 2e-4  # shapes are larger by this share of their radius, so that sharp edges have normals
+EPSILON = 2e-4  # shapes are enlarged by this fraction of their radius, so sharp edges have normals
 
 
 class Hits(NamedTuple):
@@ -21,8 +21,8 @@ class Hits(NamedTuple):
     normal: Tensor
 
     @property
-    def above(self) -> Tensor:
-        """The points from which further rays start."""
+    def offset_point(self) -> Tensor:
+        """The hit points moved slightly off their surfaces, where further rays start."""
         return self.point + 1e-4 * self.normal
 
 
@@ -35,29 +35,33 @@ def unit(vectors: Tensor) -> Tensor:
 
 
 def tangent_of(normal: Tensor) -> Tensor:
-    """A unit vector at right angles to `normal`, which is level unless that is nearly upright."""
+    """Returns a unit vector perpendicular to `normal`: horizontal, unless that is near vertical."""
     x, y, z = normal.unbind(-1)
     level, other = torch.stack([-y, x, 0 * x], dim=-1), torch.stack([0 * x, -z, y], dim=-1)
     return unit(level.where(z.abs()[..., None] < 0.999, other))
 
 
 def camera_rays(projection: Tensor, pixels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The origins and directions through `pixels` ``[B, R, 2]``, and distance over depth."""
+    """Returns the origins and directions of rays through `pixels` ``[B, R, 2]``.
+
+    The third result ``[B, R]`` is the distance along each ray per unit of depth.
+    """
     inverse = torch.linalg.inv(projection[..., :3].double())
     steps = F.pad(pixels, (0, 1), value=1) @ inverse.mT
     eye = -(inverse @ projection[..., 3:].double()).mT
     return eye.expand_as(steps), unit(steps), steps.norm(dim=-1)
 
 
-def _turned(vectors: Tensor, yaw: Tensor) -> Tensor:
+def _rotated(vectors: Tensor, yaw: Tensor) -> Tensor:
     x, y, z = vectors.unbind(-1)
-    turned = x * yaw.cos() - y * yaw.sin(), x * yaw.sin() + y * yaw.cos(), z
-    return torch.stack(torch.broadcast_tensors(*turned), dim=-1)
+    rotated = x * yaw.cos() - y * yaw.sin(), x * yaw.sin() + y * yaw.cos(), z
+    return torch.stack(torch.broadcast_tensors(*rotated), dim=-1)
 
 
 def _shape_hits(shapes: Shapes, origin: Tensor, direction: Tensor) -> tuple[Tensor, Tensor]:
-    """Distances ``[B, R, N]`` and normals. A shape is all points within its bevel of its core.
+    """Returns the distance ``[B, R, N]`` to each shape along each ray, and the normal there.
 
+    A shape is the set of points within its bevel of an inner box or cylinder, its core.
     The distance to a convex shape is convex along a ray, so Newton's method finds the first root.
     """
     boxes, is_round = shapes.boxes.double()[:, None], shapes.cylinder[:, None, :, None]
@@ -65,9 +69,9 @@ def _shape_hits(shapes: Shapes, origin: Tensor, direction: Tensor) -> tuple[Tens
     bevel = shapes.bevel.double()[:, None, :, None].clamp(min=0).minimum(half.amin(-1, True))
     core = half - bevel
     radius = core[..., ::2].norm(dim=-1, keepdim=True).where(is_round, core.norm(2, -1, True))
-    skin = SKIN * (radius + bevel)
-    start = _turned(origin[:, :, None] - boxes[..., :3], -yaw)
-    along = _turned(direction[:, :, None], -yaw)
+    epsilon = EPSILON * (radius + bevel)
+    start = _rotated(origin[:, :, None] - boxes[..., :3], -yaw)
+    along = _rotated(direction[:, :, None], -yaw)
 
     def from_core(points: Tensor) -> Tensor:
         square = points - points.clamp(-core, core)
@@ -77,15 +81,15 @@ def _shape_hits(shapes: Shapes, origin: Tensor, direction: Tensor) -> tuple[Tens
     t = torch.zeros_like(start[..., :1])
     for _ in range(24):
         away = from_core(start + t * along)
-        gap, slope = away.norm(2, -1, True) - bevel - skin, dot(unit(away), along)
+        gap, slope = away.norm(2, -1, True) - bevel - epsilon, dot(unit(away), along)
         t = (t - gap / slope).where((slope < 0) & (gap > 0), t)
     exists = (half > 0).all(dim=-1) & boxes.isfinite().all(dim=-1)
-    meets = exists & ((gap < skin) & (slope < 0))[..., 0]
-    return t[..., 0].where(meets, torch.inf), _turned(unit(away), yaw)
+    is_hit = exists & ((gap < epsilon) & (slope < 0))[..., 0]
+    return t[..., 0].where(is_hit, torch.inf), _rotated(unit(away), yaw)
 
 
 def _ground_hits(ground: Ground, origin: Tensor, direction: Tensor) -> tuple[Tensor, Tensor]:
-    """Distances ``[B, R, 1]`` and normals, to the plane or its backdrop, from the inside only."""
+    """Returns the distances ``[B, R, 1]`` and normals of the ground, which is one-sided."""
     _, heading, start, radius = ground
     behind, up = origin.new_tensor([[math.cos(heading), math.sin(heading), 0], [0, 0, 1]])
     h, z = dot(origin, behind) - start, origin[..., 2:] - radius
@@ -102,7 +106,7 @@ def _ground_hits(ground: Ground, origin: Tensor, direction: Tensor) -> tuple[Ten
 def cast(
     shapes: Shapes, ground: Ground | None, origin: Tensor, direction: Tensor, left: Tensor | None
 ) -> Hits:
-    """The nearest surface on each ray, but for the shape ``[B, R]`` that it has `left`."""
+    """Returns each ray's nearest hit. It ignores the shape `left` ``[B, R]`` that it leaves."""
     distances, normals = _shape_hits(shapes, origin, direction)
     if left is not None:
         own = left[..., None] == torch.arange(distances.shape[2], device=left.device)
@@ -137,21 +141,26 @@ class Lamp(NamedTuple):
     def light(
         self, shapes: Shapes, hits: Hits, a: Tensor | float, b: Tensor | float
     ) -> tuple[Tensor, Tensor]:
-        """The directions to its point (a, b), and the share of its intensity that arrives."""
-        offset = self.position + self.side * ((a - 0.5) * self.u + (b - 0.5) * self.v) - hits.above
+        """Returns directions to the lamp's point (a, b), and the fraction of light that arrives."""
+        offset = (
+            self.position
+            + self.side * ((a - 0.5) * self.u + (b - 0.5) * self.v)
+            - hits.offset_point
+        )
         distance, towards = offset.norm(dim=-1, keepdim=True), unit(offset)
         is_clear = (
-            cast(shapes, None, hits.above, towards, hits.surface).distance[..., None] > distance
+            cast(shapes, None, hits.offset_point, towards, hits.surface).distance[..., None]
+            > distance
         )
         at_lamp = -dot(self.normal, towards)
         arrives = is_clear & (dot(hits.normal, towards) > 0) & (at_lamp > 0)
         return towards, (at_lamp / distance**2).where(arrives, 0)
 
     def radiance(self, origin: Tensor, direction: Tensor, limit: Tensor) -> Tensor:
-        """What rays see of the lamp's face, if they meet it before `limit`."""
+        """Returns the radiance that rays receive from the lamp, if they hit it before `limit`."""
         facing = dot(direction, self.normal)
         t = dot(self.position - origin, self.normal) / facing
         point = origin + t * direction - self.position
         across = 2 * dot(point, self.u).abs().maximum(dot(point, self.v).abs())
-        meets = (facing < 0) & (t > 0) & (t < limit[..., None]) & (across < self.side)
-        return (self.intensity / self.side**2).where(meets, 0)
+        is_hit = (facing < 0) & (t > 0) & (t < limit[..., None]) & (across < self.side)
+        return (self.intensity / self.side**2).where(is_hit, 0)

@@ -1,7 +1,7 @@
 """The two tracers in float64, with every path of every pixel at once.
 
-The path tracer draws the kernel's random numbers, so their pictures agree pixel by pixel. Only a
-path that grazes an edge goes another way in the kernel's float32.
+The path tracer uses the same random numbers as the kernel, so their pictures agree pixel by pixel.
+The exception is a path that grazes an edge, which may go another way in the kernel's float32.
 """
 
 import math
@@ -14,14 +14,15 @@ from torch.nn import functional as F
 from dp_kernels.reference.rays import SKY, Hits, Lamp, camera_rays, cast, dot, tangent_of, unit
 from dp_kernels.structures import Ground, Lamps, Materials, Raster, Shapes, Surfaces
 
-# From one of a pixel's paths to the next, each of its first draws advances by its own step: two for
-# the place in the pixel, two for the point on the lamps, and three for the first scattering.
+# A path's first seven random numbers each advance by one of these steps from one path of a pixel to
+# the next. Two choose the place in the pixel, two the point on the lamps, and three the first
+# scattering.
 STEPS = 0.7548777, 0.5698403, 0.2928932, 0.6339746, 0.4142136, 0.6180340, 0.1339746
-GLINT_CAP, SCATTERED_CAP = 4.0, 0.5  # on the light that one path adds at once, against fireflies
+REFLECTION_CAP, SCATTERED_CAP = 4.0, 0.5  # limits on the light added at once, against fireflies
 
 
 def _pixels(projection: Tensor, size: tuple[int, int]) -> Tensor:
-    """``[B, H·W, 2]``, as (u, v)."""
+    """Returns the (u, v) of every pixel, as ``[B, H·W, 2]``."""
     rows, columns = (torch.arange(n, device=projection.device).double() for n in size)
     return torch.cartesian_prod(rows, columns).flip(1).expand(len(projection), -1, -1)
 
@@ -52,7 +53,10 @@ def trace_surfaces(
     origin, direction, _ = camera_rays(projection, _pixels(projection, size))
     seen = cast(shapes, ground, origin, direction, None)
     reflected = direction - 2 * dot(direction, seen.normal) * seen.normal
-    far, mirrors = cast(shapes, ground, seen.above, reflected, seen.surface), seen.surface >= 0
+    far, mirrors = (
+        cast(shapes, ground, seen.offset_point, reflected, seen.surface),
+        seen.surface >= 0,
+    )
     vectors = (x.where(mirrors[..., None], 0) for x in (far.point, far.normal))
     return surfaces(seen), surfaces(Hits(far.distance, far.surface.where(mirrors, SKY), *vectors))
 
@@ -60,11 +64,11 @@ def trace_surfaces(
 def _mix(z: Tensor) -> Tensor:
     """SplitMix64's output function, on int64 values that stand for unsigned ones."""
 
-    def stirred(z: Tensor, bits: int) -> Tensor:
+    def xorshift(z: Tensor, bits: int) -> Tensor:
         return z ^ (z >> bits & (1 << 64 - bits) - 1)
 
-    z = stirred(z + (0x9E3779B97F4A7C15 - 2**64), 30) * (0xBF58476D1CE4E5B9 - 2**64)
-    return stirred(stirred(z, 27) * (0x94D049BB133111EB - 2**64), 31)
+    z = xorshift(z + (0x9E3779B97F4A7C15 - 2**64), 30) * (0xBF58476D1CE4E5B9 - 2**64)
+    return xorshift(xorshift(z, 27) * (0x94D049BB133111EB - 2**64), 31)
 
 
 def _uniform(bits: Tensor, which: int) -> Tensor:
@@ -76,7 +80,7 @@ def _capped(light: Tensor, cap: Tensor) -> Tensor:
 
 
 class _Surface:
-    """The material where each ray ends, in a frame whose z is the normal and whose x is level."""
+    """The material at each ray's hit, in a frame with z along the normal and x horizontal."""
 
     def __init__(
         self, hits: Hits, direction: Tensor, shapes: Shapes, materials: Materials, albedo: float
@@ -91,7 +95,7 @@ class _Surface:
         self.rough, self.sharp = at_hits(materials.rough, 0), at_hits(materials.sharp, 0)
         self.alphas, self.stretch = at_hits(materials.alpha, 1), at_hits(materials.stretch, 1)
 
-        x, y, _ = (hits.above - at_hits(shapes.boxes[..., :3], 0)).unbind(-1)
+        x, y, _ = (hits.offset_point - at_hits(shapes.boxes[..., :3], 0)).unbind(-1)
         around = torch.stack([-y, x, 0 * x], dim=-1)
         across = cross(
             hits.normal, around.where(hits.surface[..., None] >= 0, x.new_tensor([1, 0, 0]))
@@ -110,27 +114,28 @@ class _Surface:
         return torch.cat([alpha * self.stretch, alpha / self.stretch, torch.ones_like(alpha)], -1)
 
     def _shadowing(self, ggx: Tensor, light: Tensor) -> Tensor:
-        """Smith's terms for the view and the light over twice their cosines, times the light's."""
+        """Returns Smith's shadowing term, divided by four times the cosine of the view."""
         view, lamp = (d[..., 2:].abs() + (ggx * d).norm(2, -1, True) for d in (self.view, light))
         return light[..., 2:] / (view * lamp)
 
     def reflectance(self, towards: Tensor) -> Tensor:
-        """Of the diffuse and rough lobes, times the cosine at the light."""
+        """Returns the BRDF of the diffuse and rough lobes, times the cosine of the light."""
         light, ggx = self.local(towards), self._ggx(self.alphas[..., :1])
         half = unit(self.view + light)
         density = 1 / (math.pi * ggx.prod(-1, True) * dot(half / ggx, half / ggx) ** 2)
         rough = (density * self._shadowing(ggx, light)).nan_to_num().clamp(min=0)
         return self.diffuse * light[..., 2:] / math.pi + self.rough * rough
 
-    def scatter(self, lobe: Tensor, tilt: Tensor, turn: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """From three draws: the new directions, their weights, and which follow the sharp lobe."""
+    def scatter(self, lobe: Tensor, u1: Tensor, u2: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Samples new directions from three uniform numbers.
+
+        Returns the directions, their weights, and whether each came from the sharp lobe.
+        """
         matte, broad, mirror = (x.amax(-1, True) for x in (self.diffuse, self.rough, self.sharp))
-        total, angle = matte + broad + mirror, (turn - 0.5) * math.tau
+        total, angle = matte + broad + mirror, (u2 - 0.5) * math.tau
         is_diffuse, is_sharp = lobe * total < matte, (mirror > 0) & (lobe * total >= matte + broad)
         color = self.diffuse.where(is_diffuse, self.sharp.where(is_sharp, self.rough))
-        spread = torch.cat(
-            [tilt.sqrt() * angle.cos(), tilt.sqrt() * angle.sin(), (1 - tilt).sqrt()], -1
-        )
+        spread = torch.cat([u1.sqrt() * angle.cos(), u1.sqrt() * angle.sin(), (1 - u1).sqrt()], -1)
         ggx = self._ggx(self.alphas[..., 1:].where(is_sharp, self.alphas[..., :1]))
         half = unit(ggx * spread)
         reflected = 2 * dot(self.view, half) * half - self.view
@@ -171,8 +176,8 @@ def trace_scenes(
         surface = _Surface(hits, direction, shapes, materials, ground.albedo)
         direct = torch.zeros_like(light)
         for lamp in Lamp.each_of(lamps):
-            glint = lamp.radiance(origin, direction, hits.distance) * is_mirrored
-            light += _capped(weight * glint, cap.clamp(max=GLINT_CAP))
+            reflection = lamp.radiance(origin, direction, hits.distance) * is_mirrored
+            light += _capped(weight * reflection, cap.clamp(max=REFLECTION_CAP))
             towards, share = lamp.light(shapes, hits, draws[..., 2:3], draws[..., 3:4])
             direct += (surface.reflectance(towards) * lamp.intensity * share).where(share > 0, 0)
         light += _capped(weight * direct, cap)
@@ -183,7 +188,7 @@ def trace_scenes(
             *later if bounce else draws[..., 4:].split(1, -1)
         )
         weight = (weight * gain).where(hits.surface[..., None] != SKY, 0)
-        origin, left, cap = hits.above, hits.surface, cap.where(is_mirrored, SCATTERED_CAP)
+        origin, left, cap = hits.offset_point, hits.surface, cap.where(is_mirrored, SCATTERED_CAP)
 
     image = light.unflatten(1, (pixels.shape[1], samples)).sum(dim=2) / max(samples, 1)
     mask = centers.surface.clamp(min=-1).unflatten(1, size)

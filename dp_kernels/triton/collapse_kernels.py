@@ -1,6 +1,7 @@
-"""The GPU kernels that collapse stored voxels. A tile is a run of cells.
+"""The Triton kernels of `bev_collapse`. A program works on a tile of consecutive BEV cells.
 
-`stored` is the voxels ``[B, Z, cells, C]`` with their four strides, and `shape` is (cells, 1, Z).
+The argument `stored` is the voxels ``[B, Z, cells, C]`` followed by their four strides, and `shape`
+is (cells, 1, Z).
 """
 
 import triton
@@ -13,9 +14,9 @@ from dp_kernels.triton.tiles import (
     level_rows,
     load_block,
     load_weight,
-    own_block,
+    program_block,
     store_block,
-    through_weight,
+    voxel_gradient,
 )
 
 
@@ -42,8 +43,8 @@ def collapse_fwd(
 ) -> None:
     count, _, nz = shape
     b, x, _, cells = cell_tile(tl.program_id(0), count, 1, T)
-    outputs, blocks = own_block(1, T.OUTPUTS), (T.C + T.CHANNELS - 1) // T.CHANNELS
-    total = tl.zeros((T.ACROSS, T.OUTPUTS), tl.float32)
+    outputs, blocks = program_block(1, T.OUTPUTS), (T.C + T.CHANNELS - 1) // T.CHANNELS
+    total = tl.zeros((T.TILE_X, T.OUTPUTS), tl.float32)
     for step in range(nz * blocks):  # one loop, so that Triton pipelines all its loads
         z = step // blocks
         channels = (step - z * blocks) * T.CHANNELS + tl.arange(0, T.CHANNELS)
@@ -57,9 +58,9 @@ def collapse_bwd(
     grad_voxels: tl.tensor, grad_bev: tl.tensor, weight: tl.tensor, shape: tl.tuple, T: Tiling
 ) -> None:
     count, _, nz = shape
-    z, channels = tl.program_id(0) % nz, own_block(1, T.CHANNELS)
+    z, channels = tl.program_id(0) % nz, program_block(1, T.CHANNELS)
     b, _, _, cells = cell_tile(tl.program_id(0) // nz, count, 1, T)
-    grad = through_weight(grad_bev + b * count * T.O, cells, weight, z, channels, T)
+    grad = voxel_gradient(grad_bev + b * count * T.O, cells, weight, z, channels, T)
     store_block(grad_voxels + (b * nz + z) * count * T.C, cells, channels, T.C, grad)
 
 
@@ -72,10 +73,10 @@ def collapse_bwd_weight(
     shape: tl.tuple,
     T: Tiling,
 ) -> None:
-    """Sums a share of the tiles into `partials` ``[shares, Z, C, O]``, with no atomics."""
+    """Writes partial sums ``[shares, Z, C, O]`` of the weight's gradient, with no atomics."""
     count, _, nz = shape
     z, shares = tl.program_id(0) % nz, tl.num_programs(0) // nz
-    channels, outputs = own_block(1, T.CHANNELS), own_block(2, T.OUTPUTS)
+    channels, outputs = program_block(1, T.CHANNELS), program_block(2, T.OUTPUTS)
     total = tl.zeros((T.CHANNELS, T.OUTPUTS), tl.float32)
     for step in range(tl.cdiv(tiles - tl.program_id(0) // nz, shares)):
         b, x, _y, cells = cell_tile(tl.program_id(0) // nz + step * shares, count, 1, T)

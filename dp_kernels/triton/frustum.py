@@ -1,4 +1,4 @@
-"""Device functions that sample a tile of voxels. csrc/lift/frustum.h is their CPU twin."""
+"""Device functions that sample a tile of voxels, as csrc/lift/frustum.h does on the CPU."""
 
 from typing import Any, NamedTuple
 
@@ -30,7 +30,7 @@ class Frustum(NamedTuple):
     dy: Any
     dz: Any
     near: Any
-    scale: Any  # bins per unit of what the spacing makes linear
+    scale: Any  # converts depth to bins; see `locate` for each spacing's formula
 
 
 @triton.jit
@@ -42,7 +42,7 @@ def _camera_row(frustum: Frustum, row: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def load_camera(frustum: Frustum, b: tl.tensor) -> tl.tuple:
-    """Sample b's projection, for a voxel's indices in place of its position."""
+    """Returns the rows of sample b's projection, rescaled to take a voxel's integer indices."""
     rows = frustum.projection + 12 * b
     return (
         _camera_row(frustum, rows),
@@ -66,7 +66,10 @@ def locate(
     exists: tl.tensor,
     SPACING: tl.constexpr,
 ) -> tl.tuple:
-    """Each voxel's (u, v, depth bin), and whether it is inside. Others get -2, beyond any tap."""
+    """Returns each voxel's (u, v, depth bin), and whether it is inside the frustum.
+
+    A voxel outside gets -2 for all three, so that none of its interpolation taps exists.
+    """
     w = _project(camera[2], x, y, z)
     u, v = _project(camera[0], x, y, z) / w, _project(camera[1], x, y, z) / w
     if SPACING == LID:
@@ -83,7 +86,7 @@ def locate(
 
 @triton.jit
 def tap(x: tl.tensor, size: tl.tensor, upper: tl.tensor) -> tl.tuple:
-    """One end of a linear interpolation: its index, its weight and whether it exists."""
+    """Returns the index and weight of the lower or upper tap at x, and whether it exists."""
     floored = tl.floor(x)
     index = floored.to(tl.int32) + upper
     weight = tl.where(upper == 1, x - floored, 1 - (x - floored))
@@ -99,7 +102,7 @@ def depth_at(
     i: tl.tensor,
     exists: tl.tensor,
 ) -> tl.tensor:
-    """These pixels' depth distributions, interpolated at bin i. `b` must be an int64."""
+    """Returns these pixels' depth distributions, interpolated at bin i. `b` must be an int64."""
     ray = frustum.depth + b * frustum.per_sample
     ray += row.to(tl.int64) * frustum.per_row + column.to(tl.int64) * frustum.per_column
     along = tl.zeros(exists.shape, tl.float32)
@@ -112,13 +115,17 @@ def depth_at(
 
 @triton.jit
 def _corner(frustum: Frustum, b: tl.tensor, at: tl.tuple, corner: tl.tensor) -> tl.tuple:
-    """One of each voxel's four pixels or -1, its bilinear weight, and that times the depth."""
+    """Returns one of each voxel's four pixels, its bilinear weight, and that times the depth.
+
+    The pixel's index is -1 where it lies outside the image.
+    """
     column, across, has_column = tap(at[0], frustum.W, corner % 2)
     row, down, has_row = tap(at[1], frustum.H, corner // 2)
     exists, weight = has_column & has_row, across * down
     scale = weight * depth_at(frustum, b, row, column, at[2], exists)
-    # A scale is zero where no pixel exists. Testing it ties the pixel to a load, which keeps Triton
-    # from having every thread that shares a row of channels locate the voxel again.
+    # `scale` is zero where no pixel exists, so testing it changes no result. It makes the pixel's
+    # index depend on a load. Otherwise Triton would recompute the voxel's position in every thread
+    # that shares its row of channels.
     return tl.where(exists | (scale != 0), row * frustum.W + column, -1), weight, scale
 
 
@@ -132,7 +139,7 @@ def corners(frustum: Frustum, b: tl.tensor, at: tl.tuple) -> tl.tuple:
 def sample(
     frustum: Frustum, b: tl.tensor, taps: tl.tuple, channels: tl.tensor, C: tl.constexpr
 ) -> tl.tensor:
-    """The float32 voxels ``[cells, channels]``, from their `corners`."""
+    """Returns the float32 voxels ``[cells, channels]``. `taps` is the result of `corners`."""
     features = frustum.features + b * frustum.H * frustum.W * C
     tile = tl.zeros((taps[0][0].shape[0], channels.shape[0]), tl.float32)
     for corner in tl.static_range(4):
@@ -151,7 +158,7 @@ def scatter(
     channels: tl.tensor,
     C: tl.constexpr,
 ) -> None:
-    """Adds the gradient of `sample` into `grads`, the float32 features and depth, atomically."""
+    """Atomically adds the gradients of `sample` to `grads`: float32, for features and depth."""
     first = b * frustum.H * frustum.W
     for corner in range(4):  # unrolled, it would spill registers
         pixel, weight, scale = _corner(frustum, b, at, corner)

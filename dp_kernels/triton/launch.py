@@ -1,4 +1,4 @@
-"""Launches and allocations that are worked out once, and then cost the host little."""
+"""Kernel launches and allocations that are prepared once, so that repeating them is cheap."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -53,13 +53,16 @@ def allocator(
     order: Sequence[int] | None = None,
     dtype: torch.dtype | None = None,
 ) -> Callable[[], Tensor]:
-    """Makes tensors of this shape, with their axes in this order in memory, beside `like`."""
+    """Returns a function that allocates this shape in this memory order, on `like`'s device."""
     sample = like.new_empty(0, dtype=dtype)
     return partial(sample.new_empty_strided, tuple(shape), dense_strides(shape, order))
 
 
 def densifier(like: Tensor, order: Sequence[int] | None = None) -> Callable[[Tensor], Tensor]:
-    """Copies tensors with the layout of `like` into this order, unless they are in it already."""
+    """Returns a function that puts a tensor laid out as `like` in this memory order.
+
+    It copies only if `like` is not already dense in that order.
+    """
     if like.permute(tuple(order or range(like.dim()))).is_contiguous():
         return lambda tensor: tensor
     allocate = allocator(like, like.shape, order)

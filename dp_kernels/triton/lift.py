@@ -1,6 +1,8 @@
 """Plans the launches of the lift's GPU kernels. Signatures are in `dp_kernels.lift`.
 
-The kernels take their channels last, and the weight as a contiguous ``[Z, C, O]``.
+Each public function takes a kernel's arguments, and returns a function that launches it on any
+arguments with the same layout. The kernels take their channels last, and the weight as a contiguous
+``[Z, C, O]``, where O is the number of output channels.
 """
 
 import math
@@ -15,23 +17,25 @@ from triton import cdiv, next_power_of_2
 
 from dp_kernels.dispatch import Launcher
 from dp_kernels.layouts import channels_last, weight_by_level, weight_from_levels
-from dp_kernels.triton import collapse_kernels, lift_kernels, pixel_kernels
+from dp_kernels.triton import collapse_kernels, gather_kernels, lift_kernels
 from dp_kernels.triton.frustum import Frustum
 from dp_kernels.triton.launch import Launch, allocator, densifier
 from dp_kernels.triton.tile_tables import tile_sizes
 from dp_kernels.triton.tiles import Tiling
 
-OUTPUTS, BINS = 64, 128  # at most, in a block
+OUTPUTS, BINS = 64, 128  # the most output channels, and depth bins, in one block
 VECTOR = 8  # channels are padded to a multiple of this, so that rows are read 16 bytes at a time
-WEIGHT_PROGRAMS = 1024  # each sums a share of the weight's gradient
-SORTED_VOXELS = 2**22  # or pixels times levels, at once, unless one sample has more
+WEIGHT_PROGRAMS = 1024  # about this many programs each sum a part of the weight's gradient
+# The deterministic backward handles as many samples at once as have this many voxels, or pixels
+# times levels, and at least one.
+SORTED_VOXELS = 2**22
 IMAGE, VOLUME = channels_last(4), channels_last(5)
 
 
 class Config(NamedTuple):
-    across: int  # cells in a tile
-    down: int
-    channels: int  # at most, in a block
+    across: int  # a tile's cells along x
+    down: int  # and along y
+    channels: int  # the most input channels in one block
     warps: int
     stages: int
 
@@ -61,11 +65,11 @@ class _Tiles:
         self.output_blocks = cdiv(outputs, blocks[1])
 
     def launch(self, grid: Sequence[int], *sizes: Any, after: Sequence[int] = ()) -> Launch:
-        """The kernel's last arguments are `sizes`, the tiling and `after`."""
+        """Prepares a launch whose last arguments are `sizes`, the tiling and `after`."""
         return Launch(self.kernel, grid, self.like, *sizes, self.tiling, *after, **self.options)
 
     def weight_gradient(self, levels: int, channels: int, *sizes: Any) -> Callable[..., Tensor]:
-        """Takes the map's gradient, the kernel's source of voxels and the weight."""
+        """Returns a function from (BEV gradient, voxel source, weight) to the weight's gradient."""
         grid, tiles = (levels, self.channel_blocks, self.output_blocks), self.count
         shares = min(tiles, max(WEIGHT_PROGRAMS // max(math.prod(grid), 1), 1))
         shape = shares, levels, self.tiling.C.value, self.tiling.O.value
@@ -81,7 +85,7 @@ class _Tiles:
 
 
 def _padder(like: Tensor, order: Sequence[int] | None, channels: int) -> Callable[[Tensor], Tensor]:
-    """As `densifier`, with zeros added to make axis 1 `channels` long."""
+    """Returns a function like `densifier`'s, which also zero-pads axis 1 to `channels`."""
     if channels == (given := like.shape[1]):
         return densifier(like, order)
     allocate = allocator(like, (len(like), channels, *like.shape[2:]), order)
@@ -94,8 +98,10 @@ def _padder(like: Tensor, order: Sequence[int] | None, channels: int) -> Callabl
     return padded
 
 
-def _leveller(weight: Tensor, given: int, levels: int, channels: int) -> Callable[[Tensor], Tensor]:
-    """Copies a weight for `given` channels into the kernels' form, which has `channels`."""
+def _weight_packer(
+    weight: Tensor, given: int, levels: int, channels: int
+) -> Callable[[Tensor], Tensor]:
+    """Returns a function that copies a weight ``[O, given·Z]`` to a padded ``[Z, channels, O]``."""
     padded = _padder(weight_by_level(weight, given, levels), None, channels)
     return lambda weight: padded(weight_by_level(weight, given, levels))
 
@@ -103,7 +109,7 @@ def _leveller(weight: Tensor, given: int, levels: int, channels: int) -> Callabl
 def _frustum_maker(
     features: Tensor, depth: Tensor, metric: list[float], spacing: int, channels: int
 ) -> Callable[[Tensor, Tensor, Tensor], Frustum]:
-    """Takes the features, the depth and the projection. The features are padded to `channels`."""
+    """Returns a function from (features, depth, projection) to a `Frustum` with `channels`."""
     (*grid, near, far), (_, bins, height, width) = metric, depth.shape
     scale = (
         bins * (bins + 1) / (far - near),
@@ -118,9 +124,11 @@ def _frustum_maker(
 def _image_gradients(
     upstream: Tensor, depth: Tensor, channels: int, *space: Any
 ) -> Callable[[Tensor, Tensor | None, Frustum], tuple[Tensor, ...]]:
-    """Takes the channels-last gradient of the map, or without a weight that of the voxels.
+    """Returns a function that computes the gradients of the features and of the depth.
 
-    Returns the gradients of the features, padded to `channels`, and of the depth.
+    It takes the channels-last gradient of the BEV map, the weight and the frustum. If the weight is
+    None, the first is the gradient of the voxels instead. The features' gradient is padded to
+    `channels`.
     """
     (nx, ny, nz), _ = space
     batch, bins, *image = depth.shape
@@ -132,9 +140,9 @@ def _image_gradients(
     scatter = tiles.launch((tiles.count * nz, tiles.channel_blocks), *space)
 
     @cache
-    def gatherer(first: int, samples: int) -> Callable[..., None]:
-        """Each run of samples has its own, since their addresses may be aligned differently."""
-        return _gatherer(like, (samples, *image), channels, outputs, bins, *space)
+    def gather_for(first: int, samples: int) -> Callable[..., None]:
+        """Each slice of the batch has its own launcher, as its alignment may differ."""
+        return _plan_gather(like, (samples, *image), channels, outputs, bins, *space)
 
     def gradients(upstream: Tensor, weight: Tensor | None, frustum: Frustum) -> tuple[Tensor, ...]:
         if not torch.are_deterministic_algorithms_enabled():
@@ -146,25 +154,25 @@ def _image_gradients(
         for first in range(0, batch, step):
             some = slice(first, first + step)
             part = Frustum._make([*(t[some] for t in frustum[:3]), *frustum[3:]])
-            gather = gatherer(first, min(step, batch - first))
+            gather = gather_for(first, min(step, batch - first))
             gather((grads[0][some], grads[1][some]), upstream[some], weight, part)
         return grads
 
     return gradients
 
 
-def _gatherer(
+def _plan_gather(
     like: Tensor, images: Sequence[int], channels: int, outputs: int, bins: int, *space: Any
 ) -> Callable[..., None]:
-    """The deterministic backward of `images` ``[B, H, W]``, which sorts their voxels by pixel."""
+    """Returns the deterministic backward, which sorts voxels by pixel. `images` is (B, H, W)."""
     ((nx, ny, nz), _), (batch, height, width) = space, images
     squares = batch * nz * (height + 1) * (width + 1)
     dtype = torch.int32 if squares < 2**31 else torch.int64
     new_keys = allocator(like, (batch * nz * ny * nx,), dtype=dtype)
-    tiles = _Tiles(pixel_kernels.voxel_keys, like, (batch, ny, nx), 16)
+    tiles = _Tiles(gather_kernels.voxel_keys, like, (batch, ny, nx), 16)
     find_keys = tiles.launch((tiles.count * nz,), *space)
     tiles, block = (
-        _Tiles(pixel_kernels.gather_bwd, like, images, channels, outputs),
+        _Tiles(gather_kernels.gather_bwd, like, images, channels, outputs),
         _block(bins, BINS),
     )
     sum_pixels = tiles.launch((tiles.count, cdiv(bins, block)), *space, after=[block])
@@ -216,7 +224,7 @@ def frustum_to_bev(
     (metric, (nx, ny, nz), spacing), (batch, given) = grid, features.shape[:2]
     channels = cdiv(given, VECTOR) * VECTOR
     frustum = _frustum_maker(features, depth, metric, spacing, channels)
-    by_level = _leveller(weight, given, nz, channels)
+    by_level = _weight_packer(weight, given, nz, channels)
     new_bev = allocator(features, (batch, len(weight), ny, nx), IMAGE)
     tiles = _Tiles(lift_kernels.to_bev_fwd, features, (batch, ny, nx), channels, len(weight))
     lift = tiles.launch((tiles.count, tiles.output_blocks), (nx, ny, nz), spacing)
@@ -240,7 +248,7 @@ def frustum_to_bev_backward(
         _frustum_maker(features, depth, metric, spacing, channels),
         densifier(grad, IMAGE),
     )
-    by_level = _leveller(weight, given, nz, channels)
+    by_level = _weight_packer(weight, given, nz, channels)
     tiles = _Tiles(lift_kernels.to_bev_bwd_weight, grad, (batch, ny, nx), channels, len(weight))
     weight_gradient = tiles.weight_gradient(nz, given, *space)
     image_gradients = _image_gradients(grad, depth, channels, *space)
@@ -257,7 +265,10 @@ def frustum_to_bev_backward(
 
 
 def _voxel_reader(voxels: Tensor) -> Callable[[Tensor], tuple[Any, ...]]:
-    """Gives the collapse kernels' `stored`, copying voxels whose cells have no one stride."""
+    """Returns a function that gives the collapse kernels' argument `stored`.
+
+    It copies the voxels only if their Y and X axes cannot be merged into one.
+    """
     shape, strides = voxels.shape, voxels.stride()
     if 1 in shape[3:] or strides[3] == shape[4] * strides[4]:
         steps = strides[0], strides[2], strides[4 if shape[4] > 1 else 3], strides[1]
@@ -267,7 +278,7 @@ def _voxel_reader(voxels: Tensor) -> Callable[[Tensor], tuple[Any, ...]]:
 
 
 def _collapse_tiles(kernel: Any, voxels: Tensor, weight: Tensor) -> tuple[_Tiles, tuple[int, ...]]:
-    """A collapse kernel's tiles, which are runs of cells, and its `shape`."""
+    """Returns a collapse kernel's tiles of consecutive cells, and its argument `shape`."""
     batch, channels, levels, down, across = voxels.shape
     tiles = _Tiles(kernel, voxels, (batch, 1, down * across), channels, len(weight))
     return tiles, (down * across, 1, levels)
@@ -275,7 +286,7 @@ def _collapse_tiles(kernel: Any, voxels: Tensor, weight: Tensor) -> tuple[_Tiles
 
 def bev_collapse(voxels: Tensor, weight: Tensor) -> Launcher:
     batch, channels, levels, *plane = voxels.shape
-    stored, by_level = _voxel_reader(voxels), _leveller(weight, channels, levels, channels)
+    stored, by_level = _voxel_reader(voxels), _weight_packer(weight, channels, levels, channels)
     new_bev = allocator(voxels, (batch, len(weight), *plane), IMAGE)
     tiles, shape = _collapse_tiles(collapse_kernels.collapse_fwd, voxels, weight)
     collapse = tiles.launch((tiles.count, tiles.output_blocks), shape)
@@ -290,7 +301,7 @@ def bev_collapse(voxels: Tensor, weight: Tensor) -> Launcher:
 
 def bev_collapse_backward(grad: Tensor, voxels: Tensor, weight: Tensor) -> Launcher:
     channels, levels = voxels.shape[1:3]
-    stored, by_level = _voxel_reader(voxels), _leveller(weight, channels, levels, channels)
+    stored, by_level = _voxel_reader(voxels), _weight_packer(weight, channels, levels, channels)
     dense, new_grad = densifier(grad, IMAGE), allocator(voxels, voxels.shape, VOLUME)
     tiles, shape = _collapse_tiles(collapse_kernels.collapse_bwd, voxels, weight)
     spread = tiles.launch((tiles.count * levels, tiles.channel_blocks), shape)

@@ -1,7 +1,7 @@
 """The GPU kernels that sample the frustum. A program works on tiles of bird's-eye cells.
 
-`shape` is the grid's (X, Y, Z). A tile is square-ish, so that it reads few pixels and is often
-wholly outside the image, where it is skipped.
+The argument `shape` is the grid's (X, Y, Z). A tile is roughly square, so that it reads few pixels
+and is often wholly outside the image, where it is skipped.
 """
 
 import triton
@@ -15,9 +15,9 @@ from dp_kernels.triton.tiles import (
     level_rows,
     load_block,
     load_weight,
-    own_block,
+    program_block,
     store_block,
-    through_weight,
+    voxel_gradient,
 )
 
 
@@ -47,8 +47,8 @@ def to_bev_fwd(
 ) -> None:
     nx, ny, nz = shape
     b, x, y, cells = cell_tile(tl.program_id(0), nx, ny, T)
-    camera, outputs = load_camera(frustum, b), own_block(1, T.OUTPUTS)
-    total = tl.zeros((T.ACROSS * T.DOWN, T.OUTPUTS), tl.float32)
+    camera, outputs = load_camera(frustum, b), program_block(1, T.OUTPUTS)
+    total = tl.zeros((T.TILE_X * T.TILE_Y, T.OUTPUTS), tl.float32)
     for z in range(nz):
         at, inside = locate(frustum, camera, x, y, z, cells >= 0, SPACING)
         if tl.max(inside.to(tl.int32)) > 0:
@@ -70,9 +70,12 @@ def scatter_bwd(
     SPACING: tl.constexpr,
     T: Tiling,
 ) -> None:
-    """The inputs' gradients. `upstream` is the map's gradient, or without a weight the voxels'."""
+    """Atomically adds the gradients of the features and the depth to `grads`.
+
+    `upstream` is the gradient of the BEV map or, if `weight` is None, that of the voxels.
+    """
     nx, ny, nz = shape
-    z, channels = tl.program_id(0) % nz, own_block(1, T.CHANNELS)
+    z, channels = tl.program_id(0) % nz, program_block(1, T.CHANNELS)
     b, x, y, cells = cell_tile(tl.program_id(0) // nz, nx, ny, T)
     at, inside = locate(frustum, load_camera(frustum, b), x, y, z, cells >= 0, SPACING)
     if tl.max(inside.to(tl.int32)) > 0:
@@ -80,7 +83,7 @@ def scatter_bwd(
             level = upstream + (b * nz + z) * ny * nx * T.C
             grad = load_block(level, cells, channels, T.C).to(tl.float32)
         else:
-            grad = through_weight(upstream + b * ny * nx * T.O, cells, weight, z, channels, T)
+            grad = voxel_gradient(upstream + b * ny * nx * T.O, cells, weight, z, channels, T)
         scatter(grads, grad, frustum, b, at, channels, T.C)
 
 
@@ -94,10 +97,10 @@ def to_bev_bwd_weight(
     SPACING: tl.constexpr,
     T: Tiling,
 ) -> None:
-    """Sums a share of the tiles into `partials` ``[shares, Z, C, O]``, with no atomics."""
+    """Writes partial sums ``[shares, Z, C, O]`` of the weight's gradient, with no atomics."""
     nx, ny, nz = shape
     z, shares = tl.program_id(0) % nz, tl.num_programs(0) // nz
-    channels, outputs = own_block(1, T.CHANNELS), own_block(2, T.OUTPUTS)
+    channels, outputs = program_block(1, T.CHANNELS), program_block(2, T.OUTPUTS)
     total = tl.zeros((T.OUTPUTS, T.CHANNELS), tl.float32)
     for step in range(tl.cdiv(tiles - tl.program_id(0) // nz, shares)):
         b, x, y, cells = cell_tile(tl.program_id(0) // nz + step * shares, nx, ny, T)

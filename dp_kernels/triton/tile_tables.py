@@ -16,7 +16,7 @@ INTERPRETER = 90  # the architecture whose tiles Triton's interpreter uses
 
 @cache
 def table(architecture: int) -> dict[str, list[int]]:
-    """The table of this compute capability, such as 89, or else of the nearest earlier one."""
+    """Returns the table for this compute capability, such as 89, or the nearest earlier one."""
     known = [int(path.stem.removeprefix("sm_")) for path in FOLDER.glob("sm_*.json")]
     nearest = max(number for number in known if number <= architecture)
     return json.loads((FOLDER / f"sm_{nearest}.json").read_text())["tiles"]
@@ -30,6 +30,6 @@ def architecture_of(device: torch.device) -> int:
 
 
 def tile_sizes(kernel: str, like: Tensor, *more: int) -> list[int]:
-    """The entry for this kernel, on the device and in the dtype of `like`."""
+    """Returns this kernel's tile sizes for the device and the dtype of `like`."""
     name = " ".join(map(str, (kernel, f"{8 * like.element_size()}-bit", *more)))
     return table(architecture_of(like.device))[name]

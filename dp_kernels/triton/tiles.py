@@ -12,33 +12,34 @@ import triton.language as tl
 class Tiling(NamedTuple):
     """A kernel's compile-time sizes."""
 
-    C: Any  # channels in, and out
-    O: Any  # noqa: E741
-    CHANNELS: Any  # how many of each make a block
-    OUTPUTS: Any
-    ACROSS: Any  # a tile's cells in x, and in y
-    DOWN: Any
+    C: Any  # the number of input channels
+    O: Any  # noqa: E741  # the number of output channels
+    CHANNELS: Any  # the input channels in one block
+    OUTPUTS: Any  # the output channels in one block
+    TILE_X: Any  # a tile's cells along x
+    TILE_Y: Any  # and along y
 
 
 @triton.jit
 def cell_tile(tile: tl.tensor, nx: int, ny: int, T: Tiling) -> tl.tuple:
-    """A tile's sample, as an int64, and each cell's x, y and number."""
-    across, down = (nx + T.ACROSS - 1) // T.ACROSS, (ny + T.DOWN - 1) // T.DOWN
-    i = tl.arange(0, T.ACROSS * T.DOWN)
-    x = tile % across * T.ACROSS + i % T.ACROSS
-    y = tile // across % down * T.DOWN + i // T.ACROSS
+    """Returns the tile's batch index as an int64, and each cell's x, y and flat index."""
+    across, down = (nx + T.TILE_X - 1) // T.TILE_X, (ny + T.TILE_Y - 1) // T.TILE_Y
+    i = tl.arange(0, T.TILE_X * T.TILE_Y)
+    x = tile % across * T.TILE_X + i % T.TILE_X
+    y = tile // across % down * T.TILE_Y + i // T.TILE_X
     cells = tl.where((x < nx) & (y < ny), y * nx + x, -1)
     return (tile // across // down).to(tl.int64), x, y, cells
 
 
 @triton.jit
-def own_block(AXIS: tl.constexpr, SIZE: tl.constexpr) -> tl.tensor:
+def program_block(AXIS: tl.constexpr, SIZE: tl.constexpr) -> tl.tensor:
+    """Returns the indices of the block that this program owns along one axis of its grid."""
     return tl.program_id(AXIS) * SIZE + tl.arange(0, SIZE)
 
 
 @triton.jit
 def block(rows: tl.tensor, columns: tl.tensor, width: tl.constexpr) -> tl.tuple:
-    """The 64-bit offsets, and the mask, of a block of a row-major matrix."""
+    """Returns the 64-bit offsets and the mask of a block of a row-major matrix."""
     rows, columns = rows[:, None], columns[None, :]
     return rows.to(tl.int64) * width + columns, (rows >= 0) & (columns < width)
 
@@ -61,7 +62,7 @@ def store_block(
 
 @triton.jit
 def level_rows(z: tl.tensor, channels: tl.tensor, T: Tiling) -> tl.tensor:
-    """Rows of a weight ``[Z, C, O]``."""
+    """Returns the rows of a weight ``[Z·C, O]`` that belong to these channels at level z."""
     return tl.where(channels < T.C, z * T.C + channels, -1)
 
 
@@ -74,12 +75,12 @@ def load_weight(
 
 @triton.jit
 def add_product(total: tl.tensor, a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    """`total` + `a` @ `b`, with `a` rounded to the dtype of `b`, and no TF32."""
+    """Returns `total` + `a` @ `b`, with `a` rounded to the dtype of `b`, and without TF32."""
     return tl.dot(a.to(b.dtype), b, total, input_precision="ieee")
 
 
 @triton.jit
-def through_weight(
+def voxel_gradient(
     grad_bev: tl.tensor,
     cells: tl.tensor,
     weight: tl.tensor,
@@ -87,7 +88,7 @@ def through_weight(
     channels: tl.tensor,
     T: Tiling,
 ) -> tl.tensor:
-    """The gradient of the voxels ``[cells, channels]`` at level z, from one sample's map's."""
+    """Returns the gradient ``[cells, channels]`` of the voxels at level z, from the BEV map's."""
     grad = tl.zeros((cells.shape[0], T.CHANNELS), tl.float32)
     for first in range(0, T.O, T.OUTPUTS):
         outputs = first + tl.arange(0, T.OUTPUTS)

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 import dp_kernels
 from dp_kernels import DepthBins, VoxelGrid, reference
-from dp_kernels.examples import level_cameras
+from dp_kernels.examples import look_at_cameras
 from dp_kernels.reference.lift import frustum_coordinates
 from dp_kernels.structures import SPACINGS
 from tests.kernels.helpers import (
@@ -28,7 +28,7 @@ OPS = ["frustum_to_voxel", "bev_collapse", "frustum_to_bev"]
 
 def problem(op, grid=GRID, bins=BINS, size=(5, 8), channels=5, outputs=4, projection=None):
     """A call for `assert_matches_reference`, and its differentiable inputs."""
-    projection = level_cameras(size) if projection is None else projection
+    projection = look_at_cameras(size) if projection is None else projection
     batch, (nx, ny, nz) = len(projection), grid.shape
     features = torch.randn(batch, channels, *size)
     depth = torch.randn(batch, bins.count, *size).softmax(dim=1)
@@ -56,7 +56,7 @@ CASES = {
         "outputs": 1,
     },
     "camera inside the grid": {
-        "projection": level_cameras((5, 8), [(1.1, 0.7, 0.9)]),
+        "projection": look_at_cameras((5, 8), [(1.1, 0.7, 0.9)]),
         "bins": DepthBins(0, 5, 7, "uniform"),
     },
     "voxels on pixels, bins and borders": {
@@ -65,7 +65,7 @@ CASES = {
         "size": (3, 4),
         "projection": torch.eye(3, 4)[None],
     },
-    "empty view": {"projection": -level_cameras((5, 8))},
+    "empty view": {"projection": -look_at_cameras((5, 8))},
     "empty batch": {"projection": torch.empty(0, 3, 4)},
 }
 
@@ -140,7 +140,7 @@ def test_cpu_work_split_into_pieces(op, vector_bytes, monkeypatch):
     ),
 )
 def test_any_sizes_and_cameras(op, shape, size, bins, widths, eyes):
-    case = problem(op, replace(GRID, shape=shape), bins, size, *widths, level_cameras(size, eyes))
+    case = problem(op, replace(GRID, shape=shape), bins, size, *widths, look_at_cameras(size, eyes))
     assert_matches_reference(*case, dtype=torch.float64)
 
 
@@ -157,7 +157,7 @@ def test_a_value_that_is_not_finite_stays_where_it_is_seen(op, backend, either_m
 
 @pytest.mark.parametrize("value", [float("nan"), float("inf")])
 def test_non_finite_projection_gives_zero_and_spares_the_others(value, backend, either_mode):
-    projection = level_cameras((5, 8))
+    projection = look_at_cameras((5, 8))
     projection[0, 0, 1] = value
     call, inputs = problem("frustum_to_bev", projection=projection)
     for result in with_gradients(lambda *x: call(dp_kernels, *x), inputs, torch.float32, backend)[
@@ -169,7 +169,7 @@ def test_non_finite_projection_gives_zero_and_spares_the_others(value, backend, 
 
 def test_reference_is_grid_sample_with_aligned_corners():
     _, (features, depth) = problem("frustum_to_voxel")
-    features, depth, projection = features.double(), depth.double(), level_cameras((5, 8))
+    features, depth, projection = features.double(), depth.double(), look_at_cameras((5, 8))
     where = frustum_coordinates(projection, GRID, BINS) / torch.tensor([7, 4, 5]) * 2 - 1
     want = F.grid_sample(features[:, :, None] * depth[:, None], where, align_corners=True)
     assert_close(reference.frustum_to_voxel(features, depth, projection, GRID, BINS), want)
@@ -189,7 +189,7 @@ def test_a_voxel_on_a_pixel_and_a_bin_reads_that_value(spacing, w):
 @pytest.mark.parametrize("op", OPS)
 def test_gradients_repeat_bit_for_bit(op, device):
     grid, size = replace(GRID, shape=(150, 120, 3)), (6, 40)  # hundreds of voxels to a pixel
-    call, inputs = problem(op, grid, size=size, channels=32, projection=level_cameras(size)[:1])
+    call, inputs = problem(op, grid, size=size, channels=32, projection=look_at_cameras(size)[:1])
     threads, results = torch.get_num_threads(), []
     torch.use_deterministic_algorithms(device == "cuda")
     try:
@@ -206,7 +206,7 @@ def test_gradients_repeat_bit_for_bit(op, device):
 @pytest.mark.parametrize("op", ["frustum_to_voxel", "frustum_to_bev"])
 def test_the_deterministic_gpu_backward_adds_nothing_atomically(op, interpreter, monkeypatch):
     monkeypatch.setattr("triton.runtime.interpreter.InterpreterBuilder.create_atomic_rmw", None)
-    call, inputs = problem(op, projection=level_cameras((5, 8))[:1])
+    call, inputs = problem(op, projection=look_at_cameras((5, 8))[:1])
     with pytest.raises(Exception, match="not callable"):
         assert_matches_reference(call, inputs)
     monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: True)
@@ -221,7 +221,7 @@ def test_a_volume_of_more_than_two_to_the_31_values(device, either_mode):
     grid = VoxelGrid((-2, -2, 0), (2, 2, 2.125), (512, 512, 17))
     top = VoxelGrid((-2, -2, 2), (2, 2, 2.125), (512, 512, 1))
     features, depth = (torch.rand(1, n, 40, 64).to(device, torch.bfloat16) for n in (512, 6))
-    projection = level_cameras((40, 64))[:1].to(device)
+    projection = look_at_cameras((40, 64))[:1].to(device)
     voxels = dp_kernels.frustum_to_voxel(features.requires_grad_(), depth, projection, grid, BINS)
     want = dp_kernels.frustum_to_voxel(features, depth, projection, top, BINS)
     assert voxels[:, :, :16].numel() == 2**31 and want.any()
@@ -237,7 +237,7 @@ def test_a_volume_of_more_than_two_to_the_31_values(device, either_mode):
 
 @pytest.mark.parametrize("op", OPS)
 def test_rows_more_than_two_to_the_31_apart(op, backend):
-    call, inputs = problem(op, projection=level_cameras((5, 8))[:1])
+    call, inputs = problem(op, projection=look_at_cameras((5, 8))[:1])
     require_memory(backend, 14)
     given = [t.to(backend, torch.float16) for t in inputs]
     spread = given[op != "bev_collapse"]  # the voxels or the depth, which are read in place
@@ -250,7 +250,7 @@ def test_rows_more_than_two_to_the_31_apart(op, backend):
 @pytest.mark.gpu
 @pytest.mark.parametrize("op", OPS)
 def test_a_cuda_graph_replays_forward_and_backward(op, either_mode):
-    call, inputs = problem(op, projection=level_cameras((5, 8)).cuda())
+    call, inputs = problem(op, projection=look_at_cameras((5, 8)).cuda())
     leaves = [t.cuda().requires_grad_() for t in inputs]
 
     def step():

@@ -6,7 +6,7 @@ from scipy.spatial import ConvexHull
 from torch.testing import assert_close
 
 from dp_kernels import rasterize_meshes, reference
-from dp_kernels.examples import level_cameras
+from dp_kernels.examples import look_at_cameras
 
 LEVEL = torch.eye(4)[None, :3]  # (x, y, z) is seen at (x / z, y / z)
 
@@ -23,8 +23,8 @@ def test_raster_of_a_soup_is_the_reference(reach, dtype, target):
     corners = torch.randn(2, 150, 1, 3) * 2 + torch.randn(2, 150, 3, 3) * reach
     vertices, faces = corners.flatten(1, 2).to(dtype), torch.arange(450).view(-1, 3)
     faces, size = torch.stack([faces, faces.flip(0, 1)]), (37, 53)
-    got = drawn(target, vertices, faces, level_cameras(size), size)
-    want = reference.rasterize_meshes(vertices.double(), faces, level_cameras(size), size)
+    got = drawn(target, vertices, faces, look_at_cameras(size), size)
+    want = reference.rasterize_meshes(vertices.double(), faces, look_at_cameras(size), size)
     assert want.face.unique().numel() > 3
     assert_close(got, want)
 
@@ -32,7 +32,7 @@ def test_raster_of_a_soup_is_the_reference(reach, dtype, target):
 def test_raster_of_a_convex_body_is_its_outline(target):
     vertices = torch.nn.functional.normalize(torch.randn(300, 3), dim=1).double() * 2
     faces, size = torch.from_numpy(ConvexHull(vertices).simplices), (48, 64)
-    projection = level_cameras(size)
+    projection = look_at_cameras(size)
     got = drawn(target, vertices, faces, projection, size).silhouette
     for silhouette, matrix in zip(got, projection, strict=True):
         seen = vertices @ matrix[:, :3].T + matrix[:, 3]

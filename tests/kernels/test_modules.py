@@ -5,7 +5,7 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 
 from dp_kernels import DepthBins, FrustumToBEV, VoxelGrid, feature_projection
-from dp_kernels.examples import level_cameras
+from dp_kernels.examples import look_at_cameras
 from tests.kernels.helpers import BINS, GRID
 
 P2 = torch.tensor(
@@ -64,7 +64,7 @@ def test_trains_compiled_under_autocast_with_changing_sizes(low, device):
     compiled = torch.compile(model, fullgraph=True, backend="inductor" if low else "aot_eager")
     for size in ((5, 8), (7, 9)):
         leaves = [torch.randn(2, n, *size, device=device, requires_grad=True) for n in (4, 6)]
-        camera = level_cameras([2 * side for side in size]).float().to(device)
+        camera = look_at_cameras([2 * side for side in size]).float().to(device)
         got, want = (f(*leaves, camera) for f in (compiled, model))
         assert got.dtype == (torch.bfloat16 if low else torch.float32)
         results = [[x, *torch.autograd.grad(x, [*leaves, lift.weight], want)] for x in (got, want)]

@@ -171,7 +171,7 @@ def test_a_wrong_tensor_is_named(op, name, spoil, error, says):
             {"depth": torch.rand(2, 7, 5, 8)},
             r"bins.count=6.*got \[2, 7, 5, 8\]",
         ),
-        ("frustum_to_voxel", {"depth": torch.rand(2, 6, 5, 8).double()}, "needs one dtype"),
+        ("frustum_to_voxel", {"depth": torch.rand(2, 6, 5, 8).double()}, "must have one dtype"),
         ("frustum_to_voxel", {"grid": (1, 2, 3)}, "must be a VoxelGrid"),
         ("frustum_to_voxel", {"grid": VoxelGrid((0, 0, 0), (1, 1, 1), (2**16, 2**15, 1))}, "2³⁰"),
         ("frustum_to_bev", {"weight": torch.rand(5, 4)}, "C·Z=12"),

@@ -4,7 +4,7 @@ from torch.testing import assert_close
 
 import dp_kernels
 from dp_kernels import reference
-from dp_kernels.examples import level_cameras
+from dp_kernels.examples import look_at_cameras
 from tests.kernels.helpers import assert_matches_reference, random_boxes
 
 SIZE = (23, 31)
@@ -16,7 +16,7 @@ ALONG_Z = torch.tensor([[[10.0, 0, 5, 0], [0, 10, 5, 0], [0, 0, 1, 0]]])  # 11 x
 def test_values_and_gradients(count, channels, dtype, device):
     if dtype == torch.bfloat16 and count == 50:
         pytest.skip("the reference's geometry is float32 here, and may differ at an edge")
-    boxes, projection = random_boxes(2, count, spread=1.5), level_cameras(SIZE)
+    boxes, projection = random_boxes(2, count, spread=1.5), look_at_cameras(SIZE)
 
     def call(ops, features, background):
         where = features.device
@@ -30,7 +30,7 @@ def test_values_and_gradients(count, channels, dtype, device):
 
 def test_depth_and_mask(device):
     inputs = random_boxes(2, 8), torch.randn(2, 8, 3).double(), torch.randn(2, 3).double()
-    inputs += (level_cameras(SIZE),)
+    inputs += (look_at_cameras(SIZE),)
     ours = dp_kernels.rasterize_pillars(*(t.to(device) for t in inputs), SIZE)
     assert len(ours.mask.unique()) > 5
     assert_close(ours, reference.rasterize_pillars(*inputs, SIZE), check_device=False)

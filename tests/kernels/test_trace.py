@@ -7,12 +7,12 @@ import torch
 from torch.testing import assert_close
 
 from dp_kernels import Ground, Lamps, Materials, Shapes, reference, trace_scenes, trace_surfaces
-from dp_kernels.examples import level_cameras
+from dp_kernels.examples import look_at_cameras
 from tests.kernels.helpers import random_boxes
 
 SIZE = (48, 64)
 EYE = torch.tensor([4.0, -3.0, 3.0])
-PROJECTION = level_cameras(SIZE, [EYE.tolist()])
+PROJECTION = look_at_cameras(SIZE, [EYE.tolist()])
 PIXELS = torch.tensor([[[[u, v, 1.0] for u in range(SIZE[1])] for v in range(SIZE[0])]])
 RAYS = PIXELS @ PROJECTION[0, :, :3].inverse().T.float()
 LAMP, POWER = torch.tensor([1.0, 2.0, 6.0]), 50.0
@@ -162,7 +162,7 @@ def survey(boxes, bevel, device, side=0.01, size=SIZE, **options):
     boxes = torch.as_tensor(boxes, dtype=torch.float32, device=device).view(1, -1, 7)
     shapes = Shapes(boxes, boxes[..., 0].isnan(), torch.full_like(boxes[..., 0], bevel))
     lamp = (torch.as_tensor(x, device=device)[None, None] for x in (LAMP, side, [POWER] * 3))
-    view = level_cameras(size, [EYE.tolist()]).to(device), size
+    view = look_at_cameras(size, [EYE.tolist()]).to(device), size
     layers = trace_surfaces(shapes, Lamps(*lamp), Ground(0.8), *view, **options)
     return [type(s)(*(t[0].cpu().movedim(0, -1) for t in s[:3]), s.mask[0].cpu()) for s in layers]
 
@@ -211,7 +211,7 @@ def test_many_shapes_and_sizes_that_fill_no_packet(size, target):
     boxes[..., 3:6] *= 0.4
     boxes[..., 2] = boxes[..., 2].abs() + boxes[..., 5]
     want = reference.rasterize_pillars(
-        boxes, boxes, boxes[:, 0], level_cameras(size, [EYE.tolist()]), size
+        boxes, boxes, boxes[:, 0], look_at_cameras(size, [EYE.tolist()]), size
     )
     mask = survey(boxes, 0.0, target, size=size)[0].mask.clamp(-1)
     assert (mask != want.mask[0]).float().mean() < 0.01

@@ -1,7 +1,8 @@
-"""The lift's backward from the pixels' side, which needs no atomics and so repeats exactly.
+"""The lift's deterministic backward pass, in which each pixel gathers from its voxels.
 
-Voxels are sorted by a key: their level, and the square between four pixels in which they fall. Each
-pixel then sums over the four squares around it, which are two runs of the sorted voxels per level.
+Voxels are sorted by a key: their level, and the square between four pixels into which they project.
+Each pixel then sums over the four squares around it. At each level, those are two contiguous ranges
+of the sorted voxels. No atomic addition is needed.
 """
 
 import triton
@@ -14,14 +15,14 @@ from dp_kernels.triton.tiles import (
     cell_tile,
     load_block,
     load_weight,
-    own_block,
+    program_block,
     store_block,
 )
 
 
 @triton.jit
 def _key(frustum: Frustum, level: tl.tensor, row: tl.tensor, column: tl.tensor) -> tl.tensor:
-    """Of the square whose bottom right corner is this pixel. `level` is b·Z + z, as an int64."""
+    """Returns the sort key of the square to this pixel's top left. `level` is b·Z + z, in int64."""
     return (level * (frustum.H + 1) + row) * (frustum.W + 1) + column
 
 
@@ -44,7 +45,7 @@ def voxel_keys(
 
 
 @triton.jit
-def _hat(x: tl.tensor, center: tl.tensor) -> tl.tensor:
+def _linear_weight(x: tl.tensor, center: tl.tensor) -> tl.tensor:
     """The weight that linear interpolation at x gives to the integer `center`."""
     return tl.maximum(1 - tl.abs(x - center), 0.0)
 
@@ -60,9 +61,11 @@ def _sum_level(
     shape: tl.tuple,
     SPACING: tl.constexpr,
 ) -> tl.tuple:
-    """Sums the upstream rows of one level's voxels as each pixel is weighted in them.
+    """Sums the gradients of one level's voxels for each pixel, weighted by its part in each.
 
-    It also adds each row's product with the pixel's `probe` to the bins of `grad_depth`.
+    Returns that sum, and `grad_depth` with this level's terms added. Those come from the dot
+    product of each voxel's gradient with the pixel's row of `probe`: its features, multiplied by
+    the weight if there is one.
     """
     nx, ny, nz = shape
     matrix, columns, width = upstream
@@ -77,11 +80,11 @@ def _sum_level(
             busy = step < count
             cell = (tl.load(order + start + step, busy, 0) - (b * nz + z) * ny * nx).to(tl.int32)
             at, _ = locate(frustum, camera, cell % nx, cell // nx, z, busy, SPACING)
-            weight = _hat(at[0], column) * _hat(at[1], row)
+            weight = _linear_weight(at[0], column) * _linear_weight(at[1], row)
             grad = load_block(matrix, tl.where(busy, cell, -1), columns, width).to(tl.float32)
             total += (weight * depth_at(frustum, b, row, column, at[2], busy))[:, None] * grad
             along = tl.where(busy, weight * tl.sum(grad * probe, axis=1), 0.0)
-            grad_depth += along[:, None] * _hat(at[2][:, None], bins[None, :])
+            grad_depth += along[:, None] * _linear_weight(at[2][:, None], bins[None, :])
     return total, grad_depth
 
 
@@ -97,13 +100,14 @@ def gather_bwd(
     T: Tiling,
     BINS: tl.constexpr,
 ) -> None:
-    """As `scatter_bwd`, for a tile of pixels. `sorting` is the voxels' order and each key's start.
+    """Writes the gradients that `scatter_bwd` would give, for a tile of pixels.
 
-    The weight is linear, so it is applied once to a level's sum, not to each voxel.
+    `sorting` holds the voxels' sorted order, and where each key starts in it. The weight is linear,
+    so it is applied once to a level's sum, not to each voxel.
     """
     nx, ny, nz = shape
     b, column, row, pixels = cell_tile(tl.program_id(0), frustum.W, frustum.H, T)
-    bins, image = own_block(1, BINS), b * frustum.H * frustum.W
+    bins, image = program_block(1, BINS), b * frustum.H * frustum.W
     grad_depth = tl.zeros((pixels.shape[0], BINS), tl.float32)
     for first in range(0, T.C, T.CHANNELS):
         channels = first + tl.arange(0, T.CHANNELS)
