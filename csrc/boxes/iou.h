@@ -29,7 +29,8 @@ struct Edge {
 
 // Returns the footprint of `a` if `first` is true, and otherwise that of `b`.
 template <typename T, typename H>
-DP_HD RotatedBox<T, H> select_footprint(bool first, const RotatedBox<T, H>& a, const RotatedBox<T, H>& b) {
+DP_HD RotatedBox<T, H> select_footprint(bool first, const RotatedBox<T, H>& a,
+                                        const RotatedBox<T, H>& b) {
   RotatedBox<T, H> chosen = a;  // field by field, which compiles to vector blends
   chosen.circle.x = first ? a.circle.x : b.circle.x;
   chosen.circle.y = first ? a.circle.y : b.circle.y;
@@ -51,7 +52,7 @@ struct Footprints {
   static DP_HD Footprints of(const RotatedBox<T, H>& first, const RotatedBox<T, H>& second) {
     const bool in_order = first.area() <= second.area();
     const RotatedBox<T, H> small = select_footprint(in_order, first, second),
-                      large = select_footprint(in_order, second, first);
+                           large = select_footprint(in_order, second, first);
     const Vec3<T> turn = first.heading.local(second.heading);
     const Pose<T> pose = Pose<T>::of(large, small, {turn.x, in_order ? turn.y : -turn.y, 0});
     return {small.half.x, small.half.y, large.half.x, large.half.y, pose.x, pose.y, pose.c, pose.s};
@@ -87,7 +88,8 @@ DP_HD T intersection_area(const RotatedBox<T, H>& a, const RotatedBox<T, H>& b) 
 
 template <typename T, typename H>
 DP_HD T intersection_height(const RotatedBox<T, H>& a, const RotatedBox<T, H>& b) {
-  return clamp_nan_to_low(a.half.z + b.half.z - fabs(a.z - b.z), T(0), 2 * lesser(a.half.z, b.half.z));
+  return clamp_nan_to_low(a.half.z + b.half.z - fabs(a.z - b.z), T(0),
+                          2 * lesser(a.half.z, b.half.z));
 }
 
 // The volume of the union. The order of the sum makes it exact when one box contains the other.

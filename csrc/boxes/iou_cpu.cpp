@@ -30,13 +30,15 @@ struct CpuKernels : Cpu {
 
   template <typename T>
   void pairwise(const Pairwise<T>& problem, bool in_3d, T* result) const {
+    prefer_huge_pages(result, problem.batch * problem.n * problem.m * sizeof(T));
     const auto owner = columns(problem, in_3d);
     const int64_t blocks = ceil_div(problem.m, kSoaSize), bands = ceil_div(problem.n, kTileRows);
     each(problem.batch * bands, 1 + 8 / (1 + blocks), [=, all = owner.get()](int64_t item) {
       const int64_t batch = item / bands, top = batch * problem.n + item % bands * kTileRows;
       const int64_t rows = lesser(kTileRows, (batch + 1) * problem.n - top);
       RotatedBox64 band[kTileRows];
-      for (int64_t r = 0; r < rows; ++r) band[r] = RotatedBox64::load(problem.a + (top + r) * 7, in_3d);
+      for (int64_t r = 0; r < rows; ++r)
+        band[r] = RotatedBox64::load(problem.a + (top + r) * 7, in_3d);
 
       for (int64_t left = 0; left < blocks; left += kTileBlocks) {
         for (int64_t r = 0; r < rows; ++r) {
@@ -65,7 +67,8 @@ struct CpuKernels : Cpu {
 
   // Sets fields[f][i] to the derivative of the metric of a(i) and b[first + i] for field f of a(i).
   template <Metric kind, typename First, int count>
-  static void differentiate(const First& a, const SoaBlock& b, int first, double (&fields)[7][count]) {
+  static void differentiate(const First& a, const SoaBlock& b, int first,
+                            double (&fields)[7][count]) {
     DP_VECTORISE
     for (int i = 0; i < count; ++i) {
       const ValueAndGradient<double> pair = compute_metric<kind>(a(i), b[first + i]);
@@ -90,7 +93,8 @@ struct CpuKernels : Cpu {
           const int first = SoaBlock::take_group(near);
           double weights[kLanes];
           for (int i = 0; i < kLanes; ++i) {
-            weights[i] = wanted >> (first + i) & 1 ? grad[row * problem.m + k * kSoaSize + first + i] : 0;
+            weights[i] =
+                wanted >> (first + i) & 1 ? grad[row * problem.m + k * kSoaSize + first + i] : 0;
           }
           double gradients[7][kLanes];
           differentiate<kind>([&](int) { return a; }, block, first, gradients);
@@ -115,7 +119,8 @@ struct CpuKernels : Cpu {
   template <Metric kind, typename T, typename Body>
   void each_block(const Aligned<T>& problem, const Body& body) const {
     each(ceil_div(problem.count, kSoaSize), 8, [=](int64_t item) {
-      const int64_t first = item * kSoaSize, count = lesser<int64_t>(problem.count - first, kSoaSize);
+      const int64_t first = item * kSoaSize,
+                    count = lesser<int64_t>(problem.count - first, kSoaSize);
       SoaBlock a, b;
       a.load(problem.a + first * 7, count, kind != Metric::kIouBev);
       b.load(problem.b + first * 7, count, kind != Metric::kIouBev);
@@ -125,26 +130,29 @@ struct CpuKernels : Cpu {
 
   template <Metric kind, typename T>
   void aligned(const Aligned<T>& problem, T* result) const {
-    each_block<kind>(problem, [=](const SoaBlock& a, const SoaBlock& b, int64_t first, int64_t count) {
-      double values[kSoaSize];
-      DP_VECTORISE
-      for (int i = 0; i < kSoaSize; ++i) values[i] = compute_metric<kind>(a[i], b[i]).value;
-      for (int i = 0; i < count; ++i) result[first + i] = T(values[i]);
-    });
+    each_block<kind>(problem,
+                     [=](const SoaBlock& a, const SoaBlock& b, int64_t first, int64_t count) {
+                       double values[kSoaSize];
+                       DP_VECTORISE
+                       for (int i = 0; i < kSoaSize; ++i)
+                         values[i] = compute_metric<kind>(a[i], b[i]).value;
+                       for (int i = 0; i < count; ++i) result[first + i] = T(values[i]);
+                     });
   }
 
   template <Metric kind, typename T>
   void aligned_backward(const Aligned<T>& problem, const T* grad, T* grad_a) const {
-    each_block<kind>(problem, [=](const SoaBlock& a, const SoaBlock& b, int64_t first, int64_t count) {
-      double gradients[7][kSoaSize];
-      differentiate<kind>([&](int i) { return a[i]; }, b, 0, gradients);
-      for (int i = 0; i < count; ++i) {
-        for (int f = 0; f < 7; ++f) {
-          grad_a[(first + i) * 7 + f] =
-              T(ValueAndGradient<double>::weighted(gradients[f][i], grad[first + i]));
-        }
-      }
-    });
+    each_block<kind>(
+        problem, [=](const SoaBlock& a, const SoaBlock& b, int64_t first, int64_t count) {
+          double gradients[7][kSoaSize];
+          differentiate<kind>([&](int i) { return a[i]; }, b, 0, gradients);
+          for (int i = 0; i < count; ++i) {
+            for (int f = 0; f < 7; ++f) {
+              grad_a[(first + i) * 7 + f] =
+                  T(ValueAndGradient<double>::weighted(gradients[f][i], grad[first + i]));
+            }
+          }
+        });
   }
 };
 

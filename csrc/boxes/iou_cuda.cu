@@ -14,14 +14,17 @@ __global__ void __launch_bounds__(kBlock, sizeof(T) == 4 ? 4 : 2)
   __shared__ TileBox<T> rows[kRows], columns[kBlock];
   const int64_t across = ceil_div(problem.m, kBlock), down = ceil_div(problem.n, kRows);
   const int t = threadIdx.x;
-  const auto load = [&](const T* record) { return TileBox<T>::of(RotatedBox<T>::load(record, in_3d)); };
+  const auto load = [&](const T* record) {
+    return TileBox<T>::of(RotatedBox<T>::load(record, in_3d));
+  };
 
   for (int64_t tile = blockIdx.x; tile < problem.batch * down * across; tile += gridDim.x) {
     const int64_t band = tile / across, batch = band / down;
     const int64_t top = band % down * kRows, left = tile % across * kBlock;
     const int height = lesser<int64_t>(problem.n - top, kRows);
     const int width = lesser<int64_t>(problem.m - left, kBlock);
-    const T *a = problem.a + (batch * problem.n + top) * 7, *b = problem.b + (batch * problem.m + left) * 7;
+    const T *a = problem.a + (batch * problem.n + top) * 7,
+            *b = problem.b + (batch * problem.m + left) * 7;
     const auto none = TileBox<T>::empty();
     if (t < kRows) rows[t] = t < height ? load(a + t * 7) : none;
     columns[t] = t < width ? load(b + t * 7) : none;
@@ -54,7 +57,8 @@ __device__ RotatedBox<Real> load_box(const T* record) {
 
 // Adds the weighted gradient of `a` to `sums` and returns true, unless T is not precise enough.
 template <Metric kind, typename T>
-__device__ bool add_gradient(const RotatedBox<T>& a, const RotatedBox<T>& b, T weight, T (&sums)[7]) {
+__device__ bool add_gradient(const RotatedBox<T>& a, const RotatedBox<T>& b, T weight,
+                             T (&sums)[7]) {
   const ValueAndGradient<T> pair = compute_metric<kind>(a, b);
   bool precise = true;
   if constexpr (sizeof(T) == 4) precise = FloatPrecision(a, b).gradient_is_precise<kind>();
@@ -79,8 +83,8 @@ __device__ T sum_fields(const T (&fields)[7]) {
 // it as sum_fields does. Bit i of a lane's `marked` stands for box 32 i + lane of `b`. It is not
 // inlined, so that its registers do not limit the float32 path.
 template <Metric kind>
-__device__ __noinline__ double gradients_in_float64(const float* a, const float* b, const float* weights,
-                                               uint64_t marked) {
+__device__ __noinline__ double gradients_in_float64(const float* a, const float* b,
+                                                    const float* weights, uint64_t marked) {
   double sums[7] = {};
   visit_pairs(marked, [&](int bit, int thread) {
     const int j = bit * kWarp + thread % kWarp;
@@ -104,13 +108,14 @@ struct Load {
 // result is deterministic.
 template <Metric kind, typename T>
 __global__ void __launch_bounds__(kBlock, sizeof(T) == 4 ? 2 : 1)
-    pairwise_backward_kernel(Pairwise<T> problem, const RotatedBox<T>* columns, const T* grad, T* grad_a) {
+    pairwise_backward_kernel(Pairwise<T> problem, const RotatedBox<T>* columns, const T* grad,
+                             T* grad_a) {
   constexpr int kWarps = kBlock / kWarp, kColumns = kRows * kWarp;
   __shared__ RotatedBox<T> rows[kWarps];  // in registers, they would spill
   RotatedBox<T>& a = rows[threadIdx.x / kWarp];
   const int lane = threadIdx.x % kWarp;
-  for (int64_t row = int64_t(blockIdx.x) * kWarps + threadIdx.x / kWarp; row < problem.batch * problem.n;
-       row += int64_t(gridDim.x) * kWarps) {
+  for (int64_t row = int64_t(blockIdx.x) * kWarps + threadIdx.x / kWarp;
+       row < problem.batch * problem.n; row += int64_t(gridDim.x) * kWarps) {
     __syncwarp();
     if (lane == 0) a = load_box<kind, T>(problem.a + row * 7);
     __syncwarp();
@@ -139,7 +144,8 @@ __global__ void __launch_bounds__(kBlock, sizeof(T) == 4 ? 2 : 1)
         const uint64_t imprecise = attempt_pairs(near, add);
         total += sum_fields(sums);
         if (__ballot_sync(kAllLanes, imprecise != 0)) {
-          total += gradients_in_float64<kind>(problem.a + row * 7, problem.b + first * 7, weights, imprecise);
+          total += gradients_in_float64<kind>(problem.a + row * 7, problem.b + first * 7, weights,
+                                              imprecise);
         }
       }
     }
@@ -170,7 +176,8 @@ struct AlignedItem {
     }
     if constexpr (sizeof(Real) == 4) {
       const FloatPrecision precision(a, b);
-      return backward ? precision.gradient_is_precise<kind>() : precision.value_is_precise<kind>(pair.value);
+      return backward ? precision.gradient_is_precise<kind>()
+                      : precision.value_is_precise<kind>(pair.value);
     } else {
       return true;
     }
@@ -218,9 +225,10 @@ struct IouKernels : Cuda {
   template <Metric kind, typename T>
   void pairwise_backward(const Pairwise<T>& problem, const T* grad, T* grad_a) const {
     const Tensor columns = workspace<RotatedBox<T>>(problem.batch * problem.m);
-    each(problem.batch * problem.m, 0, Load<T>{problem.b, kind == Metric::kIou3d, out<RotatedBox<T>>(columns)});
-    launch(pairwise_backward_kernel<kind, T>, ceil_div(problem.batch * problem.n, kBlock / kWarp), problem,
-           in<RotatedBox<T>>(columns), grad, grad_a);
+    each(problem.batch * problem.m, 0,
+         Load<T>{problem.b, kind == Metric::kIou3d, out<RotatedBox<T>>(columns)});
+    launch(pairwise_backward_kernel<kind, T>, ceil_div(problem.batch * problem.n, kBlock / kWarp),
+           problem, in<RotatedBox<T>>(columns), grad, grad_a);
   }
 
   template <Metric kind, typename T>

@@ -254,10 +254,10 @@ DP_HD ValueAndGradient<T> compute_metric(const RotatedBox<T>& a, const RotatedBo
   const Dual product = pair.area() * pair.height();
   const T overlaps = product.value > 0 ? 1 : 0;  // boxes that only touch have no gradient
   const Dual intersection = {product.value, product.d_center * overlaps, product.d_size * overlaps,
-                       product.d_yaw * overlaps};
+                             product.d_yaw * overlaps};
   const V faces{4 * a.half.y * a.half.z, 4 * a.half.x * a.half.z, a.area()};
-  const Dual union_size{union_volume(a, b, intersection.value), -intersection.d_center, faces - intersection.d_size,
-                    -intersection.d_yaw};
+  const Dual union_size{union_volume(a, b, intersection.value), -intersection.d_center,
+                        faces - intersection.d_size, -intersection.d_yaw};
 
   Dual result = intersection / union_size;
   if constexpr (kind == Metric::kGiou3d) {
@@ -265,19 +265,20 @@ DP_HD ValueAndGradient<T> compute_metric(const RotatedBox<T>& a, const RotatedBo
     result = Dual::chain(result.value - (1 - lesser(filled.value, T(1))), result, 1, filled, 1);
   } else if constexpr (kind == Metric::kDiou3d) {
     const V offset{pair.pose.x, pair.pose.y, b.z - a.z};
-    const Dual distance{offset.dot(offset), offset * T(-2), {}, 0}, enclosing_height = pair.enclosing_height();
+    const Dual distance{offset.dot(offset), offset * T(-2), {}, 0},
+        enclosing_height = pair.enclosing_height();
     result = result - distance / (pair.diameter() + enclosing_height * enclosing_height);
   }
 
   constexpr T lowest = kind == Metric::kGiou3d || kind == Metric::kDiou3d ? -1 : 0;
   const bool valid = (a.half.x > 0) & (b.half.x > 0) & (result.value >= lowest);
   const bool has_z_gradient = valid & (kind != Metric::kIouBev);
-  const V d_center =
-      V{result.d_center.x, result.d_center.y * pair.pose.mirror, 0}.rotated(a.heading.c, a.heading.s);
+  const V d_center = V{result.d_center.x, result.d_center.y * pair.pose.mirror, 0}.rotated(
+      a.heading.c, a.heading.s);
   return {valid ? result.value : lowest,
           {valid ? d_center.x : 0, valid ? d_center.y : 0, has_z_gradient ? result.d_center.z : 0,
-           valid ? result.d_size.x : 0, valid ? result.d_size.y : 0, has_z_gradient ? result.d_size.z : 0,
-           valid ? result.d_yaw * pair.pose.mirror : 0}};
+           valid ? result.d_size.x : 0, valid ? result.d_size.y : 0,
+           has_z_gradient ? result.d_size.z : 0, valid ? result.d_yaw * pair.pose.mirror : 0}};
 }
 
 }  // namespace dp::boxes

@@ -1,7 +1,8 @@
 // The rules by which one detection suppresses another, and the arguments of the NMS kernels.
 //
-// A rule loads each detection as a `RotatedBox`. Only detections whose bounding circles intersect are
-// compared. `compare` takes the higher-ranked one first, and `suppresses` interprets its result.
+// A rule loads each detection as a `RotatedBox`. Only detections whose bounding circles intersect
+// are compared. `compare` takes the higher-ranked one first, and `suppresses` interprets its
+// result. Only boxes whose IoU exceeds `min_iou()` can suppress each other.
 #pragma once
 
 #include "boxes/iou.h"
@@ -21,14 +22,19 @@ struct IouRule {
     return RotatedBox<Real>::load(record, in_3d);
   }
 
-  DP_HD double compare(const RotatedBox<double>& a, const RotatedBox<double>& b) const { return iou(a, b); }
+  DP_HD double compare(const RotatedBox<double>& a, const RotatedBox<double>& b) const {
+    return iou(a, b);
+  }
 
   // The IoU is rounded to T, as the IoU op's result is, so that one which equals the threshold does
   // not suppress.
   DP_HD bool suppresses(double iou) const { return T(iou) > threshold; }
+
+  DP_HD double min_iou() const { return threshold; }
 };
 
-// A centre suppresses another that is closer than the window along both axes.
+// A centre suppresses another that is closer than the window along both axes. Each is loaded
+// as a box of the window's size, so two that are this close overlap.
 template <typename T>
 struct CenterRule {
   using Stored = T;
@@ -38,19 +44,24 @@ struct CenterRule {
   template <typename Real>
   DP_HD RotatedBox<Real> load(const T* record) const {
     RotatedBox<Real> point = RotatedBox<Real>::empty();
-    if (0 * record[0] + 0 * record[1] == 0) {  // both are finite
+    const bool finite = 0 * record[0] + 0 * record[1] == 0;
+    if (finite && window_x > 0 && window_y > 0) {
       const Real x = window_x, y = window_y;
       point.circle = Circle<Real>::around(record[0], record[1], sqrt(x * x + y * y) / 2);
+      point.half = {x / 2, y / 2, Real(0.5)};
     }
     return point;
   }
 
   template <typename Real>
   DP_HD bool compare(const RotatedBox<Real>& a, const RotatedBox<Real>& b) const {
-    return (fabs(T(a.circle.x - b.circle.x)) < window_x) & (fabs(T(a.circle.y - b.circle.y)) < window_y);
+    return (fabs(T(a.circle.x - b.circle.x)) < window_x) &
+           (fabs(T(a.circle.y - b.circle.y)) < window_y);
   }
 
   DP_HD bool suppresses(bool within) const { return within; }
+
+  DP_HD double min_iou() const { return 0; }
 };
 
 // The inputs and outputs of one batched call.

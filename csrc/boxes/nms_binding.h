@@ -24,14 +24,14 @@ Kept suppress(const Tensor& records, const Tensor& order, const std::optional<Te
   Tensor counts = empty(records, {B}, ScalarType::Long);
   dispatch_real(records, [&](auto real) {
     const NmsProblem<decltype(make_rule(real))> problem{make_rule(real),
-                                                     in<decltype(real)>(records),
-                                                     in<int64_t>(order),
-                                                     labels ? in<int64_t>(*labels) : nullptr,
-                                                     B,
-                                                     N,
-                                                     max_keep,
-                                                     out<int64_t>(kept),
-                                                     out<int64_t>(counts)};
+                                                        in<decltype(real)>(records),
+                                                        in<int64_t>(order),
+                                                        labels ? in<int64_t>(*labels) : nullptr,
+                                                        B,
+                                                        N,
+                                                        max_keep,
+                                                        out<int64_t>(kept),
+                                                        out<int64_t>(counts)};
     kernels.suppress(problem, records);
   });
   return {kept, counts};

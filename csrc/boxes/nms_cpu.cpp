@@ -1,82 +1,54 @@
-// Suppression on the CPU: by falling score, each box meets the nearby boxes that were kept so far.
+// NMS on the CPU. Each label of each sample is an independent problem, and threads share them.
 #include <memory>
-#include <utility>
+#include <numeric>
 
 #include "boxes/nms_binding.h"
-#include "boxes/soa_block.h"
+#include "boxes/nms_greedy.h"
 #include "common/cpu.h"
 
 namespace dp::boxes {
 namespace {
 
-// The kept boxes, in up to 64 districts. A box joins the district whose seed is nearest, and widens
-// the disc around it. Seeds are taken from the boxes, so districts follow any scale or density.
-class Survivors {
- public:
-  Survivors(const RotatedBox64* boxes, int64_t count)
-      : districts_(clamp<int64_t>(count / 512, 1, kSoaSize)) {
-    bounds_.clear();
-    pack_.clear();
-    for (size_t d = 0; d < districts_.size() && count > 0; ++d) {
-      // Golden-ratio steps do not fall in step with the rows of an anchor grid.
-      const Circle<double> seed = boxes[int64_t(fmod(d * 0.6180339887, 1) * count)].circle;
-      bounds_.x[d] = seed.x, bounds_.y[d] = seed.y;
-    }
-  }
+// The ranks of a sample's first boxes, grouped by label and ascending within each group.
+struct LabelGroups {
+  std::vector<int64_t> ranks;   // left empty if there are no labels, for 0, 1, 2, ...
+  std::vector<int64_t> starts;  // of each group, followed by the end of the last
 
-  // Packs the boxes that are near enough into vectors, so that no lane computes in vain.
+  // Groups the `count` highest-ranked boxes of sample b, by a stable radix sort of their labels.
   template <typename Rule>
-  bool suppress(const Rule rule, const RotatedBox64 box, int64_t label) {
-    int packed = 0;
-    for (uint64_t districts = bounds_.near(box.circle); districts; districts &= districts - 1) {
-      for (const Block& block : districts_[__builtin_ctzll(districts)]) {
-        for (uint64_t near = block.boxes.near(box.circle); near; near &= near - 1) {
-          const int i = __builtin_ctzll(near);
-          if (block.labels[i] != label) continue;
-          pack_.set(packed++, block.boxes[i]);
-          if (packed == kLanes && any_clash(rule, box, std::exchange(packed, 0))) return true;
-        }
+  LabelGroups(const NmsProblem<Rule>& problem, int64_t b, int64_t count) : starts{0} {
+    if (problem.labels && count > 0) {
+      std::vector<uint64_t> keys(count);
+      for (int64_t r = 0; r < count; ++r) keys[r] = problem.label(b, problem.index_of_rank(b, r));
+      sort_ranks(keys);
+      for (int64_t i = 1; i < count; ++i) {
+        if (keys[ranks[i]] != keys[ranks[i - 1]]) starts.push_back(i);
       }
     }
-    return packed > 0 && any_clash(rule, box, packed);
+    starts.push_back(count);
   }
 
-  void add(const RotatedBox64& box, int64_t label) {
-    if (box.is_empty()) return;  // an empty box suppresses nothing
-    size_t home = 0;
-    double least = HUGE_VAL;
-    for (size_t d = 0; d < districts_.size(); ++d) {
-      const double distance = box.circle.squared_distance(bounds_[d].circle);
-      if (distance < least) home = d, least = distance;
-    }
-    const double reach = Circle<double>::around(0, 0, sqrt(least) + box.circle.radius).radius;
-    bounds_.radius[home] = fmax(bounds_.radius[home], reach);
-
-    std::vector<Block>& blocks = districts_[home];
-    if (blocks.empty() || blocks.back().count == kSoaSize) blocks.emplace_back().boxes.clear();
-    Block& block = blocks.back();
-    block.boxes.set(block.count, box);
-    block.labels[block.count++] = label;
-  }
+  int64_t size() const { return starts.size() - 1; }
+  int64_t rank(int64_t i) const { return ranks.empty() ? i : ranks[i]; }
 
  private:
-  struct Block {
-    SoaBlock boxes;
-    int64_t labels[kSoaSize];
-    int count;
-  };
-
-  template <typename Rule>
-  bool any_clash(const Rule rule, const RotatedBox64 box, int count) const {
-    double values[kLanes];
-    DP_VECTORISE
-    for (int i = 0; i < kLanes; ++i) values[i] = rule.compare(pack_[i], box);
-    return std::any_of(values, values + count, [&](double value) { return rule.suppresses(value); });
+  void sort_ranks(const std::vector<uint64_t>& keys) {
+    constexpr uint64_t kDigitBits = 11, kDigitMask = (1 << kDigitBits) - 1;
+    uint64_t varying = 0;  // the bits in which any keys differ
+    for (const uint64_t key : keys) varying |= key ^ keys[0];
+    ranks.resize(keys.size());
+    std::iota(ranks.begin(), ranks.end(), 0);
+    std::vector<int64_t> sorted(keys.size());
+    for (int shift = 0; shift < 64; shift += kDigitBits) {
+      const uint64_t mask = varying >> shift & kDigitMask;
+      if (mask == 0) continue;
+      std::vector<int64_t> next(mask + 2);
+      for (const uint64_t key : keys) ++next[(key >> shift & mask) + 1];
+      std::partial_sum(next.begin(), next.end(), next.begin());
+      for (const int64_t rank : ranks) sorted[next[keys[rank] >> shift & mask]++] = rank;
+      ranks.swap(sorted);
+    }
   }
-
-  SoaBlock bounds_;  // only its discs are used
-  SoaBlock pack_;
-  std::vector<std::vector<Block>> districts_;
 };
 
 struct CpuKernels : Cpu {
@@ -84,24 +56,55 @@ struct CpuKernels : Cpu {
 
   template <typename Rule>
   void suppress(const NmsProblem<Rule>& problem, const Tensor&) const {
-    const std::unique_ptr<RotatedBox64[]> owner(new RotatedBox64[problem.batch * problem.count]);  // by falling score
-    each(problem.batch * problem.count, 512, [problem, index_of_rank = owner.get()](int64_t i) {
-      const int64_t b = i / problem.count;
-      index_of_rank[i] = problem.rule.template load<double>(problem.record(b, problem.index_of_rank(b, i % problem.count)));
+    torch::stable::parallel_for(0, problem.batch, 1, [&](int64_t begin, int64_t end) {
+      for (int64_t b = begin; b < end; ++b) suppress_sample(problem, b);
     });
-    each(problem.batch, 1, [problem, all = owner.get()](int64_t b) {
-      const RotatedBox64* index_of_rank = all + b * problem.count;
-      int64_t *kept = problem.kept + b * problem.max_keep, total = 0;
-      Survivors survivors(index_of_rank, problem.count);
-      for (int64_t rank = 0; rank < problem.count && total < problem.max_keep; ++rank) {
-        const int64_t index = problem.index_of_rank(b, rank), label = problem.label(b, index);
-        if (survivors.suppress(problem.rule, index_of_rank[rank], label)) continue;
-        survivors.add(index_of_rank[rank], label);
-        kept[total++] = index;
+  }
+
+  // No box affects one that outranks it. So where `max_keep` is small, the highest-ranked boxes are
+  // tried alone, and more are taken only if too few of them are kept.
+  template <typename Rule>
+  void suppress_sample(const NmsProblem<Rule>& problem, int64_t b) const {
+    int64_t *kept = problem.kept + b * problem.max_keep, total = 0;
+    for (int64_t count = 0; count < problem.count && total < problem.max_keep;) {
+      count = greater(4 * problem.max_keep, 16 * count);
+      if (count > problem.count / 8) count = problem.count;
+      const std::vector<uint8_t> is_kept = decide(problem, b, count);
+      total = 0;
+      for (int64_t rank = 0; rank < count && total < problem.max_keep; ++rank) {
+        kept[total] = problem.index_of_rank(b, rank), total += is_kept[rank];
       }
-      std::fill(kept + total, kept + problem.max_keep, -1);
-      problem.kept_counts[b] = total;
+    }
+    std::fill(kept + total, kept + problem.max_keep, -1);
+    problem.kept_counts[b] = total;
+  }
+
+  // Returns, by rank, whether each of the first `count` boxes of sample b is kept. The flags after
+  // the first `max_keep` that are set mean nothing.
+  template <typename Rule>
+  std::vector<uint8_t> decide(const NmsProblem<Rule>& problem, int64_t b, int64_t count) const {
+    const LabelGroups groups(problem, b, count);
+    const std::unique_ptr<RankedBox[]> boxes(new RankedBox[count]);
+    prefer_huge_pages(boxes.get(), count * sizeof(RankedBox));
+    each(count, 512, [problem, b, count, &groups, boxes = boxes.get()](int64_t i) {
+      const auto record = [&](int64_t at) {
+        return problem.record(b, problem.index_of_rank(b, groups.rank(at)));
+      };
+      __builtin_prefetch(record(lesser(i + 16, count - 1)));
+      boxes[i] = {problem.rule.template load<double>(record(i)), groups.rank(i)};
     });
+
+    std::vector<uint8_t> is_kept(count);
+    const int64_t threads = lesser(groups.size(), ceil_div(count, 512));
+    Tasks tasks{groups.size()};
+    each(lesser<int64_t>(threads, torch::stable::get_num_threads()), 1, [&](int64_t) {
+      GreedyNms<Rule> nms(problem.rule);
+      for (int64_t g; tasks.take(g);) {
+        const int64_t start = groups.starts[g];
+        nms.run(&boxes[start], groups.starts[g + 1] - start, problem.max_keep, is_kept.data());
+      }
+    });
+    return is_kept;
   }
 };
 

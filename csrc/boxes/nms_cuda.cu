@@ -39,7 +39,7 @@ struct Chunk {
 // when a float32 IoU is too close to the threshold, and the caller then repeats it in float64.
 template <typename T>
 __device__ bool try_suppresses(const IouRule<T>& rule, const TileBox<T>& a, const TileBox<T>& b,
-                      bool& result) {
+                               bool& result) {
   T estimate;
   const bool precise = estimate_iou(a, b, estimate);
   result = estimate > rule.threshold;
@@ -48,7 +48,7 @@ __device__ bool try_suppresses(const IouRule<T>& rule, const TileBox<T>& a, cons
 
 template <typename T>
 __device__ bool try_suppresses(const CenterRule<T>& rule, const TileBox<T>& a, const TileBox<T>& b,
-                      bool& result) {
+                               bool& result) {
   result = rule.compare(a.box, b.box);
   return true;
 }
@@ -78,8 +78,8 @@ __global__ void __launch_bounds__(kBlock, std::is_same_v<Rule, CenterRule<float>
       return TileBox<T>::of(problem.rule.template load<T>(problem.record(b, index)));
     };
     if (t < height) {
-      const int64_t i =
-          own ? problem.index_of_rank(b, chunk.start + top + t) : problem.kept[b * problem.max_keep + top + t];
+      const int64_t i = own ? problem.index_of_rank(b, chunk.start + top + t)
+                            : problem.kept[b * problem.max_keep + top + t];
       rows[t] = load(i);
       row_records[t] = problem.record(b, i);
       row_labels[t] = problem.label(b, i);
@@ -114,7 +114,8 @@ __global__ void __launch_bounds__(kBlock, std::is_same_v<Rule, CenterRule<float>
     });
     if constexpr (std::is_same_v<Rule, IouRule<float>>) {
       visit_pairs(unsure, [&](int row, int column) {
-        const T exact = iou_in_float64(row_records[row], column_records[column], problem.rule.in_3d);
+        const T exact =
+            iou_in_float64(row_records[row], column_records[column], problem.rule.in_3d);
         if (problem.rule.suppresses(exact)) mark(row, column);
       });
     }
@@ -153,7 +154,8 @@ __global__ void __launch_bounds__(kBlock) decide_kernel(NmsProblem<Rule> problem
           for (int k = 0; k < kWarps; ++k) suppressed |= *chunk.word(b, w + k, j) & alive[w + k];
         }
         DP_UNROLL
-        for (int k = 0; k < kWarps; ++k) suppressors[k] = k <= warp ? *chunk.word(b, done + k, j) : 0;
+        for (int k = 0; k < kWarps; ++k)
+          suppressors[k] = k <= warp ? *chunk.word(b, done + k, j) : 0;
       }
 
       DP_UNROLL
@@ -177,7 +179,8 @@ __global__ void __launch_bounds__(kBlock) decide_kernel(NmsProblem<Rule> problem
 
     total = lesser(total, problem.max_keep);
     if (chunk.start + chunk.size == problem.count) {
-      for (int64_t slot = total + threadIdx.x; slot < problem.max_keep; slot += kBlock) kept[slot] = -1;
+      for (int64_t slot = total + threadIdx.x; slot < problem.max_keep; slot += kBlock)
+        kept[slot] = -1;
     }
     __syncthreads();
     if (threadIdx.x == 0) problem.kept_counts[b] = total;
@@ -192,12 +195,15 @@ struct NmsKernels : Cuda {
     const int stride = lesser<int64_t>(problem.count, kChunk);
     const Tensor mask = workspace<unsigned>(problem.batch * ceil_div(stride, kWarp) * stride);
     std::optional<Tensor> suppressed;
-    if (problem.count > kChunk) suppressed = zeros(peer, {problem.batch, problem.count}, ScalarType::Int);
+    if (problem.count > kChunk)
+      suppressed = zeros(peer, {problem.batch, problem.count}, ScalarType::Int);
 
-    Chunk chunk{0, 0, stride, out<unsigned>(mask), suppressed ? out<unsigned>(*suppressed) : nullptr};
+    Chunk chunk{0, 0, stride, out<unsigned>(mask),
+                suppressed ? out<unsigned>(*suppressed) : nullptr};
     do {  // at least once, to pad the output
       chunk.size = lesser<int64_t>(problem.count - chunk.start, kChunk);
-      const int64_t tiles = problem.batch * chunk.bands(problem.max_keep) * ceil_div(chunk.size, kBlock);
+      const int64_t tiles =
+          problem.batch * chunk.bands(problem.max_keep) * ceil_div(chunk.size, kBlock);
       launch(compare_kernel<Rule>, tiles, problem, chunk);
       launch(decide_kernel<Rule>, problem.batch, problem, chunk);
       chunk.start += kChunk;

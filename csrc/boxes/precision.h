@@ -104,7 +104,9 @@ class FloatPrecision {
            1000 * (size.x + size.y + size.z);
   }
 
-  DP_HD float intersection() const { return footprints_.intersection_area() * intersection_height(a_, b_); }
+  DP_HD float intersection() const {
+    return footprints_.intersection_area() * intersection_height(a_, b_);
+  }
   DP_HD float union_size() const { return union_volume(a_, b_, intersection()); }
   DP_HD float iou_per_volume() const { return (1 + intersection() / union_size()) / union_size(); }
 
@@ -117,14 +119,16 @@ class FloatPrecision {
   }
 
   DP_HD bool may_intersect() const {
-    return footprints_.intersect(8 * kRoundoff * (footprints_.max_offset_x() + footprints_.max_offset_y()));
+    return footprints_.intersect(8 * kRoundoff *
+                                 (footprints_.max_offset_x() + footprints_.max_offset_y()));
   }
 
   // The error of the intersection's area. An edge of the larger footprint moves by the error of its
   // coordinates, and that matters over at most the length of the smaller footprint.
   DP_HD float area_error() const {
     const Footprints<float>& f = footprints_;
-    const float error = f.a * (f.max_offset_y() + error_length()) + f.b * (f.max_offset_x() + error_length());
+    const float error =
+        f.a * (f.max_offset_y() + error_length()) + f.b * (f.max_offset_x() + error_length());
     return may_intersect() ? 8 * kRoundoff * error : 0;
   }
 
@@ -151,7 +155,8 @@ class FloatPrecision {
     const auto crossing = [](float middle, float rest, float tangent, float half, float half_length,
                              float error) {
       const float gap = lesser(fabs(-half - middle - rest), fabs(half - middle - rest));
-      return gap <= half_length * fabs(tangent) * 1.0001f + 2 * error ? error * fabs(1 / tangent) : 0;
+      return gap <= half_length * fabs(tangent) * 1.0001f + 2 * error ? error * fabs(1 / tangent)
+                                                                      : 0;
     };
     float slide = 0;
     DP_UNROLL

@@ -27,14 +27,18 @@ DP_MULTI_ISA void run_range(const Item item, int64_t begin, int64_t end) {
 
 // Call this on a large, contiguous result before writing it. Faulting in its 4 kB pages one by one
 // takes longer than most of our kernels do.
-inline void prefer_huge_pages([[maybe_unused]] const Tensor& t) {
+inline void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] uintptr_t bytes) {
 #ifdef MADV_HUGEPAGE
   constexpr uintptr_t kHuge = 2 << 20;
-  const uintptr_t start = uintptr_t(t.data_ptr()), bytes = t.numel() * t.element_size();
+  const uintptr_t start = uintptr_t(data);
   const uintptr_t first = (start + kHuge - 1) / kHuge * kHuge,
                   end = (start + bytes) / kHuge * kHuge;
   if (bytes >= 16 * kHuge) madvise(reinterpret_cast<void*>(first), end - first, MADV_HUGEPAGE);
 #endif
+}
+
+inline void prefer_huge_pages(const Tensor& t) {
+  prefer_huge_pages(t.data_ptr(), t.numel() * t.element_size());
 }
 
 // A queue of the task numbers below `count`, from which threads take one at a time.

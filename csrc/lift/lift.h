@@ -1,8 +1,8 @@
 // The lift's forward and backward passes on the CPU. Voxels are computed one tile at a time, so
 // they stay in one core's cache. No result depends on the number of threads.
 //
-// The passes take their voxels from a source: a `Frustum` samples them, and `StoredVoxels` reads them
-// from a tensor.
+// The passes take their voxels from a source: a `Frustum` samples them, and `StoredVoxels` reads
+// them from a tensor.
 #pragma once
 
 #include <cstring>
@@ -165,7 +165,8 @@ class ColumnBands {
 // Processes level z in parallel. Each thread calls work(each) once per round. Calling each(visit)
 // there calls visit(group, tile) for all the tiles of the groups that the thread takes.
 template <typename Groups, typename Work>
-void parallel_for_level(const Cpu& cpu, Groups& groups, int64_t batch, int64_t z, const Work& work) {
+void parallel_for_level(const Cpu& cpu, Groups& groups, int64_t batch, int64_t z,
+                        const Work& work) {
   groups.prepare(cpu, z);
   for (int round = 0; round < Groups::kRounds; ++round) {
     const int64_t count = ceil_div(groups.per_sample - round, Groups::kRounds);
@@ -174,7 +175,7 @@ void parallel_for_level(const Cpu& cpu, Groups& groups, int64_t batch, int64_t z
         for (int64_t task; tasks.take(task);) {
           const int64_t b = task / count, group = task % count * Groups::kRounds + round;
           groups.each_tile(b, z, group,
-                              [&](VoxelTile& tile) { visit(b * groups.per_sample + group, tile); });
+                           [&](VoxelTile& tile) { visit(b * groups.per_sample + group, tile); });
         }
       });
     });

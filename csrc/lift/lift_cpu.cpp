@@ -7,8 +7,8 @@ namespace {
 
 using GeometryValues = std::vector<double>;
 
-// `geometry_values` holds ten values: the first voxel's centre (x, y, z), a voxel's size (x, y, z), the
-// near and far depths, the grid's size along x, and the `Spacing`.
+// `geometry_values` holds ten values: the first voxel's centre (x, y, z), a voxel's size (x, y, z),
+// the near and far depths, the grid's size along x, and the `Spacing`.
 template <typename T>
 Frustum<T> frustum(const Tensor& features, const Tensor& depth, const Tensor& projection,
                    const GeometryValues& geometry_values, int64_t batch, int64_t channels) {
@@ -16,8 +16,9 @@ Frustum<T> frustum(const Tensor& features, const Tensor& depth, const Tensor& pr
   expect(features, "features", {batch, H, W, padded(channels)}, depth.scalar_type(), features);
   expect(projection, "projection", {batch, 3, 4}, ScalarType::Double, features);
   STD_TORCH_CHECK(has_sizes(depth, {batch, H, W, D}), "depth has the wrong shape");
-  STD_TORCH_CHECK(geometry_values.size() == 10 && geometry_values[8] >= 1 && geometry_values[8] <= INT32_MAX &&
-                      std::min({H, W, D}) > 0 && std::max({H, W, D}) < INT32_MAX,
+  STD_TORCH_CHECK(geometry_values.size() == 10 && geometry_values[8] >= 1 &&
+                      geometry_values[8] <= INT32_MAX && std::min({H, W, D}) > 0 &&
+                      std::max({H, W, D}) < INT32_MAX,
                   "the frustum needs ten geometry values, and sizes from 1 to 2^31 - 2");
   const double* n = geometry_values.data();
   const Geometry geometry{in<double>(projection),
@@ -68,12 +69,14 @@ Volume voxels_for(const Volume& bev, const Weight<T>& weight, const Tensor& t) {
   return voxels;
 }
 
-void to_voxel(Tensor result, Tensor features, Tensor depth, Tensor projection, GeometryValues geometry_values) {
+void to_voxel(Tensor result, Tensor features, Tensor depth, Tensor projection,
+              GeometryValues geometry_values) {
   dispatch_real(features, [&](auto real) {
     using T = decltype(real);
     const Volume v(result);
     prefer_huge_pages(result);
-    sample(Cpu(result), frustum<T>(features, depth, projection, geometry_values, v.batch, v.channels), v);
+    sample(Cpu(result),
+           frustum<T>(features, depth, projection, geometry_values, v.batch, v.channels), v);
   });
 }
 
@@ -104,7 +107,8 @@ void to_bev_backward(Tensor grad_features, Tensor grad_depth, Tensor grad_weight
                      Tensor projection, GeometryValues geometry_values) {
   dispatch_real(features, [&](auto real) {
     using T = decltype(real);
-    STD_TORCH_CHECK(transposed.scalar_type() == features.scalar_type(), "weight has the wrong dtype");
+    STD_TORCH_CHECK(transposed.scalar_type() == features.scalar_type(),
+                    "weight has the wrong dtype");
     const Volume bev(grad);
     const auto w = weight_for<T>(bev, transposed, grad_weight, vector_bytes);
     const auto f = frustum<T>(features, depth, projection, geometry_values, bev.batch, w.channels);
@@ -130,13 +134,15 @@ void from_voxels_backward(Tensor grad_voxels, Tensor grad_weight, Tensor grad, T
     const auto w = weight_for<T>(bev, transposed, grad_weight, vector_bytes);
     prefer_huge_pages(grad_voxels);
     const StoredVoxels<T> source{voxels_for(bev, w, voxels), voxels_for(bev, w, grad_voxels)};
-    collapse_backward(Cpu(grad), source, CellRanges(bev.batch, bev.cells), w, bev, out<T>(grad_weight));
+    collapse_backward(Cpu(grad), source, CellRanges(bev.batch, bev.cells), w, bev,
+                      out<T>(grad_weight));
   });
 }
 
 }  // namespace
 
-#define DP_FRUSTUM "Tensor features, Tensor depth, Tensor projection, float[] geometry_values) -> ()"
+#define DP_FRUSTUM \
+  "Tensor features, Tensor depth, Tensor projection, float[] geometry_values) -> ()"
 
 STABLE_TORCH_LIBRARY_FRAGMENT(dp_kernels, m) {
   m.def("_to_voxel(Tensor(a!) voxels, " DP_FRUSTUM);

@@ -92,7 +92,9 @@ struct Matcher {
     }
     assign(
         pairs, [&](const Pair& pair) { return scores[pair.detection]; },
-        [&](const Pair& pair, bool is_true_positive) { leading[pair.detection] = is_true_positive; });
+        [&](const Pair& pair, bool is_true_positive) {
+          leading[pair.detection] = is_true_positive;
+        });
   }
 };
 

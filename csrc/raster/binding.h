@@ -23,8 +23,8 @@ std::tuple<Tensor, Tensor, Tensor> rasterize_pillars(Tensor boxes, Tensor table,
   dispatch_real(table, [&](auto real) {
     using T = decltype(real);
     backend.each(B * pixels, 1024,
-                 NearestBox<T>{in<Box<double>>(unpacked_boxes), in<Pinhole<double>>(cameras), N, height,
-                               width, out<int64_t>(index), out<T>(depth)});
+                 NearestBox<T>{in<Box<double>>(unpacked_boxes), in<Pinhole<double>>(cameras), N,
+                               height, width, out<int64_t>(index), out<T>(depth)});
     backend.each_row(
         B * pixels, 1024,
         CopyFeatures<T>{in<T>(table), in<int64_t>(index), N + 1, pixels, C, out<T>(image)});
@@ -46,9 +46,9 @@ Tensor rasterize_pillars_backward(Tensor grad, Tensor index, int64_t rows) {
   Tensor tables = zeros(grad, {B, runs, rows, C}, grad.scalar_type());
   dispatch_real(grad, [&](auto real) {
     using T = decltype(real);
-    backend.each_row(
-        B * runs, 8,
-        SumGradients<T>{in<T>(grad), in<int64_t>(index), rows, H * W, C, run, runs, out<T>(tables)});
+    backend.each_row(B * runs, 8,
+                     SumGradients<T>{in<T>(grad), in<int64_t>(index), rows, H * W, C, run, runs,
+                                     out<T>(tables)});
   });
   const Sizes over_runs{1};
   return torch::stable::sum(tables, torch::headeronly::IntHeaderOnlyArrayRef(over_runs));

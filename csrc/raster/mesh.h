@@ -24,7 +24,8 @@ DP_HD double dot(Vec3<double> a, Vec3<double> b) {
 }
 
 DP_HD Vec3<double> cross(Vec3<double> a, Vec3<double> b) {
-  return {unfused_mul(a.y, b.z) - unfused_mul(a.z, b.y), unfused_mul(a.z, b.x) - unfused_mul(a.x, b.z),
+  return {unfused_mul(a.y, b.z) - unfused_mul(a.z, b.y),
+          unfused_mul(a.z, b.x) - unfused_mul(a.x, b.z),
           unfused_mul(a.x, b.y) - unfused_mul(a.y, b.x)};
 }
 
@@ -45,7 +46,7 @@ struct PixelRect {
 // A vertex that has been projected into a view.
 struct ProjectedVertex {
   Vec3<double> uvw;  // (u w, v w, w)
-  PixelRect rect;      // left and top are its position rounded up, right and bottom rounded down
+  PixelRect rect;    // left and top are its position rounded up, right and bottom rounded down
 };
 
 struct Triangle {
@@ -92,8 +93,8 @@ struct Views {
     const Vec3<double> point{given[0], given[1], given[2]};
     const double* p = projections + 12 * view;
     const Vec3<double> uvw{dot({p[0], p[1], p[2]}, point) + p[3],
-                            dot({p[4], p[5], p[6]}, point) + p[7],
-                            dot({p[8], p[9], p[10]}, point) + p[11]};
+                           dot({p[4], p[5], p[6]}, point) + p[7],
+                           dot({p[8], p[9], p[10]}, point) + p[11]};
     if (!(uvw.z > 0)) return {uvw, {0, 0, width - 1, height - 1}};
     const auto within = [](double x, int size) { return clamp(x, -1.0, double(size)); };
     const double u = within(uvw.x / uvw.z, width), v = within(uvw.y / uvw.z, height);

@@ -27,9 +27,9 @@ std::tuple<Tensor, Tensor, Tensor> rasterize_meshes(Tensor vertices, Tensor face
     using T = decltype(real);
     if (face.numel() == 0) return;
     Rasterizer::draw(face,
-                  Views<T>{in<T>(vertices), in<int64_t>(faces), in<double>(projection), B, V, F,
-                           own_vertices * 3 * V, own_faces * 3 * F, int(height), int(width),
-                           out<bool>(silhouette), out<float>(depth), out<int64_t>(face)});
+                     Views<T>{in<T>(vertices), in<int64_t>(faces), in<double>(projection), B, V, F,
+                              own_vertices * 3 * V, own_faces * 3 * F, int(height), int(width),
+                              out<bool>(silhouette), out<float>(depth), out<int64_t>(face)});
   });
   return {silhouette, depth, face};
 }

@@ -23,13 +23,15 @@ template <typename T>
 struct Resolve {
   Views<T> views;
 
-  DP_HD void operator()(int64_t i) const { views.write(i, reinterpret_cast<DepthKey*>(views.face)[i]); }
+  DP_HD void operator()(int64_t i) const {
+    views.write(i, reinterpret_cast<DepthKey*>(views.face)[i]);
+  }
 };
 
 // Draws face `i` of the batch, in steps of `lanes` columns.
 template <typename T>
-__device__ void draw_face(const Views<T>& views, const ProjectedVertex* projected, int64_t i, PixelRect rect,
-                          int lane, int lanes) {
+__device__ void draw_face(const Views<T>& views, const ProjectedVertex* projected, int64_t i,
+                          PixelRect rect, int lane, int lanes) {
   const int64_t view = i / views.face_count, f = i % views.face_count;
   const Triangle triangle = views.triangle(view, f, projected + view * views.vertex_count);
   DepthKey* keys = reinterpret_cast<DepthKey*>(views.face) + view * views.pixels();
@@ -42,7 +44,8 @@ __device__ void draw_face(const Views<T>& views, const ProjectedVertex* projecte
 }
 
 template <typename T>
-__global__ void __launch_bounds__(kBlock) draw_faces(Views<T> views, const ProjectedVertex* projected) {
+__global__ void __launch_bounds__(kBlock)
+    draw_faces(Views<T> views, const ProjectedVertex* projected) {
   const int64_t count = views.count * views.face_count, stride = int64_t(gridDim.x) * kBlock;
   const int lane = threadIdx.x % kWarp;
   const auto rect_of = [&](int64_t i) {

@@ -16,8 +16,9 @@ struct [[gnu::visibility("hidden")]] SceneBatch {  // hidden, because torch's Te
   Scene scenes;
   Tiles<W> tiles;
 
-  SceneBatch(const Backend& backend, const Tensor& shapes, const Tensor& lamps, const Tensor& projection,
-        const std::vector<double>& ground, int64_t height, int64_t width) {
+  SceneBatch(const Backend& backend, const Tensor& shapes, const Tensor& lamps,
+             const Tensor& projection, const std::vector<double>& ground, int64_t height,
+             int64_t width) {
     const int64_t B = shapes.size(0), N = shapes.size(1), L = lamps.size(1);
     expect(shapes, "shapes", {B, N, Shape::kWidth}, ScalarType::Float, shapes);
     expect(lamps, "lamps", {B, L, Lamp::kWidth}, ScalarType::Float, shapes);
@@ -63,7 +64,7 @@ std::tuple<Tensor, Tensor> trace_surfaces(Tensor shapes, Tensor lamps, Tensor pr
   Tensor index = empty(shapes, {B, kLayers, height, width}, ScalarType::Long);
   backend.each(B * batch.tiles.per_image(), 16,
                GBufferTile<Backend::kPacket>{batch.scenes, batch.tiles, int(samples),
-                                            out<float>(values), out<int64_t>(index)});
+                                             out<float>(values), out<int64_t>(index)});
   return {values, index};
 }
 

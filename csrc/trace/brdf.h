@@ -18,7 +18,9 @@ DP_HD V cosine_sample(float u1, float u2) {
 struct Ggx {
   float x, y;
 
-  static DP_HD Ggx of(float alpha, float anisotropy) { return {alpha * anisotropy, alpha / anisotropy}; }
+  static DP_HD Ggx of(float alpha, float anisotropy) {
+    return {alpha * anisotropy, alpha / anisotropy};
+  }
 
   // Smith's shadowing term for one direction, divided by twice its cosine.
   DP_HD float visibility(const V& d) const {

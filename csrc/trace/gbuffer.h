@@ -27,7 +27,8 @@ struct GBufferTile {
       const V normal = rays.normal[i], direction = rays.direction[i];
       const bool mirrors = rays.shape[i] >= 0;
       rays.start_ray(i, select(mirrors, rays.point(i), {0, 0, 0}),
-               direction - normal * (2 * direction.dot(normal)), rays.shape[i], mirrors ? kFar : 0);
+                     direction - normal * (2 * direction.dot(normal)), rays.shape[i],
+                     mirrors ? kFar : 0);
     }
     scene.cast(rays);
     store(scene, tile, rays, 1);

@@ -56,7 +56,7 @@ struct Scene {
       const bool faces =
           (rays.shape[i] != kSky) & (rays.normal[i].dot(towards) > 0) & (at_lamp > 0);
       shadows.start_ray(i, point, select(faces, towards, rays.normal[i]), rays.shape[i],
-                  faces ? distance : 0);
+                        faces ? distance : 0);
       arriving[i] = faces ? at_lamp * inverse * inverse : 0;
     }
     intersect_shapes(shadows);
@@ -104,7 +104,8 @@ template <int W>
 DP_HD Rays<W> primary_rays(const Scene& scene, const typename Tiles<W>::Tile& tile) {
   Rays<W> rays;
   DP_EACH_LANE(i) {
-    rays.start_ray(i, tile.camera.eye, tile.camera.direction(tile.u[i], tile.v[i]).unit(), kSky, kFar);
+    rays.start_ray(i, tile.camera.eye, tile.camera.direction(tile.u[i], tile.v[i]).unit(), kSky,
+                   kFar);
   }
   scene.cast(rays);
   return rays;

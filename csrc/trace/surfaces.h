@@ -9,7 +9,7 @@ namespace dp::trace {
 struct Material {
   V diffuse, rough, sharp;
   float rough_alpha, sharp_alpha;
-  float sheen;    // the fraction of the diffuse colour that turns white at a grazing view
+  float sheen;       // the fraction of the diffuse colour that turns white at a grazing view
   float anisotropy;  // multiplies both alphas around the vertical axis, and divides them along it
 };
 
@@ -58,7 +58,8 @@ struct Shape {
   DP_HD Chord chord(const Rays<W>& rays, int i, int self) const {
     const V to_center = box.center - rays.origin[i];
     const float along = to_center.dot(rays.direction[i]);
-    const float square = bounding_radius * bounding_radius - to_center.dot(to_center) + along * along;
+    const float square =
+        bounding_radius * bounding_radius - to_center.dot(to_center) + along * along;
     const bool may_hit = (rays.t[i] > 0) & (rays.from[i] != self);
     return {along, square, may_hit & (square > 0) & (along > -bounding_radius)};
   }
@@ -69,7 +70,8 @@ struct Shape {
   // therefore never steps past the first root, and a slope that stops falling proves a miss.
   template <bool kRound, int W>
   DP_HD void intersect(Rays<W>& rays, int self) const {
-    const float epsilon = 2e-4f * bounding_radius;  // stopping this far out keeps a sharp shape's normal defined
+    const float epsilon =
+        2e-4f * bounding_radius;  // stopping this far out keeps a sharp shape's normal defined
     Vectors<W> origin, direction;
     float s[W];
     DP_EACH_LANE(i) {
@@ -88,7 +90,7 @@ struct Shape {
         const bool closing = (s[i] < rays.t[i]) & (slope < 0),
                    touches = distance - bevel < 2 * epsilon;
         rays.record_hit_if(closing & touches, i, self, s[i],
-                     (away * (1 / distance)).rotated(box.c, box.s));
+                           (away * (1 / distance)).rotated(box.c, box.s));
         const bool goes_on = closing & !touches;
         s[i] = goes_on ? next : kFar;
         any |= goes_on;
@@ -123,7 +125,7 @@ struct Ground {
 
       const float t = on_plane ? down : s;
       rays.record_hit_if((on_plane | on_curve) & (t < rays.t[i]), i, kGround, t,
-                   select(on_plane, {0, 0, 1}, inward));
+                         select(on_plane, {0, 0, 1}, inward));
     }
   }
 };

@@ -77,8 +77,8 @@ struct Paths {
       const V direction = select(starts, tile.camera.direction(u, v).unit(), rays.direction[i]);
       const float t_max = rays.t[i], limit = cap[i];
       const int from = rays.from[i], stays = !starts;
-      rays.start_ray(i, select(starts, tile.camera.eye, rays.origin[i]), direction, starts ? kSky : from,
-               starts ? kFar : t_max);
+      rays.start_ray(i, select(starts, tile.camera.eye, rays.origin[i]), direction,
+                     starts ? kSky : from, starts ? kFar : t_max);
       weight.set(i, select(starts, {1, 1, 1}, weight[i]));
       cap[i] = starts ? kFar : limit;
       path[i] += starts, bounce[i] *= stays, is_mirrored[i] *= stays;
@@ -96,7 +96,8 @@ struct Paths {
       DP_EACH_LANE(i) {
         const float share =
             lamp.radiance_fraction(rays.origin[i], rays.direction[i], rays.t[i]) * is_mirrored[i];
-        sum.set(i, sum[i] + capped(weight[i] * lamp.intensity * share, lesser(cap[i], +kReflectionCap)));
+        sum.set(i, sum[i] +
+                       capped(weight[i] * lamp.intensity * share, lesser(cap[i], +kReflectionCap)));
       }
     }
   }
@@ -160,8 +161,9 @@ struct Paths {
     DP_EACH_LANE(i) bits[i] = mix(key[i] + (uint64_t(bounce[i]) << 32) + path[i]);
     DP_EACH_LANE(i) {
       const bool is_first = bounce[i] == 0;
-      const V random = select(is_first, {draws[kLobe][i], draws[kDirection1][i], draws[kDirection2][i]},
-                            {uniform(bits[i], 0), uniform(bits[i], 1), uniform(bits[i], 2)});
+      const V random =
+          select(is_first, {draws[kLobe][i], draws[kDirection1][i], draws[kDirection2][i]},
+                 {uniform(bits[i], 0), uniform(bits[i], 1), uniform(bits[i], 2)});
       const float matte = diffuse[i].largest(), broad = rough[i].largest();
       const float mirror = sharp[i].largest(), total = matte + broad + mirror;
       const bool is_diffuse = random.x * total < matte;
@@ -181,8 +183,8 @@ struct Paths {
                            (gain > 0) & (gain < kFar);
       const float limit = cap[i];
       weight.set(i, select(goes_on, weight[i] * color * gain, {0, 0, 0}));
-      rays.start_ray(i, select(goes_on, rays.point(i), {0, 0, 0}), select(goes_on, light, {0, 0, 1}),
-               rays.shape[i], goes_on ? kFar : 0);
+      rays.start_ray(i, select(goes_on, rays.point(i), {0, 0, 0}),
+                     select(goes_on, light, {0, 0, 1}), rays.shape[i], goes_on ? kFar : 0);
       cap[i] = is_sharp ? limit : +kScatteredCap;
       is_mirrored[i] = goes_on & is_sharp, bounce[i] += goes_on;
     }

@@ -4,6 +4,7 @@ import cmath
 import os
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from torch.testing import assert_close
@@ -27,6 +28,16 @@ def footprint(x, y, z, dx, dy, dz, yaw):
     ring = [complex(i * dx, j * dy) / 2 for i, j in ((1, 1), (-1, 1), (-1, -1), (1, -1))]
     corners = [complex(x, y) + corner * cmath.exp(1j * yaw) for corner in ring]
     return shapely.Polygon([(corner.real, corner.imag) for corner in corners])
+
+
+def greedy_nms(suppresses, scores):
+    """The indices that the plain greedy loop keeps, given whether each box would suppress each."""
+    kept, rows, suppressed = [], suppresses.numpy(), np.zeros(len(scores), dtype=bool)
+    for i, _ in sorted(enumerate(scores.tolist()), key=lambda pair: -pair[1]):
+        if not suppressed[i]:
+            kept.append(i)
+            suppressed |= rows[i]
+    return kept
 
 
 def with_gradients(function, inputs, dtype, device="cpu"):

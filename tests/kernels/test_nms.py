@@ -11,7 +11,7 @@ from torch.testing import assert_close
 import dp_kernels
 from dp_kernels import box_iou_bev, nms_3d, nms_bev, nms_center, reference
 from tests.kernels.hard_pairs import KINDS, hard_pairs
-from tests.kernels.helpers import footprint, random_boxes
+from tests.kernels.helpers import footprint, greedy_nms, random_boxes
 
 RULES = ["bev", "3d", "center"]
 WINDOW = (2.0, 1.5)
@@ -19,16 +19,6 @@ WINDOW = (2.0, 1.5)
 
 def arguments(rule, boxes, scores, threshold):
     return (boxes[..., :2], scores, WINDOW) if rule == "center" else (boxes, scores, threshold)
-
-
-def greedy(clashes, scores):
-    """The plain loop over a matrix of clashes."""
-    kept, struck = [], torch.zeros(len(scores), dtype=torch.bool)
-    for i, _ in sorted(enumerate(scores.tolist()), key=lambda pair: -pair[1]):
-        if not struck[i]:
-            kept.append(i)
-            struck |= clashes[i]
-    return kept
 
 
 @pytest.mark.parametrize("labelled", [False, True])
@@ -64,9 +54,11 @@ def test_single_is_the_reference(rule, count, target):
 def test_against_shapely(target):
     boxes, scores = random_boxes(120, spread=2), torch.randint(9, (120,)).float()
     shapes = [footprint(*box) for box in boxes.tolist()]
-    clashes = torch.tensor([[(p & q).area > 0.25 * (p | q).area for q in shapes] for p in shapes])
+    suppresses = torch.tensor(
+        [[(p & q).area > 0.25 * (p | q).area for q in shapes] for p in shapes]
+    )
     kept = nms_bev(boxes.float().to(target), scores.to(target), 0.25)
-    assert kept.tolist() == greedy(clashes, scores)
+    assert kept.tolist() == greedy_nms(suppresses, scores)
 
 
 @pytest.mark.parametrize(("spread", "max_keep"), [(6, 5000), (60, 5000), (60, 2500), (60, 100)])
@@ -75,8 +67,8 @@ def test_thousands_of_boxes_of_all_sizes(spread, max_keep, target):
     boxes[::50, 3] *= 30
     boxes[7, 0], boxes[8, 3:5], boxes[9, 4] = 1e30, 1e30, math.nan
     labels = torch.randint(2, (4500,))
-    clashes = (reference_iou(boxes) > 0.05) & (labels[:, None] == labels)
-    want = greedy(clashes, scores)[:max_keep]
+    suppresses = (reference_iou(boxes) > 0.05) & (labels[:, None] == labels)
+    want = greedy_nms(suppresses, scores)[:max_keep]
     boxes, scores, labels = (t[None].to(target) for t in (boxes, scores, labels))
     kept, count = dp_kernels.batched_nms_bev(boxes, scores, 0.05, max_keep, labels=labels)
     assert kept[0].tolist() == want + [-1] * (max_keep - len(want)) and count == len(want)
@@ -123,10 +115,10 @@ def test_ties_of_score_and_overlap_on_a_lattice(cells, threshold, target):
     x, y, extra, scores = torch.tensor(cells).reshape(-1, 4).double().T
     across = torch.minimum((x + extra + 1)[:, None], x + extra + 1) - torch.maximum(x[:, None], x)
     shared = across.clamp(min=0) * (2 - (y[:, None] - y).abs()).clamp(min=0)
-    clashes = shared / (2 * (extra[:, None] + extra + 2) - shared) > threshold
+    suppresses = shared / (2 * (extra[:, None] + extra + 2) - shared) > threshold
     boxes = torch.stack([x + (extra + 1) / 2, y, x, extra + 1, x * 0 + 2, x + 1, x * 0], dim=1)
     kept = nms_bev(boxes.float().to(target), scores.to(target), threshold)
-    assert kept.tolist() == greedy(clashes, scores)
+    assert kept.tolist() == greedy_nms(suppresses, scores)
 
 
 def test_the_window_is_a_strict_rectangle(target):
@@ -156,7 +148,7 @@ def test_half_precision_leaves_no_duplicates(dtype, target):
     assert nms_3d(boxes, boxes[:, 0], 0.99).tolist() == [0]
 
 
-CROWD = """
+MEMORY_SCRIPT = """
 import re, sys, torch, dp_kernels
 places = torch.cartesian_prod(torch.arange(400.0), torch.arange(250.0), torch.zeros(1)) * 5
 boxes = torch.cat([places, torch.ones(100_000, 3) * 3, torch.rand(100_000, 1)], 1).repeat(2, 1)
@@ -173,4 +165,4 @@ assert torch.equal(kept.sort().values, best.sort().values) and (scores[kept].dif
 
 
 def test_200_000_boxes_take_little_memory(device):
-    assert 0 < int(subprocess.check_output([sys.executable, "-c", CROWD, device])) < 2**28
+    assert 0 < int(subprocess.check_output([sys.executable, "-c", MEMORY_SCRIPT, device])) < 2**28
