@@ -16,14 +16,21 @@ constexpr int64_t kTileRows = 32, kTileBlocks = 8;
 struct CpuKernels : Cpu {
   using Cpu::Cpu;
 
+  // Loads block k of one sample's boxes of `b`.
+  template <typename T>
+  static void load_block(const Pairwise<T>& problem, int64_t sample, int64_t k, bool in_3d,
+                         SoaBlock& block) {
+    const int64_t first = k * kSoaSize;
+    block.load(problem.b + (sample * problem.m + first) * 7, problem.m - first, in_3d);
+  }
+
   // Converts the boxes of `b` to SoA blocks. Each sample starts a new block.
   template <typename T>
   std::unique_ptr<SoaBlock[]> columns(const Pairwise<T>& problem, bool in_3d) const {
     const int64_t blocks = ceil_div(problem.m, kSoaSize);
     std::unique_ptr<SoaBlock[]> all(new SoaBlock[problem.batch * blocks]);
     each(problem.batch * blocks, 4, [=, all = all.get()](int64_t i) {
-      const int64_t first = i % blocks * kSoaSize;
-      all[i].load(problem.b + (i / blocks * problem.m + first) * 7, problem.m - first, in_3d);
+      load_block(problem, i / blocks, i % blocks, in_3d, all[i]);
     });
     return all;
   }
@@ -31,19 +38,26 @@ struct CpuKernels : Cpu {
   template <typename T>
   void pairwise(const Pairwise<T>& problem, bool in_3d, T* result) const {
     prefer_huge_pages(result, problem.batch * problem.n * problem.m * sizeof(T));
-    const auto owner = columns(problem, in_3d);
     const int64_t blocks = ceil_div(problem.m, kSoaSize), bands = ceil_div(problem.n, kTileRows);
+    // If a whole sample is one tile, its work item converts its own boxes. Converting those of many
+    // small samples in advance would take far more memory than the result does.
+    const bool is_one_tile = bands == 1 && blocks <= kTileBlocks;
+    const auto owner = is_one_tile ? nullptr : columns(problem, in_3d);
     each(problem.batch * bands, 1 + 8 / (1 + blocks), [=, all = owner.get()](int64_t item) {
       const int64_t batch = item / bands, top = batch * problem.n + item % bands * kTileRows;
       const int64_t rows = lesser(kTileRows, (batch + 1) * problem.n - top);
       RotatedBox64 band[kTileRows];
       for (int64_t r = 0; r < rows; ++r)
         band[r] = RotatedBox64::load(problem.a + (top + r) * 7, in_3d);
+      SoaBlock own[kTileBlocks];
+      for (int64_t k = 0; is_one_tile && k < blocks; ++k)
+        load_block(problem, batch, k, in_3d, own[k]);
+      const SoaBlock* sample = is_one_tile ? own : all + batch * blocks;
 
       for (int64_t left = 0; left < blocks; left += kTileBlocks) {
         for (int64_t r = 0; r < rows; ++r) {
           for (int64_t k = left; k < lesser(left + kTileBlocks, blocks); ++k) {
-            write_block(band[r], all[batch * blocks + k], problem.m - k * kSoaSize,
+            write_block(band[r], sample[k], problem.m - k * kSoaSize,
                         result + (top + r) * problem.m + k * kSoaSize);
           }
         }
