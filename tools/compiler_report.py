@@ -28,7 +28,7 @@ class Resources(NamedTuple):
 
 
 def resources_of(compiled: Any) -> Resources:
-    """Of one variant of a Triton kernel."""
+    """Returns the resources that one compiled variant of a Triton kernel uses."""
     with tempfile.TemporaryDirectory() as folder:
         (binary := Path(folder, "kernel.cubin")).write_bytes(compiled.asm["cubin"])
         command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", binary]
@@ -37,10 +37,21 @@ def resources_of(compiled: Any) -> Resources:
     return Resources(compiled.name, int(usage["REG"]), spilled, shared)
 
 
-def compiled_variants() -> Iterator[Any]:
-    """Every variant of our Triton kernels that this process has compiled or loaded."""
+def _variant_caches() -> Iterator[dict[Any, Any]]:
     modules = [m for name, m in sys.modules.items() if name.startswith("dp_kernels.triton.")]
     found = (x for module in modules for x in vars(module).values())
     for function in {id(x): x for x in found if isinstance(x, triton.JITFunction)}.values():
         for variants, *_ in function.device_caches.values():
-            yield from variants.values()
+            yield variants
+
+
+def compiled_variants() -> Iterator[Any]:
+    """Yields every variant of our Triton kernels that this process has compiled or loaded."""
+    for variants in _variant_caches():
+        yield from variants.values()
+
+
+def forget_variants() -> None:
+    """Makes this process load each variant again when it is next needed, as a new process would."""
+    for variants in _variant_caches():
+        variants.clear()

@@ -11,9 +11,9 @@ from tests.kernels import emulator
 
 
 @pytest.fixture(scope="session")
-def emulated(tmp_path_factory):
+def emulated():
     """Within this context, CPU tensors go to the CUDA kernels."""
-    emulator.build(tmp_path_factory.mktemp("emulator"))
+    emulator.load()
     return emulator.Emulated()
 
 
@@ -44,22 +44,7 @@ def interpreter(monkeypatch):
     triton = pytest.importorskip("triton")
     if Version(triton.__version__) < Version("3.7") and Version(np.__version__) >= Version("2.4"):
         pytest.skip("this Triton's interpreter cannot run loops under NumPy 2.4")
-    # The interpreter patches its language anew at every call of a device function, which takes
-    # most of these tests' time. For our functions, the launch has already done so.
-    function = import_module("triton.runtime.interpreter").InterpretedFunction
-
-    def call(self, *args, patching=function.__call__, **options):
-        is_ours = self.fn.__module__.startswith("dp_kernels")
-        return self.rewrite()(*args, **options) if is_ours else patching(self, *args, **options)
-
-    monkeypatch.setattr(function, "__call__", call)
-    launched = []
-
-    def launch(self, *args, plain=function.run, **options):
-        launched.append(self.fn.__name__)
-        return plain(self, *args, **options)
-
-    monkeypatch.setattr(function, "run", launch)
+    launched = import_module("tests.kernels.interpreter").speed_up(monkeypatch)
     monkeypatch.setattr(TritonKernel, "plan", TritonKernel.plan_triton)
     clear_layout_caches()
     return launched

@@ -5,7 +5,9 @@ import re
 import shutil
 import subprocess
 import sys
+from functools import cache
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import pytest
 from torch.utils.cpp_extension import include_paths
@@ -17,6 +19,8 @@ ROOT = Path(__file__).parents[2]
 # Most users have sm_86, or sm_89 with the same limits. The others take minutes more.
 ARCHITECTURES = [86, *(pytest.param(n, marks=pytest.mark.slow) for n in (80, 90, 120))]
 TRITON_BENCHMARKS = [f"benchmarks/test_{name}.py" for name in ("attention", "lift", "norm", "ops")]
+TRAINING_STEP = "benchmarks/test_model.py::test_training_step"
+STEPS = [("tiny", 86), ("small", 86), *(("paper", n) for n in (86, 80, 90, 120))]
 
 needs_null_gpu = pytest.mark.skipif(bool(null_gpu.obstacle()), reason=str(null_gpu.obstacle()))
 
@@ -30,20 +34,31 @@ def on_null_gpu(architecture, *arguments, **variables):
     return done.stdout
 
 
-def compiled_by(architecture, folder, *selection):
-    """The Triton variants that these benchmarks' calls of our ops compile."""
+@cache
+def variants_by_benchmark(architecture):
+    """The Triton variants that our ops compile in each benchmark, all run in one process."""
     from tools.compiler_report import Resources
 
-    command = "-m", "pytest", "-q", "--tb=short", "--rehearse=ours", *selection
-    on_null_gpu(architecture, *command, BENCHMARKS_OUT=str(folder))
-    return [Resources(**row) for row in json.loads((folder / "compiled.json").read_text())]
+    presets = " or ".join(preset for preset, n in STEPS if n == architecture)
+    command = "-m", "pytest", "-q", "--tb=short", "-p", "tests.kernels.record_variants"
+    selection = *TRITON_BENCHMARKS, TRAINING_STEP, "-k", f"not test_training_step or {presets}"
+    with TemporaryDirectory() as folder:
+        outputs = {"BENCHMARKS_OUT": folder, "VARIANTS_OUT": f"{folder}/variants.json"}
+        on_null_gpu(architecture, *command, "--rehearse=ours", *selection, **outputs)
+        records = json.loads(Path(outputs["VARIANTS_OUT"]).read_text())
+    return {test: [Resources(**row) for row in rows] for test, rows in records.items()}
+
+
+def compiled_by(architecture, is_selected):
+    records = variants_by_benchmark(architecture)
+    return [variant for test in filter(is_selected, records) for variant in records[test]]
 
 
 @needs_null_gpu
 @pytest.mark.xdist_group("gigabytes")
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
-def test_no_triton_kernel_spills_at_the_benchmarks_shapes(architecture, tmp_path):
-    variants = compiled_by(architecture, tmp_path, *TRITON_BENCHMARKS)
+def test_no_triton_kernel_spills_at_the_benchmarks_shapes(architecture):
+    variants = compiled_by(architecture, lambda test: TRAINING_STEP not in test)
     sources = "".join(path.read_text() for path in ROOT.glob("dp_kernels/triton/*_kernels.py"))
     kernels = re.findall(r"(?m)^@(?:triton.jit|_kernel)\ndef ([a-z]\w+)", sources)
     assert {variant.kernel for variant in variants} == {*kernels}
@@ -51,14 +66,13 @@ def test_no_triton_kernel_spills_at_the_benchmarks_shapes(architecture, tmp_path
 
 
 @needs_null_gpu
+@pytest.mark.xdist_group("gigabytes")
 @pytest.mark.parametrize(
     ("preset", "architecture"),
-    [("tiny", 86), ("small", 86), ("paper", 86)]
-    + [pytest.param("paper", n, marks=pytest.mark.slow) for n in (80, 90, 120)],
+    [pytest.param(preset, n, marks=[pytest.mark.slow] * (n != 86)) for preset, n in STEPS],
 )
-def test_a_first_step_compiles_few_variants_and_none_spills(preset, architecture, tmp_path):
-    selection = "benchmarks/test_model.py::test_training_step", "-k", preset
-    variants = compiled_by(architecture, tmp_path, *selection)
+def test_a_first_step_compiles_few_variants_and_none_spills(preset, architecture):
+    variants = compiled_by(architecture, lambda test: TRAINING_STEP in test and preset in test)
     assert 10 < len(variants) <= 30
     assert not [variant for variant in variants if not variant.fits(architecture)]
 

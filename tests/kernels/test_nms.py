@@ -1,6 +1,7 @@
 import math
 import subprocess
 import sys
+from functools import cache
 
 import pytest
 import torch
@@ -21,6 +22,18 @@ def arguments(rule, boxes, scores, threshold):
     return (boxes[..., :2], scores, WINDOW) if rule == "center" else (boxes, scores, threshold)
 
 
+@cache
+def batched_case(rule, batch, count, threshold, max_keep, labelled):
+    """Inputs and the reference's result, which is slow to compute and so shared by all targets."""
+    boxes, scores = random_boxes(batch, count), torch.randint(20, (batch, count)).float()
+    labels = torch.randint(3, (batch, count)) if labelled else None
+    with torch.utils._python_dispatch._disable_current_modes():
+        want = getattr(reference, f"batched_nms_{rule}")(
+            *arguments(rule, boxes, scores, threshold), max_keep, labels=labels
+        )
+    return boxes, scores, labels, want
+
+
 @pytest.mark.parametrize("labelled", [False, True])
 @pytest.mark.parametrize(
     ("batch", "count", "threshold", "max_keep"),
@@ -28,11 +41,7 @@ def arguments(rule, boxes, scores, threshold):
 )
 @pytest.mark.parametrize("rule", RULES)
 def test_batched_is_the_reference(rule, batch, count, threshold, max_keep, labelled, target):
-    boxes, scores = random_boxes(batch, count), torch.randint(20, (batch, count)).float()
-    labels = torch.randint(3, (batch, count)) if labelled else None
-    want = getattr(reference, f"batched_nms_{rule}")(
-        *arguments(rule, boxes, scores, threshold), max_keep, labels=labels
-    )
+    boxes, scores, labels, want = batched_case(rule, batch, count, threshold, max_keep, labelled)
     for dtype in (torch.float32, torch.float64):
         got = getattr(dp_kernels, f"batched_nms_{rule}")(
             *arguments(rule, boxes.to(target, dtype), scores.to(target), threshold),

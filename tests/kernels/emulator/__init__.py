@@ -1,27 +1,41 @@
 """Runs the .cu files on the CPU, in place of the CPU's own kernels."""
 
+import hashlib
 import os
 import subprocess
 from pathlib import Path
 
 import torch
+from filelock import FileLock
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.cpp_extension import include_paths
 
 HERE = Path(__file__).parent
-CSRC = HERE.parents[2] / "csrc"
+ROOT = HERE.parents[2]
+CSRC = ROOT / "csrc"
 
 
-def build(folder):
-    """Compiles the .cu files as C++ against cuda_runtime.h, and registers them as dp_emulated."""
-    includes = ["cuda_runtime.h", *CSRC.rglob("*.cu")]
-    (folder / "all.cpp").write_text("".join(f'#include "{path}"\n' for path in includes))
+def load():
+    """Registers the .cu files' ops as dp_emulated, compiled as C++ against cuda_runtime.h.
+
+    The library is kept in build/, so it is compiled only once for each state of the sources.
+    """
     flags = ["-std=c++20", "-O1", "-shared", "-fPIC", "-fvisibility=hidden", "-U_FORTIFY_SOURCE"]
     flags += ["-Ddp_kernels=dp_emulated", "-DTORCH_TARGET_VERSION=0x020a000000000000"]
     flags += [f"-I{path}" for path in (HERE, CSRC, *include_paths())]
     flags += [f"-L{Path(torch.__file__).parent / 'lib'}", "-ltorch_cpu"]
     flags += os.environ.get("CXXFLAGS", "").split()
-    subprocess.run(["c++", "all.cpp", "-o", "all.so", *flags], cwd=folder, check=True)
+    sources = sorted(CSRC.rglob("*.cu"))
+    inputs = [HERE / "cuda_runtime.h", *sources, *sorted(CSRC.rglob("*.*h"))]
+    state = b"".join(path.read_bytes() for path in inputs) + f"{flags}{torch.__version__}".encode()
+    folder = ROOT / "build" / f"emulator-{hashlib.sha256(state).hexdigest()[:12]}"
+    folder.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder / "lock"):
+        if not (folder / "all.so").exists():
+            includes = "".join(f'#include "{path}"\n' for path in ["cuda_runtime.h", *sources])
+            (folder / "all.cpp").write_text(includes)
+            subprocess.run(["c++", "all.cpp", "-o", "partial.so", *flags], cwd=folder, check=True)
+            (folder / "partial.so").rename(folder / "all.so")
     torch.ops.load_library(folder / "all.so")
 
 
