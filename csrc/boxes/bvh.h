@@ -24,6 +24,8 @@ class Bvh {
     stack_.resize(nodes_.size());
   }
 
+  const RankedBox& operator[](int64_t i) const { return boxes_[i]; }
+
   // Leaves box i out of all later searches, and unlinks any subtree that this empties.
   void remove(int64_t i) {
     Leaf& leaf = leaves_[leaf_of_[i]];
@@ -41,7 +43,7 @@ class Bvh {
   // Speeds up the searches for box i and the other boxes of its leaf. It descends the hierarchy
   // once for all of them, and lists the leaves that they may match, unless those are many.
   void prepare(int64_t i) {
-    if (leaf_of_[i] == prepared_leaf_) return;
+    if (leaf_of_[i] == prepared_leaf_ || is_removed(i)) return;
     prepared_leaf_ = leaf_of_[i], nearby_count_ = 0;
     each_matching_leaf(bounds_of(prepared_leaf_), [&](int64_t leaf) {
       const int n = nearby_count_++;

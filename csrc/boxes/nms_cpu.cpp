@@ -13,6 +13,7 @@ namespace {
 struct LabelGroups {
   std::vector<int64_t> ranks;   // left empty if there are no labels, for 0, 1, 2, ...
   std::vector<int64_t> starts;  // of each group, followed by the end of the last
+  int64_t largest = 0;          // the length of the longest group
 
   // Groups the `count` highest-ranked boxes of sample b, by a stable radix sort of their labels.
   template <typename Rule>
@@ -26,9 +27,11 @@ struct LabelGroups {
       }
     }
     starts.push_back(count);
+    for (int64_t g = 0; g < size(); ++g) largest = greater(largest, length(g));
   }
 
   int64_t size() const { return starts.size() - 1; }
+  int64_t length(int64_t g) const { return starts[g + 1] - starts[g]; }
   int64_t rank(int64_t i) const { return ranks.empty() ? i : ranks[i]; }
 
  private:
@@ -53,6 +56,7 @@ struct LabelGroups {
 
 struct CpuKernels : Cpu {
   using Cpu::Cpu;
+  static constexpr int64_t kGrain = 512;  // the fewest boxes that are worth a thread
 
   template <typename Rule>
   void suppress(const NmsProblem<Rule>& problem, const Tensor&) const {
@@ -84,27 +88,33 @@ struct CpuKernels : Cpu {
   template <typename Rule>
   std::vector<uint8_t> decide(const NmsProblem<Rule>& problem, int64_t b, int64_t count) const {
     const LabelGroups groups(problem, b, count);
-    const std::unique_ptr<RankedBox[]> boxes(new RankedBox[count]);
-    prefer_huge_pages(boxes.get(), count * sizeof(RankedBox));
-    each(count, 512, [problem, b, count, &groups, boxes = boxes.get()](int64_t i) {
-      const auto record = [&](int64_t at) {
-        return problem.record(b, problem.index_of_rank(b, groups.rank(at)));
-      };
-      __builtin_prefetch(record(lesser(i + 16, count - 1)));
-      boxes[i] = {problem.rule.template load<double>(record(i)), groups.rank(i)};
-    });
-
     std::vector<uint8_t> is_kept(count);
-    const int64_t threads = lesser(groups.size(), ceil_div(count, 512));
+    const int64_t threads = lesser(groups.size(), ceil_div(count, kGrain));
     Tasks tasks{groups.size()};
     each(lesser<int64_t>(threads, torch::stable::get_num_threads()), 1, [&](int64_t) {
       GreedyNms<Rule> nms(problem.rule);
+      const std::unique_ptr<RankedBox[]> boxes(new RankedBox[groups.largest]);
+      prefer_huge_pages(boxes.get(), groups.largest * sizeof(RankedBox));
       for (int64_t g; tasks.take(g);) {
-        const int64_t start = groups.starts[g];
-        nms.run(&boxes[start], groups.starts[g + 1] - start, problem.max_keep, is_kept.data());
+        load_group(problem, b, groups, g, boxes.get());
+        nms.run(boxes.get(), groups.length(g), problem.max_keep, is_kept.data());
       }
     });
     return is_kept;
+  }
+
+  // Loads the boxes of group g. This uses all threads, unless they are busy with other groups.
+  template <typename Rule>
+  void load_group(const NmsProblem<Rule>& problem, int64_t b, const LabelGroups& groups, int64_t g,
+                  RankedBox* boxes) const {
+    const int64_t start = groups.starts[g], last = groups.starts.back() - 1;
+    each(groups.length(g), kGrain, [problem, b, &groups, start, last, boxes](int64_t i) {
+      const auto rank = [&](int64_t ahead) { return groups.rank(lesser(start + i + ahead, last)); };
+      const auto record = [&](int64_t r) { return problem.record(b, problem.index_of_rank(b, r)); };
+      __builtin_prefetch(problem.order + b * problem.count + rank(32));
+      __builtin_prefetch(record(rank(16)));
+      boxes[i] = {problem.rule.template load<double>(record(rank(0))), rank(0)};
+    });
   }
 };
 

@@ -1,8 +1,10 @@
 // Greedy NMS on one CPU thread, among boxes that share a sample and a label.
 //
-// There are two methods with the same result. A linear scan compares each box with all those kept
-// so far, which is fastest while they are few. When it would take too long, a search in a bounding
-// volume hierarchy finishes the work, in about N log N steps.
+// There are three methods, and all give the same result:
+// - A linear scan compares each box with all those kept so far. It is fastest while they are few.
+// - A search in a uniform grid is fastest for many boxes that are alike and evenly spread.
+// - A search in a bounding volume hierarchy suits any boxes. It takes over from a scan that would
+//   take too long.
 #pragma once
 
 #include <utility>
@@ -11,6 +13,7 @@
 #include "boxes/bvh.h"
 #include "boxes/circle_list.h"
 #include "boxes/nms_batch.h"
+#include "boxes/uniform_grid.h"
 
 namespace dp::boxes {
 
@@ -23,43 +26,40 @@ class GreedyNms {
   // Sets is_kept[rank] for the boxes that are kept, or at least for the first `max_keep` of them.
   // The boxes must be in the order of their ranks, and are overwritten.
   void run(RankedBox* boxes, int64_t count, int64_t max_keep, uint8_t* is_kept) {
+    // An empty box neither suppresses nor is suppressed, and no IoU exceeds 1.
+    const auto keep_if_inert = [&](const RankedBox& item) {
+      return (item.box.is_empty() || min_iou_ >= 1) && (is_kept[item.rank] = true);
+    };
+    count = std::remove_if(boxes, boxes + count, keep_if_inert) - boxes;
+    if (lesser(count, max_keep) >= kMinGridBoxes && grid_.build(boxes, count)) {
+      return search(grid_, count, is_kept);
+    }
     const int64_t scanned = scan(boxes, count, max_keep, is_kept);
     if (scanned == count) return;
     // The boxes that the scan kept take part again, since they may suppress later ones.
-    int64_t remaining = circles_.size();
-    for (int64_t i = scanned; i < count; ++i) {
-      if (is_inert(boxes[i].box)) {
-        is_kept[boxes[i].rank] = true;
-      } else {
-        boxes[remaining++] = boxes[i];
-      }
-    }
-    if (remaining > 0) search(boxes, remaining, is_kept);
+    const int64_t listed = circles_.size(), remaining = listed + count - scanned;
+    if (listed < scanned) std::copy(boxes + scanned, boxes + count, boxes + listed);
+    Bvh bvh(boxes, remaining, min_iou_);
+    search(bvh, remaining, is_kept);
   }
 
  private:
   // Costs in nanoseconds on an AMD EPYC (Zen 5). Only their ratios matter.
   static constexpr double kCircleCost = 0.08, kBatchCost = 80, kSearchCostPerBox = 180;
   static constexpr int64_t kCheckInterval = 32;  // boxes between estimates of the scan's cost
+  static constexpr int64_t kMinGridBoxes = 700;  // for fewer, a scan is as quick
 
-  // Whether the box can neither suppress nor be suppressed.
-  bool is_inert(const RotatedBox64& box) const { return box.is_empty() || min_iou_ >= 1; }
-
-  // Decides the boxes in order, until `search` would be quicker, and returns how many need no
-  // search. It moves the kept boxes that are not inert to the front, and lists them in circles_.
+  // Decides the boxes in order, until a hierarchy would be quicker, and returns how many need no
+  // search. It moves the kept boxes to the front, and lists them in circles_.
   int64_t scan(RankedBox* boxes, int64_t count, int64_t max_keep, uint8_t* is_kept) {
     circles_.clear(), batch_.work = {};
-    for (int64_t i = 0, kept = 0; i < count && kept < max_keep; ++i) {
-      if (i % kCheckInterval == 0 && i > 0 && !is_scan_quicker(i, count - i, max_keep - kept)) {
-        return i;
-      }
-      const RankedBox item = boxes[i];
-      if (!is_inert(item.box)) {
-        if (is_suppressed(item.box, boxes)) continue;
-        boxes[circles_.size()] = item;
-        circles_.add(item.box.circle);
-      }
-      is_kept[item.rank] = true, ++kept;
+    for (int64_t i = 0; i < count && circles_.size() < max_keep; ++i) {
+      const bool is_check = i % kCheckInterval == 0 && i > 0;
+      if (is_check && !is_scan_quicker(i, count - i, max_keep - circles_.size())) return i;
+      if (is_suppressed(boxes[i].box, boxes)) continue;
+      is_kept[boxes[i].rank] = true;
+      boxes[circles_.size()] = boxes[i];
+      circles_.add(boxes[i].box.circle);
     }
     return count;
   }
@@ -95,39 +95,39 @@ class GreedyNms {
     return found;
   }
 
-  // Decides the boxes in the hierarchy's order, which uses the cache far better than their ranks'.
+  // Decides the boxes of a `Bvh` or a `UniformGrid` in its own spatial order, which uses the cache
+  // far better than the order of their ranks.
   //
-  // A box is removed from the hierarchy once it is decided, and a kept box removes all that it
+  // A box is removed from the index once it is decided, and a kept box removes all that it
   // suppresses. So if no remaining box of a higher rank would suppress a box, greedy NMS keeps it.
   // Otherwise it waits on a stack until the highest-ranked such box has been decided.
-  void search(RankedBox* boxes, int64_t count, uint8_t* is_kept) {
-    Bvh bvh(boxes, count, min_iou_);
+  template <typename Index>
+  void search(Index& boxes, int64_t count, uint8_t* is_kept) {
     std::vector<int64_t> waiting, candidates;
     for (int64_t start = 0; start < count; ++start) {
-      if (bvh.is_removed(start)) continue;
-      bvh.prepare(start);
+      boxes.prepare(start);
       for (waiting.push_back(start); !waiting.empty();) {
         const int64_t i = waiting.back();
-        if (bvh.is_removed(i)) {
+        if (boxes.is_removed(i)) {
           waiting.pop_back();
           continue;
         }
         candidates.clear();
-        bvh.search(i, [&](int64_t j) { candidates.push_back(j); });
+        boxes.search(i, [&](int64_t j) { candidates.push_back(j); });
         if (const int64_t best = best_suppressor(boxes, i, candidates); best != i) {
           waiting.push_back(best);
         } else {
           is_kept[boxes[i].rank] = true;
-          bvh.remove(i);
-          remove_suppressed(bvh, boxes, i, candidates);
+          boxes.remove(i);
+          remove_suppressed(boxes, i, candidates);
         }
       }
     }
   }
 
   // Returns the highest-ranked candidate that would suppress box i, or i if there is none.
-  int64_t best_suppressor(const RankedBox* boxes, int64_t i,
-                          const std::vector<int64_t>& candidates) {
+  template <typename Index>
+  int64_t best_suppressor(const Index& boxes, int64_t i, const std::vector<int64_t>& candidates) {
     int64_t best = i;
     const auto found = [&](int64_t j) { best = boxes[j].rank < boxes[best].rank ? j : best; };
     for (const int64_t j : candidates) {
@@ -139,9 +139,9 @@ class GreedyNms {
   }
 
   // Removes the candidates that the kept box i suppresses.
-  void remove_suppressed(Bvh& bvh, const RankedBox* boxes, int64_t i,
-                         const std::vector<int64_t>& candidates) {
-    const auto found = [&](int64_t j) { bvh.remove(j); };
+  template <typename Index>
+  void remove_suppressed(Index& boxes, int64_t i, const std::vector<int64_t>& candidates) {
+    const auto found = [&](int64_t j) { boxes.remove(j); };
     for (const int64_t j : candidates) {
       if (boxes[j].rank > boxes[i].rank) batch_.add(boxes[j].box, j);
       if (batch_.is_full()) batch_.flush_suppressed_by(boxes[i].box, found);
@@ -151,6 +151,7 @@ class GreedyNms {
 
   const double min_iou_;
   ComparisonBatch<Rule> batch_;
+  UniformGrid grid_;
   CircleList circles_;  // of the boxes that the scan has kept
 };
 

@@ -119,7 +119,8 @@ def test_no_cache_keeps_a_tensor_alive(op, backend):
         out.sum().backward()
     tree_map_only(torch.Tensor, lambda t: watched.append(weakref.ref(t)), (arguments, out))
     del arguments, out
-    gc.collect()
+    if any(ref() is not None for ref in watched):
+        gc.collect()  # which takes half a second
     assert watched and not [ref for ref in watched if ref() is not None]
 
 

@@ -1,7 +1,8 @@
-"""The CPU's NMS gives exactly the greedy result where it searches its bounding volume hierarchy.
+"""The CPU's NMS gives exactly the greedy result where it searches a grid or a hierarchy.
 
-It does so only once a linear scan has become slow: for thousands of boxes, or after a few dozen
-whose bounding circles all intersect. The oracle compares every pair.
+It uses the grid for 700 or more boxes that are evenly spread. It uses the hierarchy once a linear
+scan has become slow: for thousands of boxes, or after a few dozen whose bounding circles all
+intersect. The oracle compares every pair.
 """
 
 import math
@@ -49,6 +50,21 @@ def test_thousands_of_boxes(rule, layout):
     assert_greedy(rule, boxes, scores, [0, 1e-4, 0.1, 0.7, 1])
 
 
+@pytest.mark.parametrize("rule", ["bev", "3d"])
+@pytest.mark.parametrize("stretch", [(1, 1), (50, 50), (100, 0), (0, 100), (1e30, 1e30)])
+@pytest.mark.parametrize("offset", [0, -5e6])
+def test_evenly_spread_boxes(rule, stretch, offset):
+    """The boxes are squares, whose corners reach their bounding circles along the grid's axes."""
+    boxes = spread(750).double()
+    boxes[:, :2] = boxes[:, :2] * torch.tensor(stretch) + offset
+    boxes[:, 3:5], boxes[:, 6] = 3, math.pi / 4
+    neighbours = boxes.clone()
+    neighbours[::2, 0] += 4.24 * torch.rand(375) ** 0.1
+    neighbours[1::2, 1] += 4.24 * torch.rand(375) ** 4
+    boxes[:3, 3] = torch.tensor([0, math.nan, math.inf])
+    assert_greedy(rule, torch.cat([boxes, neighbours]), torch.rand(1500), [0, 0.1, 0.7, 1])
+
+
 @each_layout
 def test_against_the_polygon_clipping_reference(layout):
     boxes, scores = after_crossing_boxes(with_near_copies(layout(60).double()), torch.rand(120))
@@ -56,13 +72,14 @@ def test_against_the_polygon_clipping_reference(layout):
     assert dp_kernels.nms_3d(boxes, scores, 0.2).tolist() == want
 
 
-@pytest.mark.parametrize("window", [(9, 7), (3000, 0.1), (0.1, 3000), (math.inf, 0.1), (0, 9)])
-@pytest.mark.parametrize("offset", [0, 5e6])
-def test_centres(window, offset):
-    centers, scores = spread(6000)[:, :2] + offset, torch.rand(6000)
-    centers[:3, 0] = torch.tensor([math.nan, math.inf, 3e38])
-    want = reference.nms_center(centers, scores, window)
-    assert torch.equal(dp_kernels.nms_center(centers, scores, window), want)
+@pytest.mark.parametrize("window", [(4, 3), (3000, 0.1), (0.1, 3000), (math.inf, 0.1), (0, 9)])
+@pytest.mark.parametrize(("offset", "farthest"), [(0, 0), (5e6, 5e6), (0, 3e38)])
+def test_centres(window, offset, farthest):
+    centers, scores = spread(4000)[:, :2] + offset, torch.rand(4000)
+    centers[:3, 0] = torch.tensor([math.nan, math.inf, farthest])
+    x, y = centers.T
+    suppresses = ((x[:, None] - x).abs() < window[0]) & ((y[:, None] - y).abs() < window[1])
+    assert dp_kernels.nms_center(centers, scores, window).tolist() == greedy_nms(suppresses, scores)
 
 
 @pytest.mark.parametrize("kind", KINDS)
