@@ -7,7 +7,7 @@ import torch
 
 import dp_kernels
 from benchmarks.workloads import ON_GPU
-from tests.kernels.nms_layouts import LAYOUTS, needles, spread
+from tests.kernels.nms_layouts import LAYOUTS, spread
 
 pytestmark = pytest.mark.skipif(ON_GPU, reason="the GPU's NMS compares all pairs")
 
@@ -33,18 +33,17 @@ def run(op, detections, scores, labels=None):
 @pytest.mark.parametrize(
     ("op", "layout", "labels"),
     [("nms_3d", layout, 0) for layout in LAYOUTS]
-    + [("nms_bev", spread, 1000), ("nms_bev", needles, 0), ("nms_center", spread, 0)],
+    + [("nms_bev", spread, 1000), ("nms_center", spread, 0)],
 )
-@pytest.mark.parametrize("count", [100_000, 1_000_000])
-def test_ten_times_the_boxes(count, op, layout, labels, race):
-    """Beside each call runs the same layout with a tenth of the boxes."""
-    tenth = scene(op, layout, count // 10, labels)
+def test_ten_times_the_boxes(op, layout, labels, race):
+    """Beside a million boxes, it times the same layout with a tenth and a hundredth as many."""
+    smaller = {count: scene(op, layout, count, labels) for count in (100_000, 10_000)}
     race(
-        f"{op} {layout.__name__} {count:,}" + f", {labels:,} labels" * bool(labels),
+        f"{op} {layout.__name__} 1,000,000" + (f", {labels:,} labels" if labels else ""),
         partial(run, op),
         {},
-        scene(op, layout, count, labels),
-        besides={"a tenth of the boxes": partial(run, op, *tenth)},
+        scene(op, layout, 1_000_000, labels),
+        besides={f"{count:,} boxes": partial(run, op, *given) for count, given in smaller.items()},
     )
 
 

@@ -114,6 +114,7 @@ class GreedyNms {
         }
         candidates.clear();
         boxes.search(i, [&](int64_t j) { candidates.push_back(j); });
+        if (candidates.size() <= kLanes / 2) discard_by_bounds(boxes, i, candidates);
         if (const int64_t best = best_suppressor(boxes, i, candidates); best != i) {
           waiting.push_back(best);
         } else {
@@ -123,6 +124,21 @@ class GreedyNms {
         }
       }
     }
+  }
+
+  // Discards the candidates whose bounds show that they cannot match box i. For a few of them this
+  // is quicker than a batch, which takes as long for one pair as for kLanes.
+  template <typename Index>
+  void discard_by_bounds(const Index& boxes, int64_t i, std::vector<int64_t>& candidates) const {
+    if (candidates.empty()) return;
+    const Bounds own = Bounds::of(boxes[i].box);
+    size_t count = 0;
+    for (const int64_t j : candidates) {
+      const Bounds other = Bounds::of(boxes[j].box);
+      candidates[count] = j;
+      count += own.may_match(other, min_iou_) | !own.is_valid | !other.is_valid;
+    }
+    candidates.resize(count);
   }
 
   // Returns the highest-ranked candidate that would suppress box i, or i if there is none.

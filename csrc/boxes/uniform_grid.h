@@ -61,7 +61,7 @@ class UniformGrid {
   }
 
  private:
-  static constexpr int64_t kMaxCellmates = 6;  // pairs of boxes that share a cell, for each box
+  static constexpr int64_t kMaxCellmates = 16;  // pairs of boxes that share a cell, for each box
 
   struct Entry {
     Circle<double> circle;
