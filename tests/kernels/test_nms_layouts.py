@@ -65,6 +65,14 @@ def test_evenly_spread_boxes(rule, stretch, offset):
     assert_greedy(rule, torch.cat([boxes, neighbours]), torch.rand(1500), [0, 0.1, 0.7, 1])
 
 
+@pytest.mark.parametrize("offset", [5e7, 1e12, 1e39])
+def test_the_scan_finds_neighbours_that_float32_would_round_apart(offset):
+    boxes = with_near_copies(spread(100).double())
+    boxes[:, :6] *= offset / 5e7
+    boxes[:, :2] += offset * 3
+    assert_greedy("3d", boxes, torch.rand(200), [0, 0.3])
+
+
 @each_layout
 def test_against_the_polygon_clipping_reference(layout):
     boxes, scores = after_crossing_boxes(with_near_copies(layout(60).double()), torch.rand(120))

@@ -11,11 +11,11 @@ Tensors hold no meaningful values, unless `--values` has `values.py` fill them i
 import ctypes
 import hashlib
 import os
+import runpy
 import subprocess
 from importlib.util import find_spec
 from pathlib import Path
 
-import torch
 from filelock import FileLock
 
 HERE = Path(__file__).parent
@@ -23,11 +23,20 @@ RUNTIME, DRIVER, NVRTC = "libnull_gpu.so", "libcuda.so.1", "libnvrtc.so.13"
 IS_ACTIVE = "NULL_GPU" in os.environ  # which holds its compute capability, such as 90
 
 
+def _folder_of(package):
+    return Path(find_spec(package).submodule_search_locations[0])
+
+
+def _torch_version():
+    """The variables of `torch.version`, without the seconds that importing torch takes."""
+    return runpy.run_path(str(_folder_of("torch") / "version.py"))
+
+
 def obstacle():
     """Why the null GPU cannot run in this environment, or None if it can."""
-    if not (torch.version.cuda or "").startswith("13.") or not find_spec("nvidia.cu13"):
+    if not (_torch_version()["cuda"] or "").startswith("13.") or not find_spec("nvidia.cu13"):
         return "it stands in for CUDA 13, so it needs a torch wheel that was built for that"
-    if not (find_spec("triton") and find_spec("dp_kernels._cuda")):
+    if not (find_spec("triton") and any(_folder_of("dp_kernels").glob("_cuda.*so"))):
         return "it needs Triton, and dp_kernels built with nvcc"
     return None
 
@@ -35,11 +44,11 @@ def obstacle():
 def build():
     """Compiles the stand-ins, unless these sources have been already. Returns their folder."""
     sources = b"".join(path.read_bytes() for path in sorted(HERE.glob("*.[ch]")))
-    digest = hashlib.sha256(sources + torch.__version__.encode()).hexdigest()[:12]
+    digest = hashlib.sha256(sources + _torch_version()["__version__"].encode()).hexdigest()[:12]
     folder = HERE.parents[1] / "build" / f"null-gpu-{digest}"
     folder.mkdir(parents=True, exist_ok=True)
     # The types are those of torch's own runtime. Its wheel lacks crt/, which Triton's has.
-    cuda, triton = (find_spec(x).submodule_search_locations[0] for x in ("nvidia.cu13", "triton"))
+    cuda, triton = _folder_of("nvidia.cu13"), _folder_of("triton")
     compiler = ["cc", "-O2", "-Wall", "-Werror", "-shared", "-fPIC", f"-isystem{cuda}/include"]
     compiler += [f"-isystem{triton}/backends/nvidia/include"]
     with FileLock(folder / "lock"):
