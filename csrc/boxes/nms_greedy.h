@@ -28,7 +28,9 @@ class GreedyNms {
   void run(RankedBox* boxes, int64_t count, int64_t max_keep, uint8_t* is_kept) {
     // An empty box neither suppresses nor is suppressed, and no IoU exceeds 1.
     const auto keep_if_inert = [&](const RankedBox& item) {
-      return (item.box.is_empty() || min_iou_ >= 1) && (is_kept[item.rank] = true);
+      const bool is_inert = item.box.is_empty() || min_iou_ >= 1;
+      if (is_inert) is_kept[item.rank] = true;
+      return is_inert;
     };
     count = std::remove_if(boxes, boxes + count, keep_if_inert) - boxes;
     if (lesser(count, max_keep) >= kMinGridBoxes && grid_.build(boxes, count)) {

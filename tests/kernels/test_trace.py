@@ -158,7 +158,7 @@ def test_sheen_whitens_a_black_ball_towards_its_rim(device):
     assert (raster.image[:, 0][inner] - want).abs().sum() < 0.06 * want.sum()
 
 
-def survey(boxes, bevel, device, side=0.01, size=SIZE, **options):
+def gbuffers(boxes, bevel, device, side=0.01, size=SIZE, **options):
     boxes = torch.as_tensor(boxes, dtype=torch.float32, device=device).view(1, -1, 7)
     shapes = Shapes(boxes, boxes[..., 0].isnan(), torch.full_like(boxes[..., 0], bevel))
     lamp = (torch.as_tensor(x, device=device)[None, None] for x in (LAMP, side, [POWER] * 3))
@@ -168,7 +168,7 @@ def survey(boxes, bevel, device, side=0.01, size=SIZE, **options):
 
 
 def test_the_surfaces_of_a_ball_and_of_the_ground_that_it_mirrors(device):
-    seen, mirrored = survey([0, 0, 1, 2, 2, 2, 0], 1.0, device)
+    seen, mirrored = gbuffers([0, 0, 1, 2, 2, 2, 0], 1.0, device)
     rays, center = torch.nn.functional.normalize(RAYS[0], dim=-1), torch.tensor([0.0, 0, 1])
     along = rays @ (center - EYE)
     chord = 1 - (center - EYE).square().sum() + along**2
@@ -197,7 +197,7 @@ def test_the_surfaces_of_a_ball_and_of_the_ground_that_it_mirrors(device):
 
 def test_a_penumbra_is_the_share_of_the_lamp_that_shows(device):
     box = [0.0, 0, 1, 1.5, 1.5, 2, 0.3]
-    (exact, _), (rough, _) = (survey(box, 0.0, device, side=1.5, samples=n) for n in (256, 8))
+    (exact, _), (rough, _) = (gbuffers(box, 0.0, device, side=1.5, samples=n) for n in (256, 8))
     share = exact.irradiance[..., 0] / (lit_ground(exact.point) * math.pi / 0.8)
     penumbra = (exact.mask == -1) & (share > 0.2) & (share < 0.8)
     assert penumbra.sum() > 10
@@ -213,6 +213,6 @@ def test_many_shapes_and_sizes_that_fill_no_packet(size, target):
     want = reference.rasterize_pillars(
         boxes, boxes, boxes[:, 0], look_at_cameras(size, [EYE.tolist()]), size
     )
-    mask = survey(boxes, 0.0, target, size=size)[0].mask.clamp(-1)
+    mask = gbuffers(boxes, 0.0, target, size=size)[0].mask.clamp(-1)
     assert (mask != want.mask[0]).float().mean() < 0.01
     assert size == (1, 1) or mask.max() >= 64
