@@ -1,4 +1,5 @@
-// Runs work items on torch's CPU threads. common/cuda.cuh offers the same interface.
+// Runs work items on torch's CPU threads. common/cuda.cuh offers the same interface for the GPU. A
+// work item is a callable that computes the part of a result that has one index.
 #pragma once
 
 #include <sys/mman.h>
@@ -26,17 +27,21 @@ DP_MULTI_ISA void run_range(const Item item, int64_t begin, int64_t end) {
 
 // Call this on a large, contiguous result before writing it. Faulting in its 4 kB pages one by one
 // takes longer than most of our kernels do.
-inline void prefer_huge_pages([[maybe_unused]] const Tensor& t) {
+inline void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] uintptr_t bytes) {
 #ifdef MADV_HUGEPAGE
   constexpr uintptr_t kHuge = 2 << 20;
-  const uintptr_t start = uintptr_t(t.data_ptr()), bytes = t.numel() * t.element_size();
+  const uintptr_t start = uintptr_t(data);
   const uintptr_t first = (start + kHuge - 1) / kHuge * kHuge,
                   end = (start + bytes) / kHuge * kHuge;
   if (bytes >= 16 * kHuge) madvise(reinterpret_cast<void*>(first), end - first, MADV_HUGEPAGE);
 #endif
 }
 
-// Numbers that threads take one at a time.
+inline void prefer_huge_pages(const Tensor& t) {
+  prefer_huge_pages(t.data_ptr(), t.numel() * t.element_size());
+}
+
+// A queue of the task numbers below `count`, from which threads take one at a time.
 struct Tasks {
   const int64_t count;
   std::atomic<int64_t> next = 0;
@@ -45,7 +50,7 @@ struct Tasks {
 };
 
 struct Cpu {
-  static constexpr int kPacket = 16;  // lanes that one thread can work on at once
+  static constexpr int kPacket = 16;  // rays that one thread traces together
 
   explicit Cpu(const Tensor&) {}
 
@@ -56,7 +61,8 @@ struct Cpu {
                                 [&](int64_t begin, int64_t end) { run_range(item, begin, end); });
   }
 
-  // Calls worker(tasks) on each thread, for tasks that are of uneven size or need scratch memory.
+  // Calls worker(tasks) once on each thread, which then takes tasks until none are left. This suits
+  // tasks that are of uneven size or need scratch memory.
   template <typename Worker>
   void share(int64_t count, const Worker& worker) const {
     Tasks tasks{count};
