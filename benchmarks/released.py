@@ -4,12 +4,14 @@ import io
 import subprocess
 import sys
 import tarfile
+from contextlib import contextmanager
 from importlib import import_module
 from pathlib import Path
 from unittest import mock
 
 RELEASE = "3fa9ca5"
 ROOT = Path(__file__).parents[1]
+RELEASED_MODULES = {}  # those imported so far
 
 
 def extract_release(folder):
@@ -23,16 +25,18 @@ def extract_release(folder):
     return archive.returncode == 0
 
 
-def import_release(folder, *names):
-    """These modules of an extracted release. They run on today's kernels, which favours them."""
+@contextmanager
+def released_package(folder):
+    """Makes `diffpillars` the extracted release. It runs on today's kernels, which favours it."""
 
     def take_modules():
         return {x: sys.modules.pop(x) for x in [*sys.modules] if x.split(".")[0] == "diffpillars"}
 
     todays = take_modules()
+    sys.modules.update(RELEASED_MODULES)
     try:
         with mock.patch.object(sys, "path", [str(folder), *sys.path]):
-            return [import_module(name) for name in names]
+            yield import_module("diffpillars")
     finally:
-        take_modules()
+        RELEASED_MODULES.update(take_modules())
         sys.modules.update(todays)

@@ -15,7 +15,7 @@ DOCS = Path(__file__).parents[1] / "docs"
 
 def _number(value):
     return (
-        f"{value:,.0f}" if value >= 99.5 else f"{value:#.2g}".rstrip(".") if value >= 0.01 else "0"
+        f"{value:,.0f}" if value >= 99.5 else f"{value:#.2g}".rstrip(".") if value >= 0.001 else "0"
     )
 
 

@@ -12,7 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import dp_kernels
 from benchmarks.stock import window_attention
-from benchmarks.workloads import DEVICE, DTYPE, ON_GPU, TOLERANCE, both_directions
+from benchmarks.workloads import DEVICE, DTYPE, ON_GPU, TOLERANCE, both_directions, sized
 from tests import null_gpu
 
 BACKENDS = {"flash": SDPBackend.FLASH_ATTENTION}
@@ -98,7 +98,8 @@ def race_sdpa(race, precision, backward):
 def test_attention(shape, keys, lengths, race_sdpa):
     batch, heads, tokens, width = shape
     title = f"attention {shape}" + (f" to {keys} keys" if keys else " ragged" if lengths else "")
-    keys = keys or tokens
+    tokens, keys = sized(tokens, 70), keys or sized(tokens, 70)
+    lengths = lengths and [min(length, keys) for length in lengths]
     scores, mask = heads * tokens * sum(lengths or [keys] * batch), None
     if lengths:
         lengths = torch.tensor(lengths, device=DEVICE)
@@ -119,6 +120,7 @@ def test_attention(shape, keys, lengths, race_sdpa):
 @pytest.mark.parametrize("sizes", WINDOWS, ids=str)
 def test_window_attention(sizes, race_sdpa):
     batch, heads, width, side, window = sizes
+    side = sized(side, 2 * window)
     qkv = torch.randn(batch, side, side, 3 * heads * width, dtype=DTYPE, device=DEVICE)
     title = f"window_attention {batch} × {side}², in {window}²"
     race_sdpa(

@@ -8,7 +8,7 @@ from packaging.version import Version
 
 import dp_kernels
 from benchmarks import mmcv_ops
-from benchmarks.workloads import DEVICE, ON_GPU
+from benchmarks.workloads import DEVICE, ON_GPU, sized
 from dp_kernels import reference
 from dp_kernels.convert import to_torchvision
 
@@ -57,7 +57,7 @@ def torchvision_nms(boxes, scores, threshold):
 @pytest.mark.parametrize("workload", [clustered, dense])
 @pytest.mark.parametrize("op", ["box_iou_bev", "box_iou_3d"])
 def test_pairwise_iou(op, workload, race):
-    count, in_3d = 4096 if ON_GPU else 1024, op == "box_iou_3d"
+    count, in_3d = sized(4096 if ON_GPU else 1024, 64), op == "box_iou_3d"
     a, b = workload(2 * count).chunk(2)
     decode = {}
     if not ON_GPU:
@@ -87,11 +87,12 @@ def test_aligned(op, race):
         rivals = {"mmcv": mmcv and mmcv.diff_iou_rotated_3d}
     else:
         rivals = {"reference": lambda a, b: getattr(reference, op)(a, b, **options)}
+    side = sized(256, 8)
     race(
-        f"{op} aligned 65536",
+        f"{op} aligned {side**2}",
         lambda a, b: getattr(dp_kernels, op)(a, b, **options),
         rivals,
-        dense(2 * 65536).view(2, 256, 256, 7).unbind(),  # mmcv gives each sample one block
+        dense(2 * side**2).view(2, side, side, 7).unbind(),  # mmcv gives each sample one block
         backward=True,
         tolerance=1e-2,
     )
@@ -100,6 +101,8 @@ def test_aligned(op, race):
 @pytest.mark.headline
 @pytest.mark.parametrize(("batch", "count"), [(1, 4096), (16, 1024), (1, 32768)])
 def test_nms(batch, count, race):
+    count = sized(count, 128)
+
     def ours(boxes, scores):
         if batch == 1:
             return [dp_kernels.nms_bev(boxes[0], scores[0], THRESHOLD)]

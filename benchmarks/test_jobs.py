@@ -2,37 +2,44 @@
 
 import subprocess
 import sys
+from contextlib import nullcontext
+from functools import partial
+from importlib import import_module
 from itertools import count
 
 import pytest
 import torch
 
 import diffpillars
-from benchmarks.released import extract_release, import_release
+from benchmarks.released import extract_release, released_package
 from benchmarks.workloads import DEVICE, sized
-from diffpillars.cli import detect
 from diffpillars.rendering import DEMO_CAMERA, DEMO_IMAGE
 
 
 @pytest.fixture(scope="module")
 def release(tmp_path_factory):
-    """The released package, and its `detect` command."""
+    """Makes a context in which `diffpillars` is the released package."""
     if not extract_release(folder := tmp_path_factory.mktemp("release")):
         pytest.skip("needs the last release's commit")
-    return import_release(folder, "diffpillars", "diffpillars.cli.detect")
+    return partial(released_package, folder)
+
+
+def today():
+    return nullcontext(diffpillars)
 
 
 @pytest.mark.real_gpu
 @pytest.mark.parametrize("size", [(480, 320), (333, 250)], ids=str)
 def test_render(size, release, race):
-    def contender(package):
-        model = package.DiffusionPillars.from_pretrained().to(DEVICE)
-        scene = model.reconstruct(DEMO_IMAGE, package.Camera.load(DEMO_CAMERA))
+    def contender(version):
+        with version() as package:
+            model = package.DiffusionPillars.from_pretrained().to(DEVICE)
+            scene = model.reconstruct(DEMO_IMAGE, package.Camera.load(DEMO_CAMERA))
         camera = scene.camera.orbit(20).resized(*sized(size, (96, 64)))
         return lambda: model.render(scene, camera)
 
     title = "render {} × {}".format(*size)
-    race(title, contender(diffpillars), {"version 0.4.0": contender(release[0])}, tolerance=1e-2)
+    race(title, contender(today), {"version 0.4.0": contender(release)}, tolerance=1e-2)
 
 
 @pytest.mark.real_gpu
@@ -40,10 +47,12 @@ def test_detect(release, race, tmp_path):
     images, runs = sized(50, 2), count()
     data = diffpillars.generate_clevr(tmp_path / "data", images, "val", samples=4)
 
-    def contender(command):
+    def contender(version):
         def run():
             out = tmp_path / str(next(runs))
-            command.main(["--data", str(data), "--out", str(out), "--device", DEVICE])
+            with version():
+                command = import_module("diffpillars.cli.detect")
+                command.main(["--data", str(data), "--out", str(out), "--device", DEVICE])
             return torch.tensor(int(out.name))
 
         return run
@@ -55,8 +64,8 @@ def test_detect(release, race, tmp_path):
 
     race(
         f"detect --data, {images} images of 480 × 320, with loading the weights",
-        contender(detect),
-        {"version 0.4.0": contender(release[1])},
+        contender(today),
+        {"version 0.4.0": contender(release)},
         tolerance=2e-2,
         decode=dict.fromkeys(["ours", "version 0.4.0"], centers),
     )

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import dp_kernels
-from benchmarks.workloads import ON_GPU
+from benchmarks.workloads import ON_GPU, sized
 from tests.kernels.nms_layouts import LAYOUTS, spread
 
 pytestmark = pytest.mark.skipif(ON_GPU, reason="the GPU's NMS compares all pairs")
@@ -20,6 +20,7 @@ RULES = {
 
 def scene(op, layout, count, labels=0):
     """The arguments of one call: the boxes or centres, their scores, and labels if any."""
+    count = sized(count, count // 100)
     boxes = layout(count)
     detections = boxes[:, :2].contiguous() if op == "nms_center" else boxes
     arguments = [detections, torch.rand(count)]
@@ -58,10 +59,11 @@ def loop_over_labels(op, detections, scores, labels):
 @pytest.mark.parametrize("count", [10_000, 100_000])
 def test_a_thousand_labels(count, op, race):
     detections, _, labels = scene(op, spread, count, 1000)
+    scores = torch.randperm(len(labels)).float()  # distinct, as the loop breaks ties otherwise
     race(
         f"{op} {count:,}, 1,000 labels",
         partial(run, op),
         {"a loop over the labels": partial(loop_over_labels, op)},
-        [detections, torch.randperm(count).float(), labels],  # the loop would break ties otherwise
+        [detections, scores, labels],
         tolerance=0,
     )

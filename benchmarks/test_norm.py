@@ -4,10 +4,10 @@ import pytest
 import torch
 
 import dp_kernels
-from benchmarks.workloads import DEVICE, DTYPE, ON_GPU, TOLERANCE, both_directions
+from benchmarks.workloads import DEVICE, DTYPE, ON_GPU, TOLERANCE, both_directions, compiled, sized
 from dp_kernels import reference
 
-LARGE, SMALL = (16, 64, 256, 256), (1, 96, 8, 8)
+LARGE, SMALL = sized((16, 64, 256, 256), (2, 64, 16, 16)), (1, 96, 8, 8)
 
 
 @both_directions
@@ -30,7 +30,7 @@ def test_group_norm_silu(shape, variant, backward, race):
     race(
         f"group_norm_silu {shape} {variant}",
         through(dp_kernels),
-        {"eager": through(reference), "compiled": torch.compile(through(reference))},
+        {"eager": through(reference), "compiled": compiled(through(reference))},
         inputs,
         backward=backward,
         tolerance=TOLERANCE,

@@ -34,14 +34,14 @@ class TrainState:
 
         self.ema = copy.deepcopy(model).eval().requires_grad_(False)
         averaged, current = (each.state_dict(keep_vars=True).values() for each in (self.ema, model))
-        pairs = {a: b.detach() for a, b in zip(averaged, current, strict=True)}  # tied ones once
+        pairs = dict(zip(averaged, current, strict=True))  # which has tied weights once
         self._unaveraged = {
             own: current
             for own, current in pairs.items()
-            if not (own.is_floating_point() and own.isfinite().all())
+            if not current.requires_grad and (not own.is_floating_point() or own.isinf().any())
         }
         self._ema = [own for own in pairs if own not in self._unaveraged]
-        self._current = [pairs[own] for own in self._ema]
+        self._current = [pairs[own].detach() for own in self._ema]
         model.train()
 
     @property
