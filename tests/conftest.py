@@ -1,3 +1,4 @@
+import gc
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,9 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
+
+# Each full collection walks all of torch's and timm's objects, so make them rare.
+gc.set_threshold(20_000)
 
 SAMPLES = Path(__file__).parents[2] / "shared" / "data"
 

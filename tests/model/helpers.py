@@ -1,9 +1,12 @@
+import multiprocessing
+import shlex
 from dataclasses import replace
 
 import torch
 from torch.utils._pytree import tree_flatten
 
 from diffpillars import Prediction, Sample
+from diffpillars.cli import main
 from diffpillars.datasets.clevr.synthetic import SyntheticClevr
 from diffpillars.models.diffusion_pillars import PRESETS, DiffusionPillars
 from diffpillars.nn.unet import UNetConfig
@@ -51,3 +54,16 @@ def evaluated(evaluator, *pairs):
         sample = Sample.from_scene(torch.empty(0, *truth.camera.size), truth)
         evaluator.update(sample, Prediction(found, None))
     return evaluator.compute()
+
+
+def forked(line):
+    """The command in a process of its own, which is forked so that it need not import anything."""
+
+    def run():
+        torch.set_num_threads(1)
+        torch.cuda.device_count = lambda: 0  # CUDA does not survive a fork
+        raise SystemExit(main(shlex.split(line)))
+
+    process = multiprocessing.get_context("fork").Process(target=run)
+    process.start()
+    return process

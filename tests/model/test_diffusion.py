@@ -64,7 +64,7 @@ def test_the_true_mean_gives_back_the_data_even_in_bfloat16(monkeypatch):
     model = Denoiser(DiffusionConfig(UNetConfig((8,), 1), 0.5, "mean"), 2, 1, limit=9)
     clean = torch.randn(4, 2, 3, 3)
 
-    def true_mean(x, t):
+    def true_mean(x, t, condition):
         step = posterior(*(ALPHA_BARS[s][:, None, None, None] for s in (t, t - 1)))
         return (step.of_x_0 * 0.5 * clean).bfloat16().float()
 

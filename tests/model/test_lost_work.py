@@ -3,7 +3,6 @@
 import errno
 import io
 import json
-import multiprocessing
 import os
 import random
 import re
@@ -34,24 +33,12 @@ from diffpillars.signals import orderly_termination
 from diffpillars.staging import staging
 from diffpillars.training.batches import _shuffled
 from diffpillars.training.folder import CHECKPOINT, LOGS, WEIGHTS
+from tests.model.helpers import forked
 from tests.model.test_runs import SHRUNK
 
 TRAIN = f"train {SHRUNK} --training.checkpoint-every 2"
 SMALL = "--width 48 --height 32 --samples 1 --device cpu"
 IMAGES = " ".join(f"{i}.png" for i in range(6))
-
-
-def started(line):
-    """The command in a process of its own, which is forked so that it need not import anything."""
-
-    def run():
-        torch.set_num_threads(1)
-        torch.cuda.device_count = lambda: 0  # CUDA does not survive a fork
-        raise SystemExit(main(shlex.split(line)))
-
-    process = multiprocessing.get_context("fork").Process(target=run)
-    process.start()
-    return process
 
 
 def wait_for(condition, process):
@@ -77,7 +64,7 @@ def images(cli):
 
 
 def test_the_second_of_two_runs_in_one_folder_is_refused(cli):
-    runs = [started(f"{TRAIN} --training.steps 8 --training.seed {i} --out out") for i in (1, 2)]
+    runs = [forked(f"{TRAIN} --training.steps 8 --training.seed {i} --out out") for i in (1, 2)]
     for run in runs:
         run.join()
     assert sorted(run.exitcode for run in runs) == [0, 1]
@@ -126,7 +113,7 @@ def test_earlier_work_is_whole_after_a_command_is_stopped_or_killed(name, cli, i
     before = contents()
     for number in (signal.SIGKILL, signal.SIGTERM)[: 1 if name == "train" else 2]:  # which saves
         Path("out", LOCK).unlink(missing_ok=True)
-        process = started(f"{later} --out out --overwrite")
+        process = forked(f"{later} --out out --overwrite")
         wait_for(Path("out", LOCK).exists, process)
         time.sleep(chance.uniform(0.3, 1.5))
         os.kill(process.pid, number)
@@ -265,7 +252,7 @@ def test_detect_keeps_the_results_of_the_images_that_it_can_read(cli, images, ca
 
 def test_detect_keeps_its_finished_results_when_it_is_stopped(cli, images, monkeypatch):
     monkeypatch.setattr("diffpillars.Model.inference_batch_size", lambda *_: 1)
-    process = started(f"detect {IMAGES} --out out --steps 30")
+    process = forked(f"detect {IMAGES} --out out --steps 30")
     wait_for(Path("out/0.json").exists, process)
     process.terminate()
     process.join()

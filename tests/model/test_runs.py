@@ -23,7 +23,7 @@ from diffpillars.experiments.loss_ablation import VARIANTS
 from diffpillars.training.distributed import ProcessGroup
 from diffpillars.training.folder import CHECKPOINT, OUTDATED, WEIGHTS
 from diffpillars.training.loop import train_loop
-from tests.model.helpers import miniature, start
+from tests.model.helpers import forked, miniature, start
 
 ROOT = Path(__file__).parents[2]
 SHRUNK = (
@@ -59,23 +59,25 @@ def interrupted(process, checkpoint, number, delay):
     return process.communicate()[1]
 
 
-def test_a_run_that_is_killed_and_stopped_ends_as_an_unbroken_one(tmp_path):
-    def train(folder, every, workers):
-        line = f"-m diffpillars train {SHRUNK} --training.steps 16 --resume --workers {workers}"
-        every = "--training.checkpoint-every", str(every)
-        return launch(*shlex.split(line), *every, "--out", tmp_path / folder)
+def test_a_run_that_is_killed_and_stopped_ends_as_an_unbroken_one(tmp_path, capfd):
+    def line(folder, every, workers):
+        options = f"--training.steps 16 --training.checkpoint-every {every} --workers {workers}"
+        return f"train {SHRUNK} {options} --resume --out '{tmp_path / folder}'"
 
-    whole, checkpoint = train("whole", 99, 0), tmp_path / "broken" / CHECKPOINT
+    def train(*options):
+        return launch("-m", "diffpillars", *shlex.split(line(*options)))
+
+    whole, checkpoint = forked(line("whole", 99, 0)), tmp_path / "broken" / CHECKPOINT
     interrupted(train("broken", 2, 1), checkpoint, signal.SIGKILL, random.Random(0).uniform(0, 0.5))
     stopped = train("broken", 5, 2)
     said = interrupted(stopped, checkpoint, signal.SIGTERM, 0)
     assert stopped.returncode == 143 and "and saved it" in said
-    last = train("broken", 99, 1)
-    assert (
-        f"from step {said.split('Stopped at step ')[1].split(',')[0]} in" in last.communicate()[1]
-    )
-    whole.communicate()
-    assert last.returncode == whole.returncode == 0
+    last = forked(line("broken", 99, 1))
+    last.join()
+    whole.join()
+    step = said.split("Stopped at step ")[1].split(",")[0]
+    assert f"from step {step} in" in capfd.readouterr().err
+    assert last.exitcode == whole.exitcode == 0
     for name in (CHECKPOINT, WEIGHTS):
         assert_close(
             *(load_file(tmp_path / run / name) for run in ("whole", "broken")), rtol=0, atol=0

@@ -1,6 +1,7 @@
 """Mesh files: OBJ, and ApolloCar3D's car models, whose pickles are read without running them."""
 
 import pickle
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -94,20 +95,21 @@ def read_mesh(path: Path) -> Mesh:
 
 
 def _obj(text: str) -> tuple[np.ndarray, np.ndarray]:
-    vertices, faces = list[list[float]](), list[list[int]]()
+    vertices, faces = list[tuple[float, ...]](), list[tuple[int, ...]]()
     for number, line in enumerate(text.lower().splitlines(), start=1):
         kind, *fields = line.partition("#")[0].split() or [""]
         try:
             if kind == "v":
                 x, y, z = map(float, fields[:3])
-                vertices.append([x, y, z])
+                vertices.append((x, y, z))
             elif kind == "f":
-                ring = [int(field.partition("/")[0]) for field in fields]
-                first, second, third, *rest = (i if i > 0 else len(vertices) + 1 + i for i in ring)
-                faces += [
-                    [first, a, b]
-                    for a, b in zip([second, third, *rest], [third, *rest], strict=False)
-                ]
+                ring = [*map(int, [x.partition("/")[0] for x in fields] if "/" in line else fields)]
+                if min(ring) <= 0:  # counted back from the last vertex
+                    ring = [i if i > 0 else len(vertices) + 1 + i for i in ring]
+                first, second, third, *rest = ring
+                faces.append((first, second, third))
+                if rest:
+                    faces += [(first, a, b) for a, b in pairwise(ring[2:])]
         except ValueError:
             raise ValueError(
                 f"line {number}: expected numbers separated by spaces, found {line[:80]!r}"
