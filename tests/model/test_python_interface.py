@@ -221,10 +221,11 @@ def test_ctrl_c_raises_after_saving_and_frees_the_folder(cli):
             return super().losses(batch, progress)
 
     options = {"data": Crates(4), "out": "run", "steps": 4, "resume": True} | QUICK
+    handler = signal.getsignal(signal.SIGINT)
     with pytest.raises(TrainingStopped, match="at step 3") as stop:
         diffpillars.train(Interrupted(), **options)
     assert isinstance(stop.value, KeyboardInterrupt) and stop.value.signal == signal.SIGINT
-    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    assert signal.getsignal(signal.SIGINT) is handler
     assert diffpillars.train(Interrupted(), **options).fingerprint
 
 
