@@ -53,10 +53,9 @@ __device__ bool try_suppresses(const CenterRule<T>& rule, const TileBox<T>& a, c
   return true;
 }
 
-// With three blocks to a multiprocessor, a rule that may use float64 would spill registers.
+// With three blocks to a multiprocessor, it would spill registers.
 template <typename Rule>
-__global__ void __launch_bounds__(kBlock, std::is_same_v<Rule, CenterRule<float>> ? 3 : 2)
-    compare_kernel(NmsProblem<Rule> problem, Chunk chunk) {
+__global__ void __launch_bounds__(kBlock, 2) compare_kernel(NmsProblem<Rule> problem, Chunk chunk) {
   using T = typename Rule::Stored;
   __shared__ TileBox<T> rows[kRows], columns[kBlock];
   __shared__ const T *row_records[kRows], *column_records[kBlock];

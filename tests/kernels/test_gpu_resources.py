@@ -84,7 +84,8 @@ def test_no_cuda_kernel_spills(architecture, tmp_path):
     if f"sm_{architecture}" not in subprocess.check_output(["nvcc", "--list-gpu-code"], text=True):
         pytest.skip("this nvcc does not know the architecture")
     source = tmp_path / "all.cu"
-    source.write_text("".join(f'#include "{path}"\n' for path in ROOT.glob("csrc/*/*.cu")))
+    paths = sorted(ROOT.glob("csrc/*/*.cu"))
+    source.write_text("".join(f'#include "{path}"\n' for path in paths))
     command = ["nvcc", "-cubin", "-O3", "-std=c++20", "--expt-relaxed-constexpr", "-Xptxas=-v"]
     command += [
         f"-arch=sm_{architecture}",
