@@ -1,11 +1,11 @@
 """Lets a command clean up, or finish and save its step, when it is asked to stop."""
 
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from types import FrameType
-from weakref import WeakSet
 
 REPEAT_SECONDS = 0.5
 
@@ -41,7 +41,15 @@ def deferred_signals() -> Iterator[list[int]]:
 
 
 class _Terminated(SystemExit):
-    """Unlike its base, it can be referred to weakly."""
+    """The exit that a signal asked for."""
+
+
+def _is_cleaning_up() -> bool:
+    """Whether this thread is handling a `_Terminated`, or an error that arose while it did."""
+    error = sys.exc_info()[1]
+    while error is not None and not isinstance(error, _Terminated):
+        error = error.__context__
+    return error is not None
 
 
 @contextmanager
@@ -50,18 +58,13 @@ def orderly_termination() -> Iterator[None]:
 
     Python drops an exception that is raised within a finaliser, so a timer repeats the signal.
     """
-    underway: WeakSet[_Terminated] = WeakSet()
-
-    def termination(number: int) -> _Terminated:
-        underway.add(error := _Terminated(128 + number))
-        return error
 
     def leave(number: int, _: FrameType | None) -> None:
-        if not underway:  # a second signal must not cut the cleanup short
+        if not _is_cleaning_up():  # a second signal must not cut the cleanup short
             timer.enter_context(_handling(lambda *_: signal.raise_signal(number), signal.SIGALRM))
             timer.callback(signal.setitimer, signal.ITIMER_REAL, 0)
             signal.setitimer(signal.ITIMER_REAL, REPEAT_SECONDS, REPEAT_SECONDS)
-            raise termination(number)
+            raise _Terminated(128 + number)
 
     numbers = [n for n in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(n) != signal.SIG_IGN]
     with _handling(leave, *numbers), ExitStack() as timer:

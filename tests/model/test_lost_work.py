@@ -130,7 +130,8 @@ def test_a_signal_that_lands_in_a_finaliser_still_stops_and_spares_the_cleanup(m
         def __del__(self):
             signal.raise_signal(signal.SIGTERM)
 
-    monkeypatch.setattr("sys.unraisablehook", lambda _: None)
+    dropped = []  # an error reporter may keep what Python drops, as pytest does
+    monkeypatch.setattr("sys.unraisablehook", lambda report: dropped.append(report.exc_value))
     monkeypatch.setattr("diffpillars.signals.REPEAT_SECONDS", 0.01)
     with pytest.raises(SystemExit, match="143"), orderly_termination():
         try:
@@ -138,9 +139,12 @@ def test_a_signal_that_lands_in_a_finaliser_still_stops_and_spares_the_cleanup(m
             time.sleep(30)
         finally:
             signal.raise_signal(signal.SIGTERM)
-            time.sleep(0.05)
+            try:
+                raise OSError("a step of the cleanup failed")
+            except OSError:
+                time.sleep(0.05)
             is_clean = True
-    assert is_clean and signal.getitimer(signal.ITIMER_REAL) == (0, 0)
+    assert len(dropped) == 1 and is_clean and signal.getitimer(signal.ITIMER_REAL) == (0, 0)
 
 
 def test_a_run_that_starts_from_its_folders_weights_and_diverges_leaves_them(cli):
