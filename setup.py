@@ -12,7 +12,7 @@ from pybind11.setup_helpers import Pybind11Extension
 from setuptools import Extension, setup
 
 STABLE_ABI = "-DTORCH_TARGET_VERSION=0x020a000000000000"  # torch 2.10
-CXX_FLAGS = [STABLE_ABI, "-O3", "-g0"]
+CXX_FLAGS = [STABLE_ABI, "-O3", "-g0", "-fvisibility=hidden"]
 CXX_FLAGS += ["-fno-math-errno", "-fno-trapping-math"]  # these let loops vectorise
 # Unless a file includes common/fused.h, its results do not depend on the instruction set in use.
 CXX_FLAGS += ["-ffp-contract=off"]

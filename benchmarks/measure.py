@@ -80,6 +80,17 @@ def as_call(function, inputs, backward):
     return lambda: (out := function(*leaves), torch.autograd.grad(out, leaves, upstream))
 
 
+def deterministically(call):
+    def in_that_mode():
+        torch._C._set_deterministic_algorithms(True)
+        try:
+            return call()
+        finally:
+            torch._C._set_deterministic_algorithms(False)
+
+    return in_that_mode
+
+
 @torch.no_grad()
 def assert_agree(ours, theirs, tolerance, name):
     for i, (got, want) in enumerate(zip(ours, theirs, strict=True)):

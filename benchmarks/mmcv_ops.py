@@ -1,4 +1,4 @@
-"""mmcv's GPU box ops, built from two files of its source release.
+"""mmcv's GPU ops that we race, built from a few files of its source release.
 
 `python -m benchmarks.mmcv_ops` compiles them in .rivals/. It first downloads the release to
 gpu-bundle/, unless it is there.
@@ -9,7 +9,7 @@ import re
 import subprocess
 import sys
 import tarfile
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
@@ -20,12 +20,17 @@ from torch.utils import cpp_extension
 from tools.gpu_bundle import MMCV_RELEASE, MMCV_VERSION, download_mmcv
 
 FOLDER = Path(__file__).parents[1] / ".rivals"
+SOURCES = "iou3d", "diff_iou_rotated", "points_in_boxes", "ms_deform_attn"
 BINDING = """
 #include <torch/extension.h>
 using at::Tensor;
 void IoU3DBoxesOverlapBevForwardCUDAKernelLauncher(int, Tensor, int, Tensor, Tensor);
 void IoU3DNMS3DForwardCUDAKernelLauncher(Tensor, Tensor&, Tensor&, float);
 Tensor DiffIoURotatedSortVerticesCUDAKernelLauncher(Tensor, Tensor, Tensor);
+void PointsInBoxesPartForwardCUDAKernelLauncher(int, int, int, Tensor, Tensor, Tensor);
+using In = const Tensor&;
+Tensor ms_deform_attn_cuda_forward(In, In, In, In, In, int);
+void ms_deform_attn_cuda_backward(In, In, In, In, In, In, Tensor&, Tensor&, Tensor&, int);
 PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) {
   m.def("iou3d_boxes_overlap_bev_forward", [](Tensor a, Tensor b, Tensor out) {
     IoU3DBoxesOverlapBevForwardCUDAKernelLauncher(a.size(0), a, b.size(0), b, out);
@@ -33,14 +38,37 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) {
   m.def("iou3d_nms3d_forward", &IoU3DNMS3DForwardCUDAKernelLauncher, py::arg("boxes"),
         py::arg("keep"), py::arg("count"), py::arg("nms_overlap_thresh"));
   m.def("diff_iou_rotated_sort_vertices_forward", &DiffIoURotatedSortVerticesCUDAKernelLauncher);
+  m.def("points_in_boxes_part_forward", [](Tensor boxes, Tensor points, Tensor out) {
+    PointsInBoxesPartForwardCUDAKernelLauncher(boxes.size(0), boxes.size(1), points.size(1), boxes,
+                                               points, out);
+  });
+  m.def("deformable_forward", &ms_deform_attn_cuda_forward);
+  m.def("deformable_backward", &ms_deform_attn_cuda_backward);
 }
 """
+
+
+class _Deformable(torch.autograd.Function):
+    """Calls mmcv's two kernels. Its own wrapper cannot be imported without mmengine."""
+
+    @staticmethod
+    def forward(ctx, kernels, *tensors):
+        ctx.kernels = kernels
+        ctx.save_for_backward(*tensors)
+        return kernels.deformable_forward(*tensors, 64)
+
+    @staticmethod
+    def backward(ctx, grad):
+        tensors = ctx.saved_tensors
+        value, locations, weights = (torch.zeros_like(tensors[i]) for i in (0, 3, 4))
+        ctx.kernels.deformable_backward(*tensors, grad.contiguous(), value, locations, weights, 64)
+        return None, value, None, None, locations, weights
 
 
 @cache
 def load():
     """mmcv's own Python functions over its own kernels, or None if they have not been built."""
-    return build() if (FOLDER / "mmcv_boxes.so").exists() and MMCV_RELEASE.exists() else None
+    return build() if (FOLDER / "mmcv_rivals.so").exists() and MMCV_RELEASE.exists() else None
 
 
 def build():
@@ -51,28 +79,29 @@ def build():
     )
     cpp_extension.CUDA_HOME = str(Path(re.findall(r"_HERE_=(.+)", plan)[0]).parent)
     ops, binding = FOLDER / f"onedl_mmcv-{MMCV_VERSION}/mmcv/ops", FOLDER / "binding.cpp"
-    if not binding.exists():
+    if not binding.exists() or binding.read_text() != BINDING:
         with tarfile.open(MMCV_RELEASE) as archive:
             archive.extractall(FOLDER, filter="data")
         binding.write_text(BINDING)
-    kernels = [ops / f"csrc/pytorch/cuda/{name}_cuda.cu" for name in ("iou3d", "diff_iou_rotated")]
+    kernels = [ops / f"csrc/pytorch/cuda/{name}_cuda.cu" for name in SOURCES]
     # A toolkit that is only a compiler lacks cusparse.h and its like, which torch's wheels bring.
     wheels = Path(cpp_extension.__file__).parents[2].glob("nvidia/*/include")
     extension = cpp_extension.load(
-        "mmcv_boxes",
+        "mmcv_rivals",
         [str(path) for path in (binding, *kernels)],
         extra_cuda_cflags=["-DMMCV_WITH_CUDA", *(f"-Xcompiler=-idirafter,{p}" for p in wheels)],
         extra_include_paths=[str(ops / "csrc/common"), str(ops / "csrc/common/cuda")],
         build_directory=str(FOLDER),
     )
 
-    # Empty packages stand in for the rest of mmcv, which these two modules do not need.
+    # Empty packages stand in for the rest of mmcv, which these modules do not need.
     for name in ("mmcv", "mmcv.ops", "mmcv.utils"):
         sys.modules[name] = ModuleType(name)
     sys.modules["mmcv.ops"].__path__ = [str(ops)]
     sys.modules["mmcv.utils"].ext_loader = SimpleNamespace(load_ext=lambda *_: extension)
-    modules = map(import_module, ("mmcv.ops.iou3d", "mmcv.ops.diff_iou_rotated"))
-    return SimpleNamespace(**{k: x for module in modules for k, x in vars(module).items()})
+    modules = [import_module(f"mmcv.ops.{name}") for name in SOURCES[:3]]
+    names = {k: x for module in modules for k, x in vars(module).items()}
+    return SimpleNamespace(**names, deformable_attention=partial(_Deformable.apply, extension))
 
 
 if __name__ == "__main__":

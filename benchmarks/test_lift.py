@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import dp_kernels
-from benchmarks.measure import as_call
+from benchmarks.measure import as_call, deterministically
 from benchmarks.workloads import (
     DEVICE,
     DTYPE,
@@ -131,13 +131,6 @@ def test_what_more_voxels_and_determinism_cost(workload, race):
         for x in (ours, finer)
     )
 
-    def deterministic():
-        torch._C._set_deterministic_algorithms(True)
-        try:
-            return call()
-        finally:
-            torch._C._set_deterministic_algorithms(False)
-
     race(
         f"frustum_to_bev {workload.__name__} again",
         ours.bound(dp_kernels.frustum_to_bev),
@@ -146,7 +139,7 @@ def test_what_more_voxels_and_determinism_cost(workload, race):
         backward=True,
         products=ours.products(True),
         besides={"ten times the voxels": finer_call}
-        | ({"deterministic": deterministic} if ON_GPU else {}),
+        | ({"deterministic": deterministically(call)} if ON_GPU else {}),
     )
 
 

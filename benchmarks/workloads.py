@@ -7,6 +7,8 @@ import torch
 
 import dp_kernels
 from diffpillars.datasets.clevr.synthetic import SyntheticClevr
+from tests import SAMPLES
+from tests.kernels.rigs import nominal_rig, nuscenes_rig
 
 ON_GPU = dp_kernels.gpu_obstacle() is None
 DEVICE = "cuda" if ON_GPU else "cpu"
@@ -37,3 +39,18 @@ def clevr_scenes(count, side):
 
 def projections(scenes):
     return torch.stack([scene.camera.projection() for scene in scenes]).float().to(DEVICE)
+
+
+def surround_cameras(stride, degrees=0.0):
+    """The rig's name, and its projections for a batch of 1, or of 8 on a GPU.
+
+    The real rig may not be passed on, so a nominal one stands in where it is missing.
+    """
+    is_real = (SAMPLES / "nuscenes").exists()
+    rig = nuscenes_rig(SAMPLES / "nuscenes") if is_real else nominal_rig()
+    projection = rig.projection(stride, degrees).float().to(DEVICE)
+    batch = sized(8, 1) if ON_GPU else 1
+    name = ("nuScenes rig" if is_real else "nominal rig") + (
+        f", turned {degrees}°" if degrees else ""
+    )
+    return name, projection.repeat(batch, 1, 1, 1)

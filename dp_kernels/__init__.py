@@ -8,11 +8,12 @@ metric depth and pixel centres lie at integer (u, v). The tensors' device choose
 from dp_kernels import convert, reference
 from dp_kernels.attention import attention, window_attention
 from dp_kernels.boxes import box_diou_3d, box_giou_3d, box_iou_3d, box_iou_bev
+from dp_kernels.deformable import deformable_attention
 from dp_kernels.gpus import gpu_obstacle
 from dp_kernels.lift import bev_collapse, frustum_to_bev, frustum_to_voxel
 from dp_kernels.matching import Candidates, Role, Tallies, match_detections
 from dp_kernels.mesh import rasterize_meshes
-from dp_kernels.modules import FrustumToBEV, feature_projection
+from dp_kernels.modules import BEVPool, DeformableAttention, FrustumToBEV, feature_projection
 from dp_kernels.nms import (
     batched_nms_3d,
     batched_nms_bev,
@@ -23,6 +24,7 @@ from dp_kernels.nms import (
 )
 from dp_kernels.norm import group_norm, group_norm_silu
 from dp_kernels.ops import backends
+from dp_kernels.pool import bev_pool, frustum_cells
 from dp_kernels.raster import rasterize_pillars
 from dp_kernels.structures import (
     DepthBins,
@@ -39,7 +41,9 @@ from dp_kernels.trace import trace_scenes, trace_surfaces
 from dp_kernels.verify import OpCheck, check_ops
 
 __all__ = [
+    "BEVPool",
     "Candidates",
+    "DeformableAttention",
     "DepthBins",
     "FrustumToBEV",
     "Ground",
@@ -59,13 +63,16 @@ __all__ = [
     "batched_nms_bev",
     "batched_nms_center",
     "bev_collapse",
+    "bev_pool",
     "box_diou_3d",
     "box_giou_3d",
     "box_iou_3d",
     "box_iou_bev",
     "check_ops",
     "convert",
+    "deformable_attention",
     "feature_projection",
+    "frustum_cells",
     "frustum_to_bev",
     "frustum_to_voxel",
     "gpu_obstacle",

@@ -26,10 +26,12 @@ class Call:
         self.derived = checker(check, *args)  # the checker's return value
         self.autocast_dtype = check.autocast_dtype
 
-    def autocast(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+    def autocast(self, *tensors: Any) -> tuple[Any, ...]:
         """Returns the tensors that `Arguments.one_dtype` checked, cast to the autocast dtype."""
         dtype = self.autocast_dtype
-        return tensors if dtype is None else tuple([t.to(dtype) for t in tensors])
+        return (
+            tensors if dtype is None else tuple([t if t is None else t.to(dtype) for t in tensors])
+        )
 
     def run(self, kernel: Kernel, *args: Any) -> Any:
         """Runs the kernel and returns its results.

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from dp_kernels.native import GpuBackend
+from dp_kernels.native import TRITON, GpuBackend
 
 FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
@@ -93,19 +93,19 @@ class Arguments:
                 f"got shapes {list(a)} and {list(b)}"
             )
 
-    def image_size(self, size: tuple[int, int]) -> None:
+    def image_size(self, size: tuple[int, int]) -> tuple[int, int]:
         if not isinstance(size, tuple | list) or len(size) != 2:
             raise TypeError(f"{self.op}: size must be (height, width), got {size!r}")
-        self.count("height", size[0], least=0)
-        self.count("width", size[1], least=0)
+        return self.count("height", size[0], least=0), self.count("width", size[1], least=0)
 
     def constant(self, name: str, value: Tensor) -> None:
         """Raises if the input requires a gradient, because the op computes none for it."""
         if value.requires_grad and torch.is_grad_enabled():
             raise ValueError(f"{self.op}: gives no gradient for {name}; pass {name}.detach()")
 
-    def one_dtype(self, **tensors: Tensor) -> None:
+    def one_dtype(self, **given: Tensor | None) -> None:
         """Checks that the operands of a matrix product have one dtype, or will under autocast."""
+        tensors = {name: t for name, t in given.items() if t is not None}
         values = list(tensors.values())
         device, dtypes = values[0].device.type, [t.dtype for t in values]
         is_lowered = device != "meta" and torch.is_autocast_enabled(device)
@@ -115,7 +115,8 @@ class Arguments:
         elif any(dtype != dtypes[0] for dtype in dtypes):
             got = ", ".join(f"{name} {t.dtype}" for name, t in tensors.items())
             raise TypeError(f"{self.op}: the inputs must have one dtype, got {got}")
-        self.no_float64_on_gpu(values[0])
+        if self.gpu is TRITON:
+            self.no_float64_on_gpu(values[0])
 
     def no_float64_on_gpu(self, value: Tensor) -> None:
         if value.is_cuda and value.dtype == torch.float64:

@@ -34,6 +34,11 @@ def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> t
     return tuple(strides)
 
 
+def image_order(dimensions: int) -> tuple[int, ...]:
+    """Returns the memory order of ``[B, C, H, W]`` or ``[B, N, C, H, W]``, channels last."""
+    return *range(dimensions - 3), dimensions - 2, dimensions - 1, dimensions - 3
+
+
 def empty_in_order(like: Tensor, shape: Sequence[int], order: Sequence[int] | None) -> Tensor:
     """Returns an uninitialised tensor with `dense_strides`, and the dtype and device of `like`.
 
@@ -44,6 +49,10 @@ def empty_in_order(like: Tensor, shape: Sequence[int], order: Sequence[int] | No
 
 def empty_channels_last(like: Tensor, shape: Sequence[int]) -> Tensor:
     return empty_in_order(like, shape, channels_last(len(shape)))
+
+
+def empty_image_gradient(images: Tensor) -> Tensor:
+    return empty_in_order(images, images.shape, image_order(images.dim()))
 
 
 def empty_in_layout(like: Tensor, planar: bool) -> Tensor:

@@ -4,7 +4,7 @@ The results, and the gradients of the images and voxels, are channels-last. A to
 `VoxelGrid` or `DepthBins`, so the kernels get the plain numbers that `_geometry` returns.
 """
 
-from typing import Any
+from typing import Any, Literal
 
 from torch import Tensor
 
@@ -12,40 +12,46 @@ from dp_kernels.calls import checked
 from dp_kernels.checks import Arguments
 from dp_kernels.dispatch import TritonKernel
 from dp_kernels.examples import Examples
-from dp_kernels.layouts import empty_channels_last
+from dp_kernels.layouts import empty_channels_last, empty_image_gradient
 from dp_kernels.ops import declare
 from dp_kernels.structures import SPACINGS, DepthBins, VoxelGrid
 
-Geometry = tuple[list[float], list[int], int]
+Geometry = tuple[list[float], list[int], int, bool]
+Reduce = Literal["sum", "mean"]
 
 
-def _gradient_of(image: Tensor) -> Tensor:
-    return empty_channels_last(image, image.shape)
+def _image_gradients(features: Tensor, depth: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Without a depth, its gradient is an empty tensor."""
+    return empty_image_gradient(features), (
+        features.new_empty(0) if depth is None else empty_image_gradient(depth)
+    )
 
 
 @TritonKernel
 def _frustum_to_voxel(
     features: Tensor,
-    depth: Tensor,
+    depth: Tensor | None,
     projection: Tensor,
     metric: list[float],
     shape: list[int],
     spacing: int,
+    mean: bool,
 ) -> Tensor:
-    return empty_channels_last(features, (*features.shape[:2], *shape[::-1]))
+    return empty_channels_last(features, (features.shape[0], features.shape[-3], *shape[::-1]))
 
 
 @TritonKernel
 def _frustum_to_voxel_backward(
     grad: Tensor,
     features: Tensor,
-    depth: Tensor,
+    depth: Tensor | None,
     projection: Tensor,
     metric: list[float],
     shape: list[int],
     spacing: int,
+    mean: bool,
 ) -> tuple[Tensor, Tensor]:
-    return _gradient_of(features), _gradient_of(depth)
+    return _image_gradients(features, depth)
 
 
 @TritonKernel
@@ -55,18 +61,19 @@ def _bev_collapse(voxels: Tensor, weight: Tensor) -> Tensor:
 
 @TritonKernel
 def _bev_collapse_backward(grad: Tensor, voxels: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-    return _gradient_of(voxels), weight.new_empty(weight.shape)
+    return empty_channels_last(voxels, voxels.shape), weight.new_empty(weight.shape)
 
 
 @TritonKernel
 def _frustum_to_bev(
     features: Tensor,
-    depth: Tensor,
+    depth: Tensor | None,
     projection: Tensor,
     weight: Tensor,
     metric: list[float],
     shape: list[int],
     spacing: int,
+    mean: bool,
 ) -> Tensor:
     return empty_channels_last(features, (features.shape[0], weight.shape[0], shape[1], shape[0]))
 
@@ -75,29 +82,30 @@ def _frustum_to_bev(
 def _frustum_to_bev_backward(
     grad: Tensor,
     features: Tensor,
-    depth: Tensor,
+    depth: Tensor | None,
     projection: Tensor,
     weight: Tensor,
     metric: list[float],
     shape: list[int],
     spacing: int,
+    mean: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    return _gradient_of(features), _gradient_of(depth), weight.new_empty(weight.shape)
+    return *_image_gradients(features, depth), weight.new_empty(weight.shape)
 
 
 def _save_frustum(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[:-3])
-    ctx.geometry = inputs[-3:]
+    ctx.save_for_backward(*inputs[:-4])
+    ctx.geometry, ctx.has_depth = inputs[-4:], inputs[1] is not None
 
 
 def _voxel_gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     features, depth = _frustum_to_voxel_backward(grad, *ctx.saved_tensors, *ctx.geometry)
-    return features, depth, None, None, None, None
+    return features, depth if ctx.has_depth else None, None, None, None, None, None
 
 
 def _bev_gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     features, depth, weight = _frustum_to_bev_backward(grad, *ctx.saved_tensors, *ctx.geometry)
-    return features, depth, None, weight, None, None, None
+    return features, depth if ctx.has_depth else None, None, weight, None, None, None, None
 
 
 _frustum_to_voxel.differentiable(_save_frustum, _voxel_gradients)
@@ -132,7 +140,13 @@ def _bev_example(make: Examples) -> dict[str, Any]:
 
 @declare(_frustum_to_voxel, _voxel_example, autocasts=True)
 def frustum_to_voxel(
-    features: Tensor, depth: Tensor, projection: Tensor, grid: VoxelGrid, bins: DepthBins
+    features: Tensor,
+    depth: Tensor | None,
+    projection: Tensor,
+    grid: VoxelGrid,
+    bins: DepthBins | None,
+    *,
+    reduce: Reduce = "sum",
 ) -> Tensor:
     """Returns the volume features × depth, sampled at each voxel's centre without being built.
 
@@ -141,15 +155,21 @@ def frustum_to_voxel(
     number. Gradients reach `features` and `depth`. On a GPU they are deterministic only under
     ``torch.use_deterministic_algorithms(True)``.
 
+    The three tensors may all have an axis of N cameras after B. Their samples are then added up
+    voxel by voxel, so no camera's own volume is stored.
+
     Args:
-        features: ``[B, C, H, W]``.
-        depth: ``[B, D, H, W]``, the weight of each of the D `bins`.
-        projection: ``[B, 3, 4]``, from the grid's frame to feature-map coordinates.
+        features: ``[B, C, H, W]`` or ``[B, N, C, H, W]``.
+        depth: ``[B, D, H, W]`` or ``[B, N, D, H, W]``, the weight of each of the D `bins`. If this
+            and `bins` are None, a voxel is the bilinear sample of the features alone.
+        projection: ``[B, 3, 4]`` or ``[B, N, 3, 4]``, from the grid's frame to each feature map.
+        reduce: "mean" divides a voxel by the number of cameras that see it, if any does. A camera
+            sees it if w > 0, −1 < u < W and −1 < v < H, whatever its depth bin.
 
     Returns:
         ``[B, C, Z, Y, X]``, with channels-last strides.
     """
-    call = _check_to_voxel("frustum_to_voxel", features, depth, projection, grid, bins)
+    call = _check_to_voxel("frustum_to_voxel", features, depth, projection, grid, bins, reduce)
     return call.run(_frustum_to_voxel, *call.autocast(features, depth), projection, *call.derived)
 
 
@@ -171,11 +191,13 @@ def bev_collapse(voxels: Tensor, weight: Tensor) -> Tensor:
 @declare(_frustum_to_bev, _bev_example, autocasts=True)
 def frustum_to_bev(
     features: Tensor,
-    depth: Tensor,
+    depth: Tensor | None,
     projection: Tensor,
     grid: VoxelGrid,
-    bins: DepthBins,
+    bins: DepthBins | None,
     weight: Tensor,
+    *,
+    reduce: Reduce = "sum",
 ) -> Tensor:
     """Returns the bird's-eye view ``[B, C_out, Y, X]`` of image features, channels-last.
 
@@ -183,13 +205,15 @@ def frustum_to_bev(
     those two describe the arguments. It stores neither the frustum volume nor the voxels, in the
     forward or the backward pass. Gradients reach `features`, `depth` and `weight`.
     """
-    call = _check_to_bev("frustum_to_bev", weight, features, depth, projection, grid, bins)
+    call = _check_to_bev("frustum_to_bev", weight, features, depth, projection, grid, bins, reduce)
     features, depth, weight = call.autocast(features, depth, weight)
     return call.run(_frustum_to_bev, features, depth, projection, weight, *call.derived)
 
 
 @checked
-def _check_to_voxel(check: Arguments, features: Tensor, depth: Tensor, *space: Any) -> Geometry:
+def _check_to_voxel(
+    check: Arguments, features: Tensor, depth: Tensor | None, *space: Any
+) -> Geometry:
     geometry = _check_frustum(check, features, depth, *space)
     check.one_dtype(features=features, depth=depth)
     return geometry
@@ -205,9 +229,9 @@ def _check_collapse(check: Arguments, voxels: Tensor, weight: Tensor) -> None:
 
 @checked
 def _check_to_bev(
-    check: Arguments, weight: Tensor, features: Tensor, depth: Tensor, *space: Any
+    check: Arguments, weight: Tensor, features: Tensor, depth: Tensor | None, *space: Any
 ) -> Geometry:
-    _, shape, _ = geometry = _check_frustum(check, features, depth, *space)
+    _, shape, *_ = geometry = _check_frustum(check, features, depth, *space)
     _check_weight(check, weight, shape[2])
     check.one_dtype(features=features, depth=depth, weight=weight)
     return geometry
@@ -216,23 +240,30 @@ def _check_to_bev(
 def _check_frustum(
     check: Arguments,
     features: Tensor,
-    depth: Tensor,
+    depth: Tensor | None,
     projection: Tensor,
     grid: VoxelGrid,
-    bins: DepthBins,
+    bins: DepthBins | None,
+    reduce: Reduce,
 ) -> Geometry:
     check.instance("grid", grid, VoxelGrid)
-    check.instance("bins", bins, DepthBins)
-    check.sizes["bins.count"] = bins.count
-    check.tensor("features", features, "B C H W")
-    check.tensor("depth", depth, "B bins.count H W")
-    check.tensor("projection", projection, "B 3 4")
-    check.count("the features' height", features.shape[2], least=1)
-    check.count("the features' width", features.shape[3], least=1)
+    if reduce not in ("sum", "mean"):
+        raise ValueError(f'{check.op}: reduce must be "sum" or "mean", got {reduce!r}')
+    if (depth is None) != (bins is None):
+        raise TypeError(f"{check.op}: depth and bins must both be given, or both be None")
+    images = "B N" if getattr(features, "ndim", 4) > 4 else "B"
+    check.tensor("features", features, f"{images} C H W")
+    if depth is not None and bins is not None:
+        check.instance("bins", bins, DepthBins)
+        check.sizes["bins.count"] = bins.count
+        check.tensor("depth", depth, f"{images} bins.count H W")
+    check.tensor("projection", projection, f"{images} 3 4")
+    check.count("the features' height", features.shape[-2], least=1)
+    check.count("the features' width", features.shape[-1], least=1)
     check.constant("projection", projection)
-    _check_plane(check, "the features", *features.shape[2:])
+    _check_plane(check, "the features", *features.shape[-2:])
     _check_plane(check, "the grid", *grid.shape[:2])
-    return _geometry(grid, bins)
+    return _geometry(grid, bins, reduce)
 
 
 def _check_plane(check: Arguments, name: str, first: int, second: int) -> None:
@@ -248,12 +279,14 @@ def _check_weight(check: Arguments, weight: Tensor, levels: int) -> None:
     check.tensor("weight", weight, "C_out C·Z")
 
 
-def _geometry(grid: VoxelGrid, bins: DepthBins) -> Geometry:
-    """Returns the grid and the bins as the kernels' last three arguments.
+def _geometry(grid: VoxelGrid, bins: DepthBins | None, reduce: Reduce) -> Geometry:
+    """Returns the grid and the bins as the kernels' last four arguments.
 
     `metric` lists the first voxel's centre, a voxel's size, and the near and far depths. `shape` is
-    the grid's (X, Y, Z), and `spacing` is an index into `SPACINGS`.
+    the grid's (X, Y, Z), `spacing` is an index into `SPACINGS`, and `mean` says how cameras
+    combine.
     """
     first = [low + step / 2 for low, step in zip(grid.lower, grid.cell_size, strict=True)]
+    bins = bins or DepthBins(0, 1, 1)  # which the kernels then ignore
     metric = [*first, *grid.cell_size, float(bins.near), float(bins.far)]
-    return metric, list(grid.shape), SPACINGS.index(bins.spacing)
+    return metric, list(grid.shape), SPACINGS.index(bins.spacing), reduce == "mean"

@@ -1,10 +1,15 @@
-"""The lift as a module, and the projection that it takes."""
+"""The view transforms as modules, and the projection that they take."""
+
+import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 
 from dp_kernels.checks import Arguments, widened
-from dp_kernels.lift import frustum_to_bev
+from dp_kernels.deformable import deformable_attention
+from dp_kernels.lift import Reduce, frustum_to_bev
+from dp_kernels.pool import bev_pool, frustum_cells
 from dp_kernels.structures import DepthBins, VoxelGrid
 
 
@@ -23,30 +28,140 @@ class FrustumToBEV(nn.Module):
         in_channels: int,
         out_channels: int,
         grid: VoxelGrid,
-        bins: DepthBins,
+        bins: DepthBins | None,
         *,
         bias: bool = False,
+        reduce: Reduce = "sum",
     ) -> None:
         super().__init__()
         check = Arguments("FrustumToBEV")
         check.count("in_channels", in_channels, least=1)
         check.count("out_channels", out_channels, least=1)
         check.instance("grid", grid, VoxelGrid)
-        check.instance("bins", bins, DepthBins)
-        self.in_channels, self.grid, self.bins = in_channels, grid, bins
+        if bins is not None:
+            check.instance("bins", bins, DepthBins)
+        self.in_channels, self.grid, self.bins, self.reduce = in_channels, grid, bins, reduce
         collapse = nn.Conv2d(in_channels * grid.shape[2], out_channels, 1, bias=bias)
         self.weight, self.bias = collapse.weight, collapse.bias
 
-    def forward(self, features: Tensor, depth: Tensor, projection: Tensor) -> Tensor:
+    def forward(self, features: Tensor, depth: Tensor | None, projection: Tensor) -> Tensor:
         """Returns ``[B, out_channels, Y, X]``. `frustum_to_voxel` describes the arguments."""
-        if getattr(features, "shape", ())[1:2] != (self.in_channels,):
-            Arguments("FrustumToBEV").tensor("features", features, f"B {self.in_channels} H W")
+        if getattr(features, "shape", ())[-3:-2] != (self.in_channels,):
+            images = "B N" if getattr(features, "ndim", 4) > 4 else "B"
+            Arguments("FrustumToBEV").tensor(
+                "features", features, f"{images} {self.in_channels} H W"
+            )
         weight = self.weight.flatten(1)
-        bev = frustum_to_bev(features, depth, projection, self.grid, self.bins, weight)
+        bev = frustum_to_bev(
+            features, depth, projection, self.grid, self.bins, weight, reduce=self.reduce
+        )
         return bev if self.bias is None else bev + self.bias.to(bev.dtype)[:, None, None]
 
     def extra_repr(self) -> str:
-        return f"{self.in_channels}, {len(self.weight)}, {self.grid}, {self.bins}"
+        return f"{self.in_channels}, {len(self.weight)}, {self.grid}, {self.bins}, {self.reduce}"
+
+
+class BEVPool(nn.Module):
+    """The view transform of Lift-Splat-Shoot and BEVDet: `frustum_cells`, and then `bev_pool`.
+
+    It has no parameters, and adds nothing to a state dict. `depths` lists the depth of each bin.
+    """
+
+    def __init__(self, grid: VoxelGrid, depths: Tensor | Sequence[float]) -> None:
+        super().__init__()
+        check, exact = Arguments("BEVPool"), torch.as_tensor(depths, dtype=torch.float64)
+        check.instance("grid", grid, VoxelGrid)
+        check.tensor("depths", exact, "D")
+        self.grid = grid
+        # They are kept as integers' bits, so that `module.half()` does not round them.
+        self.depth_bits = nn.Buffer(exact.clone().view(torch.int64), persistent=False)
+
+    def forward(self, features: Tensor, depth: Tensor, projection: Tensor) -> Tensor:
+        """Returns ``[B, C, Z, Y, X]``. The two functions describe the arguments."""
+        Arguments("BEVPool").tensor("features", features, "B N C H W")
+        size = features.shape[3], features.shape[4]
+        cells = frustum_cells(projection, self.depth_bits.view(torch.float64), size, self.grid)
+        return bev_pool(features, depth, cells, self.grid)
+
+    def extra_repr(self) -> str:
+        return f"{self.grid}, {len(self.depth_bits)} depths"
+
+
+class DeformableAttention(nn.Module):
+    """The attention layer of Deformable DETR (Zhu et al., ICLR 2021), on `deformable_attention`.
+
+    Its parameters have the names and shapes of that paper's `MSDeformAttn` and of mmcv's
+    `MultiScaleDeformableAttention`, so it loads their state dicts. It adds no residual or dropout.
+    """
+
+    def __init__(self, channels: int, heads: int = 8, levels: int = 4, points: int = 4) -> None:
+        super().__init__()
+        check, self.samples = Arguments("DeformableAttention"), (heads, levels, points)
+        for name, size in zip(
+            ("channels", "heads", "levels", "points"), (channels, *self.samples), strict=True
+        ):
+            check.count(name, size, least=1)
+        if channels % heads:
+            raise ValueError(f"{check.op}: heads must divide the {channels} channels, got {heads}")
+        self.sampling_offsets = nn.Linear(channels, 2 * math.prod(self.samples))
+        self.attention_weights = nn.Linear(channels, math.prod(self.samples))
+        self.value_proj, self.output_proj = (nn.Linear(channels, channels) for _ in range(2))
+        self.reset_parameters()
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        """Each head starts with even weights on points 1, 2, ... pixels away in its direction."""
+        heads, levels, points = self.samples
+        for parameter in self.parameters():
+            parameter.zero_()
+        for layer in (self.value_proj, self.output_proj):
+            nn.init.xavier_uniform_(layer.weight)
+        angles = torch.arange(heads) * (2 * math.pi / heads)
+        steps = nn.functional.normalize(torch.stack([angles.cos(), angles.sin()], 1), p=math.inf)
+        offsets = steps[:, None, None] * torch.arange(1, points + 1)[:, None]
+        self.sampling_offsets.bias.copy_(offsets.expand(-1, levels, -1, -1).flatten())
+
+    def forward(
+        self,
+        query: Tensor,
+        reference: Tensor,
+        value: Tensor,
+        shapes: Tensor | Sequence[Sequence[int]],
+        padding_mask: Tensor | None = None,
+    ) -> Tensor:
+        """Returns ``[B, Q, channels]``.
+
+        Args:
+            query: ``[B, Q, channels]``.
+            reference: ``[B, Q, L, 2]``, the (x, y) on each level around which a query samples, from
+                0 to 1. Or ``[B, Q, L, 4]``, boxes (x, y, width, height) that also scale the
+                offsets.
+            value: ``[B, S, channels]``, the levels' maps flattened and joined.
+            shapes: each level's (H, W).
+            padding_mask: bool ``[B, S]``, true at the pixels that are to count as zeros.
+        """
+        (heads, levels, points), check = self.samples, Arguments("DeformableAttention")
+        is_box = getattr(reference, "shape", ())[-1:] == (4,)
+        check.tensor("query", query, f"B Q {self.value_proj.in_features}")
+        check.tensor("reference", reference, f"B Q {levels} {4 if is_box else 2}")
+        check.tensor("value", value, f"B S {self.value_proj.in_features}")
+        value = self.value_proj(value)
+        if padding_mask is not None:
+            check.tensor("padding_mask", padding_mask, "B S", (torch.bool,))
+            value = value.masked_fill(padding_mask[..., None], 0)
+
+        exact = widened(value.dtype)  # half precision cannot tell a large map's pixels apart
+        offsets = self.sampling_offsets(query).unflatten(-1, (*self.samples, 2)).to(exact)
+        around = reference[:, :, None, :, None].to(exact)
+        if is_box:
+            offsets = offsets * around[..., 2:] / (2 * points)
+        else:
+            sizes = torch.as_tensor(shapes).to(offsets.device, non_blocking=True)
+            offsets = offsets / sizes.flip(-1)[:, None]
+        weights = self.attention_weights(query).unflatten(-1, (heads, -1)).softmax(-1, dtype=exact)
+        samples = around[..., :2] + offsets, weights.unflatten(-1, (levels, points))
+        result = deformable_attention(value.unflatten(-1, (heads, -1)), shapes, *samples)
+        return self.output_proj(result)
 
 
 def feature_projection(

@@ -1,9 +1,10 @@
 import gc
-from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+
+from tests import SAMPLES
 
 settings.register_profile(
     "seeded",
@@ -16,8 +17,6 @@ settings.load_profile("seeded")
 
 # Each full collection walks all of torch's and timm's objects, so make them rare.
 gc.set_threshold(20_000)
-
-SAMPLES = Path(__file__).parents[2] / "shared" / "data"
 
 
 @pytest.fixture(autouse=True)
@@ -44,6 +43,11 @@ def official():
 @pytest.fixture(scope="session")
 def kitti():
     return _samples("kitti")
+
+
+@pytest.fixture(scope="session")
+def nuscenes():
+    return _samples("nuscenes")
 
 
 @pytest.fixture(scope="session")

@@ -29,19 +29,19 @@ inline void forward(const Problem& problem, TaskQueue& tasks) {
   dispatch_dtype(problem.dtype, [&](auto stored) {
     using Stored = decltype(stored);
     if (FewQueries<Stored>::suits(problem)) return run_pass<FewQueries<Stored>>(problem, tasks);
-    run_pass<Forward<simd::Widened<Stored>>>(problem, tasks);
+    run_pass<Forward<Widened<Stored>>>(problem, tasks);
   });
 }
 
 inline void backward(const Problem& problem, TaskQueue& tasks) {
   dispatch_dtype(problem.dtype, [&](auto stored) {
-    run_pass<Backward<simd::Widened<decltype(stored)>>>(problem, tasks);
+    run_pass<Backward<Widened<decltype(stored)>>>(problem, tasks);
   });
 }
 
 inline void merge_splits(const Problem& problem, TaskQueue& tasks) {
   dispatch_dtype(problem.dtype, [&](auto stored) {
-    Backward<simd::Widened<decltype(stored)>> pass(problem);
+    Backward<Widened<decltype(stored)>> pass(problem);
     for (int64_t sequence; tasks.take(sequence);) pass.merge(sequence);
   });
 }

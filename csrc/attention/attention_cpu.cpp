@@ -11,7 +11,7 @@
 namespace dp::attention {
 namespace {
 
-using simd::empty_in_order, simd::expect_strided, simd::widened;
+using simd::empty_in_order, simd::expect_strided;
 
 const Sizes kTokensFirst = {0, 2, 1, 3}, kChannelsLast = {0, 2, 3, 1};
 
@@ -39,21 +39,21 @@ void run(void (*pass)(const Problem&, TaskQueue&), const Problem& p, int64_t cou
 }
 
 // The splits of a forward do not affect its results, so their number follows that of the threads.
-void run_forward(Problem& p, int64_t isa_limit) {
+void run_forward(Problem& p) {
   if (!p.sequences() || !p.queries) return;
   const int64_t wanted = ceil_div(16 * (threads_for(p) - 1), p.sequences());
   p.splits = clamp<int64_t>(wanted, 1, ceil_div(p.queries, kQueryBlock));
-  run(DP_FOR_ISA(simd::best_isa(isa_limit, p.dtype), forward), p, p.sequences() * p.splits);
+  run(DP_FOR_ISA(simd::best_isa(p.dtype), forward), p, p.sequences() * p.splits);
 }
 
 // The splits of a backward set the order of its sums, so their number depends on the shape alone.
 // Each one costs a copy of the keys' and values' gradients, and must have enough work to repay it.
-void run_backward(Problem& p, int64_t isa_limit) {
+void run_backward(Problem& p) {
   constexpr int64_t kTasks = 16, kLeastQueries = 256;
   if (!p.sequences()) return;
   p.splits =
       greater<int64_t>(1, lesser(ceil_div(kTasks, p.sequences()), p.queries / kLeastQueries));
-  const int64_t isa = simd::best_isa(isa_limit, p.dtype), tasks = p.sequences() * p.splits;
+  const int64_t isa = simd::best_isa(p.dtype), tasks = p.sequences() * p.splits;
   if (p.splits == 1) return run(DP_FOR_ISA(isa, backward), p, tasks);
   const Tensor partials = empty_in_order({tasks * 2 * p.keys * p.head_dim}, {0}, widened(p.dtype));
   p.partial_grads = partials.data_ptr();
@@ -118,18 +118,17 @@ Problem window_problem(const Tensor& qkv, int64_t heads, int64_t window) {
   return p;
 }
 
-std::tuple<Tensor, Tensor> attention(int64_t isa_limit, Tensor q, Tensor k, Tensor v,
+std::tuple<Tensor, Tensor> attention(Tensor q, Tensor k, Tensor v,
                                      std::optional<Tensor> key_lengths, double scale) {
   Problem p = sequence_problem(q, k, v, key_lengths, scale);
   Tensor out = empty_in_order({p.batch, p.heads, p.queries, p.head_dim}, kTokensFirst, p.dtype);
   Tensor lse = empty_in_order({p.batch, p.heads, p.queries}, {0, 1, 2}, widened(p.dtype));
   p.out = tokens_of(out), p.lse = tokens_of(lse);
-  run_forward(p, isa_limit);
+  run_forward(p);
   return {out, lse};
 }
 
-std::tuple<Tensor, Tensor, Tensor> attention_backward(int64_t isa_limit, Tensor grad, Tensor q,
-                                                      Tensor k, Tensor v,
+std::tuple<Tensor, Tensor, Tensor> attention_backward(Tensor grad, Tensor q, Tensor k, Tensor v,
                                                       std::optional<Tensor> key_lengths, Tensor out,
                                                       Tensor lse, double scale) {
   Problem p = sequence_problem(q, k, v, key_lengths, scale);
@@ -143,23 +142,22 @@ std::tuple<Tensor, Tensor, Tensor> attention_backward(int64_t isa_limit, Tensor 
   Tensor grad_v = empty_in_order(of_keys, kTokensFirst, p.dtype);
   p.grad_out = tokens_of(grad), p.out = tokens_of(out), p.lse = tokens_of(lse);
   p.grad_q = tokens_of(grad_q), p.grad_k = tokens_of(grad_k), p.grad_v = tokens_of(grad_v);
-  run_backward(p, isa_limit);
+  run_backward(p);
   return {grad_q, grad_k, grad_v};
 }
 
-std::tuple<Tensor, Tensor> window_attention(int64_t isa_limit, Tensor qkv, int64_t heads,
-                                            int64_t window) {
+std::tuple<Tensor, Tensor> window_attention(Tensor qkv, int64_t heads, int64_t window) {
   Problem p = window_problem(qkv, heads, window);
   const Sizes image = {p.batch, heads * p.head_dim, p.height, p.width};
   Tensor out = empty_in_order(image, kChannelsLast, p.dtype);
   Tensor lse = empty_in_order({p.batch, heads, p.height * p.width}, {0, 1, 2}, widened(p.dtype));
   p.out = pixels_of(out, p), p.lse = tokens_of(lse, p.width);
-  run_forward(p, isa_limit);
+  run_forward(p);
   return {out, lse};
 }
 
-Tensor window_attention_backward(int64_t isa_limit, Tensor grad, Tensor qkv, Tensor out, Tensor lse,
-                                 int64_t heads, int64_t window) {
+Tensor window_attention_backward(Tensor grad, Tensor qkv, Tensor out, Tensor lse, int64_t heads,
+                                 int64_t window) {
   Problem p = window_problem(qkv, heads, window);
   const Sizes image = {p.batch, heads * p.head_dim, p.height, p.width};
   expect_strided(grad, "grad", image, p.dtype);
@@ -170,7 +168,7 @@ Tensor window_attention_backward(int64_t isa_limit, Tensor grad, Tensor qkv, Ten
   p.grad_q = pixels_of(grads, p, 0);
   p.grad_k = pixels_of(grads, p, 1);
   p.grad_v = pixels_of(grads, p, 2);
-  run_backward(p, isa_limit);
+  run_backward(p);
   return grads;
 }
 
@@ -178,16 +176,16 @@ Tensor window_attention_backward(int64_t isa_limit, Tensor grad, Tensor qkv, Ten
 
 STABLE_TORCH_LIBRARY_FRAGMENT(dp_kernels, m) {
   m.def(
-      "_cpu_attention(int isa_limit, Tensor q, Tensor k, Tensor v, Tensor? key_lengths, "
+      "_cpu_attention(Tensor q, Tensor k, Tensor v, Tensor? key_lengths, "
       "float scale) -> (Tensor, Tensor)");
   m.def(
-      "_cpu_attention_backward(int isa_limit, Tensor grad, Tensor q, Tensor k, Tensor v, "
+      "_cpu_attention_backward(Tensor grad, Tensor q, Tensor k, Tensor v, "
       "Tensor? key_lengths, Tensor out, Tensor lse, float scale) -> (Tensor, Tensor, Tensor)");
   m.def(
-      "_cpu_window_attention(int isa_limit, Tensor qkv, int heads, int window) -> "
+      "_cpu_window_attention(Tensor qkv, int heads, int window) -> "
       "(Tensor, Tensor)");
   m.def(
-      "_cpu_window_attention_backward(int isa_limit, Tensor grad, Tensor qkv, Tensor out, "
+      "_cpu_window_attention_backward(Tensor grad, Tensor qkv, Tensor out, "
       "Tensor lse, int heads, int window) -> Tensor");
 }
 

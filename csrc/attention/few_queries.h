@@ -9,7 +9,7 @@ namespace dp::attention::DP_ISA_NAME {
 
 template <typename Stored>
 class FewQueries {
-  using T = simd::Widened<Stored>;
+  using T = Widened<Stored>;
   using V = Vec<T>;
   static constexpr int64_t L = kLanes<T>;
 

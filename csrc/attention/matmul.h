@@ -9,7 +9,6 @@
 namespace dp::attention::DP_ISA_NAME {
 
 using namespace simd::DP_ISA_NAME;
-using simd::round_up;
 
 constexpr int64_t kPerWord = DP_ISA == DP_AVX512_BF16 ? 2 : 1;
 

@@ -58,7 +58,7 @@ struct TokenIo {
   void with_data(const Operand& operand, const Body& body) const {
     dispatch_dtype(problem.dtype, [&](auto stored) {
       using Stored = decltype(stored);
-      if constexpr (std::is_same_v<simd::Widened<Stored>, T>) {
+      if constexpr (std::is_same_v<Widened<Stored>, T>) {
         body(static_cast<Stored*>(operand.data));
       }
     });

@@ -108,26 +108,28 @@ class CellRanges {
   const int64_t per_sample;
 };
 
-// Groups a frustum's voxels by the band of image columns into which they project. A voxel also
-// touches pixels of the next band, so the even bands run first and then the odd ones, and no
-// addition needs to be atomic.
+// Groups the voxels that each camera sees by the band of image columns into which they project. A
+// voxel also touches pixels of the next band, so the even bands run first and then the odd ones,
+// and no addition needs to be atomic.
 class ColumnBands {
  public:
   ColumnBands(const Geometry& geometry, int64_t batch, int64_t cells)
       : geometry_(geometry),
-        width_(greater<int64_t>(ceil_div((geometry.width + 1) * batch, kGroups), 4)),
-        batch_(batch),
+        images_(batch * geometry.cameras),
+        width_(greater<int64_t>(ceil_div((geometry.width + 1) * images_, kGroups), 4)),
+        per_image_(ceil_div(geometry.width + 1, width_)),
         cells_(cells),
-        bands_(batch * cells),
-        per_sample(ceil_div(geometry.width + 1, width_)) {}
+        bands_(images_ * cells),
+        per_sample(per_image_ * geometry.cameras) {}
 
   void prepare(const Cpu& cpu, int64_t z) {
-    const int64_t tiles = ceil_div(cells_, kTileVoxels);
-    cpu.each(batch_ * tiles, 64, [&, inv_width = 1. / width_](int64_t task) {
-      const VoxelTile full_tile(task / tiles, z, task % tiles * kTileVoxels, cells_);
+    const int64_t tiles = ceil_div(cells_, kTileVoxels), cameras = geometry_.cameras;
+    cpu.each(images_ * tiles, 64, [&, inv_width = 1. / width_](int64_t task) {
+      const int64_t image = task / tiles;
+      const VoxelTile full_tile(image / cameras, z, task % tiles * kTileVoxels, cells_);
       Geometry::Coordinates at;
-      geometry_.locate(full_tile, at);
-      uint8_t* const bands = &bands_[full_tile.b * cells_ + full_tile.cell[0]];
+      if (geometry_.project(full_tile, image % cameras, at)) geometry_.find_bins(full_tile, at);
+      uint8_t* const bands = &bands_[image * cells_ + full_tile.cell[0]];
       DP_VECTORISE
       for (int i = 0, count = full_tile.count; i < count; ++i) {
         const double column = int(at.u[i]) + (at.u[i] < 0 ? 0.5 : 1.5);  // floor(u) + 1.5
@@ -137,9 +139,12 @@ class ColumnBands {
   }
 
   template <typename Visit>
-  void each_tile(int64_t b, int64_t z, int64_t band, const Visit& visit) const {
-    const uint8_t *first = bands_.data() + b * cells_, *end = first + cells_, *at = first;
+  void each_tile(int64_t b, int64_t z, int64_t group, const Visit& visit) const {
     VoxelTile tile(b, z);
+    tile.camera = group / per_image_;
+    const int band = group % per_image_;
+    const uint8_t* const first = bands_.data() + (b * geometry_.cameras + tile.camera) * cells_;
+    const uint8_t *end = first + cells_, *at = first;
     while ((at = static_cast<const uint8_t*>(memchr(at, band, end - at)))) {
       for (; at < end && *at == band; ++at) {
         tile.cell[tile.count++] = at - first;
@@ -154,8 +159,8 @@ class ColumnBands {
  private:
   static constexpr int kNone = 255;
   const Geometry geometry_;
-  const int64_t width_, batch_, cells_;
-  std::vector<uint8_t> bands_;  // the band of each cell, at the current level
+  const int64_t images_, width_, per_image_, cells_;
+  std::vector<uint8_t> bands_;  // the band of each cell in each image, at the current level
 
  public:
   static constexpr int kRounds = 2;

@@ -7,44 +7,49 @@ namespace {
 
 using GeometryValues = std::vector<double>;
 
-// `geometry_values` holds ten values: the first voxel's centre (x, y, z), a voxel's size (x, y, z),
-// the near and far depths, the grid's size along x, and the `Spacing`.
+// `geometry_values` holds eleven values: the first voxel's centre (x, y, z), a voxel's size (x, y,
+// z), the near and far depths, the grid's size along x, the `Spacing`, and whether cameras are
+// averaged. A `depth` with no bins stands for none.
 template <typename T>
 Frustum<T> frustum(const Tensor& features, const Tensor& depth, const Tensor& projection,
                    const GeometryValues& geometry_values, int64_t batch, int64_t channels) {
-  const int64_t H = depth.size(1), W = depth.size(2), D = depth.size(3);
-  expect(features, "features", {batch, H, W, padded(channels)}, depth.scalar_type(), features);
-  expect(projection, "projection", {batch, 3, 4}, ScalarType::Double, features);
-  STD_TORCH_CHECK(has_sizes(depth, {batch, H, W, D}), "depth has the wrong shape");
-  STD_TORCH_CHECK(geometry_values.size() == 10 && geometry_values[8] >= 1 &&
-                      geometry_values[8] <= INT32_MAX && std::min({H, W, D}) > 0 &&
-                      std::max({H, W, D}) < INT32_MAX,
-                  "the frustum needs ten geometry values, and sizes from 1 to 2^31 - 2");
+  const int64_t N = depth.size(1), H = depth.size(2), W = depth.size(3), D = depth.size(4);
+  expect(features, "features", {batch, N, H, W, padded(channels)}, depth.scalar_type(), features);
+  expect(projection, "projection", {batch, N, 3, 4}, ScalarType::Double, features);
+  STD_TORCH_CHECK(has_sizes(depth, {batch, N, H, W, D}), "depth has the wrong shape");
+  STD_TORCH_CHECK(geometry_values.size() == 11 && geometry_values[8] >= 1 &&
+                      geometry_values[8] <= INT32_MAX && std::min(H, W) > 0 &&
+                      std::max({N, H, W, D}) < INT32_MAX,
+                  "the frustum needs eleven geometry values, and sizes from 1 to 2^31 - 2");
   const double* n = geometry_values.data();
   const Geometry geometry{in<double>(projection),
                           {n[0], n[1], n[2]},
                           {n[3], n[4], n[5]},
                           int(n[8]),
+                          int(N),
                           int(H),
                           int(W),
                           int(D),
                           n[6],
                           n[7],
-                          Spacing(int(n[9]))};
+                          Spacing(int(n[9])),
+                          n[10] != 0};
+  const auto strides = depth.strides();
   return {geometry,
           in<T>(features),
           padded(channels),
           in<T>(depth),
-          {depth.stride(0), depth.stride(1), depth.stride(2), depth.stride(3)}};
+          {strides[0], strides[1], strides[2], strides[3], strides[4]}};
 }
 
 template <typename T>
 Frustum<T> with_gradients(Frustum<T> f, const Tensor& features, const Tensor& grad_features,
                           const Tensor& grad_depth) {
-  const int64_t B = features.size(0), H = f.geometry.height, W = f.geometry.width;
+  const int64_t B = features.size(0), N = f.geometry.cameras;
+  const int64_t H = f.geometry.height, W = f.geometry.width;
   const ScalarType dtype = features.scalar_type();
-  expect(grad_features, "grad_features", {B, H, W, f.channels}, dtype, features);
-  expect(grad_depth, "grad_depth", {B, H, W, f.geometry.bins}, dtype, features);
+  expect(grad_features, "grad_features", {B, N, H, W, f.channels}, dtype, features);
+  expect(grad_depth, "grad_depth", {B, N, H, W, f.geometry.bins}, dtype, features);
   f.grad_features = out<T>(grad_features), f.grad_depth = out<T>(grad_depth);
   return f;
 }

@@ -10,7 +10,9 @@ constexpr int kTileVoxels = 96;  // 24 kB at 64 channels, so it stays in the fir
 
 // Up to kTileVoxels voxels, all at level z of sample b.
 struct VoxelTile {
+  static constexpr int kAllCameras = -1;
   int64_t b, z;
+  int camera = kAllCameras;  // the cameras whose views of the voxels are wanted
   int count;
   int cell[kTileVoxels];  // y * nx + x, in ascending order
   int slot[kTileVoxels];  // each voxel's position in the tile before any were removed

@@ -24,7 +24,7 @@ DP_INLINE V sigmoid(V z) {
 template <typename Stored, bool channels_first>
 class Pass {
  public:
-  using T = simd::Widened<Stored>;
+  using T = Widened<Stored>;
   using V = Vec<T>;
   using TileType = Tile<T, channels_first>;
 

@@ -35,14 +35,9 @@ struct Shape {
 
   // Returns `t` if it is in the kernels' layout, and otherwise a copy that is.
   Tensor dense(const Tensor& t) const {
-    const auto strides = t.strides();
-    int64_t step = 1;
-    for (size_t i = order.size(); i-- > 0; step *= sizes[order[i]]) {
-      if (sizes[order[i]] == 1 || strides[order[i]] == step) continue;
-      Tensor copy = allocate();
-      return torch::stable::copy_(copy, t);
-    }
-    return t;
+    if (is_in_order(t, order)) return t;
+    Tensor copy = allocate();
+    return torch::stable::copy_(copy, t);
   }
 
   Layout layout() const {
@@ -80,21 +75,15 @@ void run_all(Worker worker, Problem& p, const Layout& summed) {
   };
   // A thread that takes a whole slab finds it in its cache again when it writes. That is worth an
   // uneven division of the work, up to a quarter.
-  if (4 * simd::round_up(slabs, threads) <= 5 * slabs) return run(kAllPasses, slabs, threads);
+  if (4 * round_up(slabs, threads) <= 5 * slabs) return run(kAllPasses, slabs, threads);
   run(kSum, summed_tiles, threads);
   run(kReduce, slabs, 1);
   run(kWrite, slabs * layout.tiles, threads);
 }
 
-// Calls `body` with a value of the type in which `dtype` is computed.
-template <typename Body>
-void dispatch_widened(ScalarType dtype, const Body& body) {
-  dtype == ScalarType::Double ? body(double{}) : body(float{});
-}
-
-std::tuple<Tensor, Tensor> group_norm(int64_t isa_limit, Tensor x, Optional weight, Optional bias,
-                                      Optional scale, Optional shift, bool channels_first,
-                                      bool silu, int64_t groups, double eps) {
+std::tuple<Tensor, Tensor> group_norm(Tensor x, Optional weight, Optional bias, Optional scale,
+                                      Optional shift, bool channels_first, bool silu,
+                                      int64_t groups, double eps) {
   const Shape shape(x, channels_first, groups);
   Tensor y = shape.allocate();
   Tensor stats = simd::empty_in_order({shape.batch, groups, 2}, {0, 1, 2}, ScalarType::Double);
@@ -106,20 +95,20 @@ std::tuple<Tensor, Tensor> group_norm(int64_t isa_limit, Tensor x, Optional weig
     Problem p{shape.dtype, shape.layout(), silu, x.data_ptr(), out<double>(stats)};
     p.weight = affine.folded_weight, p.bias = affine.folded_bias;
     p.eps = eps, p.y = y.data_ptr();
-    const Worker worker = DP_FOR_ISA(simd::best_isa(isa_limit, p.dtype), forward);
+    const Worker worker = DP_FOR_ISA(simd::best_isa(p.dtype), forward);
     run_all<decltype(real)>(worker, p, p.layout.for_statistics());
   });
   return {y, stats};
 }
 
-std::vector<Tensor> group_norm_backward(int64_t isa_limit, Tensor grad, Tensor stats, Tensor x,
-                                        Optional weight, Optional bias, Optional scale,
-                                        Optional shift, bool channels_first, bool silu) {
+std::vector<Tensor> group_norm_backward(Tensor grad, Tensor stats, Tensor x, Optional weight,
+                                        Optional bias, Optional scale, Optional shift,
+                                        bool channels_first, bool silu) {
   const Shape shape(x, channels_first, stats.size(1));
   simd::expect_strided(grad, "grad", shape.sizes, shape.dtype);
   simd::expect_strided(stats, "stats", {shape.batch, shape.groups, 2}, ScalarType::Double);
   x = shape.dense(x), grad = shape.dense(grad);
-  if (!stats.is_contiguous()) stats = torch::stable::contiguous(stats);
+  stats = contiguous_tensor(stats);
   std::vector<Tensor> grads = {shape.allocate()};
   const Parameters parameters = {weight, bias, scale, shift};
   dispatch_widened(shape.dtype, [&](auto real) {
@@ -133,7 +122,7 @@ std::vector<Tensor> group_norm_backward(int64_t isa_limit, Tensor grad, Tensor s
       p.grad_y = grad.data_ptr(), p.grad_x = grads[0].data_ptr();
       p.grad_weight = of_weight.data(), p.grad_bias = of_bias.data();
       p.group_terms = group_terms.data();
-      run_all<T>(DP_FOR_ISA(simd::best_isa(isa_limit, p.dtype), backward), p, p.layout);
+      run_all<T>(DP_FOR_ISA(simd::best_isa(p.dtype), backward), p, p.layout);
     }
     affine.append_gradients(of_weight.data(), of_bias.data(), grads);
   });
@@ -147,9 +136,8 @@ std::vector<Tensor> group_norm_backward(int64_t isa_limit, Tensor grad, Tensor s
   "bool channels_first, bool silu"
 
 STABLE_TORCH_LIBRARY_FRAGMENT(dp_kernels, m) {
-  m.def("_cpu_group_norm(int isa_limit, " DP_INPUTS ", int groups, float eps) -> (Tensor, Tensor)");
-  m.def("_cpu_group_norm_backward(int isa_limit, Tensor grad, Tensor stats, " DP_INPUTS
-        ") -> Tensor[]");
+  m.def("_cpu_group_norm(" DP_INPUTS ", int groups, float eps) -> (Tensor, Tensor)");
+  m.def("_cpu_group_norm_backward(Tensor grad, Tensor stats, " DP_INPUTS ") -> Tensor[]");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(dp_kernels, CPU, m) {

@@ -17,7 +17,7 @@ struct Layout {
   // A tile is short enough to be summed in float32.
   int64_t tile_pixels = channels_first ? 4096 : greater<int64_t>(128, 1024 / channels * 8);
   int64_t tiles = ceil_div(pixels, tile_pixels);
-  int64_t padded_channels = simd::round_up(channels, 16);  // Any vector's lanes divide this.
+  int64_t padded_channels = round_up(channels, 16);  // Any vector's lanes divide this.
 
   int64_t pixels_in(int64_t tile) const { return lesser(tile_pixels, pixels - tile * tile_pixels); }
 

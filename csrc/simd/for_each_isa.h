@@ -26,7 +26,7 @@
 #pragma GCC diagnostic pop
 #endif
 
-#define DP_INLINE [[gnu::always_inline]] inline
+#define DP_INLINE __attribute__((always_inline)) inline
 
 #define DP_ISA DP_BASELINE
 #define DP_ISA_NAME baseline

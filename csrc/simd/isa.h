@@ -3,7 +3,9 @@
 
 #include <stdint.h>
 
-#include "common/tensor.h"
+#include <atomic>
+
+#include "common/strided.h"
 
 #if defined(__x86_64__) && !defined(__clang__)
 #define DP_X86_ISAS
@@ -18,12 +20,12 @@
 
 namespace dp::simd {
 
-// The type in which values of type `Stored` are computed.
-template <typename Stored>
-using Widened = std::conditional_t<std::is_same_v<Stored, double>, double, float>;
+// dp_kernels/cpu/isa.py sets this.
+inline std::atomic<int64_t> isa_limit = DP_AVX512_BF16;
 
-// Returns the best ISA up to `limit` that this processor has and that is of use for `dtype`.
-inline int64_t best_isa([[maybe_unused]] int64_t limit, [[maybe_unused]] ScalarType dtype) {
+// Returns the best ISA up to the limit that this processor has and that is of use for `dtype`.
+inline int64_t best_isa([[maybe_unused]] ScalarType dtype) {
+  [[maybe_unused]] const int64_t limit = isa_limit;
 #ifdef DP_X86_ISAS
   // Every processor with AVX2 and FMA also has F16C.
   if (limit < DP_AVX2 || !__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) {

@@ -63,17 +63,24 @@ DP_INLINE V keep_first(V v, int64_t count) {
   return lane_numbers<V>(std::make_index_sequence<kLanes<T>>{}) < T(count) ? v : V{};
 }
 
-// Returns the sum of the lanes, which are added in a fixed order.
-template <typename V>
-DP_INLINE LaneOf<V> sum_lanes(V v) {
+// Adds the halves of `v` until `lanes` sums are left.
+template <int lanes, typename V>
+DP_INLINE auto fold(const V& v) {
   constexpr int kCount = sizeof(V) / sizeof(LaneOf<V>);
-  if constexpr (kCount == 2) {
-    return v[0] + v[1];
+  if constexpr (kCount == lanes) {
+    return v;
   } else {
     typename VectorType<LaneOf<V>, kCount / 2>::type halves[2];
     memcpy(halves, &v, sizeof(V));
-    return sum_lanes(halves[0] + halves[1]);
+    return fold<lanes>(halves[0] + halves[1]);
   }
+}
+
+// Returns the sum of the lanes, which are added in a fixed order.
+template <typename V>
+DP_INLINE LaneOf<V> sum_lanes(V v) {
+  const auto pair = fold<2>(v);
+  return pair[0] + pair[1];
 }
 
 // Alternates the lanes of `a` and `b`, starting with lane `first` of each.

@@ -1,11 +1,10 @@
-"""Calls the C++ kernels that are compiled once for each instruction set (ISA)."""
+"""Limits the instruction set (ISA) of the C++ kernels that are compiled once for each."""
 
 from enum import IntEnum
-from typing import Any
+from functools import partial
 
 import torch
 
-from dp_kernels.dispatch import Launcher
 from dp_kernels.native import compiled_op
 
 
@@ -18,17 +17,19 @@ class Isa(IntEnum):
     AVX512_BF16 = 3
 
 
-# The kernels use the best instruction set up to this one that the processor has. It follows torch's
-# own kernels, so that ATEN_CPU_CAPABILITY limits both.
+# The limit follows torch's own kernels, so that ATEN_CPU_CAPABILITY limits both.
 _BY_CAPABILITY = {"AVX512": Isa.AVX512_BF16, "AVX2": Isa.AVX2}
-LIMIT = int(_BY_CAPABILITY.get(torch.backends.cpu.get_cpu_capability(), Isa.BASELINE))
+DEFAULT_LIMIT = _BY_CAPABILITY.get(torch.backends.cpu.get_cpu_capability(), Isa.BASELINE)
 
 
-def launcher(name: str) -> Launcher:
-    """Returns a function that calls the C++ op `name`, whose first argument is the ISA limit."""
-    op, cpu = compiled_op(name)._op_dk, torch._C.DispatchKey.CPU
+def set_limit(limit: Isa = DEFAULT_LIMIT) -> None:
+    """Makes the kernels use the best instruction set up to `limit` that the processor has."""
+    compiled_op("_limit_isa")(int(limit))
 
-    def launch(*args: Any) -> Any:
-        return op(cpu, LIMIT, *args)
 
-    return launch
+def launcher(name: str) -> partial:
+    """Returns a function that calls the CPU kernel of the C++ op `name`."""
+    return partial(compiled_op(name)._op_dk, torch._C.DispatchKey.CPU)
+
+
+set_limit()

@@ -32,20 +32,28 @@ def _padded(tensor: Tensor, axes: int) -> Tensor:
     return padded
 
 
-def _image_gradient(padded: Tensor, image: Tensor) -> Tensor:
-    return padded[..., : image.shape[1]].to(image.dtype).contiguous().movedim(-1, 1)
+def _image_gradient(padded: Tensor, image: Tensor | None, features: Tensor) -> Tensor:
+    if image is None:
+        return features.new_empty(0)
+    gradient = padded if image.dim() == 5 else padded[:, 0]
+    return gradient[..., : image.shape[-3]].to(image.dtype).contiguous().movedim(-1, -3)
 
 
 def _frustum(
     features: Tensor,
-    depth: Tensor,
+    depth: Tensor | None,
     projection: Tensor,
     metric: list[float],
     shape: list[int],
     spacing: int,
+    mean: bool,
 ) -> tuple[Tensor, Tensor, Tensor, list[float]]:
-    images = _padded(features.movedim(1, -1), 1), depth.movedim(1, -1).to(widened(depth.dtype))
-    return *images, projection.double().contiguous(), [*metric, shape[0], spacing]
+    """The passes always take a camera axis, and a depth with no bins in place of None."""
+    depth = features[..., :0, :, :] if depth is None else depth
+    if features.dim() == 4:
+        features, depth, projection = features[:, None], depth[:, None], projection[:, None]
+    images = _padded(features.movedim(2, -1), 1), depth.movedim(2, -1).to(widened(depth.dtype))
+    return *images, projection.double().contiguous(), [*metric, shape[0], spacing, float(mean)]
 
 
 def _cells(voxels: Tensor) -> Tensor:
@@ -59,15 +67,10 @@ def _level(bev: Tensor) -> Tensor:
 
 
 def frustum_to_voxel(
-    features: Tensor,
-    depth: Tensor,
-    projection: Tensor,
-    metric: list[float],
-    shape: list[int],
-    spacing: int,
+    features: Tensor, depth: Tensor | None, projection: Tensor, *grid: Any
 ) -> Tensor:
-    voxels = empty_channels_last(features, (*features.shape[:2], *shape[::-1]))
-    _to_voxel(_cells(voxels), *_frustum(features, depth, projection, metric, shape, spacing))
+    voxels = empty_channels_last(features, (len(features), features.shape[-3], *grid[1][::-1]))
+    _to_voxel(_cells(voxels), *_frustum(features, depth, projection, *grid))
     return voxels
 
 
@@ -75,7 +78,7 @@ def frustum_to_voxel_backward(grad: Tensor, *inputs: Any) -> tuple[Tensor, ...]:
     frustum = _frustum(*inputs)
     grads = [t.new_zeros(t.shape) for t in frustum[:2]]
     _to_voxel_backward(*grads, _cells(grad), *frustum)
-    return tuple(map(_image_gradient, grads, inputs))
+    return tuple(map(_image_gradient, grads, inputs, [inputs[0]] * 2))
 
 
 def bev_collapse(voxels: Tensor, weight: Tensor) -> Tensor:
@@ -95,27 +98,26 @@ def bev_collapse_backward(grad: Tensor, voxels: Tensor, weight: Tensor) -> tuple
 
 
 def frustum_to_bev(
-    features: Tensor,
-    depth: Tensor,
-    projection: Tensor,
-    weight: Tensor,
-    metric: list[float],
-    shape: list[int],
-    spacing: int,
+    features: Tensor, depth: Tensor | None, projection: Tensor, weight: Tensor, *grid: Any
 ) -> Tensor:
-    bev = empty_channels_last(features, (len(features), len(weight), shape[1], shape[0]))
-    levels = _padded(weight_by_level(weight, features.shape[1], shape[2]), 2)
-    frustum = _frustum(features, depth, projection, metric, shape, spacing)
-    _to_bev(_level(bev), levels, VECTOR_BYTES, *frustum)
+    nx, ny, nz = grid[1]
+    bev = empty_channels_last(features, (len(features), len(weight), ny, nx))
+    levels = _padded(weight_by_level(weight, features.shape[-3], nz), 2)
+    _to_bev(_level(bev), levels, VECTOR_BYTES, *_frustum(features, depth, projection, *grid))
     return bev
 
 
 def frustum_to_bev_backward(
-    grad: Tensor, features: Tensor, depth: Tensor, projection: Tensor, weight: Tensor, *grid: Any
+    grad: Tensor,
+    features: Tensor,
+    depth: Tensor | None,
+    projection: Tensor,
+    weight: Tensor,
+    *grid: Any,
 ) -> tuple[Tensor, ...]:
-    frustum, channels = _frustum(features, depth, projection, *grid), features.shape[1]
+    frustum, channels = _frustum(features, depth, projection, *grid), features.shape[-3]
     transposed = _padded(weight_by_level(weight, channels, grid[1][2]).mT, 2)
     *images, levels = (t.new_zeros(t.shape) for t in (*frustum[:2], transposed.mT))
     _to_bev_backward(*images, levels, _level(grad), transposed, VECTOR_BYTES, *frustum)
-    grads = map(_image_gradient, images, (features, depth))
+    grads = map(_image_gradient, images, (features, depth), [features] * 2)
     return *grads, weight_from_levels(levels, weight, channels)

@@ -2,6 +2,7 @@
 
 from dp_kernels.reference.attention import attention, window_attention
 from dp_kernels.reference.boxes import box_diou_3d, box_giou_3d, box_iou_3d, box_iou_bev
+from dp_kernels.reference.deformable import deformable_attention
 from dp_kernels.reference.lift import bev_collapse, frustum_to_bev, frustum_to_voxel
 from dp_kernels.reference.mesh import rasterize_meshes
 from dp_kernels.reference.nms import (
@@ -13,6 +14,7 @@ from dp_kernels.reference.nms import (
     nms_center,
 )
 from dp_kernels.reference.norm import group_norm, group_norm_silu
+from dp_kernels.reference.pool import bev_pool, frustum_cells
 from dp_kernels.reference.raster import rasterize_pillars
 from dp_kernels.reference.trace import trace_scenes, trace_surfaces
 
@@ -22,10 +24,13 @@ __all__ = [
     "batched_nms_bev",
     "batched_nms_center",
     "bev_collapse",
+    "bev_pool",
     "box_diou_3d",
     "box_giou_3d",
     "box_iou_3d",
     "box_iou_bev",
+    "deformable_attention",
+    "frustum_cells",
     "frustum_to_bev",
     "frustum_to_voxel",
     "group_norm",

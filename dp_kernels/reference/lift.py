@@ -1,6 +1,7 @@
 """The lift as CaDDN computes it: an outer product, a 5D `grid_sample` and a 1 × 1 convolution."""
 
 import math
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -9,32 +10,54 @@ from torch.nn import functional as F
 from dp_kernels.structures import DepthBins, VoxelGrid
 
 
-def frustum_coordinates(projection: Tensor, grid: VoxelGrid, bins: DepthBins) -> Tensor:
-    """Returns each voxel's (u, v, depth bin) as ``[B, Z, Y, X, 3]``, or -2 where it has none."""
+def project_centers(projection: Tensor, grid: VoxelGrid) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns each voxel's u, v and depth w, as ``[..., Z, Y, X]``."""
     centers = grid.centers(projection.dtype, projection.device)
-    rows = projection[:, None, None, None]
+    rows = projection[..., None, None, None, :, :]
     uw, vw, w = ((rows[..., :3] * centers[..., None, :]).sum(-1) + rows[..., 3]).unbind(-1)
-    near, far, count = bins.near, bins.far, bins.count
-    if bins.spacing == "lid":
-        i = (torch.sqrt(1 + 4 * count * (count + 1) * (w - near) / (far - near)) - 1) / 2
-    elif bins.spacing == "uniform":
-        i = count * (w - near) / (far - near)
-    else:
-        i = count * (w.log1p() - math.log1p(near)) / (math.log1p(far) - math.log1p(near))
-    coordinates = torch.stack([uw / w, vw / w, i], dim=-1)
+    return uw / w, vw / w, w
+
+
+def frustum_coordinates(projection: Tensor, grid: VoxelGrid, bins: DepthBins | None) -> Tensor:
+    """Returns each voxel's (u, v, depth bin) as ``[B, Z, Y, X, 3]``, or -2 where it has none."""
+    u, v, w = project_centers(projection, grid)
+    coordinates = torch.stack([u, v, _bin_at(w, bins) if bins else 0 * w], dim=-1)
     valid = (w > 0) & coordinates.isfinite().all(-1)
     return torch.where(valid[..., None], coordinates, -2)
 
 
+def _bin_at(w: Tensor, bins: DepthBins) -> Tensor:
+    near, far, count = bins.near, bins.far, bins.count
+    if bins.spacing == "lid":
+        return (torch.sqrt(1 + 4 * count * (count + 1) * (w - near) / (far - near)) - 1) / 2
+    if bins.spacing == "uniform":
+        return count * (w - near) / (far - near)
+    return count * (w.log1p() - math.log1p(near)) / (math.log1p(far) - math.log1p(near))
+
+
 def frustum_to_voxel(
-    features: Tensor, depth: Tensor, projection: Tensor, grid: VoxelGrid, bins: DepthBins
+    features: Tensor,
+    depth: Tensor | None,
+    projection: Tensor,
+    grid: VoxelGrid,
+    bins: DepthBins | None,
+    *,
+    reduce: Literal["sum", "mean"] = "sum",
 ) -> Tensor:
-    volume = features[:, :, None] * depth[:, None]
+    volume = features.unsqueeze(-3)
+    volume = volume if depth is None else volume * depth.unsqueeze(-4)
     exact = torch.promote_types(volume.dtype, torch.float32)
-    coordinates = frustum_coordinates(projection.to(exact), grid, bins)
+    coordinates = frustum_coordinates(projection.to(exact).flatten(0, -3), grid, bins)
     # With align_corners=True an axis of one cell has no coordinates; this form is the same sample.
-    normalized = (2 * coordinates + 1) / coordinates.new_tensor(volume.shape[:1:-1]) - 1
-    voxels = F.grid_sample(volume.to(exact), normalized.clamp(-4, 4), align_corners=False)
+    normalized = (2 * coordinates + 1) / coordinates.new_tensor(volume.shape[:-4:-1]) - 1
+    images = volume.to(exact).flatten(0, -5)
+    voxels = F.grid_sample(images, normalized.clamp(-4, 4), align_corners=False)
+    if features.dim() == 5:
+        voxels = voxels.unflatten(0, features.shape[:2]).sum(dim=1)
+    if features.dim() == 5 and reduce == "mean":
+        (u, v, w), (height, width) = project_centers(projection.to(exact), grid), features.shape[3:]
+        sees = (w > 0) & w.isfinite() & (u > -1) & (u < width) & (v > -1) & (v < height)
+        voxels = voxels / sees.sum(dim=1, keepdim=True).clamp(min=1)
     return voxels.to(volume.dtype)
 
 
@@ -44,10 +67,13 @@ def bev_collapse(voxels: Tensor, weight: Tensor) -> Tensor:
 
 def frustum_to_bev(
     features: Tensor,
-    depth: Tensor,
+    depth: Tensor | None,
     projection: Tensor,
     grid: VoxelGrid,
-    bins: DepthBins,
+    bins: DepthBins | None,
     weight: Tensor,
+    *,
+    reduce: Literal["sum", "mean"] = "sum",
 ) -> Tensor:
-    return bev_collapse(frustum_to_voxel(features, depth, projection, grid, bins), weight)
+    voxels = frustum_to_voxel(features, depth, projection, grid, bins, reduce=reduce)
+    return bev_collapse(voxels, weight)

@@ -13,13 +13,15 @@ LID, UNIFORM = tl.constexpr(0), tl.constexpr(1)
 class Frustum(NamedTuple):
     """A kernel's view of the inputs, and of the grid that samples them."""
 
-    features: Any  # [B, H, W, C], contiguous
-    depth: Any  # [B, H, W, D], with the four strides below
-    projection: Any  # [B, 3, 4], contiguous
+    features: Any  # [B, N, H, W, C], contiguous
+    depth: Any  # [B, N, H, W, D], with the five strides below, or None
+    projection: Any  # [B, N, 3, 4], contiguous
+    N: Any
     H: Any
     W: Any
     D: Any
     per_sample: Any
+    per_camera: Any
     per_row: Any
     per_column: Any
     per_bin: Any
@@ -34,6 +36,12 @@ class Frustum(NamedTuple):
 
 
 @triton.jit
+def image_of(frustum: Frustum, view: tl.tuple) -> tl.tensor:
+    """Counts through all images. A view is a sample's index, as an int64, and a camera's."""
+    return view[0] * frustum.N + view[1]
+
+
+@triton.jit
 def _camera_row(frustum: Frustum, row: tl.tensor) -> tl.tuple:
     x, y, z = tl.load(row), tl.load(row + 1), tl.load(row + 2)
     first = x * frustum.x + y * frustum.y + z * frustum.z + tl.load(row + 3)
@@ -41,9 +49,9 @@ def _camera_row(frustum: Frustum, row: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def load_camera(frustum: Frustum, b: tl.tensor) -> tl.tuple:
-    """Returns the rows of sample b's projection, rescaled to take a voxel's integer indices."""
-    rows = frustum.projection + 12 * b
+def load_camera(frustum: Frustum, view: tl.tuple) -> tl.tuple:
+    """Returns the rows of a view's projection, rescaled to take a voxel's integer indices."""
+    rows = frustum.projection + 12 * image_of(frustum, view)
     return (
         _camera_row(frustum, rows),
         _camera_row(frustum, rows + 4),
@@ -54,6 +62,31 @@ def load_camera(frustum: Frustum, b: tl.tensor) -> tl.tuple:
 @triton.jit
 def _project(row: tl.tuple, x: tl.tensor, y: tl.tensor, z: tl.tensor) -> tl.tensor:
     return row[0] * x + row[1] * y + (row[2] * z + row[3])
+
+
+@triton.jit
+def _pixel(
+    frustum: Frustum, camera: tl.tuple, x: tl.tensor, y: tl.tensor, z: tl.tensor
+) -> tl.tuple:
+    """Returns each voxel's u, v and depth, and whether the camera sees it."""
+    w = _project(camera[2], x, y, z)
+    u, v = _project(camera[0], x, y, z) / w, _project(camera[1], x, y, z) / w
+    is_ahead = (w > 0) & (w < float("inf"))
+    return u, v, w, is_ahead & (u > -1) & (u < frustum.W) & (v > -1) & (v < frustum.H)
+
+
+@triton.jit
+def camera_share(
+    frustum: Frustum, b: tl.tensor, x: tl.tensor, y: tl.tensor, z: tl.tensor, MEAN: tl.constexpr
+) -> tl.tensor:
+    """Returns the factor by which each camera's sample of a voxel is multiplied."""
+    if MEAN:
+        count = tl.zeros(x.shape, tl.float32)
+        for n in range(frustum.N):
+            count += _pixel(frustum, load_camera(frustum, (b, n)), x, y, z)[3].to(tl.float32)
+        return 1 / tl.maximum(count, 1.0)
+    else:
+        return 1.0
 
 
 @triton.jit
@@ -70,16 +103,16 @@ def locate(
 
     A voxel outside gets -2 for all three, so that none of its interpolation taps exists.
     """
-    w = _project(camera[2], x, y, z)
-    u, v = _project(camera[0], x, y, z) / w, _project(camera[1], x, y, z) / w
-    if SPACING == LID:
+    u, v, w, is_seen = _pixel(frustum, camera, x, y, z)
+    if frustum.depth is None:
+        i = tl.zeros(w.shape, tl.float32)
+    elif SPACING == LID:
         i = tl.sqrt(0.25 + (w - frustum.near) * frustum.scale) - 0.5
     elif SPACING == UNIFORM:
         i = (w - frustum.near) * frustum.scale
     else:
         i = tl.log((1 + w) / (1 + frustum.near)) * frustum.scale
-    inside = exists & (w > 0) & (i > -1) & (i < frustum.D)
-    inside = inside & (u > -1) & (u < frustum.W) & (v > -1) & (v < frustum.H)
+    inside = exists & is_seen & (i > -1) & (i < frustum.D)
     at = tl.where(inside, u, -2.0), tl.where(inside, v, -2.0), tl.where(inside, i, -2.0)
     return at, inside
 
@@ -96,33 +129,39 @@ def tap(x: tl.tensor, size: tl.tensor, upper: tl.tensor) -> tl.tuple:
 @triton.jit
 def depth_at(
     frustum: Frustum,
-    b: tl.tensor,
+    view: tl.tuple,
     row: tl.tensor,
     column: tl.tensor,
     i: tl.tensor,
     exists: tl.tensor,
 ) -> tl.tensor:
-    """Returns these pixels' depth distributions, interpolated at bin i. `b` must be an int64."""
-    ray = frustum.depth + b * frustum.per_sample
-    ray += row.to(tl.int64) * frustum.per_row + column.to(tl.int64) * frustum.per_column
-    along = tl.zeros(exists.shape, tl.float32)
-    for upper in tl.static_range(2):
-        index, weight, has_bin = tap(i, frustum.D, upper)
-        value = tl.load(ray + index.to(tl.int64) * frustum.per_bin, exists & has_bin, 0.0)
-        along += weight * value.to(tl.float32)
+    """Returns these pixels' depth distributions, interpolated at bin i, or 1 without a depth."""
+    if frustum.depth is None:
+        along = exists.to(tl.float32)
+    else:
+        ray = frustum.depth + view[0] * frustum.per_sample
+        ray += tl.cast(view[1], tl.int64) * frustum.per_camera
+        ray += row.to(tl.int64) * frustum.per_row + column.to(tl.int64) * frustum.per_column
+        along = tl.zeros(exists.shape, tl.float32)
+        for upper in tl.static_range(2):
+            index, weight, has_bin = tap(i, frustum.D, upper)
+            value = tl.load(ray + index.to(tl.int64) * frustum.per_bin, exists & has_bin, 0.0)
+            along += weight * value.to(tl.float32)
     return along
 
 
 @triton.jit
-def _corner(frustum: Frustum, b: tl.tensor, at: tl.tuple, corner: tl.tensor) -> tl.tuple:
-    """Returns one of each voxel's four pixels, its bilinear weight, and that times the depth.
+def _corner(
+    frustum: Frustum, view: tl.tuple, at: tl.tuple, share: tl.tensor, corner: tl.tensor
+) -> tl.tuple:
+    """Returns one of each voxel's four pixels, its weight, and that times the depth.
 
-    The pixel's index is -1 where it lies outside the image.
+    The weight is the bilinear one times `share`. The pixel's index is -1 outside the image.
     """
     column, across, has_column = tap(at[0], frustum.W, corner % 2)
     row, down, has_row = tap(at[1], frustum.H, corner // 2)
-    exists, weight = has_column & has_row, across * down
-    scale = weight * depth_at(frustum, b, row, column, at[2], exists)
+    exists, weight = has_column & has_row, across * down * share
+    scale = weight * depth_at(frustum, view, row, column, at[2], exists)
     # `scale` is zero where no pixel exists, so testing it changes no result. It makes the pixel's
     # index depend on a load. Otherwise Triton would recompute the voxel's position in every thread
     # that shares its row of channels.
@@ -130,17 +169,21 @@ def _corner(frustum: Frustum, b: tl.tensor, at: tl.tuple, corner: tl.tensor) -> 
 
 
 @triton.jit
-def corners(frustum: Frustum, b: tl.tensor, at: tl.tuple) -> tl.tuple:
-    upper = _corner(frustum, b, at, 0), _corner(frustum, b, at, 1)
-    return upper[0], upper[1], _corner(frustum, b, at, 2), _corner(frustum, b, at, 3)
+def corners(frustum: Frustum, view: tl.tuple, at: tl.tuple, share: tl.tensor) -> tl.tuple:
+    return (
+        _corner(frustum, view, at, share, 0),
+        _corner(frustum, view, at, share, 1),
+        _corner(frustum, view, at, share, 2),
+        _corner(frustum, view, at, share, 3),
+    )
 
 
 @triton.jit
 def sample(
-    frustum: Frustum, b: tl.tensor, taps: tl.tuple, channels: tl.tensor, C: tl.constexpr
+    frustum: Frustum, view: tl.tuple, taps: tl.tuple, channels: tl.tensor, C: tl.constexpr
 ) -> tl.tensor:
     """Returns the float32 voxels ``[cells, channels]``. `taps` is the result of `corners`."""
-    features = frustum.features + b * frustum.H * frustum.W * C
+    features = frustum.features + image_of(frustum, view) * frustum.H * frustum.W * C
     tile = tl.zeros((taps[0][0].shape[0], channels.shape[0]), tl.float32)
     for corner in tl.static_range(4):
         pixel, _, scale = taps[corner]
@@ -153,20 +196,22 @@ def scatter(
     grads: tl.tuple,
     grad: tl.tensor,
     frustum: Frustum,
-    b: tl.tensor,
+    view: tl.tuple,
     at: tl.tuple,
+    share: tl.tensor,
     channels: tl.tensor,
     C: tl.constexpr,
 ) -> None:
     """Atomically adds the gradients of `sample` to `grads`: float32, for features and depth."""
-    first = b * frustum.H * frustum.W
+    first = image_of(frustum, view) * frustum.H * frustum.W
     for corner in range(4):  # unrolled, it would spill registers
-        pixel, weight, scale = _corner(frustum, b, at, corner)
+        pixel, weight, scale = _corner(frustum, view, at, share, corner)
         offsets, mask = block(pixel, channels, C)
         tl.atomic_add(grads[0] + first * C + offsets, scale[:, None] * grad, mask, "relaxed")
-        rows = tl.load(frustum.features + first * C + offsets, mask, 0.0)
-        along = weight * tl.sum(rows.to(tl.float32) * grad, axis=1)
-        ray = grads[1] + (first + pixel) * frustum.D
-        for upper in tl.static_range(2):
-            index, share, has_bin = tap(at[2], frustum.D, upper)
-            tl.atomic_add(ray + index, share * along, (pixel >= 0) & has_bin, "relaxed")
+        if frustum.depth is not None:
+            rows = tl.load(frustum.features + first * C + offsets, mask, 0.0)
+            along = weight * tl.sum(rows.to(tl.float32) * grad, axis=1)
+            ray = grads[1] + (first + pixel) * frustum.D
+            for upper in tl.static_range(2):
+                index, part, has_bin = tap(at[2], frustum.D, upper)
+                tl.atomic_add(ray + index, part * along, (pixel >= 0) & has_bin, "relaxed")

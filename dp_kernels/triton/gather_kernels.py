@@ -1,14 +1,14 @@
 """The lift's deterministic backward pass, in which each pixel gathers from its voxels.
 
-Voxels are sorted by a key: their level, and the square between four pixels into which they project.
-Each pixel then sums over the four squares around it. At each level, those are two contiguous ranges
-of the sorted voxels. No atomic addition is needed.
+Voxels are sorted by a key, once for each camera: the image, their level, and the square between
+four pixels into which they project. Each pixel then sums over the four squares around it. At each
+level, those are two contiguous ranges of the sorted voxels. No atomic addition is needed.
 """
 
 import triton
 import triton.language as tl
 
-from dp_kernels.triton.frustum import Frustum, depth_at, load_camera, locate
+from dp_kernels.triton.frustum import Frustum, camera_share, depth_at, image_of, load_camera, locate
 from dp_kernels.triton.tiles import (
     Tiling,
     add_product,
@@ -22,7 +22,7 @@ from dp_kernels.triton.tiles import (
 
 @triton.jit
 def _key(frustum: Frustum, level: tl.tensor, row: tl.tensor, column: tl.tensor) -> tl.tensor:
-    """Returns the sort key of the square to this pixel's top left. `level` is b·Z + z, in int64."""
+    """Returns the sort key of the square to this pixel's top left. `level` is image·Z + z."""
     return (level * (frustum.H + 1) + row) * (frustum.W + 1) + column
 
 
@@ -37,11 +37,12 @@ def voxel_keys(
 ) -> None:
     nx, ny, nz = shape
     z = tl.program_id(0) % nz
-    b, x, y, cells = cell_tile(tl.program_id(0) // nz, nx, ny, T)
-    at, inside = locate(frustum, load_camera(frustum, b), x, y, z, cells >= 0, SPACING)
+    image, x, y, cells = cell_tile(tl.program_id(0) // nz, nx, ny, T)
+    camera = load_camera(frustum, (image // frustum.N, image % frustum.N))
+    at, inside = locate(frustum, camera, x, y, z, cells >= 0, SPACING)
     row, column = tl.floor(at[1]).to(tl.int32) + 1, tl.floor(at[0]).to(tl.int32) + 1
-    key = tl.where(inside, _key(frustum, b * nz + z, row, column), outside)
-    tl.store(keys + (b * nz + z) * ny * nx + cells, key.to(keys.dtype.element_ty), cells >= 0)
+    key = tl.where(inside, _key(frustum, image * nz + z, row, column), outside)
+    tl.store(keys + (image * nz + z) * ny * nx + cells, key.to(keys.dtype.element_ty), cells >= 0)
 
 
 @triton.jit
@@ -60,6 +61,7 @@ def _sum_level(
     frustum: Frustum,
     shape: tl.tuple,
     SPACING: tl.constexpr,
+    MEAN: tl.constexpr,
 ) -> tl.tuple:
     """Sums the gradients of one level's voxels for each pixel, weighted by its part in each.
 
@@ -70,21 +72,24 @@ def _sum_level(
     nx, ny, nz = shape
     matrix, columns, width = upstream
     order, starts = sorting
-    b, z, row, column, exists, bins = place
-    camera, total = load_camera(frustum, b), tl.zeros(probe.shape, tl.float32)
+    view, z, row, column, exists, bins = place
+    level = image_of(frustum, view) * nz + z
+    camera, total = load_camera(frustum, view), tl.zeros(probe.shape, tl.float32)
     for below in range(2):
-        bounds = starts + _key(frustum, b * nz + z, row + below, column)
+        bounds = starts + _key(frustum, level, row + below, column)
         start = tl.load(bounds, exists, 0)
         count = (tl.load(bounds + 2, exists, 0) - start).to(tl.int32)
         for step in range(tl.max(count)):
             busy = step < count
-            cell = (tl.load(order + start + step, busy, 0) - (b * nz + z) * ny * nx).to(tl.int32)
+            cell = (tl.load(order + start + step, busy, 0) - level * ny * nx).to(tl.int32)
             at, _ = locate(frustum, camera, cell % nx, cell // nx, z, busy, SPACING)
             weight = _linear_weight(at[0], column) * _linear_weight(at[1], row)
+            weight *= camera_share(frustum, view[0], cell % nx, cell // nx, z, MEAN)
             grad = load_block(matrix, tl.where(busy, cell, -1), columns, width).to(tl.float32)
-            total += (weight * depth_at(frustum, b, row, column, at[2], busy))[:, None] * grad
-            along = tl.where(busy, weight * tl.sum(grad * probe, axis=1), 0.0)
-            grad_depth += along[:, None] * _linear_weight(at[2][:, None], bins[None, :])
+            total += (weight * depth_at(frustum, view, row, column, at[2], busy))[:, None] * grad
+            if frustum.depth is not None:
+                along = tl.where(busy, weight * tl.sum(grad * probe, axis=1), 0.0)
+                grad_depth += along[:, None] * _linear_weight(at[2][:, None], bins[None, :])
     return total, grad_depth
 
 
@@ -106,15 +111,15 @@ def gather_bwd(
     so it is applied once to a level's sum, not to each voxel.
     """
     nx, ny, nz = shape
-    b, column, row, pixels = cell_tile(tl.program_id(0), frustum.W, frustum.H, T)
-    bins, image = program_block(1, BINS), b * frustum.H * frustum.W
+    index, column, row, pixels = cell_tile(tl.program_id(0), frustum.W, frustum.H, T)
+    b, bins, image = index // frustum.N, program_block(1, BINS), index * frustum.H * frustum.W
     grad_depth = tl.zeros((pixels.shape[0], BINS), tl.float32)
     for first in range(0, T.C, T.CHANNELS):
         channels = first + tl.arange(0, T.CHANNELS)
         features = load_block(frustum.features + image * T.C, pixels, channels, T.C)
         grad = tl.zeros(features.shape, tl.float32)
         for z in range(nz):
-            place = b, z, row, column, pixels >= 0, bins
+            place = (b, index % frustum.N), z, row, column, pixels >= 0, bins
             if weight is None:
                 rows = upstream + (b * nz + z) * ny * nx * T.C, channels, T.C
                 total, grad_depth = _sum_level(
@@ -126,6 +131,7 @@ def gather_bwd(
                     frustum,
                     shape,
                     SPACING,
+                    T.MEAN,
                 )
                 grad += total
             else:
@@ -135,9 +141,10 @@ def gather_bwd(
                     probe = tl.dot(features, matrix, input_precision="ieee")
                     rows = upstream + b * ny * nx * T.O, outputs, T.O
                     total, grad_depth = _sum_level(
-                        grad_depth, probe, rows, sorting, place, frustum, shape, SPACING
+                        grad_depth, probe, rows, sorting, place, frustum, shape, SPACING, T.MEAN
                     )
                     grad = add_product(grad, total, tl.trans(matrix))
         if tl.program_id(1) == 0:
             store_block(grads[0] + image * T.C, pixels, channels, T.C, grad)
-    store_block(grads[1] + image * frustum.D, pixels, bins, frustum.D, grad_depth)
+    if frustum.depth is not None:
+        store_block(grads[1] + image * frustum.D, pixels, bins, frustum.D, grad_depth)

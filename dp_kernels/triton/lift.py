@@ -16,7 +16,7 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from dp_kernels.dispatch import Launcher
-from dp_kernels.layouts import channels_last, weight_by_level, weight_from_levels
+from dp_kernels.layouts import channels_last, image_order, weight_by_level, weight_from_levels
 from dp_kernels.triton import collapse_kernels, gather_kernels, lift_kernels
 from dp_kernels.triton.frustum import Frustum
 from dp_kernels.triton.launch import Launch, allocator, densifier
@@ -48,7 +48,13 @@ class _Tiles:
     """How a kernel cuts a ``[B, Y, X]`` plane, and its channels in and out, into tiles."""
 
     def __init__(
-        self, kernel: Any, like: Tensor, plane: Sequence[int], channels: int, outputs: int = 1
+        self,
+        kernel: Any,
+        like: Tensor,
+        plane: Sequence[int],
+        channels: int,
+        outputs: int = 1,
+        mean: bool = False,
     ) -> None:
         config = Config(*tile_sizes(kernel.__name__, like))
         # Rows that are not aligned take far more registers. Two kernels loop over the outputs.
@@ -57,7 +63,7 @@ class _Tiles:
             _block(channels, 16 if channels % VECTOR else config.channels),
             _block(outputs, 16 if is_narrow else OUTPUTS),
         )
-        sizes = channels, outputs, *blocks, config.across, config.down
+        sizes = channels, outputs, *blocks, config.across, config.down, mean
         self.kernel, self.like, self.tiling = kernel, like, Tiling(*map(tl.constexpr, sizes))
         self.options = {"num_warps": config.warps, "num_stages": config.stages}
         self.count = plane[0] * cdiv(plane[1], config.down) * cdiv(plane[2], config.across)
@@ -85,14 +91,18 @@ class _Tiles:
 
 
 def _padder(like: Tensor, order: Sequence[int] | None, channels: int) -> Callable[[Tensor], Tensor]:
-    """Returns a function like `densifier`'s, which also zero-pads axis 1 to `channels`."""
-    if channels == (given := like.shape[1]):
+    """Returns a function like `densifier`'s, which also zero-pads the `channels`.
+
+    Those are the innermost axis of `order`, or axis 1 if it is None.
+    """
+    axis = order[-1] if order else 1
+    if channels == (given := like.shape[axis]):
         return densifier(like, order)
-    allocate = allocator(like, (len(like), channels, *like.shape[2:]), order)
+    allocate = allocator(like, (*like.shape[:axis], channels, *like.shape[axis + 1 :]), order)
 
     def padded(tensor: Tensor) -> Tensor:
         result = allocate().zero_()
-        result[:, :given] = tensor
+        result.narrow(axis, 0, given).copy_(tensor)
         return result
 
     return padded
@@ -106,54 +116,84 @@ def _weight_packer(
     return lambda weight: padded(weight_by_level(weight, given, levels))
 
 
-def _frustum_maker(
-    features: Tensor, depth: Tensor, metric: list[float], spacing: int, channels: int
-) -> Callable[[Tensor, Tensor, Tensor], Frustum]:
-    """Returns a function from (features, depth, projection) to a `Frustum` with `channels`."""
-    (*grid, near, far), (_, bins, height, width) = metric, depth.shape
-    scale = (
-        bins * (bins + 1) / (far - near),
-        bins / (far - near),
-        bins / (math.log1p(far) - math.log1p(near)),
-    )[spacing]
-    strides, padded = [depth.stride(axis) for axis in IMAGE], _padder(features, IMAGE, channels)
-    rest = height, width, bins, *strides, *map(float, (*grid, near, scale))
-    return lambda f, d, p: Frustum._make((padded(f), d, p.float().contiguous(), *rest))
+class _Views:
+    """A call's geometry, and the layout of its images with channels padded to `unit`s."""
+
+    def __init__(
+        self, features: Tensor, depth: Tensor | None, geometry: Sequence[Any], unit: int = 1
+    ) -> None:
+        (*grid, near, far), shape, spacing, mean = geometry
+        self.like, self.space = features.new_empty(0), (tuple(shape), spacing)
+        self.lead, self.given, self.size = (
+            features.shape[:-3],
+            features.shape[-3],
+            features.shape[-2:],
+        )
+        self.batch, self.cameras = len(features), math.prod(self.lead[1:])
+        self.channels, self.mean = cdiv(self.given, unit) * unit, mean and self.cameras > 1
+        self.order, self.has_depth = image_order(features.dim()), depth is not None
+        self.bins = bins = 1 if depth is None else depth.shape[-3]
+        scale = (
+            bins * (bins + 1) / (far - near),
+            bins / (far - near),
+            bins / (math.log1p(far) - math.log1p(near)),
+        )[spacing]
+        strides = [0 if depth is None else depth.stride(axis) for axis in self.order]
+        strides[1:1] = [0] * (5 - len(strides))  # for the camera axis, if there is none
+        self._rest = self.cameras, *self.size, bins, *strides, *map(float, (*grid, near, scale))
+        self._padded = _padder(features, self.order, self.channels)
+
+    def frustum(self, features: Tensor, depth: Tensor | None, projection: Tensor) -> Frustum:
+        tensors = self._padded(features), depth, projection.float().contiguous()
+        return Frustum._make(tensors + self._rest)
+
+    def tiles(self, kernel: Any, outputs: int = 1) -> _Tiles:
+        """Returns the kernel's tiles of the grid's plane, over the whole batch."""
+        (nx, ny, _), _ = self.space
+        return _Tiles(kernel, self.like, (self.batch, ny, nx), self.channels, outputs, self.mean)
+
+    def allocator(self, planes: int, dtype: torch.dtype | None = None) -> Callable[[], Tensor]:
+        return allocator(self.like, (*self.lead, planes, *self.size), self.order, dtype)
+
+    def gradient_allocators(self, dtype: torch.dtype | None = None) -> list[Callable[[], Tensor]]:
+        """For the padded features, and for the depth, whose gradient is empty if there is none."""
+        no_depth = allocator(self.like, (0,), dtype=dtype)
+        depth = self.allocator(self.bins, dtype) if self.has_depth else no_depth
+        return [self.allocator(self.channels, dtype), depth]
 
 
 def _image_gradients(
-    upstream: Tensor, depth: Tensor, channels: int, *space: Any
+    views: _Views, outputs: int
 ) -> Callable[[Tensor, Tensor | None, Frustum], tuple[Tensor, ...]]:
-    """Returns a function that computes the gradients of the features and of the depth.
+    """Returns a function that computes the gradients of the padded features and of the depth.
 
     It takes the channels-last gradient of the BEV map, the weight and the frustum. If the weight is
-    None, the first is the gradient of the voxels instead. The features' gradient is padded to
-    `channels`.
+    None, the first is the gradient of the voxels instead.
     """
-    (nx, ny, nz), _ = space
-    batch, bins, *image = depth.shape
-    like, outputs = upstream.new_empty(0), upstream.shape[1]
-    shapes = (batch, channels, *image), depth.shape
-    new_sums = [allocator(like, shape, IMAGE, torch.float32) for shape in shapes]
-    new_grads = [allocator(like, shape, IMAGE) for shape in shapes]
-    tiles = _Tiles(lift_kernels.scatter_bwd, like, (batch, ny, nx), channels, outputs)
-    scatter = tiles.launch((tiles.count * nz, tiles.channel_blocks), *space)
+    (nx, ny, nz), _ = views.space
+    batch, dtype = views.batch, views.like.dtype
+    new_sums, new_grads = views.gradient_allocators(torch.float32), views.gradient_allocators()
+    tiles = views.tiles(lift_kernels.scatter_bwd, outputs)
+    scatter = tiles.launch((tiles.count * views.cameras * nz, tiles.channel_blocks), *views.space)
 
     @cache
     def gather_for(first: int, samples: int) -> Callable[..., None]:
         """Each slice of the batch has its own launcher, as its alignment may differ."""
-        return _plan_gather(like, (samples, *image), channels, outputs, bins, *space)
+        return _plan_gather(views, samples * views.cameras, outputs)
 
     def gradients(upstream: Tensor, weight: Tensor | None, frustum: Frustum) -> tuple[Tensor, ...]:
         if not torch.are_deterministic_algorithms_enabled():
             sums = new_sums[0]().zero_(), new_sums[1]().zero_()
             scatter(sums, upstream, weight, frustum)
-            return sums[0].to(like.dtype), sums[1].to(like.dtype)
+            return sums[0].to(dtype), sums[1].to(dtype)
         grads = new_grads[0](), new_grads[1]()
-        step = max(SORTED_VOXELS // (max(nx * ny, math.prod(image)) * nz), 1)
+        per_sample = max(nx * ny, math.prod(views.size)) * nz * max(views.cameras, 1)
+        step = max(SORTED_VOXELS // per_sample, 1)
         for first in range(0, batch, step):
             some = slice(first, first + step)
-            part = Frustum._make([*(t[some] for t in frustum[:3]), *frustum[3:]])
+            part = Frustum._make(
+                [*(t if t is None else t[some] for t in frustum[:3]), *frustum[3:]]
+            )
             gather = gather_for(first, min(step, batch - first))
             gather((grads[0][some], grads[1][some]), upstream[some], weight, part)
         return grads
@@ -161,21 +201,17 @@ def _image_gradients(
     return gradients
 
 
-def _plan_gather(
-    like: Tensor, images: Sequence[int], channels: int, outputs: int, bins: int, *space: Any
-) -> Callable[..., None]:
-    """Returns the deterministic backward, which sorts voxels by pixel. `images` is (B, H, W)."""
-    ((nx, ny, nz), _), (batch, height, width) = space, images
-    squares = batch * nz * (height + 1) * (width + 1)
+def _plan_gather(views: _Views, images: int, outputs: int) -> Callable[..., None]:
+    """Returns the deterministic backward for this many images, which sorts voxels by pixel."""
+    ((nx, ny, nz), _), (height, width), like = views.space, views.size, views.like
+    squares = images * nz * (height + 1) * (width + 1)
     dtype = torch.int32 if squares < 2**31 else torch.int64
-    new_keys = allocator(like, (batch * nz * ny * nx,), dtype=dtype)
-    tiles = _Tiles(gather_kernels.voxel_keys, like, (batch, ny, nx), 16)
-    find_keys = tiles.launch((tiles.count * nz,), *space)
-    tiles, block = (
-        _Tiles(gather_kernels.gather_bwd, like, images, channels, outputs),
-        _block(bins, BINS),
-    )
-    sum_pixels = tiles.launch((tiles.count, cdiv(bins, block)), *space, after=[block])
+    new_keys = allocator(like, (images * nz * ny * nx,), dtype=dtype)
+    tiles = _Tiles(gather_kernels.voxel_keys, like, (images, ny, nx), 16)
+    find_keys = tiles.launch((tiles.count * nz,), *views.space)
+    plane, block = (images, height, width), _block(views.bins, BINS)
+    tiles = _Tiles(gather_kernels.gather_bwd, like, plane, views.channels, outputs, views.mean)
+    sum_pixels = tiles.launch((tiles.count, cdiv(views.bins, block)), *views.space, after=[block])
 
     def gather(grads: Any, upstream: Tensor, weight: Tensor | None, frustum: Frustum) -> None:
         keys = new_keys()
@@ -189,76 +225,62 @@ def _plan_gather(
     return gather
 
 
-def frustum_to_voxel(
-    features: Tensor, depth: Tensor, _: Tensor, metric: list[float], shape: list[int], spacing: int
-) -> Launcher:
-    (nx, ny, nz), (batch, channels) = shape, features.shape[:2]
-    frustum = _frustum_maker(features, depth, metric, spacing, channels)
-    new_voxels = allocator(features, (batch, channels, nz, ny, nx), VOLUME)
-    tiles = _Tiles(lift_kernels.to_voxel_fwd, features, (batch, ny, nx), channels)
-    sample = tiles.launch((tiles.count,), (nx, ny, nz), spacing)
+def frustum_to_voxel(features: Tensor, depth: Tensor | None, _: Tensor, *geometry: Any) -> Launcher:
+    views = _Views(features, depth, geometry)
+    new_voxels = allocator(features, (views.batch, views.channels, *geometry[1][::-1]), VOLUME)
+    tiles = views.tiles(lift_kernels.to_voxel_fwd)
+    sample = tiles.launch((tiles.count,), *views.space)
 
-    def launch(features: Tensor, depth: Tensor, projection: Tensor, *_: Any) -> Tensor:
+    def launch(features: Tensor, depth: Tensor | None, projection: Tensor, *_: Any) -> Tensor:
         voxels = new_voxels()
-        sample(voxels, frustum(features, depth, projection))
+        sample(voxels, views.frustum(features, depth, projection))
         return voxels
 
     return launch
 
 
 def frustum_to_voxel_backward(
-    grad: Tensor, features: Tensor, depth: Tensor, *rest: Any
+    grad: Tensor, features: Tensor, depth: Tensor | None, _: Tensor, *geometry: Any
 ) -> Launcher:
-    (_, metric, shape, spacing), channels = rest, features.shape[1]
-    frustum, dense = (
-        _frustum_maker(features, depth, metric, spacing, channels),
-        densifier(grad, VOLUME),
-    )
-    gradients = _image_gradients(grad, depth, channels, tuple(shape), spacing)
-    return lambda grad, *inputs: gradients(dense(grad), None, frustum(*inputs[:3]))
+    views, dense = _Views(features, depth, geometry), densifier(grad, VOLUME)
+    gradients = _image_gradients(views, views.channels)
+    return lambda grad, *inputs: gradients(dense(grad), None, views.frustum(*inputs[:3]))
 
 
 def frustum_to_bev(
-    features: Tensor, depth: Tensor, _: Tensor, weight: Tensor, *grid: Any
+    features: Tensor, depth: Tensor | None, _: Tensor, weight: Tensor, *geometry: Any
 ) -> Launcher:
-    (metric, (nx, ny, nz), spacing), (batch, given) = grid, features.shape[:2]
-    channels = cdiv(given, VECTOR) * VECTOR
-    frustum = _frustum_maker(features, depth, metric, spacing, channels)
-    by_level = _weight_packer(weight, given, nz, channels)
-    new_bev = allocator(features, (batch, len(weight), ny, nx), IMAGE)
-    tiles = _Tiles(lift_kernels.to_bev_fwd, features, (batch, ny, nx), channels, len(weight))
-    lift = tiles.launch((tiles.count, tiles.output_blocks), (nx, ny, nz), spacing)
+    views, (nx, ny, nz) = _Views(features, depth, geometry, VECTOR), geometry[1]
+    by_level = _weight_packer(weight, views.given, nz, views.channels)
+    new_bev = allocator(features, (views.batch, len(weight), ny, nx), IMAGE)
+    tiles = views.tiles(lift_kernels.to_bev_fwd, len(weight))
+    lift = tiles.launch((tiles.count, tiles.output_blocks), *views.space)
 
     def launch(
-        features: Tensor, depth: Tensor, projection: Tensor, weight: Tensor, *_: Any
+        features: Tensor, depth: Tensor | None, projection: Tensor, weight: Tensor, *_: Any
     ) -> Tensor:
         bev = new_bev()
-        lift(bev, by_level(weight), frustum(features, depth, projection))
+        lift(bev, by_level(weight), views.frustum(features, depth, projection))
         return bev
 
     return launch
 
 
 def frustum_to_bev_backward(
-    grad: Tensor, features: Tensor, depth: Tensor, _: Tensor, weight: Tensor, *grid: Any
+    grad: Tensor, features: Tensor, depth: Tensor | None, _: Tensor, weight: Tensor, *geometry: Any
 ) -> Launcher:
-    (metric, (nx, ny, nz), spacing), (batch, given) = grid, features.shape[:2]
-    channels, space = cdiv(given, VECTOR) * VECTOR, ((nx, ny, nz), spacing)
-    frustum, dense = (
-        _frustum_maker(features, depth, metric, spacing, channels),
-        densifier(grad, IMAGE),
-    )
-    by_level = _weight_packer(weight, given, nz, channels)
-    tiles = _Tiles(lift_kernels.to_bev_bwd_weight, grad, (batch, ny, nx), channels, len(weight))
-    weight_gradient = tiles.weight_gradient(nz, given, *space)
-    image_gradients = _image_gradients(grad, depth, channels, *space)
-    new_features = allocator(features, features.shape, IMAGE)
+    views, dense = _Views(features, depth, geometry, VECTOR), densifier(grad, IMAGE)
+    given, levels = views.given, geometry[1][2]
+    by_level = _weight_packer(weight, given, levels, views.channels)
+    tiles = views.tiles(lift_kernels.to_bev_bwd_weight, len(weight))
+    weight_gradient = tiles.weight_gradient(levels, given, *views.space)
+    image_gradients, new_features = _image_gradients(views, len(weight)), views.allocator(given)
 
     def launch(grad: Tensor, *inputs: Any) -> tuple[Tensor, Tensor, Tensor]:
-        grad, source, weight = dense(grad), frustum(*inputs[:3]), inputs[3]
+        grad, source, weight = dense(grad), views.frustum(*inputs[:3]), inputs[3]
         grad_features, grad_depth = image_gradients(grad, by_level(weight), source)
-        if channels != given:
-            grad_features = new_features().copy_(grad_features[:, :given])
+        if views.channels != given:
+            grad_features = new_features().copy_(grad_features.narrow(-3, 0, given))
         return grad_features, grad_depth, weight_gradient(grad, source, weight)
 
     return launch

@@ -1,13 +1,21 @@
 """The GPU kernels that sample the frustum. A program works on tiles of bird's-eye cells.
 
 The argument `shape` is the grid's (X, Y, Z). A tile is roughly square, so that it reads few pixels
-and is often wholly outside the image, where it is skipped.
+and is often wholly outside a camera's image, in which case that camera is skipped.
 """
 
 import triton
 import triton.language as tl
 
-from dp_kernels.triton.frustum import Frustum, corners, load_camera, locate, sample, scatter
+from dp_kernels.triton.frustum import (
+    Frustum,
+    camera_share,
+    corners,
+    load_camera,
+    locate,
+    sample,
+    scatter,
+)
 from dp_kernels.triton.tiles import (
     Tiling,
     add_product,
@@ -27,13 +35,18 @@ def to_voxel_fwd(
 ) -> None:
     nx, ny, nz = shape
     b, x, y, cells = cell_tile(tl.program_id(0), nx, ny, T)
-    camera = load_camera(frustum, b)
     for z in range(nz):
-        at, _ = locate(frustum, camera, x, y, z, cells >= 0, SPACING)
-        taps, level = corners(frustum, b, at), voxels + (b * nz + z) * ny * nx * T.C
+        share = camera_share(frustum, b, x, y, z, T.MEAN)
         for first in range(0, T.C, T.CHANNELS):
             channels = first + tl.arange(0, T.CHANNELS)
-            store_block(level, cells, channels, T.C, sample(frustum, b, taps, channels, T.C))
+            total = tl.zeros((T.TILE_X * T.TILE_Y, T.CHANNELS), tl.float32)
+            for n in range(frustum.N):
+                camera = load_camera(frustum, (b, n))
+                at, inside = locate(frustum, camera, x, y, z, cells >= 0, SPACING)
+                if tl.max(inside.to(tl.int32)) > 0:
+                    taps = corners(frustum, (b, n), at, share)
+                    total += sample(frustum, (b, n), taps, channels, T.C)
+            store_block(voxels + (b * nz + z) * ny * nx * T.C, cells, channels, T.C, total)
 
 
 @triton.jit
@@ -47,15 +60,16 @@ def to_bev_fwd(
 ) -> None:
     nx, ny, nz = shape
     b, x, y, cells = cell_tile(tl.program_id(0), nx, ny, T)
-    camera, outputs = load_camera(frustum, b), program_block(1, T.OUTPUTS)
+    outputs = program_block(1, T.OUTPUTS)
     total = tl.zeros((T.TILE_X * T.TILE_Y, T.OUTPUTS), tl.float32)
-    for z in range(nz):
-        at, inside = locate(frustum, camera, x, y, z, cells >= 0, SPACING)
+    for step in range(nz * frustum.N):
+        z, view = step // frustum.N, (b, step % frustum.N)
+        at, inside = locate(frustum, load_camera(frustum, view), x, y, z, cells >= 0, SPACING)
         if tl.max(inside.to(tl.int32)) > 0:
-            taps = corners(frustum, b, at)
+            taps = corners(frustum, view, at, camera_share(frustum, b, x, y, z, T.MEAN))
             for first in range(0, T.C, T.CHANNELS):
                 channels = first + tl.arange(0, T.CHANNELS)
-                tile = sample(frustum, b, taps, channels, T.C)
+                tile = sample(frustum, view, taps, channels, T.C)
                 total = add_product(total, tile, load_weight(weight, z, channels, outputs, T))
     store_block(bev + b * ny * nx * T.O, cells, outputs, T.O, total)
 
@@ -76,15 +90,17 @@ def scatter_bwd(
     """
     nx, ny, nz = shape
     z, channels = tl.program_id(0) % nz, program_block(1, T.CHANNELS)
-    b, x, y, cells = cell_tile(tl.program_id(0) // nz, nx, ny, T)
-    at, inside = locate(frustum, load_camera(frustum, b), x, y, z, cells >= 0, SPACING)
+    b, x, y, cells = cell_tile(tl.program_id(0) // nz // frustum.N, nx, ny, T)
+    view = b, tl.program_id(0) // nz % frustum.N
+    at, inside = locate(frustum, load_camera(frustum, view), x, y, z, cells >= 0, SPACING)
     if tl.max(inside.to(tl.int32)) > 0:
         if weight is None:
             level = upstream + (b * nz + z) * ny * nx * T.C
             grad = load_block(level, cells, channels, T.C).to(tl.float32)
         else:
             grad = voxel_gradient(upstream + b * ny * nx * T.O, cells, weight, z, channels, T)
-        scatter(grads, grad, frustum, b, at, channels, T.C)
+        share = camera_share(frustum, b, x, y, z, T.MEAN)
+        scatter(grads, grad, frustum, view, at, share, channels, T.C)
 
 
 @triton.jit
@@ -102,11 +118,13 @@ def to_bev_bwd_weight(
     z, shares = tl.program_id(0) % nz, tl.num_programs(0) // nz
     channels, outputs = program_block(1, T.CHANNELS), program_block(2, T.OUTPUTS)
     total = tl.zeros((T.OUTPUTS, T.CHANNELS), tl.float32)
-    for step in range(tl.cdiv(tiles - tl.program_id(0) // nz, shares)):
-        b, x, y, cells = cell_tile(tl.program_id(0) // nz + step * shares, nx, ny, T)
-        at, inside = locate(frustum, load_camera(frustum, b), x, y, z, cells >= 0, SPACING)
+    for step in range(tl.cdiv(tiles - tl.program_id(0) // nz, shares) * frustum.N):
+        b, x, y, cells = cell_tile(tl.program_id(0) // nz + step // frustum.N * shares, nx, ny, T)
+        view = b, step % frustum.N
+        at, inside = locate(frustum, load_camera(frustum, view), x, y, z, cells >= 0, SPACING)
         if tl.max(inside.to(tl.int32)) > 0:
-            voxels = sample(frustum, b, corners(frustum, b, at), channels, T.C)
+            taps = corners(frustum, view, at, camera_share(frustum, b, x, y, z, T.MEAN))
+            voxels = sample(frustum, view, taps, channels, T.C)
             upstream = load_block(grad_bev + b * ny * nx * T.O, cells, outputs, T.O)
             total = add_product(total, tl.trans(upstream), voxels.to(upstream.dtype))
     store_block(partials, level_rows(tl.program_id(0), channels, T), outputs, T.O, tl.trans(total))

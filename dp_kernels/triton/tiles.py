@@ -18,6 +18,7 @@ class Tiling(NamedTuple):
     OUTPUTS: Any  # the output channels in one block
     TILE_X: Any  # a tile's cells along x
     TILE_Y: Any  # and along y
+    MEAN: Any  # whether a voxel is divided by the number of cameras that see it
 
 
 @triton.jit

@@ -17,6 +17,7 @@ from dp_kernels.ops import OPS
 from tests import null_gpu
 from tests.cuda.waits import forbidding_waits
 from tests.kernels.calls import example, first
+from tests.kernels.helpers import BINS, GRID
 
 pytestmark = pytest.mark.gpu
 
@@ -69,7 +70,9 @@ def test_an_input_at_an_unaligned_address_gets_its_own_kernel(op):
     assert_close(forward_and_backward(op, tree_map_only(torch.Tensor, shifted, arguments)), want)
 
 
-@pytest.mark.parametrize("op", ["frustum_to_voxel", "frustum_to_bev"])
+@pytest.mark.parametrize(
+    "op", ["frustum_to_voxel", "frustum_to_bev", "bev_pool", "deformable_attention"]
+)
 def test_a_repeated_call_follows_deterministic_mode(op, monkeypatch):
     monkeypatch.setattr("dp_kernels.triton.lift.SORTED_VOXELS", 1)  # a sample at a time
     arguments = example(op, "cuda")
@@ -89,6 +92,40 @@ def lift_module(make):
     return bev, torch.autograd.grad(bev.sum(), list(lift.parameters()))
 
 
+def pool_module(make):
+    space, images = (OPS[op].example(make) for op in ("frustum_cells", "bev_pool"))
+    pool = dp_kernels.BEVPool(space["grid"], space["depths"]).to(make.device)
+    return pool(images["features"][:, :2], images["depth"][:, :2], space["projection"])
+
+
+def deformable_module(make):
+    torch.manual_seed(0)
+    layer = dp_kernels.DeformableAttention(12, 2, 2, 3).to(make.device)
+    given = make.constant(2, 5, 12), make.constant(2, 5, 2, 2), make.constant(2, 26, 12)
+    shapes = [(4, 5), (2, 3)]
+    outs = [layer(*given, x) for x in (shapes, torch.tensor(shapes), make.tensor(shapes))]
+    return outs, torch.autograd.grad(sum(outs).sum(), list(layer.parameters()))
+
+
+def six_cameras(make):
+    features, depth = make.leaf(2, 6, 5, 5, 8), make.leaf(2, 6, BINS.count, 5, 8)
+    projection, weight = make.projections((5, 8)).repeat(2, 3, 1, 1), make.leaf(4, 15)
+    results = []
+    for given, bins, reduce in (depth, BINS, "sum"), (None, None, "mean"):
+        space = features, given, projection, GRID, bins
+        voxels = dp_kernels.frustum_to_voxel(*space, reduce=reduce)
+        bev = dp_kernels.frustum_to_bev(*space, weight, reduce=reduce)
+        results += voxels, bev, *torch.autograd.grad(voxels.sum() + bev.sum(), (features, weight))
+    return results
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_the_lift_of_six_cameras_gives_the_cpus_result(deterministic, monkeypatch):
+    monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: deterministic)
+    on_cpu, make = six_cameras(Examples()), Examples("cuda")
+    assert_close(six_cameras(make), on_cpu, rtol=1e-4, atol=1e-4, check_device=False)
+
+
 def converted(make):
     boxes, turn = make.boxes(9), torch.tensor([[0, -1, 0, 0], [0, 0, -1, 0], [1.0, 0, 0, 0]])
     results = {}
@@ -102,6 +139,8 @@ def converted(make):
 
 OTHER_NAMES = {
     "FrustumToBEV": lift_module,
+    "BEVPool": pool_module,
+    "DeformableAttention": deformable_module,
     "feature_projection": lambda make: dp_kernels.feature_projection(
         make.constant(2, 3, 3), make.constant(2, 4, 4), 4, offset=1.5
     ),

@@ -3,9 +3,10 @@ from importlib import import_module
 
 import numpy as np
 import pytest
+import torch
 from packaging.version import Version
 
-from dp_kernels.cpu.isa import Isa
+from dp_kernels.cpu.isa import Isa, set_limit
 from dp_kernels.dispatch import TritonKernel
 from dp_kernels.layouts import clear_layout_caches
 from tests.kernels import emulator
@@ -39,11 +40,19 @@ def backend(request):
 
 
 @pytest.fixture(params=list(Isa), ids=lambda isa: isa.name.lower())
-def isa(request, monkeypatch):
-    """Limits the CPU's attention and normalisation to each instruction set in turn."""
+def isa(request):
+    """Limits the CPU's SIMD kernels to each instruction set in turn."""
     skip_without(request.param)
-    monkeypatch.setattr("dp_kernels.cpu.isa.LIMIT", int(request.param))
-    return request.param
+    set_limit(request.param)
+    yield request.param
+    set_limit()
+
+
+@pytest.fixture(params=[False, True], ids=["default", "deterministic"])
+def either_mode(request):
+    torch.use_deterministic_algorithms(request.param)
+    yield
+    torch.use_deterministic_algorithms(False)
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 import dp_kernels
 from dp_kernels import reference
-from dp_kernels.cpu.isa import Isa
+from dp_kernels.cpu.isa import Isa, set_limit
 from tests.kernels.helpers import (
     assert_as_accurate_as,
     assert_matches_reference,
@@ -311,12 +311,13 @@ def test_a_first_block_of_infinitely_low_scores_is_ignored(queries, isa):
     ("lower", "higher", "dtype"),
     [(Isa.BASELINE, Isa.AVX2, torch.float32), (Isa.AVX512, Isa.AVX512_BF16, torch.bfloat16)],
 )
-def test_the_instruction_set_limit_takes_effect(lower, higher, dtype, monkeypatch):
+def test_the_instruction_set_limit_takes_effect(lower, higher, dtype, request):
     """Fused multiply-adds and bfloat16 products each change the rounding."""
     skip_without(higher)
     inputs, results = [t.to(dtype) for t in operands()], []
+    request.addfinalizer(set_limit)
     for limit in lower, higher:
-        monkeypatch.setattr("dp_kernels.cpu.isa.LIMIT", int(limit))
+        set_limit(limit)
         results.append(dp_kernels.attention(*inputs))
     assert not torch.equal(*results)
 

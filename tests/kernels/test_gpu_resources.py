@@ -18,7 +18,9 @@ from tests import null_gpu
 ROOT = Path(__file__).parents[2]
 # Most users have sm_86, or sm_89 with the same limits. The others take minutes more.
 ARCHITECTURES = [86, *(pytest.param(n, marks=pytest.mark.slow) for n in (80, 90, 120))]
-TRITON_BENCHMARKS = [f"benchmarks/test_{name}.py" for name in ("attention", "lift", "norm", "ops")]
+TRITON_BENCHMARKS = [
+    f"benchmarks/test_{name}.py" for name in ("attention", "lift", "surround", "norm", "ops")
+]
 TRAINING_STEP = "benchmarks/test_model.py::test_training_step"
 STEPS = [("tiny", 86), ("small", 86), *(("paper", n) for n in (86, 80, 90, 120))]
 

@@ -70,13 +70,6 @@ CASES = {
 }
 
 
-@pytest.fixture(params=[False, True], ids=["default", "deterministic"])
-def either_mode(request):
-    torch.use_deterministic_algorithms(request.param)
-    yield
-    torch.use_deterministic_algorithms(False)
-
-
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize("op", OPS)
 def test_values_and_gradients(op, case, backend, either_mode):

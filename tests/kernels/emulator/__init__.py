@@ -48,8 +48,9 @@ class Emulated(TorchDispatchMode):
         name = func.overloadpacket.__name__
         if not hasattr(torch.ops.dp_emulated, name):
             torch.library.define(f"dp_emulated::{name}", str(func._schema).split(name, 1)[1])
+        mode = torch.are_deterministic_algorithms_enabled()
         torch._C._set_deterministic_algorithms(True)
         try:
             return getattr(torch.ops.dp_emulated, name)(*args)
         finally:
-            torch._C._set_deterministic_algorithms(False)
+            torch._C._set_deterministic_algorithms(mode)

@@ -23,6 +23,7 @@
 #define __shared__ static
 #define __launch_bounds__(...)
 #define __noinline__
+#define __forceinline__ inline
 #define CUDA CPU  // the dispatch key under which the kernels register
 #define DeviceGuard NoGuard
 #define aoti_torch_get_current_cuda_stream(device, stream) 0
@@ -46,10 +47,12 @@ inline dim3 gridDim, blockIdx, threadIdx;
 namespace emulator {
 
 constexpr int kThreads = 256, kFinished = 0;
+constexpr cudaError_t kDiverged = "the lanes of one mask stopped at different exchanges";
 
 struct Fibre {
   jmp_buf place;
   int stop;  // the line of a warp's exchange, minus the line of a block's barrier, or kFinished
+  unsigned mask;  // the lanes that take part in its exchange
   double offered, shown;
 };
 
@@ -58,9 +61,9 @@ inline jmp_buf scheduler;
 inline std::function<void()> kernel;
 inline std::minstd_rand chance;
 
-[[gnu::noinline]] inline void pause(int stop) {
+[[gnu::noinline]] inline void pause(int stop, unsigned mask = ~0u) {
   Fibre& self = fibres[threadIdx.x];
-  self.stop = stop;
+  self.stop = stop, self.mask = mask;
   if (!_setjmp(self.place)) _longjmp(scheduler, 1);
 }
 
@@ -97,13 +100,23 @@ inline cudaError_t run_block(int threads) {
     for (const int warp : shuffled<kThreads / 32>()) {
       if (32 * warp >= threads) continue;
       Fibre* lanes = fibres + 32 * warp;
-      do {
-        for (const int lane : shuffled<32>()) resume(32 * warp + lane);
-        for (int lane = 0; lane < 32; ++lane) {
-          if (lanes[lane].stop != lanes[0].stop) return "a warp diverged at a barrier";
-          lanes[lane].shown = lanes[lane].offered;
+      unsigned running = ~0u;
+      while (running) {
+        for (const int lane : shuffled<32>()) {
+          if (running >> lane & 1) resume(32 * warp + lane);
         }
-      } while (lanes[0].stop > 0);
+        running = 0;
+        for (int lane = 0; lane < 32; ++lane) {
+          Fibre& self = lanes[lane];
+          if (self.stop <= 0) continue;
+          const Fibre& lowest = lanes[std::countr_zero(self.mask)];
+          if (self.stop != lowest.stop || self.mask != lowest.mask) return kDiverged;
+          running |= 1u << lane, self.shown = self.offered;
+        }
+        for (int lane = 0; lane < 32; ++lane) {
+          if (running >> lane & 1 && lanes[lane].mask & ~running) return kDiverged;
+        }
+      }
     }
     for (int thread = 0; thread < threads; ++thread) {
       if (fibres[thread].stop != fibres[0].stop) return "a block diverged at a barrier";
@@ -113,16 +126,19 @@ inline cudaError_t run_block(int threads) {
 }
 
 // Returns the warp's fibres, once each shows what it offered.
-inline const Fibre* exchange(double value, int line) {
+inline const Fibre* exchange(double value, int line, unsigned mask = ~0u) {
   fibres[threadIdx.x].offered = value;
-  pause(line);
+  pause(line, mask);
   return fibres + threadIdx.x / 32 * 32;
 }
 
 }  // namespace emulator
 
 #define __syncthreads() emulator::pause(-__LINE__)
-#define __syncwarp() emulator::pause(__LINE__)
+
+inline void __syncwarp(unsigned mask = ~0u, int line = __builtin_LINE()) {
+  emulator::pause(line, mask);
+}
 
 inline unsigned __ballot_sync(unsigned, bool vote, int line = __builtin_LINE()) {
   const auto* lanes = emulator::exchange(vote, line);
@@ -132,16 +148,18 @@ inline unsigned __ballot_sync(unsigned, bool vote, int line = __builtin_LINE()) 
 }
 
 template <typename T>
-T __shfl_xor_sync(unsigned, T value, int apart, int line = __builtin_LINE()) {
-  return T(emulator::exchange(value, line)[threadIdx.x % 32 ^ apart].shown);
+T __shfl_xor_sync(unsigned mask, T value, int apart, int line = __builtin_LINE()) {
+  return T(emulator::exchange(value, line, mask)[threadIdx.x % 32 ^ apart].shown);
 }
 
 inline int __popc(unsigned bits) { return std::popcount(bits); }
 inline int __ffsll(long long bits) { return __builtin_ffsll(bits); }
 inline void atomicOr(unsigned* word, unsigned bits) { *word |= bits; }
-inline unsigned atomicAdd(unsigned* word, unsigned step) {
+template <typename T>
+T atomicAdd(T* word, std::type_identity_t<T> step) {
   return std::exchange(*word, *word + step);
 }
+inline void atomicMax(int* word, int value) { *word = std::max(*word, value); }
 inline void atomicMin(unsigned long long* word, unsigned long long value) {
   *word = std::min(*word, value);
 }

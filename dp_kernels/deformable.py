@@ -1,0 +1,127 @@
+"""Multi-scale deformable attention, as in Deformable DETR, BEVFormer and MonoDETR."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dp_kernels.calls import checked
+from dp_kernels.checks import INTEGERS, Arguments, widened
+from dp_kernels.dispatch import CudaKernel
+from dp_kernels.examples import Examples
+from dp_kernels.ops import declare
+
+MAX_LEVELS, MAX_SIDE = 64, 2**22  # as in csrc/deformable/binding.h
+
+
+@CudaKernel
+def _deformable_attention(
+    value: Tensor, locations: Tensor, weights: Tensor, shapes: Tensor | None, sizes: list[int]
+) -> Tensor:
+    """The levels' (H, W) are in `shapes` or, if that is None, one after another in `sizes`."""
+    return value.new_empty(*weights.shape[:2], value.shape[2] * value.shape[3])
+
+
+@CudaKernel
+def _deformable_attention_backward(
+    grad: Tensor,
+    value: Tensor,
+    locations: Tensor,
+    weights: Tensor,
+    shapes: Tensor | None,
+    sizes: list[int],
+    deterministic: bool,
+) -> tuple[Tensor, ...]:
+    return tuple(t.new_empty(t.shape) for t in (value, locations, weights))
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[:4])
+    ctx.sizes = inputs[4]
+
+
+def _gradients(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+    is_deterministic = torch.are_deterministic_algorithms_enabled()
+    grads = _deformable_attention_backward(grad, *ctx.saved_tensors, ctx.sizes, is_deterministic)
+    return *grads, None, None
+
+
+_deformable_attention.differentiable(_save, _gradients)
+
+
+def _example(make: Examples) -> dict[str, Any]:
+    shapes, queries, heads, width, points = make.sizes(
+        ([(5, 8), (3, 4)], 7, 2, 6, 3), ([(20, 31), (10, 16), (5, 8)], 75, 3, 40, 7)
+    )
+    samples = 2, queries, heads, len(shapes), points
+    return {
+        "value": make.leaf(2, sum(h * w for h, w in shapes), heads, width),
+        "shapes": shapes,
+        "locations": (1.2 * make.constant(*samples, 2) - 0.1).requires_grad_(),
+        "weights": make.leaf(*samples),
+    }
+
+
+@declare(_deformable_attention, _example)
+def deformable_attention(
+    value: Tensor, shapes: Tensor | Sequence[Sequence[int]], locations: Tensor, weights: Tensor
+) -> Tensor:
+    """Returns each head's weighted sum of bilinear samples from several feature maps.
+
+    A sample is what ``grid_sample(align_corners=False)`` gives with zero padding, and it is zero if
+    its location is not finite. The result has the dtype of `value`. Locations, weights and sums are
+    float32, or float64 if `value` is. Gradients reach `value`, `locations` and `weights`. On a GPU
+    that of `value` is deterministic only under ``torch.use_deterministic_algorithms(True)``.
+
+    Args:
+        value: ``[B, S, heads, d]``: the L levels' maps, each flattened by rows, and joined.
+        shapes: each level's (H, W), as a list or an integer tensor ``[L, 2]``. The products must
+            add up to S. A tensor on a GPU cannot be checked without waiting for it, so if it is
+            wrong, the result is all NaN.
+        locations: ``[B, Q, heads, L, P, 2]``, as (x, y), with 0 and 1 at a map's outer edges.
+        weights: ``[B, Q, heads, L, P]``.
+
+    Returns:
+        ``[B, Q, heads·d]``.
+    """
+    call = _check("deformable_attention", value, shapes, locations, weights)
+    dtype = widened(value.dtype)
+    table = shapes.long() if isinstance(shapes, Tensor) else None
+    return call.run(
+        _deformable_attention, value, locations.to(dtype), weights.to(dtype), table, call.derived
+    )
+
+
+@checked
+def _check(
+    check: Arguments, value: Tensor, shapes: Any, locations: Tensor, weights: Tensor
+) -> list[int]:
+    """Returns the kernel's `sizes`."""
+    check.tensor("value", value, "B S heads d")
+    check.tensor("locations", locations, "B Q heads L P 2")
+    check.tensor("weights", weights, "B Q heads L P")
+    pixels, levels = value.shape[1], weights.shape[3]
+    if levels > MAX_LEVELS or pixels * value.shape[2] >= 2**31:
+        raise ValueError(
+            f"{check.op}: takes up to {MAX_LEVELS} levels, and S·heads below 2³¹, got {levels} "
+            f"levels and a value of shape {list(value.shape)}"
+        )
+    if isinstance(shapes, Tensor):
+        placed = Arguments(check.op) if shapes.is_cpu else check  # the CPU suits any device
+        placed.sizes["L"] = levels
+        placed.tensor("shapes", shapes, "L 2", INTEGERS)
+        return []
+    is_list = isinstance(shapes, tuple | list) and len(shapes) == levels
+    if not is_list or not all(isinstance(x, tuple | list) and len(x) == 2 for x in shapes):
+        raise TypeError(
+            f"{check.op}: shapes must be a tensor or a list of {levels} pairs (H, W), got {shapes}"
+        )
+    sizes = [check.count("each size in shapes", n, least=0) for shape in shapes for n in shape]
+    total = sum([sizes[i] * sizes[i + 1] for i in range(0, len(sizes), 2)])
+    if total != pixels or any(n > MAX_SIDE for n in sizes):
+        raise ValueError(
+            f"{check.op}: shapes must hold sizes up to 2²² whose products add up to the S={pixels} "
+            f"pixels of value, got {shapes} with {total}"
+        )
+    return sizes
