@@ -1,10 +1,12 @@
 """deformable_attention in float32, the only dtype in which mmcv keeps its locations exact.
 
-The rivals are the grid_sample form, eager and compiled, and on a GPU mmcv and deformops.
+The eager rival is the grid_sample form. The compiled one gathers each sample's four rows of
+channels, which torch.compile makes faster than it does that form. A GPU adds mmcv and deformops.
 """
 
 from importlib import import_module
 from importlib.util import find_spec
+from itertools import product
 
 import pytest
 import torch
@@ -43,6 +45,25 @@ def problem(name, times=1):
     return shapes, [t.to(DEVICE) for t in (value, locations, weights)]
 
 
+def gathered(value, shapes, locations, weights):
+    batch, pixels, heads, _ = value.shape
+    b, head = (torch.arange(n, device=value.device) for n in (batch, heads))
+    first_rows, rows = (b[:, None] * pixels * heads + head)[:, None, :, None], value.flatten(0, 2)
+    total, start = 0, 0
+    for level, (height, width) in enumerate(shapes):
+        x, y = (locations[:, :, :, level, :, i] * n - 0.5 for i, n in enumerate((width, height)))
+        terms, left, top = 0, x.detach().floor(), y.detach().floor()
+        for i, j in product((0, 1), repeat=2):
+            u, v = left + i, top + j
+            exists = (u >= 0) & (u < width) & (v >= 0) & (v < height)
+            scale = (x - left if i else u + 1 - x) * (y - top if j else v + 1 - y) * exists
+            pixel = torch.where(exists, v * width + u, 0).long() + start
+            terms = terms + scale[..., None] * rows[first_rows + pixel * heads]
+        total = total + (terms * weights[:, :, :, level, :, None]).sum(dim=3)
+        start += height * width
+    return total.flatten(2)
+
+
 def gpu_rivals(shapes):
     table = torch.tensor(shapes, device=DEVICE)
     starts = torch.tensor([sum(h * w for h, w in shapes[:i]) for i in range(len(shapes))]).to(table)
@@ -70,11 +91,14 @@ def bound(op, shapes):
 )
 def test_deformable_attention(name, backward, race):
     shapes, inputs = problem(name)
-    plain = bound(weighted_samples, shapes)
+    rivals = {
+        "eager": bound(weighted_samples, shapes),
+        "compiled": compiled(bound(gathered, shapes)),
+    }
     race(
         f"deformable_attention {name}",
         bound(dp_kernels.deformable_attention, shapes),
-        {"eager": plain, "compiled": compiled(plain)} | (gpu_rivals(shapes) if ON_GPU else {}),
+        rivals | (gpu_rivals(shapes) if ON_GPU else {}),
         inputs,
         backward=backward,
         # A location's gradient jumps at each pixel, and the rivals round a few to its other side.

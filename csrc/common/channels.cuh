@@ -53,6 +53,8 @@ struct Channels {
     return x;
   }
 
+  static DP_INLINE void prefetch(const Real*, int64_t) {}  // other warps hide the wait
+
   template <typename Stored>
   DP_INLINE void store(Stored* row, int count) const {
     DP_UNROLL
@@ -122,8 +124,9 @@ DP_INLINE void each_block(int64_t width, const Body& body) {
   }
 }
 
+// Without the second bound, the compiler spills registers in order to fit more blocks.
 template <typename Item>
-__global__ void __launch_bounds__(kSmallBlock) group_kernel(int64_t count, Item item) {
+__global__ void __launch_bounds__(kSmallBlock, 4) group_kernel(int64_t count, Item item) {
   const int64_t first = int64_t(blockIdx.x) * kGroups + threadIdx.x / kGroupSize;
   for (int64_t i = first; i < count; i += int64_t(gridDim.x) * kGroups) item(i);
 }

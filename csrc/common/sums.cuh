@@ -10,6 +10,19 @@
 namespace dp::simd::gpu {
 
 template <typename Real>
+DP_INLINE void add_atomically(Real* to, const Real (&terms)[kRowUnit]) {
+  DP_UNROLL
+  for (int c = 0; c < kRowUnit; ++c) atomicAdd(to + c, terms[c]);
+}
+
+#if __CUDA_ARCH__ >= 900 && CUDART_VERSION >= 12010
+template <>
+DP_INLINE void add_atomically(float* to, const float (&terms)[kRowUnit]) {
+  atomicAdd(reinterpret_cast<float4*>(to), float4{terms[0], terms[1], terms[2], terms[3]});
+}
+#endif
+
+template <typename Real>
 struct Sums {
   enum Pass { kFloats, kExponents, kIntegers };
   static constexpr int kBias = 2048;  // which makes the exponent of any double positive
@@ -45,14 +58,7 @@ struct Sums {
       for (int c = 0; c < kRowUnit; ++c) add_repeatably(at + c, terms[c]);
       return;
     }
-#if __CUDA_ARCH__ >= 900 && CUDART_VERSION >= 12010
-    if constexpr (std::is_same_v<Real, float>) {
-      const float4 unit{terms[0], terms[1], terms[2], terms[3]};
-      return void(atomicAdd(reinterpret_cast<float4*>(data + at), unit));
-    }
-#endif
-    DP_UNROLL
-    for (int c = 0; c < kRowUnit; ++c) atomicAdd(data + at + c, terms[c]);
+    add_atomically(data + at, terms);
   }
 
   DP_INLINE void add_repeatably(int64_t at, Real term) const {
@@ -81,7 +87,8 @@ void accumulate(const Cuda& cuda, Tensor totals, int64_t terms, bool determinist
   const Tensor integers = zeros(totals, {totals.numel()}, ScalarType::Long);
   sums.exponents = out<int>(exponents), sums.integers = out<unsigned long long>(integers);
   for (sums.bits = 62; terms > 1; terms = ceil_div(terms, 2)) --sums.bits;
-  for (const auto pass : {sums.kExponents, sums.kIntegers}) sums.pass = pass, launch(sums);
+  sums.pass = Sums<Real>::kExponents, launch(sums);
+  sums.pass = Sums<Real>::kIntegers, launch(sums);
   cuda.each(totals.numel(), 0, sums);
 }
 

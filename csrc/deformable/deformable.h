@@ -21,11 +21,11 @@ struct Position {
   // The fraction is rounded once, after the whole pixels have been taken off, so it is as accurate
   // on a large map as on a small one. A location that is far off or not finite touches no pixel.
   static DP_INLINE Position at(Real location, int size) {
-    const Real n = size, x = std::fma(location, n, Real(-0.5));
-    const bool is_near = (x >= -2) & (x < n + 1);
-    const Real low = std::floor(x), above = std::fma(location, n, Real(-0.5) - low);
-    const Real borrowed = above < 0 ? 1 : 0;  // x was rounded up to a whole number
-    return {int(is_near ? low - borrowed : -2), is_near ? above + borrowed : 0};
+    const Real n = size, near = clamp<Real>(location, -2, 3);  // NaN becomes -2
+    const Real low = std::floor(std::fma(near, n, Real(-0.5)));
+    const Real above = std::fma(near, n, Real(-0.5) - low);
+    const Real borrowed = lesser<Real>(std::floor(above), 0);  // -1 if `low` was rounded up
+    return {int(low + borrowed), above - borrowed};
   }
 };
 
@@ -93,9 +93,13 @@ class Query {
             for (int k = 0; k < 4; ++k) {
               const int row = s.row[k][i];
               pixels[k] = zeros.load_if(row >= 0, value + row * channels, count);
-              grad_value.add_if(row >= 0, offset + row * channels, grad * s.scale[k][i], count);
             }
             grad.add_dots(pixels, s.dots[i]);
+            DP_UNROLL
+            for (int k = 0; k < 4; ++k) {
+              const int row = s.row[k][i];
+              grad_value.add_if(row >= 0, offset + row * channels, grad * s.scale[k][i], count);
+            }
           }
         }
       });
@@ -124,7 +128,7 @@ class Query {
       for (int k = 0; k < 4; ++k) {
         const unsigned u = x.low + k % 2, v = y.low + k / 2;
         const int row = first_rows[i] + (v * width + u) * heads;
-        s.row[k][i] = (u < width) & (v < height) ? row : -1;
+        s.row[k][i] = row | -int(u >= width) | -int(v >= height);
         s.scale[k][i] = weight * (k / 2 ? y.above : 1 - y.above) * (k % 2 ? x.above : 1 - x.above);
         if (kBackward) s.dots[i][k] = 0;
       }

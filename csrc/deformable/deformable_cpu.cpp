@@ -21,7 +21,12 @@ int64_t threads_for(const Problem& p) {
 struct Kernels {
   using Backend = Cpu;
   static constexpr bool kIsGpu = false;
-  static constexpr int kRowUnit = 1;
+
+  // Rows that straddle cache lines are slow to read, and far slower to add to. Padding them takes a
+  // copy, which pays once each is used several times.
+  static int64_t row_unit(int64_t channels, double samples_per_row) {
+    return channels % 8 && samples_per_row >= 4 ? 16 : 1;
+  }
 
   static void forward(const Problem& p, const Tensor& result) {
     const auto worker = DP_FOR_ISA(simd::best_isa(p.dtype), forward);

@@ -32,7 +32,8 @@ struct Pass {
 struct Kernels {
   using Backend = Cuda;
   static constexpr bool kIsGpu = true;
-  static constexpr int kRowUnit = simd::gpu::kRowUnit;
+
+  static int64_t row_unit(int64_t, double) { return kRowUnit; }
 
   static void forward(const Problem& p, const Tensor& result) {
     dispatch_floating(p.dtype, [&](auto stored) {

@@ -7,10 +7,33 @@
 
 namespace dp::deformable::DP_ISA_NAME {
 
+// Prefetches the part of a later query's row of `data` that belongs to some heads. The processor's
+// own prefetcher loses these streams among the samples' reads.
+template <typename T>
+DP_INLINE void prefetch(const Problem& p, const void* data, int64_t per_head, int64_t query,
+                        int first, int end) {
+  const int64_t later = lesser(query + 2, p.batch * p.queries - 1);
+  const T* row = static_cast<const T*>(data) + later * p.heads * per_head;
+  for (int64_t i = first * per_head; i < end * per_head; i += 64 / sizeof(T)) {
+    __builtin_prefetch(row + i);
+  }
+}
+
+template <typename Stored, typename Real = Widened<Stored>>
+DP_INLINE void prefetch_query(const Problem& p, int64_t query, int first, int end) {
+  prefetch<Real>(p, p.locations, 2 * p.points, query, first, end);
+  prefetch<Real>(p, p.weights, p.points, query, first, end);
+  prefetch<Stored>(p, p.result, p.channels, query, first, end);
+  if (!p.grad_weights) return;
+  prefetch<Real>(p, p.grad_locations, 2 * p.points, query, first, end);
+  prefetch<Real>(p, p.grad_weights, p.points, query, first, end);
+}
+
 template <typename Stored>
 [[gnu::flatten]] void forward_queries(const Problem p, int64_t begin, int64_t end) {
   alignas(64) Samples<Widened<Stored>> samples;
   for (int64_t i = begin; i < end; ++i) {
+    prefetch_query<Stored>(p, i, 0, p.heads);
     Query<Stored>(p, i / p.queries, i, 0, p.heads).forward(samples);
   }
 }
@@ -33,6 +56,7 @@ template <typename Stored, typename Real = Widened<Stored>>
   alignas(64) Samples<Real> samples;
   alignas(64) Real discarded[kShortBlock * kLanes<Real>] = {};
   for (int64_t i = b * p.queries; i < (b + 1) * p.queries; ++i) {
+    prefetch_query<Stored>(p, i, first, end);
     Query<Stored>(p, b, i, first, end).backward(samples, {sums, discarded});
   }
 }

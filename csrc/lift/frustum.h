@@ -56,7 +56,8 @@ struct Geometry {
       const double w = point.dot({p[8], p[9], p[10]}) + p[11], inv_w = 1 / w;
       const double u = (point.dot({p[0], p[1], p[2]}) + p[3]) * inv_w;
       const double v = (point.dot({p[4], p[5], p[6]}) + p[7]) * inv_w;
-      const bool seen = (w > 0) & (w < HUGE_VAL) & (u > -1) & (u < g.width) & (v > -1) & (v < g.height);
+      const bool seen =
+          (w > 0) & (w < HUGE_VAL) & (u > -1) & (u < g.width) & (v > -1) & (v < g.height);
       at.u[i] = seen ? u : kOutside, at.v[i] = v, at.bin[i] = w, any_seen |= seen;
     }
     return any_seen;

@@ -33,25 +33,30 @@ struct FindRanges {
     for (int64_t strip = 0; strip < strips; ++strip) {
       const int64_t u = strip * kStripColumns, columns = lesser(p.width - u, kStripColumns);
       const int* cells = static_cast<const int*>(p.cells.data) + plane * p.height * p.width + u;
-      unsigned low[kStripColumns], high[kStripColumns] = {};
-      std::fill_n(low, kStripColumns, count);
-      const auto scan = [&](const int* cells, int64_t columns) {
+      // A negative cell is too large for the unsigned minimum, and too small for the maximum.
+      unsigned low = count;
+      int high = -1;
+      const auto scan = [&](const int* cells, auto given) {
+        const int64_t columns = given;
+        unsigned lows[kStripColumns];
+        int highs[kStripColumns];
+        std::fill_n(lows, kStripColumns, low), std::fill_n(highs, kStripColumns, high);
         for (int64_t v = 0; v < p.height; ++v, cells += p.width) {
           DP_VECTORISE
           for (int64_t i = 0; i < columns; ++i) {
-            const unsigned cell = cells[i];
-            low[i] = lesser(low[i], cell), high[i] = greater(high[i], cell < count ? cell + 1 : 0);
+            lows[i] = lesser<unsigned>(lows[i], cells[i]), highs[i] = greater(highs[i], cells[i]);
           }
+        }
+        DP_VECTORISE
+        for (int i = 0; i < kStripColumns; ++i) {
+          low = lesser(low, lows[i]), high = greater(high, highs[i]);
         }
       };
       // A short last strip borrows columns from the one before it, which only widens its range.
-      p.width >= kStripColumns ? scan(cells + columns - kStripColumns, kStripColumns)
-                               : scan(cells, columns);
-      unsigned first = count, end = 0;
-      for (int i = 0; i < kStripColumns; ++i) {
-        first = lesser(first, low[i]), end = greater(end, high[i]);
-      }
-      ranges[(image * strips + strip) * p.depths + d] = {int(first), int(end)};
+      constexpr std::integral_constant<int64_t, kStripColumns> kFull;
+      p.width >= kFull ? scan(cells + columns - kFull, kFull) : scan(cells, columns);
+      const int first = low, end = lesser(high, p.cell_count - 1) + 1;
+      ranges[(image * strips + strip) * p.depths + d] = {first, end};
     }
   }
 };

@@ -40,6 +40,9 @@ DP_INLINE void scatter(const Column<Stored> column, int d, int first_cell, int e
         ++v;
         continue;
       }
+      // A little further along the same ray, a run is likely to start in the same row.
+      const int ahead = column.cells(lesser(d + 2, column.depths - 1), v);
+      zeros.prefetch(voxels.data, origin + ahead * column.channels + first);
       auto sum = zeros;
       do {
         const Stored* pixel = column.features + v * column.per_row + first;

@@ -21,7 +21,9 @@ class Strip {
         per_pixel_(round_up(p.channels, kLanes<Real>)),
         features_(kStripColumns * (p.height + 1) * per_pixel_ * sizeof(Real)),
         depth_(kStripColumns * per_column_ * sizeof(Real)),
-        cells_(kStripColumns * per_column_ * sizeof(int)) {}
+        cells_(kStripColumns * per_column_ * sizeof(int)) {
+    std::fill_n(cells_.as<int>(), kStripColumns * per_column_, -1);  // `scatter` looks ahead
+  }
 
   // Copies the features of strip `index` of sample b, counting through its cameras.
   void open(int64_t b, int64_t index) {

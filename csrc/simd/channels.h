@@ -45,6 +45,15 @@ struct Channels {
     return load(select(exists, row, reinterpret_cast<const Stored*>(zero_row)), count);
   }
 
+  // The row need not exist.
+  static DP_INLINE void prefetch(const Real* rows, int64_t offset) {
+    const uintptr_t row = uintptr_t(rows) + offset * sizeof(Real);
+    DP_UNROLL
+    for (int byte = 0; byte < int(sizeof(part)) + 64 * kPartial; byte += 64) {
+      __builtin_prefetch(reinterpret_cast<const void*>(row + byte));
+    }
+  }
+
   template <typename Stored>
   DP_INLINE void store(Stored* row, int count) const {
     DP_UNROLL
@@ -87,7 +96,8 @@ struct Channels {
   // Returns `a` or `b` with no branch, which the compiler would otherwise be free to use.
   template <typename T>
   static DP_INLINE T* select(bool is_a, T* a, T* b) {
-    return reinterpret_cast<T*>(uintptr_t(b) + ((uintptr_t(a) - uintptr_t(b)) & -uintptr_t(is_a)));
+    asm("" : "+r"(a), "+r"(b));
+    return __builtin_expect_with_probability(is_a, true, 0.5) ? a : b;
   }
 
  private:
