@@ -65,7 +65,9 @@ class _Tiles:
         )
         sizes = channels, outputs, *blocks, config.across, config.down, mean
         self.kernel, self.like, self.tiling = kernel, like, Tiling(*map(tl.constexpr, sizes))
-        self.options = {"num_warps": config.warps, "num_stages": config.stages}
+        # Without `maxnreg`, the compiler may spill a few registers in order to fit more programs.
+        most = min(255, 2**16 // (32 * config.warps))
+        self.options = {"num_warps": config.warps, "num_stages": config.stages, "maxnreg": most}
         self.count = plane[0] * cdiv(plane[1], config.down) * cdiv(plane[2], config.across)
         self.channel_blocks = cdiv(channels, blocks[0])
         self.output_blocks = cdiv(outputs, blocks[1])
