@@ -47,6 +47,8 @@ bench-host: $(INSTALLED)
 	$(BIN)/python -m tests.null_gpu -- -m pytest benchmarks
 
 rivals: $(INSTALLED)
+	$(BIN)/pip install numba
+	$(BIN)/python -m benchmarks.rival_wheels
 	PATH="$(abspath $(BIN)):$$PATH" python -m benchmarks.mmcv_ops
 
 lint: $(INSTALLED)

@@ -1,4 +1,7 @@
-"""The rival is torchvision on the CPU, and mmcv on a GPU."""
+"""The rival is torchvision on the CPU, and mmcv on a GPU. That of circle NMS is a loop in numba."""
+
+from importlib import import_module
+from importlib.util import find_spec
 
 import numpy as np
 import pytest
@@ -127,4 +130,37 @@ def test_nms(batch, count, race):
         # mmcv takes a corner within a centimetre of a box to be inside, so a choice may differ.
         tolerance=0.2 if ON_GPU else 0,
         decode={"ours": as_flags, name: as_flags},
+    )
+
+
+def greedy_circles(centers, scores, radius):
+    order, kept = np.argsort(-scores), []
+    x, y, is_alive = centers[order, 0], centers[order, 1], np.ones(len(order), np.bool_)
+    for i in range(len(order)):
+        if is_alive[i]:
+            kept.append(order[i])
+            for j in range(i + 1, len(order)):
+                if is_alive[j] and (x[i] - x[j]) ** 2 + (y[i] - y[j]) ** 2 <= radius**2:
+                    is_alive[j] = False
+    return np.array(kept)
+
+
+@pytest.mark.skipif(ON_GPU, reason="its rival runs on the CPU")
+@pytest.mark.parametrize(("count", "radius"), [(4096, 2.0), (4096, 0.4), (512, 1.0), (50_048, 0.1)])
+def test_nms_circle(count, radius, race):
+    count = sized(count, 128)
+    loop = find_spec("numba") and import_module("numba").njit(greedy_circles)
+    race(
+        f"nms_circle 1 × {count}, radius {radius}",
+        lambda centers, scores: dp_kernels.nms_circle(centers, scores, radius),
+        {
+            "numba": loop
+            and (
+                lambda *given: torch.from_numpy(
+                    loop(*(t.numpy() for t in given), np.float32(radius))
+                )
+            )
+        },
+        [clustered(count)[:, :2].contiguous(), torch.randperm(count) / count],
+        tolerance=0,
     )

@@ -4,15 +4,13 @@ The eager rival is the grid_sample form. The compiled one gathers each sample's 
 channels, which torch.compile makes faster than it does that form. A GPU adds mmcv and deformops.
 """
 
-from importlib import import_module
-from importlib.util import find_spec
 from itertools import product
 
 import pytest
 import torch
 
 import dp_kernels
-from benchmarks import mmcv_ops
+from benchmarks import mmcv_ops, rival_wheels
 from benchmarks.measure import as_call, deterministically
 from benchmarks.workloads import DEVICE, ON_GPU, both_directions, compiled, sized
 from dp_kernels.reference.deformable import weighted_samples
@@ -68,7 +66,7 @@ def gpu_rivals(shapes):
     table = torch.tensor(shapes, device=DEVICE)
     starts = torch.tensor([sum(h * w for h, w in shapes[:i]) for i in range(len(shapes))]).to(table)
     mmcv = mmcv_ops.load()
-    registry = find_spec("deformops") and import_module("deformops.registry")
+    registry = rival_wheels.deformops()
     return {
         "mmcv": mmcv
         and (lambda value, *rest: mmcv.deformable_attention(value, table, starts, *rest)),

@@ -7,7 +7,14 @@ metric depth and pixel centres lie at integer (u, v). The tensors' device choose
 
 from dp_kernels import convert, reference
 from dp_kernels.attention import attention, window_attention
-from dp_kernels.boxes import box_diou_3d, box_giou_3d, box_iou_3d, box_iou_bev
+from dp_kernels.boxes import (
+    box_diou_3d,
+    box_giou_3d,
+    box_intersection_3d,
+    box_intersection_bev,
+    box_iou_3d,
+    box_iou_bev,
+)
 from dp_kernels.deformable import deformable_attention
 from dp_kernels.gpus import gpu_obstacle
 from dp_kernels.lift import bev_collapse, frustum_to_bev, frustum_to_voxel
@@ -18,12 +25,16 @@ from dp_kernels.nms import (
     batched_nms_3d,
     batched_nms_bev,
     batched_nms_center,
+    batched_nms_circle,
     nms_3d,
     nms_bev,
     nms_center,
+    nms_circle,
 )
 from dp_kernels.norm import group_norm, group_norm_silu
 from dp_kernels.ops import backends
+from dp_kernels.oriented import oriented_box_iou
+from dp_kernels.points import points_in_boxes, points_to_boxes
 from dp_kernels.pool import bev_pool, frustum_cells
 from dp_kernels.raster import rasterize_pillars
 from dp_kernels.structures import (
@@ -62,10 +73,13 @@ __all__ = [
     "batched_nms_3d",
     "batched_nms_bev",
     "batched_nms_center",
+    "batched_nms_circle",
     "bev_collapse",
     "bev_pool",
     "box_diou_3d",
     "box_giou_3d",
+    "box_intersection_3d",
+    "box_intersection_bev",
     "box_iou_3d",
     "box_iou_bev",
     "check_ops",
@@ -82,6 +96,10 @@ __all__ = [
     "nms_3d",
     "nms_bev",
     "nms_center",
+    "nms_circle",
+    "oriented_box_iou",
+    "points_in_boxes",
+    "points_to_boxes",
     "rasterize_meshes",
     "rasterize_pillars",
     "reference",

@@ -1,4 +1,4 @@
-"""IoU, GIoU and DIoU of 3D boxes that are rotated about the z axis only.
+"""IoU, GIoU, DIoU and the intersection of 3D boxes that are rotated about the z axis only.
 
 A box with a size that is not positive, or with a value that is not finite, is empty: it overlaps
 nothing, and a pair that includes it has no gradient.
@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dp_kernels.calls import checked
+from dp_kernels.calls import Call, checked
 from dp_kernels.checks import Arguments, widened
 from dp_kernels.dispatch import CudaKernel
 from dp_kernels.examples import Examples
@@ -18,6 +18,7 @@ from dp_kernels.ops import declare
 
 # The numbers of the enum `Metric` in csrc/boxes/metrics.h.
 _METRICS = {"box_iou_bev": 0, "box_iou_3d": 1, "box_giou_3d": 2, "box_diou_3d": 3}
+_METRICS |= {"box_intersection_bev": 4, "box_intersection_3d": 5}
 
 
 @CudaKernel
@@ -96,6 +97,18 @@ def box_iou_3d(a: Tensor, b: Tensor, *, aligned: bool = False) -> Tensor:
     return _overlap("box_iou_3d", a, b, aligned)
 
 
+@declare(_pairwise_iou, _pairwise_example)
+def box_intersection_bev(a: Tensor, b: Tensor, *, aligned: bool = False) -> Tensor:
+    """Returns the area that the boxes' footprints share. It is otherwise like `box_iou_bev`."""
+    return _overlap("box_intersection_bev", a, b, aligned)
+
+
+@declare(_pairwise_iou, _pairwise_example)
+def box_intersection_3d(a: Tensor, b: Tensor, *, aligned: bool = False) -> Tensor:
+    """Returns the volume that the boxes share. It is otherwise like `box_iou_3d`."""
+    return _overlap("box_intersection_3d", a, b, aligned)
+
+
 @declare(_aligned_iou, _aligned_example)
 def box_giou_3d(a: Tensor, b: Tensor) -> Tensor:
     """Returns the generalised IoU ``[..., N]`` of each box of `a` with the same box of `b`.
@@ -124,25 +137,28 @@ def box_diou_3d(a: Tensor, b: Tensor) -> Tensor:
 
 
 def _overlap(op: str, a: Tensor, b: Tensor, aligned: bool) -> Tensor:
-    call = _check(op, a, b, aligned)
+    call, a, b = checked_pair(op, a, b, aligned)
+    return call.run(_aligned_iou if aligned else _pairwise_iou, a, b, _METRICS[op])
+
+
+def checked_pair(
+    op: str, a: Tensor, b: Tensor, aligned: bool, width: int = 7
+) -> tuple[Call, Tensor, Tensor]:
+    """Checks two sets of boxes. Returns them contiguous, with one dtype and one batch shape."""
+    call = _check(op, a, b, aligned, width)
     batch, dtype = call.derived
     if batch is not None:
-        a, b = a.expand(*batch, -1, 7), b.expand(*batch, -1, 7)
+        a, b = a.expand(*batch, -1, width), b.expand(*batch, -1, width)
     if a.dtype != dtype or b.dtype != dtype:
         a, b = a.to(dtype), b.to(dtype)
-    kernel = _aligned_iou if aligned else _pairwise_iou
-    return call.run(kernel, a.contiguous(), b.contiguous(), _METRICS[op])
+    return call, a.contiguous(), b.contiguous()
 
 
 @checked
 def _check(
-    check: Arguments, a: Tensor, b: Tensor, aligned: bool
+    check: Arguments, a: Tensor, b: Tensor, aligned: bool, width: int
 ) -> tuple[torch.Size | None, torch.dtype]:
     """Returns the leading sizes if the boxes must be broadcast to them, and the kernel's dtype."""
-    check.tensor("a", a, "... N 7")
-    check.tensor("b", b, "... N 7" if aligned else "... M 7")
-    dtype = widened(torch.promote_types(a.dtype, b.dtype))
-    if a.shape[:-2] == b.shape[:-2]:
-        return None, dtype
-    check.broadcast(a=a, b=b)
-    return torch.broadcast_shapes(a.shape[:-2], b.shape[:-2]), dtype
+    check.tensor("a", a, f"... N {width}")
+    check.tensor("b", b, f"... {'N' if aligned else 'M'} {width}")
+    return check.broadcast(a=a, b=b), widened(torch.promote_types(a.dtype, b.dtype))

@@ -84,14 +84,20 @@ class Arguments:
                 f"{self.op}: {name} must be a {kind.__name__}, got {type(value).__name__}"
             )
 
-    def broadcast(self, **pair: Tensor) -> None:
-        """Checks that two tensors' shapes broadcast, ignoring their last two axes."""
+    def broadcast(self, **pair: Tensor) -> torch.Size | None:
+        """Checks that two tensors' shapes broadcast, ignoring their last two axes.
+
+        Returns the leading sizes to which they broadcast, or None if they already have the same.
+        """
         a, b = (t.shape for t in pair.values())
+        if a[:-2] == b[:-2]:
+            return None
         if any(i != j and i != 1 and j != 1 for i, j in zip(a[-3::-1], b[-3::-1], strict=False)):
             raise ValueError(
                 f"{self.op}: the leading axes of {' and '.join(pair)} must broadcast, "
                 f"got shapes {list(a)} and {list(b)}"
             )
+        return torch.broadcast_shapes(a[:-2], b[:-2])
 
     def image_size(self, size: tuple[int, int]) -> tuple[int, int]:
         if not isinstance(size, tuple | list) or len(size) != 2:

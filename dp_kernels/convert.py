@@ -1,15 +1,21 @@
-"""Converts boxes ``[..., 7]`` to and from other conventions, in differentiable PyTorch code."""
+"""Converts boxes to and from other conventions, in differentiable PyTorch code.
+
+They are ``[..., 7]``, or ``[..., 10]`` for the freely rotated boxes of `oriented_box_iou`.
+"""
 
 import math
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
+from dp_kernels import rotations
 from dp_kernels.checks import Arguments
 
 # KITTI's camera has x right, y down and z forward. Without a calibration, boxes are in the frame
 # at the same origin with x forward, y left and z up.
 _AXES_TO_CAMERA = ((0, -1, 0, 0), (0, 0, -1, 0), (1, 0, 0, 0))
+_TINY = 1e-37  # keeps an edge of length 0 from giving NaN
 
 
 def from_kitti_camera(boxes: Tensor, lidar_to_camera: Tensor | None = None) -> Tensor:
@@ -119,6 +125,99 @@ def to_mmcv(boxes: Tensor, *, clockwise: bool = True) -> Tensor:
     return _to_plane(boxes, 1 if clockwise else -1)
 
 
+def to_oriented(boxes: Tensor) -> Tensor:
+    """Returns boxes ``[..., 7]`` as ``[..., 10]``, with a quaternion in place of the yaw."""
+    _check("to_oriented", boxes, "... 7")
+    half = boxes[..., 6:] / 2
+    return torch.cat([boxes[..., :6], half.cos(), F.pad(half.sin(), (2, 0))], dim=-1)
+
+
+def from_oriented(boxes: Tensor) -> Tensor:
+    """Returns oriented boxes ``[..., 10]`` stood upright, as ``[..., 7]``. Pitch and roll are lost.
+
+    The yaw is the heading of the box's own x axis, seen from above.
+    """
+    _check("from_oriented", boxes, "... 10")
+    forward = rotations.quaternion_to_matrix(boxes[..., 6:])[..., 0]
+    return torch.cat([boxes[..., :6], torch.atan2(forward[..., 1:2], forward[..., :1])], dim=-1)
+
+
+def oriented_from_matrix(center: Tensor, size: Tensor, rotation: Tensor) -> Tensor:
+    """Returns oriented boxes ``[..., 10]``. The leading axes of the arguments broadcast.
+
+    Args:
+        center: ``[..., 3]``.
+        size: ``[..., 3]``, along the box's own axes.
+        rotation: ``[..., 3, 3]``, whose columns are those axes in the world. They may be
+            left-handed, as a box is its own mirror image.
+    """
+    check = _check("oriented_from_matrix", center, "... 3", "center")
+    check.tensor("size", size, "... 3")
+    check.tensor("rotation", rotation, "... 3 3")
+    x, y, z = rotation.unbind(-1)
+    handedness = (torch.linalg.cross(x, y) * z).sum(-1).sign()[..., None, None]
+    parts = center, size, rotations.matrix_to_quaternion(rotation * handedness)
+    batch = torch.broadcast_shapes(*(part.shape[:-1] for part in parts))
+    return torch.cat([part.expand(*batch, -1) for part in parts], dim=-1)
+
+
+def oriented_to_matrix(boxes: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns the centres, sizes and rotation matrices that `oriented_from_matrix` takes."""
+    _check("oriented_to_matrix", boxes, "... 10")
+    return boxes[..., :3], boxes[..., 3:6], rotations.quaternion_to_matrix(boxes[..., 6:])
+
+
+def oriented_from_euler(boxes: Tensor, order: str) -> Tensor:
+    """Converts boxes ``[..., 9]``, a centre, a size and three angles in radians, to ``[..., 10]``.
+
+    `order` names the axis of each angle. As in SciPy, upper case turns about the box's moving axes,
+    and lower case about the fixed ones. Yaw, pitch and roll are "ZYX".
+    """
+    _check("oriented_from_euler", boxes, "... 9")
+    return torch.cat([boxes[..., :6], rotations.euler_to_quaternion(boxes[..., 6:], order)], dim=-1)
+
+
+def oriented_to_euler(boxes: Tensor, order: str) -> Tensor:
+    """The inverse of `oriented_from_euler`, with angles in [-π, π]."""
+    _check("oriented_to_euler", boxes, "... 10")
+    return torch.cat([boxes[..., :6], rotations.quaternion_to_euler(boxes[..., 6:], order)], dim=-1)
+
+
+def oriented_to_corners(boxes: Tensor) -> Tensor:
+    """Returns the corners ``[..., 8, 3]`` of oriented boxes ``[..., 10]``, in PyTorch3D's order.
+
+    In the box's own axes, corners 0 to 3 are (−, −), (+, −), (+, +) and (−, +) in x and y at the
+    lower z. Corners 4 to 7 follow them at the upper z.
+    """
+    _check("oriented_to_corners", boxes, "... 10")
+    center, size, axes = oriented_to_matrix(boxes)
+    x, y, z = (axes * size[..., None, :] / 2).unbind(-1)
+    ring = torch.stack([-x - y, x - y, x + y, y - x], dim=-2)
+    return center[..., None, :] + torch.cat(
+        [ring - z[..., None, :], ring + z[..., None, :]], dim=-2
+    )
+
+
+def oriented_from_corners(corners: Tensor) -> Tensor:
+    """The inverse of `oriented_to_corners`. The corners may also be in a mirror image of its order.
+
+    Parallel edges are averaged. The longest gives its direction first, as it is the least rounded.
+    """
+    _check("oriented_from_corners", corners, "... 8 3", "corners")
+    lower, upper = (corners - corners[..., :1, :]).split(4, dim=-2)
+    a, b, c, d = (lower + upper).unbind(-2)
+    edges = torch.stack([b - a + c - d, d - a + c - b, (upper - lower).sum(-2)], dim=-2) / 4
+    order = edges.norm(dim=-1).argsort(dim=-1, descending=True)[..., None]
+    longest, middle, _ = edges.take_along_dim(order, dim=-2).unbind(-2)
+    first = F.normalize(longest, dim=-1, eps=_TINY)
+    third = F.normalize(torch.linalg.cross(first, middle), dim=-1, eps=_TINY)
+    axes = torch.stack([first, torch.linalg.cross(third, first), third], dim=-2)
+    axes = axes.take_along_dim(order.argsort(dim=-2), dim=-2)
+    lengths = (axes * edges).sum(-1)
+    axes = axes.where(lengths[..., None] >= 0, -axes)
+    return oriented_from_matrix(corners.mean(-2), lengths.abs(), axes.mT)
+
+
 def _check(function: str, value: Tensor, layout: str, name: str = "boxes") -> Arguments:
     check = Arguments(f"convert.{function}")
     check.tensor(name, value, layout)
@@ -163,9 +262,10 @@ def _transform_angle(matrix: Tensor, angle: Tensor) -> Tensor:
 
 
 def _from_plane(boxes: Tensor, to_yaw: float) -> Tensor:
-    x, y, width, height, angle = boxes.unbind(-1)
-    zero = torch.zeros_like(x)
-    return torch.stack([x, y, zero, width, height, zero + 1, angle * to_yaw], dim=-1)
+    center, size, angle = boxes.split_with_sizes([2, 2, 1], dim=-1)
+    level = torch.zeros_like(angle), torch.ones_like(angle)
+    yaw = angle if to_yaw == 1 else angle * to_yaw
+    return torch.cat([center, level[0], size, level[1], yaw], dim=-1)
 
 
 def _to_plane(boxes: Tensor, from_yaw: float) -> Tensor:

@@ -3,11 +3,17 @@
 Detections are taken by descending score, and one is kept unless a kept one suppresses it. Of equal
 scores the lower index comes first, and NaN ranks highest, as in `torch.sort`. An empty box, or a
 centre that is not finite, neither suppresses nor is suppressed.
+
+With `labels`, the threshold, window or radius may be a sequence with one entry for each label, from
+0 up. A label outside it is an error. A GPU cannot raise that without waiting, so there the batched
+forms give the label's sample a count of -1.
 """
 
+from collections.abc import Sequence
 from numbers import Real
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,30 +23,54 @@ from dp_kernels.dispatch import CudaKernel
 from dp_kernels.examples import Examples
 from dp_kernels.ops import declare
 
+Pair = tuple[float, float]
+Limit = float | Sequence[float]  # one number, or one for each label
+Window = Pair | Sequence[Pair]
+
+
+def _results(scores: Tensor, max_keep: int) -> tuple[Tensor, Tensor]:
+    """The kept indices padded with -1, and their counts."""
+    shapes = (scores.shape[0], max_keep), scores.shape[:1]
+    kept, counts = (scores.new_empty(shape, dtype=torch.int64) for shape in shapes)
+    return kept, counts
+
 
 @CudaKernel
 def _nms_by_overlap(
-    boxes: Tensor,
-    order: Tensor,
+    detections: Tensor,
+    scores: Tensor,
     labels: Tensor | None,
     max_keep: int,
-    threshold: float,
+    limits: list[float],
+    per_label: bool,
     in_3d: bool,
 ) -> tuple[Tensor, Tensor]:
-    """Returns the kept indices padded with -1, and their counts. `order` sorts the scores."""
-    return order.new_empty(order.shape[0], max_keep), order.new_empty(order.shape[0])
+    """`limits` holds the rule's numbers or, if `per_label`, those of each label in turn."""
+    return _results(scores, max_keep)
 
 
 @CudaKernel
 def _nms_by_center(
-    centers: Tensor,
-    order: Tensor,
+    detections: Tensor,
+    scores: Tensor,
     labels: Tensor | None,
     max_keep: int,
-    window_x: float,
-    window_y: float,
+    limits: list[float],
+    per_label: bool,
 ) -> tuple[Tensor, Tensor]:
-    return order.new_empty(order.shape[0], max_keep), order.new_empty(order.shape[0])
+    return _results(scores, max_keep)
+
+
+@CudaKernel
+def _nms_by_circle(
+    detections: Tensor,
+    scores: Tensor,
+    labels: Tensor | None,
+    max_keep: int,
+    limits: list[float],
+    per_label: bool,
+) -> tuple[Tensor, Tensor]:
+    return _results(scores, max_keep)
 
 
 def _example_scores(make: Examples, *shape: int) -> dict[str, Any]:
@@ -59,9 +89,14 @@ def _center_example(make: Examples, *batch: int) -> dict[str, Any]:
     return {"centers": centers, "window": (0.2, 0.15)} | _example_scores(make, *shape)
 
 
+def _circle_example(make: Examples, *batch: int) -> dict[str, Any]:
+    arguments = _center_example(make, *batch)
+    return {"radius": arguments.pop("window")} | arguments  # one for each of the two labels
+
+
 @declare(_nms_by_overlap, _box_example)
 def nms_bev(
-    boxes: Tensor, scores: Tensor, iou_threshold: float, *, labels: Tensor | None = None
+    boxes: Tensor, scores: Tensor, iou_threshold: Limit, *, labels: Tensor | None = None
 ) -> Tensor:
     """Returns the indices ``[K]`` of the boxes that NMS keeps in the bird's-eye view.
 
@@ -72,7 +107,7 @@ def nms_bev(
 
 @declare(_nms_by_overlap, _box_example)
 def nms_3d(
-    boxes: Tensor, scores: Tensor, iou_threshold: float, *, labels: Tensor | None = None
+    boxes: Tensor, scores: Tensor, iou_threshold: Limit, *, labels: Tensor | None = None
 ) -> Tensor:
     """Returns the indices ``[K]`` of the boxes that NMS keeps, by descending score.
 
@@ -83,6 +118,7 @@ def nms_3d(
     Args:
         boxes: ``[N, 7]``.
         scores: ``[N]``.
+        iou_threshold: a number or, with `labels`, a sequence with one for each label from 0 up.
         labels: ``[N]`` integers. If given, a box suppresses only those of its own label.
     """
     return _without_padding(*_by_overlap("nms_3d", boxes, scores, iou_threshold, None, labels))
@@ -90,7 +126,7 @@ def nms_3d(
 
 @declare(_nms_by_center, _center_example)
 def nms_center(
-    centers: Tensor, scores: Tensor, window: tuple[float, float], *, labels: Tensor | None = None
+    centers: Tensor, scores: Tensor, window: Window, *, labels: Tensor | None = None
 ) -> Tensor:
     """Returns the indices ``[K]`` of the centres ``[N, 2]`` that NMS by distance keeps.
 
@@ -101,11 +137,24 @@ def nms_center(
     return _without_padding(*_by_center("nms_center", centers, scores, window, None, labels))
 
 
+@declare(_nms_by_circle, _circle_example)
+def nms_circle(
+    centers: Tensor, scores: Tensor, radius: Limit, *, labels: Tensor | None = None
+) -> Tensor:
+    """Returns the indices ``[K]`` of the centres ``[N, 2]`` that CenterPoint's circle NMS keeps.
+
+    A centre is dropped if its distance from a kept one is at most `radius`. The distance is not
+    squared, and is computed in float32 unless the centres are float64. See `nms_3d` for the other
+    arguments.
+    """
+    return _without_padding(*_by_circle("nms_circle", centers, scores, radius, None, labels))
+
+
 @declare(_nms_by_overlap, lambda make: _box_example(make, 2))
 def batched_nms_bev(
     boxes: Tensor,
     scores: Tensor,
-    iou_threshold: float,
+    iou_threshold: Limit,
     max_keep: int,
     *,
     labels: Tensor | None = None,
@@ -118,7 +167,7 @@ def batched_nms_bev(
 def batched_nms_3d(
     boxes: Tensor,
     scores: Tensor,
-    iou_threshold: float,
+    iou_threshold: Limit,
     max_keep: int,
     *,
     labels: Tensor | None = None,
@@ -142,7 +191,7 @@ def batched_nms_3d(
 def batched_nms_center(
     centers: Tensor,
     scores: Tensor,
-    window: tuple[float, float],
+    window: Window,
     max_keep: int,
     *,
     labels: Tensor | None = None,
@@ -154,40 +203,71 @@ def batched_nms_center(
     return _by_center("batched_nms_center", centers, scores, window, max_keep, labels)
 
 
+@declare(_nms_by_circle, lambda make: _circle_example(make, 2))
+def batched_nms_circle(
+    centers: Tensor, scores: Tensor, radius: Limit, max_keep: int, *, labels: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """Runs `nms_circle` on each sample of `centers` ``[B, N, 2]``.
+
+    See `batched_nms_3d` for the other arguments and the results.
+    """
+    return _by_circle("batched_nms_circle", centers, scores, radius, max_keep, labels)
+
+
 def _by_overlap(
-    op: str,
-    boxes: Tensor,
-    scores: Tensor,
-    threshold: float,
-    max_keep: int | None,
-    labels: Tensor | None,
+    op: str, boxes: Tensor, scores: Tensor, given: Limit, max_keep: int | None, labels: Any
 ) -> tuple[Tensor, Tensor]:
     call = _check(op, "boxes", boxes, 7, scores, max_keep, labels)
-    if getattr(threshold, "shape", None) == ():
-        threshold = threshold.item()  # type: ignore[attr-defined]
-    if not isinstance(threshold, Real):
-        raise TypeError(f"{op}: iou_threshold must be a number, got {threshold!r}")
-    if not 0 <= threshold <= 1:
-        raise ValueError(f"{op}: iou_threshold must be in [0, 1], got {threshold}")
+    limits, per_label = _limits(op, "iou_threshold", given, labels)
+    if not all(0 <= threshold <= 1 for threshold in limits):
+        raise ValueError(f"{op}: iou_threshold must be in [0, 1], got {given}")
     batch = _kernel_inputs(call, boxes, scores, labels)
-    return call.run(_nms_by_overlap, *batch, threshold, op.endswith("3d"))
+    return call.run(_nms_by_overlap, *batch, limits, per_label, op.endswith("3d"))
 
 
 def _by_center(
-    op: str,
-    centers: Tensor,
-    scores: Tensor,
-    window: tuple[float, float],
-    max_keep: int | None,
-    labels: Tensor | None,
+    op: str, centers: Tensor, scores: Tensor, window: Window, max_keep: int | None, labels: Any
 ) -> tuple[Tensor, Tensor]:
     call = _check(op, "centers", centers, 2, scores, max_keep, labels)
-    is_pair = isinstance(window, tuple | list) and len(window) == 2
-    if not (is_pair and all(isinstance(side, Real) for side in window)):
-        raise TypeError(f"{op}: window must be a tuple of two numbers, got {window!r}")
-    if not (window[0] >= 0 and window[1] >= 0):
-        raise ValueError(f"{op}: window must not be negative, got {window}")
-    return call.run(_nms_by_center, *_kernel_inputs(call, centers, scores, labels), *window)
+    limits = _limits(op, "window", window, labels, is_pair=True)
+    return call.run(_nms_by_center, *_kernel_inputs(call, centers, scores, labels), *limits)
+
+
+def _by_circle(
+    op: str, centers: Tensor, scores: Tensor, radius: Limit, max_keep: int | None, labels: Any
+) -> tuple[Tensor, Tensor]:
+    call = _check(op, "centers", centers, 2, scores, max_keep, labels)
+    limits = _limits(op, "radius", radius, labels)
+    return call.run(_nms_by_circle, *_kernel_inputs(call, centers, scores, labels), *limits)
+
+
+def _numbers(value: Any, is_pair: bool) -> list[float] | None:
+    """Returns the numbers of one limit, or None if `value` is not one."""
+    if not is_pair:
+        return [float(value)] if isinstance(value, float | Real) else None
+    is_valid = isinstance(value, tuple | list) and len(value) == 2
+    return [*map(float, value)] if is_valid and all(isinstance(x, Real) for x in value) else None
+
+
+def _limits(
+    op: str, name: str, given: Any, labels: Tensor | None, is_pair: bool = False
+) -> tuple[list[float], bool]:
+    """Returns the kernels' `limits` and `per_label`. A tensor or an array serves as a sequence."""
+    value = given.tolist() if isinstance(given, Tensor | np.ndarray) else given
+    limits = _numbers(value, is_pair)
+    per_label = limits is None
+    if limits is None:
+        parts = [_numbers(x, is_pair) for x in value] if isinstance(value, tuple | list) else []
+        if not parts or None in parts or labels is None:
+            one = "a tuple of two numbers" if is_pair else "a number"
+            raise TypeError(
+                f"{op}: {name} must be {one} or, with labels, a sequence with one for each label, "
+                f"got {given!r}"
+            )
+        limits = [number for part in parts for number in part or ()]
+    if name != "iou_threshold" and not all(number >= 0 for number in limits):
+        raise ValueError(f"{op}: {name} must not be negative, got {given}")
+    return limits, per_label
 
 
 @checked
@@ -212,17 +292,20 @@ def _check(
 def _kernel_inputs(
     call: Call, detections: Tensor, scores: Tensor, labels: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor | None, int]:
-    """Returns the kernels' first arguments: batched detections, their order, labels, max_keep."""
+    """Returns the kernels' first arguments: batched detections, scores, labels, max_keep."""
     if scores.dim() == 1:
         detections, scores = detections[None], scores[None]
         labels = None if labels is None else labels[None]
-    order = scores.detach().argsort(dim=1, descending=True, stable=True).contiguous()
     labels = None if labels is None else labels.long().contiguous()
-    return as_real(detections.detach()), order, labels, call.derived
+    return as_real(detections.detach()), as_real(scores.detach()), labels, call.derived
+
+
+def _unknown_label() -> str:
+    return "NMS has a limit for each label from 0 up, but labels holds one that has none"
 
 
 def _without_padding(kept: Tensor, counts: Tensor) -> Tensor:
     count = counts.item()
-    torch._check(count >= 0)  # for torch.compile, which cannot know the count
+    torch._check(count >= 0, _unknown_label)  # this also bounds the count for torch.compile
     torch._check(count <= kept.shape[1])
     return kept[0, :count]

@@ -104,4 +104,14 @@ DP_HD T iou(const RotatedBox<T, H>& a, const RotatedBox<T, H>& b) {
   return clamp_nan_to_low(intersection / union_volume(a, b, intersection), T(0), T(1));
 }
 
+// The IoU if `kIsRatio`, and otherwise the volume of the intersection.
+template <bool kIsRatio, typename T, typename H>
+DP_HD T overlap(const RotatedBox<T, H>& a, const RotatedBox<T, H>& b) {
+  if constexpr (kIsRatio) {
+    return iou(a, b);
+  } else {
+    return intersection_area(a, b) * intersection_height(a, b);
+  }
+}
+
 }  // namespace dp::boxes

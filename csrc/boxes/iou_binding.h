@@ -5,16 +5,9 @@
 #include <type_traits>
 
 #include "boxes/metrics.h"
-#include "common/tensor.h"
+#include "boxes/pairs.h"
 
 namespace dp::boxes {
-
-// A pairwise problem: each of a sample's n boxes in `a` is compared with all its m boxes in `b`.
-template <typename T>
-struct Pairwise {
-  const T *a, *b;
-  int64_t batch, n, m;
-};
 
 // An aligned problem: box i of `a` is compared only with box i of `b`.
 template <typename T>
@@ -23,50 +16,19 @@ struct Aligned {
   int64_t count;
 };
 
-// Calls `body` with the number `metric` as a compile-time constant. It may not exceed `last`.
-template <Metric last, typename Body>
+// Calls `body` with the number `metric` as a compile-time constant. It must be one of `kinds`.
+template <Metric... kinds, typename Body>
+void dispatch_among(int64_t metric, const Body& body) {
+  const bool is_known =
+      ((metric == int64_t(kinds) && (body(std::integral_constant<Metric, kinds>{}), true)) || ...);
+  STD_TORCH_CHECK(is_known, "unknown IoU metric");
+}
+
+// The metrics that have a pairwise form, and any `more`.
+template <Metric... more, typename Body>
 void dispatch_metric(int64_t metric, const Body& body) {
-  if (metric == int64_t(last)) return body(std::integral_constant<Metric, last>{});
-  STD_TORCH_CHECK(last != Metric::kIouBev, "unknown IoU metric");
-  constexpr auto previous = static_cast<Metric>(int64_t(last) - 1);
-  if constexpr (last != Metric::kIouBev) dispatch_metric<previous>(metric, body);
-}
-
-// Checks that `t` is [..., N, 7], and returns its sizes without the last axis.
-inline Sizes box_sizes(const Tensor& t, const char* name, const Tensor& peer) {
-  STD_TORCH_CHECK(t.dim() >= 2, name, " has the wrong shape");
-  const auto all = t.sizes();
-  Sizes sizes(all.begin(), all.end());
-  sizes.back() = 7;
-  expect(t, name, sizes, peer.scalar_type(), peer);
-  sizes.pop_back();
-  return sizes;
-}
-
-inline Sizes pairwise_sizes(const Tensor& a, const Tensor& b) {
-  Sizes sizes = box_sizes(a, "a", a);
-  const Sizes other = box_sizes(b, "b", a);
-  STD_TORCH_CHECK(std::equal(sizes.begin(), sizes.end() - 1, other.begin(), other.end() - 1),
-                  "a and b must have the same leading sizes");
-  sizes.push_back(other.back());
-  return sizes;
-}
-
-inline Sizes aligned_sizes(const Tensor& a, const Tensor& b) {
-  const Sizes sizes = box_sizes(a, "a", a);
-  STD_TORCH_CHECK(sizes == box_sizes(b, "b", a), "a and b must have the same shape");
-  return sizes;
-}
-
-inline Tensor empty_like_boxes(const Tensor& t) {
-  const auto sizes = t.sizes();
-  return empty(t, Sizes(sizes.begin(), sizes.end()), t.scalar_type());
-}
-
-template <typename T>
-Pairwise<T> pairwise(const Tensor& a, const Tensor& b) {
-  const int64_t n = a.size(a.dim() - 2), m = b.size(b.dim() - 2);
-  return {in<T>(a), in<T>(b), n ? a.numel() / 7 / n : 0, n, m};
+  dispatch_among<Metric::kIouBev, Metric::kIou3d, Metric::kAreaBev, Metric::kVolume3d, more...>(
+      metric, body);
 }
 
 template <typename Kernels>
@@ -75,8 +37,9 @@ Tensor pairwise_iou(Tensor a, Tensor b, int64_t metric) {
   Tensor iou = empty(a, pairwise_sizes(a, b), a.scalar_type());
   dispatch_real(a, [&](auto real) {
     using T = decltype(real);
-    dispatch_metric<Metric::kIou3d>(metric, [&](Metric kind) {
-      kernels.pairwise(pairwise<T>(a, b), kind == Metric::kIou3d, out<T>(iou));
+    dispatch_metric(metric, [&](auto kind) {
+      constexpr Metric chosen = decltype(kind)::value;
+      kernels.template pairwise<is_ratio(chosen)>(pairwise<T>(a, b), is_3d(chosen), out<T>(iou));
     });
   });
   return iou;
@@ -87,10 +50,10 @@ template <typename Kernels>
 Tensor pairwise_iou_backward(Tensor grad, Tensor a, Tensor b, int64_t metric) {
   expect(grad, "grad", pairwise_sizes(a, b), a.scalar_type(), a);
   const Kernels kernels(a);
-  Tensor grad_a = empty_like_boxes(a);
+  Tensor grad_a = empty(a, sizes_of(a), a.scalar_type());
   dispatch_real(a, [&](auto real) {
     using T = decltype(real);
-    dispatch_metric<Metric::kIou3d>(metric, [&](auto kind) {
+    dispatch_metric(metric, [&](auto kind) {
       constexpr Metric chosen = decltype(kind)::value;
       kernels.template pairwise_backward<chosen>(pairwise<T>(a, b), in<T>(grad), out<T>(grad_a));
     });
@@ -104,7 +67,7 @@ Tensor aligned_iou(Tensor a, Tensor b, int64_t metric) {
   Tensor iou = empty(a, aligned_sizes(a, b), a.scalar_type());
   dispatch_real(a, [&](auto real) {
     using T = decltype(real);
-    dispatch_metric<Metric::kDiou3d>(metric, [&](auto kind) {
+    dispatch_metric<Metric::kGiou3d, Metric::kDiou3d>(metric, [&](auto kind) {
       const Aligned<T> pairs{in<T>(a), in<T>(b), iou.numel()};
       kernels.template aligned<decltype(kind)::value>(pairs, out<T>(iou));
     });
@@ -117,10 +80,10 @@ template <typename Kernels>
 Tensor aligned_iou_backward(Tensor grad, Tensor a, Tensor b, int64_t metric) {
   expect(grad, "grad", aligned_sizes(a, b), a.scalar_type(), a);
   const Kernels kernels(a);
-  Tensor grad_a = empty_like_boxes(a);
+  Tensor grad_a = empty(a, sizes_of(a), a.scalar_type());
   dispatch_real(a, [&](auto real) {
     using T = decltype(real);
-    dispatch_metric<Metric::kDiou3d>(metric, [&](auto kind) {
+    dispatch_metric<Metric::kGiou3d, Metric::kDiou3d>(metric, [&](auto kind) {
       const Aligned<T> pairs{in<T>(a), in<T>(b), grad.numel()};
       kernels.template aligned_backward<decltype(kind)::value>(pairs, in<T>(grad), out<T>(grad_a));
     });

@@ -35,7 +35,7 @@ struct CpuKernels : Cpu {
     return all;
   }
 
-  template <typename T>
+  template <bool kIsRatio, typename T>
   void pairwise(const Pairwise<T>& problem, bool in_3d, T* result) const {
     prefer_huge_pages(result, problem.batch * problem.n * problem.m * sizeof(T));
     const int64_t blocks = ceil_div(problem.m, kSoaSize), bands = ceil_div(problem.n, kTileRows);
@@ -57,16 +57,16 @@ struct CpuKernels : Cpu {
       for (int64_t left = 0; left < blocks; left += kTileBlocks) {
         for (int64_t r = 0; r < rows; ++r) {
           for (int64_t k = left; k < lesser(left + kTileBlocks, blocks); ++k) {
-            write_block(band[r], sample[k], problem.m - k * kSoaSize,
-                        result + (top + r) * problem.m + k * kSoaSize);
+            write_block<kIsRatio>(band[r], sample[k], problem.m - k * kSoaSize,
+                                  result + (top + r) * problem.m + k * kSoaSize);
           }
         }
       }
     });
   }
 
-  // Writes the IoU of `a` with each of the block's first `count` boxes.
-  template <typename T>
+  // Writes the overlap of `a` with each of the block's first `count` boxes.
+  template <bool kIsRatio, typename T>
   static void write_block(const RotatedBox64 a, const SoaBlock& block, int64_t count, T* result) {
     alignas(64) double values[kSoaSize];
     DP_VECTORISE
@@ -74,7 +74,7 @@ struct CpuKernels : Cpu {
     for (uint64_t near = block.near(a.circle); near;) {
       const int first = SoaBlock::take_group(near);
       DP_VECTORISE
-      for (int i = 0; i < kLanes; ++i) values[first + i] = iou(a, block[first + i]);
+      for (int i = 0; i < kLanes; ++i) values[first + i] = overlap<kIsRatio>(a, block[first + i]);
     }
     for (int i = 0; i < lesser<int64_t>(count, kSoaSize); ++i) result[i] = T(values[i]);
   }
@@ -94,7 +94,7 @@ struct CpuKernels : Cpu {
   // Each lane keeps its own sums, so the result does not depend on the instruction set.
   template <Metric kind, typename T>
   void pairwise_backward(const Pairwise<T>& problem, const T* grad, T* grad_a) const {
-    constexpr bool in_3d = kind == Metric::kIou3d;
+    constexpr bool in_3d = is_3d(kind);
     const auto owner = columns(problem, in_3d);
     const int64_t blocks = ceil_div(problem.m, kSoaSize);
     each(problem.batch * problem.n, 1 + 64 / (1 + blocks), [=, all = owner.get()](int64_t row) {
@@ -136,8 +136,8 @@ struct CpuKernels : Cpu {
       const int64_t first = item * kSoaSize,
                     count = lesser<int64_t>(problem.count - first, kSoaSize);
       SoaBlock a, b;
-      a.load(problem.a + first * 7, count, kind != Metric::kIouBev);
-      b.load(problem.b + first * 7, count, kind != Metric::kIouBev);
+      a.load(problem.a + first * 7, count, is_3d(kind));
+      b.load(problem.b + first * 7, count, is_3d(kind));
       body(a, b, first, count);
     });
   }

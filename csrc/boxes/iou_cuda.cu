@@ -8,7 +8,7 @@ namespace {
 
 // Computes the IoU matrix in one launch. It needs no workspace, because each thread block computes
 // the sines and cosines of its own tile's boxes.
-template <typename T>
+template <bool kIsRatio, typename T>
 __global__ void __launch_bounds__(kBlock, sizeof(T) == 4 ? 4 : 2)
     pairwise_kernel(Pairwise<T> problem, bool in_3d, T* result) {
   __shared__ TileBox<T> rows[kRows], columns[kBlock];
@@ -39,11 +39,14 @@ __global__ void __launch_bounds__(kBlock, sizeof(T) == 4 ? 4 : 2)
     const uint64_t near = row_bits([&](int row) { return own.intersects(rows[row].box.circle); });
     const uint64_t imprecise = attempt_pairs(near, [&](int row, int column) {
       const TileBox<T> first = rows[row], second = columns[column];
-      return estimate_iou(first, second, corner[row * problem.m + column]);
+      T& value = corner[row * problem.m + column];
+      return kIsRatio ? estimate_iou(first, second, value)
+                      : estimate_volume(first.box, second.box, value);
     });
     if constexpr (sizeof(T) == 4) {
       visit_pairs(imprecise, [&](int row, int column) {
-        corner[row * problem.m + column] = iou_in_float64(a + row * 7, b + column * 7, in_3d);
+        corner[row * problem.m + column] =
+            overlap_in_float64<kIsRatio>(a + row * 7, b + column * 7, in_3d);
       });
     }
     __syncthreads();
@@ -52,7 +55,7 @@ __global__ void __launch_bounds__(kBlock, sizeof(T) == 4 ? 4 : 2)
 
 template <Metric kind, typename Real, typename T>
 __device__ RotatedBox<Real> load_box(const T* record) {
-  return RotatedBox<Real>::load(record, kind != Metric::kIouBev);
+  return RotatedBox<Real>::load(record, is_3d(kind));
 }
 
 // Adds the weighted gradient of `a` to `sums` and returns true, unless T is not precise enough.
@@ -172,7 +175,8 @@ struct AlignedItem {
       DP_UNROLL
       for (int f = 0; f < 7; ++f) result[i * 7 + f] = T(pair.weighted(pair.gradient[f], weight));
     } else {
-      result[i] = T(lesser(pair.value, Real(1)));  // a fused multiply-add can round it above 1
+      // A fused multiply-add can round a ratio above 1.
+      result[i] = T(is_ratio(kind) ? lesser(pair.value, Real(1)) : pair.value);
     }
     if constexpr (sizeof(Real) == 4) {
       const FloatPrecision precision(a, b);
@@ -216,17 +220,17 @@ __global__ void __launch_bounds__(kBlock, 1) aligned_kernel(Item item) {
 struct IouKernels : Cuda {
   using Cuda::Cuda;
 
-  template <typename T>
+  template <bool kIsRatio, typename T>
   void pairwise(const Pairwise<T>& problem, bool in_3d, T* result) const {
     const int64_t tiles = problem.batch * ceil_div(problem.n, kRows) * ceil_div(problem.m, kBlock);
-    launch(pairwise_kernel<T>, tiles, problem, in_3d, result);
+    launch(pairwise_kernel<kIsRatio, T>, tiles, problem, in_3d, result);
   }
 
   template <Metric kind, typename T>
   void pairwise_backward(const Pairwise<T>& problem, const T* grad, T* grad_a) const {
     const Tensor columns = workspace<RotatedBox<T>>(problem.batch * problem.m);
     each(problem.batch * problem.m, 0,
-         Load<T>{problem.b, kind == Metric::kIou3d, out<RotatedBox<T>>(columns)});
+         Load<T>{problem.b, is_3d(kind), out<RotatedBox<T>>(columns)});
     launch(pairwise_backward_kernel<kind, T>, ceil_div(problem.batch * problem.n, kBlock / kWarp),
            problem, in<RotatedBox<T>>(columns), grad, grad_a);
   }

@@ -1,4 +1,4 @@
-// IoU, GIoU and DIoU with their analytic gradients, without branches.
+// IoU, GIoU, DIoU and the intersection, with their analytic gradients, without branches.
 //
 // Each metric is differentiated only for its first box. Swapping the boxes gives the other
 // gradient. A caller that reads only the value does not pay for the gradient, because the compiler
@@ -9,7 +9,13 @@
 
 namespace dp::boxes {
 
-enum class Metric { kIouBev, kIou3d, kGiou3d, kDiou3d };  // as in dp_kernels/boxes.py
+// As in dp_kernels/boxes.py. The last two are the size of the intersection.
+enum class Metric { kIouBev, kIou3d, kGiou3d, kDiou3d, kAreaBev, kVolume3d };
+
+DP_HD constexpr bool is_3d(Metric kind) {
+  return kind != Metric::kIouBev && kind != Metric::kAreaBev;
+}
+DP_HD constexpr bool is_ratio(Metric kind) { return kind < Metric::kAreaBev; }
 
 // A dual number: a value with its derivatives for the first box's centre (along the axes of the
 // pair's `Pose`), for its size, and for its yaw.
@@ -259,7 +265,7 @@ DP_HD ValueAndGradient<T> compute_metric(const RotatedBox<T>& a, const RotatedBo
   const Dual union_size{union_volume(a, b, intersection.value), -intersection.d_center,
                         faces - intersection.d_size, -intersection.d_yaw};
 
-  Dual result = intersection / union_size;
+  Dual result = is_ratio(kind) ? intersection / union_size : intersection;
   if constexpr (kind == Metric::kGiou3d) {
     const Dual filled = union_size / (pair.hull() * pair.enclosing_height());
     result = Dual::chain(result.value - (1 - lesser(filled.value, T(1))), result, 1, filled, 1);
@@ -272,7 +278,7 @@ DP_HD ValueAndGradient<T> compute_metric(const RotatedBox<T>& a, const RotatedBo
 
   constexpr T lowest = kind == Metric::kGiou3d || kind == Metric::kDiou3d ? -1 : 0;
   const bool valid = (a.half.x > 0) & (b.half.x > 0) & (result.value >= lowest);
-  const bool has_z_gradient = valid & (kind != Metric::kIouBev);
+  const bool has_z_gradient = valid & is_3d(kind);
   const V d_center = V{result.d_center.x, result.d_center.y * pair.pose.mirror, 0}.rotated(
       a.heading.c, a.heading.s);
   return {valid ? result.value : lowest,

@@ -5,6 +5,8 @@
 // result. Only boxes whose IoU exceeds `min_iou()` can suppress each other.
 #pragma once
 
+#include <cmath>
+
 #include "boxes/iou.h"
 
 namespace dp::boxes {
@@ -33,30 +35,77 @@ struct IouRule {
   DP_HD double min_iou() const { return threshold; }
 };
 
-// A centre suppresses another that is closer than the window along both axes. Each is loaded
-// as a box of the window's size, so two that are this close overlap.
+// The offsets that are smaller than (x, y) along both axes.
 template <typename T>
+struct Window {
+  T x, y;
+
+  DP_HD bool is_empty() const { return !(x > 0 && y > 0); }
+  DP_HD Vec3<T> reach() const { return {x, y, 0}; }
+  DP_HD bool holds(T dx, T dy) const { return (fabs(dx) < x) & (fabs(dy) < y); }
+};
+
+// The offsets for which sqrt(dx * dx + dy * dy), with each step rounded to T, is at most a radius.
+template <typename T>
+struct Disc {
+  T radius, largest_square;
+
+  static Disc of(T radius) {
+    T square = radius * radius;
+    while (square > 0 && std::sqrt(square) > radius) square = std::nextafter(square, T(0));
+    for (T next;
+         (next = std::nextafter(square, T(INFINITY))) > square && std::sqrt(next) <= radius;) {
+      square = next;
+    }
+    return {radius, square};
+  }
+
+  DP_HD bool is_empty() const { return false; }
+
+  // Its margins cover rounding, and offsets whose squares underflow.
+  DP_HD Vec3<T> reach() const {
+    const T padded = greater(radius * T(1.00001), T(1e-15));
+    return {padded, padded, 0};
+  }
+
+  DP_HD bool holds(T dx, T dy) const { return square(dx) + square(dy) <= largest_square; }
+
+ private:
+  // A GPU would otherwise fuse the product with the sum, and decide some pairs differently.
+  static DP_HD T square(T x) {
+#if defined(__CUDA_ARCH__) && defined(__CUDACC__)
+    return sizeof(T) == 4 ? __fmul_rn(x, x) : __dmul_rn(x, x);
+#else
+    return x * x;
+#endif
+  }
+};
+
+// A centre suppresses another if the `Region`, a `Window` or a `Disc`, holds their offset. Each is
+// loaded as a box as large as the region's reach, so two that are this close overlap.
+template <typename T, typename Region>
 struct CenterRule {
   using Stored = T;
   static constexpr int kWidth = 2;
-  T window_x, window_y;
+  Region region;
 
   template <typename Real>
   DP_HD RotatedBox<Real> load(const T* record) const {
     RotatedBox<Real> point = RotatedBox<Real>::empty();
     const bool finite = 0 * record[0] + 0 * record[1] == 0;
-    if (finite && window_x > 0 && window_y > 0) {
-      const Real x = window_x, y = window_y;
+    if (finite && !region.is_empty()) {
+      const Real x = region.reach().x, y = region.reach().y;
       point.circle = Circle<Real>::around(record[0], record[1], sqrt(x * x + y * y) / 2);
       point.half = {x / 2, y / 2, Real(0.5)};
     }
     return point;
   }
 
+  DP_HD bool is_within(T dx, T dy) const { return region.holds(dx, dy); }
+
   template <typename Real>
   DP_HD bool compare(const RotatedBox<Real>& a, const RotatedBox<Real>& b) const {
-    return (fabs(T(a.circle.x - b.circle.x)) < window_x) &
-           (fabs(T(a.circle.y - b.circle.y)) < window_y);
+    return is_within(T(a.circle.x - b.circle.x), T(a.circle.y - b.circle.y));
   }
 
   DP_HD bool suppresses(bool within) const { return within; }
@@ -68,6 +117,8 @@ struct CenterRule {
 template <typename Rule>
 struct NmsProblem {
   Rule rule;
+  const Rule* rules;  // one for each label, or null if `rule` serves all
+  int64_t rule_count;
   const typename Rule::Stored* records;  // [batch, count, Rule::kWidth]
   const int64_t* order;                  // [batch, count]: indices by descending score
   const int64_t* labels;                 // [batch, count], or null
@@ -83,6 +134,10 @@ struct NmsProblem {
   }
   DP_HD int64_t label(int64_t b, int64_t index) const {
     return labels ? labels[b * count + index] : 0;
+  }
+  DP_HD bool has_rule(int64_t label) const { return !rules || (label >= 0 && label < rule_count); }
+  DP_HD Rule rule_for(int64_t label) const {
+    return rules && has_rule(label) ? rules[label] : rule;
   }
 };
 

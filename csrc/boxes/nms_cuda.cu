@@ -6,6 +6,7 @@
 // the number of boxes.
 #include "boxes/nms_binding.h"
 #include "boxes/tile.cuh"
+#include "common/strided.h"
 
 namespace dp::boxes {
 namespace {
@@ -46,9 +47,9 @@ __device__ bool try_suppresses(const IouRule<T>& rule, const TileBox<T>& a, cons
   return sizeof(T) == 8 || (precise && fabs(estimate - rule.threshold) > 2 * kFloatError);
 }
 
-template <typename T>
-__device__ bool try_suppresses(const CenterRule<T>& rule, const TileBox<T>& a, const TileBox<T>& b,
-                               bool& result) {
+template <typename T, typename Region>
+__device__ bool try_suppresses(const CenterRule<T, Region>& rule, const TileBox<T>& a,
+                               const TileBox<T>& b, bool& result) {
   result = rule.compare(a.box, b.box);
   return true;
 }
@@ -60,6 +61,7 @@ __global__ void __launch_bounds__(kBlock, 2) compare_kernel(NmsProblem<Rule> pro
   __shared__ TileBox<T> rows[kRows], columns[kBlock];
   __shared__ const T *row_records[kRows], *column_records[kBlock];
   __shared__ int64_t row_labels[kRows];
+  __shared__ Rule row_rules[kRows];
   __shared__ unsigned bits[kRows / kWarp][kBlock];
   const int64_t across = ceil_div(chunk.size, kBlock), down = chunk.bands(problem.max_keep);
   const int t = threadIdx.x;
@@ -74,12 +76,14 @@ __global__ void __launch_bounds__(kBlock, 2) compare_kernel(NmsProblem<Rule> pro
     if (kept >= problem.max_keep || height == 0 || (own && top >= left + kBlock)) continue;
 
     const auto load = [&](int64_t index) {
-      return TileBox<T>::of(problem.rule.template load<T>(problem.record(b, index)));
+      const Rule rule = problem.rule_for(problem.label(b, index));
+      return TileBox<T>::of(rule.template load<T>(problem.record(b, index)));
     };
     if (t < height) {
       const int64_t i = own ? problem.index_of_rank(b, chunk.start + top + t)
                             : problem.kept[b * problem.max_keep + top + t];
       rows[t] = load(i);
+      row_rules[t] = problem.rule_for(problem.label(b, i));
       row_records[t] = problem.record(b, i);
       row_labels[t] = problem.label(b, i);
     } else if (t < kRows) {
@@ -107,15 +111,15 @@ __global__ void __launch_bounds__(kBlock, 2) compare_kernel(NmsProblem<Rule> pro
     };
     const uint64_t unsure = attempt_pairs(near, [&](int row, int column) {
       bool result;
-      const bool certain = try_suppresses(problem.rule, rows[row], columns[column], result);
+      const bool certain = try_suppresses(row_rules[row], rows[row], columns[column], result);
       if (certain && result) mark(row, column);
       return certain;
     });
     if constexpr (std::is_same_v<Rule, IouRule<float>>) {
       visit_pairs(unsure, [&](int row, int column) {
         const T exact =
-            iou_in_float64(row_records[row], column_records[column], problem.rule.in_3d);
-        if (problem.rule.suppresses(exact)) mark(row, column);
+            overlap_in_float64<true>(row_records[row], column_records[column], problem.rule.in_3d);
+        if (row_rules[row].suppresses(exact)) mark(row, column);
       });
     }
     __syncthreads();
@@ -186,11 +190,55 @@ __global__ void __launch_bounds__(kBlock) decide_kernel(NmsProblem<Rule> problem
   }
 }
 
+// Work item: copies one rule to the device. The rules travel as the kernel's arguments, which
+// neither waits for the device nor keeps a CUDA graph from replaying them.
+template <typename Rule>
+struct Upload {
+  static constexpr int kCount = 128;
+  Rule rules[kCount];
+  Rule* to;
+
+  DP_HD void operator()(int64_t i) const { to[i] = rules[i]; }
+};
+
+// Work item: sets the count of a sample to -1 if this label of it has no rule.
+template <typename Rule>
+struct CheckLabel {
+  NmsProblem<Rule> problem;
+
+  DP_HD void operator()(int64_t i) const {
+    if (!problem.has_rule(problem.labels[i])) problem.kept_counts[i / problem.count] = -1;
+  }
+};
+
 struct NmsKernels : Cuda {
   using Cuda::Cuda;
 
+  Tensor descending_order(const Tensor& scores) const {
+    using torch::stable::detail::from;
+    StableIValue stack[] = {from(scores), from(true), from(int64_t(1)), from(true)};
+    TORCH_ERROR_CODE_CHECK(
+        torch_call_dispatcher("aten::argsort", "stable", stack, TORCH_ABI_VERSION));
+    return contiguous_tensor(torch::stable::detail::to<Tensor>(stack[0]));
+  }
+
   template <typename Rule>
-  void suppress(const NmsProblem<Rule>& problem, const Tensor& peer) const {
+  void suppress(NmsProblem<Rule> problem, const Tensor& peer) const {
+    if (!problem.rules) return suppress_in_chunks(problem, peer);
+    const Tensor rules = workspace<Rule>(problem.rule_count);
+    for (int64_t first = 0; first < problem.rule_count; first += Upload<Rule>::kCount) {
+      const int64_t count = lesser<int64_t>(problem.rule_count - first, Upload<Rule>::kCount);
+      Upload<Rule> upload{{}, out<Rule>(rules) + first};
+      std::copy_n(problem.rules + first, count, upload.rules);
+      each(count, 0, upload);
+    }
+    problem.rules = in<Rule>(rules);
+    suppress_in_chunks(problem, peer);
+    each(problem.batch * problem.count, 0, CheckLabel<Rule>{problem});
+  }
+
+  template <typename Rule>
+  void suppress_in_chunks(const NmsProblem<Rule>& problem, const Tensor& peer) const {
     const int stride = lesser<int64_t>(problem.count, kChunk);
     const Tensor mask = workspace<unsigned>(problem.batch * ceil_div(stride, kWarp) * stride);
     std::optional<Tensor> suppressed;

@@ -1,9 +1,11 @@
 // Decides whether float32 is precise enough for a pair of boxes. The GPU computes the other pairs
 // again in float64.
 //
-// A value may be off by kFloatError. A gradient may be off by kFloatError times its scale: 1 / W
-// for x, y, dx and dy, 1 / H for z and dz, and L / W for the yaw. W and H are the larger width and
-// the larger height of the two boxes, and L is the length of the box that is differentiated.
+// A ratio may be off by kFloatError, and an intersection by that share of the smaller box. An
+// intersection's gradient may be off by the IoU's limit times the union. A ratio's gradient may be
+// off by kFloatError times its scale: 1 / W for x, y, dx and dy, 1 / H for z and dz, and L / W for
+// the yaw. W and H are the larger width and the larger height of the two boxes, and L is the length
+// of the box that is differentiated.
 //
 // The bounds are first-order estimates. Their factors were set by a random search with hill
 // climbing against float64, with and without fused multiply-adds, so that the worst error found has
@@ -43,6 +45,14 @@ class FloatPrecision {
   // Whether `iou` is within kFloatError.
   DP_HD bool iou_is_precise() const { return in_range() & (iou_error() <= kFloatError); }
 
+  DP_HD bool intersection_is_precise() const {
+    const float height_error = 2 * kRoundoff * (a_.half.z + b_.half.z);
+    const float error = (area_error() + 8 * kRoundoff * footprints_.intersection_area()) *
+                            intersection_height(a_, b_) +
+                        height_error * footprints_.intersection_area();
+    return in_range() & (error <= kFloatError * lesser(a_.volume(), b_.volume()));
+  }
+
   // Whether the value is within kFloatError. Two more conditions apply: an IoU may be zero only
   // where its gradient is, and a GIoU or DIoU must be below the IoU by more than the usual rounding
   // error.
@@ -54,7 +64,7 @@ class FloatPrecision {
       return in_range() & is_near() & (error <= kFloatError) &
              (intersection() / union_size() - value > 1e-6f);
     } else {
-      return iou_is_precise() & !barely_touch();
+      return (is_ratio(kind) ? iou_is_precise() : intersection_is_precise()) & !barely_touch();
     }
   }
 

@@ -45,13 +45,25 @@ __device__ bool estimate_iou(const TileBox<T>& a, const TileBox<T>& b, T& value)
   }
 }
 
-// The IoU of two float32 boxes, computed in float64. It is not inlined, so that its registers do
-// not limit the float32 path. The sines need the most registers, so they are computed before
+// The same for the volume of the intersection.
+template <typename T>
+__device__ bool estimate_volume(const RotatedBox<T>& a, const RotatedBox<T>& b, T& value) {
+  value = overlap<false>(a, b);
+  if constexpr (std::is_same_v<T, float>) {
+    return FloatPrecision(a, b).intersection_is_precise();
+  } else {
+    return true;
+  }
+}
+
+// The `overlap` of two float32 boxes, computed in float64. It is not inlined, so that its registers
+// do not limit the float32 path. The sines need the most registers, so they are computed before
 // anything else is loaded.
-__device__ __noinline__ inline float iou_in_float64(const float* a, const float* b, bool in_3d) {
+template <bool kIsRatio>
+__device__ __noinline__ float overlap_in_float64(const float* a, const float* b, bool in_3d) {
   const auto first = Heading<double>::of(a[6]), second = Heading<double>::of(b[6]);
-  return float(iou(RotatedBox64::load(a, in_3d, [&](double) { return first; }),
-                   RotatedBox64::load(b, in_3d, [&](double) { return second; })));
+  return float(overlap<kIsRatio>(RotatedBox64::load(a, in_3d, [&](double) { return first; }),
+                                 RotatedBox64::load(b, in_3d, [&](double) { return second; })));
 }
 
 // Returns a mask whose bit i is test(i), for each of a tile's rows.

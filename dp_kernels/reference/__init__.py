@@ -1,7 +1,14 @@
 """The specification: each op of `backends()` in plain PyTorch, with the same signature."""
 
 from dp_kernels.reference.attention import attention, window_attention
-from dp_kernels.reference.boxes import box_diou_3d, box_giou_3d, box_iou_3d, box_iou_bev
+from dp_kernels.reference.boxes import (
+    box_diou_3d,
+    box_giou_3d,
+    box_intersection_3d,
+    box_intersection_bev,
+    box_iou_3d,
+    box_iou_bev,
+)
 from dp_kernels.reference.deformable import deformable_attention
 from dp_kernels.reference.lift import bev_collapse, frustum_to_bev, frustum_to_voxel
 from dp_kernels.reference.mesh import rasterize_meshes
@@ -9,11 +16,15 @@ from dp_kernels.reference.nms import (
     batched_nms_3d,
     batched_nms_bev,
     batched_nms_center,
+    batched_nms_circle,
     nms_3d,
     nms_bev,
     nms_center,
+    nms_circle,
 )
 from dp_kernels.reference.norm import group_norm, group_norm_silu
+from dp_kernels.reference.oriented import oriented_box_iou
+from dp_kernels.reference.points import points_in_boxes, points_to_boxes
 from dp_kernels.reference.pool import bev_pool, frustum_cells
 from dp_kernels.reference.raster import rasterize_pillars
 from dp_kernels.reference.trace import trace_scenes, trace_surfaces
@@ -23,10 +34,13 @@ __all__ = [
     "batched_nms_3d",
     "batched_nms_bev",
     "batched_nms_center",
+    "batched_nms_circle",
     "bev_collapse",
     "bev_pool",
     "box_diou_3d",
     "box_giou_3d",
+    "box_intersection_3d",
+    "box_intersection_bev",
     "box_iou_3d",
     "box_iou_bev",
     "deformable_attention",
@@ -38,6 +52,10 @@ __all__ = [
     "nms_3d",
     "nms_bev",
     "nms_center",
+    "nms_circle",
+    "oriented_box_iou",
+    "points_in_boxes",
+    "points_to_boxes",
     "rasterize_meshes",
     "rasterize_pillars",
     "trace_scenes",

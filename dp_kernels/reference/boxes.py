@@ -81,19 +81,37 @@ class _Pairs:
         top = torch.minimum(a[..., 5] / 2, rise + b[..., 5] / 2)
         bottom = torch.maximum(-a[..., 5] / 2, rise - b[..., 5] / 2)
         self.enclosing_height = a[..., 5] + b[..., 5] - (top - bottom)
-        intersection = _area(polygon) * (top - bottom).clamp(min=0)
-        self.union = a[..., 3:6].prod(-1) + b[..., 3:6].prod(-1) - intersection
-        self.iou = intersection / self.union
+        self.intersection = _area(polygon) * (top - bottom).clamp(min=0)
+        self.union = a[..., 3:6].prod(-1) + b[..., 3:6].prod(-1) - self.intersection
+        self.iou = self.intersection / self.union
+
+
+def _pairs(a: Tensor, b: Tensor, aligned: bool) -> _Pairs:
+    return _Pairs(a, b) if aligned else _Pairs(a[..., :, None, :], b[..., None, :, :])
+
+
+def _level(boxes: Tensor) -> Tensor:
+    """Returns the boxes one unit high, all at the same z."""
+    vertical = torch.tensor([0, 0, 1, 0, 0, 1, 0], dtype=torch.bool, device=boxes.device)
+    return boxes.masked_fill(vertical, 1)
 
 
 def box_iou_3d(a: Tensor, b: Tensor, *, aligned: bool = False) -> Tensor:
-    pairs = _Pairs(a, b) if aligned else _Pairs(a[..., :, None, :], b[..., None, :, :])
+    pairs = _pairs(a, b, aligned)
     return pairs.iou.where(pairs.valid, 0)
 
 
 def box_iou_bev(a: Tensor, b: Tensor, *, aligned: bool = False) -> Tensor:
-    vertical = torch.tensor([0, 0, 1, 0, 0, 1, 0], dtype=torch.bool, device=a.device)
-    return box_iou_3d(a.masked_fill(vertical, 1), b.masked_fill(vertical, 1), aligned=aligned)
+    return box_iou_3d(_level(a), _level(b), aligned=aligned)
+
+
+def box_intersection_3d(a: Tensor, b: Tensor, *, aligned: bool = False) -> Tensor:
+    pairs = _pairs(a, b, aligned)
+    return pairs.intersection.where(pairs.valid, 0)
+
+
+def box_intersection_bev(a: Tensor, b: Tensor, *, aligned: bool = False) -> Tensor:
+    return box_intersection_3d(_level(a), _level(b), aligned=aligned)
 
 
 def box_giou_3d(a: Tensor, b: Tensor) -> Tensor:

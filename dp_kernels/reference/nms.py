@@ -1,25 +1,32 @@
 """NMS as a plain greedy loop."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from dp_kernels.reference.boxes import box_iou_3d, box_iou_bev
 
+Pair = tuple[float, float]
+Limit = float | Sequence[float]
+Window = Pair | Sequence[Pair]
+
 
 def _greedy(
     detections: Tensor,
     scores: Tensor,
     labels: Tensor | None,
-    suppresses: Callable[[Tensor, Tensor], Tensor],
+    limits: Tensor,
+    suppresses: Callable[[Tensor, Tensor, Tensor], Tensor],
 ) -> Tensor:
+    """`limits` has one row for all labels, or one for each."""
     waiting = scores.argsort(descending=True, stable=True)
     kept = [waiting[:0]]
     while len(waiting):
         best, waiting = waiting[:1], waiting[1:]
         kept.append(best)
-        suppressed = suppresses(detections[best], detections[waiting])
+        limit = limits if labels is None or len(limits) == 1 else limits[labels[best].long()]
+        suppressed = suppresses(detections[best], detections[waiting], limit)
         if labels is not None:
             suppressed &= labels[waiting] == labels[best]
         waiting = waiting[~suppressed]
@@ -42,28 +49,40 @@ def _batched(
 
 
 def nms_bev(
-    boxes: Tensor, scores: Tensor, iou_threshold: float, *, labels: Tensor | None = None
+    boxes: Tensor, scores: Tensor, iou_threshold: Limit, *, labels: Tensor | None = None
 ) -> Tensor:
-    return _greedy(boxes, scores, labels, lambda a, b: box_iou_bev(a, b)[0] > iou_threshold)
+    limits = boxes.new_tensor(iou_threshold).view(-1)
+    return _greedy(boxes, scores, labels, limits, lambda a, b, x: box_iou_bev(a, b)[0] > x)
 
 
 def nms_3d(
-    boxes: Tensor, scores: Tensor, iou_threshold: float, *, labels: Tensor | None = None
+    boxes: Tensor, scores: Tensor, iou_threshold: Limit, *, labels: Tensor | None = None
 ) -> Tensor:
-    return _greedy(boxes, scores, labels, lambda a, b: box_iou_3d(a, b)[0] > iou_threshold)
+    limits = boxes.new_tensor(iou_threshold).view(-1)
+    return _greedy(boxes, scores, labels, limits, lambda a, b, x: box_iou_3d(a, b)[0] > x)
 
 
 def nms_center(
-    centers: Tensor, scores: Tensor, window: tuple[float, float], *, labels: Tensor | None = None
+    centers: Tensor, scores: Tensor, window: Window, *, labels: Tensor | None = None
 ) -> Tensor:
-    limits = centers.new_tensor(window)
-    return _greedy(centers, scores, labels, lambda a, b: ((a - b).abs() < limits).all(-1))
+    limits = centers.new_tensor(window).view(-1, 2)
+    return _greedy(centers, scores, labels, limits, lambda a, b, x: ((a - b).abs() < x).all(-1))
+
+
+def nms_circle(
+    centers: Tensor, scores: Tensor, radius: Limit, *, labels: Tensor | None = None
+) -> Tensor:
+    def suppresses(a: Tensor, b: Tensor, limit: Tensor) -> Tensor:
+        is_finite = a.isfinite().all(-1) & b.isfinite().all(-1)
+        return ((a - b).square().sum(-1).sqrt() <= limit) & is_finite
+
+    return _greedy(centers, scores, labels, centers.new_tensor(radius).view(-1), suppresses)
 
 
 def batched_nms_bev(
     boxes: Tensor,
     scores: Tensor,
-    iou_threshold: float,
+    iou_threshold: Limit,
     max_keep: int,
     *,
     labels: Tensor | None = None,
@@ -74,7 +93,7 @@ def batched_nms_bev(
 def batched_nms_3d(
     boxes: Tensor,
     scores: Tensor,
-    iou_threshold: float,
+    iou_threshold: Limit,
     max_keep: int,
     *,
     labels: Tensor | None = None,
@@ -85,9 +104,15 @@ def batched_nms_3d(
 def batched_nms_center(
     centers: Tensor,
     scores: Tensor,
-    window: tuple[float, float],
+    window: Window,
     max_keep: int,
     *,
     labels: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     return _batched(nms_center, centers, scores, window, max_keep, labels)
+
+
+def batched_nms_circle(
+    centers: Tensor, scores: Tensor, radius: Limit, max_keep: int, *, labels: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    return _batched(nms_circle, centers, scores, radius, max_keep, labels)

@@ -21,7 +21,12 @@ from tests.kernels.helpers import BINS, GRID
 
 pytestmark = pytest.mark.gpu
 
-COUNTING = "nms_bev", "nms_3d", "nms_center"  # their results' sizes depend on the values
+COUNTING = (
+    "nms_bev",
+    "nms_3d",
+    "nms_center",
+    "nms_circle",
+)  # their results' sizes depend on the values
 
 
 def forward_and_backward(op, arguments):
@@ -133,6 +138,10 @@ def converted(make):
         if name.startswith("to_") and function.__module__ == convert.__name__:
             inverse = getattr(convert, name.replace("to_", "from_"), lambda x: x)
             results[name] = inverse(function(boxes))
+    free = convert.oriented_from_euler(torch.cat([boxes, boxes[:, :2]], dim=1), "ZYX")
+    results["matrix"] = convert.oriented_from_matrix(*convert.oriented_to_matrix(free))
+    results["corners"] = convert.oriented_from_corners(convert.oriented_to_corners(free))
+    results["angles"] = convert.oriented_to_euler(free, "xyz")
     in_camera = convert.to_kitti_camera(boxes, turn.to(make.device))
     return results, convert.from_kitti_camera(in_camera, turn.to(make.device))
 

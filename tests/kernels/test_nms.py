@@ -3,6 +3,7 @@ import subprocess
 import sys
 from functools import cache
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -10,16 +11,17 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 import dp_kernels
-from dp_kernels import box_iou_bev, nms_3d, nms_bev, nms_center, reference
+from dp_kernels import box_iou_bev, nms_3d, nms_bev, nms_center, nms_circle, reference
 from tests.kernels.hard_pairs import KINDS, hard_pairs
 from tests.kernels.helpers import footprint, greedy_nms, random_boxes
 
-RULES = ["bev", "3d", "center"]
+RULES = ["bev", "3d", "center", "circle"]
 WINDOW = (2.0, 1.5)
 
 
 def arguments(rule, boxes, scores, threshold):
-    return (boxes[..., :2], scores, WINDOW) if rule == "center" else (boxes, scores, threshold)
+    limit = {"center": WINDOW, "circle": 1.25}.get(rule)
+    return (boxes[..., :2], scores, limit) if limit else (boxes, scores, threshold)
 
 
 @cache
@@ -136,6 +138,91 @@ def test_the_window_is_a_strict_rectangle(target):
     scores = torch.ones(8, device=target)
     assert nms_center(centers, scores, WINDOW).tolist() == [0, 1, 2, 4, 5, 6, 7]
     assert nms_center(centers, scores, (math.inf, 1)).tolist() == [0, 2, 3, 4, 5, 6, 7]
+
+
+def test_the_circle_includes_its_edge(target):
+    centers = [[0, 0], [3, 4], [-5, 0], [4, -3.001], [math.nan, 0], [math.inf, 0], [0, 0]]
+    centers = torch.tensor(centers + centers[-3:-1], device=target)
+    scores = torch.ones(9, device=target)
+    assert nms_circle(centers, scores, 5).tolist() == [0, 3, 4, 5, 7, 8]
+    assert nms_circle(centers, scores, 0).tolist() == [0, 1, 2, 3, 4, 5, 7, 8]
+    assert nms_circle(centers, scores, math.inf).tolist() == [0, 4, 5, 7, 8]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_the_circles_decision_turns_on_the_last_bit_of_the_distance(dtype, target):
+    for pair in torch.randn(20, 2, 2, dtype=dtype):
+        distance, scores = np.sqrt((pair[0] - pair[1]).square().sum().numpy()), pair.new_ones(2)
+        given = pair.to(target), scores.to(target)
+        assert nms_circle(*given, float(distance)).tolist() == [0]
+        assert nms_circle(*given, float(np.nextafter(distance, -distance))).tolist() == [0, 1]
+
+
+@pytest.mark.parametrize("outlier", [0, 1e9], ids=["grid", "hierarchy"])
+@pytest.mark.parametrize("rule", ["center", "circle"])
+def test_more_centres_are_kept_than_a_scan_takes(rule, outlier):
+    centers, scores = torch.randint(400, (7000, 2)).double(), torch.randint(99, (7000,)).float()
+    centers[0] += outlier
+    limit, norm = {"center": ((3, 3), math.inf), "circle": (2, 2)}[rule]  # both meet exact ties
+    want = greedy_nms(
+        torch.cdist(centers, centers, norm, "donot_use_mm_for_euclid_dist") <= 2, scores
+    )
+    nms = getattr(dp_kernels, f"nms_{rule}")
+    assert len(want) > 4200 and nms(centers, scores, limit).tolist() == want
+    assert nms(centers.float(), scores, limit).tolist() == want
+
+
+LIMITS = {"center": [(2.0, 1.5), (0, 0), (0.3, 4)], "circle": [1.5, 0, 0.4]}
+
+
+@pytest.mark.parametrize("unused", [0, 300])
+@pytest.mark.parametrize("rule", RULES)
+def test_a_limit_for_each_label_is_a_loop_over_the_labels(rule, unused, target):
+    boxes, scores = random_boxes(2, 150).float(), torch.rand(2, 150)
+    boxes, labels = arguments(rule, boxes, scores, 0)[0], torch.randint(3, (2, 150))
+    limits = LIMITS.get(rule, [0.1, 1, 0.45])
+    given = [t.to(target) for t in (boxes, scores, labels + unused)]
+    all_limits = limits[:1] * unused + limits
+    kept, counts = getattr(dp_kernels, f"batched_nms_{rule}")(
+        *given[:2], all_limits, 150, labels=given[2]
+    )
+    for b in range(2):
+        want = []
+        for label, limit in enumerate(limits):
+            (own,) = (labels[b] == label).nonzero().T
+            want += own[
+                getattr(reference, f"nms_{rule}")(boxes[b, own], scores[b, own], limit)
+            ].tolist()
+        want.sort(key=lambda i: -scores[b, i])
+        assert kept[b, : counts[b]].tolist() == want
+        for form in (tuple, np.array, torch.tensor):
+            single = given[0][b], given[1][b], form(all_limits)
+            assert getattr(dp_kernels, f"nms_{rule}")(*single, labels=given[2][b]).tolist() == want
+
+
+@pytest.mark.parametrize("label", [-1, 2, 2**40])
+def test_a_label_without_a_limit_is_an_error(label, target, request):
+    boxes, labels = torch.rand(2, 3, 7, device=target), torch.tensor([[0, 1, 1], [0, 1, label]])
+    with pytest.raises(RuntimeError, match="a limit for each label"):
+        nms_bev(boxes[1], boxes[1, :, 0], [0.1, 0.2], labels=labels[1].to(target))
+    if request.node.callspec.params["target"] != "cpu":
+        _, counts = dp_kernels.batched_nms_bev(
+            boxes, boxes[..., 0], [1, 1], 3, labels=labels.to(target)
+        )
+        assert counts.tolist() == [3, -1]
+    with pytest.raises(TypeError, match="with labels, a sequence"):
+        nms_bev(boxes[0], boxes[0, :, 0], [0.1, 0.2])
+
+
+@pytest.mark.parametrize("count", [90, 3000, 20_000])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.float16])
+def test_the_order_is_that_of_a_stable_sort(dtype, count):
+    odd = torch.tensor(
+        [0.0, -0.0, math.nan, -math.nan, math.inf, -math.inf, 1e-42, -1e-42], dtype=dtype
+    )
+    scores = torch.cat([torch.randn(count, dtype=dtype), odd.repeat(3)])[torch.randperm(count + 24)]
+    kept = nms_center(torch.zeros(len(scores), 2), scores, (0, 0))
+    assert torch.equal(kept, scores.argsort(descending=True, stable=True))
 
 
 def test_labels_are_compared_whole(target):

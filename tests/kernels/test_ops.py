@@ -246,7 +246,9 @@ def test_a_library_from_other_sources_is_refused():
 
 
 def test_dp_kernels_imports_alone():
-    script = "import sys, torch; a = {*sys.modules}; import dp_kernels; print(*{*sys.modules} - a)"
+    script = "import sys, torch; a = {*sys.modules}; import dp_kernels\n"
+    script += "from dp_kernels.compat import bev, mmcv, mmdet3d, pcdet, pytorch3d\n"
+    script += "print(*{*sys.modules} - a)"
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     extras = {
         "diffpillars",
@@ -257,5 +259,6 @@ def test_dp_kernels_imports_alone():
         "scipy",
         "matplotlib",
         "PIL",
+        "numba",
     }
     assert "dp_kernels" in loaded and not extras & set(loaded)

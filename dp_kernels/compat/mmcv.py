@@ -1,0 +1,137 @@
+"""The box ops and the deformable attention of `mmcv.ops`.
+
+A 3D box is ``[x, y, z, dx, dy, dz, yaw]``, and a rectangle is ``[cx, cy, w, h, radians]``. As in
+mmcv, only the `diff_` overlaps and the attention have gradients.
+"""
+
+import torch
+from torch import Tensor
+
+import dp_kernels
+from dp_kernels.checks import Arguments
+from dp_kernels.compat._shared import detached, without_yaw
+from dp_kernels.convert import from_mmcv
+
+__all__ = [
+    "MultiScaleDeformableAttnFunction",
+    "box_iou_rotated",
+    "boxes_iou3d",
+    "boxes_overlap_bev",
+    "diff_iou_rotated_2d",
+    "diff_iou_rotated_3d",
+    "nms3d",
+    "nms3d_normal",
+    "nms_rotated",
+    "points_in_boxes_all",
+    "points_in_boxes_cpu",
+    "points_in_boxes_part",
+]
+
+
+def boxes_overlap_bev(boxes_a: Tensor, boxes_b: Tensor) -> Tensor:
+    """Returns the area ``[M, N]`` that the boxes' footprints share."""
+    return dp_kernels.box_intersection_bev(*detached(boxes_a, boxes_b))
+
+
+def boxes_iou3d(boxes_a: Tensor, boxes_b: Tensor) -> Tensor:
+    """Returns the 3D IoU ``[M, N]`` of boxes whose z is at their centre."""
+    return dp_kernels.box_iou_3d(*detached(boxes_a, boxes_b))
+
+
+def nms3d(boxes: Tensor, scores: Tensor, iou_threshold: float) -> Tensor:
+    """Returns the kept indices. Despite its name, it compares footprints and ignores height."""
+    return dp_kernels.nms_bev(boxes, scores, iou_threshold)
+
+
+def nms3d_normal(boxes: Tensor, scores: Tensor, iou_threshold: float) -> Tensor:
+    """As `nms3d`, with every yaw taken as 0."""
+    return dp_kernels.nms_bev(without_yaw(boxes), scores, iou_threshold)
+
+
+def box_iou_rotated(
+    bboxes1: Tensor,
+    bboxes2: Tensor,
+    mode: str = "iou",
+    aligned: bool = False,
+    clockwise: bool = True,
+) -> Tensor:
+    """Returns the overlap ``[N, M]`` of rectangles, or ``[N]`` if `aligned`.
+
+    The mode "iof" divides the shared area by that of the rectangle of `bboxes1`.
+    """
+    if mode not in ("iou", "iof"):
+        raise ValueError(f'box_iou_rotated: mode must be "iou" or "iof", got {mode!r}')
+    a, b = (from_mmcv(x, clockwise=clockwise) for x in detached(bboxes1, bboxes2))
+    if mode == "iou":
+        return dp_kernels.box_iou_bev(a, b, aligned=aligned)
+    shared = dp_kernels.box_intersection_bev(a, b, aligned=aligned)
+    areas = a[..., 3].to(shared.dtype) * a[..., 4]
+    areas = areas.where(areas > 0, 1)
+    return shared.div_(areas if aligned else areas[..., None])
+
+
+def nms_rotated(
+    dets: Tensor,
+    scores: Tensor,
+    iou_threshold: float,
+    labels: Tensor | None = None,
+    clockwise: bool = True,
+) -> tuple[Tensor, Tensor | None]:
+    """Returns the kept rectangles with their scores ``[K, 6]``, and their indices.
+
+    For no rectangles it returns them and None, as mmcv does. `labels` may be floats.
+    """
+    if len(dets) == 0:
+        return dets, None
+    boxes, labels = from_mmcv(dets, clockwise=clockwise), None if labels is None else labels.long()
+    kept = dp_kernels.nms_bev(boxes, scores, iou_threshold, labels=labels)
+    return torch.cat([dets, scores[:, None]], dim=1).index_select(0, kept), kept
+
+
+def diff_iou_rotated_2d(box1: Tensor, box2: Tensor) -> Tensor:
+    """Returns the IoU ``[B, N]`` of matched rectangles ``[B, N, 5]``."""
+    return dp_kernels.box_iou_bev(from_mmcv(box1), from_mmcv(box2), aligned=True)
+
+
+def diff_iou_rotated_3d(box3d1: Tensor, box3d2: Tensor) -> Tensor:
+    """Returns the IoU ``[B, N]`` of matched boxes ``[B, N, 7]``, whose z is at their centre."""
+    return dp_kernels.box_iou_3d(box3d1, box3d2, aligned=True)
+
+
+def points_in_boxes_part(points: Tensor, boxes: Tensor) -> Tensor:
+    """Returns each point's first box or -1, as int32 ``[B, M]``. A box's z is at its bottom."""
+    return dp_kernels.points_to_boxes(points, _centered("points_in_boxes_part", boxes)).int()
+
+
+def points_in_boxes_all(points: Tensor, boxes: Tensor) -> Tensor:
+    """Returns 1 where a box holds a point, as int32 ``[B, M, T]``. A box's z is at its bottom."""
+    return dp_kernels.points_in_boxes(points, _centered("points_in_boxes_all", boxes)).int()
+
+
+points_in_boxes_cpu = points_in_boxes_all
+
+
+def _centered(function: str, boxes: Tensor) -> Tensor:
+    """It works in float64, so that a point on a box's bottom stays on it."""
+    Arguments(function).tensor("boxes", boxes, "B T 7")
+    centered = boxes.detach().to(torch.float64, copy=True)
+    centered[..., 2].add_(centered[..., 5], alpha=0.5)
+    return centered
+
+
+class MultiScaleDeformableAttnFunction:
+    @staticmethod
+    def apply(
+        value: Tensor,
+        value_spatial_shapes: Tensor,
+        value_level_start_index: Tensor,
+        sampling_locations: Tensor,
+        attention_weights: Tensor,
+        im2col_step: int | Tensor = 64,
+    ) -> Tensor:
+        """Calls `deformable_attention`, for which the levels must follow one another in `value`.
+
+        So their starts are not read, and nor is `im2col_step`, which only sizes mmcv's launches.
+        """
+        samples = sampling_locations, attention_weights
+        return dp_kernels.deformable_attention(value, value_spatial_shapes, *samples)

@@ -1,0 +1,63 @@
+"""Finds the boxes that hold each point of a cloud."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dp_kernels.calls import checked
+from dp_kernels.checks import Arguments, as_real
+from dp_kernels.dispatch import CudaKernel
+from dp_kernels.examples import Examples
+from dp_kernels.ops import declare
+
+
+@CudaKernel
+def _locate_points(points: Tensor, boxes: Tensor, all: bool) -> Tensor:
+    if all:
+        return points.new_empty(*points.shape[:-1], boxes.shape[-2], dtype=torch.bool)
+    return points.new_empty(points.shape[:-1], dtype=torch.int64)
+
+
+def _example(make: Examples) -> dict[str, Any]:
+    points, boxes = make.sizes((50, 5), (1500, 150))
+    return {"points": 6 * make.constant(2, points, 3) - 3, "boxes": make.boxes(2, boxes)}
+
+
+@declare(_locate_points, _example)
+def points_in_boxes(points: Tensor, boxes: Tensor) -> Tensor:
+    """Returns whether each box holds each point, as bool ``[..., P, N]``.
+
+    A point on a face is inside. An empty box holds no point, so zeros serve as padding, and a point
+    that is not finite lies in no box. The test is made in float64.
+
+    Args:
+        points: ``[..., P, 3]``.
+        boxes: ``[..., N, 7]``, as ``[x, y, z, dx, dy, dz, yaw]`` with z at the centre. The leading
+            axes broadcast with those of `points`.
+    """
+    return _locate("points_in_boxes", points, boxes)
+
+
+@declare(_locate_points, _example)
+def points_to_boxes(points: Tensor, boxes: Tensor) -> Tensor:
+    """Returns the lowest index of a box that holds each point, or -1, as int64 ``[..., P]``.
+
+    `points_in_boxes` describes the arguments. This never stores that function's result.
+    """
+    return _locate("points_to_boxes", points, boxes)
+
+
+def _locate(op: str, points: Tensor, boxes: Tensor) -> Tensor:
+    call = _check(op, points, boxes)
+    if call.derived is not None:
+        points, boxes = points.expand(*call.derived, -1, 3), boxes.expand(*call.derived, -1, 7)
+    given = as_real(points.detach()), as_real(boxes.detach())
+    return call.run(_locate_points, *given, op == "points_in_boxes")
+
+
+@checked
+def _check(check: Arguments, points: Tensor, boxes: Tensor) -> torch.Size | None:
+    check.tensor("points", points, "... P 3")
+    check.tensor("boxes", boxes, "... N 7")
+    return check.broadcast(points=points, boxes=boxes)

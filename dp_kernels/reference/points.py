@@ -1,0 +1,20 @@
+"""Every point against every box, by broadcasting."""
+
+import torch
+from torch import Tensor
+
+
+def points_in_boxes(points: Tensor, boxes: Tensor) -> Tensor:
+    x, y, z = (points[..., :, None, :] - boxes[..., None, :, :3]).unbind(-1)
+    dx, dy, dz, yaw = boxes[..., None, :, 3:].unbind(-1)
+    along, across = x * yaw.cos() + y * yaw.sin(), y * yaw.cos() - x * yaw.sin()
+    is_solid = boxes.isfinite().all(-1) & (boxes[..., 3:6] > 0).all(-1)
+    is_inside = (along.abs() <= dx / 2) & (across.abs() <= dy / 2) & (z.abs() <= dz / 2)
+    return is_inside & is_solid[..., None, :]
+
+
+def points_to_boxes(points: Tensor, boxes: Tensor) -> Tensor:
+    count = boxes.shape[-2]
+    indices = torch.arange(count, device=boxes.device).where(points_in_boxes(points, boxes), count)
+    lowest = torch.nn.functional.pad(indices, (0, 1), value=count).amin(-1)
+    return lowest.where(lowest < count, -1)

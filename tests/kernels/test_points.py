@@ -1,0 +1,97 @@
+import math
+
+import pytest
+import shapely
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from dp_kernels import points_in_boxes, points_to_boxes, reference
+from tests.kernels.helpers import footprint, random_boxes, require_memory
+
+
+def assert_is_reference(points, boxes, device="cpu"):
+    exact = points.double(), boxes.double()
+    given = points.to(device), boxes.to(device)
+    assert torch.equal(points_in_boxes(*given).cpu(), reference.points_in_boxes(*exact))
+    assert torch.equal(points_to_boxes(*given).cpu(), reference.points_to_boxes(*exact))
+
+
+def test_against_shapely(target):
+    points, boxes = torch.randn(600, 3) * 2, random_boxes(150, spread=2).float()
+    x, y, z = points.double().T
+    columns = [
+        torch.from_numpy(shapely.intersects_xy(footprint(*box), x.numpy(), y.numpy()))
+        & ((z - box[2]).abs() <= box[5] / 2)
+        for box in boxes.tolist()
+    ]
+    want = torch.stack(columns, dim=1)
+    lowest = [row.index(True) if True in row else -1 for row in want.tolist()]
+    assert torch.equal(points_in_boxes(points.to(target), boxes.to(target)).cpu(), want)
+    assert points_to_boxes(points.to(target), boxes.to(target)).tolist() == lowest
+    assert min(lowest) == -1 and max(lowest) > 128 and want.sum(dim=1).max() > 2
+
+
+@pytest.mark.parametrize(
+    ("points", "boxes"),
+    [((2, 300), (2, 65)), ((3, 1, 9), (2, 4)), ((0,), (3,)), ((5,), (0,)), ((0, 5), (0, 2))],
+)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.float16])
+def test_shapes_and_dtypes(points, boxes, dtype, target):
+    assert_is_reference(torch.randn(*points, 3, dtype=dtype), random_boxes(*boxes), target)
+
+
+def test_a_face_counts_as_inside_and_the_next_number_does_not(target):
+    box = torch.tensor([[1024.5, -3, 0.25, 1, 4, 0.5, 0]])
+    on = box[:, :3] + torch.cartesian_prod(*[torch.tensor([-0.5, 0, 0.5])] * 3) * box[:, 3:6]
+    beyond = on.nextafter(2 * on - box[:, :3] + (on - box[:, :3]).sign())
+    beyond[:, 2] = beyond[:, 2].where(
+        on[:, 2] != 0, -1e-9
+    )  # the next after 0 is lost in the offset
+    assert points_in_boxes(on.to(target), box.to(target)).all()
+    assert points_in_boxes(beyond.to(target), box.to(target)).nonzero().tolist() == [[13, 0]]
+
+
+ODD = [math.nan, math.inf, -math.inf, 0, -1, 1e-300, 1e-40, 1e30, 1e300, -1e308, 1e308]
+
+
+@pytest.mark.parametrize("value", ODD)
+def test_odd_values_affect_only_their_own_point_or_box(value, target):
+    points, boxes = torch.randn(200, 3).double(), random_boxes(20)
+    points[:3].fill_diagonal_(value), boxes[:7].fill_diagonal_(value)
+    points[3], boxes[7] = 0, 0  # padding
+    assert_is_reference(points, boxes, target)
+
+
+@given(
+    seed=st.integers(0, 2**31),
+    count=st.integers(1, 140),
+    unit=st.floats(1e-20, 1e20),
+    offset=st.sampled_from([0, 1e7]),
+    spread=st.floats(0.01, 1000),
+)
+def test_the_index_hides_no_box_from_a_point_near_its_corner(seed, count, unit, offset, spread):
+    torch.manual_seed(seed)
+    boxes = random_boxes(count, spread=spread)
+    boxes[:, :2] += offset
+    corner, (c, s) = (
+        boxes[:, 3:6] / 2 * torch.randn(count, 3).sign() * (1 - 1e-6),
+        (boxes[:, 6].cos(), boxes[:, 6].sin()),
+    )
+    x, y, z = corner.T
+    points = boxes[:, :3] + torch.stack([c * x - s * y, s * x + c * y, z], dim=1)
+    boxes[:, :6] *= unit
+    assert points_in_boxes(points * unit, boxes).diagonal().all()
+    assert_is_reference(points * unit, boxes)
+
+
+@pytest.mark.slow
+@pytest.mark.xdist_group("gigabytes")
+def test_more_than_two_to_the_31_pairs(device):
+    require_memory(device, 8)
+    points, boxes = torch.full((2**20 + 1, 3), 99.0), random_boxes(2048)
+    points[-1] = 0
+    got = points_in_boxes(points.to(device), boxes.to(device))
+    assert (
+        torch.equal(got[-2:].cpu(), reference.points_in_boxes(points[-2:], boxes)) and got[-1].any()
+    )
