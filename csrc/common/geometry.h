@@ -43,6 +43,15 @@ DP_HD T clamp(T x, T low, T high) {
 
 DP_HD int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
+// The position of the lowest set bit. There must be one.
+DP_HD int lowest_bit(uint64_t mask) {
+#if defined(__CUDA_ARCH__) && defined(__CUDACC__)
+  return __ffsll(mask) - 1;
+#else
+  return __builtin_ctzll(mask);
+#endif
+}
+
 DP_HD bool is_finite(double x) { return fabs(x) < HUGE_VAL; }
 
 template <typename T>

@@ -1,5 +1,5 @@
 // Checks the arguments of oriented_iou and allocates its results. `Kernels` is a backend that also
-// has the two pairwise passes.
+// has the two pairwise passes, and runs the aligned items.
 #pragma once
 
 #include "boxes/pairs.h"
@@ -60,8 +60,7 @@ Tensor oriented_iou(Tensor a, Tensor b, bool aligned) {
   dispatch_real(a, [&](auto real) {
     using T = decltype(real);
     if (aligned) {
-      kernels.each(iou.numel(), 64,
-                   AlignedItem<T, false>{in<T>(a), in<T>(b), nullptr, out<T>(iou)});
+      kernels.aligned(iou.numel(), AlignedItem<T, false>{in<T>(a), in<T>(b), nullptr, out<T>(iou)});
     } else {
       with_pairs<T>(kernels, a, b, [&](Pairwise p) { kernels.pairwise(p, out<T>(iou)); });
     }
@@ -80,7 +79,7 @@ Tensor oriented_iou_backward(Tensor grad, Tensor a, Tensor b, bool aligned) {
     if (aligned) {
       grad = contiguous_tensor(grad);
       const AlignedItem<T, true> item{in<T>(a), in<T>(b), in<T>(grad), out<T>(grad_a)};
-      return kernels.each(grad.numel(), 64, item);
+      return kernels.aligned(grad.numel(), item);
     }
     with_pairs<T>(kernels, a, b, [&](Pairwise p) {
       if (grad.numel()) grad = torch::stable::reshape(grad, {p.batch, p.n, p.m});

@@ -98,24 +98,35 @@ class Polygon {
 
   DP_HD bool is_empty() const { return count_ == 0; }
 
-  // Keeps the part in which f <= limit, and returns false if that is surely all of it.
+  // Keeps the part in which f <= limit, and returns false if that is all of it.
   DP_HD bool clip(Affine f, double limit) {
     f.c -= limit;
     if (f.c + f.reach() <= 0 || is_empty()) return false;
     if (f.c - f.reach() > 0) return count_ = 0, true;
     const Point* from = points_[side_];
+    const int n = count_;
+    const auto at = [&](int i) { return f.c + f.u * from[i].s + f.v * from[i].t; };
+    uint64_t inside = 0;
+    for (int i = n; i-- > 0;) inside = 2 * inside + (at(i) <= 0);
+    if (inside == (uint64_t(1) << n) - 1) return false;
+
+    // A convex polygon has one run of vertices inside, but rounding may make more.
     Point* to = points_[side_ ^= 1];
-    Point p = from[count_ - 1];
-    double at_p = f.c + f.u * p.s + f.v * p.t;
+    const auto wrapped = [&](int i) { return i < n ? i : i - n; };
+    const auto crossing = [&](int in, int out) {
+      const double depth = at(in), share = clamp(depth / (depth - at(out)), 0., 1.);
+      return Point{from[in].s + (from[out].s - from[in].s) * share,
+                   from[in].t + (from[out].t - from[in].t) * share};
+    };
     int kept = 0;
-    for (int i = 0; i < count_; ++i) {  // It writes both points, and counts those that belong.
-      const Point q = from[i];
-      const double at_q = f.c + f.u * q.s + f.v * q.t, share = at_p / (at_p - at_q);
-      to[kept] = {p.s + (q.s - p.s) * share, p.t + (q.t - p.t) * share};
-      kept += (at_p <= 0) != (at_q <= 0);
-      to[kept] = q;
-      kept = lesser(kept + (at_q <= 0), kCapacity - 2);
-      p = q, at_p = at_q;
+    for (uint64_t starts = inside & ~(inside << 1 | inside >> (n - 1)); starts;
+         starts &= starts - 1) {
+      const int first = lowest_bit(starts), length = lowest_bit(~((inside | inside << n) >> first));
+      if (kept + length + 2 > kCapacity) break;
+      to[kept] = crossing(first, wrapped(first + n - 1));
+      to[kept + length + 1] = crossing(wrapped(first + length - 1), wrapped(first + length));
+      for (int i = 0; i < length; ++i) to[kept + 1 + i] = from[wrapped(first + i)];
+      kept += length + 2;
     }
     count_ = kept;
     return true;

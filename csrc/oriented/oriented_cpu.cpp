@@ -27,6 +27,11 @@ struct alignas(64) SphereBlock {
 struct CpuKernels : Cpu {
   using Cpu::Cpu;
 
+  template <typename Item>
+  void aligned(int64_t count, const Item& item) const {
+    each(count, 64, item);
+  }
+
   // Calls row_item(row, each_near) for each box of `a`. Calling each_near(visit) there calls
   // visit(column, box) for each box of the sample's `b` that is near it.
   template <typename RowItem>

@@ -56,8 +56,20 @@ __global__ void __launch_bounds__(kBlock, 1)
   }
 }
 
+// As `each_kernel`, which allows too few registers for these items on sm_120.
+template <typename Item>
+__global__ void __launch_bounds__(kSmallBlock, 1) aligned_kernel(int64_t count, Item item) {
+  const int64_t stride = int64_t(gridDim.x) * kSmallBlock;
+  for (int64_t i = int64_t(blockIdx.x) * kSmallBlock + threadIdx.x; i < count; i += stride) item(i);
+}
+
 struct OrientedKernels : Cuda {
   using Cuda::Cuda;
+
+  template <typename Item>
+  void aligned(int64_t count, const Item& item) const {
+    launch<kSmallBlock>(aligned_kernel<Item>, ceil_div(count, kSmallBlock), count, item);
+  }
 
   template <typename T>
   void pairwise(Pairwise p, T* result) const {

@@ -11,24 +11,19 @@ namespace dp::points {
 
 constexpr int kGroup = 64, kBins = 256;
 
-DP_HD int lowest_bit(uint64_t mask) {
-#ifdef __CUDA_ARCH__
-  return __ffsll(mask) - 1;
-#else
-  return __builtin_ctzll(mask);
-#endif
-}
-
-struct AxisIndex {
+// The bin of a coordinate. It never falls as the coordinate grows, so a point's bin lies between
+// those of its box's ends.
+struct Bins {
   double low, scale;
-  uint64_t masks[kBins];
 
-  // It never falls as x grows, so a point's bin lies between those of its box's ends.
-  static DP_HD int bin(double x, double low, double scale) {
+  DP_HD int operator()(double x) const {
     return int(clamp((x - low) * scale, 0., kBins - 1.));  // NaN gives 0
   }
+};
 
-  DP_HD uint64_t operator[](double x) const { return masks[bin(x, low, scale)]; }
+struct AxisIndex {
+  Bins bins;
+  uint64_t masks[kBins];
 };
 
 struct Index {
@@ -55,63 +50,71 @@ struct Index {
         [&](int, double from, double to) { low = lesser(low, from), high = greater(high, to); });
     // The first and the last bin stay empty, for the points beyond the range.
     const double scale = (kBins - 3) / (high - low);
-    low -= 1.5 / scale;
+    const Bins bins{low - 1.5 / scale, scale};
 
     AxisIndex& axis = axes[i];
-    if (lane == 0) axis.low = low, axis.scale = scale;
+    if (lane == 0) axis.bins = bins;
     for (int bin = lane; bin < kBins; bin += lanes) axis.masks[bin] = 0;
     each_extent([&](int j, double from, double to) {
-      const int start = AxisIndex::bin(from, low, scale), last = AxisIndex::bin(to, low, scale);
+      const int start = bins(from), last = bins(to);
       for (int bin = start + (lane - start % lanes + lanes) % lanes; bin <= last; bin += lanes) {
         axis.masks[bin] |= uint64_t(1) << j;
       }
     });
   }
-
-  // Calls found(j) for each box j of the sample that holds the point, in order, until it is true.
-  template <typename T, typename Found>
-  DP_HD void search(int64_t sample, const T* stored, const Found& found) const {
-    const Vec3<double> point{stored[0], stored[1], stored[2]};
-    const AxisIndex* axis = axes + 2 * sample * groups;
-    for (int64_t first = 0; first < count; first += kGroup, axis += 2) {
-      for (uint64_t near = axis[0][point.x] & axis[1][point.y]; near; near &= near - 1) {
-        const int64_t j = first + lowest_bit(near);
-        const Box<double>& box = boxes[sample * count + j];
-        const Vec3<double> at = box.local_point(point);
-        const bool is_inside =
-            (fabs(at.x) <= box.half.x) & (fabs(at.y) <= box.half.y) & (fabs(at.z) <= box.half.z);
-        if (is_inside && found(j)) return;
-      }
-    }
-  }
 };
 
-// Work item: a run of one sample's points. The result is either `flags`, which starts as zeros, or
-// `lowest`.
-template <typename T>
+// Work item: up to kCount <= 64 consecutive points of one sample. The result is either `flags`,
+// which starts as zeros, or `lowest`.
+template <typename T, int kCount>
 struct Locate {
-  static constexpr int kRun = 256;
   Index index;
   const T* points;
-  int64_t per_sample;
+  int64_t per_sample, items_per_sample;
   bool* flags;
   int64_t* lowest;
 
-  DP_HD int64_t runs() const { return ceil_div(per_sample, kRun); }
+  DP_HD void operator()(int64_t item) const {
+    const int64_t sample = item / items_per_sample, start = item % items_per_sample * kCount;
+    const int64_t first = sample * per_sample + start, boxes = index.count;
+    const int count = lesser<int64_t>(per_sample - start, kCount);
+    const T* const own = points + 3 * first;
+    double x[kCount], y[kCount];
+    DP_VECTORISE
+    for (int64_t i = 0; i < count; ++i) x[i] = own[3 * i], y[i] = own[3 * i + 1];
+    for (int i = 0; lowest && i < count; ++i) lowest[first + i] = -1;
 
-  DP_HD void operator()(int64_t run, int lane, int lanes) const {
-    const int64_t sample = run / runs(), first = sample * per_sample + run % runs() * kRun;
-    const int64_t end = lesser(first + kRun, (sample + 1) * per_sample);
-    for (int64_t i = first + lane; i < end; i += lanes) {
-      if (flags) {
-        index.search(sample, points + 3 * i,
-                     [&](int64_t j) { return !(flags[i * index.count + j] = true); });
-      } else {
-        int64_t result = -1;
-        index.search(sample, points + 3 * i, [&](int64_t j) { return result = j, true; });
-        lowest[i] = result;
+    const AxisIndex* axes = index.axes + 2 * sample * index.groups;
+    for (int64_t base = 0; base < boxes; base += kGroup, axes += 2) {
+      int column[kCount], row[kCount];
+      const Bins across = axes[0].bins, down = axes[1].bins;
+      DP_VECTORISE
+      for (int i = 0; i < count; ++i) column[i] = across(x[i]), row[i] = down(y[i]);
+      const auto near = [&](int i) { return axes[0].masks[column[i]] & axes[1].masks[row[i]]; };
+      uint64_t candidates = 0;
+      for (int i = count; i-- > 0;) candidates = 2 * candidates + (near(i) != 0);
+      for (; candidates; candidates &= candidates - 1) {
+        const int i = lowest_bit(candidates);
+        test(first + i, index.boxes + sample * boxes, base, near(i));
       }
     }
+  }
+
+ private:
+  // Tests point i against box base + j, for each bit j of `near`.
+  DP_HD void test(int64_t i, const Box<double>* boxes, int64_t base, uint64_t near) const {
+    const Vec3<double> point{points[3 * i], points[3 * i + 1], points[3 * i + 2]};
+    do {
+      const int64_t j = base + lowest_bit(near);
+      const Vec3<double> at = boxes[j].local_point(point), half = boxes[j].half;
+      const bool is_inside =
+          (fabs(at.x) <= half.x) & (fabs(at.y) <= half.y) & (fabs(at.z) <= half.z);
+      if (flags) {
+        flags[i * index.count + j] = is_inside;
+      } else {  // As an unsigned number, -1 is above every index.
+        lowest[i] = lesser<uint64_t>(lowest[i], j | (int64_t(is_inside) - 1));
+      }
+    } while ((near &= near - 1) && (flags || lowest[i] < 0));
   }
 };
 
@@ -140,9 +143,14 @@ Tensor locate_points(Tensor points, Tensor boxes, bool all) {
   backend.each_row(2 * batch * groups, 16, index);
   dispatch_real(points, [&](auto real) {
     using T = decltype(real);
-    const Locate<T> item{index, in<T>(points), P, all ? out<bool>(result) : nullptr,
-                         all ? nullptr : out<int64_t>(result)};
-    backend.each_row(batch * item.runs(), 1 + 32 / (1 + groups), item);
+    constexpr int kCount = Backend::kPoints;
+    const Locate<T, kCount> item{index,
+                                 in<T>(points),
+                                 P,
+                                 ceil_div(P, kCount),
+                                 all ? out<bool>(result) : nullptr,
+                                 all ? nullptr : out<int64_t>(result)};
+    backend.each(batch * item.items_per_sample, 1 + 512 / (1 + groups), item);
   });
   return result;
 }

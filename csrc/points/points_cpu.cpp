@@ -6,6 +6,7 @@ namespace {
 
 struct Backend : Cpu {
   using Cpu::Cpu;
+  static constexpr int kPoints = 64;  // whose bins are found together, a vector at a time
 
   static Tensor zeros(const Tensor& peer, const Sizes& sizes, ScalarType dtype) {
     Tensor result = empty(peer, sizes, dtype);

@@ -6,6 +6,7 @@ namespace {
 
 struct GpuBackend : Cuda {
   using Cuda::Cuda;
+  static constexpr int kPoints = 1;
   static constexpr auto zeros = dp::zeros;
 };
 

@@ -28,18 +28,18 @@ def box3d_overlap(boxes1: Tensor, boxes2: Tensor, eps: float = 1e-4) -> tuple[Te
     is_box = _are_boxes(given.detach(), boxes.detach())
     _check_faces(corners.detach(), boxes.detach(), is_box, eps)
 
-    iou = oriented_box_iou(*boxes.split(counts))
-    first, second = boxes[:, 3:6].prod(dim=1).split(counts)
-    shared = (first[:, None] + second) * iou / (1 + iou)
+    iou = oriented_box_iou(*boxes.split(counts)).to(dtype)
+    first, second = boxes[:, 3:6].prod(dim=1).to(dtype).split(counts)
+    shared = (first[:, None] + second).mul_(iou).div_(1 + iou)
     if not is_box.all():
         rows, columns = (~(is_box[: counts[0], None] & is_box[counts[0] :])).nonzero().unbind(1)
         a, b = corners[rows], corners[counts[0] + columns]
         parts = map(polyhedra.shared_volume, a.split(PAIRS_AT_ONCE), b.split(PAIRS_AT_ONCE))
         volumes = torch.cat(list(parts))
-        shared = shared.index_put((rows, columns), volumes)
+        shared = shared.index_put((rows, columns), volumes.to(dtype))
         unions = polyhedra.volume(a) + polyhedra.volume(b) - volumes
-        iou = iou.index_put((rows, columns), volumes / unions)
-    return shared.to(dtype), iou.to(dtype)
+        iou = iou.index_put((rows, columns), (volumes / unions).to(dtype))
+    return shared, iou
 
 
 def _are_boxes(corners: Tensor, boxes: Tensor) -> Tensor:

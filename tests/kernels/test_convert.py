@@ -132,5 +132,6 @@ def test_against_mmcv(clockwise, want):
 def test_nine_values_are_refused_and_no_boxes_are_not(name):
     with pytest.raises(ValueError, match=rf"convert.{name}: .* got \[4, 9\]"):
         getattr(convert, name)(torch.ones(4, 9))
-    shape = {"from_corners": (8, 3), "from_mmcv": (5,), "from_torchvision": (5,)}.get(name, (7,))
+    shapes = {"from_corners": (8, 3), "from_mmcv": (5,), "from_torchvision": (5,)}
+    shape = (shapes | {"from_oriented": (10,)}).get(name, (7,))
     assert len(getattr(convert, name)(torch.ones(0, *shape))) == 0
