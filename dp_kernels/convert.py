@@ -15,7 +15,6 @@ from dp_kernels.checks import Arguments
 # KITTI's camera has x right, y down and z forward. Without a calibration, boxes are in the frame
 # at the same origin with x forward, y left and z up.
 _AXES_TO_CAMERA = ((0, -1, 0, 0), (0, 0, -1, 0), (1, 0, 0, 0))
-_TINY = 1e-37  # keeps an edge of length 0 from giving NaN
 
 
 def from_kitti_camera(boxes: Tensor, lidar_to_camera: Tensor | None = None) -> Tensor:
@@ -209,8 +208,9 @@ def oriented_from_corners(corners: Tensor) -> Tensor:
     edges = torch.stack([b - a + c - d, d - a + c - b, (upper - lower).sum(-2)], dim=-2) / 4
     order = edges.norm(dim=-1).argsort(dim=-1, descending=True)[..., None]
     longest, middle, _ = edges.take_along_dim(order, dim=-2).unbind(-2)
-    first = F.normalize(longest, dim=-1, eps=_TINY)
-    third = F.normalize(torch.linalg.cross(first, middle), dim=-1, eps=_TINY)
+    tiny = torch.finfo(corners.dtype).tiny  # keeps an edge of length 0 from giving NaN
+    first = F.normalize(longest, dim=-1, eps=tiny)
+    third = F.normalize(torch.linalg.cross(first, middle), dim=-1, eps=tiny)
     axes = torch.stack([first, torch.linalg.cross(third, first), third], dim=-2)
     axes = axes.take_along_dim(order.argsort(dim=-2), dim=-2)
     lengths = (axes * edges).sum(-1)

@@ -14,7 +14,7 @@ from dp_kernels.dispatch import TritonKernel
 from dp_kernels.examples import Examples
 from dp_kernels.layouts import empty_channels_last, empty_image_gradient
 from dp_kernels.ops import declare
-from dp_kernels.structures import SPACINGS, DepthBins, VoxelGrid
+from dp_kernels.structures import SPACINGS, UNALIGNED, DepthBins, VoxelGrid
 
 Geometry = tuple[list[float], list[int], int, bool]
 Reduce = Literal["sum", "mean"]
@@ -247,8 +247,7 @@ def _check_frustum(
     reduce: Reduce,
 ) -> Geometry:
     check.instance("grid", grid, VoxelGrid)
-    if reduce not in ("sum", "mean"):
-        raise ValueError(f'{check.op}: reduce must be "sum" or "mean", got {reduce!r}')
+    check_reduce(check, reduce)
     if (depth is None) != (bins is None):
         raise TypeError(f"{check.op}: depth and bins must both be given, or both be None")
     images = "B N" if getattr(features, "ndim", 4) > 4 else "B"
@@ -264,6 +263,11 @@ def _check_frustum(
     _check_plane(check, "the features", *features.shape[-2:])
     _check_plane(check, "the grid", *grid.shape[:2])
     return _geometry(grid, bins, reduce)
+
+
+def check_reduce(check: Arguments, reduce: Reduce) -> None:
+    if reduce not in ("sum", "mean"):
+        raise ValueError(f'{check.op}: reduce must be "sum" or "mean", got {reduce!r}')
 
 
 def _check_plane(check: Arguments, name: str, first: int, second: int) -> None:
@@ -283,10 +287,11 @@ def _geometry(grid: VoxelGrid, bins: DepthBins | None, reduce: Reduce) -> Geomet
     """Returns the grid and the bins as the kernels' last four arguments.
 
     `metric` lists the first voxel's centre, a voxel's size, and the near and far depths. `shape` is
-    the grid's (X, Y, Z), `spacing` is an index into `SPACINGS`, and `mean` says how cameras
-    combine.
+    the grid's (X, Y, Z), `spacing` is an index into `SPACINGS` that may have `UNALIGNED` added, and
+    `mean` says how cameras combine.
     """
     first = [low + step / 2 for low, step in zip(grid.lower, grid.cell_size, strict=True)]
     bins = bins or DepthBins(0, 1, 1)  # which the kernels then ignore
     metric = [*first, *grid.cell_size, float(bins.near), float(bins.far)]
-    return metric, list(grid.shape), SPACINGS.index(bins.spacing), reduce == "mean"
+    spacing = SPACINGS.index(bins.spacing) + (0 if bins.align_corners else UNALIGNED)
+    return metric, list(grid.shape), spacing, reduce == "mean"

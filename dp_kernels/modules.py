@@ -1,14 +1,15 @@
 """The view transforms as modules, and the projection that they take."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Self
 
 import torch
 from torch import Tensor, nn
 
 from dp_kernels.checks import Arguments, widened
 from dp_kernels.deformable import deformable_attention
-from dp_kernels.lift import Reduce, frustum_to_bev
+from dp_kernels.lift import Reduce, check_reduce, frustum_to_bev
 from dp_kernels.pool import bev_pool, frustum_cells
 from dp_kernels.structures import DepthBins, VoxelGrid
 
@@ -38,6 +39,7 @@ class FrustumToBEV(nn.Module):
         check.count("in_channels", in_channels, least=1)
         check.count("out_channels", out_channels, least=1)
         check.instance("grid", grid, VoxelGrid)
+        check_reduce(check, reduce)
         if bins is not None:
             check.instance("bins", bins, DepthBins)
         self.in_channels, self.grid, self.bins, self.reduce = in_channels, grid, bins, reduce
@@ -72,19 +74,27 @@ class BEVPool(nn.Module):
         check, exact = Arguments("BEVPool"), torch.as_tensor(depths, dtype=torch.float64)
         check.instance("grid", grid, VoxelGrid)
         check.tensor("depths", exact, "D")
-        self.grid = grid
-        # They are kept as integers' bits, so that `module.half()` does not round them.
-        self.depth_bits = nn.Buffer(exact.clone().view(torch.int64), persistent=False)
+        self.grid, self.given = grid, exact.tolist()
+        self.depths = exact.detach().clone()
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """The depths follow the module's device. As a buffer, `half()` would also round them."""
+        device = fn(self.depths).device
+        self.depths = torch.tensor(self.given, dtype=torch.float64, device=device)
+        return self
 
     def forward(self, features: Tensor, depth: Tensor, projection: Tensor) -> Tensor:
         """Returns ``[B, C, Z, Y, X]``. The two functions describe the arguments."""
-        Arguments("BEVPool").tensor("features", features, "B N C H W")
-        size = features.shape[3], features.shape[4]
-        cells = frustum_cells(projection, self.depth_bits.view(torch.float64), size, self.grid)
+        check = Arguments("BEVPool")
+        check.tensor("features", features, "B N C H W")
+        check.tensor("depth", depth, f"B N {len(self.depths)} H W")
+        check.tensor("projection", projection, "B N 3 4")
+        size, depths = (features.shape[3], features.shape[4]), self.depths.to(projection.device)
+        cells = frustum_cells(projection, depths, size, self.grid)
         return bev_pool(features, depth, cells, self.grid)
 
     def extra_repr(self) -> str:
-        return f"{self.grid}, {len(self.depth_bits)} depths"
+        return f"{self.grid}, {len(self.depths)} depths"
 
 
 class DeformableAttention(nn.Module):
@@ -145,6 +155,8 @@ class DeformableAttention(nn.Module):
         check.tensor("query", query, f"B Q {self.value_proj.in_features}")
         check.tensor("reference", reference, f"B Q {levels} {4 if is_box else 2}")
         check.tensor("value", value, f"B S {self.value_proj.in_features}")
+        if len(shapes) != levels:
+            raise ValueError(f"{check.op}: shapes must list {levels} levels, got {len(shapes)}")
         value = self.value_proj(value)
         if padding_mask is not None:
             check.tensor("padding_mask", padding_mask, "B S", (torch.bool,))
@@ -156,12 +168,18 @@ class DeformableAttention(nn.Module):
         if is_box:
             offsets = offsets * around[..., 2:] / (2 * points)
         else:
-            sizes = torch.as_tensor(shapes).to(offsets.device, non_blocking=True)
-            offsets = offsets / sizes.flip(-1)[:, None]
+            offsets = offsets / _level_sizes(shapes, offsets).flip(-1)[:, None]
         weights = self.attention_weights(query).unflatten(-1, (heads, -1)).softmax(-1, dtype=exact)
         samples = around[..., :2] + offsets, weights.unflatten(-1, (levels, points))
         result = deformable_attention(value.unflatten(-1, (heads, -1)), shapes, *samples)
         return self.output_proj(result)
+
+
+def _level_sizes(shapes: Tensor | Sequence[Sequence[int]], like: Tensor) -> Tensor:
+    """A list is filled in on the device, since a CUDA graph cannot capture a copy from the host."""
+    if isinstance(shapes, Tensor):
+        return shapes.to(like.device, non_blocking=True)
+    return torch.stack([like.new_full((), n) for shape in shapes for n in shape]).view(-1, 2)
 
 
 def feature_projection(

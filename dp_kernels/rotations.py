@@ -70,8 +70,11 @@ def quaternion_to_euler(quaternion: Tensor, order: str) -> Tensor:
     a, b, c, d = w, v[i], v[j], sign * v[k]
     if not repeats:
         a, b, c, d = a - c, b + d, c + a, d - b
-    middle = 2 * torch.atan2(torch.hypot(c, d), torch.hypot(a, b)) - (not repeats) * math.pi / 2
-    half_sum, half_difference = torch.atan2(b, a), torch.atan2(d, c)
+    lengths = torch.stack([c, d, a, b], dim=-1).unflatten(-1, (2, 2)).norm(dim=-1)
+    middle = 2 * torch.atan2(*lengths.unbind(-1)) - (not repeats) * math.pi / 2
+    # In gimbal lock one of these two is free. It is taken as 0, which has a finite gradient.
+    half_sum = torch.atan2(b, a.where(lengths[..., 1] > 0, 1))
+    half_difference = torch.atan2(d, c.where(lengths[..., 0] > 0, 1))
     last = (half_sum + half_difference) * (1 if repeats else sign)
     angles = torch.stack([half_sum - half_difference, middle, last], dim=-1)
     angles = angles - 2 * math.pi * (angles / (2 * math.pi)).round()

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 SPACINGS = ("lid", "uniform", "sid")
+UNALIGNED = 4  # The kernels take an index into SPACINGS, plus this without `align_corners`.
 
 
 @dataclass(frozen=True)
@@ -50,12 +51,16 @@ class DepthBins:
     - ``"lid"``: w = near + (far − near)·i(i + 1)/(D(D + 1))
     - ``"uniform"``: w = near + (far − near)·i/D
     - ``"sid"``: the uniform formula, with ln(1 + ·) in place of w, near and far
+
+    Without `align_corners`, the lift reads the depth of index i at i·D/(D − 1) − ½. CaDDN's
+    published weights were trained so, by leaving `grid_sample` at its default.
     """
 
     near: float
     far: float
     count: int
     spacing: Literal["lid", "uniform", "sid"] = "lid"
+    align_corners: bool = True
 
     def __post_init__(self) -> None:
         if not 0 <= self.near < self.far < math.inf:
@@ -64,6 +69,8 @@ class DepthBins:
             raise ValueError(f"DepthBins: count must be a positive integer, got {self.count!r}")
         if self.spacing not in SPACINGS:
             raise ValueError(f"DepthBins: spacing must be in {SPACINGS}, got {self.spacing!r}")
+        if self.count < 2 and not self.align_corners:
+            raise ValueError("DepthBins: needs two bins or more without align_corners")
 
 
 class Raster(NamedTuple):

@@ -10,9 +10,10 @@
 
 namespace dp::boxes {
 
-// Writes to `order` the numbers below `count`, sorted by key_of(i), and equal keys by i.
+// Writes to `order` the numbers below `count`, sorted by key_of(i), and equal keys by i. It
+// gains nothing from vectors, so it is not inlined into code that is compiled for each of them.
 template <typename KeyOf>
-void sort_indices(int64_t count, const KeyOf& key_of, int64_t* order) {
+[[gnu::noinline]] void sort_indices(int64_t count, const KeyOf& key_of, int64_t* order) {
   using Key = decltype(key_of(0));
   std::iota(order, order + count, 0);
   if (count < 128) {

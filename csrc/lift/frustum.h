@@ -10,6 +10,7 @@
 namespace dp::lift {
 
 enum Spacing { kLid, kUniform, kSid };
+constexpr int kUnaligned = 4;  // is added to a `Spacing` for bins without `align_corners`
 
 // The two taps of a linear interpolation along one axis. A tap outside the axis has a valid index
 // and a weight of zero.
@@ -34,6 +35,7 @@ struct Geometry {
   int nx, cameras, height, width, bins;  // there are no bins if there is no depth
   double near, far;
   Spacing spacing;
+  bool aligns_corners;
   bool is_mean;  // whether a voxel is divided by the number of cameras that see it
 
   static constexpr double kOutside = -2;
@@ -67,10 +69,11 @@ struct Geometry {
   void find_bins(const VoxelTile& tile, Coordinates& at) const {
     if (!bins) return;
     const Geometry g = *this;
+    const double gain = aligns_corners ? 1 : bins / (bins - 1.), shift = aligns_corners ? 0 : 0.5;
     const auto to_bins = [&](const auto& bin_at) {
       DP_VECTORISE
       for (int i = 0; i < tile.count; ++i) {
-        const double bin = at.bin[i] = bin_at(at.bin[i]);
+        const double bin = at.bin[i] = bin_at(at.bin[i]) * gain - shift;
         at.u[i] = (bin > -1) & (bin < g.bins) ? at.u[i] : kOutside;
       }
     };

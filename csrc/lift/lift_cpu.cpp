@@ -8,8 +8,8 @@ namespace {
 using GeometryValues = std::vector<double>;
 
 // `geometry_values` holds eleven values: the first voxel's centre (x, y, z), a voxel's size (x, y,
-// z), the near and far depths, the grid's size along x, the `Spacing`, and whether cameras are
-// averaged. A `depth` with no bins stands for none.
+// z), the near and far depths, the grid's size along x, the `Spacing` with its `kUnaligned`, and
+// whether cameras are averaged. A `depth` with no bins stands for none.
 template <typename T>
 Frustum<T> frustum(const Tensor& features, const Tensor& depth, const Tensor& projection,
                    const GeometryValues& geometry_values, int64_t batch, int64_t channels) {
@@ -32,7 +32,8 @@ Frustum<T> frustum(const Tensor& features, const Tensor& depth, const Tensor& pr
                           int(D),
                           n[6],
                           n[7],
-                          Spacing(int(n[9])),
+                          Spacing(int(n[9]) % kUnaligned),
+                          int(n[9]) < kUnaligned,
                           n[10] != 0};
   const auto strides = depth.strides();
   return {geometry,

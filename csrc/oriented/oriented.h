@@ -187,7 +187,7 @@ struct Overlap {
 
 // One face's part of the volume's integral over ds dt, and the part of the face inside the frame.
 struct FacePart {
-  double integral;
+  double integral, area_in_slabs;
   Moments inside;
   // A face that lies in one of the frame's counts half in the gradient, which is then zero between
   // equal boxes.
@@ -209,8 +209,8 @@ struct FacePart {
     const auto ties = [](Affine f, double limit) {
       return (f.reach() == 0) & (fabs(f.c) == limit);
     };
-    return {x.c * inside.area + x.u * inside.s + x.v * inside.t + half.x * (above - below), inside,
-            ties(x, half.x) | ties(y, half.y) | ties(z, half.z) ? 0.5 : 1};
+    return {x.c * inside.area + x.u * inside.s + x.v * inside.t + half.x * (above - below),
+            in_slabs.area, inside, ties(x, half.x) | ties(y, half.y) | ties(z, half.z) ? 0.5 : 1};
   }
 };
 
@@ -232,7 +232,7 @@ DP_HD Overlap overlap(const OrientedBox& a, const OrientedBox& b) {
   const V gaps{gap(normal, half.x), gap(along, half.y), gap(across, half.z)};
   if (greater((absolute(center) - (extent + b.half)).largest(), gaps.largest()) >= 0) return {};
 
-  double volume = 0, area_inside = 0;
+  double volume = 0, area_inside = 0, shadow = 0;
   Gradient g = {};
   for (int face = 0; face < 6;
        ++face) {  // Every two faces, the axes of `a` are renamed cyclically.
@@ -240,6 +240,7 @@ DP_HD Overlap overlap(const OrientedBox& a, const OrientedBox& b) {
     const V c = center + normal * (sign * half.x), u = along * half.y, v = across * half.z;
     const FacePart part = FacePart::of({c.x, u.x, v.x}, {c.y, u.y, v.y}, {c.z, u.z, v.z}, b.half);
     volume += sign * normal.x * scale * part.integral, area_inside += part.inside.area;
+    shadow += fabs(normal.x) * scale * part.area_in_slabs;
     const double weight = scale * part.share;
     g.center.x += sign * weight * part.inside.area, g.size.x += weight * part.inside.area / 2;
     g.turn.y += sign * weight * half.z * part.inside.t;
@@ -253,7 +254,9 @@ DP_HD Overlap overlap(const OrientedBox& a, const OrientedBox& b) {
   // If no face of `a` enters `b`, it holds all of `b` or none, which the sum would only approach.
   const double smaller = lesser(a.volume(), b.volume()), larger = greater(a.volume(), b.volume());
   if (area_inside == 0) volume = volume > b.volume() / 2 ? b.volume() : 0;
-  volume = clamp(volume, 0., smaller);
+  // For boxes that only touch, the faces' terms cancel to no more than their rounding errors.
+  if (volume <= 0x1p-50 * b.half.x * shadow + 0x1p-46 * smaller) return {};
+  volume = lesser(volume, smaller);
   const double both = larger + (smaller - volume), iou = volume / both;
   if (!(iou > 0)) return {};
   Overlap result = {iou, {}};

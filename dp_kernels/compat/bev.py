@@ -46,7 +46,10 @@ def bev_pool(feats: Tensor, coords: Tensor, B: Size, D: Size, H: Size, W: Size) 
     check = Arguments("bev_pool")
     check.tensor("feats", feats, "P C")
     check.tensor("coords", coords, "P 4", (*INTEGERS, *FLOATS))
-    (h, w, d, b), sizes = coords.long().unbind(dim=1), [int(W), int(H), int(D), int(B)]
+    sizes = [
+        check.count(name, int(n), least=1) for name, n in zip("WHDB", (W, H, D, B), strict=True)
+    ]
+    h, w, d, b = coords.long().unbind(dim=1)
     cells = _cells([w, h, d, b], sizes).view(1, 1, 1, 1, -1)
     voxels = _pool(feats.T[None, None, :, None], None, cells, [*sizes[:2], sizes[2] * sizes[3]])
     return _unstacked(voxels, sizes[3])
@@ -99,6 +102,11 @@ def _columns(function: str, geom_xyz: Tensor, voxel_num: Tensor) -> tuple[Tensor
 def voxel_pooling_train(geom_xyz: Tensor, input_features: Tensor, voxel_num: Tensor) -> Tensor:
     """BEVDepth's op. Sums features ``[B, ..., C]`` at cells ``[B, ..., 3]`` to ``[B, C, Y, X]``."""
     cells, shape = _columns("voxel_pooling_train", geom_xyz, voxel_num)
+    if input_features.shape[:-1].numel() != cells.numel():
+        raise ValueError(
+            "voxel_pooling_train: geom_xyz and input_features must have as many points, got shapes "
+            f"{list(geom_xyz.shape)} and {list(input_features.shape)}"
+        )
     batch, *rest = cells.shape
     plane = rest[-2:] if len(rest) > 1 else [1, *rest]
     cells = cells.reshape(batch, math.prod(rest[:-2]), *plane)

@@ -18,6 +18,7 @@ def box3d_overlap(boxes1: Tensor, boxes2: Tensor, eps: float = 1e-4) -> tuple[Te
 
     As PyTorch3D does, it raises if a face is not flat within `eps` or half a face has an area below
     `eps`, and it accepts convex solids that are not boxes. Those take a far slower method.
+    Corners within 2·`eps` of a box's, and within 0.1% of its shortest side, count as that box.
     """
     check = Arguments("box3d_overlap")
     check.tensor("boxes1", boxes1, "N 8 3")
@@ -25,28 +26,40 @@ def box3d_overlap(boxes1: Tensor, boxes2: Tensor, eps: float = 1e-4) -> tuple[Te
     given, counts = torch.cat([boxes1, boxes2]), [len(boxes1), len(boxes2)]
     corners, dtype = given.double(), widened(given.dtype)
     boxes = oriented_from_corners(corners)
-    is_box = _are_boxes(given.detach(), boxes.detach())
+    is_box = _are_boxes(corners.detach(), boxes.detach(), eps)
     _check_faces(corners.detach(), boxes.detach(), is_box, eps)
 
     iou = oriented_box_iou(*boxes.split(counts)).to(dtype)
     first, second = boxes[:, 3:6].prod(dim=1).to(dtype).split(counts)
     shared = (first[:, None] + second).mul_(iou).div_(1 + iou)
     if not is_box.all():
-        rows, columns = (~(is_box[: counts[0], None] & is_box[counts[0] :])).nonzero().unbind(1)
-        a, b = corners[rows], corners[counts[0] + columns]
-        parts = map(polyhedra.shared_volume, a.split(PAIRS_AT_ONCE), b.split(PAIRS_AT_ONCE))
-        volumes = torch.cat(list(parts))
+        rows, columns = _other_pairs(corners.detach(), boxes.detach(), is_box, counts[0])
+        chunks = zip(rows.split(PAIRS_AT_ONCE), columns.split(PAIRS_AT_ONCE), strict=True)
+        parts = [polyhedra.shared_volume(corners[i], corners[counts[0] + j]) for i, j in chunks]
+        own = polyhedra.volume(corners)
+        a, b = own[rows], own[counts[0] + columns]
+        volumes = torch.cat(parts).minimum(a.minimum(b))
         shared = shared.index_put((rows, columns), volumes.to(dtype))
-        unions = polyhedra.volume(a) + polyhedra.volume(b) - volumes
-        iou = iou.index_put((rows, columns), (volumes / unions).to(dtype))
+        iou = iou.index_put((rows, columns), (volumes / (a + b - volumes)).to(dtype))
     return shared, iou
 
 
-def _are_boxes(corners: Tensor, boxes: Tensor) -> Tensor:
+def _are_boxes(corners: Tensor, boxes: Tensor, eps: float) -> Tensor:
     """Whether each solid is its box, apart from the rounding of its corners."""
     difference = oriented_to_corners(boxes).sort(dim=1).values - corners.sort(dim=1).values
-    rounding = 8 * max(torch.finfo(corners.dtype).eps, 1e-7) * corners.abs().amax(dim=(1, 2))
-    return difference.abs().amax(dim=(1, 2)) <= rounding
+    in_float32 = 1e-6 * corners.abs().amax(dim=(1, 2))
+    in_decimals = (1e-3 * boxes[:, 3:6].amin(dim=1)).clamp(max=2 * eps)
+    return difference.abs().amax(dim=(1, 2)) <= in_float32.maximum(in_decimals)
+
+
+def _other_pairs(corners: Tensor, boxes: Tensor, is_box: Tensor, count: int) -> tuple[Tensor, ...]:
+    """Returns the near pairs that are not two boxes. The first `count` solids are the rows."""
+    centers = boxes[:, :3]
+    radii = (corners - centers[:, None]).norm(dim=2).amax(dim=1)
+    radii = radii.maximum(boxes[:, 3:6].norm(dim=1) / 2)
+    distances = (centers[:count, None] - centers[count:]).norm(dim=2)
+    is_near = distances <= radii[:count, None] + radii[count:]
+    return (is_near & ~(is_box[:count, None] & is_box[count:])).nonzero().unbind(dim=1)
 
 
 def _check_faces(corners: Tensor, boxes: Tensor, is_box: Tensor, eps: float) -> None:

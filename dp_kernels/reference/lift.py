@@ -27,6 +27,11 @@ def frustum_coordinates(projection: Tensor, grid: VoxelGrid, bins: DepthBins | N
 
 
 def _bin_at(w: Tensor, bins: DepthBins) -> Tensor:
+    index = _index_at(w, bins)
+    return index if bins.align_corners else index * bins.count / (bins.count - 1) - 0.5
+
+
+def _index_at(w: Tensor, bins: DepthBins) -> Tensor:
     near, far, count = bins.near, bins.far, bins.count
     if bins.spacing == "lid":
         return (torch.sqrt(1 + 4 * count * (count + 1) * (w - near) / (far - near)) - 1) / 2

@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from dp_kernels import structures
 from dp_kernels.triton.tiles import block, load_block
 
-LID, UNIFORM = tl.constexpr(0), tl.constexpr(1)
+LID, UNIFORM, UNALIGNED = tl.constexpr(0), tl.constexpr(1), tl.constexpr(structures.UNALIGNED)
 
 
 class Frustum(NamedTuple):
@@ -106,12 +107,14 @@ def locate(
     u, v, w, is_seen = _pixel(frustum, camera, x, y, z)
     if frustum.depth is None:
         i = tl.zeros(w.shape, tl.float32)
-    elif SPACING == LID:
+    elif SPACING == LID or SPACING == UNALIGNED + LID:
         i = tl.sqrt(0.25 + (w - frustum.near) * frustum.scale) - 0.5
-    elif SPACING == UNIFORM:
+    elif SPACING == UNIFORM or SPACING == UNALIGNED + UNIFORM:
         i = (w - frustum.near) * frustum.scale
     else:
         i = tl.log((1 + w) / (1 + frustum.near)) * frustum.scale
+    if SPACING >= UNALIGNED:
+        i = i * (frustum.D / (frustum.D - 1.0)) - 0.5
     inside = exists & is_seen & (i > -1) & (i < frustum.D)
     at = tl.where(inside, u, -2.0), tl.where(inside, v, -2.0), tl.where(inside, i, -2.0)
     return at, inside

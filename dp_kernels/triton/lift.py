@@ -17,6 +17,7 @@ from triton import cdiv, next_power_of_2
 
 from dp_kernels.dispatch import Launcher
 from dp_kernels.layouts import channels_last, image_order, weight_by_level, weight_from_levels
+from dp_kernels.structures import UNALIGNED
 from dp_kernels.triton import collapse_kernels, gather_kernels, lift_kernels
 from dp_kernels.triton.frustum import Frustum
 from dp_kernels.triton.launch import Launch, allocator, densifier
@@ -139,7 +140,7 @@ class _Views:
             bins * (bins + 1) / (far - near),
             bins / (far - near),
             bins / (math.log1p(far) - math.log1p(near)),
-        )[spacing]
+        )[spacing % UNALIGNED]
         strides = [0 if depth is None else depth.stride(axis) for axis in self.order]
         strides[1:1] = [0] * (5 - len(strides))  # for the camera axis, if there is none
         self._rest = self.cameras, *self.size, bins, *strides, *map(float, (*grid, near, scale))

@@ -249,6 +249,21 @@ def test_box3d_overlap(taper, dtype, device):
     assert [x.shape for x in pytorch3d.box3d_overlap(a[:0], b)] == [(0, 3)] * 2
 
 
+def test_box3d_overlap_takes_rounded_corners_as_boxes(monkeypatch):
+    monkeypatch.setattr("dp_kernels.polyhedra.shared_volume", None)
+    corners, shift = solids(100).float(), torch.tensor([600, 1600, 0])
+    want = pytorch3d.box3d_overlap(corners, corners)[1]
+    for rounded in corners.round(decimals=4), corners + shift - shift:
+        assert_close(pytorch3d.box3d_overlap(rounded, rounded)[1], want, rtol=0, atol=3e-4)
+
+
+def test_box3d_overlap_of_other_solids_that_are_equal_or_far_apart():
+    corners = solids(2, 0.8).float() + torch.tensor([0, 30])[:, None, None]
+    iou = pytorch3d.box3d_overlap(corners, corners)[1]
+    assert_close(iou, torch.eye(2))
+    assert iou.max() <= 1 and not pytorch3d.box3d_overlap(corners[:1], corners[1:])[0].any()
+
+
 def test_box3d_overlap_has_gradients():
     a, b = solids(2), solids(2)
     moved = (

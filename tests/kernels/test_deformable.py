@@ -217,5 +217,7 @@ def test_the_layer(coordinates):
         torch.compile(layer, fullgraph=True, backend="aot_eager"),
     )
     assert_close([layer(*given), compiled(*given)], [want] * 2)
+    with pytest.raises(ValueError, match="shapes must list 2 levels, got 1"):
+        layer(*tensors, shapes[:1])
     with torch.autocast("cpu", torch.bfloat16):
         assert_close(layer(*given), want.bfloat16(), rtol=0.05, atol=0.05)

@@ -47,6 +47,8 @@ CASES = {
     "lid": {},
     "uniform": {"bins": replace(BINS, spacing="uniform")},
     "sid": {"bins": replace(BINS, spacing="sid")},
+    "unaligned bins": {"bins": replace(BINS, align_corners=False)},
+    "unaligned sid": {"bins": replace(BINS, spacing="sid", align_corners=False)},
     "several channel blocks": {"channels": 70, "outputs": 67},
     "one-cell axes": {
         "grid": VoxelGrid((-1, -2, 0), (1, 2, 1), (1, 3, 1)),

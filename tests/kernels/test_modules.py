@@ -18,7 +18,7 @@ LIDAR_TO_CAMERA = torch.tensor(
 )
 
 
-def caddn(features, depth, collapse, grid, image_size):
+def caddn(features, depth, collapse, grid, image_size, aligned):
     """The three stages by CaDDN's conventions, with 80 LID bins from 2 m to 46.8 m."""
     points = F.pad(grid.centers(torch.float64), (0, 1), value=1) @ LIDAR_TO_CAMERA.T
     uw, vw, w = (points @ P2.T).unbind(-1)
@@ -26,22 +26,26 @@ def caddn(features, depth, collapse, grid, image_size):
     i = ((1 + 8 * (points[..., 2] - 2) / bin_size).sqrt() - 1) / 2
     last = torch.tensor([image_size[1], image_size[0], 80]) - 1
     where = (torch.stack([uw / w, vw / w, i], dim=-1) / last * 2 - 1).nan_to_num(-2)
-    voxels = F.grid_sample(features[:, :, None] * depth[:, None], where[None], align_corners=True)
-    return collapse(voxels.flatten(1, 2))
+    volume = features[:, :, None] * depth[:, None]
+    return collapse(F.grid_sample(volume, where[None], align_corners=aligned).flatten(1, 2))
 
 
+@pytest.mark.parametrize("aligned", [False, True])
 @pytest.mark.parametrize("bias", [False, True])
-def test_reproduces_caddn_with_its_weights(bias):
+def test_reproduces_caddn_with_its_weights(bias, aligned):
     grid = VoxelGrid((2, -30.08, -3), (46.8, 30.08, 1), (28, 37, 5))
     collapse = nn.Conv2d(3 * 5, 4, 1, bias=bias).double()
     features = torch.randn(1, 3, 94, 311).double().requires_grad_()
     depth = torch.randn(1, 81, 94, 311).double().softmax(dim=1)[:, :-1]
-    want = caddn(features, depth, collapse, grid, (375, 1242))
+    want = caddn(features, depth, collapse, grid, (375, 1242), aligned)
 
     shift = float(P2[2, 3])
-    lift = FrustumToBEV(3, 4, grid, DepthBins(2 + shift, 46.8 + shift, 80), bias=bias).double()
+    bins = DepthBins(2 + shift, 46.8 + shift, 80, align_corners=aligned)
+    lift = FrustumToBEV(3, 4, grid, bins, bias=bias).double()
     lift.load_state_dict(collapse.state_dict())
-    projection = feature_projection(P2, LIDAR_TO_CAMERA[None], (374 / 93, 1241 / 310))
+    stride = (374 / 93, 1241 / 310) if aligned else (374 / 94, 1241 / 311)
+    offset = 0 if aligned else (stride[0] / 2, stride[1] / 2)
+    projection = feature_projection(P2, LIDAR_TO_CAMERA[None], stride, offset=offset)
     got = lift(features, depth, projection)
     assert_close(got, want, rtol=0, atol=1e-12)
     assert_close(

@@ -133,6 +133,18 @@ def test_boxes_that_are_apart_score_exactly_zero_even_under_a_logarithm(target):
     assert torch.autograd.grad(iou.log().sum(), a)[0].isfinite().all()
 
 
+def test_boxes_on_a_lattice_that_only_touch_score_zero_and_have_no_gradient(target):
+    turns = (
+        torch.tensor(Rotation.create_group("O").as_quat(scalar_first=True)).round(decimals=9).sign()
+    )
+    parts = torch.randint(4, (2, 2000, 3)) / 2, torch.randint(1, 4, (2, 2000, 3))
+    a, b = torch.cat([*parts, turns[torch.randint(24, (2, 2000))]], dim=-1)
+    lows, highs = zip(*(convert.oriented_to_corners(x).aminmax(dim=1) for x in (a, b)), strict=True)
+    touch = (torch.minimum(*highs) - torch.maximum(*lows)).amin(dim=1).abs() < 1e-9
+    results = with_gradients(aligned_iou, [a[touch], b[touch]], torch.float64, target)
+    assert touch.sum() > 200 and not any(result.any() for result in results)
+
+
 @given(seed=st.integers(0, 2**31), scale=st.floats(1e-20, 1e20), length=st.floats(1e-200, 1e200))
 def test_symmetry_rigid_motion_and_scale(seed, scale, length):
     torch.manual_seed(seed)
@@ -216,6 +228,9 @@ def test_euler_angles_are_scipys(order):
     nine = convert.oriented_to_euler(boxes, order)
     assert_close(nine[24:, 6:], torch.tensor(as_rotation(boxes[24:]).as_euler(order)))
     assert_same_boxes(convert.oriented_from_euler(nine, order), boxes)
+    boxes[:24, 6:] = boxes[:24, 6:].round(decimals=6)  # which makes the locks exact
+    convert.oriented_to_euler(boxes.requires_grad_(), order).sum().backward()
+    assert boxes.grad.isfinite().all()
 
 
 @pytest.mark.parametrize("order", ["xy", "xxy", "xYz", "rpy", None])
@@ -239,6 +254,11 @@ def test_the_rounded_corners_of_a_thin_plate_keep_its_plane():
     boxes[:, 3] = 1e-4
     rounded = convert.oriented_to_corners(boxes).float().double()
     assert aligned_iou(convert.oriented_from_corners(rounded), boxes).min() > 0.99
+
+
+def test_corners_that_coincide_give_an_empty_box():
+    boxes = convert.oriented_from_corners(torch.ones(1, 8, 3).half())
+    assert boxes.isfinite().all() and not boxes[:, 3:6].any()
 
 
 def test_upright_boxes_convert_both_ways():

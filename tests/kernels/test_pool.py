@@ -217,10 +217,13 @@ def test_no_cells(shape, target):
 def test_the_module_keeps_its_depths_exact_in_half_precision():
     projection, depths = nominal_rig().projection(64)[None], [1.001 + 7.3 * i for i in range(8)]
     grid = VoxelGrid((-54, -54, -10), (54, 54, 10), (360, 360, 1))
-    pool = dp_kernels.BEVPool(grid, depths).bfloat16()
+    pool = dp_kernels.BEVPool(grid, depths).to("meta").to_empty(device="cpu")
+    pool = pool.type(torch.float32).bfloat16()
     features, depth = torch.rand(2, 1, 6, 8, 4, 11).bfloat16()
     cells = reference.frustum_cells(projection, projection.new_tensor(depths), (4, 11), grid)
     want = reference.bev_pool(features, depth, cells, grid)
     compiled = torch.compile(pool, fullgraph=True, backend="aot_eager")
     assert_close([form(features, depth, projection) for form in (pool, compiled)], [want] * 2)
     assert not pool.state_dict()
+    with pytest.raises(ValueError, match=r"BEVPool: depth must have shape \[B=1, N=6, 8,"):
+        pool(features, depth[:, :, :7], projection)

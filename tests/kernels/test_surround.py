@@ -154,6 +154,10 @@ def test_the_module_takes_cameras_and_no_depth():
     assert_close(lift(*given), want)
     with pytest.raises(ValueError, match=r"FrustumToBEV: features must have shape \[B, N, 5,"):
         lift(given[0][:, :, :4], *given[1:])
+    with pytest.raises(ValueError, match='reduce must be "sum" or "mean"'):
+        dp_kernels.FrustumToBEV(5, 4, GRID, None, reduce="max")
+    with pytest.raises(TypeError, match="depth and bins must both be given, or both be None"):
+        lift(given[0], given[0], given[2])
 
 
 MARKERS = (20, 1, 0.7), (12, -14, 1), (-2, -17, 0.4), (-25, 3, 1.2), (-3, 11, 0.9), (18, 9.5, 0.5)
