@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from dp_kernels import layouts
+from dp_kernels import layouts, onnx
 from dp_kernels.checks import Arguments
 from dp_kernels.dispatch import Kernel, Launcher
 from dp_kernels.layouts import LayoutCache, layout_key
@@ -22,7 +22,7 @@ class Call:
     """A call whose arguments have passed their checks. It runs through torch's dispatcher."""
 
     def __init__(self, op: str, checker: Callable[..., Any], args: tuple[Any, ...]) -> None:
-        check = Arguments(op, OPS[op].kernel.gpu)
+        self.op, check = op, Arguments(op, OPS[op].kernel.gpu)
         self.derived = checker(check, *args)  # the checker's return value
         self.autocast_dtype = check.autocast_dtype
 
@@ -39,6 +39,8 @@ class Call:
         The launcher may be cached, so the kernel and the layout of `args` must depend only on the
         layout of the arguments that were checked.
         """
+        if onnx.is_exporting():
+            return onnx.run(self.op, kernel.name, *args)
         return kernel.dispatch(*args)
 
 

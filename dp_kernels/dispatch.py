@@ -6,6 +6,8 @@ results. There are three ways to run it, and all share one gradient formula:
 - Ordinary eager code calls the device's launcher directly, within a lean `autograd.Function`.
 - `torch.compile`, `torch.export`, dispatch modes and tensor subclasses see the registered op.
 - `torch.func` gets an `autograd.Function` around the registered op.
+
+`torch.onnx.export` sees no kernel, since `calls.Call.run` then takes its form in `dp_kernels.onnx`.
 """
 
 import inspect

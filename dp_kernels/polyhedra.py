@@ -40,8 +40,9 @@ def _clipped(polygons: Tensor, plane: Plane) -> Tensor:
     share = here / (here - there).where(crosses, 1)
     points = torch.stack([polygons, polygons.lerp(following, share[..., None])], -2).flatten(-3, -2)
     belongs = torch.stack([here >= 0, crosses], dim=-1).flatten(-2)
-    order = belongs.byte().argsort(dim=-1, descending=True, stable=True)
-    order = order[..., : polygons.shape[-2] + 2]
+    # No two keys are equal, because a stable sort cannot be exported to ONNX.
+    keys = torch.arange(points.shape[-2], device=points.device) - points.shape[-2] * belongs.long()
+    order = keys.argsort(dim=-1)[..., : polygons.shape[-2] + 2]
     order = order.where(belongs.gather(-1, order), order[..., :1])
     return points.gather(-2, order[..., None].expand(*order.shape, 3))
 

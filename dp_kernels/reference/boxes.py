@@ -1,4 +1,8 @@
-"""Overlaps by Sutherland-Hodgman clipping and the shoelace formula."""
+"""Overlaps by Sutherland-Hodgman clipping and the shoelace formula.
+
+The exported NMS calls the IoU within a `torch.while_loop`, whose body cannot make a tensor from a
+list. So the IoU makes none.
+"""
 
 import torch
 from torch import Tensor
@@ -6,7 +10,8 @@ from torch import Tensor
 
 def _corners(boxes: Tensor) -> Tensor:
     """Returns the footprints' corners ``[..., 4, 2]``, counter-clockwise in each box's frame."""
-    return boxes.new_tensor([[1, 1], [-1, 1], [-1, -1], [1, -1]]) * boxes[..., None, 3:5] / 2
+    x, y = (boxes[..., 3:5] / 2).unbind(-1)
+    return torch.stack([x, y, -x, y, -x, -y, x, -y], dim=-1).unflatten(-1, (4, 2))
 
 
 def _rotated(points: Tensor, angle: Tensor) -> Tensor:
@@ -92,8 +97,8 @@ def _pairs(a: Tensor, b: Tensor, aligned: bool) -> _Pairs:
 
 def _level(boxes: Tensor) -> Tensor:
     """Returns the boxes one unit high, all at the same z."""
-    vertical = torch.tensor([0, 0, 1, 0, 0, 1, 0], dtype=torch.bool, device=boxes.device)
-    return boxes.masked_fill(vertical, 1)
+    is_z_or_dz = torch.arange(7, device=boxes.device) % 3 == 2
+    return boxes.masked_fill(is_z_or_dz, 1)
 
 
 def box_iou_3d(a: Tensor, b: Tensor, *, aligned: bool = False) -> Tensor:

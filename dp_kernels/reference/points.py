@@ -15,6 +15,6 @@ def points_in_boxes(points: Tensor, boxes: Tensor) -> Tensor:
 
 def points_to_boxes(points: Tensor, boxes: Tensor) -> Tensor:
     count = boxes.shape[-2]
-    indices = torch.arange(count, device=boxes.device).where(points_in_boxes(points, boxes), count)
-    lowest = torch.nn.functional.pad(indices, (0, 1), value=count).amin(-1)
-    return lowest.where(lowest < count, -1)
+    from_end = torch.arange(-count, 0, device=boxes.device).where(points_in_boxes(points, boxes), 0)
+    lowest = torch.nn.functional.pad(from_end, (0, 1)).amin(-1)
+    return (lowest + count).where(lowest < 0, -1)

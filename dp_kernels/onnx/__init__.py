@@ -1,0 +1,51 @@
+"""The kernels in standard torch operators, which `torch.onnx.export` traces in their place.
+
+Each function has the name and the arguments of its kernel. It calls `dp_kernels.reference` wherever
+that exports and is affordable. A result that only a backward pass needs is returned as None.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from dp_kernels.onnx import attention, boxes, lift, nms, norm, pool
+
+FORMS: dict[str, Callable[..., Any]] = {
+    "aligned_iou": boxes.aligned_iou,
+    "attention": attention.attention,
+    "bev_collapse": lift.bev_collapse,
+    "bev_pool": pool.bev_pool,
+    "deformable_attention": attention.deformable_attention,
+    "frustum_cells": pool.frustum_cells,
+    "frustum_to_bev": lift.frustum_to_bev,
+    "frustum_to_voxel": lift.frustum_to_voxel,
+    "group_norm": norm.group_norm,
+    "locate_points": boxes.locate_points,
+    "nms_by_center": nms.nms_by_center,
+    "nms_by_circle": nms.nms_by_circle,
+    "nms_by_overlap": nms.nms_by_overlap,
+    "oriented_iou": boxes.oriented_iou,
+    "pairwise_iou": boxes.pairwise_iou,
+    "window_attention": attention.window_attention,
+}
+
+
+def is_exporting() -> bool:
+    """Whether `torch.onnx.export` is running."""
+    return torch.onnx.is_in_onnx_export()
+
+
+# Dynamo traces the bodies of `torch.cond` and `torch.while_loop`, and takes `is_in_onnx_export` for
+# False there. This mark makes it call the function instead. `torch.compiler.assume_constant_result`
+# sets the same mark, but imports Dynamo, which is slow.
+is_exporting._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def run(op: str, kernel: str, *args: Any) -> Any:
+    """Runs the ONNX form of the kernel that the public `op` calls, or raises if it has none."""
+    if kernel not in FORMS:
+        raise NotImplementedError(
+            f"{op}: cannot be exported to ONNX; call it outside the model that you export"
+        )
+    return FORMS[kernel](*args)

@@ -1,0 +1,50 @@
+"""Attention over sequences, within windows, and at sampled locations."""
+
+import torch
+from torch import Tensor
+
+from dp_kernels import reference
+
+
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, key_lengths: Tensor | None, scale: float
+) -> tuple[Tensor, None]:
+    if key_lengths is None:
+        return reference.attention(q, k, v, scale=scale), None
+    lengths = key_lengths.long()
+    result = reference.attention(q, k, v, scale=scale, key_lengths=lengths)
+    # The exporter rounds float64's lowest score to -inf, whose softmax is NaN without any key.
+    return result.masked_fill(lengths[:, None, None, None] <= 0, 0), None
+
+
+def window_attention(qkv: Tensor, heads: int, window: int) -> tuple[Tensor, None]:
+    """Attends in all windows as one batch, so the graph suits a map of any size.
+
+    Each window is a sequence that lists its pixels by rows. Those at the borders are shorter, and
+    `key_lengths` hides the rest of their sequences.
+    """
+    batch, channels, height, width = qkv.shape
+    tall, wide = torch.sym_min(window, height), torch.sym_min(window, width)
+    tops = torch.arange(0, height, window, device=qkv.device)[:, None, None]
+    lefts = torch.arange(0, width, window, device=qkv.device)[:, None]
+    rows, columns = (height - tops).clamp(max=window), (width - lefts).clamp(max=window)
+    token = torch.arange(tall * wide, device=qkv.device)
+    pixels = (tops + token // columns).clamp(max=height - 1) * width + lefts + token % columns
+
+    tokens = qkv.flatten(2).mT[:, pixels.flatten(0, 1)].flatten(0, 1)
+    q, k, v = tokens.unflatten(2, (3, heads, channels // 3 // heads)).permute(2, 0, 3, 1, 4)
+    lengths = (rows * columns).flatten().repeat(batch)
+    result = reference.attention(q, k, v, key_lengths=lengths).transpose(1, 2)
+
+    y, x = torch.arange(height, device=qkv.device)[:, None], torch.arange(width, device=qkv.device)
+    sample = torch.arange(batch, device=qkv.device)[:, None, None]
+    sequence = (sample * tops.shape[0] + y // window) * lefts.shape[0] + x // window
+    position = y % window * columns[x // window, 0] + x % window
+    return result[sequence, position].flatten(3).movedim(3, 1), None
+
+
+def deformable_attention(
+    value: Tensor, locations: Tensor, weights: Tensor, shapes: Tensor | None, sizes: list[int]
+) -> Tensor:
+    levels = list(zip(sizes[::2], sizes[1::2], strict=True)) if shapes is None else shapes
+    return reference.deformable_attention(value, levels, locations, weights)

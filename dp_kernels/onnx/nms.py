@@ -1,0 +1,125 @@
+"""Greedy NMS as one ONNX Loop, which takes a step for each detection that it keeps."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from dp_kernels import reference
+from dp_kernels.onnx.boxes import METRICS, pairwise_iou
+from dp_kernels.onnx.loop import while_loop
+
+# It takes each sample's best detection [B, 1, width], all detections [B, N, width], the best one's
+# limits [B, 1, count] and the mask [B, N] of its rivals. It returns the rivals that are suppressed.
+Rule = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
+
+
+def nms_by_overlap(
+    boxes: Tensor,
+    scores: Tensor,
+    labels: Tensor | None,
+    max_keep: int,
+    limits: list[float],
+    per_label: bool,
+    in_3d: bool,
+) -> tuple[Tensor, Tensor]:
+    metric = METRICS.index(reference.box_iou_3d if in_3d else reference.box_iou_bev)
+
+    def rule(best: Tensor, boxes: Tensor, threshold: Tensor, rivals: Tensor) -> Tensor:
+        overlaps = pairwise_iou(best, boxes, metric, wanted=rivals[:, None])
+        return rivals & (overlaps > threshold)[:, 0]
+
+    read = boxes if in_3d else torch.cat([boxes[..., :2], boxes[..., 3:5], boxes[..., 6:]], dim=-1)
+    sizes = boxes[..., 3 : 6 if in_3d else 5]
+    is_solid = read.isfinite().all(-1) & (sizes > 0).all(-1)
+    table = boxes.new_tensor(limits).view(-1, 1)
+    return _greedy(boxes, is_solid, scores, labels, max_keep, table, per_label, rule)
+
+
+def nms_by_center(
+    centers: Tensor,
+    scores: Tensor,
+    labels: Tensor | None,
+    max_keep: int,
+    limits: list[float],
+    per_label: bool,
+) -> tuple[Tensor, Tensor]:
+    def rule(best: Tensor, centers: Tensor, window: Tensor, rivals: Tensor) -> Tensor:
+        return rivals & ((centers - best).abs() < window).all(-1)
+
+    is_finite, table = centers.isfinite().all(-1), centers.new_tensor(limits).view(-1, 2)
+    return _greedy(centers, is_finite, scores, labels, max_keep, table, per_label, rule)
+
+
+def nms_by_circle(
+    centers: Tensor,
+    scores: Tensor,
+    labels: Tensor | None,
+    max_keep: int,
+    limits: list[float],
+    per_label: bool,
+) -> tuple[Tensor, Tensor]:
+    def rule(best: Tensor, centers: Tensor, radius: Tensor, rivals: Tensor) -> Tensor:
+        x, y = (centers - best).unbind(-1)
+        return rivals & ((x * x + y * y).sqrt() <= radius[..., 0])
+
+    is_finite, table = centers.isfinite().all(-1), centers.new_tensor(limits).view(-1, 1)
+    return _greedy(centers, is_finite, scores, labels, max_keep, table, per_label, rule)
+
+
+def _ranking(scores: Tensor) -> Tensor:
+    """Returns the indices by descending score. ONNX's TopK puts the lower index first in a tie.
+
+    TopK leaves the place of NaN open, so NaN becomes infinity, and infinity the largest number.
+    """
+    exact = scores.double()
+    keys = exact.minimum(exact.new_tensor(torch.finfo(torch.float64).max))
+    return keys.masked_fill(exact.isnan(), math.inf).argsort(dim=1, descending=True)
+
+
+def _rows(tensor: Tensor, indices: Tensor) -> Tensor:
+    return tensor.gather(1, indices[..., None].expand(-1, -1, tensor.shape[2]))
+
+
+def _greedy(
+    detections: Tensor,
+    takes_part: Tensor,
+    scores: Tensor,
+    labels: Tensor | None,
+    max_keep: int,
+    table: Tensor,
+    per_label: bool,
+    rule: Rule,
+) -> tuple[Tensor, Tensor]:
+    """Returns the kept indices and their counts. `table` has a row of limits for each label.
+
+    A detection that does not take part, such as padding, is kept and costs no step.
+    """
+    order = _ranking(scores)
+    detections, takes_part = _rows(detections, order), takes_part.gather(1, order)
+    groups = torch.zeros_like(order) if labels is None else labels.gather(1, order)
+    rows = groups if per_label else torch.zeros_like(order)
+    known = rows.clamp(0, table.shape[0] - 1)
+
+    def is_unfinished(room: Tensor, waiting: Tensor, survives: Tensor) -> Tensor:
+        return (waiting.sum() > 0) & (room[0] > 0)
+
+    def keep_best(*given: Tensor) -> tuple[Tensor, ...]:
+        room, waiting, survives, detections, groups, limits = given
+        best = waiting.int().argmax(dim=1, keepdim=True)
+        waiting = waiting & (torch.arange(waiting.shape[1], device=best.device) != best)
+        rivals = waiting if labels is None else waiting & (groups == groups.gather(1, best))
+        spared = ~rule(_rows(detections, best), detections, _rows(limits, best), rivals)
+        return room - 1, waiting & spared, survives & spared
+
+    start = order.new_full((1,), max_keep), takes_part, torch.ones_like(takes_part)
+    survives = while_loop(is_unfinished, keep_best, start, (detections, groups, table[known]))[2]
+
+    # Those that still wait rank behind `max_keep` kept ones. A spare last column takes the rest.
+    places = survives.long().cumsum(1) - 1
+    places = places.masked_fill(~survives | (places > max_keep), max_keep)
+    kept = order.new_full((order.shape[0], max_keep + 1), -1).scatter(1, places, order)[:, :-1]
+    has_unknown_label = (rows != known).sum(1) > 0
+    kept = kept.masked_fill(has_unknown_label[:, None], -1)
+    return kept, (kept >= 0).sum(1).masked_fill(has_unknown_label, -1)
