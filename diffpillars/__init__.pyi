@@ -7,7 +7,9 @@ from .datasets.kitti import Kitti, score_kitti
 from .detection import detect
 from .errors import InputError, TrainingStopped
 from .evaluation import evaluate
+from .exporting import export_onnx
 from .images import load_image, save_animation, save_image
+from .importing import import_checkpoint
 from .metrics.evaluator import Evaluator
 from .models.base import Model, Objective
 from .models.catalog import build_model, load_model, preset
@@ -24,8 +26,8 @@ __all__ = [
     "DiffusionPillars", "Evaluator", "GlobalTokens", "InputError", "Instances", "Kitti", "Model",
     "Objective", "Prediction", "Recipe", "Sample", "Scene", "SceneObject", "Streets",
     "SyntheticClevr", "TrainConfig", "TrainingStopped", "build_model", "detect", "editing",
-    "evaluate", "experiments", "generate_clevr", "generate_streets", "load_image", "load_model",
-    "models",
-    "open_dataset", "preset", "render_files", "run_demo", "save_animation", "save_image",
-    "score_a3dp", "score_kitti", "train",
+    "evaluate", "experiments", "export_onnx", "generate_clevr", "generate_streets",
+    "import_checkpoint", "load_image", "load_model", "models", "open_dataset", "preset",
+    "render_files", "run_demo", "save_animation", "save_image", "score_a3dp", "score_kitti",
+    "train",
 ]  # fmt: skip

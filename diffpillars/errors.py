@@ -9,6 +9,17 @@ class InputError(ValueError):
     """A file, option or argument is not usable. Commands print it without a traceback."""
 
 
+class UnexplainedImage(InputError):
+    """The scene that a model found does not look like the picture, so it is not to be trusted."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(reason)
+        self.reason = reason
+
+    def __str__(self) -> str:
+        return f"{self.reason} To take the result anyway, pass --force, or force=True in Python."
+
+
 class CheckFailed(RuntimeError):
     """A kernel raised, or disagrees with its reference."""
 

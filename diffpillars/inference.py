@@ -38,7 +38,7 @@ def predict_dataset(
         try:
             sample = dataset.read(index)
             with error_context(dataset.source(index)):
-                batch_size = model.inference_batch_size(model.input_size(sample.camera.size))
+                batch_size = model.inference_batch_size(model.size_for(sample.camera))
         except InputError as error:
             yield index, error
             continue

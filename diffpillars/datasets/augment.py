@@ -18,8 +18,7 @@ def flipped(sample: Sample) -> Sample:
 
     That plane runs along the optical axis, so the camera keeps its heading.
     """
-    camera = sample.camera
-    heading = math.atan2(camera.rotation[0][0], -camera.rotation[0][1])
+    camera, heading = sample.camera, sample.camera.heading
     cos, sin = math.cos(2 * heading), math.sin(2 * heading)
     mirror = np.array([[cos, sin, 0], [sin, -cos, 0], [0, 0, 1]])
     camera = replace(
@@ -27,6 +26,7 @@ def flipped(sample: Sample) -> Sample:
         principal=(camera.width - camera.principal[0], camera.principal[1]),
         position=mirror @ camera.position,
         rotation=np.diag([-1, 1, 1]) @ camera.rotation @ mirror,
+        lidar=camera.lidar and np.diag([-1, 1, 1]) @ camera.lidar @ np.diag([1, -1, 1, 1]),  # type: ignore[arg-type]
     )
     objects = mirrored(sample.instances, camera.width, sample.keypoint_flip)
     centers, sizes, yaws = objects.boxes.double().split(3, dim=1)

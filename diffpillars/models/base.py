@@ -60,7 +60,7 @@ class Model(nn.Module, Generic[Config]):
     schema: ClassVar[Any] = None
     channels_last: ClassVar[bool] = False
     """Whether its convolutions' weights should be channels-last, which is faster."""
-    saves_float16: ClassVar[bool] = False
+    saves_float16: bool = False
     """Whether its weights files are rounded to float16, which halves their size."""
     inference_fields: ClassVar[tuple[str, ...]] = ("max_objects",)
     """The config's fields that no trained tensor depends on, which a resumed run may change."""
@@ -118,6 +118,15 @@ class Model(nn.Module, Generic[Config]):
         width, height = getattr(self.config, "image_size", size[::-1])
         return height, width
 
+    def size_for(self, camera: Camera) -> tuple[int, int]:
+        """Like `input_size`, for a model whose choice also depends on the image's camera."""
+        return self.input_size(camera.size)
+
+    @property
+    def mixes_sizes(self) -> bool:
+        """Whether its `collate` takes images of any sizes, so that a crop need not be stretched."""
+        return False
+
     # Before training
 
     @property
@@ -129,6 +138,13 @@ class Model(nn.Module, Generic[Config]):
     def generated_data(self) -> str | None:
         """The key in `datasets.catalog.GENERATORS` of what it trains on if it is given no data."""
         return None
+
+    def config_after(self, earlier: Config) -> Config:
+        """Its config, with any conventions that it must take from the weights that it goes on from.
+
+        `train` calls this for `init` and `resume`, with the config of those weights.
+        """
+        return self.config
 
     def fit_config(
         self, dataset: DetectionDataset, classes: Sequence[str], imagenet: bool
@@ -317,7 +333,7 @@ class Model(nn.Module, Generic[Config]):
     def _checked_size(self, image: Tensor, camera: Camera) -> tuple[int, int]:
         require_type("camera", camera, Camera)
         camera.check_image(image)
-        return self.input_size(camera.size)
+        return self.size_for(camera)
 
     def _stacked(
         self, images: Sequence[Tensor], cameras: Sequence[Camera]

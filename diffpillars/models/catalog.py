@@ -40,6 +40,11 @@ def preset(name: str) -> Recipe:
     raise InputError(f"there is no preset {name!r}: the presets are {', '.join(presets())}")
 
 
+def importers() -> dict[str, Callable[..., Model[Any]]]:
+    """Each release's name, and the function that makes a model of its checkpoint's tensors."""
+    return {k: v for folder in _folders() for k, v in getattr(folder, "IMPORTERS", {}).items()}
+
+
 def build_model(config: object) -> Model[Any]:
     """The model that a config such as `recipe.model` describes, with random weights.
 

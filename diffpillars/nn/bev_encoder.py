@@ -1,8 +1,10 @@
 """CaDDN's feature extractor: image features, weighted by depth, lifted to the bird's-eye view."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Literal
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -12,6 +14,7 @@ from diffpillars.nn.backbones import STRIDE, BackboneConfig, imagenet_normalize
 from diffpillars.nn.layers import cat_channels, conv_bn_relu
 
 THREE_STAGES = BackboneConfig("resnet18", stages=3)
+KITTI_DEPTH_OFFSET = 0.003  # P2[2, 3], which CaDDN's release takes off each depth
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,11 @@ class EncoderConfig:
     backbone: BackboneConfig = THREE_STAGES
     lifted_stages: int = 3
     """How many of the backbone's first stages are summed into the features that are lifted."""
+    deeplab_head: bool = False
+    """The depth head also has DeepLabv3's dropout, last 3 x 3 layer and pooled BatchNorm."""
+    sampling: Literal["strided", "2021", "aligned"] = "strided"
+    """Where the lift reads a pixel. strided is its true place. 2021 and aligned are those of
+    CaDDN's release, before and after it set align_corners. Weights need what they trained with."""
 
     def __post_init__(self) -> None:
         require_range(self, 1, 4096, "channels", "aspp_width")
@@ -49,22 +57,41 @@ class EncoderConfig:
             yield message
 
 
-class ASPP(nn.Module):
-    """DeepLabv3's pyramid. Its pooled branch has no BatchNorm, so a batch of one trains."""
+class _PooledNorm(nn.BatchNorm2d):
+    """BatchNorm of one value an image. A batch of one has no spread, so it uses the running one."""
 
-    def __init__(self, inputs: int, width: int, rates: tuple[int, ...], outputs: int) -> None:
+    def forward(self, x: Tensor) -> Tensor:
+        if self.training and len(x) == 1:
+            return F.batch_norm(x, self.running_mean, self.running_var, self.weight, self.bias)
+        return super().forward(x)
+
+
+class ASPP(nn.Module):
+    """DeepLabv3's pyramid, and the layers that follow it."""
+
+    def __init__(self, inputs: int, outputs: int, config: EncoderConfig) -> None:
         super().__init__()
+        width, rates, is_whole = config.aspp_width, config.aspp_rates, config.deeplab_head
         convs = [nn.Conv2d(inputs, width, 3, padding=r, dilation=r, bias=False) for r in rates]
         convs.append(nn.Conv2d(inputs, width, 1, bias=False))
         self.branches = nn.ModuleList(map(conv_bn_relu, convs))
-        self.pooled = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Conv2d(inputs, width, 1), nn.ReLU())
+        self.pooled = nn.Sequential(
+            nn.AdaptiveAvgPool2d(1),
+            nn.Conv2d(inputs, width, 1, bias=not is_whole),
+            _PooledNorm(width) if is_whole else nn.Identity(),
+            nn.ReLU(),
+        )
         self.project = conv_bn_relu(nn.Conv2d((len(convs) + 1) * width, width, 1, bias=False))
+        self.refine = nn.Sequential()
+        if is_whole:
+            last = conv_bn_relu(nn.Conv2d(width, width, 3, padding=1, bias=False))
+            self.refine.extend([nn.Dropout(0.5), *last])
         self.head = nn.Conv2d(width, outputs, 1)
 
     def forward(self, x: Tensor) -> Tensor:
         branches = [branch(x) for branch in self.branches]
         branches.append(self.pooled(x).expand_as(branches[0]))
-        return self.head(self.project(cat_channels(branches)))
+        return self.head(self.refine(self.project(cat_channels(branches))))
 
 
 class BEVEncoder(nn.Module):
@@ -77,14 +104,20 @@ class BEVEncoder(nn.Module):
             nn.Conv2d(width, channels, 1, bias=False) for width in widths[: config.lifted_stages]
         )
         self.feature_norm = nn.BatchNorm2d(channels)
-        bins = config.bins.count + spare_bins
-        self.depth = ASPP(widths[-1], config.aspp_width, config.aspp_rates, bins)
+        self.bins = bins = config.bins
+        if config.sampling != "strided":
+            near, far = (depth + KITTI_DEPTH_OFFSET for depth in (bins.near, bins.far))
+            self.bins = replace(bins, near=near, far=far, align_corners=config.sampling != "2021")
+        self.depth = ASPP(widths[-1], bins.count + spare_bins, config)
         self.collapse = nn.Linear(channels * config.grid.shape[2], channels, bias=False)
         self.bev_norm = nn.BatchNorm2d(channels)
 
     def forward(self, images: Tensor, projections: Tensor) -> tuple[Tensor, Tensor]:
         """From sRGB images, features ``[B, channels, Y, X]`` and depth logits at stride 4."""
-        stages = self.backbone(imagenet_normalize(images))
+        normalized = imagenet_normalize(images)
+        if self.config.sampling == "aligned":  # that code takes a value of 0 for padding
+            normalized = normalized.masked_fill(images == 0, 0)
+        stages = self.backbone(normalized)
 
         def upsampled(x: Tensor) -> Tensor:
             return F.interpolate(x, stages[0].shape[2:], mode="bilinear")
@@ -94,9 +127,20 @@ class BEVEncoder(nn.Module):
         bev = dp_kernels.frustum_to_bev(  # equations 15 to 17
             features,
             logits.softmax(dim=1)[:, : self.config.bins.count],
-            dp_kernels.feature_projection(projections, stride=STRIDE),
+            self._feature_projections(projections, images, features),
             self.config.grid,
-            self.config.bins,
+            self.bins,
             self.collapse.weight,
         )
         return F.relu(self.bev_norm(bev)), logits
+
+    def _feature_projections(self, projections: Tensor, images: Tensor, features: Tensor) -> Tensor:
+        if self.config.sampling == "strided":
+            return dp_kernels.feature_projection(projections, stride=STRIDE)
+        (u, v, w), is_aligned = projections.double().unbind(1), self.config.sampling == "aligned"
+        u, v = (
+            row * (features.shape[i] - int(is_aligned)) / (images.shape[i] - 1)
+            - (0 if is_aligned else w / 2)
+            for row, i in ((u, 3), (v, 2))
+        )
+        return torch.stack([u, v, w], dim=1)

@@ -33,6 +33,15 @@ def _steering(size: int) -> tuple[tuple[tuple[float, ...], ...], ...]:
     return tuple(tuple(map(tuple, (hermite_basis(size, s) @ to_basis).tolist())) for s in SCALES)
 
 
+def steered(weight: Tensor) -> Tensor:
+    """``[scales, C_out, C_in, size + 2, size + 2]``: a filter's kernels, each channels-last."""
+    steering = constant(_steering(weight.shape[-1]), weight.device, weight.dtype)
+    with no_autocast(weight.device):
+        taps = torch.einsum("sum,svn->suvmn", steering, steering).flatten(3).flatten(1, 2)
+        kernels = taps[:, None] @ weight.movedim(1, -1).flatten(1, 2)
+    return kernels.unflatten(2, (steering.shape[1], -1)).movedim(-1, 2)
+
+
 class SteerableConv(nn.Module):
     """A square convolution at every scale, on maps ``[scales·B, C, H, W]``.
 
@@ -44,16 +53,8 @@ class SteerableConv(nn.Module):
         super().__init__()
         self.weight, self.bias, self.stride = plain.weight, plain.bias, plain.stride
 
-    def kernels(self) -> Tensor:
-        """``[scales, C_out, C_in, size + 2, size + 2]``, each channels-last."""
-        steering = constant(_steering(self.weight.shape[-1]), self.weight.device, self.weight.dtype)
-        with no_autocast(self.weight.device):
-            taps = torch.einsum("sum,svn->suvmn", steering, steering).flatten(3).flatten(1, 2)
-            kernels = taps[:, None] @ self.weight.movedim(1, -1).flatten(1, 2)
-        return kernels.unflatten(2, (steering.shape[1], -1)).movedim(-1, 2)
-
     def forward(self, x: Tensor) -> Tensor:
-        pairs = zip(x.chunk(len(SCALES)), self.kernels(), strict=True)
+        pairs = zip(x.chunk(len(SCALES)), steered(self.weight), strict=True)
         return torch.cat(
             [F.conv2d(m, k, self.bias, self.stride, k.shape[-1] // 2) for m, k in pairs]
         )

@@ -26,6 +26,7 @@ class Batch(NamedTuple):
     depth: Tensor | None  # [B, H, W], if every sample has a depth map
     lamps: Tensor  # [B, L, 3]. L is 0 if the data has no lights
     render_targets: "Batch | None" = None  # what a renderer should draw, if not these images
+    zooms: Tensor | None = None  # [B]: the images' magnification, if a model's `collate` records it
 
     def to(self, device: torch.device | str) -> Self:
         """The batch on that device. The host does not wait for the copies."""

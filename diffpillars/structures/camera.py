@@ -19,6 +19,7 @@ from diffpillars.images import MAX_PIXELS
 MAX_MAGNITUDE = 1e9  # far beyond any real value, and safe to square in float32
 
 Vector = tuple[float, float, float]
+Row = tuple[float, float, float, float]
 
 FORWARD_X = (0.0, -1.0, 0.0), (0.0, 0.0, -1.0), (1.0, 0.0, 0.0)  # a level camera that looks along x
 
@@ -64,11 +65,13 @@ class Camera:
     position: Vector
     rotation: tuple[Vector, Vector, Vector]  # its rows are the camera's axes in the world
     nominal: bool = False  # the image came without a camera, and this one was assumed
+    lidar: tuple[Row, Row, Row] | None = None  # [R | t], from a LiDAR's frame to the camera's
+    estimated: bool = False  # the image came without a camera, and this one was found from it
 
     def __post_init__(self) -> None:
         """Arrays and NumPy's scalars become plain tuples and numbers, which JSON can hold."""
         shapes = {"focal": (2,), "principal": (2,), "position": (3,), "rotation": (3, 3)}
-        for name, shape in shapes.items():
+        for name, shape in (shapes | ({} if self.lidar is None else {"lidar": (3, 4)})).items():
             value = np.asarray(getattr(self, name), dtype=float)
             if value.shape != shape or not (np.abs(value) <= MAX_MAGNITUDE).all():
                 raise InputError(
@@ -198,6 +201,11 @@ class Camera:
     def size(self) -> tuple[int, int]:
         """(height, width), as tensors have them."""
         return self.height, self.width
+
+    @property
+    def heading(self) -> float:
+        """The direction in which it looks, in radians counter-clockwise from the world's +x."""
+        return math.atan2(self.rotation[0][0], -self.rotation[0][1])
 
     def check_image(self, image: Tensor) -> None:
         """Raises unless the image ``[3, H, W]`` has this camera's size."""

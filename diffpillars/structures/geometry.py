@@ -13,6 +13,8 @@ EDGES = (  # a box's 12 edges, as pairs of the corners that `to_corners` gives
     *((i, i + 4) for i in range(4)),
 )
 NEAR = 0.01  # the near plane: points that are closer to a camera are not seen
+# In pixels: the focal length of most KITTI frames, and a range that holds those of all the others.
+KITTI_FOCAL, KITTI_FOCALS = 721.54, (700, 725)
 
 
 def rotate_z(vectors: Tensor, yaw: Tensor) -> Tensor:

@@ -134,9 +134,8 @@ class Batches:
         if len(dataset) <= MAX_CACHED or not isinstance(dataset, TracedDataset):
             return None
         size = dataset.size[::-1]
-        return (
-            None if config.flip or config.crop or self.model.input_size(size) != size else dataset
-        )
+        is_changed = config.flip or config.crop or self.model.mixes_sizes
+        return None if is_changed or self.model.input_size(size) != size else dataset
 
     def _sample(self, index: int, rng: np.random.Generator) -> Sample:
         flips, crops = rng.random(2) < (self.config.flip, self.config.crop)
@@ -145,7 +144,8 @@ class Batches:
         sample = self.dataset[index]
         size = self.model.input_size(sample.camera.size)
         sample = flipped(sample) if flips else sample
-        sample = (randomly_cropped(sample, rng) if crops else sample).resized(size)
+        sample = randomly_cropped(sample, rng) if crops else sample
+        sample = sample if self.model.mixes_sizes else sample.resized(size)
         if not crops and self.dataset.is_static and len(self.dataset) <= MAX_CACHED:
             self._cache[index, flips] = sample
         return sample

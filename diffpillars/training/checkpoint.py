@@ -9,10 +9,12 @@ from typing import Any
 
 import msgspec
 import torch
+from safetensors import safe_open
 from torch import Tensor
 
 from diffpillars.errors import InputError, error_context
 from diffpillars.files import read_tensors, reading, write_tensors
+from diffpillars.models.base import Model
 from diffpillars.models.weights import renamed
 from diffpillars.training.state import TrainState
 
@@ -52,6 +54,16 @@ def load_checkpoint(state: TrainState, path: Path, is_repaired: bool = False) ->
     for name, tensor in wanted.items():
         tensor.copy_(tensors[name])
     state.step = int(metadata["step"])
+
+
+def saved_config(path: Path, model: Model[Any]) -> Any:
+    """The config of a checkpoint's model, or None if that is no config for this model's class."""
+    with reading(path, "checkpoint"), safe_open(path, "pt") as file:
+        recipe = json.loads((file.metadata() or {}).get("recipe", "{}"))
+    try:
+        return _config(type(model.config), recipe, "model")
+    except msgspec.ValidationError:  # `load_checkpoint` says what is wrong
+        return None
 
 
 def _flat_recipe(state: TrainState) -> dict[str, Any]:
@@ -110,11 +122,15 @@ def _with_defaults(config: Any, saved: dict[str, Any], prefix: str) -> dict[str,
     """The config that a checkpoint holds under `prefix`, with defaults for any newer fields."""
     if not is_dataclass(config):
         return {}
+    return _as_json({prefix: asdict(_config(type(config), saved, prefix))})
+
+
+def _config(kind: type, saved: dict[str, Any], prefix: str) -> Any:
     tree: dict[str, Any] = {}
     for name, value in _under(f"{prefix}.", saved).items():
         *groups, last = name.split(".")
         reduce(lambda node, group: node.setdefault(group, {}), groups, tree)[last] = value
-    return _as_json({prefix: asdict(msgspec.convert(tree, type(config)))})  # type: ignore[arg-type]
+    return msgspec.convert(tree, kind)
 
 
 def _as_json(recipe: dict[str, Any]) -> dict[str, Any]:

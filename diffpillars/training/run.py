@@ -4,7 +4,7 @@ import copy
 import signal
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, is_dataclass
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +24,7 @@ from diffpillars.models.weights import check_config, to_preferred_layout
 from diffpillars.seeding import preserving_random_state
 from diffpillars.signals import deferred_signals
 from diffpillars.training.batches import Batches
-from diffpillars.training.checkpoint import load_checkpoint
+from diffpillars.training.checkpoint import load_checkpoint, saved_config
 from diffpillars.training.distributed import ProcessGroup, join_processes
 from diffpillars.training.folder import CHECKPOINT, UNREADABLE, WEIGHTS, RunFolder
 from diffpillars.training.loop import train_loop
@@ -150,8 +150,13 @@ def execute(run: Run, stale_runs: Sequence[Path] = ()) -> Model[Any]:
         return load_model(run.out / WEIGHTS, device)
 
 
-def _model_and_data(run: Run) -> tuple[Model[Any], DetectionDataset]:
-    """A model with its first weights, and its data. What it cannot learn is found now."""
+def _model_and_data(
+    run: Run, source: Model[Any] | None = None, resumes: bool = False
+) -> tuple[Model[Any], DetectionDataset]:
+    """A model with random weights, and its data. What it cannot learn is found now.
+
+    The model takes any conventions that `source`, or the checkpoint that it `resumes`, needs.
+    """
     config, is_built = run.model, isinstance(run.model, Model)
     if is_built and (run.classes or run.bca):
         raise InputError("classes and bca change a recipe: build this model with them instead")
@@ -165,6 +170,16 @@ def _model_and_data(run: Run) -> tuple[Model[Any], DetectionDataset]:
         return to_preferred_layout(copy.deepcopy(config)) if is_built else build_model(config)
 
     model, classes = build(config), [run.classes] if isinstance(run.classes, str) else run.classes
+    earlier = (
+        saved_config(run.out / CHECKPOINT, model) if resumes else getattr(source, "config", None)
+    )
+    if (
+        not is_built
+        and type(earlier) is type(config)
+        and (new := model.config_after(earlier)) != config
+    ):
+        log(f"The model takes from {run.out if resumes else run.init}: {_changes(config, new)}.")
+        model = build(config := new)
     if run.data is not None:
         dataset = as_dataset(run.data, run.split, classes or model.classes, model.needs_depth)
     elif classes or model.generated_data is None:
@@ -183,14 +198,24 @@ def _model_and_data(run: Run) -> tuple[Model[Any], DetectionDataset]:
     return model, dataset
 
 
+def _changes(old: Any, new: Any) -> str:
+    """The fields of a config that differ from an older one's, with their values."""
+    return ", ".join(
+        _changes(before, value) if is_dataclass(value) else f"{name} = {value}"
+        for name, value in vars(new).items()
+        if value != (before := getattr(old, name))
+    )
+
+
 def _start(
     run: Run, resumes: bool, group: ProcessGroup, device: torch.device
 ) -> tuple[TrainState, DetectionDataset]:
-    model, dataset = _model_and_data(run)
+    source = None
     if run.init and not resumes:
-        if fresh := model.load_matching(
-            load_model(None if str(run.init) == "bundled" else run.init)
-        ):
+        source = load_model(None if str(run.init) == "bundled" else run.init)
+    model, dataset = _model_and_data(run, source, resumes)
+    if source is not None:
+        if fresh := model.load_matching(source):
             log(
                 f"{run.init} has nothing for {len(fresh)} tensors, such as {fresh[0]}: "
                 "they start anew."

@@ -1,5 +1,6 @@
 import shlex
 import shutil
+from functools import cache
 from importlib.util import find_spec
 
 import pytest
@@ -8,6 +9,7 @@ from diffpillars import DiffusionPillars
 from diffpillars.cli import main
 from diffpillars.rendering import DEMO_IMAGE
 from tests.model.painted_kitti import write_painted_kitti
+from tests.model.stand_ins import write_stand_in
 
 # `make gpu` also runs where the studio's packages are missing.
 collect_ignore = [] if all(map(find_spec, ("viser", "playwright"))) else ["test_studio.py"]
@@ -61,3 +63,10 @@ def real_templates(apollo, tmp_path_factory):
     folder = tmp_path_factory.mktemp("gsnet")
     shutil.unpack_archive(apollo / "gsnet/car_deform_result.tar.gz", folder, filter="data")
     return folder / "car_deform_result"
+
+
+@pytest.fixture(scope="session")
+def stand_in(tmp_path_factory):
+    """Gives the path of a release's stand-in checkpoint, which is written once."""
+    folder = tmp_path_factory.mktemp("checkpoints")
+    return cache(lambda name: write_stand_in(name, folder / f"{name}.pth"))

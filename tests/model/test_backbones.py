@@ -7,7 +7,7 @@ from torchvision.transforms.v2.functional import gaussian_blur
 
 from diffpillars import InputError
 from diffpillars.nn.backbones import BackboneConfig
-from diffpillars.nn.steerable import SCALES, SteerableConv
+from diffpillars.nn.steerable import SCALES, SteerableConv, steered
 
 
 def shrunk(x):
@@ -41,7 +41,7 @@ def test_kernels_are_the_hermite_basis_at_each_scale():
         basis = torch.stack([x**0, x, x**2 - 1], dim=1) * torch.exp(-(x**2) / 2)[:, None]
         want.append(basis @ coefficients @ basis.T / scale**2)
     conv.weight.data = want[0][..., 1:-1, 1:-1]
-    torch.testing.assert_close(conv.kernels(), torch.stack(want))
+    torch.testing.assert_close(steered(conv.weight), torch.stack(want))
 
 
 @pytest.mark.parametrize("equivariant", [False, True])

@@ -137,7 +137,7 @@ def test_each_published_preset_takes_a_step_at_full_size(name, painted, device):
     state, batches = prepared(f"kitti-{name}", source, device, **options)
     first = next(state.model.parameters())
     before, batch = first.clone(), batches(0)
-    assert batch.images.shape[2:] in ((384, 1280), (384, 1248))
+    assert batch.images.shape[2:] in ((384, 1280), (330, 660))
     assert all(value.isfinite() for value in train_step(state, batch).values())
     assert not torch.equal(first, before)
 

@@ -43,7 +43,9 @@ def as_version_1(model, tensors):
 )
 def test_every_tensor_has_its_released_name_and_place(name, digest):
     """The digests are of the release's own models. Its checkpoints number state by this order."""
-    config = preset(name).model
+    unpublished = {"model.published": False} if name.startswith("kitti") else {}
+    unpublished |= {"model.encoder.deeplab_head": False} if name == "kitti-caddn" else {}
+    config = preset(name).override(unpublished).model
     with torch.device("meta"):
         model = build_model(replace(config, bca=True) if hasattr(config, "bca") else config)
     parts = dict(model.named_parameters()), model.state_dict()

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
@@ -44,13 +45,17 @@ class Calibration:
         return cls(path, projection)
 
     def camera(self, size: Sequence[int]) -> Camera:
-        """The camera of an image of (height, width)."""
+        """The camera of an image of (height, width), with its LiDAR if the file places one."""
         intrinsics = self.projection[:, :3]
         translation = np.linalg.solve(intrinsics, self.projection[:, 3])
         with error_context(self.path):
-            return Camera.from_opencv(
+            camera = Camera.from_opencv(
                 intrinsics, FORWARD_X, translation, width=size[1], height=size[0]
             )
+        with suppress(InputError):  # only LiDAR scans need those lines
+            lidar = self.lidar_to_camera() + np.pad(translation[:, None], ((0, 0), (3, 0)))
+            return replace(camera, lidar=lidar)
+        return camera
 
     def lidar_to_camera(self) -> np.ndarray:
         """``[3, 4]``: ``R0_rect @ Tr_velo_to_cam``, to the rectified camera's frame."""

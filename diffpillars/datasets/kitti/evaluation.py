@@ -1,11 +1,13 @@
 """Turns a model's scenes into KITTI's results, to score them or to write its result files."""
 
 from collections.abc import Sequence
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from diffpillars.console import log
 from diffpillars.datasets.base import EvaluationOptions
@@ -30,6 +32,7 @@ class KittiEvaluator(Evaluator):
 
     def __init__(self, labels: KittiObjects, model: Predictor, options: EvaluationOptions) -> None:
         self.true, self.scenes = labels.of_frames(options.indices), list[Scene]()
+        self.boxes_2d: list[Tensor | None] = []
         self.classes = categories(options.classes or model.classes)
         self.all_objects, known = options.all_objects, ", ".join(model.classes)
         keys = [*map(class_key, model.classes)]
@@ -42,10 +45,11 @@ class KittiEvaluator(Evaluator):
 
     def update(self, sample: Sample, prediction: Prediction) -> None:
         self.scenes.append(prediction.scene)
+        self.boxes_2d.append(_boxes_2d(prediction))
 
     def compute(self) -> dict[str, Any]:
         """It also sets `scores`, which has the precision-recall curves."""
-        results, count = as_results(self.scenes), len(self.scenes)
+        results, count = as_results(self.scenes, self.boxes_2d), len(self.scenes)
         true = self.true.only(self.true.frames < count)
         self.scores: KittiScores = score_objects(
             true, results, count, self.classes, self.all_objects
@@ -58,17 +62,26 @@ class KittiEvaluator(Evaluator):
         return self.scores.table()
 
 
-def as_results(scenes: Sequence[Scene]) -> KittiObjects:
-    """Scenes in KITTI's world as its result lines. Each 2D box is its 3D box's projection."""
+def as_results(scenes: Sequence[Scene], boxes_2d: Sequence[Tensor | None] = ()) -> KittiObjects:
+    """Scenes in KITTI's world as its result lines.
+
+    If a scene has `boxes_2d`, alpha is measured from the ray through each one's centre. Otherwise a
+    2D box is the 3D box's outline, and the ray goes through the 3D centre.
+    """
     rows = []
-    for scene in scenes:
+    for scene, outlines in zip_longest(scenes, boxes_2d):
         boxes, camera = scene.boxes.double(), scene.camera
         camera_boxes = to_kitti_camera(boxes)
-        alpha = camera_boxes[:, 6] - torch.atan2(camera_boxes[:, 3], camera_boxes[:, 5])
+        if outlines is None:
+            outlines = project_boxes(boxes[None], camera.projection()[None], camera.size)[0]
+            azimuth = torch.atan2(camera_boxes[:, 3], camera_boxes[:, 5])
+        else:
+            across = outlines[:, ::2].mean(dim=1) + 0.5 - camera.principal[0]
+            azimuth = (across / camera.focal[0]).atan()
         columns = (
             torch.full((len(boxes), 2), -1.0),
-            ((alpha + torch.pi).remainder(2 * torch.pi) - torch.pi)[:, None],
-            project_boxes(boxes[None], camera.projection()[None], camera.size)[0],
+            ((camera_boxes[:, 6] - azimuth + torch.pi).remainder(2 * torch.pi) - torch.pi)[:, None],
+            outlines,
             camera_boxes,
             scene.scores[:, None],
         )
@@ -80,8 +93,14 @@ def as_results(scenes: Sequence[Scene]) -> KittiObjects:
     )
 
 
+def _boxes_2d(prediction: Prediction) -> Tensor | None:
+    """The 2D boxes of the scene's objects, if the model predicts any."""
+    found = prediction.instances
+    return None if found.boxes_2d is None else found.boxes_2d[found.boxes[:, 3:6].any(dim=1)]
+
+
 def _write_result_file(sample: Sample, prediction: Prediction, path: Path) -> None:
-    write_results(as_results([prediction.scene]), path)
+    write_results(as_results([prediction.scene], [_boxes_2d(prediction)]), path)
 
 
 RESULT_FILES = {"data/{}.txt": _write_result_file}

@@ -6,5 +6,6 @@ image → features and depth distributions → `frustum_to_bev` → BEV backbone
 from diffpillars.models.caddn.config import CaDDNConfig
 from diffpillars.models.caddn.model import CaDDN
 from diffpillars.models.caddn.presets import PRESETS
+from diffpillars.models.caddn.release import IMPORTERS
 
-__all__ = ["PRESETS", "CaDDN", "CaDDNConfig"]
+__all__ = ["IMPORTERS", "PRESETS", "CaDDN", "CaDDNConfig"]

@@ -13,6 +13,7 @@ from diffpillars.models.caddn.config import CaDDNConfig
 from diffpillars.structures import Instances
 
 ROTATIONS = 2  # each class has an anchor at 0° and one at 90°, in every second cell
+PUBLISHED_TURN = 1.57  # the release's 90°
 DIRECTION_OFFSET = math.pi / 4  # where the two directions meet, since few cars head that way
 
 
@@ -64,9 +65,17 @@ class Anchors:
     def of(cls, config: CaDDNConfig, device: torch.device) -> "Anchors":
         grid = config.encoder.grid
         grid = replace(grid, shape=(grid.shape[0] // 2, grid.shape[1] // 2, 1))
-        places = grid.centers(device=device)[..., :2].reshape(-1, 1, 2)
+        if config.published:  # the outermost anchors stand on the grid's edges
+            x, y = (
+                torch.linspace(grid.lower[i], grid.upper[i], grid.shape[i], device=device)
+                for i in range(2)
+            )
+            places = torch.stack(torch.broadcast_tensors(x, y[:, None]), dim=-1).reshape(-1, 1, 2)
+        else:
+            places = grid.centers(device=device)[..., :2].reshape(-1, 1, 2)
         kinds = torch.arange(ROTATIONS * len(config.classes), device=device)
-        labels, yaws = kinds // ROTATIONS, kinds % ROTATIONS * (math.pi / ROTATIONS)
+        turn = PUBLISHED_TURN if config.published else math.pi / ROTATIONS
+        labels, yaws = kinds // ROTATIONS, kinds % ROTATIONS * turn
         sizes = config.per_class("sizes", labels)
         heights = config.per_class("bottoms", labels) + sizes[:, 2] / 2
         rest = torch.cat([heights[:, None], sizes, yaws[:, None]], dim=1)

@@ -3,13 +3,15 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from torch import Tensor
 
 from diffpillars.errors import InputError, require_range
 from diffpillars.models.detector import DetectorConfig
 from diffpillars.nn.bev_encoder import EncoderConfig
+
+KITTI_BOTTOMS = -1.78, -0.6, -0.6  # of the release's anchors, in the LiDAR's frame
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +31,11 @@ class CaDDNConfig(DetectorConfig):
     candidates: int = 2**20
     """How many of the best anchors enter NMS. The default is more than any preset has."""
     nms_iou: float = 0.01
+    published: bool = False
+    """As in the release, images keep their size and the anchors run from edge to edge. An image
+    whose focal length is not KITTI's is scaled to it, up to four times the area of image_size."""
+    frame: Literal["world", "lidar"] = "world"
+    """That of the grid and the anchors. A camera without a LiDAR like KITTI's is given KITTI's."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -2,22 +2,30 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import pairwise
+from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
 
 import dp_kernels
+from diffpillars.datasets.augment import cropped
 from diffpillars.datasets.base import DetectionDataset
+from diffpillars.errors import require_type
+from diffpillars.models.caddn import lidar
 from diffpillars.models.caddn.anchors import ROTATIONS, Anchors, check_anchor_spacing
-from diffpillars.models.caddn.config import CaDDNConfig
+from diffpillars.models.caddn.config import KITTI_BOTTOMS, CaDDNConfig
 from diffpillars.models.caddn.losses import WEIGHTS, anchor_losses, depth_loss
 from diffpillars.models.detector import Detector
 from diffpillars.nn.bev_encoder import BEVEncoder
 from diffpillars.nn.layers import LinearFP32, cat_channels, conv_bn_relu
-from diffpillars.structures import Batch, Instances
+from diffpillars.structures import Batch, Camera, Instances, Prediction, Sample, collate
+from diffpillars.structures.geometry import KITTI_FOCAL, KITTI_FOCALS
 
 OBJECT_PRIOR = 0.01
+MAX_AREA = 4  # of a `published` model's input, in units of its `image_size`
 
 
 class BEVBackbone(nn.Module):
@@ -51,13 +59,14 @@ class BEVBackbone(nn.Module):
 
 class CaDDN(Detector[CaDDNConfig]):
     schema = CaDDNConfig
-    channels_last = saves_float16 = True
+    channels_last = True
     inference_fields = "max_objects", "candidates"
     version_1_names = {"enlarge": "upsample"}  # noqa: RUF012
     version_1_caps = ("max_objects", 32), ("max_objects", 500), ("candidates", 4096)
 
     def __init__(self, config: CaDDNConfig) -> None:
         super().__init__(config)
+        self.saves_float16 = not config.published
         self.encoder, self.backbone = BEVEncoder(config.encoder, spare_bins=1), BEVBackbone(config)
         classes = len(config.classes)
         self.outputs = classes, 7, 2  # of an anchor: class logits, residuals, direction logits
@@ -70,6 +79,60 @@ class CaDDN(Detector[CaDDNConfig]):
     @property
     def needs_depth(self) -> bool:
         return self.config.depth_from == "data"
+
+    @property
+    def mixes_sizes(self) -> bool:
+        return self.config.published
+
+    def input_size(self, size: tuple[int, int]) -> tuple[int, int]:
+        return self._scaled(size, 1, 1) if self.config.published else super().input_size(size)
+
+    def size_for(self, camera: Camera) -> tuple[int, int]:
+        """The depth head is not told the focal length, so a `published` one needs KITTI's."""
+        low, high = KITTI_FOCALS
+        if not self.config.published or all(low < focal < high for focal in camera.focal):
+            return self.input_size(camera.size)
+        return self._scaled(camera.size, *(KITTI_FOCAL / focal for focal in camera.focal))
+
+    def config_after(self, earlier: CaDDNConfig) -> CaDDNConfig:
+        own, theirs = self.config, earlier.encoder
+        if not own.published or own.encoder.backbone != theirs.backbone:
+            return own
+        keeps_bottoms = own.bottoms != KITTI_BOTTOMS or own.classes != earlier.classes
+        return replace(
+            own,
+            published=earlier.published,
+            frame=earlier.frame,
+            bottoms=own.bottoms if keeps_bottoms else earlier.bottoms,
+            encoder=replace(
+                own.encoder, deeplab_head=theirs.deeplab_head, sampling=theirs.sampling
+            ),
+        )
+
+    def fit_config(
+        self, dataset: DetectionDataset, classes: Sequence[str], imagenet: bool
+    ) -> CaDDNConfig:
+        """Data in a world unlike KITTI's keeps the grid in that world, where its labels are."""
+        config = super().fit_config(dataset, classes, imagenet)
+        if config.frame == "lidar":
+            camera = dataset.read(0).camera
+            axes = np.array(camera.rotation)
+            if not lidar.is_kitti_like(np.column_stack([axes, -axes @ camera.position])):
+                return replace(config, frame="world")
+        return config
+
+    def collate(self, samples: Sequence[Sample]) -> Batch:
+        """Its boxes and projections are in the grid's frame. `published` pads to the largest."""
+        for sample in samples:
+            require_type("an item of a data set", sample, Sample)
+        if self.config.frame == "lidar":
+            samples = [*map(lidar.in_lidar_frame, samples)]
+        if not self.config.published:
+            return super().collate(samples)
+        samples = [sample.resized(self.size_for(sample.camera)) for sample in samples]
+        height, width = map(max, zip(*(sample.camera.size for sample in samples), strict=True))
+        samples = [cropped(replace(sample, edit=None), 0, 0, width, height) for sample in samples]
+        return collate(samples, self.classes, lambda size: size)
 
     def networks(self) -> list[nn.Module]:
         return [self.encoder.backbone, self.backbone]
@@ -96,7 +159,10 @@ class CaDDN(Detector[CaDDNConfig]):
         return 0
 
     def predict(self, images: Tensor, projections: Tensor) -> Instances:
-        """NMS is over all classes together, by the footprints' IoU."""
+        """NMS is over all classes together, by the footprints' IoU.
+
+        The grid and the boxes are in the frame that `projections` start from.
+        """
         config, anchors = self.config, Anchors.of(self.config, self.device)
         logits, residuals, directions = self._per_anchor(self.encoder(images, projections)[0])
         scores, labels = logits.sigmoid().max(dim=-1)
@@ -107,6 +173,19 @@ class CaDDN(Detector[CaDDNConfig]):
             found.boxes, found.scores, config.nms_iou, config.max_objects
         )
         return found.gather(kept)
+
+    def _scaled(self, size: tuple[int, int], across: float, down: float) -> tuple[int, int]:
+        height, width = size[0] * down, size[1] * across
+        fit = min(1, math.sqrt(MAX_AREA * math.prod(self.config.image_size) / (height * width)))
+        return max(round(fit * height), 2), max(round(fit * width), 2)
+
+    def _predictions(
+        self, images: Sequence[Tensor], cameras: Sequence[Camera], **options: Any
+    ) -> list[Prediction]:
+        if self.config.frame == "world":
+            return super()._predictions(images, cameras, **options)
+        found = super()._predictions(images, [*map(lidar.lidar_camera, cameras)], **options)
+        return [lidar.in_world(*pair) for pair in zip(found, cameras, strict=True)]
 
     def _per_anchor(self, bev: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         values = self.head(self.backbone(bev).movedim(1, -1))

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from diffpillars.models import schedules
-from diffpillars.models.caddn.config import CaDDNConfig
+from diffpillars.models.caddn.config import KITTI_BOTTOMS, CaDDNConfig
 from diffpillars.models.diffusion_pillars.presets import clevr_tiny
 from diffpillars.models.recipe import Recipe, TrainConfig
 from diffpillars.nn.backbones import BackboneConfig
@@ -23,15 +23,19 @@ def kitti_caddn() -> Recipe:
         aspp_rates=(12, 24, 36),
         backbone=BackboneConfig("resnet101", dilated=True),
         lifted_stages=1,
+        deeplab_head=True,
+        sampling="2021",
     )
     model = CaDDNConfig(
         **schedules.KITTI,
         image_size=(1248, 384),
         sizes=((3.9, 1.6, 1.56), (0.8, 0.6, 1.73), (1.76, 0.6, 1.73)),
-        bottoms=(-1.7, -0.52, -0.52),  # OpenPCDet's, whose LiDAR is 8 cm above the camera
+        bottoms=KITTI_BOTTOMS,
         matches=((0.45, 0.6), (0.35, 0.5), (0.35, 0.5)),
         min_score=0.1,
         encoder=encoder,
+        published=True,
+        frame="lidar",
     )
     training = TrainConfig(
         steps=schedules.kitti_steps(80, 4),
@@ -52,7 +56,13 @@ def overfit_caddn() -> Recipe:
     grid, bins = VoxelGrid(*KITTI_BOUNDS, (96, 128, 6)), DepthBins(*KITTI_DEPTHS, 40)
     encoder = replace(clevr_tiny().model.encoder, grid=grid, bins=bins, channels=32)
     model = replace(
-        kitti_caddn().model, **SMALL, encoder=encoder, image_size=schedules.OVERFIT_SIZE
+        kitti_caddn().model,
+        **SMALL,
+        encoder=encoder,
+        image_size=schedules.OVERFIT_SIZE,
+        bottoms=(-1.7, -0.52, -0.52),  # the camera is 8 cm below the LiDAR
+        published=False,
+        frame="world",
     )
     return Recipe(replace(model, depth_from="boxes"), schedules.OVERFITTING)
 

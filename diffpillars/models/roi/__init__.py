@@ -6,5 +6,6 @@ image → backbone → neck → centres and 2D boxes → a RoI each → offset, 
 from diffpillars.models.roi.config import RoiConfig
 from diffpillars.models.roi.model import RoiDetector
 from diffpillars.models.roi.presets import PRESETS
+from diffpillars.models.roi.release import IMPORTERS
 
-__all__ = ["PRESETS", "RoiConfig", "RoiDetector"]
+__all__ = ["IMPORTERS", "PRESETS", "RoiConfig", "RoiDetector"]

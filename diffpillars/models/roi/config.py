@@ -8,6 +8,13 @@ from diffpillars.errors import InputError, require_range
 from diffpillars.models.detector import DetectorConfig
 from diffpillars.nn.backbones import BackboneConfig
 
+# The releases' mean length, width and height of KITTI's Car, Pedestrian and Cyclist.
+KITTI_SIZES = (
+    (3.88311640418, 1.62856739989, 1.52563191462),
+    (0.84422524, 0.66068622, 1.76255119),
+    (1.76282397, 0.59706367, 1.73698127),
+)
+
 
 @dataclass(frozen=True, kw_only=True)
 class RoiConfig(DetectorConfig):
@@ -33,6 +40,9 @@ class RoiConfig(DetectorConfig):
     """The number of updates of GUPNet's task weights, which it makes once an epoch. 0 is none."""
     all_objects: bool = False
     """Also learn the objects that the data marks `ignore`, as those beyond KITTI's hard level."""
+    published: bool = False
+    """Frame images and decode boxes exactly as the releases do, which their weights need. BCA is
+    then a residual branch that starts at zero."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

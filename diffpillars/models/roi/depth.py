@@ -11,6 +11,7 @@ from diffpillars.models.roi.rois import SIDE, Rois, pooled_head
 from diffpillars.nn.bca import BCA, WIDTH, GlobalTokens
 from diffpillars.nn.layers import LinearFP32, dense_head
 from diffpillars.nn.losses import laplace_nll, masked_mean
+from diffpillars.structures.geometry import KITTI_FOCAL
 
 
 class Estimate(NamedTuple):
@@ -43,6 +44,14 @@ class Context(nn.Module):
         return self.bca(objects, rois.slots.counts, self.tokens(rois.coarse)).flatten(0, 1)
 
 
+def _restoring(width: int, config: RoiConfig) -> nn.Linear:
+    """From BCA's width back to its input's. As a residual branch, it starts at zero."""
+    layer = nn.Linear(WIDTH, width)
+    for parameter in layer.parameters() if config.published else ():
+        nn.init.zeros_(parameter)
+    return layer
+
+
 class ProjectedOutput(NamedTuple):
     center: Estimate  # [B, N]
 
@@ -57,7 +66,9 @@ class ProjectedDepth(nn.Module):
         super().__init__()
         self.pool = pooled_head(channels, config)
         self.context = Context(config.head_width, config) if config.bca else None
-        self.bias = LinearFP32(WIDTH if config.bca else config.head_width, 2)
+        is_residual = config.bca and config.published
+        self.restore = _restoring(config.head_width, config) if is_residual else None
+        self.bias = LinearFP32(WIDTH if config.bca and not is_residual else config.head_width, 2)
 
     def objects(self, rois: Rois) -> Tensor:
         """Each object's feature vector, which is BCA's input."""
@@ -65,7 +76,9 @@ class ProjectedDepth(nn.Module):
 
     def forward(self, rois: Rois, height: Estimate) -> ProjectedOutput:
         x = self.objects(rois)
-        x = self.context(x, rois) if self.context else x
+        if self.context:
+            attended = self.context(x, rois)
+            x = x + self.restore(attended) if self.restore else attended
         bias, log_variance = self.bias(x).unflatten(0, rois.heights.shape).unbind(-1)
         per_metre = rois.focal / rois.heights.clamp(min=1)
         pinhole = Estimate(per_metre * height.mean, height.log_variance + 2 * per_metre.log())
@@ -87,17 +100,18 @@ class DecoupledOutput(NamedTuple):
 
 
 class DecoupledDepth(nn.Module):
-    """DID-M3D's head. Visual depth is learned per unit of focal length, so it ignores a zoom."""
+    """DID-M3D's head. Visual depth is learned per unit of `Rois.zooms`, so it ignores a zoom."""
 
     def __init__(self, channels: int, config: RoiConfig) -> None:
         super().__init__()
-        self.width, flat = config.image_size[0], channels * SIDE**2
+        self.is_residual, flat = config.published, channels * SIDE**2
+        usual = config.usual_depth * (KITTI_FOCAL / config.image_size[0] if config.published else 1)
         self.visual, self.visual_log_variance, self.attribute, self.attribute_log_variance = (
             dense_head(channels, config.head_width, 1, nn.LeakyReLU(), bias)
-            for bias in (-math.log(config.usual_depth), 0, 0, 0)
+            for bias in (-math.log(usual), 0, 0, 0)
         )
         self.context = Context(flat, config) if config.bca else None
-        self.restore = nn.Linear(WIDTH, flat) if config.bca else None
+        self.restore = _restoring(flat, config) if config.bca else None
 
     def objects(self, rois: Rois) -> Tensor:
         """Each object's feature vector, which is BCA's input."""
@@ -111,7 +125,8 @@ class DecoupledDepth(nn.Module):
         if self.context and self.restore:
             attended = self.restore(self.context(self.objects(rois), rois))
             attended = attended.unflatten(1, (SIDE, SIDE, -1)).movedim(-1, 1)
-        zoom = rois.focal[..., None, None] / self.width
+            attended = plain + attended if self.is_residual else attended
+        zoom = rois.zooms[..., None, None]
         return DecoupledOutput(
             Estimate(
                 zoom * torch.exp(-read(self.visual, plain)), read(self.visual_log_variance, plain)

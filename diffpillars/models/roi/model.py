@@ -1,6 +1,7 @@
 """The network that GUPNet, DEVIANT and DID-M3D share."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -9,13 +10,13 @@ from torch.nn import functional as F
 
 from diffpillars.datasets.base import DetectionDataset, count_labels
 from diffpillars.datasets.fingerprint import evenly_spaced
-from diffpillars.errors import InputError
+from diffpillars.errors import InputError, require_type
 from diffpillars.images import ImageLike, as_image
 from diffpillars.models.base import inference
 from diffpillars.models.detector import Detector
 from diffpillars.models.roi import coding, rois
 from diffpillars.models.roi.coding import HEADING_BINS, BoxCode, Slots
-from diffpillars.models.roi.config import RoiConfig
+from diffpillars.models.roi.config import KITTI_SIZES, RoiConfig
 from diffpillars.models.roi.depth import (
     DecoupledDepth,
     DecoupledOutput,
@@ -23,14 +24,16 @@ from diffpillars.models.roi.depth import (
     ProjectedDepth,
     ProjectedOutput,
 )
+from diffpillars.models.roi.framing import Framing
 from diffpillars.models.roi.losses import PREREQUISITES, TaskWeights, heatmap_loss
 from diffpillars.nn.backbones import imagenet_normalize
 from diffpillars.nn.dla_up import DLAUp
 from diffpillars.nn.layers import LinearFP32, dense_head
 from diffpillars.nn.losses import masked_mean
-from diffpillars.structures import Batch, Camera, Instances, Prediction, Sample, geometry
+from diffpillars.structures import Batch, Camera, Instances, Prediction, Sample, collate, geometry
 
 CHECKED_IMAGES = 50  # read before training, to count the boxes that are centred outside them
+MAX_SHRINKAGE = 1.5  # beyond this, the releases' bilinear samples would skip pixels
 
 
 class DenseOutputs(NamedTuple):
@@ -57,7 +60,7 @@ class HeadOutputs(NamedTuple):
 
 class RoiDetector(Detector[RoiConfig]):
     schema = RoiConfig
-    channels_last = saves_float16 = True
+    channels_last = True
     version_1_names = {  # noqa: RUF012
         "enlarge": "upsample",
         "visual_doubt": "visual_log_variance",
@@ -67,6 +70,7 @@ class RoiDetector(Detector[RoiConfig]):
 
     def __init__(self, config: RoiConfig) -> None:
         super().__init__(config)
+        self.saves_float16 = not config.published
         classes, widths, width = len(config.classes), config.backbone.widths, config.head_width
         self.backbone, self.neck = config.backbone.build(), DLAUp(widths)
         self.heatmap, self.offset_2d, self.size_2d = (
@@ -85,6 +89,45 @@ class RoiDetector(Detector[RoiConfig]):
     @property
     def needs_depth(self) -> bool:
         return self.config.depth_head == "decoupled" and self.config.depth_from == "data"
+
+    @property
+    def mixes_sizes(self) -> bool:
+        return self.config.published
+
+    def input_size(self, size: tuple[int, int]) -> tuple[int, int]:
+        """A `published` model frames images itself, so only a large one is shrunk beforehand."""
+        if not self.config.published:
+            return super().input_size(size)
+        width, height = self.config.image_size
+        scale = min(1, MAX_SHRINKAGE * height / size[0], MAX_SHRINKAGE * width / size[1])
+        return max(round(scale * size[0]), 1), max(round(scale * size[1]), 1)
+
+    def config_after(self, earlier: RoiConfig) -> RoiConfig:
+        """Imported weights have learned every task, so they bring their `task_periods` of 0."""
+        own = self.config
+        if not own.published or own.backbone != earlier.backbone:
+            return own
+        keeps_sizes = own.sizes != KITTI_SIZES or own.classes != earlier.classes
+        return replace(
+            own,
+            published=earlier.published,
+            sizes=own.sizes if keeps_sizes else earlier.sizes,
+            task_periods=earlier.task_periods and own.task_periods,
+        )
+
+    def collate(self, samples: Sequence[Sample]) -> Batch:
+        if not self.config.published:
+            return super().collate(samples)
+        framed, projections, zooms = [], [], []
+        for sample in samples:
+            require_type("an item of a data set", sample, Sample)
+            sample = sample.resized(self.size_for(sample.camera))
+            framing = Framing.of(sample.image[None], self.config.image_size)
+            framed.append(framing.sample(sample))
+            projections.append(framing.projections(own := sample.camera.projection()[None]))
+            zooms.append(framing.zooms(own))
+        batch = collate(framed, self.classes, lambda size: size)
+        return batch._replace(projections=torch.cat(projections), zooms=torch.cat(zooms))
 
     def networks(self) -> list[nn.Module]:
         return [self.backbone, self.neck]
@@ -109,7 +152,7 @@ class RoiDetector(Detector[RoiConfig]):
         """The RoIs are the predicted 2D boxes at the true cells, with the true classes."""
         slots, true = coding.encode(batch, self.config)
         maps, exists = self._dense_heads(batch.images), slots.exists
-        out = self._roi_heads(maps, slots, batch.projections)
+        out = self._roi_heads(maps, slots, batch.projections, batch.zooms)
 
         terms = {
             name: masked_mean((getattr(out, name) - getattr(true, name)).abs(), exists)
@@ -169,22 +212,33 @@ class RoiDetector(Detector[RoiConfig]):
         self, images: Tensor, projections: Tensor, trim: bool
     ) -> tuple[Instances, HeadOutputs]:
         """With `trim`, it waits for the device to count the peaks, and reads only their RoIs."""
-        config, maps = self.config, self._dense_heads(images)
+        config, framing, zooms = self.config, None, None
+        if config.published:
+            framing = Framing.of(images, config.image_size)
+            images, zooms = framing.images(images), framing.zooms(projections)
+            projections = framing.projections(projections)
+        maps = self._dense_heads(images)
         slots, peaks = coding.top_peaks(maps.heatmap, config.max_objects, config.min_score)
         if trim:
             count = max(int(slots.counts.max()), 1)
             slots, peaks = slots.first(count), peaks[:, :count]
-        out = self._roi_heads(maps, slots, projections)
+        out = self._roi_heads(maps, slots, projections, zooms)
         (depth, confidence), best = out.depth.estimate(), out.bins.argmax(dim=-1)
         residual = out.residuals.gather(2, best[..., None])[..., 0]
         code = BoxCode(
             out.offset_2d, out.size_2d, out.offset_3d, out.size_3d, best, residual, depth
         )
         boxes, scores = coding.decode(slots, code, projections, config), peaks * confidence
-        is_kept = slots.exists & (depth > 0)
+        found, is_kept = Instances(boxes, slots.labels, scores), slots.exists
+        if framing:
+            boxes_2d = coding.STRIDE * coding.decode_2d(slots, out.offset_2d, out.size_2d)
+            found = replace(found, boxes_2d=framing.restored(boxes_2d))
+            is_kept &= (config.per_class("sizes", slots.labels) + out.size_3d >= 0).all(dim=-1)
+        else:
+            is_kept &= depth > 0
         if config.depth_head == "projected":  # DID-M3D cuts by the peak alone
             is_kept &= scores > config.min_score
-        return Instances(boxes, slots.labels, scores).where(is_kept), out
+        return found.where(is_kept), out
 
     def _dense_heads(self, images: Tensor) -> DenseOutputs:
         stages = self.backbone(imagenet_normalize(images))
@@ -192,7 +246,9 @@ class RoiDetector(Detector[RoiConfig]):
         heads = self.heatmap, self.offset_2d, self.size_2d
         return DenseOutputs(features, stages[-1], *(head(features) for head in heads))
 
-    def _roi_heads(self, maps: DenseOutputs, slots: Slots, projections: Tensor) -> HeadOutputs:
+    def _roi_heads(
+        self, maps: DenseOutputs, slots: Slots, projections: Tensor, zooms: Tensor | None
+    ) -> HeadOutputs:
         image = torch.arange(len(slots.cells), device=slots.cells.device)[:, None]
         at = image, slots.cells[..., 1], slots.cells[..., 0]
         offset_2d, size_2d = maps.offset_2d[at], maps.size_2d[at]
@@ -202,11 +258,16 @@ class RoiDetector(Detector[RoiConfig]):
             head(crops).unflatten(0, slots.labels.shape)
             for head in (self.offset_3d, self.size_3d, self.heading)
         )
-        offset_3d = offset_3d + offset_2d.detach()  # a RoI shows where its box is, not its cell
+        if not self.config.published:  # a RoI shows where its box is, not its cell
+            offset_3d = offset_3d + offset_2d.detach()
         usual = self.config.per_class("sizes", slots.labels)
         height = Estimate(usual[..., 2] + size_3d[..., 2], size_3d[..., 3])
         focal = geometry.intrinsics(projections)[0][..., 1]
-        regions = rois.Rois(crops, slots, size_2d[..., 1] * coding.STRIDE, focal, maps.coarse)
+        unit = geometry.KITTI_FOCAL if self.config.published else self.config.image_size[0]
+        zooms = focal / unit if zooms is None else zooms[:, None]
+        regions = rois.Rois(
+            crops, slots, size_2d[..., 1] * coding.STRIDE, focal, zooms, maps.coarse
+        )
         bins, residuals = heading.chunk(2, dim=-1)
         depth = self.depth(regions, height)
         return HeadOutputs(

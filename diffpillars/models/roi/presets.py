@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 from diffpillars.models import schedules
 from diffpillars.models.recipe import Recipe, TrainConfig
-from diffpillars.models.roi.config import RoiConfig
+from diffpillars.models.roi.config import KITTI_SIZES, RoiConfig
 from diffpillars.nn.backbones import BackboneConfig
 
 
@@ -30,11 +31,12 @@ def kitti_gupnet() -> Recipe:
     model = RoiConfig(
         **schedules.KITTI,
         image_size=(1280, 384),
-        sizes=((3.883, 1.629, 1.526), (0.844, 0.661, 1.763), (1.763, 0.597, 1.737)),
+        sizes=KITTI_SIZES,
         min_score=0.2,
         backbone=BackboneConfig("dla34"),
         depth_head="projected",
         usual_depth=45.0,
+        published=True,
     )
     return Recipe(model, _published(140, 32, 1.25e-3))
 
@@ -53,7 +55,8 @@ def kitti_did_m3d() -> Recipe:
 
 def _small(model: RoiConfig) -> RoiConfig:
     backbone = replace(schedules.SMALL_BACKBONE, stages=2, equivariant=model.backbone.equivariant)
-    return replace(model, backbone=backbone, head_width=64)
+    sizes: Any = tuple(tuple(round(side, 3) for side in size) for size in model.sizes)
+    return replace(model, backbone=backbone, head_width=64, sizes=sizes, published=False)
 
 
 def _family(name: str, published: Callable[[], Recipe]) -> dict[str, Callable[[], Recipe]]:

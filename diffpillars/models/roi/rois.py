@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from diffpillars.devices import constant
 from diffpillars.models.roi.coding import Slots
 from diffpillars.models.roi.config import RoiConfig
 from diffpillars.nn.backbones import STRIDE
@@ -14,6 +15,7 @@ from diffpillars.structures import geometry
 
 SIDE = 7
 INVERSE_DEPTH_GAIN = 10  # so that it varies about as much as a feature does
+KITTI_BASELINE, MAX_BASELINE = (-0.062, 0.0), 0.1  # metres
 
 
 class Rois(NamedTuple):
@@ -23,6 +25,7 @@ class Rois(NamedTuple):
     slots: Slots
     heights: Tensor  # [B, N]: of the 2D boxes, in pixels
     focal: Tensor  # [B, 1]: the vertical focal length, in pixels
+    zooms: Tensor  # [B, 1]: what DID-M3D multiplies its visual depth by
     coarse: Tensor  # the backbone's last map
 
 
@@ -33,8 +36,21 @@ def roi_crops(maps: Tensor, boxes_2d: Tensor) -> Tensor:
     reach = 2 * max(maps.shape[2:])  # RoIAlign's cost grows with a box's area, so huge ones are cut
     boxes_2d = boxes_2d.detach().nan_to_num().clamp(-reach, reach)
     image = torch.arange(len(maps), device=maps.device)[:, None, None].expand_as(boxes_2d[..., :1])
-    crops = roi_align(maps.float(), torch.cat([image, boxes_2d], dim=-1).flatten(0, 1), SIDE)
+    rois = torch.cat([image, boxes_2d], dim=-1).flatten(0, 1)
+    crops = roi_align(maps.float(), rois, SIDE, sampling_ratio=0)  # as many samples as cells
     return crops.unflatten(0, boxes_2d.shape[:2])
+
+
+def _baseline(projections: Tensor) -> Tensor:
+    """``[B, 1, 2]``: the camera's x and y from KITTI's reference camera, at the world's origin.
+
+    A camera in any other world gets KITTI's usual values.
+    """
+    focal, principal = geometry.intrinsics(projections)
+    origin, depth = projections[:, None, :, 3].float().split([2, 1], dim=-1)
+    offset = (principal * depth - origin) / focal
+    is_kitti = torch.cat([offset, depth], dim=-1).abs().amax(dim=-1, keepdim=True) < MAX_BASELINE
+    return offset.where(is_kitti, constant(KITTI_BASELINE, offset.device))
 
 
 def _coordinate_map(boxes_2d: Tensor, projections: Tensor, config: RoiConfig) -> Tensor:
@@ -44,6 +60,8 @@ def _coordinate_map(boxes_2d: Tensor, projections: Tensor, config: RoiConfig) ->
     pixels = torch.stack(torch.broadcast_tensors(u[..., None, :], v[..., None]), dim=-1)
     focal, principal = geometry.intrinsics(projections)
     coordinates = (pixels.flatten(1, 3) - principal) / focal
+    if config.published:
+        coordinates = coordinates + _baseline(projections)
     if config.ground is not None:
         eye, rays = geometry.rays_through(pixels.flatten(1, 3), projections)
         inverse_depth = (
@@ -67,8 +85,8 @@ def roi_features(
 
     # Empty slots repeat the batch's objects. So BatchNorm sees objects alone, and sizes stay fixed.
     exists, own = slots.exists.flatten(), torch.arange(len(crops), device=features.device)
-    objects = exists.byte().argsort(descending=True, stable=True)
-    repeats = objects[(~exists).cumsum(0) % exists.sum().clamp(min=1)]
+    objects = own.where(exists, own + len(own)).argsort()  # ONNX has no stable sort
+    repeats = objects[(~exists).long().cumsum(0) % exists.long().sum().clamp(min=1)]
     return crops[own.where(exists, repeats)].movedim(-1, 1)
 
 

@@ -1,0 +1,60 @@
+"""The LiDAR's frame, in which the published CaDDN keeps its grid and its boxes."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from diffpillars.structures import Camera, Prediction, Sample
+from diffpillars.structures.camera import FORWARD_X
+
+KITTI_MOUNTING = np.column_stack([FORWARD_X, (0.06, -0.08, -0.27)])  # from the LiDAR to the camera
+MAX_TILT, MAX_SHIFT = 0.1, 0.5  # radians and metres, of a LiDAR that is mounted as KITTI's is
+
+
+def is_kitti_like(to_camera: np.ndarray) -> bool:
+    """Whether this ``[3, 4]`` is a rigid motion near `KITTI_MOUNTING`."""
+    gaps, axes = abs(to_camera - KITTI_MOUNTING), to_camera[:, :3]
+    is_rigid = np.allclose(axes @ axes.T, np.eye(3), atol=5e-4)
+    return bool(is_rigid and gaps[:, :3].max() < MAX_TILT and gaps[:, 3].max() < MAX_SHIFT)
+
+
+def lidar_camera(camera: Camera) -> Camera:
+    """The camera in the frame of its LiDAR, or of KITTI's if it has none that is mounted alike."""
+    own = KITTI_MOUNTING if camera.lidar is None else np.array(camera.lidar)
+    axes, origin = np.split(own if is_kitti_like(own) else KITTI_MOUNTING, [3], axis=1)
+    return replace(camera, rotation=axes, position=-np.linalg.solve(axes, origin[:, 0]))  # type: ignore[arg-type]
+
+
+def in_lidar_frame(sample: Sample) -> Sample:
+    camera, objects = lidar_camera(sample.camera), sample.instances
+    boxes = _moved(objects.boxes, sample.camera, camera, -sample.camera.heading)
+    return replace(sample, camera=camera, instances=replace(objects, boxes=boxes))
+
+
+def in_world(found: Prediction, camera: Camera) -> Prediction:
+    """A prediction that was made for ``lidar_camera(camera)``, in the world of `camera`."""
+    scene, boxes = (
+        found.scene,
+        _moved(found.instances.boxes, found.scene.camera, camera, camera.heading),
+    )
+    objects = (replace(x, box=box) for x, box in zip(scene.objects, boxes.tolist(), strict=True))
+    scene = replace(scene, camera=camera, objects=tuple(objects))
+    return Prediction(scene, replace(found.instances, boxes=boxes))
+
+
+def _moved(boxes: Tensor, old: Camera, new: Camera, yaw: float) -> Tensor:
+    """Boxes ``[N, 7]`` of the frame in which a camera is `old`, in that in which it is `new`.
+
+    As in OpenPCDet, a box is carried by its bottom and stays upright. It turns only by `yaw`, which
+    leaves out the slight angle between the LiDAR and the camera.
+    """
+    turn = torch.from_numpy(np.linalg.solve(new.rotation, old.rotation))
+    centers, sizes, yaws = boxes.double().split(3, dim=1)
+    rise = sizes * sizes.new_tensor([0, 0, 0.5])
+    bottoms = (centers - rise - turn.new_tensor(old.position)) @ turn.T
+    centers = bottoms + turn.new_tensor(new.position) + rise
+    yaws = (yaws + yaw + math.pi).remainder(math.tau) - math.pi
+    return torch.cat([centers, sizes, yaws], dim=1).to(boxes.dtype)

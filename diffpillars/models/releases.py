@@ -1,0 +1,110 @@
+"""Reads the checkpoints that a paper's own code saved, without running any code that they name."""
+
+import pickle
+import re
+import struct
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from diffpillars.files import reading
+from diffpillars.models.base import Model
+from diffpillars.models.weights import to_preferred_layout
+
+# A checkpoint may keep NumPy's scalars beside its tensors, as OpenPCDet's learning rates are.
+_NUMPY = "numpy.core.multiarray.scalar", "numpy._core.multiarray.scalar", "numpy.dtype"
+_DAMAGE = EOFError, LookupError, OSError, RuntimeError, TypeError, ValueError, struct.error
+
+
+class _Discarded:
+    """Is built in place of a NumPy object, and keeps nothing of it."""
+
+    def __init__(self, *args: object) -> None:
+        pass
+
+    def __setstate__(self, state: object) -> None:
+        pass
+
+
+class Release:
+    """A checkpoint's tensors, each of which an importer must take or declare to have no effect.
+
+    Its methods raise ValueError, which names the tensor at fault as the file does.
+    """
+
+    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
+        self._tensors, self._left = tensors, {name: name for name in tensors}
+
+    @classmethod
+    def load(cls, path: Path) -> "Release":
+        with reading(path, "checkpoint"), path.open("rb") as file:
+            try:
+                with (
+                    torch.serialization.safe_globals([(_Discarded, name) for name in _NUMPY]),
+                    warnings.catch_warnings(action="ignore"),
+                ):
+                    content = torch.load(file, map_location="cpu", weights_only=True)
+            except (pickle.UnpicklingError, *_DAMAGE) as error:
+                named = re.search(r"GLOBAL (\w+(?:\.\w+)+) ", str(error))
+                raise ValueError(
+                    f"it holds a {named[1]}, and only tensors and numbers are read"
+                    if named
+                    else "it is cut short, or is not a PyTorch checkpoint: download it again"
+                ) from error
+            state = content.get("model_state", content) if isinstance(content, dict) else None
+            if not (
+                isinstance(state, dict)
+                and all(isinstance(k, str) and isinstance(t, Tensor) for k, t in state.items())
+            ):
+                raise ValueError("it has no tensors under `model_state`")
+        return cls(state).without_in_names(r"^module\.")
+
+    def without_in_names(self, pattern: str) -> "Release":
+        """Lets the tensors be asked for without this part of their names."""
+        short: dict[str, str] = {}
+        for name, own in self._left.items():
+            if (other := short.setdefault(re.sub(pattern, "", name), own)) != own:
+                raise ValueError(f"its tensors {other} and {own} are the same weight")
+        self._left = short
+        return self
+
+    def take(self, name: str, *shape: int) -> Tensor:
+        """The tensor of this name, which must have this shape and be finite."""
+        if name not in self._left:
+            raise ValueError(f"it has no tensor {name}")
+        tensor = self._tensors[own := self._left.pop(name)].detach()
+        if tensor.shape != shape:
+            raise ValueError(f"its tensor {own} has shape {[*tensor.shape]}, not {[*shape]}")
+        if not tensor.isfinite().all():
+            raise ValueError(f"its tensor {own} is not finite")
+        return tensor
+
+    def discard(self, pattern: str) -> None:
+        """Declares that the tensors whose names start with this pattern have no effect."""
+        self._left = {name: own for name, own in self._left.items() if not re.match(pattern, name)}
+
+    def fill(self, model: Model[Any], source: Callable[[str, torch.Size], Tensor]) -> Model[Any]:
+        """Gives a model on the meta device ``source(name, shape)`` for each of its tensors."""
+        self.discard(r".*\.num_batches_tracked$")
+        state = {
+            name: source(name, own.shape).to(own.dtype, copy=True)
+            if own.is_floating_point()
+            else torch.zeros_like(own, device="cpu")
+            for name, own in model.state_dict().items()
+        }
+        if spare := [*self._left.values()]:
+            raise ValueError(f"the model has no place for its tensor {spare[0]}")
+        model.load_state_dict(state, assign=True)
+        return to_preferred_layout(model).eval()
+
+
+def translated(name: str, rules: Sequence[tuple[str, Any]]) -> str:
+    """The name after the first of the (pattern, replacement) rules that matches its start."""
+    for pattern, replacement in rules:
+        if re.match(pattern, name):
+            return re.sub(pattern, replacement, name, count=1)
+    return name

@@ -1,0 +1,66 @@
+"""Whole detectors in ONNX Runtime, against their own `predict`."""
+
+import json
+from dataclasses import replace
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from diffpillars import Kitti, build_model, export_onnx, import_checkpoint, load_model, preset
+from tests.model.stand_ins import RELEASES
+
+onnx, onnxruntime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
+
+
+def assert_matches(path, model, samples):
+    graph, session = onnx.load(path), onnxruntime.InferenceSession(path)
+    assert {node.domain for node in graph.graph.node} == {""} and not graph.functions
+    assert json.loads(session.get_modelmeta().custom_metadata_map["classes"]) == [*model.classes]
+    for sample in samples:
+        images, projections = model.inputs([sample.image], [sample.camera])
+        values = session.run(None, {"images": images.numpy(), "projections": projections.numpy()})
+        got = {
+            x.name: torch.from_numpy(v) for x, v in zip(session.get_outputs(), values, strict=True)
+        }
+        with torch.no_grad():
+            want = model.predict(images, projections)
+        want = want.gather(want.scores.argsort(descending=True, stable=True))
+        assert (want.labels >= 0).sum() >= 3
+        assert_close(got, want.fields(), rtol=0, atol=1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.xdist_group("gigabytes")
+@pytest.mark.parametrize("name", RELEASES)
+def test_an_imported_detector_on_real_frames_of_two_sizes(name, stand_in, kitti, cli):
+    model, data = import_checkpoint(name, stand_in(name), "w"), Kitti(kitti, "sample")
+    cli("export --weights w --out w.onnx")
+    assert_matches("w.onnx", model, [data.read(data.frames.index(x)) for x in ("000000", "000008")])
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("overfit-did-m3d", {"bca": True, "published": True}),
+        pytest.param("overfit-gupnet", {"bca": True}, marks=pytest.mark.slow),
+    ],
+)
+def test_a_small_detector(name, changes, painted, tmp_path):
+    config = replace(preset(name).model, image_size=(96, 64), min_score=0, max_objects=4, **changes)
+    model, data = build_model(config), Kitti(painted, "train")
+    model.losses(model.collate([data[0], data[1]]), 0)  # which gives BatchNorm some statistics
+    with torch.no_grad():
+        model.heatmap[-1].weight.mul_(300)  # so that no two peaks are nearly equal
+    export_onnx(model, tmp_path / "a.onnx")
+    assert model.training and all(p.requires_grad for p in model.parameters())
+    small = [data.read(i).resized((64, 96 + 9 * i * config.published)) for i in range(2)]
+    assert_matches(tmp_path / "a.onnx", model.eval(), small)
+
+
+def test_mistakes_are_named_and_replace_nothing(cli):
+    load_model().save("pillars")
+    build_model(preset("overfit-gupnet").model).save("w")
+    assert "DiffusionPillars cannot be" in cli("export --weights pillars --out x", fails=True)
+    assert "already exists" in cli("export --weights w --out pillars", fails=True)
+    assert "replace the weights" in cli("export --weights w --out w --overwrite", fails=True)
