@@ -52,6 +52,7 @@ def test_a_small_detector(name, changes, painted, tmp_path):
     model.losses(model.collate([data[0], data[1]]), 0)  # which gives BatchNorm some statistics
     with torch.no_grad():
         model.heatmap[-1].weight.mul_(300)  # so that no two peaks are nearly equal
+        model.size_2d[-1].bias.fill_(8)
     export_onnx(model, tmp_path / "a.onnx")
     assert model.training and all(p.requires_grad for p in model.parameters())
     small = [data.read(i).resized((64, 96 + 9 * i * config.published)) for i in range(2)]

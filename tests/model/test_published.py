@@ -120,22 +120,28 @@ def test_roi_detectors_layers_give_the_releases_values(name, stand_in, kitti):
             assert_probe(out[:, CLASSES] if head == "heatmap" else out, cells, want[head], 2e-2)
 
         rois = {key: torch.tensor([roi[key] for roi in want["rois"]]) for key in want["rois"][0]}
-        coordinates, order = seen["heading"][0][:5, 64:66], torch.tensor(BINS)
+        coordinates, order = seen["heading"][0][:, 64:66], torch.tensor(BINS)
+        # Two peaks that are nearly equal may swap their places.
+        same = torch.cdist(rois["coordinate_map_first_xy"], coordinates[..., 0, 0]).argmin(dim=1)
+        coordinates = coordinates[same]
         assert_close(coordinates[..., 0, 0], rois["coordinate_map_first_xy"], rtol=0, atol=1e-4)
         assert_close(coordinates[..., 6, 6], rois["coordinate_map_last_xy"], rtol=0, atol=1e-4)
         heading = torch.cat([rois["heading"][:, order], -rois["heading"][:, 12 + order]], dim=1)
         theirs = rois["offset_3d"], rois["size_3d"][:, :3].flip(1), heading
         for head, values in zip(pooled, theirs, strict=True):
-            assert_close(seen[head][1][:5, : values.shape[1]], values, rtol=0, atol=5e-3)
+            assert_close(seen[head][1][same, : values.shape[1]], values, rtol=0, atol=5e-3)
 
 
 @SLOW
 def test_caddns_layers_give_the_releases_values(stand_in, kitti):
+    """With each frame's own P2[2, 3] in place of the usual one, which is the only departure."""
     probe = json.loads((FOLDER / "caddn/probe.json").read_text())
     model = import_checkpoint("caddn", stand_in("caddn"), sampling="aligned")
     cells, bev = torch.tensor(probe["cells_yx"]), torch.tensor(probe["bev_cells_yx"])
     anchors = Anchors.of(model.config, "cpu").boxes.view(1, 188, 140, -1).movedim(-1, 1)
     for frame, want in probe["frames"].items():
+        offset = Calibration.load(kitti / f"training/calib/{frame}.txt").projection[2, 3]
+        model.encoder.bins = replace(model.encoder.bins, near=2 + offset, far=46.8 + offset)
         layers = "encoder.backbone", "encoder.feature_norm", "encoder", "backbone", "head"
         (images, stages), (_, features), (_, lifted), (_, merged), (_, head) = map(
             traced(model, kitti, frame, *layers).get, layers
@@ -146,8 +152,8 @@ def test_caddns_layers_give_the_releases_values(stand_in, kitti):
         assert_probe(features.relu(), cells, want["channel_reduce[:4]"], 1e-3)
         assert_probe(stages[-1], cells // 2, want["layer4[:4]"], 1e-3)
         assert_probe(lifted[1][:, ::20], cells, want["depth_logits[::20]"], 1e-3)
-        assert_probe(lifted[0], 2 * bev, want["map_to_bev[:4]"], 2e-3)
-        assert_probe(merged[:, ::128], bev, want["backbone_2d[::128]"], 2e-3)
+        assert_probe(lifted[0], 2 * bev, want["map_to_bev[:4]"], 1e-3)
+        assert_probe(merged[:, ::128], bev, want["backbone_2d[::128]"], 1e-3)
         parts = head.unflatten(-1, (6, -1)).split(model.outputs, dim=-1)
         for part, key in zip(
             parts, ("conv_cls[:6]", "conv_box[:7]", "conv_dir_cls[:2]"), strict=True
