@@ -110,7 +110,7 @@ def test_slow_libraries_are_imported_only_when_they_are_used():
                 diffpillars.cli.main(line.split())
         assert "torch" not in sys.modules
         from diffpillars import Apollo, DiffusionPillars, Kitti, evaluate, load_model, train
-        assert not {"timm", "torchvision", "matplotlib", "scipy", "viser"} & sys.modules.keys()
+        assert not {"timm", "torchvision", "matplotlib", "scipy", "flask"} & sys.modules.keys()
     """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, cwd=ROOT)
     assert done.returncode == 0, done.stderr

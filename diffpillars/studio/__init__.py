@@ -8,9 +8,11 @@ from typing import Any
 from diffpillars.errors import InputError
 from diffpillars.rendering import DEMO_CAMERA, DEMO_IMAGE, as_renderer
 from diffpillars.structures import Camera
-from diffpillars.studio.editor import Editor
-from diffpillars.studio.page import Page
+from diffpillars.studio.app import create_app
+from diffpillars.studio.files import is_json, open_file
+from diffpillars.studio.history import History
 from diffpillars.studio.server import LocalServer
+from diffpillars.studio.worker import Worker
 
 
 @contextmanager
@@ -20,17 +22,18 @@ def open_studio(
     camera: str | Path | None = None,
     host: str = "127.0.0.1",
     port: int = 8080,
+    force: bool = False,
     **sampling: Any,
 ) -> Iterator[LocalServer]:
     """Serves the editor within the block, at the `url` of what it yields.
 
     The arguments are the options of `diffpillars studio`.
     """
-    if camera and (file is None or Path(file).suffix.lower() == ".json"):
+    if camera and (file is None or is_json(file)):
         raise InputError("--camera goes with an image")
     file, camera = (Path(file), camera) if file else (DEMO_IMAGE, DEMO_CAMERA)
     model, known = as_renderer(model), Camera.load(camera) if camera else None
-    editor = Editor(model, model.inference_options(**sampling), file, known)
-    server = LocalServer(host, port)
-    with closing(Page(server, editor)):
-        yield server
+    with closing(Worker(model, model.inference_options(**sampling))) as worker:
+        history = History(open_file(worker, file, file.stem, known, force))
+        with closing(LocalServer(create_app(worker, history), host, port)) as server:
+            yield server

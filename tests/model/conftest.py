@@ -12,7 +12,7 @@ from tests.model.painted_kitti import write_painted_kitti
 from tests.model.stand_ins import write_stand_in
 
 # `make gpu` also runs where the studio's packages are missing.
-collect_ignore = [] if all(map(find_spec, ("viser", "playwright"))) else ["test_studio.py"]
+collect_ignore_glob = [] if all(map(find_spec, ("flask", "playwright"))) else ["test_studio*.py"]
 
 
 @pytest.fixture(scope="session")

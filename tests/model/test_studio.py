@@ -1,218 +1,181 @@
-"""The studio in headless Chromium. STUDIO_SCREENSHOTS names a folder in which to keep pictures."""
+"""The studio without a browser: its history, its files and its server."""
 
-import io
 import json
-import os
-import shutil
+import math
 import socket
-from contextlib import closing
 from dataclasses import replace
-from http.client import HTTPConnection
-from urllib.parse import urlsplit
 
-import numpy as np
 import pytest
 import torch
-from PIL import Image
-from playwright.sync_api import expect, sync_playwright
-from scipy.ndimage import binary_erosion
-from websockets.exceptions import InvalidStatus
-from websockets.sync.client import connect
 
-from diffpillars import Camera, InputError, Scene, load_image
+from diffpillars import Camera, InputError, Scene, SceneObject
+from diffpillars.errors import UnexplainedImage
 from diffpillars.rendering import DEMO_CAMERA, DEMO_IMAGE
-from diffpillars.studio.editor import Editor
-from diffpillars.studio.page import Page
-from diffpillars.studio.server import LocalServer
+from diffpillars.studio import app, open_studio
+from diffpillars.studio.draft import Draft
+from diffpillars.studio.history import History
+from diffpillars.studio.transfer import transfer_edits
+from tests.model.studio_user import OWN_PAGE, Client, pixels_of, png
 
-READ_IMAGE = """async label => {
-    const caption = [...document.querySelectorAll("p")].find(p => p.textContent === label);
-    const image = caption?.parentElement.querySelector("img");
-    if (!image?.complete || image.naturalWidth < 100) return null;
-    const canvas = new OffscreenCanvas(image.naturalWidth, image.naturalHeight);
-    canvas.getContext("2d").drawImage(image, 0, 0);
-    return new Uint8Array(await (await canvas.convertToBlob()).arrayBuffer());
-}"""
+CAMERA = Camera.load(DEMO_CAMERA)
+PLACES = [(-2.0, -2.0), (2.0, -2.0), (0.0, 0.0), (-2.0, 2.0), (2.0, 2.0)]
+DELETE = json.dumps({"type": "Command", "name": "delete"})
 
 
-@pytest.fixture
-def editor(bundled):
-    return Editor(bundled, {}, DEMO_IMAGE, Camera.load(DEMO_CAMERA))
+def cubes(places, camera=CAMERA):
+    objects = (SceneObject("cube", 1.0, (x, y, 0.35, 0.7, 0.7, 0.7, 0.0)) for x, y in places)
+    return Scene(camera, (), tuple(objects))
 
 
-@pytest.fixture
-def studio(editor):
-    with closing(Page(LocalServer("127.0.0.1", 0), editor)) as page:
-        yield page
+def camera_file(**changes):
+    return json.dumps(json.loads(DEMO_CAMERA.read_text()) | changes).encode()
 
 
 @pytest.fixture
-def tab(studio):
-    """The studio's page, which may ask nothing of any other address."""
-    if not (chromium := shutil.which("chromium") or shutil.which("google-chrome")):
-        pytest.skip("needs Chromium")
-    with sync_playwright() as driver:
-        flags = ["--enable-unsafe-swiftshader", "--disable-background-networking"]
-        tab = driver.chromium.launch(executable_path=chromium, args=flags).new_page()
-        tab.set_viewport_size({"width": 1400, "height": 800})
-        tab.set_default_timeout(90_000)
-        expect.set_options(timeout=90_000)
-        asked = []
-        tab.context.on("request", lambda request: asked.append(request.url))
-        tab.on("websocket", lambda connection: asked.append(connection.url))
-        tab.goto(studio.server.url)
-        yield tab
-    hosts = {urlsplit(url).netloc for url in asked if not url.startswith(("data:", "blob:"))}
-    assert hosts == {urlsplit(studio.server.url).netloc}
+def draft():
+    return Draft.opened("cubes", cubes(PLACES), torch.zeros(3, *CAMERA.size))
 
 
-def until(tab, condition):
-    for _ in range(450):
-        if condition():
-            return
-        tab.wait_for_timeout(200)
-    pytest.fail("the page never got there")
+@pytest.fixture
+def client(bundled):
+    with open_studio(bundled, port=0) as server:
+        assert server.is_private and server.url.startswith("http://127.0.0.1:")
+        yield Client(server.url)
 
 
-def shows(tab, editor):
-    """Waits until the browser's render is that of the editor's scene."""
-    want = editor.render(editor.draft).movedim(0, -1).numpy() * 255
-
-    def is_shown():
-        content = tab.evaluate(READ_IMAGE, "Render")
-        got = content and np.array(Image.open(io.BytesIO(bytes(content))).convert("RGB"))
-        return bool(content) and got.shape == want.shape and np.abs(got - want).max() < 2
-
-    until(tab, is_shown)
-    return want
-
-
-def upload(tab, name, content):
-    file = {"name": name, "mimeType": "application/octet-stream", "buffer": content}
-    tab.locator("input[type=file]").set_input_files(file)
-
-
-def screenshot(tab, name):
-    if folder := os.environ.get("STUDIO_SCREENSHOTS"):
-        tab.screenshot(path=f"{folder}/{name}.png")
+def test_history(draft):
+    history = History(draft)
+    for x, gesture in ((1.0, "drag"), (2.0, "drag"), (3.0, "another"), (3.0, "no change")):
+        history.change(history.draft.placed({"x": x}), gesture)
+    last = history.draft
+    history.undo()
+    assert history.draft.scene.objects[0].box[0] == 2
+    history.undo(), history.undo()
+    assert history.draft is draft and len(history.future) == 2
+    history.redo(), history.redo(), history.redo()
+    assert history.draft is last
+    while history.draft.scene.objects:
+        history.change(history.draft.deleted())
+    with pytest.raises(InputError, match="no objects"):
+        history.draft.copied()
 
 
-def test_open_move_undo_and_save_in_a_browser(tab, editor, tmp_path):
-    def press(name):
-        before = editor.draft
-        tab.get_by_role("button", name=name, exact=True).click()
-        until(tab, lambda: editor.draft is not before)
-
-    upload(tab, "<b>mon image.PNG", DEMO_IMAGE.read_bytes())
-    expect(tab.get_by_role("status").filter(has_text="<b>mon image")).to_contain_text("assumed")
-    upload(tab, "camera.json", DEMO_CAMERA.read_bytes())
-    until(tab, lambda: not editor.draft.scene.camera.nominal)
-    opened, first = editor.draft.scene, shows(tab, editor)
-    screenshot(tab, "opened")
-
-    tab.get_by_label("x", exact=True).fill("-2.5")
-    until(tab, lambda: editor.draft.scene.objects[0].box[0] == -2.5)
-    assert (np.abs(shows(tab, editor) - first).max(axis=2) > 30).sum() > 1000
-    assert editor.draft.scene.objects[1:] == opened.objects[1:]
-    screenshot(tab, "moved")
-
-    moved = editor.draft
-    upload(tab, "<i>broken.png", DEMO_IMAGE.read_bytes()[:2000])
-    expect(tab.get_by_role("alert").filter(has_text="cannot read")).to_contain_text("<i>broken.png")
-    assert editor.draft is moved
-    screenshot(tab, "refused")
-
-    press("Copy")
-    assert editor.draft.scene.labels == [*opened.labels, opened.labels[0]]
-    press("Delete")
-    for name in ("Scene", "Picture"):
-        with tab.expect_download() as download:
-            tab.get_by_role("button", name=name, exact=True).click()
-        download.value.save_as(tmp_path / name)
-    assert Scene.load(tmp_path / "Scene") == moved.scene
+def test_edits_keep_their_look_under_a_camera_a_quarter_turn_away(draft):
+    edited = replace(draft.placed({"x": -1.0, "yaw": 0.5}), selected=1).copied()
+    edited = replace(replace(edited, selected=2).deleted(), selected=3, orbit=20)
+    found = cubes([(-y, x) for x, y in reversed(PLACES)], CAMERA.orbit(90))
+    moved = transfer_edits(edited, edited.photo, found)
     torch.testing.assert_close(
-        load_image(tmp_path / "Picture"), editor.render(moved), atol=0.003, rtol=0
+        *(x.scene.camera.project(x.scene.boxes[:, :3]) for x in (moved, edited)), atol=1e-3, rtol=0
     )
-    for _ in range(3):
-        press("Undo")
-    assert editor.draft.scene == opened and (shows(tab, editor) == first).all()
+    assert moved.scene.camera == found.camera and moved.scene.objects[0].box[6] == 0.5
+    assert (moved.selected, moved.orbit) == (3, 20)
+    assert [x.color for x in moved.tracks] == [x.color for x in edited.tracks]
+
+    back = transfer_edits(moved, moved.photo, draft.scene)
+    torch.testing.assert_close(back.scene.boxes, edited.scene.boxes)
 
 
-def test_dragging_the_handle_is_one_step(tab, studio, editor):
-    editor.change(editor.draft.placed(0.0, 0.0, 0.0))
-    studio._select(0)
-    shows(tab, editor)
-    tab.get_by_role("button", name="Top", exact=True).click()
-    tab.wait_for_timeout(3000)
-    middle = {"x": 600, "y": 300, "width": 140, "height": 160}
-    view = np.array(Image.open(io.BytesIO(tab.screenshot(clip=middle))).convert("RGB"))
-    square = binary_erosion(np.abs(view - np.array([34, 139, 230])).max(axis=2) < 30, iterations=4)
-    (y, x), steps = np.argwhere(square).mean(axis=0) + np.array([300, 600]), len(editor.past)
-    tab.mouse.move(x, y, steps=2)
-    tab.mouse.down()
-    tab.mouse.move(x + 160, y + 90, steps=4)
-    tab.mouse.up()
-    screenshot(tab, "dragged")
-    until(tab, lambda: np.hypot(*editor.draft.scene.objects[0].box[:2]) > 1.5)
-    assert len(editor.past) == steps + 1
+def test_a_typed_coordinate_keeps_its_value_until_it_is_dragged(draft):
+    found = cubes([(x + 0.1, y + 0.1) for x, y in PLACES])
+    typed = draft.placed({"x": -0.5}, is_typed=True)
+    for edited, x in ((typed, -0.5), (typed.placed({"x": -1.0}), -0.9)):
+        box = transfer_edits(edited, edited.photo, found).scene.objects[0].box
+        assert box[:2] == pytest.approx((x, -1.9))
 
 
-def test_history(editor):
-    start = editor.draft
-    for x in (1.0, 2.0):
-        editor.change(editor.draft.placed(x, 0.0, 0.5), gesture="drag")
-    editor.change(replace(editor.draft, orbit=30))
-    last = editor.draft
-    editor.upload(*editor.saved(".json"))
-    assert editor.draft.scene == replace(last.scene, camera=start.scene.camera.orbit(30))
-    for _ in range(4):
-        editor.undo()
-    assert editor.draft is start and len(editor.future) == 3
-    editor.redo(), editor.redo()
-    assert editor.draft is last
-    while editor.draft.scene.objects:
-        editor.change(editor.draft.deleted())
-    with pytest.raises(InputError, match="no object 0"):
-        editor.draft.copied()
+def test_an_object_that_is_no_longer_found_stays_only_if_it_was_edited(draft):
+    edited = draft.placed({"yaw": math.pi / 4})
+    moved = transfer_edits(edited, edited.photo, cubes([(3.0, 0.0), *PLACES[2:]]))
+    places = torch.tensor([PLACES[0], *PLACES[2:], (3.0, 0.0)])
+    torch.testing.assert_close(moved.scene.boxes[:, :2], places)
+    assert moved.scene.objects[0].box[6] == math.pi / 4
+    assert len({track.color for track in moved.tracks}) == 5
+
+    assert len(transfer_edits(edited, edited.photo, cubes([])).tracks) == 1
+    empty = Draft.opened("empty", cubes([]), draft.photo.pixels)
+    assert transfer_edits(empty, empty.photo, draft.scene).scene == draft.scene
 
 
-@pytest.mark.parametrize(
-    ("name", "content", "message"),
-    [
-        ("empty.jpg", b"", "cannot read image empty.jpg"),
-        ("notes.json", b"hello", "notes.json: it is not valid JSON"),
-        ("other.JSON", b"{}", "other.JSON: it has no format_version"),
-        (
-            "camera.json",
-            json.dumps(json.loads(DEMO_CAMERA.read_text()) | {"width": 9}).encode(),
-            "its camera is 9 x",
-        ),
-    ],
-)
-def test_a_bad_upload_changes_nothing(name, content, message, editor):
-    before = editor.draft
-    with pytest.raises(InputError, match=message):
-        editor.upload(name, content)
-    assert editor.draft is before and not editor.past
+def test_a_refused_file_changes_nothing(client):
+    unknown, before = "it is not an image, a scene file or a camera file", client.state
+    scene = client.json("/api/saved.json")
+    for name, content, reason in [
+        ("empty.jpg", b"", unknown),
+        ("notes.json", b"hello", unknown),
+        ("list.json", b"[]", unknown),
+        ("other.JSON", b"{}", unknown),
+        ("cut.png", DEMO_IMAGE.read_bytes()[:2000], "the image is damaged or incomplete"),
+        ("camera.json", camera_file(width=9), "the image is 480 x 320, but its camera is 9 x 320"),
+        ("camera.json", b'{"focal": 1}', "it cannot be used: it is not a diffpillars camera, as"),
+        ("scene.json", json.dumps(scene | {"format_version": 9}), "it cannot be used: its format"),
+        ("scene.json", json.dumps(scene | {"weights": "0"}), "the scene was made by weights 0"),
+    ]:
+        answer = client.open(name, content)
+        assert answer["reason"].startswith(reason) and "canForce" not in answer
+        assert client.state == before
+
+    client.open("scene.json", json.dumps(scene))
+    assert "open the image first" in client.open("camera.json", camera_file())["reason"]
 
 
-def test_it_keeps_to_itself(studio, tmp_path):
-    server, own = studio.server, tmp_path / "own.txt"
-    own.write_text("private")
-    assert server.get_host() == "127.0.0.1" and server.request_share_url() is None
-    for path, status in (("/", 200), (f"/{own}", 404), (f"{'/..' * 20}{own}", 404)):
-        with closing(HTTPConnection("127.0.0.1", server.get_port())) as connection:
-            connection.request("GET", path)
-            assert connection.getresponse().status == status
+def test_a_wrong_camera_is_refused_but_can_be_forced(client):
+    before, wrong = client.state, camera_file(focal=[250, 250], position=[7.4, -6.7, 9])
+    assert client.open("camera.json", wrong)["canForce"] and client.state == before
+    forced = client.json("/api/open?name=camera.json&force", wrong)
+    assert forced["render"]["focal"] == [250, 250]
 
-    address = server.url.replace("http", "ws")
-    with connect(address, origin=server.url, proxy=None):
+
+def test_a_starting_picture_that_is_not_explained_needs_force(bundled, cli, tmp_path):
+    (blank := tmp_path / "blank.png").write_bytes(png(0 * pixels_of(DEMO_IMAGE.read_bytes())))
+    assert "--force" in cli("studio blank.png --port 0", fails=True)
+    with pytest.raises(UnexplainedImage), open_studio(bundled, blank, port=0):
         pass
-    with (
-        pytest.raises(InvalidStatus, match="403"),
-        connect(address, origin="http://localhost.example", proxy=None),
+    with open_studio(bundled, blank, port=0, force=True) as server:
+        assert Client(server.url).state["name"] == "blank"
+
+
+def test_a_file_over_the_limit_is_refused(bundled, monkeypatch):
+    monkeypatch.setattr(app, "MAX_UPLOAD", 2**20)
+    with open_studio(bundled, port=0) as server:
+        answer = Client(server.url).open("big.png", bytes(2**20 + 1))
+    assert answer == {"reason": "it is over the limit of 1 MiB"}
+
+
+def test_a_bad_edit_changes_nothing(client):
+    before = client.state
+    for kind, fields in [
+        ("Select", {"index": 7}),
+        ("Select", {"index": -1}),
+        ("Place", {"values": {"x": 1e12}, "gesture": "a"}),
+        ("Swing", {"values": {"orbit": 1e308}, "gesture": "a"}),
+        ("Command", {"name": "close"}),
+    ]:
+        assert "reason" in client.edit(kind, **fields) and client.state == before
+
+
+def test_it_serves_only_its_own_files(client, tmp_path):
+    (own := tmp_path / "own.txt").write_text("private")
+    assert client.request("/", headers={})[0] == client.request("/page/main.js")[0] == 200
+    for path in (f"/{own}", f"/page{'/..' * 20}{own}", "/page/../app.py"):
+        assert client.request(path)[0] in (308, 404)
+
+
+def test_another_sites_page_cannot_drive_it(client):
+    before = client.state
+    for headers in (
+        {},
+        OWN_PAGE | {"Origin": "http://localhost.example"},
+        OWN_PAGE | {"Origin": "http://localhost:1"},
+        OWN_PAGE | {"Origin": "null"},
+        OWN_PAGE | {"Host": "localhost.example", "Origin": "http://localhost.example"},
+        OWN_PAGE | {"Host": "["},
     ):
-        pass
+        assert client.request("/api/edit", DELETE, headers)[0] == 403
+        assert client.request("/api/saved.json", None, headers)[0] == 403
+    assert client.state == before
+    forwarded = OWN_PAGE | {"Host": "localhost:9000", "Origin": "http://localhost:9000"}
+    assert client.request("/api/edit", DELETE, forwarded)[0] == 200
 
 
 def test_a_port_in_use_is_an_error(cli):

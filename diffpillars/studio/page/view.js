@@ -1,0 +1,102 @@
+// What the views share: they draw the objects through a projection, and let the mouse edit them.
+
+import { project, topOf, unproject } from "./geometry.js";
+import { objectShapes } from "./shapes.js";
+import { newGesture } from "./store.js";
+
+const CLICK_PIXELS = 3; // a press that moves less than this only selects
+const MAX_RECESSION = 4; // near the horizon, a drag stops at this many times the object's depth
+
+/** A subclass gives `projection(state, width, height)`, to the SVG's pixels. */
+export class View {
+  handles = ["yaw", "x", "y"]; // a view without any only selects
+  #drag = null; // while a button is held, a function of the pointer's pixel
+  #projection = null;
+
+  constructor(section, store) {
+    this.store = store;
+    this.svg = section.querySelector("svg");
+    new ResizeObserver(() => this.draw()).observe(this.svg.parentElement);
+    this.svg.addEventListener("pointerdown", (event) => this.#press(event));
+    this.svg.addEventListener("pointermove", (event) => this.#drag?.(this.#pixel(event)));
+    this.svg.addEventListener("lostpointercapture", () => this.finish());
+  }
+
+  /** Ends a drag, even if the button is still held. */
+  finish() {
+    if (!this.isDragging) return;
+    this.#drag = null;
+    this.draw();
+  }
+
+  get isDragging() {
+    return this.#drag !== null;
+  }
+
+  /** The shapes under the objects. */
+  backdrop(projection, state) {
+    return [];
+  }
+
+  objects(state) {
+    return state.objects;
+  }
+
+  /** What a drag that starts beside the objects does with each pixel, or null. */
+  dragBackdrop(start) {
+    return null;
+  }
+
+  draw(state = this.store.state) {
+    const { width, height } = this.svg.getBoundingClientRect();
+    const projection = state && width && this.projection(state, width, height);
+    this.#projection = projection;
+    if (!projection) return;
+    const objects = objectShapes(projection, this.objects(state), state.selected, this.handles);
+    this.svg.replaceChildren(...this.backdrop(projection, state).filter(Boolean), ...objects);
+  }
+
+  #pixel({ clientX, clientY }) {
+    const { left, top } = this.svg.getBoundingClientRect();
+    return [clientX - left, clientY - top];
+  }
+
+  #press(event) {
+    if (event.button !== 0 || !this.#projection) return;
+    const start = this.#pixel(event);
+    const grabbed = event.target.closest("[data-part]")?.dataset;
+    this.svg.setPointerCapture(event.pointerId);
+    if (!grabbed) {
+      this.#drag = this.dragBackdrop(start);
+      return;
+    }
+    const index = Number(grabbed.index);
+    const { box } = this.store.state.objects[index];
+    this.#drag = this.handles.length ? this.#dragObject(box, grabbed.part, start) : null;
+    this.store.edit({ type: "Select", index });
+  }
+
+  /** The grabbed point follows the pointer in a level plane. */
+  #dragObject(box, part, start) {
+    const [projection, gesture] = [this.#projection, newGesture()];
+    const height = part === "box" ? box[2] : topOf(box)[2];
+    const from = unproject(projection, start, height);
+    if (!from) return null;
+    const farthest = MAX_RECESSION * project(projection, from)[2];
+    let hasMoved = false;
+    return (pixel) => {
+      hasMoved ||= Math.hypot(pixel[0] - start[0], pixel[1] - start[1]) >= CLICK_PIXELS;
+      const to = hasMoved && unproject(projection, pixel, height);
+      if (!to || project(projection, to)[2] > farthest) return;
+      this.store.edit({ type: "Place", values: dragged(box, part, from, to), gesture });
+    };
+  }
+}
+
+/** The coordinates that change when this part of a box is dragged between two world points. */
+function dragged(box, part, from, to) {
+  const bearing = ([x, y]) => Math.atan2(y - box[1], x - box[0]);
+  if (part === "yaw") return { yaw: box[6] + bearing(to) - bearing(from) };
+  const place = { x: box[0] + to[0] - from[0], y: box[1] + to[1] - from[1] };
+  return part in place ? { [part]: place[part] } : place;
+}

@@ -1,0 +1,45 @@
+"""What the page is told about the open draft."""
+
+import hashlib
+from typing import Any
+
+import msgspec
+
+from diffpillars.structures import Camera, Scene
+from diffpillars.studio.history import History
+
+
+def render_id(scene: Scene) -> str:
+    """A name that changes whenever the scene's render may."""
+    return hashlib.sha256(msgspec.json.encode(scene)).hexdigest()
+
+
+def describe(history: History) -> dict[str, Any]:
+    """The state that the page draws. An object's `found` is its box in the photo, or None."""
+    draft = history.draft
+    photo, shown = draft.photo, draft.shown
+    objects = [
+        {
+            "label": item.label,
+            "box": item.box,
+            "color": track.color,
+            "found": photo.found.objects[track.source].box if photo and not track.is_copy else None,
+        }
+        for item, track in zip(shown.objects, draft.tracks, strict=True)
+    ]
+    return {
+        "name": draft.name,
+        "objects": objects,
+        "selected": draft.selected,
+        "orbit": draft.orbit,
+        "elevation": draft.elevation,
+        "estimated": shown.camera.estimated,
+        "render": _picture(render_id(shown), shown.camera),
+        "photo": photo and _picture(photo.id, photo.found.camera),
+        "canUndo": bool(history.past),
+        "canRedo": bool(history.future),
+    }
+
+
+def _picture(name: str, camera: Camera) -> dict[str, Any]:
+    return {"id": name, "projection": camera.projection().tolist(), **vars(camera)}

@@ -1,0 +1,65 @@
+"""Carries a draft's edits over to the objects that another camera finds in the same image."""
+
+import cmath
+from dataclasses import replace
+
+import torch
+from scipy.optimize import linear_sum_assignment
+
+from diffpillars.structures import Scene, SceneObject
+from diffpillars.studio.draft import COLUMNS, Draft, Photo, Track, free_color, with_coordinates
+
+
+def transfer_edits(draft: Draft, old: Photo, found: Scene) -> Draft:
+    """The draft in the world of `found`, the scene that a new camera gives for the `old` photo.
+
+    Each object takes its newly found box and appearance, and is then moved and turned as before,
+    as seen from the camera. Typed coordinates keep their values. Copies and deletions stay. An
+    object that is no longer found stays only if it was edited, and a new one is appended.
+    """
+    matches, sources = _matches(old.found, found), list(found.objects)
+    new = sorted({*range(len(sources))} - {*matches.values()})
+    turn = cmath.rect(1, found.camera.heading - old.found.camera.heading)
+    objects, tracks, selected = list[SceneObject](), list[Track](), 0
+
+    for index, (item, track) in enumerate(zip(draft.scene.objects, draft.tracks, strict=True)):
+        before = old.found.objects[track.source]
+        if track.source not in matches:
+            if item == before and not track.is_copy:
+                continue
+            eye, old_eye = (complex(*x.camera.position[:2]) for x in (found, old.found))
+            matches[track.source] = len(sources)
+            sources.append(_at(before, eye + turn * (_place(before) - old_eye), cmath.phase(turn)))
+        after = sources[matches[track.source]]
+        place = _place(after) + turn * (_place(item) - _place(before))
+        moved = _at(after, place, item.box[6] - before.box[6])
+        selected = len(objects) if index == draft.selected else selected
+        objects.append(with_coordinates(moved, {x: item.box[COLUMNS[x]] for x in track.typed}))
+        tracks.append(replace(track, source=matches[track.source]))
+
+    for source in new:
+        objects.append(sources[source])
+        tracks.append(Track(free_color(tracks), source))
+    photo = replace(old, found=replace(found, objects=tuple(sources)))
+    scene = replace(found, objects=tuple(objects))
+    return replace(draft, photo=photo, scene=scene, tracks=tuple(tracks), selected=selected)
+
+
+def _matches(old: Scene, new: Scene) -> dict[int, int]:
+    """The old objects' numbers in the new scene, for those whose centres agree in the image."""
+    (u, v, depth), seen = (x.camera.project(x.boxes[:, :3]).T for x in (old, new))
+    radius = old.camera.focal[0] * old.boxes[:, 3:6].mean(dim=1) / (2 * depth.abs())
+    distances = torch.hypot(u[:, None] - seen[0], v[:, None] - seen[1]) / radius[:, None]
+    costs = distances.nan_to_num(1).clamp(max=1).numpy()
+    pairs = zip(*linear_sum_assignment(costs), strict=True)
+    return {int(i): int(j) for i, j in pairs if costs[i, j] < 1}
+
+
+def _place(item: SceneObject) -> complex:
+    """x + iy, so that a product turns it."""
+    return complex(*item.box[:2])
+
+
+def _at(item: SceneObject, place: complex, turn: float) -> SceneObject:
+    """The object in this place, and turned by this many radians."""
+    return with_coordinates(item, {"x": place.real, "y": place.imag, "yaw": item.box[6] + turn})

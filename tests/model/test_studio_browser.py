@@ -1,0 +1,354 @@
+"""The studio in headless Chromium. STUDIO_SCREENSHOTS names a folder in which to keep pictures."""
+
+import json
+import math
+import shutil
+from contextlib import contextmanager
+
+import numpy as np
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from diffpillars import Scene
+from diffpillars.images import to_bytes
+from diffpillars.rendering import DEMO_CAMERA, DEMO_IMAGE
+from diffpillars.studio import open_studio
+from tests.model.studio_user import Client, User, pixels_of, png
+
+PATIENCE = 90_000  # milliseconds
+PHOTO = pixels_of(DEMO_IMAGE.read_bytes())
+TOPMOST = "([x, y]) => document.elementsFromPoint(x, y).map(e => e.closest('[data-part]')?.dataset)"
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if not (chromium := shutil.which("chromium") or shutil.which("google-chrome")):
+        pytest.skip("needs Chromium")
+    expect.set_options(timeout=PATIENCE)
+    with sync_playwright() as driver:
+        flags = ["--disable-gpu", "--disable-background-networking"]
+        yield driver.chromium.launch(executable_path=chromium, args=flags)
+
+
+@pytest.fixture(scope="module")
+def window(browser):
+    context = browser.new_context(viewport={"width": 1280, "height": 800})
+    context.set_default_timeout(PATIENCE)
+    return context
+
+
+@pytest.fixture
+def user(window, bundled):
+    """At the demo. The page may throw no error, and may ask nothing of any other address."""
+    with open_studio(bundled, port=0) as server, window.new_page() as tab:
+        asked, errors = [], []
+        tab.on("request", lambda request: asked.append(request.url))
+        tab.on("pageerror", lambda error: errors.append(error))
+        tab.goto(server.url)
+        (user := User(tab, Client(server.url))).wait()
+        yield user
+    assert not errors and all(url.removeprefix("blob:").startswith(server.url) for url in asked)
+
+
+@contextmanager
+def held(user, path):
+    """Keeps the page's requests for this path from the server until the block ends."""
+    routes, is_held = [], True
+    user.tab.route(f"**/api/{path}*", lambda x: routes.append(x) if is_held else x.continue_())
+    yield
+    is_held = False
+    for route in routes:
+        route.continue_()
+
+
+def copy_three_times(user):
+    for _ in range(3):
+        user.button("Copy").click()
+    assert len(user.boxes) == 10
+
+
+def test_a_negative_number_can_be_typed_key_by_key(user):
+    before = user.boxes
+    user.type("x", "-0.5")
+    user.type("y", "-0,5")
+    user.tab.keyboard.press("Enter")
+    assert [user.field(name).input_value() for name in "xy"] == ["-0.5", "-0.5"]
+    assert user.boxes == [[-0.5, -0.5, *before[0][2:]], *before[1:]]
+    user.tab.keyboard.press("Control+z")
+    assert user.boxes[0][:2] == [-0.5, before[0][1]]
+    assert float(user.field("y").input_value()) == pytest.approx(before[0][1], abs=1e-3)
+
+
+def test_a_heading_can_be_typed_with_decimals(user):
+    user.press("1: cube")
+    user.type("Heading", "22.5")
+    user.tab.keyboard.press("Tab")
+    assert user.field("Heading").input_value() == "22.5"
+    assert user.boxes[1][6] == pytest.approx(math.radians(22.5))
+    user.type("Heading", "north")
+    expect(user.field("Heading")).to_have_attribute("aria-invalid", "true")
+    user.tab.keyboard.press("Enter")
+    assert user.field("Heading").input_value() == "22.5"
+
+
+@pytest.mark.parametrize("view", ["render", "stage"])
+def test_a_handle_over_a_taller_box_moves_its_object(view, user):
+    small, tall = 5, 0
+    user.press("5: cylinder")
+    before, tip = user.boxes, user.middle(f'#{view} .handle[data-part="x"] circle')
+    handle, *under = filter(None, user.tab.evaluate(TOPMOST, tip.tolist()))
+    assert handle["part"] == "x" and {"index": f"{tall}", "part": "box"} in under
+    assert before[tall][5] > 1.5 * before[small][5]
+
+    landmark = user.number(view, 6)
+    user.drag(tip, tip + 0.7 * (tip - user.number(view, small)))
+    after = user.boxes
+    user.screenshot(f"handle-{view}")
+    assert after[small][0] > before[small][0] + 0.2 and after[small][1:] == before[small][1:]
+    assert after[:small] == before[:small] and (user.number(view, 6) == landmark).all()
+    user.press("Undo")
+    assert user.boxes == before and not user.state["canUndo"]
+
+
+def test_objects_follow_the_mouse_and_the_ring_turns_them(user):
+    before, start = user.boxes, user.number("render", 1)
+    user.drag(start, end := start + np.array([-150, 20]))
+    assert user.number("render", 1) == pytest.approx(end, abs=1)
+    left, top, width, height = user.rectangle("#plan .ring .line")
+    user.drag((left, top + height / 2), (left + width / 2, top + height))
+    moved = user.boxes
+    assert (moved[1][6] - before[1][6]) % math.tau == pytest.approx(math.pi / 2, abs=0.1)
+    user.tab.mouse.click(*user.middle('#photo .box[data-index="6"]'))
+    assert user.state["selected"] == 6 and user.boxes == moved
+
+
+def test_the_plan_has_the_axes_of_the_fields(user):
+    user.type("x", "0")
+    user.type("y", "0")
+    origin = user.number("plan", 0)
+    user.type("x", "2")
+    right, down = user.number("plan", 0) - origin
+    assert right > 30 and down == pytest.approx(0, abs=0.01)
+    user.drag(user.number("plan", 0), origin + np.array([-right / 2, -right]))
+    assert user.boxes[0][:2] == pytest.approx([-1, 2], abs=0.05)
+
+
+def test_dragging_the_3d_view_moves_only_that_view(user):
+    state, start = user.state, user.number("stage", 6)
+    corner = user.rectangle("#stage svg")[:2] + 10
+    user.drag(corner, corner + np.array([80, 10]))
+    assert np.hypot(*(user.number("stage", 6) - start)) > 10 and user.state == state
+    user.press("Top")
+    assert user.number("stage", 1)[0] > user.number("stage", 6)[0] > user.number("stage", 3)[0]
+    user.screenshot("top")
+    user.press("Oblique")
+    assert (user.number("stage", 6) == start).all()
+
+
+def test_edits_stay_when_the_camera_is_opened(user):
+    exact = user.boxes
+    user.open("<b>mon image.PNG", DEMO_IMAGE.read_bytes())
+    expect(user.status).to_contain_text("<b>mon image: 7 objects. The camera was estimated.")
+    x, y, _, size = np.array(user.boxes)[:, :4].T
+    nearest, leftmost, rightmost = (x - y).argmax(), (x + y).argmin(), (x + y).argmax()
+    assert size[nearest] > 1 > max(size[leftmost], size[rightmost])
+
+    start = user.number("render", rightmost)
+    user.drag(start, end := start + np.array([10, 120]))
+    user.tab.mouse.click(*user.number("render", nearest))
+    user.type("x", "1.5")
+    user.type("Heading", "30")
+    user.tab.mouse.click(*user.number("render", leftmost))
+    user.tab.keyboard.press("Delete")
+    edited = user.state
+    user.screenshot("estimated")
+
+    user.open("camera.json", DEMO_CAMERA.read_bytes())
+    expect(user.status).to_have_text("<b>mon image: 6 objects.")
+    user.screenshot("camera-opened")
+    boxes, (typed, dragged) = user.boxes, (i - (i > leftmost) for i in (nearest, rightmost))
+    assert boxes[typed] == pytest.approx([1.5, *exact[1][1:6], math.radians(30)])
+    assert user.number("render", dragged) == pytest.approx(end, abs=25)
+    assert sum(box in exact for box in boxes) == 4
+    user.press("Undo")
+    assert user.state == edited | {"canRedo": True}
+
+
+def test_each_drag_of_a_slider_is_one_step(user):
+    left, top, width, height = user.rectangle("#orbit-slider")
+    thumb = 16  # pixels
+
+    def at(degrees):
+        return left + thumb / 2 + (degrees + 180) / 360 * (width - thumb), top + height / 2
+
+    for start, end in ((0, 31), (31, 104)):
+        user.drag(at(start), at(end))
+        assert user.state["orbit"] == end
+    user.screenshot("orbit")
+    user.press("Undo")
+    assert user.state["orbit"] == 31 and user.field("Orbit").input_value() == "31"
+    assert user.field("Orbit slider").input_value() == "31"
+
+
+def test_undo_stays_under_the_mouse_after_a_refusal(user):
+    copy_three_times(user)
+    layout = user.layout()
+    user.open("notes " * 40 + ".txt", b"hello")
+    expect(user.alert).to_be_visible()
+    assert user.layout() == layout
+    user.tab.mouse.move(*user.middle("#undo"))
+    for count in (9, 8):
+        user.tab.mouse.down()
+        user.tab.mouse.up()
+        assert len(user.boxes) == count and user.layout() == layout
+
+
+def test_three_quick_clicks_undo_three_steps(user):
+    before = user.boxes
+    copy_three_times(user)
+    undo = user.middle("#undo")
+    with held(user, "edit"):
+        user.tab.mouse.click(*undo, click_count=3)
+    assert user.boxes == before
+
+
+def test_a_text_file_gets_one_plain_refusal(user):
+    before = user.state
+    user.open("<i>notes.txt", b"hello")
+    expect(user.alert).to_have_text(
+        "<i>notes.txt was not opened. It is not an image, a scene file or a camera file."
+    )
+    user.screenshot("text-file")
+    expect(user.button("Open anyway")).to_be_hidden()
+    assert user.state == before and "success" not in user.tab.inner_text("body")
+    user.press("Dismiss")
+    expect(user.alert).to_be_hidden()
+
+
+def test_a_portrait_picture_leaves_the_controls_in_view(user):
+    layout = user.layout()
+    user.open("portrait.png", png(PHOTO[:, 165:355]))
+    if user.alert.is_visible():
+        user.press("Open anyway")
+    assert user.render().shape == (320, 190, 3)
+    user.screenshot("portrait")
+    assert user.layout() == layout
+    assert all(x["bottom"] <= 800 and x["right"] <= 1280 for x in layout)
+    assert (user.rectangle("html")[2:] == [1280, 800]).all()
+
+
+@pytest.mark.parametrize("picture", ["street", "blank"])
+def test_a_picture_that_the_weights_cannot_explain_is_refused(picture, user, request):
+    content = png(np.full_like(PHOTO, 255))
+    if picture == "street":
+        content = min(request.getfixturevalue("kitti").glob("training/image_2/*")).read_bytes()
+    user.type("x", "1")
+    before, render = user.state, user.render()
+    user.open(f"{picture}.png", content)
+    expect(user.alert).to_contain_text(f"{picture}.png was not opened.")
+    user.screenshot(picture)
+    assert "force" not in user.alert.inner_text()
+    assert user.state == before and (user.render() == render).all()
+
+    user.press("Open anyway")
+    expect(user.alert).to_be_hidden()
+    assert user.state["name"] == picture
+    user.screenshot(f"{picture}-forced")
+    user.press("Undo")
+    assert user.state == before | {"canRedo": True}
+
+
+def test_the_keys_delete_undo_and_redo(user):
+    before, keys = user.boxes, user.tab.keyboard
+    user.field("x").click()
+    keys.press("Delete")
+    assert user.boxes == before and user.field("x").input_value() == ""
+    user.tab.mouse.click(*user.number("render", 3))
+    for key, has_it in (
+        ("Delete", False),
+        ("Control+z", True),
+        ("Control+Shift+Z", False),
+        ("Meta+z", True),
+        ("Control+y", False),
+    ):
+        keys.press(key)
+        assert user.boxes == (before if has_it else before[:3] + before[4:])
+    for _ in range(6):
+        keys.press("Delete")
+    expect(user.status).to_have_text("demo: 0 objects.")
+    expect(user.button("Copy")).to_be_disabled()
+
+
+def test_deleting_an_object_ends_its_drag(user):
+    before, mouse = user.boxes, user.tab.mouse
+    mouse.move(*(start := user.number("render", 6)))
+    mouse.down()
+    mouse.move(*start + 20)
+    user.tab.keyboard.press("Delete")
+    mouse.move(*start + 60)
+    mouse.up()
+    assert user.boxes == before[:6]
+
+
+def test_the_render_is_largest_and_objects_can_be_told_apart(user):
+    user.press("1: cube")
+    user.screenshot("demo")
+    frames = [user.rectangle(f"#{x} .frame")[2:] for x in ("render", "photo", "plan", "stage")]
+    height = min(frames[0][1], frames[0][0] / 1.5)
+    assert 1.5 * height**2 > 4 * max(width * height for width, height in frames[1:])
+
+    def colors(selector):
+        script = "all => all.map(x => [x.textContent[0], x.style.getPropertyValue('--color')])"
+        return dict(user.tab.locator(selector).evaluate_all(script))
+
+    listed = colors("#objects button")
+    assert len({*listed.values()}) == 7
+    for view in ("render", "photo", "plan", "stage"):
+        assert colors(f"#{view} .box") == colors(f"#{view} .number") == listed
+        expect(user.tab.locator(f"#{view} .box.selected")).to_have_attribute("data-index", "1")
+    unnamed = "all => all.filter(x => !(x.labels[0]?.innerText || x.ariaLabel || x.textContent))"
+    assert user.tab.locator("input, button").evaluate_all(unnamed) == []
+
+    user.press("Delete")
+    assert colors("#objects button")["1"] == listed["2"]
+
+
+def test_running_work_is_shown(user):
+    with held(user, "render"):
+        with held(user, "open"):
+            user.choose("a.png", DEMO_IMAGE.read_bytes())
+            expect(user.work).to_have_text("Opening a.png…")
+        expect(user.work).to_have_text("Rendering…")
+        expect(user.work).to_be_visible()
+        user.screenshot("working")
+    expect(user.work).to_be_hidden()
+
+
+def test_the_render_and_the_saved_files_show_the_edits(user, bundled, tmp_path):
+    first = user.render()
+    user.type("x", "2")
+    user.type("Elevation", "9")
+    name, content = user.save("Save scene")
+    (path := tmp_path / name).write_bytes(content)
+    scene = Scene.load(path)
+    assert name == "demo-edited.json" and scene.objects[0].box[0] == 2
+    assert scene.camera.position[2] > json.loads(DEMO_CAMERA.read_text())["position"][2] + 1
+
+    want = to_bytes(bundled.render(scene)).movedim(0, -1).numpy().astype(int)
+    name, picture = user.save("Save picture")
+    assert name == "demo-edited.png" and np.abs(want - first).mean() > 3
+    assert np.abs(want - pixels_of(picture)).max() <= 2 and np.abs(want - user.render()).max() <= 2
+
+    user.open("saved.json", content)
+    expect(user.tab.get_by_alt_text("Image")).to_be_hidden()
+    user.screenshot("scene-file")
+    for _ in range(3):
+        user.press("Undo")
+    assert (user.render() == first).all()
+
+
+def test_a_tab_follows_other_tabs_and_says_when_the_server_is_gone(user):
+    user.client.edit("Command", name="copy")
+    expect(user.status).to_have_text("demo: 8 objects.")
+    user.tab.route("**/api/*", lambda route: route.abort())
+    expect(user.status).to_contain_text("does not answer")
