@@ -15,7 +15,7 @@ def render_id(scene: Scene) -> str:
 
 
 def describe(history: History) -> dict[str, Any]:
-    """The state that the page draws. An object's `found` is its box in the photo, or None."""
+    """The state that the page draws. `found` is an object's or its original's box in the photo."""
     draft = history.draft
     photo, shown = draft.photo, draft.shown
     objects = [
@@ -23,7 +23,8 @@ def describe(history: History) -> dict[str, Any]:
             "label": item.label,
             "box": item.box,
             "color": track.color,
-            "found": photo.found.objects[track.source].box if photo and not track.is_copy else None,
+            "found": photo and photo.found.objects[track.source].box,
+            "isCopy": track.is_copy,
         }
         for item, track in zip(shown.objects, draft.tracks, strict=True)
     ]

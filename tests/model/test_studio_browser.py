@@ -122,6 +122,14 @@ def test_objects_follow_the_mouse_and_the_ring_turns_them(user):
     assert user.state["selected"] == 6 and user.boxes == moved
 
 
+def test_a_drag_from_a_low_camera_stays_in_hand(user):
+    user.type("Elevation", "-20")
+    before, start = user.boxes[1], user.number("render", 1)
+    user.drag(start, start + np.array([60, -10]))
+    assert 0.5 < math.dist(user.boxes[1][:2], before[:2]) < 2
+    assert user.number("render", 1)[0] == pytest.approx(start[0] + 60, abs=5)
+
+
 def test_the_plan_has_the_axes_of_the_fields(user):
     user.type("x", "0")
     user.type("y", "0")

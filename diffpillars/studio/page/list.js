@@ -1,4 +1,4 @@
-// The list of objects, each with its colour, its part of the render, its number and its label.
+// The list of objects, each with its colour, a thumbnail, its number and its label.
 
 import { corners, projectAll } from "./geometry.js";
 import { colorOf } from "./shapes.js";
@@ -13,7 +13,9 @@ export class ObjectList {
   }
 
   /** Buttons are reused, since replacing one would lose its focus or a click in progress. */
-  show(state, render) {
+  show(state, pictures) {
+    const source = state.photo ? "photo" : "render"; // in the photo, no edit hides an object
+    const isCurrent = pictures[source].shownId === state[source].id && !this.store.work;
     const buttons = this.container.children;
     while (buttons.length > state.objects.length) this.container.lastChild.remove();
     while (buttons.length < state.objects.length)
@@ -23,8 +25,8 @@ export class ObjectList {
       name.textContent = `${index}: ${object.label}`;
       buttons[index].ariaPressed = index === state.selected;
       buttons[index].style.setProperty("--color", colorOf(object));
-      const isCurrent = render.shownId === state.render.id && !this.store.work;
-      if (isCurrent) drawThumbnail(canvas, render.image, state.render, object.box);
+      const box = object.found ?? object.box;
+      if (isCurrent) drawThumbnail(canvas, pictures[source].image, state[source], box);
     });
     if (state.selected !== this.#selected) this.#reveal(buttons[state.selected]);
     this.#selected = state.selected;

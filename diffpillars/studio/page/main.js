@@ -63,7 +63,7 @@ function show() {
   photo.follow(state);
   byId("work").textContent =
     store.work ?? (render.isLoading || photo.isLoading ? "Rendering…" : "");
-  list.show(state, render);
+  list.show(state, { render, photo });
   for (const view of views) view.draw(state);
 }
 

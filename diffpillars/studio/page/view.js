@@ -5,7 +5,7 @@ import { objectShapes } from "./shapes.js";
 import { newGesture } from "./store.js";
 
 const CLICK_PIXELS = 3; // a press that moves less than this only selects
-const MAX_RECESSION = 4; // near the horizon, a drag stops at this many times the object's depth
+const MAX_RECESSION = 2.5; // near the horizon, a drag stops at this many times the object's depth
 
 /** A subclass gives `projection(state, width, height)`, to the SVG's pixels. */
 export class View {
@@ -76,21 +76,33 @@ export class View {
     this.store.edit({ type: "Select", index });
   }
 
-  /** The grabbed point follows the pointer in a level plane. */
   #dragObject(box, part, start) {
-    const [projection, gesture] = [this.#projection, newGesture()];
-    const height = part === "box" ? box[2] : topOf(box)[2];
-    const from = unproject(projection, start, height);
-    if (!from) return null;
-    const farthest = MAX_RECESSION * project(projection, from)[2];
+    const [pointAt, gesture] = [dragPlane(this.#projection, box, part), newGesture()];
+    const from = pointAt(start);
     let hasMoved = false;
     return (pixel) => {
       hasMoved ||= Math.hypot(pixel[0] - start[0], pixel[1] - start[1]) >= CLICK_PIXELS;
-      const to = hasMoved && unproject(projection, pixel, height);
-      if (!to || project(projection, to)[2] > farthest) return;
-      this.store.edit({ type: "Place", values: dragged(box, part, from, to), gesture });
+      const to = hasMoved && from && pointAt(pixel);
+      if (to) this.store.edit({ type: "Place", values: dragged(box, part, from, to), gesture });
     };
   }
+}
+
+/**
+ * A function from the pointer's pixel to a point in a level plane, or to null near the horizon.
+ * The plane is that of the grabbed part, or the box's base if the former is seen almost edge-on.
+ */
+function dragPlane(projection, box, part) {
+  const grabbed = part === "box" ? box.slice(0, 3) : topOf(box);
+  const base = [box[0], box[1], box[2] - box[5] / 2];
+  const [[u, v, depth], [baseU, baseV]] = [grabbed, base].map((x) => project(projection, x));
+  const nearPoint = (pixel, z) => {
+    const point = unproject(projection, pixel, z);
+    return point && project(projection, point)[2] < MAX_RECESSION * depth ? point : null;
+  };
+  // From about its own height, a ray through the grabbed part meets the base far away or never.
+  if (nearPoint([u, v], base[2])) return (pixel) => nearPoint(pixel, grabbed[2]);
+  return ([x, y]) => nearPoint([x + baseU - u, y + baseV - v], base[2]);
 }
 
 /** The coordinates that change when this part of a box is dragged between two world points. */

@@ -1,10 +1,11 @@
 // The four views: the render, the opened image, the plan, and the 3D view.
 
-import { clamp, dot, lookAtOrigin, project, scaled } from "./geometry.js";
+import { clamp, dot, lookAtOrigin, project, projectAll, scaled, step } from "./geometry.js";
 import { line, text } from "./shapes.js";
 import { View } from "./view.js";
 
 const PLAN_MARGIN = 26; // pixels, for the axes' numbers
+const AXIS_NAME_PIXELS = 12; // from an axis's end to its name
 const LEAST_REACH = 4; // the ground shows at least this far from the origin
 
 /** The projection of a picture that fills a frame, as `object-fit: contain` places it. */
@@ -28,7 +29,7 @@ export class PhotoView extends View {
   }
 
   objects(state) {
-    return state.objects.map((object) => ({ ...object, box: object.found }));
+    return state.objects.map((object) => ({ ...object, box: object.isCopy ? null : object.found }));
   }
 }
 
@@ -58,9 +59,12 @@ class GroundView extends View {
   backdrop(projection) {
     const { reach } = this;
     const kind = (tick, axis) => (tick ? "grid" : `axis along-${axis}`);
-    const name = (axis, point) => {
-      const pixel = project(projection, point);
-      return pixel && text(pixel, axis, `axis along-${axis}`);
+    const name = (axis, end) => {
+      const pixels = projectAll(projection, [[0, 0, 0], end]);
+      if (!pixels) return null;
+      const [[u, v], tip] = pixels;
+      const pixel = step(tip, AXIS_NAME_PIXELS, Math.atan2(tip[1] - v, tip[0] - u));
+      return text(pixel, axis, `axis along-${axis}`);
     };
     return [
       ...this.ticks.map((y) =>
@@ -83,8 +87,8 @@ class GroundView extends View {
           kind(x, "y"),
         ),
       ),
-      name("x", [1.12 * reach, 0, 0]),
-      name("y", [0, 1.12 * reach, 0]),
+      name("x", [reach, 0, 0]),
+      name("y", [0, reach, 0]),
     ];
   }
 }
@@ -121,7 +125,7 @@ export class PlanView extends GroundView {
 
 /** From a viewpoint of its own, which a drag swings and the wheel brings closer. */
 export class StageView extends GroundView {
-  #eye = null; // until the view is moved, it looks from behind the render's camera
+  #eye = null; // until the view is moved, it looks over the shoulder of the render's camera
   #zoom = 1;
 
   constructor(section, store) {
@@ -145,7 +149,7 @@ export class StageView extends GroundView {
       position: [x, y],
     },
   }) {
-    return this.#eye ?? { azimuth: Math.atan2(y, x), elevation: 0.62 };
+    return this.#eye ?? { azimuth: Math.atan2(y, x) + 0.2, elevation: 0.62 };
   }
 
   projection(state, width, height) {
