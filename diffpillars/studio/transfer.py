@@ -7,7 +7,15 @@ import torch
 from scipy.optimize import linear_sum_assignment
 
 from diffpillars.structures import Scene, SceneObject
-from diffpillars.studio.draft import COLUMNS, Draft, Photo, Track, free_color, with_coordinates
+from diffpillars.studio.draft import (
+    COLUMNS,
+    Coordinate,
+    Draft,
+    Photo,
+    Track,
+    free_color,
+    with_coordinates,
+)
 
 
 def transfer_edits(draft: Draft, old: Photo, found: Scene) -> Draft:
@@ -31,10 +39,11 @@ def transfer_edits(draft: Draft, old: Photo, found: Scene) -> Draft:
             matches[track.source] = len(sources)
             sources.append(_at(before, eye + turn * (_place(before) - old_eye), cmath.phase(turn)))
         after = sources[matches[track.source]]
-        place = _place(after) + turn * (_place(item) - _place(before))
+        dragged = _taking(item, track.typed, before)
+        place = _place(after) + turn * (_place(dragged) - _place(before))
         moved = _at(after, place, item.box[6] - before.box[6])
         selected = len(objects) if index == draft.selected else selected
-        objects.append(with_coordinates(moved, {x: item.box[COLUMNS[x]] for x in track.typed}))
+        objects.append(_taking(moved, track.typed, item))
         tracks.append(replace(track, source=matches[track.source]))
 
     for source in new:
@@ -53,6 +62,11 @@ def _matches(old: Scene, new: Scene) -> dict[int, int]:
     costs = distances.nan_to_num(1).clamp(max=1).numpy()
     pairs = zip(*linear_sum_assignment(costs), strict=True)
     return {int(i): int(j) for i, j in pairs if costs[i, j] < 1}
+
+
+def _taking(item: SceneObject, names: frozenset[Coordinate], other: SceneObject) -> SceneObject:
+    """The object with these coordinates of another."""
+    return with_coordinates(item, {name: other.box[COLUMNS[name]] for name in names})
 
 
 def _place(item: SceneObject) -> complex:

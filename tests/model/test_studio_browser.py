@@ -15,7 +15,7 @@ from diffpillars.rendering import DEMO_CAMERA, DEMO_IMAGE
 from diffpillars.studio import open_studio
 from tests.model.studio_user import Client, User, pixels_of, png
 
-PATIENCE = 90_000  # milliseconds
+PATIENCE = 60_000  # milliseconds
 PHOTO = pixels_of(DEMO_IMAGE.read_bytes())
 TOPMOST = "([x, y]) => document.elementsFromPoint(x, y).map(e => e.closest('[data-part]')?.dataset)"
 
