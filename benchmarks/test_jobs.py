@@ -43,6 +43,18 @@ def test_render(size, release, race):
 
 
 @pytest.mark.real_gpu
+def test_what_a_missing_camera_costs(race):
+    model, image = diffpillars.load_model(device=DEVICE), diffpillars.load_image(DEMO_IMAGE)
+    camera = diffpillars.Camera.load(DEMO_CAMERA)
+
+    def reconstruct(*given, **options):
+        return lambda: model.reconstruct(image, *given, **options).scores
+
+    besides = {"unchecked": reconstruct(camera, force=True), "with no camera": reconstruct()}
+    race("reconstruct 480 × 320, with its camera", reconstruct(camera), {}, besides=besides)
+
+
+@pytest.mark.real_gpu
 def test_detect(release, race, tmp_path):
     images, runs = sized(50, 2), count()
     data = diffpillars.generate_clevr(tmp_path / "data", images, "val", samples=4)

@@ -5,7 +5,7 @@ from .datasets.catalog import open_dataset
 from .datasets.clevr import Clevr, SyntheticClevr, generate_clevr
 from .datasets.kitti import Kitti, score_kitti
 from .detection import detect
-from .errors import InputError, TrainingStopped
+from .errors import InputError, TrainingStopped, UnexplainedImage
 from .evaluation import evaluate
 from .exporting import export_onnx
 from .images import load_image, save_animation, save_image
@@ -25,9 +25,9 @@ __all__ = [
     "BCA", "Apollo", "Batch", "Camera", "Clevr", "DetectionDataset", "Detector", "DetectorConfig",
     "DiffusionPillars", "Evaluator", "GlobalTokens", "InputError", "Instances", "Kitti", "Model",
     "Objective", "Prediction", "Recipe", "Sample", "Scene", "SceneObject", "Streets",
-    "SyntheticClevr", "TrainConfig", "TrainingStopped", "build_model", "detect", "editing",
-    "evaluate", "experiments", "export_onnx", "generate_clevr", "generate_streets",
-    "import_checkpoint", "load_image", "load_model", "models", "open_dataset", "preset",
-    "render_files", "run_demo", "save_animation", "save_image", "score_a3dp", "score_kitti",
-    "train",
+    "SyntheticClevr", "TrainConfig", "TrainingStopped", "UnexplainedImage", "build_model",
+    "detect", "editing", "evaluate", "experiments", "export_onnx", "generate_clevr",
+    "generate_streets", "import_checkpoint", "load_image", "load_model", "models", "open_dataset",
+    "preset", "render_files", "run_demo", "save_animation", "save_image", "score_a3dp",
+    "score_kitti", "train",
 ]  # fmt: skip

@@ -26,6 +26,7 @@ class DetectionSummary(NamedTuple):
     objects: int  # in all of them
     folders: list[Path]  # the subfolders that hold result files and pictures
     assumed_camera: bool  # whether any image got the model's nominal camera
+    estimated_camera: bool  # whether any got one that the model estimated
 
 
 class ImagesFailed(InputError):
@@ -48,6 +49,7 @@ def detect(
     split: str = "val",
     camera: Camera | str | Path | None = None,
     pictures: bool = False,
+    force: bool = False,
     resume: bool = False,
     overwrite: bool = False,
     **sampling: Any,
@@ -58,7 +60,8 @@ def detect(
     for the bundled weights. `data` may be a folder or any `Dataset` of `Sample`s.
 
     Raises:
-        InputError: if an option cannot be used, or at the end if any image could not be read.
+        InputError: if an option cannot be used, or at the end if any image could not be read,
+            or if an image file is one that the model cannot explain.
     """
     if resume and overwrite:
         raise InputError("pass --resume or --overwrite, not both")
@@ -70,7 +73,7 @@ def detect(
     options = model.inference_options(**sampling)
     paths = [images] if isinstance(images, str | Path) else images or _unlabelled(data, split)
     if paths:
-        dataset: DetectionDataset = ImageFiles([*map(Path, paths)], camera, model.default_camera)
+        dataset: DetectionDataset = ImageFiles([*map(Path, paths)], camera, model.camera_for)
     else:
         dataset = as_dataset(data, split, model.classes)
     writers: dict[str, Writer] = {**dataset.writers(model), **model.writers(pictures)}
@@ -86,7 +89,9 @@ def detect(
         folder = out / UNFINISHED if replaces else out
         done = _finished(folder, stems, writers, model.fingerprint) if resume else {}
         waiting, failures = [index for index in range(len(stems)) if index not in done], {}
-        results = predict_dataset(model, dataset, waiting, options)
+        results = predict_dataset(
+            model, dataset, waiting, options, checks=bool(paths) and not force
+        )
         for index, result in progress_bar(results, "detect", "image", total=len(waiting)):
             if isinstance(result, InputError):
                 failures[index] = result
@@ -112,7 +117,8 @@ def detect(
         [out / SCENE.format(stems[index]) for index in sorted(done)],
         sum(count for count, _ in done.values()),
         [(out / pattern).parent for pattern in writers if pattern != SCENE],
-        any(is_nominal for _, is_nominal in done.values()),
+        any(camera.nominal for _, camera in done.values()),
+        any(camera.estimated for _, camera in done.values()),
     )
     if failures:
         raise ImagesFailed([failures[index] for index in sorted(failures)], len(stems), summary)
@@ -128,7 +134,7 @@ def _unlabelled(data: Any, split: str) -> list[Path]:
 
 def _finished(
     folder: Path, stems: Sequence[str], writers: Mapping[str, Writer], weights: str | None
-) -> dict[int, tuple[int, bool]]:
+) -> dict[int, tuple[int, Camera]]:
     """The `_brief` of each image that an interrupted run finished, by its index."""
     if weights is None:
         raise InputError(
@@ -143,6 +149,6 @@ def _finished(
     return done
 
 
-def _brief(scene: Scene) -> tuple[int, bool]:
-    """The number of objects, and whether the camera was assumed."""
-    return len(scene.objects), scene.camera.nominal
+def _brief(scene: Scene) -> tuple[int, Camera]:
+    """The number of objects, and the camera."""
+    return len(scene.objects), scene.camera

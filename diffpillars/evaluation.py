@@ -1,8 +1,12 @@
 """`evaluate`: runs a model over a labelled split, and scores it by that data set's rules."""
 
+import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from diffpillars.console import progress_bar
 from diffpillars.datasets.base import EvaluationOptions
@@ -12,6 +16,8 @@ from diffpillars.inference import predict_dataset
 from diffpillars.metrics.evaluator import Evaluator
 from diffpillars.models.base import Model
 from diffpillars.models.catalog import as_model
+from diffpillars.structures import Camera, Prediction
+from diffpillars.structures.geometry import rotate_z
 
 
 class Metrics(dict[str, Any]):
@@ -40,6 +46,7 @@ def evaluate(
     edits: int = 50,
     classes: Mapping[str, float | None] | Sequence[str] = (),
     all_objects: bool = False,
+    cameras: bool = True,
     **sampling: Any,
 ) -> Metrics:
     """Scores a model on labelled images. Returns what `diffpillars evaluate --json` prints.
@@ -53,6 +60,8 @@ def evaluate(
         edits: In generated data, the number of scenes whose edits are scored.
         classes: For KITTI's layout, the classes to score, as `score_kitti` takes them.
         all_objects: For KITTI's layout, count every object, with no difficulty rule.
+        cameras: False hides the images' cameras from the model, and scores its boxes alone. A scene
+            with an estimated camera is first turned about the origin to the true camera's azimuth.
         sampling: For a diffusion model, steps, sampler and seed.
     """
     if limit is not None and limit < 1:
@@ -63,11 +72,25 @@ def evaluate(
     dataset, options = as_dataset(data, split, model.classes), model.inference_options(**sampling)
     count = min(len(dataset), limit or len(dataset))
     evaluator = dataset.evaluator(
-        model, EvaluationOptions(range(count), render, edits, classes, all_objects, options)
+        model,
+        EvaluationOptions(range(count), render and cameras, edits, classes, all_objects, options),
     )
-    results = predict_dataset(model, dataset, range(count), options)
+    results = predict_dataset(model, dataset, range(count), options, hides_cameras=not cameras)
     for _, result in progress_bar(results, "evaluate", "image", total=count):
         if isinstance(result, InputError):
             raise result
-        evaluator.update(*result)
+        sample, found = result
+        evaluator.update(sample, found if cameras else _turned(found, sample.camera))
     return Metrics(evaluator)
+
+
+def _turned(found: Prediction, true: Camera) -> Prediction:
+    """The prediction in a world that is turned until an estimated camera has the true heading."""
+    scene, boxes = found.scene, found.instances.boxes
+    if not scene.camera.estimated:
+        return found
+    angle = torch.tensor(true.heading - scene.camera.heading)
+    boxes = torch.cat([rotate_z(boxes[:, :3], angle), boxes[:, 3:6], boxes[:, 6:] + angle], dim=1)
+    objects = (replace(x, box=box) for x, box in zip(scene.objects, boxes.tolist(), strict=True))
+    scene = replace(scene, camera=scene.camera.orbit(math.degrees(angle)), objects=tuple(objects))
+    return found._replace(scene=scene, instances=replace(found.instances, boxes=boxes))

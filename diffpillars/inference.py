@@ -14,24 +14,39 @@ Result = tuple[Sample, Prediction] | InputError
 
 
 def predict_dataset(
-    model: Model[Any], dataset: DetectionDataset, indices: Iterable[int], options: Mapping[str, Any]
+    model: Model[Any],
+    dataset: DetectionDataset,
+    indices: Iterable[int],
+    options: Mapping[str, Any],
+    *,
+    checks: bool = False,
+    hides_cameras: bool = False,
 ) -> Iterator[tuple[int, Result]]:
     """Yields each index with its sample and prediction, or with the error that its image caused.
 
     Predictions keep the order of `indices`. An error may come before those of earlier images.
+    With `checks`, an image that the model cannot explain is an error. With `hides_cameras`, the
+    model is not given the samples' cameras.
     """
 
     def run(samples: dict[int, Sample]) -> Iterator[tuple[int, Result]]:
         try:
             with error_context(dataset.source(next(iter(samples)))):
-                pairs = [(sample.image, sample.camera) for sample in samples.values()]
+                pairs = [(x.image, None if hides_cameras else x.camera) for x in samples.values()]
                 predictions = model.predict_images(*zip(*pairs, strict=True), **options)
         except InputError as error:
             for index, sample in samples.items():  # one at a time, to find the image at fault
                 yield from run({index: sample}) if len(samples) > 1 else [(index, error)]
             return
         for (index, sample), prediction in zip(samples.items(), predictions, strict=True):
-            yield index, (sample, dataset.postprocess(index, prediction))
+            try:
+                with error_context(dataset.source(index)):
+                    if checks:
+                        model.check_explained(sample.image, prediction.scene)
+            except InputError as error:
+                yield index, error
+            else:
+                yield index, (sample, dataset.postprocess(index, prediction))
 
     waiting: dict[int, Sample] = {}
     for index in indices:

@@ -12,7 +12,7 @@ from diffpillars.console import progress_bar
 from diffpillars.editing import Edits, between
 from diffpillars.errors import InputError, error_context
 from diffpillars.files import ASSETS
-from diffpillars.images import MAX_PIXELS, load_image, save_animation, save_image
+from diffpillars.images import MAX_PIXELS, ImageLike, as_image, save_animation, save_image
 from diffpillars.locks import claim
 from diffpillars.models.base import Model
 from diffpillars.models.catalog import as_model
@@ -34,17 +34,30 @@ def run_demo(
     model: Model[Any] | str | Path | None = None,
     out: str | Path = "out/demo",
     overwrite: bool = False,
+    *,
+    image: ImageLike | None = None,
+    camera: Camera | str | Path | None = None,
+    force: bool = False,
     **sampling: Any,
 ) -> Scene:
-    """Writes demo.png, a figure of the model's work on a CLEVR image, and its scene, scene.json."""
+    """Writes demo.png, a figure of the model's work on an image, and its scene, scene.json.
+
+    By default the image is one of CLEVR's, with its camera. `force` is that of `reconstruct`.
+    """
+    if image is None:
+        image, camera = DEMO_IMAGE, camera or DEMO_CAMERA
     figure, scene_file = Path(out, "demo.png"), Path(out, "scene.json")
+    if isinstance(image, str | Path) and Path(image).resolve() == figure.resolve():
+        raise InputError(f"the figure would replace the image {image}: choose another --out")
     with claim(Path(out), [figure, scene_file], overwrite):
         renderer = as_renderer(model)
         options = renderer.inference_options(**sampling)
-        image, camera = load_image(DEMO_IMAGE), Camera.load(DEMO_CAMERA)
-        sample = Sample.from_scene(image, Scene(camera, (), ()))
+        image = as_image(image)
+        camera = Camera.load(camera) if isinstance(camera, str | Path) else camera
+        scene = renderer.reconstruct(image, camera, force=force, **options)
+        sample = Sample.from_scene(image, Scene(scene.camera, (), ()))
         save_image(renderer.visualize(sample, **options), figure)
-        (scene := renderer.reconstruct(image, camera, **options)).save(scene_file)
+        scene.save(scene_file)
     return scene
 
 

@@ -10,7 +10,7 @@ from diffpillars.errors import CheckFailed, InputError, TrainingStopped
 from diffpillars.signals import orderly_termination
 
 COMMANDS = {
-    "demo": "reconstruct, edit and re-render a bundled image",
+    "demo": "reconstruct, edit and re-render a bundled image, or your own",
     "studio": "edit a scene in a browser",
     "detect": "write a scene file for each image, and any official result files",
     "render": "edit scene files, and write a picture or an animation of each",

@@ -3,7 +3,7 @@ from pathlib import Path
 import tyro
 
 import diffpillars
-from diffpillars.cli.options import ModelOptions, Overwrite, command
+from diffpillars.cli.options import Force, ModelOptions, Overwrite, command
 
 
 def detect(
@@ -15,6 +15,7 @@ def detect(
     split: str = "val",
     camera: Path | None = None,
     pictures: bool = False,
+    force: Force = False,
     resume: bool = False,
     overwrite: Overwrite = False,
 ) -> None:
@@ -24,7 +25,8 @@ def detect(
     BAAM also writes its official results to OUT/car_poses, its meshes to OUT/meshes, and pictures
     to OUT/overlays and OUT/above.
 
-    If an image cannot be read, the others are still done. The command names it, and exits with 1.
+    If an image cannot be read, or the bundled weights cannot explain it, the others are still done.
+    The command names it, and exits with 1.
 
     Args:
         images: Image files.
@@ -32,7 +34,7 @@ def detect(
         data: A data set's folder, in place of image files. It gives the cameras.
         split: The split of --data.
         camera: The images' camera, as JSON, a scene file or KITTI's calibration (.txt). Without
-            one, DiffusionPillars assumes CLEVR's nominal camera, and BAAM ApolloCar3D's.
+            one, DiffusionPillars estimates it, and BAAM assumes ApolloCar3D's.
         pictures: Also draw the boxes in the image and from above, and a --bca model's scores,
             as OUT/pictures/<image stem>.png.
         resume: Continue an interrupted command, and skip the images that have their results.
@@ -49,6 +51,7 @@ def detect(
             split=split,
             camera=camera,
             pictures=pictures,
+            force=force,
             resume=resume,
             overwrite=overwrite,
             **options.sampling,
@@ -60,7 +63,9 @@ def detect(
         if summary.folders:
             print(f"The other results are in {', '.join(map(str, summary.folders))}")
     if summary.assumed_camera:
-        print("The images have no camera of their own, so CLEVR's nominal camera was assumed.")
+        print("The images have no camera of their own, so the model's nominal camera was assumed.")
+    if summary.estimated_camera:
+        print("The images have no camera of their own, so each one's camera was estimated.")
     if failure:
         raise failure
 

@@ -11,6 +11,7 @@ def evaluate(
     split: str = "val",
     limit: int | None = None,
     no_render: bool = False,
+    no_camera: bool = False,
     edits: int = 50,
     classes: Classes = (),
     all_objects: AllObjects = False,
@@ -25,6 +26,8 @@ def evaluate(
         split: The split to score.
         limit: Score only this many images, from the first.
         no_render: Skip the renders and the edits.
+        no_camera: Let the model estimate each camera, and score the boxes after turning them to
+            the true camera's azimuth. No renders are scored.
         edits: In generated data, the number of scenes whose edits are scored.
     """
     figures = diffpillars.evaluate(
@@ -33,6 +36,7 @@ def evaluate(
         split,
         limit=limit,
         render=not no_render,
+        cameras=not no_camera,
         edits=edits,
         classes=classes,
         all_objects=all_objects,

@@ -13,6 +13,9 @@ Device = Annotated[
     str, tyro.conf.arg(help="cpu, cuda, cuda:N, or auto for a GPU if one is usable.")
 ]
 Overwrite = Annotated[bool, tyro.conf.arg(help="Replace files that already exist.")]
+Force = Annotated[
+    bool, tyro.conf.arg(help="Take the scene even if its render does not look like the picture.")
+]
 Seed = Annotated[int, tyro.conf.arg(help="Decides every random choice.")]
 Json = Annotated[bool, tyro.conf.arg(help="Print JSON in place of a table.")]
 Classes = Annotated[

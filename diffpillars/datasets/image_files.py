@@ -3,17 +3,17 @@
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from torch import Tensor
+
 from diffpillars.datasets.base import DetectionDataset
 from diffpillars.datasets.kitti import RESULT_FILES, Calibration
 from diffpillars.errors import error_context
 from diffpillars.images import load_image
 from diffpillars.structures import Camera, Sample, Scene
 
-CameraOfSize = Callable[[tuple[int, int]], Camera]
-
 
 class ImageFiles(DetectionDataset):
-    """`camera` serves every image. Without it, `default_camera` gives one for each image's size.
+    """`camera` serves every image. Without it, `camera_for` gives each image its own.
 
     A camera from KITTI's calibration file, which ends in .txt, also brings KITTI's result files.
     """
@@ -22,15 +22,16 @@ class ImageFiles(DetectionDataset):
         self,
         paths: Sequence[Path],
         camera: Camera | str | Path | None,
-        default_camera: CameraOfSize,
+        camera_for: Callable[[Tensor], Camera],
     ) -> None:
-        self.paths, self.camera_of_size = paths, default_camera
+        self.paths, self.camera_for = paths, camera_for
         if isinstance(camera, str | Path) and Path(camera).suffix.lower() == ".txt":
-            self.camera_of_size = Calibration.load(Path(camera)).camera
+            calibration = Calibration.load(Path(camera))
+            self.camera_for = lambda image: calibration.camera(image.shape[1:])
             self.result_files = RESULT_FILES
         elif camera is not None:
             known = Camera.load(camera) if isinstance(camera, str | Path) else camera
-            self.camera_of_size = lambda size: known
+            self.camera_for = lambda image: known
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -38,5 +39,4 @@ class ImageFiles(DetectionDataset):
     def __getitem__(self, index: int) -> Sample:
         image = load_image(self.paths[index])
         with error_context(self.paths[index]):
-            camera = self.camera_of_size((image.shape[1], image.shape[2]))
-            return Sample.from_scene(image, Scene(camera, (), ()))
+            return Sample.from_scene(image, Scene(self.camera_for(image), (), ()))

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from diffpillars.console import log
 from diffpillars.datasets.base import DetectionDataset, Writer
 from diffpillars.datasets.catalog import as_dataset
-from diffpillars.errors import InputError, require_type
+from diffpillars.errors import InputError, UnexplainedImage, require_type
 from diffpillars.images import ImageLike, as_image, resize, save_image
 from diffpillars.models.recipe import TrainConfig
 from diffpillars.models.weights import load_weights, save_weights
@@ -238,6 +238,13 @@ class Model(nn.Module, Generic[Config]):
         """The camera that it assumes for an image of (height, width) that comes without one."""
         raise InputError(f"{type(self).__name__} needs the image's camera")
 
+    def camera_for(self, image: Tensor) -> Camera:
+        """Like `default_camera`, for a model that estimates the camera from the image."""
+        return self.default_camera((image.shape[1], image.shape[2]))
+
+    def check_explained(self, image: ImageLike, scene: Scene) -> None:
+        """Raises `UnexplainedImage` if it can tell that the scene is not what the image shows."""
+
     def inference_options(self, seed: int = 0, **options: Any) -> dict[str, Any]:
         """Checks a command's sampling options. Returns the keywords for `predict_images`."""
         if given := [name for name, value in options.items() if value is not None]:
@@ -245,17 +252,31 @@ class Model(nn.Module, Generic[Config]):
         return {}
 
     def reconstruct(self, image: ImageLike, camera: Camera | None = None, **options: Any) -> Scene:
-        """The scene in an image, with its objects by falling score."""
+        """The scene in an image, with its objects by falling score.
+
+        Raises:
+            UnexplainedImage: if the model can tell that it has failed, unless `force` is True.
+        """
         return self.reconstruct_batch([image], [camera], **options)[0]
 
     def reconstruct_batch(
         self,
         images: Sequence[ImageLike] | Tensor,
         cameras: Sequence[Camera | None] | Camera | None = None,
+        *,
+        force: bool = False,
         **options: Any,
     ) -> list[Scene]:
         """A scene for each image. `cameras` is one for each image, one for all, or None."""
-        return [found.scene for found in self.predict_images(images, cameras, **options)]
+        scenes = [found.scene for found in self.predict_images(images, cameras, **options)]
+        for index, scene in enumerate(() if force else scenes):
+            try:
+                self.check_explained(images[index], scene)
+            except UnexplainedImage as error:
+                if len(scenes) == 1:
+                    raise
+                raise UnexplainedImage(f"Image {index}: {error.reason}") from error
+        return scenes
 
     @inference
     def predict_images(
@@ -264,7 +285,7 @@ class Model(nn.Module, Generic[Config]):
         cameras: Sequence[Camera | None] | Camera | None = None,
         **options: Any,
     ) -> list[Prediction]:
-        """Like `reconstruct_batch`, with each scene's `Instances` too. Sizes may differ."""
+        """Like `reconstruct_batch`, with each scene's `Instances` too. It refuses none."""
         if isinstance(images, ImageLike) and not (isinstance(images, Tensor) and images.dim() == 4):
             raise InputError("images must be a list, or a tensor [B, 3, H, W]: got a single image")
         each = cameras if isinstance(cameras, Sequence) else [cameras] * len(images)
@@ -278,7 +299,7 @@ class Model(nn.Module, Generic[Config]):
 
         for index, (image, camera) in enumerate(zip(map(as_image, images), each, strict=True)):
             if camera is None:
-                camera = self.default_camera((image.shape[1], image.shape[2]))
+                camera = self.camera_for(image)
             size = self._checked_size(image, camera)
             waiting[size].append((index, resize(image, size), camera))
             if len(waiting[size]) >= self.inference_batch_size(size):

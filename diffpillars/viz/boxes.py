@@ -36,21 +36,9 @@ def boxes_figure(
     return rendered(figure)
 
 
-def plan_figure(scene: Scene, classes: tuple[str, ...], selected: int) -> Tensor:
-    """The numbered boxes from above, with one of them filled."""
-    figure = Figure(figsize=(4, 4), dpi=110)
-    axes = figure.add_axes((0.14, 0.12, 0.84, 0.86))
-    for index, patch in enumerate(_from_above(axes, scene, None, palette(classes))):
-        patch.set(fill=index == selected, facecolor=(patch.get_edgecolor()[:3], 0.4))
-        axes.annotate(
-            str(index), patch.get_xy()[:4].mean(axis=0).tolist(), ha="center", va="center"
-        )
-    return rendered(figure)
-
-
-def _from_above(axes: Axes, scene: Scene, truth: Scene | None, colors: Colors) -> list[Polygon]:
+def _from_above(axes: Axes, scene: Scene, truth: Scene | None, colors: Colors) -> None:
     """With the camera at the bottom, looking up the page. A tick marks each box's front."""
-    camera, patches = scene.camera, []
+    camera = scene.camera
     right = np.array(camera.rotation[0][:2])
     basis = np.array([right, [-right[1], right[0]]]).T / max(np.linalg.norm(right), 1e-9)
     for each, is_true in ((truth, True), (scene, False)):
@@ -59,14 +47,12 @@ def _from_above(axes: Axes, scene: Scene, truth: Scene | None, colors: Colors) -
         rings = (to_corners(each.boxes)[:, :4, :2].numpy() - camera.position[:2]) @ basis
         for ring, label in zip(rings, each.labels, strict=True):
             color, style = ("0.3", "--") if is_true else (colors[label], "-")
-            patches.append(Polygon(ring, fill=False, edgecolor=color, linestyle=style))
-            axes.add_patch(patches[-1])
+            axes.add_patch(Polygon(ring, fill=False, edgecolor=color, linestyle=style))
             if not is_true:
                 axes.plot(*np.stack([ring.mean(0), ring[[0, 3]].mean(0)]).T, color=color, lw=1)
     axes.plot(0, 0, "k^")
     axes.set_aspect("equal", adjustable="datalim")
     axes.set(xlabel="right of the camera", ylabel="ahead")
-    return patches
 
 
 def _relations(seen: Axes, table: Axes, image: Tensor, scene: Scene, scores: Tensor) -> None:

@@ -1,6 +1,5 @@
 import json
 import re
-import shutil
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -13,7 +12,7 @@ from diffpillars.datasets.clevr.dataset import Clevr
 from diffpillars.devices import choose_device
 from diffpillars.metrics.scenes import SceneEvaluator
 from diffpillars.models.weights import BUNDLED_WEIGHTS
-from diffpillars.rendering import DEMO_CAMERA, DEMO_IMAGE
+from diffpillars.rendering import DEMO_IMAGE
 from dp_kernels.native import CUDA
 from tests.kernels.calls import RecordedOps
 
@@ -24,7 +23,7 @@ def test_the_demo_runs_on_the_native_kernels(cli):
     with RecordedOps() as record:
         assert "Found 7 objects" in cli("demo --out shown")
     assert load_image("shown/demo.png").shape == (3, 620, 1600)
-    assert not Scene.load("shown/scene.json").camera.nominal
+    assert not Scene.load("shown/scene.json").camera.estimated
     used = {op.overloadpacket.__name__ for op, _ in record.calls}
     assert used == {
         "frustum_to_bev",
@@ -42,7 +41,7 @@ def test_detect_then_render_scores_as_evaluate_says(cli, generated, bundled):
     figures = json.loads(cli("evaluate --json --edits 0 --data", generated))
     assert figures["ap_3d"] >= 97 and figures["psnr"] >= 31 and figures["psnr_objects"] >= 27
 
-    assert "nominal" not in cli("detect --out scenes --data", generated)
+    assert "estimated" not in cli("detect --out scenes --data", generated)
     cli("render --out pictures", *Path("scenes").iterdir())
     dataset, renderer = Clevr(generated, "val"), SimpleNamespace()
     evaluator = SceneEvaluator(bundled, renderer)
@@ -76,15 +75,6 @@ def test_the_bundled_weights_meet_their_targets_on_official_images(cli, official
     assert figures["classes"]["cube"]["ap_3d"] >= 95
     figures = json.loads(cli(f"{line} --limit 20 --data", official / "CLEVR_v1.0"))
     assert figures["psnr"] >= 31 and figures["psnr_objects"] >= 27 and not figures["edits"]
-
-
-def test_an_image_without_a_camera_gets_the_nominal_one_and_says_so(cli):
-    assert "nominal camera" in cli("detect a.png --out guessed")
-    assert json.loads(Path("guessed/a.json").read_text())["camera"]["nominal"] is True
-    assert "nominal" not in cli("detect a.png --out known --camera", DEMO_CAMERA)
-    shutil.copytree(".", "clevr/images/test", ignore=shutil.ignore_patterns("clevr"))
-    assert "nominal camera" in cli("detect --data clevr --split test --out test")
-    assert Scene.load("test/a.json") == Scene.load("guessed/a.json")
 
 
 @pytest.mark.parametrize(

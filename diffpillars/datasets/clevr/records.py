@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -74,12 +73,7 @@ def camera_at(eye: Sequence[float], width: int, height: int) -> Camera:
     return Camera.look_at(eye, focal=FOCAL_PER_WIDTH * width, width=width, height=height)
 
 
-def nominal_camera(width: int, height: int) -> Camera:
-    """CLEVR's camera before its random jitter. It misplaces objects by up to 19 pixels in 480."""
-    return replace(camera_at(NOMINAL_EYE, width, height), nominal=True)
-
-
-NOMINAL_CAMERA = nominal_camera(*OFFICIAL_SIZE)
+NOMINAL_CAMERA = camera_at(NOMINAL_EYE, *OFFICIAL_SIZE)  # before CLEVR's random jitter
 
 
 def recover_camera(record: SceneRecord, width: int, height: int) -> Camera:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -10,14 +11,16 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from diffpillars.datasets.base import DetectionDataset
-from diffpillars.datasets.clevr.records import nominal_camera
+from diffpillars.datasets.clevr.records import FOCAL_PER_WIDTH
 from diffpillars.devices import autocast_dtype, has_fast_bf16, no_autocast
 from diffpillars.diffusion.denoiser import Denoiser, DenoiserOutput
 from diffpillars.diffusion.samplers import Sampler, timesteps
 from diffpillars.errors import InputError, require_type
-from diffpillars.images import resize
+from diffpillars.images import ImageLike, as_image, resize
 from diffpillars.models.base import Model, inference
 from diffpillars.models.detector import check_max_objects
+from diffpillars.models.diffusion_pillars.agreement import require_explained
+from diffpillars.models.diffusion_pillars.camera_estimation import estimate_camera
 from diffpillars.models.diffusion_pillars.config import (
     SIZE_STEP,
     DiffusionPillarsConfig,
@@ -34,6 +37,8 @@ from diffpillars.nn.bev_encoder import BEVEncoder
 from diffpillars.structures import Batch, Camera, Instances, Prediction, Sample, Scene, SceneObject
 from diffpillars.structures.instances import class_indices
 
+BUNDLED = "277d113555b18a84"  # the weights that estimate cameras, and whose renders can be trusted
+MAX_SIDE = 4  # of an input that is scaled to CLEVR's focal length, in widths of `image_size`
 PICTURE_STEPS = 4  # sampling steps for the training log's picture
 LAYOUT_LIMIT = 8.0  # no residual of a plausible box comes near this
 MIN_TRAINING_SLOTS = 32  # for predicted boxes, or as many as the batch has true ones
@@ -52,7 +57,7 @@ class DiffusionPillars(Model[DiffusionPillarsConfig]):
 
     `reconstruct`, `reconstruct_batch` and `render` take three keywords: `steps` (1 to 1,000) and
     `sampler` ("ddim" or "ancestral"), which default to the config's, and `seed`. Without a camera,
-    it assumes CLEVR's, which is marked `nominal`.
+    it estimates CLEVR's, which is marked `estimated`.
     """
 
     schema = DiffusionPillarsConfig
@@ -88,6 +93,17 @@ class DiffusionPillars(Model[DiffusionPillarsConfig]):
 
     def input_size(self, size: tuple[int, int]) -> tuple[int, int]:
         return working_size(size, self.config.image_size[0])
+
+    def size_for(self, camera: Camera) -> tuple[int, int]:
+        """Where CLEVR is known to be meant, objects get the size that they had in training."""
+        usual, width = self.input_size(camera.size), self.config.image_size[0]
+        if not (camera.estimated or self.fingerprint == BUNDLED):
+            return usual
+        height, width = (
+            SIZE_STEP * round(min(FOCAL_PER_WIDTH * side / focal, MAX_SIDE) * width / SIZE_STEP)
+            for side, focal in zip(camera.size, camera.focal[::-1], strict=True)
+        )
+        return max(height, SIZE_STEP), max(width, SIZE_STEP)
 
     def networks(self) -> list[nn.Module]:
         return [self.encoder.backbone, self.detector.unet, self.renderer.unet]
@@ -154,8 +170,17 @@ class DiffusionPillars(Model[DiffusionPillarsConfig]):
         pillars = self._draw(objects, appearance, background, lamps, targets.projections, size)
         return self.renderer.denoising_loss(2 * targets.images - 1, pillars)[1]
 
-    def default_camera(self, size: tuple[int, int]) -> Camera:
-        return nominal_camera(size[1], size[0])
+    def camera_for(self, image: Tensor) -> Camera:
+        """The bundled weights estimate it, whichever weights this model has."""
+        with no_autocast(self.device):
+            return estimate_camera(image, self if self.fingerprint == BUNDLED else _bundled())
+
+    def check_explained(self, image: ImageLike, scene: Scene) -> None:
+        """Other weights may render poorly, so of those only an estimated camera is checked."""
+        if self.fingerprint == BUNDLED:
+            require_explained(as_image(image), scene, self)
+        elif scene.camera.estimated:
+            _bundled().reconstruct(image, scene.camera)
 
     def inference_options(self, seed: int = 0, **options: Any) -> dict[str, Any]:
         steps, sampler = options.pop("steps", None), options.pop("sampler", None)
@@ -302,3 +327,8 @@ class DiffusionPillars(Model[DiffusionPillarsConfig]):
             if config.solids.bevels:
                 return draw_solids(*features, lamps, *view, self.classes, config.solids, dtype)
             return draw_pillars(*features, *view, len(self.classes), config.pillar_geometry)
+
+
+@cache
+def _bundled() -> DiffusionPillars:
+    return DiffusionPillars.from_pretrained()

@@ -1,0 +1,94 @@
+"""Moves a camera so that a render of a CLEVR scene lies on the picture: direct image alignment."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from diffpillars.datasets.clevr.layouts import HALF_SIZES
+from diffpillars.datasets.clevr.records import ObjectRecord
+from diffpillars.datasets.clevr.tracing import TraceInput, trace
+from diffpillars.images import resize
+from diffpillars.structures import Camera, Scene
+from diffpillars.structures.geometry import rays_through
+
+STEP = 1e-3  # of the finite differences
+GAMMA = 2.2
+# These were chosen on generated validation scenes. The sizes' errors are shares of the sizes.
+PIXEL_ERROR, OUTLIER = 0.05, 0.03
+USUAL_SIZE_ERROR, OTHER_SIZE_ERROR, USUAL_SIZE_MARGIN = 0.001, 0.1, 0.1
+
+
+def aligned(
+    scores: np.ndarray,
+    camera_at: Callable[[np.ndarray], Camera],
+    scene: Scene,
+    drawn: Tensor,
+    image: Tensor,
+) -> np.ndarray:
+    """The `scores` after one Gauss-Newton step over them and each object's place and size.
+
+    Args:
+        scores: The camera's unknowns, whose prior is the standard normal distribution.
+        camera_at: Gives the camera for such scores.
+        scene: The objects that were found under ``camera_at(scores)``.
+        drawn: Their render, at the size at which the pictures are compared.
+        image: The picture.
+    """
+    height, width = drawn.shape[1:]
+    # Shrinking in sRGB would make dark objects look larger than the renderer draws them.
+    given = resize(image.clamp(min=0) ** GAMMA, (height, width)) ** (1 / GAMMA)
+    camera, boxes = scene.camera.resized(width, height), scene.boxes.double()
+    (rows, columns), owners, points = _object_pixels(scene, camera)
+
+    # How each of those pixels moves with the camera's unknowns, and its object's x, y and size.
+    cameras = (camera_at(scores + STEP * way) for way in np.eye(len(scores)))
+    moved = [each.resized(width, height).project(points) for each in cameras]
+    growth = points - boxes[owners, :3] * torch.tensor([1, 1, 0])
+    moved += [camera.project(points + STEP * way) for way in (*torch.eye(3)[:2], growth)]
+    du, dv = ((torch.stack(moved) - camera.project(points)) / STEP).permute(2, 1, 0)[:2]
+    down, across = (
+        x[:, rows, columns, None] for x in torch.gradient((drawn + given) / 2, dim=(1, 2))
+    )
+    slopes = -(du * across + dv * down)  # [3, pixels, unknowns]
+    own = slopes[..., -3:, None] * F.one_hot(owners, len(boxes))[:, None]
+    slopes = torch.cat([slopes[..., :-3], own.flatten(2)], dim=-1).flatten(0, 1)
+    errors = (given - drawn)[:, rows, columns].flatten().double()
+
+    size_means, size_stds = _size_prior(boxes)
+    means = torch.cat([-torch.from_numpy(scores), torch.zeros(2 * len(boxes)), size_means])
+    precisions = torch.cat([torch.ones(len(scores) + 2 * len(boxes)), size_stds]) ** -2
+    step = torch.zeros_like(means)
+    for _ in range(4):  # reweighted, so that pixels that the render gets wrong count little
+        weighted = slopes.T / (1 + ((errors - slopes @ step) / OUTLIER) ** 2) / PIXEL_ERROR**2
+        normal = weighted @ slopes + precisions.diag()
+        step = torch.linalg.solve(normal, weighted @ errors + precisions * means)
+    return scores + step[: len(scores)].numpy()
+
+
+def _size_prior(boxes: Tensor) -> tuple[Tensor, Tensor]:
+    """The mean and deviation of each object's growth, to a size of CLEVR's if most are near one."""
+    sides = 2 * torch.tensor([*HALF_SIZES.values()])
+    gaps = sides.log() - boxes[:, 3:6].log().mean(dim=1, keepdim=True)
+    gaps = gaps.take_along_dim(gaps.abs().argmin(dim=1, keepdim=True), dim=1)[:, 0]
+    is_usual = gaps.abs() < USUAL_SIZE_MARGIN
+    is_usual &= is_usual.float().mean() > 0.7
+    return gaps * is_usual, torch.where(is_usual, USUAL_SIZE_ERROR, OTHER_SIZE_ERROR)
+
+
+def _object_pixels(scene: Scene, camera: Camera) -> tuple[tuple[Tensor, ...], Tensor, Tensor]:
+    """The pixels on or beside an object, the index of the nearest such object, and its points."""
+    records = [
+        ObjectRecord(x.label, "", "rubber", "gray", (*x.box[:2], x.box[5] / 2), x.box[6])  # type: ignore[arg-type]
+        for x in scene.objects
+    ]
+    _, depth, mask = trace([TraceInput(records, camera)], samples=0)
+    nearness, sources = F.max_pool2d((1 / depth).where(mask >= 0, 0), 3, 1, 1, return_indices=True)
+    pixels = nearness[0].nonzero(as_tuple=True)
+    owners, beside = (x.flatten()[sources[0][pixels]] for x in (mask, depth))
+    depths = depth[0][pixels].where(mask[0][pixels] == owners, beside)
+    places = torch.stack(pixels[::-1], dim=1)[None].double()
+    eye, rays = rays_through(places, camera.projection()[None])
+    return pixels, owners, (eye + rays * depths[:, None])[0]
