@@ -51,7 +51,7 @@ class Guess:
         # Pixels are square, unless the whole frame was plainly stretched to another shape.
         is_stretched = abs(shape) > 2 * WHOLE_MARGIN and abs(mean[2:4]).max() < WHOLE_MARGIN
         widths, weights = mean[2:4] - (0, 0 if is_stretched else shape), std[2:4] ** -2
-        mean[2], std[2] = np.average(widths, weights=weights), std[2:4].min()
+        mean[2], std[2] = min(np.average(widths, weights=weights), WHOLE_MARGIN), std[2:4].min()
         if is_stretched or (abs(shape) < 0.01 and mean[2] > -WHOLE_MARGIN):
             mean[2:], std[2:] = 0, 0
             return cls(np.delete(mean, 3), np.delete(std, 3), size, math.exp(shape))

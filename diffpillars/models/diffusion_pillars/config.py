@@ -17,6 +17,7 @@ from diffpillars.nn.bev_encoder import EncoderConfig
 
 PLAIN_BOXES = SolidsConfig()
 SIZE_STEP = 16  # the backbone's coarsest stride
+MAX_ASPECT = 4
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,7 @@ class DiffusionPillarsConfig:
 
 def working_size(size: tuple[int, int], width: int) -> tuple[int, int]:
     """The (height, width) at which an image of `size` is handled, if its width becomes `width`."""
-    if not 1 / 4 <= size[0] / size[1] <= 4:
+    if not 1 / MAX_ASPECT <= size[0] / size[1] <= MAX_ASPECT:
         raise InputError(
             f"a picture's sides may differ at most fourfold, got {size[1]} x {size[0]}"
         )

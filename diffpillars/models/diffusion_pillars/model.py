@@ -1,5 +1,6 @@
 """The whole model: its training losses, and inference from and to scenes."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from functools import cache
@@ -22,6 +23,7 @@ from diffpillars.models.detector import check_max_objects
 from diffpillars.models.diffusion_pillars.agreement import require_explained
 from diffpillars.models.diffusion_pillars.camera_estimation import estimate_camera
 from diffpillars.models.diffusion_pillars.config import (
+    MAX_ASPECT,
     SIZE_STEP,
     DiffusionPillarsConfig,
     working_size,
@@ -103,7 +105,8 @@ class DiffusionPillars(Model[DiffusionPillarsConfig]):
             SIZE_STEP * round(min(FOCAL_PER_WIDTH * side / focal, MAX_SIDE) * width / SIZE_STEP)
             for side, focal in zip(camera.size, camera.focal[::-1], strict=True)
         )
-        return max(height, SIZE_STEP), max(width, SIZE_STEP)
+        least = SIZE_STEP * math.ceil(max(height, width, 1) / MAX_ASPECT / SIZE_STEP)
+        return max(height, least), max(width, least)
 
     def networks(self) -> list[nn.Module]:
         return [self.encoder.backbone, self.detector.unet, self.renderer.unet]
