@@ -65,7 +65,9 @@ def test_workers_and_a_graph_change_no_result_of_training(cli):
     assert load_model(Path("fast", WEIGHTS)).config.image_size == (48, 32)
 
 
-@pytest.mark.parametrize("preset", ["overfit-caddn", "overfit-did-m3d --bca"])
+@pytest.mark.parametrize(
+    "preset", ["overfit-caddn", "overfit-did-m3d --bca", "overfit-gupnet --model.published"]
+)
 def test_the_detectors_train_and_detect(preset, cli, painted):
     options = "--no-imagenet --training.steps 1 --training.batch-size 2 --model.image-size 128 64"
     cli(f"train {preset} {options} --device cuda --out run --data", painted)

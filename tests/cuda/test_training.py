@@ -26,12 +26,20 @@ pytestmark = pytest.mark.gpu
 
 DIFFUSION = "clevr-tiny", "clevr-small", "clevr-paper"
 OTHERS = "clevr-caddn", "clevr-gupnet", "clevr-deviant", "clevr-did-m3d", "streets-baam"
+PUBLISHED = {
+    "clevr-did-m3d": {"model.published": True, "model.bca": True},
+    "clevr-caddn": {
+        "model.published": True,
+        "model.encoder.deeplab_head": True,
+        "model.encoder.sampling": "2021",
+    },
+}
 
 
-def started(preset, device="cuda", **training):
+def started(preset, device="cuda", changes=None, **training):
     """A small state of the preset, and its batches of generated scenes."""
     recipe = miniature(preset) if preset in DIFFUSION else make_preset(preset)
-    config = recipe.model
+    config = recipe.override(changes or {}).model
     if preset in OTHERS[:-1]:
         config = replace(config, image_size=(96, 64))
     if preset == "clevr-gupnet":
@@ -53,9 +61,11 @@ def test_these_presets_cover_every_model():
     assert {type(model).__name__ for model in models} == MODELS.keys()
 
 
-@pytest.mark.parametrize("preset", DIFFUSION + OTHERS)
-def test_a_step_never_waits_whether_it_is_captured_or_not(preset):
-    state, batches = started(preset, steps=10_000)
+@pytest.mark.parametrize(
+    ("preset", "changes"), [*((x, None) for x in DIFFUSION + OTHERS), *PUBLISHED.items()]
+)
+def test_a_step_never_waits_whether_it_is_captured_or_not(preset, changes):
+    state, batches = started(preset, changes=changes, steps=10_000)
     train_step(state, batches(0))  # constants are copied once
     before = copy.deepcopy(state.model.state_dict())
     with forbidding_waits():
