@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 
 import dp_kernels
-from benchmarks.workloads import DEVICE, ON_GPU, sized
+from benchmarks.workloads import DEVICE, sized
 from diffpillars import Camera, import_checkpoint, load_image
 from diffpillars.images import resize
 from diffpillars.rendering import DEMO_IMAGE
@@ -21,7 +21,6 @@ from tests.model.stand_ins import RELEASES, write_stand_in
 @pytest.mark.parametrize("name", RELEASES)
 def test_imported_detector(name, race, tmp_path):
     model = import_checkpoint(name, write_stand_in(name, tmp_path / "release.pth")).to(DEVICE)
-    model.infers_in_bf16 = ON_GPU
     height, width = sized((375, 1242), (64, 96))
     camera = Camera.look_at((0, 0, 0), (9, 0, 0), focal=721.5, width=width, height=height)
     image = resize(load_image(DEMO_IMAGE), camera.size)
@@ -34,4 +33,4 @@ def test_imported_detector(name, race, tmp_path):
         return mock.patch.object(dp_kernels, "frustum_to_bev", reference.frustum_to_bev)
 
     rivals = {"stock grid_sample": lambda: detect(stock)} if name == "caddn" else {}
-    race(f"imported {name}, {width} × {height}", detect, rivals, tolerance=0.1 if ON_GPU else 1e-3)
+    race(f"imported {name}, {width} × {height}", detect, rivals, tolerance=1e-2)

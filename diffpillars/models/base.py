@@ -62,6 +62,8 @@ class Model(nn.Module, Generic[Config]):
     """Whether its convolutions' weights should be channels-last, which is faster."""
     saves_float16: bool = False
     """Whether its weights files are rounded to float16, which halves their size."""
+    infers_in_float32: bool = False
+    """Whether `load_model` keeps its networks in float32 on a GPU too, unless told otherwise."""
     inference_fields: ClassVar[tuple[str, ...]] = ("max_objects",)
     """The config's fields that no trained tensor depends on, which a resumed run may change."""
     version_1_names: ClassVar[Mapping[str, str]] = {}
@@ -160,7 +162,7 @@ class Model(nn.Module, Generic[Config]):
             return self.config
         if not hasattr(self.config, "with_classes"):
             raise InputError(f"--classes cannot change the classes of {type(self).__name__}")
-        return self.config.with_classes(_boxes_by_class(dataset, classes))
+        return self.config.with_classes(boxes_by_class(dataset, classes))
 
     def prepare(self, dataset: Any) -> None:
         """Takes what the model needs from its training data, and warns of what it cannot learn."""
@@ -185,9 +187,13 @@ class Model(nn.Module, Generic[Config]):
 
     def load_matching(self, source: "Model[Any]") -> list[str]:
         """Copies the source's tensors whose names and shapes match. Returns the others' names."""
-        own, given = self.state_dict(), source.state_dict().items()
+        own, given = self.state_dict(), self.adapted(source).items()
         matching = {name: t for name, t in given if name in own and own[name].shape == t.shape}
         return self.load_state_dict(matching, strict=False).missing_keys
+
+    def adapted(self, source: "Model[Any]") -> dict[str, Tensor]:
+        """The source's tensors for `load_matching`, rearranged if its classes are not these."""
+        return source.state_dict()
 
     # Training
 
@@ -236,7 +242,7 @@ class Model(nn.Module, Generic[Config]):
 
     def default_camera(self, size: tuple[int, int]) -> Camera:
         """The camera that it assumes for an image of (height, width) that comes without one."""
-        raise InputError(f"{type(self).__name__} needs the image's camera")
+        raise InputError("this model needs the image's camera: give it as --camera, or `camera`")
 
     def camera_for(self, image: Tensor) -> Camera:
         """Like `default_camera`, for a model that estimates the camera from the image."""
@@ -269,9 +275,9 @@ class Model(nn.Module, Generic[Config]):
     ) -> list[Scene]:
         """A scene for each image. `cameras` is one for each image, one for all, or None."""
         scenes = [found.scene for found in self.predict_images(images, cameras, **options)]
-        for index, scene in enumerate(() if force else scenes):
+        for index, (image, scene) in enumerate(() if force else zip(images, scenes, strict=True)):
             try:
-                self.check_explained(images[index], scene)
+                self.check_explained(image, scene)
             except UnexplainedImage as error:
                 if len(scenes) == 1:
                     raise
@@ -389,7 +395,7 @@ class Model(nn.Module, Generic[Config]):
         return predictions
 
 
-def _boxes_by_class(dataset: DetectionDataset, classes: Sequence[str]) -> dict[str, Tensor]:
+def boxes_by_class(dataset: DetectionDataset, classes: Sequence[str]) -> dict[str, Tensor]:
     if len({"_".join(name.lower().split()) for name in classes}) < len(classes):
         raise InputError(f"--classes takes distinct names, got {' '.join(classes)}")
     objects, boxes = Instances.concatenate(dataset.annotations()), {}

@@ -70,14 +70,14 @@ def load_model(
     Args:
         path: A weights file. If its model is one of your own, import that class first.
         device: "cpu", "cuda", "cuda:N", or "auto" for a GPU if one is usable.
-        precision: Of the networks. "auto" is bfloat16 on a GPU. On the CPU it is float32, but
-            renders use bfloat16 if the CPU has instructions for it.
+        precision: Of the networks. "auto" is bfloat16 on a GPU, except for the published
+            detectors. On the CPU it is float32, but renders use bfloat16 if the CPU has it.
     """
     if precision not in ("auto", "bf16", "fp32"):
         raise InputError(f"precision must be auto, bf16 or fp32, got {precision!r}")
     model = load_weights(Path(path or BUNDLED_WEIGHTS), _model_class)
     place = choose_device(device)
-    if precision != "auto" or place.type == "cuda":
+    if precision != "auto" or (place.type == "cuda" and not model.infers_in_float32):
         model.infers_in_bf16 = precision != "fp32"
     return model.to(place)
 

@@ -32,7 +32,7 @@ def symmetries(
 @dataclass(frozen=True, kw_only=True)
 class DetectorConfig:
     image_size: tuple[int, int]
-    """Width and height. Every image is stretched to this, and its camera with it."""
+    """Width and height. Images and their cameras are stretched to this, unless `published`."""
     classes: tuple[str, ...]
     symmetry: tuple[int, ...]
     """Each class's order of rotational symmetry: 1 for a car, 4 for a cube, 0 if it is round."""
@@ -70,6 +70,24 @@ class DetectorConfig:
             "symmetry": symmetries([*boxes], self.classes, self.symmetry),
             "sizes": tuple(tuple(round(side, 3) for side in size) for size in means),
         }
+
+    def class_pairs(self, other: "DetectorConfig") -> dict[int, int]:
+        """For each class that the other config has too, its index here and its index there."""
+        names = enumerate(spelling(name, other.classes) for name in self.classes)
+        return {i: other.classes.index(name) for i, name in names if name in other.classes}
+
+    def taking_from(self, other: Self, *per_class: str) -> Self:
+        """With the other's values of these fields for each class that both have."""
+        pairs, changes = self.class_pairs(other), dict[str, Any]()
+        for name in per_class:
+            own, theirs = getattr(self, name), getattr(other, name)
+            changes[name] = tuple(theirs[pairs[i]] if i in pairs else x for i, x in enumerate(own))
+        return replace(self, **changes)
+
+    def with_limits_of(self, other: Self, *names: str) -> Self:
+        """With the other's values of those of these fields that have their defaults here."""
+        unset = (name for name in names if getattr(self, name) == getattr(type(self), name))
+        return replace(self, **{name: getattr(other, name) for name in unset})
 
     def require_per_class(self, *names: str) -> None:
         for name in names:

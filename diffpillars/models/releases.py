@@ -1,8 +1,6 @@
 """Reads the checkpoints that a paper's own code saved, without running any code that they name."""
 
-import pickle
 import re
-import struct
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -17,7 +15,6 @@ from diffpillars.models.weights import to_preferred_layout
 
 # A checkpoint may keep NumPy's scalars beside its tensors, as OpenPCDet's learning rates are.
 _NUMPY = "numpy.core.multiarray.scalar", "numpy._core.multiarray.scalar", "numpy.dtype"
-_DAMAGE = EOFError, LookupError, OSError, RuntimeError, TypeError, ValueError, struct.error
 
 
 class _Discarded:
@@ -42,13 +39,15 @@ class Release:
     @classmethod
     def load(cls, path: Path) -> "Release":
         with reading(path, "checkpoint"), path.open("rb") as file:
+            if path.suffix.lower() == ".safetensors":
+                raise ValueError("it is no release's .pth file: give a weights file as --weights")
             try:
                 with (
                     torch.serialization.safe_globals([(_Discarded, name) for name in _NUMPY]),
                     warnings.catch_warnings(action="ignore"),
                 ):
                     content = torch.load(file, map_location="cpu", weights_only=True)
-            except (pickle.UnpicklingError, *_DAMAGE) as error:
+            except Exception as error:  # a damaged pickle can fail in any way
                 named = re.search(r"GLOBAL (\w+(?:\.\w+)+) ", str(error))
                 raise ValueError(
                     f"it holds a {named[1]}, and only tensors and numbers are read"
@@ -79,8 +78,12 @@ class Release:
         tensor = self._tensors[own := self._left.pop(name)].detach()
         if tensor.shape != shape:
             raise ValueError(f"its tensor {own} has shape {[*tensor.shape]}, not {[*shape]}")
+        if tensor.is_meta or tensor.layout != torch.strided or not tensor.is_floating_point():
+            raise ValueError(f"its tensor {own} is not a dense tensor of floating-point numbers")
         if not tensor.isfinite().all():
             raise ValueError(f"its tensor {own} is not finite")
+        if name.endswith("running_var") and (tensor < 0).any():
+            raise ValueError(f"its tensor {own} holds a negative variance")
         return tensor
 
     def discard(self, pattern: str) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 
 import msgspec
 import torch
+from safetensors import SafetensorError
 from torch import Tensor
 
 from diffpillars.errors import InputError
@@ -45,7 +46,12 @@ def load_weights(path: Path, find_class: Callable[[str], Any], into: Any = None)
     the file's config, unless one to load `into` is given.
     """
     with reading(path, "weights file"):
-        tensors, metadata = read_tensors(path, FORMAT_VERSION)
+        try:
+            tensors, metadata = read_tensors(path, FORMAT_VERSION)
+        except SafetensorError as error:
+            is_pickle = path.suffix.lower() in (".pth", ".pt")
+            hint = ". `diffpillars import` converts a published checkpoint" * is_pickle
+            raise ValueError(f"{error}{hint}") from error
         if "config" not in metadata:
             raise ValueError("it has no model config; a run's weights are in weights.safetensors")
         kind, is_version_1 = (

@@ -170,16 +170,6 @@ def _model_and_data(
         return to_preferred_layout(copy.deepcopy(config)) if is_built else build_model(config)
 
     model, classes = build(config), [run.classes] if isinstance(run.classes, str) else run.classes
-    earlier = (
-        saved_config(run.out / CHECKPOINT, model) if resumes else getattr(source, "config", None)
-    )
-    if (
-        not is_built
-        and type(earlier) is type(config)
-        and (new := model.config_after(earlier)) != config
-    ):
-        log(f"The model takes from {run.out if resumes else run.init}: {_changes(config, new)}.")
-        model = build(config := new)
     if run.data is not None:
         dataset = as_dataset(run.data, run.split, classes or model.classes, model.needs_depth)
     elif classes or model.generated_data is None:
@@ -192,7 +182,17 @@ def _model_and_data(
         )
     is_pretrained = run.imagenet or run.init is not None
     if not is_built and (fitted := model.fit_config(dataset, classes, is_pretrained)) != config:
-        model = build(fitted)
+        model = build(config := fitted)
+    earlier = (
+        saved_config(run.out / CHECKPOINT, model) if resumes else getattr(source, "config", None)
+    )
+    if (
+        not is_built
+        and type(earlier) is type(config)
+        and (new := model.config_after(earlier)) != config
+    ):
+        log(f"The model takes from {run.out if resumes else run.init}: {_changes(config, new)}.")
+        model = build(new)
     check_config(model)  # now, and not at the first checkpoint
     model.prepare(dataset)
     return model, dataset

@@ -27,6 +27,8 @@ def state():
         ({"heading.4.bias": None}, "it has no tensor heading.4.bias"),
         ({"heatmap.2.bias": torch.zeros(4)}, r"heatmap.2.bias has shape \[4\], not \[3\]"),
         ({"depth.0.bias": torch.full((256,), torch.nan)}, "depth.0.bias is not finite"),
+        ({"depth.1.running_var": -torch.ones(256)}, "running_var holds a negative variance"),
+        ({"depth.0.bias": torch.ones(256).to_sparse()}, "depth.0.bias is not a dense tensor"),
         ({"keypoints.weight": torch.zeros(2)}, "no place for its tensor keypoints.weight"),
     ],
 )
@@ -92,6 +94,9 @@ def test_the_weights_file_holds_every_bit_and_replaces_nothing(state, cli):
         rtol=0,
         atol=0,
     )
+    assert "`diffpillars import` converts" in cli(
+        "detect a.png --weights a.pth --out x", fails=True
+    )
     assert "already exists" in cli("import gupnet a.pth --out w", fails=True)
     assert "replace the checkpoint" in cli(
         "import gupnet a.pth --out a.pth --overwrite", fails=True
@@ -114,6 +119,7 @@ def test_bca_starts_as_the_identity_and_learns(name, stand_in, painted, tmp_path
     options = {"steps": 2, "batch_size": 2, "bca": True, "device": "cpu"}
     tuned = train(recipe, data=painted, init=tmp_path / "w", out=tmp_path / "run", **options)
     assert tuned.config.sizes == imported.config.sizes and tuned.depth.restore.weight.any()
+    assert tuned.config.max_objects == 50 and tuned.infers_in_float32
     assert "task_periods = 0" in capsys.readouterr().err
 
 
@@ -144,3 +150,31 @@ def test_a_kitti_preset_goes_on_from_a_model_without_the_published_conventions(
     )
     resumed = train(recipe, out=tmp_path / "a", steps=2, resume=True, **options)
     assert begun.config == resumed.config == old.config != recipe.model
+
+
+@pytest.mark.parametrize("classes", [("Pedestrian", "car", "Cyclist"), ("Cyclist", "Van")])
+@pytest.mark.parametrize("name", ["gupnet", "did-m3d", "caddn"])
+def test_a_class_keeps_its_boxes_among_other_classes(name, classes, painted):
+    config = replace(preset(f"overfit-{name}").model, published=True, min_score=0)
+    config = replace(config, image_size=(96, 64), **{"nms_iou": 1} if name == "caddn" else {})
+    source, sample = build_model(config), Kitti(painted, "train").read(0)
+    if name == "caddn":  # only the cyclists' anchors find them, and those score best
+        source.head.bias.detach().view(3, 2, 12)[2, :, 2] += 3
+    else:
+        source.size_2d[-1].bias.detach().fill_(8)
+    other = config.with_classes({x: torch.rand(2, 7) + 1 for x in classes})
+    model = build_model(build_model(other).config_after(config))
+    assert not model.load_matching(source)
+    want, got = (
+        scene.boxes[[label == "Cyclist" for label in scene.labels]]
+        for scene in (x.reconstruct(sample.image, sample.camera) for x in (source, model))
+    )
+    assert len(got) >= 10
+    assert (got[:10, None] - want).abs().amax(dim=2).amin(dim=1).max() < 1e-3
+
+
+def test_caddn_takes_its_anchors_heights_in_the_lidars_frame(painted):
+    with torch.device("meta"):
+        model = build_model(preset("kitti-caddn").model)
+    data = Kitti(painted, "train")  # whose cars' bottoms average -1.6, and whose LiDAR is 8 cm up
+    assert model.fit_config(data, ["Car"], False).bottoms == (-1.68,)

@@ -42,7 +42,7 @@ def counts_inside(scene):
     return Counter(label for label, kept in zip(scene.labels, is_inside, strict=True) if kept)
 
 
-@pytest.mark.parametrize("size", [(320, 480), (224, 224)], ids=["whole", "stretched"])
+@pytest.mark.parametrize("size", [(320, 480), (224, 224), (240, 320), (360, 640)], ids=str)
 def test_the_camera_of_a_whole_frame_is_found(size, bundled):
     for sample in SyntheticClevr(2, "unseen", size=(240, 160), samples=4):
         sample = sample.resized(size)
@@ -60,6 +60,12 @@ def test_a_square_crop_keeps_its_objects_whole(bundled):
         found = bundled.reconstruct(image[:, :, 80:400], given)
         assert counts_inside(found) == counts_inside(true) and len(found.objects) <= 7
         assert found.camera.focal == pytest.approx((525, 525), rel=0.06)
+
+
+def test_a_darker_copy_gives_the_same_objects(bundled):
+    image = load_image(DEMO_IMAGE)
+    plain, darker = bundled.reconstruct_batch({1: image, 2: 0.92 * image}.values())
+    assert torch.cdist(plain.boxes[:, :3], darker.boxes[:, :3]).amin(dim=1).max() < 0.15
 
 
 def test_evaluate_scores_estimated_cameras(cli, generated):
@@ -93,7 +99,7 @@ def test_a_picture_of_something_else_is_refused(kind, bundled):
         "one pixel": torch.rand(3, 1, 1),
         "upside down": load_image(DEMO_IMAGE).flip(1),
     }[kind]
-    with pytest.raises(UnexplainedImage, match=r"not a picture of CLEVR's.*force=True"):
+    with pytest.raises(UnexplainedImage, match=r"cannot explain this picture.*force=True"):
         bundled.reconstruct(image)
 
 
@@ -101,7 +107,7 @@ def test_street_photos_are_refused(kitti, bundled, tmp_path):
     photos = sorted(kitti.glob("training/image_2/*.png"))
     with pytest.raises(InputError, match="10 of 10 images failed") as info:
         detect(bundled, photos, out=tmp_path)
-    assert str(info.value).count("not a picture of CLEVR's") == 10 and not [
+    assert str(info.value).count("cannot explain this picture") == 10 and not [
         *tmp_path.glob("*.json")
     ]
 
@@ -109,7 +115,7 @@ def test_street_photos_are_refused(kitti, bundled, tmp_path):
 def test_a_wrong_camera_is_refused_unless_forced(bundled):
     true = Camera.load(DEMO_CAMERA)
     wrong = replace(true, focal=(262, 262))
-    with pytest.raises(UnexplainedImage, match=r"Image 1: .* that camera is not its own"):
+    with pytest.raises(UnexplainedImage, match=r"Image 1: .* from that camera"):
         bundled.reconstruct_batch([DEMO_IMAGE] * 2, [true, wrong])
     assert bundled.reconstruct(DEMO_IMAGE, wrong, force=True).camera == wrong
 
@@ -131,7 +137,7 @@ def test_detect_says_that_it_estimated_and_refuses_only_the_bad_image(cli):
     assert Scene.load("test/a.json") == Scene.load("guessed/a.json")
 
     save_image(torch.rand(3, 64, 96), "b.png")
-    with pytest.raises(InputError, match=r"b\.png: This is not a picture"):
+    with pytest.raises(InputError, match=r"b\.png: The weights cannot explain"):
         detect(None, ["a.png", "b.png"], out="both")
     assert [path.name for path in Path("both").glob("*.json")] == ["a.json"]
     assert "Wrote 2 scene" in cli("detect a.png b.png --out both --resume --force")

@@ -91,6 +91,16 @@ def test_a_heading_can_be_typed_with_decimals(user):
     assert user.field("Heading").input_value() == "22.5"
 
 
+def test_a_field_can_be_used_again_and_again(user):
+    rounds = ("x", "-0.5", "-0.5"), ("x", "1.5", "1.5"), ("x", "5x", "1.5"), ("Orbit", "270", "-90")
+    for name, typed, shown in rounds:
+        user.field(name).click()
+        user.tab.keyboard.type(typed)
+        user.tab.keyboard.press("Enter")
+        expect(user.field(name)).to_have_value(shown)
+    assert user.boxes[0][0] == 1.5
+
+
 @pytest.mark.parametrize("view", ["render", "stage"])
 def test_a_handle_over_a_taller_box_moves_its_object(view, user):
     small, tall = 5, 0

@@ -11,8 +11,6 @@ from diffpillars.errors import InputError, require_range
 from diffpillars.models.detector import DetectorConfig
 from diffpillars.nn.bev_encoder import EncoderConfig
 
-KITTI_BOTTOMS = -1.78, -0.6, -0.6  # of the release's anchors, in the LiDAR's frame
-
 
 @dataclass(frozen=True, kw_only=True)
 class CaDDNConfig(DetectorConfig):

@@ -14,7 +14,7 @@ KITTI_MOUNTING = np.column_stack([FORWARD_X, (0.06, -0.08, -0.27)])  # from the 
 MAX_TILT, MAX_SHIFT = 0.1, 0.5  # radians and metres, of a LiDAR that is mounted as KITTI's is
 
 
-def is_kitti_like(to_camera: np.ndarray) -> bool:
+def _is_kitti_like(to_camera: np.ndarray) -> bool:
     """Whether this ``[3, 4]`` is a rigid motion near `KITTI_MOUNTING`."""
     gaps, axes = abs(to_camera - KITTI_MOUNTING), to_camera[:, :3]
     is_rigid = np.allclose(axes @ axes.T, np.eye(3), atol=5e-4)
@@ -24,25 +24,32 @@ def is_kitti_like(to_camera: np.ndarray) -> bool:
 def lidar_camera(camera: Camera) -> Camera:
     """The camera in the frame of its LiDAR, or of KITTI's if it has none that is mounted alike."""
     own = KITTI_MOUNTING if camera.lidar is None else np.array(camera.lidar)
-    axes, origin = np.split(own if is_kitti_like(own) else KITTI_MOUNTING, [3], axis=1)
+    axes, origin = np.split(own if _is_kitti_like(own) else KITTI_MOUNTING, [3], axis=1)
     return replace(camera, rotation=axes, position=-np.linalg.solve(axes, origin[:, 0]))  # type: ignore[arg-type]
 
 
+def is_in_kittis_world(camera: Camera) -> bool:
+    """Whether the camera stands near the world's origin, and looks along x."""
+    axes = np.array(camera.rotation)
+    return _is_kitti_like(np.column_stack([axes, -axes @ camera.position]))
+
+
+def from_world(boxes: Tensor, camera: Camera) -> Tensor:
+    """Boxes ``[N, 7]`` of the camera's world, in its LiDAR's frame."""
+    return _moved(boxes, camera, lidar_camera(camera), -camera.heading)
+
+
 def in_lidar_frame(sample: Sample) -> Sample:
-    camera, objects = lidar_camera(sample.camera), sample.instances
-    boxes = _moved(objects.boxes, sample.camera, camera, -sample.camera.heading)
-    return replace(sample, camera=camera, instances=replace(objects, boxes=boxes))
+    objects = replace(sample.instances, boxes=from_world(sample.instances.boxes, sample.camera))
+    return replace(sample, camera=lidar_camera(sample.camera), instances=objects)
 
 
-def in_world(found: Prediction, camera: Camera) -> Prediction:
-    """A prediction that was made for ``lidar_camera(camera)``, in the world of `camera`."""
-    scene, boxes = (
-        found.scene,
-        _moved(found.instances.boxes, found.scene.camera, camera, camera.heading),
-    )
+def in_world(found: Prediction) -> Prediction:
+    """A prediction whose boxes are in the LiDAR's frame, in the world of its scene's camera."""
+    scene, camera = found.scene, found.scene.camera
+    boxes = _moved(found.instances.boxes, lidar_camera(camera), camera, camera.heading)
     objects = (replace(x, box=box) for x, box in zip(scene.objects, boxes.tolist(), strict=True))
-    scene = replace(scene, camera=camera, objects=tuple(objects))
-    return Prediction(scene, replace(found.instances, boxes=boxes))
+    return Prediction(replace(scene, objects=tuple(objects)), replace(found.instances, boxes=boxes))
 
 
 def _moved(boxes: Tensor, old: Camera, new: Camera, yaw: float) -> Tensor:

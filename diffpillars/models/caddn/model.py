@@ -7,16 +7,17 @@ from functools import partial
 from itertools import pairwise
 from typing import Any
 
-import numpy as np
+import torch
 from torch import Tensor, nn
 
 import dp_kernels
 from diffpillars.datasets.augment import cropped
 from diffpillars.datasets.base import DetectionDataset
 from diffpillars.errors import require_type
+from diffpillars.models.base import Model, boxes_by_class
 from diffpillars.models.caddn import lidar
 from diffpillars.models.caddn.anchors import ROTATIONS, Anchors, check_anchor_spacing
-from diffpillars.models.caddn.config import KITTI_BOTTOMS, CaDDNConfig
+from diffpillars.models.caddn.config import CaDDNConfig
 from diffpillars.models.caddn.losses import WEIGHTS, anchor_losses, depth_loss
 from diffpillars.models.detector import Detector
 from diffpillars.nn.bev_encoder import BEVEncoder
@@ -66,7 +67,7 @@ class CaDDN(Detector[CaDDNConfig]):
 
     def __init__(self, config: CaDDNConfig) -> None:
         super().__init__(config)
-        self.saves_float16 = not config.published
+        self.saves_float16, self.infers_in_float32 = not config.published, config.published
         self.encoder, self.backbone = BEVEncoder(config.encoder, spare_bins=1), BEVBackbone(config)
         classes = len(config.classes)
         self.outputs = classes, 7, 2  # of an anchor: class logits, residuals, direction logits
@@ -96,30 +97,46 @@ class CaDDN(Detector[CaDDNConfig]):
 
     def config_after(self, earlier: CaDDNConfig) -> CaDDNConfig:
         own, theirs = self.config, earlier.encoder
-        if not own.published or own.encoder.backbone != theirs.backbone:
+        if not (own.published or earlier.published) or own.encoder.backbone != theirs.backbone:
             return own
-        keeps_bottoms = own.bottoms != KITTI_BOTTOMS or own.classes != earlier.classes
+        own = own.with_limits_of(earlier, *self.inference_fields) if earlier.published else own
         return replace(
-            own,
+            own.taking_from(earlier, "sizes", "bottoms"),
             published=earlier.published,
             frame=earlier.frame,
-            bottoms=own.bottoms if keeps_bottoms else earlier.bottoms,
             encoder=replace(
                 own.encoder, deeplab_head=theirs.deeplab_head, sampling=theirs.sampling
             ),
         )
 
+    def adapted(self, source: Model[Any]) -> dict[str, Tensor]:
+        """Each shared class keeps its anchors' outputs, and its logit in those."""
+        tensors = source.state_dict()
+        if not isinstance(source, CaDDN) or source.head.in_features != self.head.in_features:
+            return tensors
+        pairs = self.config.class_pairs(source.config)
+
+        def rows(model: CaDDN, classes: list[int]) -> Tensor:
+            count, outputs = len(model.classes), sum(model.outputs)
+            table = torch.arange(model.head.out_features).view(count, ROTATIONS, outputs)
+            return table[classes][..., [*classes, *range(count, outputs)]].flatten()
+
+        for name, own in self.head.state_dict(prefix="head.").items():
+            given = tensors[name][rows(source, [*pairs.values()])]
+            tensors[name] = own.index_put((rows(self, [*pairs]),), given.to(own))
+        return tensors
+
     def fit_config(
         self, dataset: DetectionDataset, classes: Sequence[str], imagenet: bool
     ) -> CaDDNConfig:
         """Data in a world unlike KITTI's keeps the grid in that world, where its labels are."""
-        config = super().fit_config(dataset, classes, imagenet)
-        if config.frame == "lidar":
-            camera = dataset.read(0).camera
-            axes = np.array(camera.rotation)
-            if not lidar.is_kitti_like(np.column_stack([axes, -axes @ camera.position])):
-                return replace(config, frame="world")
-        return config
+        config = self.config
+        if config.frame == "lidar" and not lidar.is_in_kittis_world(dataset.read(0).camera):
+            config = replace(config, frame="world")
+        if not classes:
+            return config
+        boxes = boxes_by_class(dataset, classes).items()
+        return config.with_classes({name: _in_frame(own, config, dataset) for name, own in boxes})
 
     def collate(self, samples: Sequence[Sample]) -> Batch:
         """Its boxes and projections are in the grid's frame. `published` pads to the largest."""
@@ -142,7 +159,7 @@ class CaDDN(Detector[CaDDNConfig]):
 
     def check_labels(self, images: Sequence[Instances], dataset: DetectionDataset) -> Iterator[str]:
         objects = Instances.concatenate(images)
-        yield from self.config.encoder.check_boxes(objects.boxes)
+        yield from self.config.encoder.check_boxes(_in_frame(objects.boxes, self.config, dataset))
         yield from super().check_labels(images, dataset)
         yield from check_anchor_spacing(objects, self.config)
 
@@ -179,14 +196,24 @@ class CaDDN(Detector[CaDDNConfig]):
         fit = min(1, math.sqrt(MAX_AREA * math.prod(self.config.image_size) / (height * width)))
         return max(round(fit * height), 2), max(round(fit * width), 2)
 
+    def _stacked(
+        self, images: Sequence[Tensor], cameras: Sequence[Camera]
+    ) -> tuple[Tensor, Tensor]:
+        if self.config.frame == "lidar":
+            cameras = [*map(lidar.lidar_camera, cameras)]
+        return super()._stacked(images, cameras)
+
     def _predictions(
         self, images: Sequence[Tensor], cameras: Sequence[Camera], **options: Any
     ) -> list[Prediction]:
-        if self.config.frame == "world":
-            return super()._predictions(images, cameras, **options)
-        found = super()._predictions(images, [*map(lidar.lidar_camera, cameras)], **options)
-        return [lidar.in_world(*pair) for pair in zip(found, cameras, strict=True)]
+        found = super()._predictions(images, cameras, **options)
+        return [*map(lidar.in_world, found)] if self.config.frame == "lidar" else found
 
     def _per_anchor(self, bev: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         values = self.head(self.backbone(bev).movedim(1, -1))
         return values.reshape(len(bev), -1, sum(self.outputs)).split(self.outputs, dim=-1)
+
+
+def _in_frame(boxes: Tensor, config: CaDDNConfig, dataset: DetectionDataset) -> Tensor:
+    """A data set's boxes in the grid's frame, taking its first image's LiDAR for that of all."""
+    return lidar.from_world(boxes, dataset.read(0).camera) if config.frame == "lidar" else boxes

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from diffpillars.models import schedules
-from diffpillars.models.caddn.config import KITTI_BOTTOMS, CaDDNConfig
+from diffpillars.models.caddn.config import CaDDNConfig
 from diffpillars.models.diffusion_pillars.presets import clevr_tiny
 from diffpillars.models.recipe import Recipe, TrainConfig
 from diffpillars.nn.backbones import BackboneConfig
@@ -30,7 +30,7 @@ def kitti_caddn() -> Recipe:
         **schedules.KITTI,
         image_size=(1248, 384),
         sizes=((3.9, 1.6, 1.56), (0.8, 0.6, 1.73), (1.76, 0.6, 1.73)),
-        bottoms=KITTI_BOTTOMS,
+        bottoms=(-1.78, -0.6, -0.6),
         matches=((0.45, 0.6), (0.35, 0.5), (0.35, 0.5)),
         min_score=0.1,
         encoder=encoder,

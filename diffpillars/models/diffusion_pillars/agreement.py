@@ -1,28 +1,48 @@
-"""Refuses a scene whose render does not look like the picture that it was found in."""
+"""Compares a picture with the render of the scene that was found in it."""
 
-from typing import Any
+from typing import Any, NamedTuple, Self
 
+import torch
 from torch import Tensor
 
 from diffpillars.errors import UnexplainedImage
 from diffpillars.images import resize
 from diffpillars.structures import Scene
 
+GAMMA = 2.2
+MAX_GAIN = 1.4  # a picture may be this much brighter or darker than the render, in each channel
 MIN_EXPLAINED = 0.75  # chosen on generated validation scenes
 
 
-def explained_share(image: Tensor, scene: Scene, model: Any) -> float:
-    """The share of the picture's variance that the render explains. A blank picture has none."""
-    size = model.size_for(scene.camera)
-    drawn, given = model.render(scene, scene.camera.resized(*size[::-1])), resize(image, size).cpu()
-    error, variance = (given - drawn.cpu()).square().mean(), given.var(dim=(1, 2)).mean()
-    return float((1 - error / variance).nan_to_num(0).clamp(min=0))
+class Comparison(NamedTuple):
+    """Two pictures of one size, on the CPU."""
+
+    given: Tensor
+    drawn: Tensor  # as bright as the given one
+
+    @classmethod
+    @torch.no_grad()
+    def of(cls, image: Tensor, scene: Scene, model: Any) -> Self:
+        """At the size at which `model`, a `DiffusionPillars`, reads the image."""
+        size = model.size_for(scene.camera)
+        drawn = model.render(scene, scene.camera.resized(*size[::-1])).cpu()
+        # Shrinking in sRGB would make dark objects look larger than the renderer draws them.
+        given = resize(image.clamp(min=0) ** GAMMA, size).cpu() ** (1 / GAMMA)
+        gains = (given / drawn.clamp(min=1e-3)).flatten(1).median(dim=1).values
+        return cls(given, drawn * gains.clamp(1 / MAX_GAIN, MAX_GAIN)[:, None, None])
+
+    @property
+    def explained(self) -> float:
+        """The share of the picture's variance that the render explains. A blank one has none."""
+        error, variance = (self.given - self.drawn).square().mean(), self.given.var((1, 2)).mean()
+        return float((1 - error / variance).nan_to_num(0).clamp(min=0))
 
 
 def require_explained(image: Tensor, scene: Scene, model: Any) -> None:
-    if (share := explained_share(image, scene, model)) < MIN_EXPLAINED:
-        doubt = "" if scene.camera.estimated else ", or that camera is not its own"
+    if (share := Comparison.of(image, scene, model).explained) < MIN_EXPLAINED:
+        camera = "" if scene.camera.estimated else " from that camera"
         raise UnexplainedImage(
-            f"This is not a picture of CLEVR's cubes, spheres and cylinders{doubt}: what was found "
-            f"in it explains {share:.0%} of it, and {MIN_EXPLAINED:.0%} is needed."
+            f"The weights cannot explain this picture{camera}: they know only CLEVR's cubes, "
+            f"spheres and cylinders, and what they found matches {share:.0%} of it, where "
+            f"{MIN_EXPLAINED:.0%} is needed."
         )

@@ -10,41 +10,37 @@ from torch.nn import functional as F
 from diffpillars.datasets.clevr.layouts import HALF_SIZES
 from diffpillars.datasets.clevr.records import ObjectRecord
 from diffpillars.datasets.clevr.tracing import TraceInput, trace
-from diffpillars.images import resize
 from diffpillars.structures import Camera, Scene
 from diffpillars.structures.geometry import rays_through
 
 STEP = 1e-3  # of the finite differences
-GAMMA = 2.2
 # These were chosen on generated validation scenes. The sizes' errors are shares of the sizes.
 PIXEL_ERROR, OUTLIER = 0.05, 0.03
 USUAL_SIZE_ERROR, OTHER_SIZE_ERROR, USUAL_SIZE_MARGIN = 0.001, 0.1, 0.1
 
 
 def aligned(
-    scores: np.ndarray,
+    unknowns: np.ndarray,
     camera_at: Callable[[np.ndarray], Camera],
     scene: Scene,
+    given: Tensor,
     drawn: Tensor,
-    image: Tensor,
 ) -> np.ndarray:
-    """The `scores` after one Gauss-Newton step over them and each object's place and size.
+    """The `unknowns` after a Gauss-Newton step over them and each object's place and size.
 
     Args:
-        scores: The camera's unknowns, whose prior is the standard normal distribution.
-        camera_at: Gives the camera for such scores.
-        scene: The objects that were found under ``camera_at(scores)``.
-        drawn: Their render, at the size at which the pictures are compared.
-        image: The picture.
+        unknowns: The camera's, whose prior is the standard normal distribution.
+        camera_at: Gives the camera for such unknowns.
+        scene: The objects that were found under ``camera_at(unknowns)``.
+        given: The picture, at the size at which it is compared.
+        drawn: The objects' render, at that size.
     """
     height, width = drawn.shape[1:]
-    # Shrinking in sRGB would make dark objects look larger than the renderer draws them.
-    given = resize(image.clamp(min=0) ** GAMMA, (height, width)) ** (1 / GAMMA)
     camera, boxes = scene.camera.resized(width, height), scene.boxes.double()
     (rows, columns), owners, points = _object_pixels(scene, camera)
 
     # How each of those pixels moves with the camera's unknowns, and its object's x, y and size.
-    cameras = (camera_at(scores + STEP * way) for way in np.eye(len(scores)))
+    cameras = (camera_at(unknowns + STEP * way) for way in np.eye(len(unknowns)))
     moved = [each.resized(width, height).project(points) for each in cameras]
     growth = points - boxes[owners, :3] * torch.tensor([1, 1, 0])
     moved += [camera.project(points + STEP * way) for way in (*torch.eye(3)[:2], growth)]
@@ -58,14 +54,14 @@ def aligned(
     errors = (given - drawn)[:, rows, columns].flatten().double()
 
     size_means, size_stds = _size_prior(boxes)
-    means = torch.cat([-torch.from_numpy(scores), torch.zeros(2 * len(boxes)), size_means])
-    precisions = torch.cat([torch.ones(len(scores) + 2 * len(boxes)), size_stds]) ** -2
+    means = torch.cat([-torch.from_numpy(unknowns), torch.zeros(2 * len(boxes)), size_means])
+    precisions = torch.cat([torch.ones(len(unknowns) + 2 * len(boxes)), size_stds]) ** -2
     step = torch.zeros_like(means)
     for _ in range(4):  # reweighted, so that pixels that the render gets wrong count little
         weighted = slopes.T / (1 + ((errors - slopes @ step) / OUTLIER) ** 2) / PIXEL_ERROR**2
         normal = weighted @ slopes + precisions.diag()
         step = torch.linalg.solve(normal, weighted @ errors + precisions * means)
-    return scores + step[: len(scores)].numpy()
+    return unknowns + step[: len(unknowns)].numpy()
 
 
 def _size_prior(boxes: Tensor) -> tuple[Tensor, Tensor]:

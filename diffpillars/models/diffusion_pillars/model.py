@@ -39,7 +39,7 @@ from diffpillars.nn.bev_encoder import BEVEncoder
 from diffpillars.structures import Batch, Camera, Instances, Prediction, Sample, Scene, SceneObject
 from diffpillars.structures.instances import class_indices
 
-BUNDLED = "277d113555b18a84"  # the weights that estimate cameras, and whose renders can be trusted
+BUNDLED_FINGERPRINT = "277d113555b18a84"  # these weights' renders can be trusted
 MAX_SIDE = 4  # of an input that is scaled to CLEVR's focal length, in widths of `image_size`
 PICTURE_STEPS = 4  # sampling steps for the training log's picture
 LAYOUT_LIMIT = 8.0  # no residual of a plausible box comes near this
@@ -98,11 +98,12 @@ class DiffusionPillars(Model[DiffusionPillarsConfig]):
 
     def size_for(self, camera: Camera) -> tuple[int, int]:
         """Where CLEVR is known to be meant, objects get the size that they had in training."""
-        usual, width = self.input_size(camera.size), self.config.image_size[0]
-        if not (camera.estimated or self.fingerprint == BUNDLED):
+        usual = self.input_size(camera.size)  # which also refuses a picture that is too long
+        if not (camera.estimated or self.fingerprint == BUNDLED_FINGERPRINT):
             return usual
+        steps = self.config.image_size[0] / SIZE_STEP  # in a whole frame's width
         height, width = (
-            SIZE_STEP * round(min(FOCAL_PER_WIDTH * side / focal, MAX_SIDE) * width / SIZE_STEP)
+            SIZE_STEP * round(min(FOCAL_PER_WIDTH * side / focal, MAX_SIDE) * steps)
             for side, focal in zip(camera.size, camera.focal[::-1], strict=True)
         )
         least = SIZE_STEP * math.ceil(max(height, width, 1) / MAX_ASPECT / SIZE_STEP)
@@ -176,14 +177,17 @@ class DiffusionPillars(Model[DiffusionPillarsConfig]):
     def camera_for(self, image: Tensor) -> Camera:
         """The bundled weights estimate it, whichever weights this model has."""
         with no_autocast(self.device):
-            return estimate_camera(image, self if self.fingerprint == BUNDLED else _bundled())
+            return estimate_camera(
+                image, self if self.fingerprint == BUNDLED_FINGERPRINT else _bundled()
+            )
 
     def check_explained(self, image: ImageLike, scene: Scene) -> None:
         """Other weights may render poorly, so of those only an estimated camera is checked."""
-        if self.fingerprint == BUNDLED:
+        if self.fingerprint == BUNDLED_FINGERPRINT:
             require_explained(as_image(image), scene, self)
         elif scene.camera.estimated:
-            _bundled().reconstruct(image, scene.camera)
+            (found,) = _bundled().predict_images([image], scene.camera)
+            _bundled().check_explained(image, found.scene)
 
     def inference_options(self, seed: int = 0, **options: Any) -> dict[str, Any]:
         steps, sampler = options.pop("steps", None), options.pop("sampler", None)

@@ -8,13 +8,6 @@ from diffpillars.errors import InputError, require_range
 from diffpillars.models.detector import DetectorConfig
 from diffpillars.nn.backbones import BackboneConfig
 
-# The releases' mean length, width and height of KITTI's Car, Pedestrian and Cyclist.
-KITTI_SIZES = (
-    (3.88311640418, 1.62856739989, 1.52563191462),
-    (0.84422524, 0.66068622, 1.76255119),
-    (1.76282397, 0.59706367, 1.73698127),
-)
-
 
 @dataclass(frozen=True, kw_only=True)
 class RoiConfig(DetectorConfig):

@@ -12,11 +12,11 @@ from diffpillars.datasets.base import DetectionDataset, count_labels
 from diffpillars.datasets.fingerprint import evenly_spaced
 from diffpillars.errors import InputError, require_type
 from diffpillars.images import ImageLike, as_image
-from diffpillars.models.base import inference
+from diffpillars.models.base import Model, inference
 from diffpillars.models.detector import Detector
 from diffpillars.models.roi import coding, rois
 from diffpillars.models.roi.coding import HEADING_BINS, BoxCode, Slots
-from diffpillars.models.roi.config import KITTI_SIZES, RoiConfig
+from diffpillars.models.roi.config import RoiConfig
 from diffpillars.models.roi.depth import (
     DecoupledDepth,
     DecoupledOutput,
@@ -33,6 +33,7 @@ from diffpillars.nn.losses import masked_mean
 from diffpillars.structures import Batch, Camera, Instances, Prediction, Sample, collate, geometry
 
 CHECKED_IMAGES = 50  # read before training, to count the boxes that are centred outside them
+BCA_OF_WHOLE_ROIS = "depth.context.bca.embed", "depth.restore"  # DID-M3D's read the class too
 MAX_SHRINKAGE = 1.5  # beyond this, the releases' bilinear samples would skip pixels
 
 
@@ -70,7 +71,7 @@ class RoiDetector(Detector[RoiConfig]):
 
     def __init__(self, config: RoiConfig) -> None:
         super().__init__(config)
-        self.saves_float16 = not config.published
+        self.saves_float16, self.infers_in_float32 = not config.published, config.published
         classes, widths, width = len(config.classes), config.backbone.widths, config.head_width
         self.backbone, self.neck = config.backbone.build(), DLAUp(widths)
         self.heatmap, self.offset_2d, self.size_2d = (
@@ -105,15 +106,33 @@ class RoiDetector(Detector[RoiConfig]):
     def config_after(self, earlier: RoiConfig) -> RoiConfig:
         """Imported weights have learned every task, so they bring their `task_periods` of 0."""
         own = self.config
-        if not own.published or own.backbone != earlier.backbone:
+        if not (own.published or earlier.published) or own.backbone != earlier.backbone:
             return own
-        keeps_sizes = own.sizes != KITTI_SIZES or own.classes != earlier.classes
+        own = own.with_limits_of(earlier, "max_objects") if earlier.published else own
         return replace(
-            own,
+            own.taking_from(earlier, "sizes"),
             published=earlier.published,
-            sizes=own.sizes if keeps_sizes else earlier.sizes,
             task_periods=earlier.task_periods and own.task_periods,
         )
+
+    def adapted(self, source: Model[Any]) -> dict[str, Tensor]:
+        """Each shared class keeps its heatmap, and its channel of the RoIs."""
+        tensors, own = source.state_dict(), self.state_dict()
+        if not isinstance(source, RoiDetector) or source.classes == self.classes:
+            return tensors
+        pairs, shared = self.config.class_pairs(source.config), self.config.backbone.widths[0] + 2
+        channels = {i: i for i in range(shared)} | {
+            shared + i: shared + j for i, j in pairs.items()
+        }
+        for name in own.keys() & tensors.keys():
+            given, new = tensors[name], own[name].clone()
+            if name.startswith("heatmap.3") and given.shape[1:] == new.shape[1:]:
+                new[[*pairs]], tensors[name] = given[[*pairs.values()]], new
+            elif given.shape == (*new.shape[:1], shared + len(source.classes), 3, 3):
+                new[:, [*channels]], tensors[name] = given[:, [*channels.values()]], new
+            elif self.config.depth_head == "decoupled" and name.startswith(BCA_OF_WHOLE_ROIS):
+                del tensors[name]
+        return tensors
 
     def collate(self, samples: Sequence[Sample]) -> Batch:
         if not self.config.published:
@@ -199,7 +218,7 @@ class RoiDetector(Detector[RoiConfig]):
         scores = self.depth.context.bca.relations(objects, out.rois.slots.counts)[0]
         order = found.scores[0].argsort(descending=True, stable=True)
         order = order[found.labels[0, order] >= 0]
-        return scores[order][:, order]
+        return scores[order][:, order].float()
 
     def draw(self, sample: Sample, prediction: Prediction) -> Tensor:
         """With BCA, the picture also shows its attention between the objects."""

@@ -6,8 +6,15 @@ from typing import Any
 
 from diffpillars.models import schedules
 from diffpillars.models.recipe import Recipe, TrainConfig
-from diffpillars.models.roi.config import KITTI_SIZES, RoiConfig
+from diffpillars.models.roi.config import RoiConfig
 from diffpillars.nn.backbones import BackboneConfig
+
+# The releases' mean length, width and height of KITTI's Car, Pedestrian and Cyclist.
+KITTI_SIZES = (
+    (3.88311640418, 1.62856739989, 1.52563191462),
+    (0.84422524, 0.66068622, 1.76255119),
+    (1.76282397, 0.59706367, 1.73698127),
+)
 
 
 def _published(epochs: int, batch_size: int, learning_rate: float) -> TrainConfig:

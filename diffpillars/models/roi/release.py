@@ -47,12 +47,9 @@ def import_release(preset: str, release: Release, sampling: str | None) -> Model
         raise ValueError("--sampling is for CaDDN")
     release.without_in_names(r"extra\d\.").discard(UNUSED)
     sizes = release.take("mean_size", 3, 3)[CLASSES].flip(1)  # the releases' are h, w, l
-    config = replace(
-        PRESETS[preset]().model,
-        sizes=tuple(map(tuple, sizes.tolist())),
-        max_objects=PEAKS,
-        task_periods=0,
-    )
+    config = replace(PRESETS[preset]().model, max_objects=PEAKS, task_periods=0)
+    if not torch.equal(sizes.float(), torch.tensor(config.sizes)):
+        config = replace(config, sizes=tuple(map(tuple, sizes.tolist())))
     with torch.device("meta"):
         model = RoiDetector(config)
     return release.fill(model, partial(_converted, release, config))

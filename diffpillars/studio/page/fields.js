@@ -12,6 +12,7 @@ function parse(text) {
 /** Every keystroke that leaves a number applies it, and the text is never changed meanwhile. */
 export class NumberField {
   #value = 0;
+  #before = 0; // the value when the typing began
   #gesture = null; // from the first keystroke or movement until Enter, a release or another control
 
   /**
@@ -34,8 +35,8 @@ export class NumberField {
         event.preventDefault();
         this.#set(this.#value + sign * step);
       }
-      if (sign || event.key === "Enter") this.finish();
-      if (event.key === "Escape") this.text.blur();
+      if (sign) this.finish();
+      if (event.key === "Enter" || event.key === "Escape") this.text.blur();
     });
     this.slider?.addEventListener("input", () => this.#set(Number(this.slider.value)));
     for (const name of ["change", "pointerup", "blur"]) {
@@ -61,9 +62,12 @@ export class NumberField {
 
   #type() {
     const value = parse(this.text.value);
+    if (!this.#gesture) this.#before = this.#value;
     this.#gesture ??= newGesture();
-    this.text.ariaInvalid = Number.isNaN(parse(`${this.text.value.trim()}0`));
-    if (!Number.isNaN(value)) this.#set(value);
+    const isInvalid = Number.isNaN(parse(`${this.text.value.trim()}0`));
+    this.text.ariaInvalid = isInvalid;
+    // A text such as "5x" is no number, so the 5 that it applied on its way is taken back.
+    if (isInvalid || !Number.isNaN(value)) this.#set(isInvalid ? this.#before : value);
   }
 
   #set(value) {

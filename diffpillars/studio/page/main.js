@@ -32,11 +32,17 @@ const place =
     store.edit({ type: "Place", values: { [name]: value * unit }, gesture, typed: true });
 const swing = (name) => (value, gesture) =>
   store.edit({ type: "Swing", values: { [name]: value }, gesture });
+const wrapped = (degrees) =>
+  degrees - 360 * Math.sign(degrees) * Math.ceil(Math.abs(degrees) / 360 - 0.5);
 const fields = {
   x: new NumberField("x", { step: 0.1, limit: MAX_TYPED, apply: place("x") }),
   y: new NumberField("y", { step: 0.1, limit: MAX_TYPED, apply: place("y") }),
   heading: new NumberField("heading", { step: 1, limit: MAX_TYPED, apply: place("yaw", DEGREE) }),
-  orbit: new NumberField("orbit", { step: 1, apply: swing("orbit") }),
+  orbit: new NumberField("orbit", {
+    step: 1,
+    limit: MAX_TYPED,
+    apply: (value, gesture) => swing("orbit")(wrapped(value), gesture),
+  }),
   elevation: new NumberField("elevation", { step: 1, apply: swing("elevation") }),
 };
 

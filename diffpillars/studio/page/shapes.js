@@ -15,7 +15,7 @@ const COLORS = [
   "#c0eb3f",
   "#a99bff",
   "#d2a679",
-  "#e9ecef",
+  "#9aa7b8",
 ];
 const SHADES = ["0%", "14%", "26%", "14%", "26%"]; // of each of FACES
 const RING_PIXELS = 22; // the least radius of the ring
