@@ -62,10 +62,12 @@ def _on_pairs(
     """Computes the `chosen` pairs ``[..., N, M]``, since clipping is slow. Others are left at 0."""
     # Tracing needs to know that the list is not empty, so it always has the first pair.
     rows, columns = (torch.arange(n, device=a.device) for n in chosen.shape[-2:])
-    *batch, i, j = (chosen | ((rows == 0)[:, None] & (columns == 0))).nonzero().unbind(1)
+    chosen = chosen | ((rows == 0)[:, None] & (columns == 0))
+    *batch, i, j = chosen.nonzero().unbind(1)
     torch._check(i.shape[0] > 0)
     values = function(a[*batch, i], b[*batch, j])
-    return a.new_zeros(chosen.shape).index_put((*batch, i, j), values)
+    places = chosen.flatten().long().cumsum(0).view(chosen.shape) - 1  # in the list of pairs
+    return values[places.clamp(min=0)].where(chosen, 0)
 
 
 def locate_points(points: Tensor, boxes: Tensor, all: bool) -> Tensor:
