@@ -30,7 +30,7 @@ K = np.array([[520.5, 0, 238], [0, 522.5, 161.5], [0, 0, 1]])
     ],
 )
 def test_calibrations_that_are_read(name, cli):
-    cli("detect --out out --camera", FILES / name, (FILES / name).with_name("image.png"))
+    cli("detect --force --out out --camera", FILES / name, (FILES / name).with_name("image.png"))
     camera = Scene.load("out/image.json").camera
     assert (camera.focal, camera.principal) == ((520.5, 522.5), (238.5, 162.0))
 
