@@ -91,6 +91,5 @@ def _turned(found: Prediction, true: Camera) -> Prediction:
         return found
     angle = torch.tensor(true.heading - scene.camera.heading)
     boxes = torch.cat([rotate_z(boxes[:, :3], angle), boxes[:, 3:6], boxes[:, 6:] + angle], dim=1)
-    objects = (replace(x, box=box) for x, box in zip(scene.objects, boxes.tolist(), strict=True))
-    scene = replace(scene, camera=scene.camera.orbit(math.degrees(angle)), objects=tuple(objects))
-    return found._replace(scene=scene, instances=replace(found.instances, boxes=boxes))
+    turned = replace(scene, camera=scene.camera.orbit(math.degrees(angle)))
+    return found._replace(scene=turned).with_boxes(boxes)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from diffpillars.errors import InputError
-from diffpillars.files import atomic
+from diffpillars.files import atomic, check_not_source
 from diffpillars.locks import claim
 from diffpillars.models.base import Model
 from diffpillars.models.catalog import load_model
@@ -47,9 +47,8 @@ def export_onnx(
     out = Path(out)
     if isinstance(model, Model):
         model = copy.deepcopy(model).cpu()
-    elif out.exists() and Path(model).exists() and out.samefile(model):
-        raise InputError(f"--out would replace the weights {model}: choose another name")
     else:
+        check_not_source(out, model, "weights")
         model = load_model(model)
     if not isinstance(model, Detector):
         raise InputError(

@@ -60,6 +60,12 @@ def atomic(path: Path) -> Iterator[Path]:
             partial.unlink(missing_ok=True)
 
 
+def check_not_source(out: Path, source: str | Path, kind: str) -> None:
+    """Raises if writing `out` would replace the file that it is made from."""
+    if out.exists() and Path(source).exists() and out.samefile(source):
+        raise InputError(f"{out} would replace the {kind} {source}: choose another --out")
+
+
 def unused(path: Path) -> Path:
     """The first of name-1.suffix, name-2.suffix and so on that does not exist."""
     numbered = (path.with_stem(f"{path.stem}-{i}") for i in count(1))

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from diffpillars.errors import InputError
+from diffpillars.files import check_not_source
 from diffpillars.locks import claim
 from diffpillars.models.base import Model
 from diffpillars.models.catalog import importers, load_model
@@ -36,8 +37,8 @@ def import_checkpoint(
     if key not in known:
         raise InputError(f"cannot import {name!r}: the releases are {', '.join(known)}")
     path, target = Path(checkpoint), None if out is None else Path(out)
-    if target and target.exists() and path.exists() and target.samefile(path):
-        raise InputError(f"--out would replace the checkpoint {path}: choose another name")
+    if target:
+        check_not_source(target, path, "checkpoint")
     with claim(target.parent, [target], overwrite) if target else nullcontext():
         release = Release.load(path)
         try:

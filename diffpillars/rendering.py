@@ -11,7 +11,7 @@ from torch import Tensor
 from diffpillars.console import progress_bar
 from diffpillars.editing import Edits, between
 from diffpillars.errors import InputError, error_context
-from diffpillars.files import ASSETS
+from diffpillars.files import ASSETS, check_not_source
 from diffpillars.images import MAX_PIXELS, ImageLike, as_image, save_animation, save_image
 from diffpillars.locks import claim
 from diffpillars.models.base import Model
@@ -47,8 +47,8 @@ def run_demo(
     if image is None:
         image, camera = DEMO_IMAGE, camera or DEMO_CAMERA
     figure, scene_file = Path(out, "demo.png"), Path(out, "scene.json")
-    if isinstance(image, str | Path) and Path(image).resolve() == figure.resolve():
-        raise InputError(f"the figure would replace the image {image}: choose another --out")
+    if isinstance(image, str | Path):
+        check_not_source(figure, image, "image")
     with claim(Path(out), [figure, scene_file], overwrite):
         renderer = as_renderer(model)
         options = renderer.inference_options(**sampling)

@@ -10,12 +10,12 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from diffpillars.console import log, progress_bar
-from diffpillars.datasets.clevr.records import NOMINAL_EYE
 from diffpillars.datasets.clevr.synthetic import SyntheticClevr
 from diffpillars.devices import has_fast_bf16
 from diffpillars.files import write_tensors
 from diffpillars.images import to_bytes
 from diffpillars.models.diffusion_pillars import camera_network
+from diffpillars.models.diffusion_pillars.camera_estimation import DISTANCE, ELEVATION
 
 FRAME = 240, 160  # the width and height at which the whole frame is traced
 BATCH_SIZE = 64
@@ -26,17 +26,14 @@ Traced = tuple[Tensor, tuple[float, float]]  # a uint8 picture, and the first tw
 
 def traced(count: int, split: str) -> list[Traced]:
     """Every fifth picture is square, and so reaches above and below the official frame."""
-
-    def polar(x: float, y: float, z: float) -> Tensor:
-        return torch.tensor([math.hypot(x, y, z), math.atan2(z, math.hypot(x, y))])
-
     scenes = []
     for index in progress_bar(range(count), "trace", "scene"):
         size = FRAME if index % 5 else (FRAME[0], FRAME[0])
         sample = SyntheticClevr(count, split, size=size, samples=2, objects=(2, 11))[index]
-        pose = polar(*sample.camera.position) - polar(*NOMINAL_EYE)
+        distance = math.hypot(*sample.camera.position)
+        pose = distance - DISTANCE, math.asin(sample.camera.position[2] / distance) - ELEVATION
         image = to_bytes(sample.image)[None].contiguous(memory_format=torch.channels_last)
-        scenes.append((image, (float(pose[0]), float(pose[1]))))
+        scenes.append((image, pose))
     return scenes
 
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import tyro
 
-from diffpillars.cli.options import ModelOptions, command
+from diffpillars.cli.options import Force, ModelOptions, command
 
 
 def studio(
@@ -12,7 +12,7 @@ def studio(
     *,
     options: ModelOptions,
     camera: Path | None = None,
-    force: bool = False,
+    force: Force = False,
     host: str = "127.0.0.1",
     port: int = 8080,
 ) -> None:
@@ -21,7 +21,6 @@ def studio(
     Args:
         file: An image or a scene file to start with. By default, the demo's image.
         camera: The image's camera. Without one, it is estimated from the image.
-        force: Start with the image even if the weights cannot explain it.
         host: The address to listen on. There is no password, so any but loopback is open to others.
         port: The port to listen on, or 0 for any free one.
     """

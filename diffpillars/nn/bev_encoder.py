@@ -135,6 +135,7 @@ class BEVEncoder(nn.Module):
         return F.relu(self.bev_norm(bev)), logits
 
     def _feature_projections(self, projections: Tensor, images: Tensor, features: Tensor) -> Tensor:
+        """`feature_projection` takes plain numbers, which would fix an exported graph's sizes."""
         if self.config.sampling == "strided":
             return dp_kernels.feature_projection(projections, stride=STRIDE)
         (u, v, w), is_aligned = projections.double().unbind(1), self.config.sampling == "aligned"

@@ -38,6 +38,11 @@ class Batch(NamedTuple):
         return self._replace(instances=self.instances.padded(count), render_targets=targets)
 
 
+def require_samples(items: Sequence[object]) -> None:
+    for item in items:
+        require_type("an item of a data set", item, Sample)
+
+
 def collate(samples: Sequence[Sample], classes: Sequence[str], input_size: InputSize) -> Batch:
     """Stacks samples for a model. `Model.collate` calls this with the model's own arguments.
 
@@ -47,8 +52,7 @@ def collate(samples: Sequence[Sample], classes: Sequence[str], input_size: Input
             own labels.
         input_size: Maps the first image's (height, width) to the size that all are stretched to.
     """
-    for sample in samples:
-        require_type("an item of a data set", sample, Sample)
+    require_samples(samples)
     batch = _stack(samples, classes, input_size)
     if not any(sample.edit for sample in samples):
         return batch

@@ -24,6 +24,11 @@ def rotate_z(vectors: Tensor, yaw: Tensor) -> Tensor:
     return torch.stack([cos * x - sin * y, sin * x + cos * y, *vectors.unbind(-1)[2:]], dim=-1)
 
 
+def wrapped(angles: Tensor) -> Tensor:
+    """The same directions, from -π to π."""
+    return (angles + torch.pi).remainder(2 * torch.pi) - torch.pi
+
+
 def pixel_rays(projection: Tensor, size: tuple[int, int]) -> tuple[Tensor, Tensor]:
     """The camera's position ``[B, 1, 1, 3]``, and each pixel's ray to depth 1 ``[B, H, W, 3]``."""
     inverse, eye = _inverted(projection)

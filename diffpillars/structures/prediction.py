@@ -25,6 +25,12 @@ class Prediction(NamedTuple):
         scene = replace(self.scene, objects=tuple(objects))
         return self._replace(scene=scene, instances=self.instances.select(kept))
 
+    def with_boxes(self, boxes: Tensor) -> Self:
+        """The same objects with these boxes ``[N, 7]``, in both forms."""
+        pairs = zip(self.scene.objects, boxes.tolist(), strict=True)
+        scene = replace(self.scene, objects=tuple(replace(item, box=box) for item, box in pairs))
+        return self._replace(scene=scene, instances=replace(self.instances, boxes=boxes))
+
 
 class Predictor(Protocol):
     """The part of `Model` that data sets and evaluators use."""

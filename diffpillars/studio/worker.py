@@ -17,7 +17,7 @@ class Worker:
         self._thread = ThreadPoolExecutor(max_workers=1)
 
     def reconstruct(self, pixels: Tensor, camera: Camera | None, force: bool) -> Scene:
-        options = {**self._sampling, "force": True} if force else self._sampling
+        options = {**self._sampling, "force": force}
         return self._thread.submit(self._model.reconstruct, pixels, camera, **options).result()
 
     def adopt(self, scene: Scene) -> Scene:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Self
 
@@ -52,10 +53,16 @@ class Calibration:
             camera = Camera.from_opencv(
                 intrinsics, FORWARD_X, translation, width=size[1], height=size[0]
             )
-        with suppress(InputError):  # only LiDAR scans need those lines
-            lidar = self.lidar_to_camera() + np.pad(translation[:, None], ((0, 0), (3, 0)))
-            return replace(camera, lidar=lidar)
-        return camera
+        if self._lidar is None:
+            return camera
+        return replace(camera, lidar=self._lidar + np.pad(translation[:, None], ((0, 0), (3, 0))))
+
+    @cached_property
+    def _lidar(self) -> np.ndarray | None:
+        """`lidar_to_camera`, read once, or None if that fails: only LiDAR scans need its lines."""
+        with suppress(InputError):
+            return self.lidar_to_camera()
+        return None
 
     def lidar_to_camera(self) -> np.ndarray:
         """``[3, 4]``: ``R0_rect @ Tr_velo_to_cam``, to the rectified camera's frame."""

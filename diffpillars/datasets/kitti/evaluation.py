@@ -23,7 +23,7 @@ from diffpillars.datasets.kitti.scoring import KittiScores, categories, score_ob
 from diffpillars.errors import InputError, error_context
 from diffpillars.metrics.evaluator import Evaluator
 from diffpillars.structures import Prediction, Predictor, Sample, Scene
-from diffpillars.structures.geometry import project_boxes
+from diffpillars.structures.geometry import project_boxes, wrapped
 from dp_kernels.convert import to_kitti_camera
 
 
@@ -80,7 +80,7 @@ def as_results(scenes: Sequence[Scene], boxes_2d: Sequence[Tensor | None] = ()) 
             azimuth = (across / camera.focal[0]).atan()
         columns = (
             torch.full((len(boxes), 2), -1.0),
-            ((camera_boxes[:, 6] - azimuth + torch.pi).remainder(2 * torch.pi) - torch.pi)[:, None],
+            wrapped(camera_boxes[:, 6] - azimuth)[:, None],
             outlines,
             camera_boxes,
             scene.scores[:, None],

@@ -1,6 +1,5 @@
 """The 3D heads and their losses: from boxes, keypoints and features to poses and meshes."""
 
-import math
 from typing import NamedTuple
 
 import torch
@@ -113,5 +112,5 @@ class Heads(nn.Module):
         terms = {name: (x.square().sum(dim=-1) + 1e-12).sqrt() for name, x in offsets.items()}
         depth = laplace_nll(shift[..., 2], found.log_variance)
         terms["translation"] = (2 * shift[..., :2].abs().sum(dim=-1) + depth) / 3
-        terms["rotation"] = ((turn + math.pi).remainder(math.tau) - math.pi).abs().sum(dim=-1)
+        terms["rotation"] = geometry.wrapped(turn).abs().sum(dim=-1)
         return {name: masked_mean(term, exists) for name, term in terms.items()}

@@ -11,6 +11,7 @@ from torch.nn import functional as F
 
 from diffpillars.models.caddn.config import CaDDNConfig
 from diffpillars.structures import Instances
+from diffpillars.structures.geometry import wrapped
 
 ROTATIONS = 2  # each class has an anchor at 0° and one at 90°, in every second cell
 PUBLISHED_TURN = 1.57  # the release's 90°
@@ -114,7 +115,7 @@ class Anchors:
         settled = (
             (yaw - DIRECTION_OFFSET).remainder(math.pi) + DIRECTION_OFFSET + math.pi * direction
         )
-        yaw = (settled.where(symmetry == 1, yaw) + math.pi).remainder(math.tau) - math.pi
+        yaw = wrapped(settled.where(symmetry == 1, yaw))
         return torch.cat([centers, sizes, yaw.where(symmetry > 0, 0)[..., None]], dim=-1)
 
     def _units(self) -> Tensor:

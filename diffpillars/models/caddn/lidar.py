@@ -1,6 +1,5 @@
 """The LiDAR's frame, in which the published CaDDN keeps its grid and its boxes."""
 
-import math
 from dataclasses import replace
 
 import numpy as np
@@ -9,6 +8,7 @@ from torch import Tensor
 
 from diffpillars.structures import Camera, Prediction, Sample
 from diffpillars.structures.camera import FORWARD_X
+from diffpillars.structures.geometry import wrapped
 
 KITTI_MOUNTING = np.column_stack([FORWARD_X, (0.06, -0.08, -0.27)])  # from the LiDAR to the camera
 MAX_TILT, MAX_SHIFT = 0.1, 0.5  # radians and metres, of a LiDAR that is mounted as KITTI's is
@@ -46,10 +46,10 @@ def in_lidar_frame(sample: Sample) -> Sample:
 
 def in_world(found: Prediction) -> Prediction:
     """A prediction whose boxes are in the LiDAR's frame, in the world of its scene's camera."""
-    scene, camera = found.scene, found.scene.camera
-    boxes = _moved(found.instances.boxes, lidar_camera(camera), camera, camera.heading)
-    objects = (replace(x, box=box) for x, box in zip(scene.objects, boxes.tolist(), strict=True))
-    return Prediction(replace(scene, objects=tuple(objects)), replace(found.instances, boxes=boxes))
+    camera = found.scene.camera
+    return found.with_boxes(
+        _moved(found.instances.boxes, lidar_camera(camera), camera, camera.heading)
+    )
 
 
 def _moved(boxes: Tensor, old: Camera, new: Camera, yaw: float) -> Tensor:
@@ -63,5 +63,4 @@ def _moved(boxes: Tensor, old: Camera, new: Camera, yaw: float) -> Tensor:
     rise = sizes * sizes.new_tensor([0, 0, 0.5])
     bottoms = (centers - rise - turn.new_tensor(old.position)) @ turn.T
     centers = bottoms + turn.new_tensor(new.position) + rise
-    yaws = (yaws + yaw + math.pi).remainder(math.tau) - math.pi
-    return torch.cat([centers, sizes, yaws], dim=1).to(boxes.dtype)
+    return torch.cat([centers, sizes, wrapped(yaws + yaw)], dim=1).to(boxes.dtype)

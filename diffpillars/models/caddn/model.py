@@ -13,7 +13,6 @@ from torch import Tensor, nn
 import dp_kernels
 from diffpillars.datasets.augment import cropped
 from diffpillars.datasets.base import DetectionDataset
-from diffpillars.errors import require_type
 from diffpillars.models.base import Model, boxes_by_class
 from diffpillars.models.caddn import lidar
 from diffpillars.models.caddn.anchors import ROTATIONS, Anchors, check_anchor_spacing
@@ -23,6 +22,7 @@ from diffpillars.models.detector import Detector
 from diffpillars.nn.bev_encoder import BEVEncoder
 from diffpillars.nn.layers import LinearFP32, cat_channels, conv_bn_relu
 from diffpillars.structures import Batch, Camera, Instances, Prediction, Sample, collate
+from diffpillars.structures.batch import require_samples
 from diffpillars.structures.geometry import KITTI_FOCAL, KITTI_FOCALS
 
 OBJECT_PRIOR = 0.01
@@ -140,8 +140,7 @@ class CaDDN(Detector[CaDDNConfig]):
 
     def collate(self, samples: Sequence[Sample]) -> Batch:
         """Its boxes and projections are in the grid's frame. `published` pads to the largest."""
-        for sample in samples:
-            require_type("an item of a data set", sample, Sample)
+        require_samples(samples)
         if self.config.frame == "lidar":
             samples = [*map(lidar.in_lidar_frame, samples)]
         if not self.config.published:

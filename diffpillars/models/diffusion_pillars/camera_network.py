@@ -6,6 +6,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
+from diffpillars.devices import no_autocast
 from diffpillars.files import ASSETS, read_tensors, reading
 from diffpillars.nn.layers import conv_bn_relu
 
@@ -36,7 +37,7 @@ class CameraNetwork(nn.Module):
         places = torch.stack(ramps).expand(len(images), -1, -1, -1)
         x = torch.cat([8 * (images - 0.45), places], dim=1)
         x = self.hidden(self.convs(x.contiguous(memory_format=torch.channels_last)))
-        with torch.autocast("cpu", enabled=False):
+        with no_autocast(x.device):
             mean, log_std = self.head(x.float()).chunk(2, dim=1)
         return mean * torch.tensor(SPREADS), log_std.exp() * torch.tensor(SPREADS)
 
@@ -44,7 +45,7 @@ class CameraNetwork(nn.Module):
 @cache
 @torch.inference_mode(False)
 def bundled_network() -> CameraNetwork:
-    """On the CPU, where one picture takes it about a millisecond."""
+    """On the CPU, and in evaluation mode."""
     with torch.device("meta"):
         network = CameraNetwork().eval().requires_grad_(False)
     with reading(WEIGHTS, "camera network"):

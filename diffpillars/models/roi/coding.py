@@ -110,7 +110,7 @@ def decode(slots: Slots, code: BoxCode, projections: Tensor, config: RoiConfig) 
     symmetry = config.per_class("symmetry", slots.labels)
     yaw = (code.bin * BIN_WIDTH + code.residual) / symmetry.clamp(min=1)
     yaw = yaw + _azimuth(slots.cells + code.offset_2d, projections)
-    yaw = ((yaw + math.pi).remainder(math.tau) - math.pi).where(symmetry > 0, 0)
+    yaw = geometry.wrapped(yaw).where(symmetry > 0, 0)
     return torch.cat([eye + rays * code.depth[..., None], sizes, yaw[..., None]], dim=-1)
 
 

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 from diffpillars.datasets.base import DetectionDataset, count_labels
 from diffpillars.datasets.fingerprint import evenly_spaced
-from diffpillars.errors import InputError, require_type
+from diffpillars.errors import InputError
 from diffpillars.images import ImageLike, as_image
 from diffpillars.models.base import Model, inference
 from diffpillars.models.detector import Detector
@@ -31,6 +31,7 @@ from diffpillars.nn.dla_up import DLAUp
 from diffpillars.nn.layers import LinearFP32, dense_head
 from diffpillars.nn.losses import masked_mean
 from diffpillars.structures import Batch, Camera, Instances, Prediction, Sample, collate, geometry
+from diffpillars.structures.batch import require_samples
 
 CHECKED_IMAGES = 50  # read before training, to count the boxes that are centred outside them
 BCA_OF_WHOLE_ROIS = "depth.context.bca.embed", "depth.restore"  # DID-M3D's read the class too
@@ -137,9 +138,9 @@ class RoiDetector(Detector[RoiConfig]):
     def collate(self, samples: Sequence[Sample]) -> Batch:
         if not self.config.published:
             return super().collate(samples)
+        require_samples(samples)
         framed, projections, zooms = [], [], []
         for sample in samples:
-            require_type("an item of a data set", sample, Sample)
             sample = sample.resized(self.size_for(sample.camera))
             framing = Framing.of(sample.image[None], self.config.image_size)
             framed.append(framing.sample(sample))
