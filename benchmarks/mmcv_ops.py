@@ -94,9 +94,12 @@ def build():
         build_directory=str(FOLDER),
     )
 
-    # Empty packages stand in for the rest of mmcv, which these modules do not need.
-    for name in ("mmcv", "mmcv.ops", "mmcv.utils"):
+    # Empty packages stand in for the rest of mmcv and for mmengine, which only names the device.
+    for name in ("mmcv", "mmcv.ops", "mmcv.utils", "mmengine", "mmengine.device"):
         sys.modules[name] = ModuleType(name)
+    vars(sys.modules["mmengine.device"]).update(
+        is_cuda_available=torch.cuda.is_available, is_musa_available=lambda: False
+    )
     sys.modules["mmcv.ops"].__path__ = [str(ops)]
     sys.modules["mmcv.utils"].ext_loader = SimpleNamespace(load_ext=lambda *_: extension)
     modules = [import_module(f"mmcv.ops.{name}") for name in SOURCES[:3]]

@@ -17,6 +17,7 @@ def tilted(boxes):
 
 
 @pytest.mark.headline
+@pytest.mark.real_gpu  # vision3d's wheel cannot launch its kernel on the null GPU
 @pytest.mark.parametrize("workload", [clustered, dense])
 def test_against_vision3d(workload, race):
     count, rival = sized(1024 if ON_GPU else 256, 64), rival_wheels.vision3d()

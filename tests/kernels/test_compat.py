@@ -238,7 +238,9 @@ def qhull_overlap(a, b):
     return shared, shared / (hulls[0].volume + hulls[1].volume - shared)
 
 
-@pytest.mark.parametrize("taper", [0, 0.8], ids=["boxes", "some are not boxes"])
+@pytest.mark.parametrize(  # other solids need a matrix inverse, which the null GPU lacks
+    "taper", [0, pytest.param(0.8, marks=pytest.mark.real_gpu)], ids=["boxes", "some are not boxes"]
+)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_box3d_overlap(taper, dtype, device):
     a = torch.cat([solids(3), solids(2, taper)])

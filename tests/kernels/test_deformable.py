@@ -143,6 +143,7 @@ def test_wrong_shapes_are_refused_on_the_cpu(shapes):
 
 @on_a_gpu
 @pytest.mark.parametrize("shapes", WRONG_SHAPES)
+@pytest.mark.real_gpu
 def test_wrong_shapes_in_a_gpus_memory_give_nan(shapes, target):
     value, *rest = (t.to(target) for t in problem()[1])
     assert deformable_attention(value, torch.tensor(shapes, device=target), *rest).isnan().all()
@@ -155,6 +156,7 @@ def test_the_cpu_gives_the_same_bits_on_any_number_of_threads():
 
 
 @on_a_gpu
+@pytest.mark.real_gpu
 def test_only_deterministic_mode_repeats_exactly_on_a_gpu(target, either_mode):
     case = problem([(2, 2)], 1, 60, 1)
     first, *others = (ours(*case, target)[1] for _ in range(4))

@@ -201,6 +201,7 @@ def test_a_limit_for_each_label_is_a_loop_over_the_labels(rule, unused, target):
 
 
 @pytest.mark.parametrize("label", [-1, 2, 2**40])
+@pytest.mark.real_gpu
 def test_a_label_without_a_limit_is_an_error(label, target, request):
     boxes, labels = torch.rand(2, 3, 7, device=target), torch.tensor([[0, 1, 1], [0, 1, label]])
     with pytest.raises(RuntimeError, match="a limit for each label"):

@@ -136,6 +136,7 @@ def test_the_cpu_gives_the_same_bits_on_any_number_of_threads():
 @pytest.mark.parametrize(
     "target", ["emulator", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True
 )
+@pytest.mark.real_gpu
 def test_only_deterministic_mode_repeats_exactly_on_a_gpu(target, either_mode):
     case = problem(1, 2, 8, 20, (2, 30), cells=torch.randint(3, (1, 2, 20, 2, 30)))
     first, *others = (ours(*case, target)[0] for _ in range(4))
