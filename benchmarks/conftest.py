@@ -17,6 +17,7 @@ from benchmarks import report
 from benchmarks.measure import (
     as_call,
     assert_agree,
+    kernel_microseconds,
     launches,
     machine,
     milliseconds,
@@ -40,6 +41,11 @@ def pytest_addoption(parser):
         "--rehearse",
         choices=["all", "ours"],
         help="call each benchmark's contenders twice, or only ours, and time nothing",
+    )
+    parser.addoption(
+        "--kernels",
+        action="store_true",
+        help="with --rehearse on a GPU, write each contender's time by kernel to kernels.jsonl",
     )
 
 
@@ -91,6 +97,8 @@ def race(benchmark, request):
             unused = [*calls.values(), *others] * 2 if rehearsal else others
             benchmark.disabled = True
             benchmark(lambda: [call() is None for call in unused])
+            if request.config.getoption("--kernels"):
+                save_kernel_times(title + ", with backward" * backward, calls | (besides or {}))
             return
         calls |= besides or {}
         times = {name: [] for name in calls}
@@ -129,6 +137,13 @@ def race(benchmark, request):
             report.save(so_far(), FOLDER / "results.json")  # so that a run that is cut short counts
 
     return run
+
+
+def save_kernel_times(title, calls):
+    times = {name: kernel_microseconds(call) for name, call in calls.items()}
+    FOLDER.mkdir(parents=True, exist_ok=True)
+    with (FOLDER / "kernels.jsonl").open("a") as file:
+        file.write(json.dumps({title: times}) + "\n")
 
 
 def so_far():

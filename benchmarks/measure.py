@@ -48,6 +48,19 @@ def milliseconds(call):
     return start.elapsed_time(end)
 
 
+def kernel_microseconds(call, rounds=3):
+    """On a GPU: each kernel's launches and time in one call, the least of some rounds."""
+    best = {}
+    for _ in range(rounds):
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            call()
+            torch.cuda.synchronize()
+        for event in profile.key_averages():
+            if time := event.self_device_time_total:
+                best[event.key] = min((time, event.count), best.get(event.key, (time, event.count)))
+    return dict(sorted(best.items(), key=lambda item: item[1], reverse=True))
+
+
 def _resident(field):
     return int(re.findall(rf"{field}:(.*)kB", Path("/proc/self/status").read_text())[0]) * 1024
 
