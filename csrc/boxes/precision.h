@@ -25,7 +25,7 @@ constexpr float kFloatError = 1e-5f;
 // proportion to their width. So the error grows with the aspect ratio.
 DP_HD bool is_compact(const RotatedBox<float>& box) {
   const float length = greater(box.half.x, box.half.y), width = lesser(box.half.x, box.half.y);
-  return length <= 8 * width && fabs(box.heading.c) >= 0;  // it is NaN if the box is out of range
+  return length <= 8 * width && !is_nan(box.heading.c);  // as it is if out of range
 }
 
 // The float32 IoU without error compensation, which takes the fewest instructions.
@@ -104,7 +104,7 @@ class FloatPrecision {
  private:
   static constexpr float kRoundoff = 0x1p-24f;  // the relative error of one rounding
 
-  DP_HD bool in_range() const { return footprints_.c >= 0; }  // c is NaN for a box out of range
+  DP_HD bool in_range() const { return !is_nan(footprints_.c); }
 
   // Whether the centres are within 1,000 box sizes. Further apart, the gradients of GIoU and DIoU
   // would cancel to rounding errors.

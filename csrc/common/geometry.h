@@ -52,6 +52,9 @@ DP_HD int lowest_bit(uint64_t mask) {
 #endif
 }
 
+// Do not test for NaN with `fabs(x) >= 0`: the assembler of CUDA 13.0 takes that to be always true.
+DP_HD bool is_nan(float x) { return x != x; }
+
 DP_HD bool is_finite(double x) { return fabs(x) < HUGE_VAL; }
 
 template <typename T>

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -101,6 +102,19 @@ def test_no_cuda_kernel_spills(architecture, tmp_path):
     spills = re.findall(r"properties for (\S+)\n.* (\d+) bytes spill stores", report)
     assert len(spills) > 40 and not [name for name, size in spills if int(size)]
     assert 0 < max(map(int, re.findall(r"(\d+) bytes smem", report))) <= 48 * 1024
+
+
+@needs_null_gpu
+def test_no_cuda_kernel_tests_for_nan_in_the_way_that_the_assembler_drops():
+    """It takes |x| >= 0 to be true. The emulator cannot show that, since it does not assemble."""
+    dump = pytest.importorskip("triton").knobs.nvidia.cuobjdump.path
+    ptx = subprocess.check_output([dump, "-ptx", find_spec("dp_kernels._cuda").origin], text=True)
+    if not (kernels := ptx.split(".entry")[1:]):
+        pytest.skip("this build holds no PTX")
+    for kernel in kernels:
+        absolute = re.findall(r"abs\.f\d\d\s+(%\w+),", kernel)
+        compared = re.findall(r"setp\.(?:ge|ltu)\.f\d\d\s+%\w+, (%\w+), 0[fd][08]0+;", kernel)
+        assert not {*absolute} & {*compared}, kernel.split("(")[0]
 
 
 @needs_null_gpu
