@@ -300,12 +300,11 @@ def _kernel_inputs(
     return as_real(detections.detach()), as_real(scores.detach()), labels, call.derived
 
 
-def _unknown_label() -> str:
-    return "NMS has a limit for each label from 0 up, but labels holds one that has none"
-
-
 def _without_padding(kept: Tensor, counts: Tensor) -> Tensor:
     count = counts.item()
-    torch._check(count >= 0, _unknown_label)  # this also bounds the count for torch.compile
+    torch._check(  # this also bounds the count for torch.compile
+        count >= 0,
+        lambda: "NMS has a limit for each label from 0 up, but labels holds one that has none",
+    )
     torch._check(count <= kept.shape[1])
     return kept[0, :count]
