@@ -15,11 +15,10 @@ namespace dp::simd::gpu {
 
 constexpr int kGroupSize = 8, kRowUnit = 4;
 constexpr int kGroups = kSmallBlock / kGroupSize;  // in a thread block
-constexpr int kShortBlock = 1, kLongBlock = 3;     // a thread's loads from one block of channels
+constexpr int kLongBlock = 3;                      // a thread's loads from one block of channels
 
 DP_INLINE int group_rank() { return threadIdx.x % kGroupSize; }
 DP_INLINE unsigned group_mask() { return 0xffu << (threadIdx.x % kWarp - group_rank()); }
-DP_INLINE void sync_group() { __syncwarp(group_mask()); }
 
 template <typename T>
 struct alignas(sizeof(T) == 2 ? 8 : 16) Unit {
@@ -86,13 +85,11 @@ struct Channels {
     return sum;
   }
 
-  // Each exchange halves the number of sums that a thread keeps, so four dots take four exchanges.
-  DP_INLINE void add_dots(const Channels (&others)[4], Real* totals) const {
-    const Real even = zip(products(others[0]), products(others[2]), 2);
-    const Real odd = zip(products(others[1]), products(others[3]), 2);
-    Real sum = zip(even, odd, 1);
-    sum += __shfl_xor_sync(group_mask(), sum, 4);
-    if (group_rank() < 4) totals[group_rank()] += sum;
+  // This thread's part of the dot product.
+  DP_INLINE Real products(const Channels& other) const {
+    Real sum = 0;
+    each([&](int k, int c) { sum += part[k][c] * other.part[k][c]; });
+    return sum;
   }
 
  private:
@@ -100,19 +97,6 @@ struct Channels {
   static DP_INLINE void each(const Visit& visit) {
     DP_UNROLL
     for (int i = 0; i < kUnits * kRowUnit; ++i) visit(i / kRowUnit, i % kRowUnit);
-  }
-
-  DP_INLINE Real products(const Channels& other) const {
-    Real sum = 0;
-    each([&](int k, int c) { sum += part[k][c] * other.part[k][c]; });
-    return sum;
-  }
-
-  // Of two threads whose ranks differ by `apart`, the lower gets their sum of `a`, and the higher
-  // their sum of `b`.
-  static DP_INLINE Real zip(Real a, Real b, int apart) {
-    const bool is_higher = group_rank() & apart;
-    return (is_higher ? b : a) + __shfl_xor_sync(group_mask(), is_higher ? a : b, apart);
   }
 };
 

@@ -41,11 +41,6 @@ struct Sums {
     }
   }
 
-  template <typename Block>
-  DP_INLINE void add_if(bool exists, int64_t offset, const Block& x, int count) const {
-    if (exists) add(offset, x, count);
-  }
-
   // Work item: converts sum i back from an integer.
   DP_HD void operator()(int64_t i) const {
     data[i] += Real(ldexp(double(int64_t(integers[i])), exponents[i] - kBias - bits));

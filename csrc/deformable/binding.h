@@ -34,7 +34,7 @@ struct Shapes {
 struct Problem {
   ScalarType dtype;
   int64_t batch, pixels, queries, channels;
-  int heads, points;  // `points` counts a head's samples on all levels
+  int heads, points, points_per_level;  // `points` counts a head's samples on all levels
   // For each of a query's heads * points samples: its level's size, and its first row of `value`.
   const int *heights, *widths, *first_rows;
   const void *value, *locations, *weights;
@@ -73,8 +73,9 @@ class Call {
     const ScalarType dtype = value.scalar_type();
     expect_strided(locations, "locations", {B, Q, heads, L, P, 2}, widened(dtype), value);
     expect_strided(weights, "weights", {B, Q, heads, L, P}, widened(dtype), value);
-    STD_TORCH_CHECK(L <= kMaxLevels && greater(S * heads, samples) <= INT32_MAX,
-                    "there are too many levels, pixels or points");
+    STD_TORCH_CHECK(
+        L <= kMaxLevels && greater(S * heads, samples + 8) <= INT32_MAX && value.size(3) <= 1 << 28,
+        "there are too many levels, pixels, points or channels");
     const Shapes levels = read_shapes(value, shapes, sizes, L);
     result_rows = {B, Q, heads, value.size(3)};
     is_empty = !value.size(3) || !weights.numel();
@@ -94,6 +95,7 @@ class Call {
          rows.size(3),
          int(heads),
          int(L * P),
+         int(P),
          heights,
          widths,
          first_rows,

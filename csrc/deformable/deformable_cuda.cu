@@ -1,33 +1,15 @@
-// Deformable attention for the GPU. A group of threads takes one head of one query. A thread block
-// takes the same head of consecutive queries, which tend to sample the same pixels.
-#include "common/sums.cuh"
-#include "deformable/binding.h"
-//
-#include "deformable/deformable.h"
+// Launches and registers deformable attention for the GPU.
+#include "deformable/gather.cuh"
+#include "deformable/scatter.cuh"
 
 namespace dp::deformable::gpu {
 
-template <typename Stored, bool kBackward>
-struct Pass {
-  using Real = Widened<Stored>;
-  Problem p;
-  Sums<Real> grad_value;
-
-  int64_t count() const { return round_up(p.batch * p.queries, kGroups) * p.heads; }
-
-  DP_INLINE void operator()(int64_t i) const {
-    __shared__ Samples<Real> samples[kGroups];
-    const int group = i % kGroups, head = i / kGroups % p.heads;
-    const int64_t index = i / kGroups / p.heads * kGroups + group;
-    if (index >= p.batch * p.queries) return;
-    const Query<Stored> query(p, index / p.queries, index, head, head + 1);
-    if constexpr (kBackward) {
-      query.backward(samples[group], grad_value);
-    } else {
-      query.forward(samples[group]);
-    }
-  }
-};
+template <typename Stored, typename Kernel, typename... Args>
+void launch(const Cuda& cuda, Kernel kernel, const Problem& p, Args... args) {
+  const int64_t tiles = ceil_div(p.queries, kQueries<Widened<Stored>>);
+  const TiledProblem tiled{p, tiles, p.batch * tiles * p.heads};
+  cuda.launch<kThreads<Widened<Stored>>>(kernel, tiled.blocks, tiled, args...);
+}
 
 struct Kernels {
   using Backend = Cuda;
@@ -37,8 +19,8 @@ struct Kernels {
 
   static void forward(const Problem& p, const Tensor& result) {
     dispatch_floating(p.dtype, [&](auto stored) {
-      const Pass<decltype(stored), false> pass{p, {}};
-      each_group(Cuda(result), pass.count(), pass);
+      using Stored = decltype(stored);
+      launch<Stored>(Cuda(result), forward_kernel<Stored>, p);
     });
   }
 
@@ -46,11 +28,11 @@ struct Kernels {
     const Cuda cuda(grad_value);
     dispatch_floating(p.dtype, [&](auto stored) {
       using Stored = decltype(stored);
-      const int64_t terms = p.queries * p.points;
-      accumulate<Widened<Stored>>(cuda, grad_value, terms, deterministic, [&](auto sums) {
-        const Pass<Stored, true> pass{p, sums};
-        each_group(cuda, pass.count(), pass);
-      });
+      launch<Stored>(cuda, sample_gradients_kernel<Stored>, p);
+      const auto scatter = deterministic ? value_gradient_kernel<true, Stored>
+                                         : value_gradient_kernel<false, Stored>;
+      accumulate<Widened<Stored>>(cuda, grad_value, p.queries * p.points, deterministic,
+                                  [&](auto sums) { launch<Stored>(cuda, scatter, p, sums); });
     });
   }
 };

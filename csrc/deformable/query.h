@@ -1,42 +1,22 @@
-// Multi-scale deformable attention for some heads of one query, on the CPU and the GPU.
+// Multi-scale deformable attention for some heads of one query, on the CPU.
 //
 // Samples are handled in chunks. Each sample's four pixels are first found once, across the SIMD
-// lanes or a group's threads. The lanes or threads then share out the channels of those pixels.
+// lanes. The lanes then share out the channels of those pixels.
 //
-// This header is compiled once for each instruction set, and for CUDA: see simd/for_each_isa.h and
-// common/channels.cuh.
+// This header is compiled once for each instruction set: see simd/for_each_isa.h.
 
 namespace dp::deformable::DP_ISA_NAME {
 
 using namespace simd::DP_ISA_NAME;
 
-constexpr int kChunk = kGroupSize > 1 ? 16 : 128;
+constexpr int kChunk = 128;
 
-// A position along one axis of a level: the pixel at or before it, and the fraction beyond that.
-template <typename Real>
-struct Position {
-  int low;
-  Real above;
-
-  // The fraction is rounded once, after the whole pixels have been taken off, so it is as accurate
-  // on a large map as on a small one. A location that is far off or not finite touches no pixel.
-  static DP_INLINE Position at(Real location, int size) {
-    const Real n = size, near = clamp<Real>(location, -2, 3);  // NaN becomes -2
-    const Real low = std::floor(std::fma(near, n, Real(-0.5)));
-    const Real above = std::fma(near, n, Real(-0.5) - low);
-    const Real borrowed = lesser<Real>(std::floor(above), 0);  // -1 if `low` was rounded up
-    return {int(low + borrowed), above - borrowed};
-  }
-};
-
-// A chunk of samples. The four pixels of each are numbered 2 * (is lower) + (is to the right).
 template <typename Real>
 struct Samples {
   int row[4][kChunk];  // of `value`, or -1 outside the level
   Real scale[4][kChunk];
   Real right[kChunk], down[kChunk];
   Real dots[kChunk][4];  // of each pixel with the result's gradient
-  int padding[8];        // which puts a warp's groups on different banks of shared memory
 };
 
 // The samples of one query, from `first_head` up to `end_head`.
@@ -103,7 +83,7 @@ class Query {
           }
         }
       });
-      write_gradients(chunk, size, s);
+      finish(chunk, size, s);
     }
   }
 
@@ -117,42 +97,30 @@ class Query {
     const int* first_rows = p_.first_rows + chunk;
     const Real* locations = static_cast<const Real*>(p_.locations) + 2 * (first_sample_ + chunk);
     const Real* weights = static_cast<const Real*>(p_.weights) + first_sample_ + chunk;
-    sync_group();
     DP_VECTORISE
-    for (int64_t i = group_rank(); i < size; i += kGroupSize) {
-      const unsigned height = heights[i], width = widths[i];
-      const auto x = Position<Real>::at(locations[2 * i], width);
-      const auto y = Position<Real>::at(locations[2 * i + 1], height);
-      const Real given = weights[i], weight = first_rows[i] == kInvalid ? Real(NAN) : given;
+    for (int64_t i = 0; i < size; ++i) {
+      const auto sample = Sample<Real>::at(locations + 2 * i, weights[i], heights[i], widths[i],
+                                           heads, first_rows[i]);
       DP_UNROLL
       for (int k = 0; k < 4; ++k) {
-        const unsigned u = x.low + k % 2, v = y.low + k / 2;
-        const int row = first_rows[i] + (v * width + u) * heads;
-        s.row[k][i] = row | -int(u >= width) | -int(v >= height);
-        s.scale[k][i] = weight * (k / 2 ? y.above : 1 - y.above) * (k % 2 ? x.above : 1 - x.above);
+        s.row[k][i] = sample.row(k), s.scale[k][i] = sample.scale(k);
         if (kBackward) s.dots[i][k] = 0;
       }
-      if (kBackward) s.right[i] = x.above, s.down[i] = y.above;
+      if (kBackward) s.right[i] = sample.x.above, s.down[i] = sample.y.above;
     }
-    sync_group();
     return size;
   }
 
-  DP_INLINE void write_gradients(int chunk, int size, const Samples<Real>& s) const {
+  DP_INLINE void finish(int chunk, int size, const Samples<Real>& s) const {
     const int *heights = p_.heights + chunk, *widths = p_.widths + chunk;
     const int64_t first = first_sample_ + chunk;
     const Real* weights = static_cast<const Real*>(p_.weights) + first;
     Real* grad_weights = static_cast<Real*>(p_.grad_weights) + first;
     Real* grad_locations = static_cast<Real*>(p_.grad_locations) + 2 * first;
-    sync_group();
     DP_VECTORISE
-    for (int64_t i = group_rank(); i < size; i += kGroupSize) {
-      const Real a = s.dots[i][0], b = s.dots[i][1], c = s.dots[i][2], d = s.dots[i][3];
-      const Real right = s.right[i], down = s.down[i], weight = weights[i];
-      const Real upper = a * (1 - right) + b * right, lower = c * (1 - right) + d * right;
-      grad_weights[i] = upper * (1 - down) + lower * down;
-      grad_locations[2 * i] = weight * widths[i] * ((b - a) * (1 - down) + (d - c) * down);
-      grad_locations[2 * i + 1] = weight * heights[i] * (lower - upper);
+    for (int64_t i = 0; i < size; ++i) {
+      write_gradients(s.dots[i], s.right[i], s.down[i], weights[i], heights[i], widths[i],
+                      grad_locations + 2 * i, grad_weights + i);
     }
   }
 

@@ -3,7 +3,9 @@
 // This header is compiled once for each instruction set: see simd/for_each_isa.h.
 #include "simd/channels.h"
 //
-#include "deformable/deformable.h"
+#include "deformable/sample.h"
+//
+#include "deformable/query.h"
 
 namespace dp::deformable::DP_ISA_NAME {
 

@@ -30,7 +30,9 @@ def ours(call, inputs, device, dtype=torch.float32):
 CASES = {
     "two levels": {},
     "several chunks": {"batch": 1, "queries": 2, "heads": 3, "points": 77},
-    "several thread blocks": {"queries": 19, "points": 1},
+    "several thread blocks": {"queries": 70, "points": 1},
+    "a query at each pixel": {"shapes": [(11, 7), (1, 3), (3, 4)], "queries": 92, "heads": 1},
+    "rows that share buckets": {"shapes": [(40, 50)], "batch": 1, "queries": 64, "points": 8},
     "several channel blocks": {"batch": 1, "width": 71},
     "one of everything": {"shapes": [(1, 1)], "batch": 1, "heads": 1, "width": 1, "points": 1},
     **{f"no {name}": {name: 0} for name in ("batch", "queries", "heads", "width", "points")},
