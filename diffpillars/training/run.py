@@ -18,7 +18,7 @@ from diffpillars.errors import InputError, TrainingStopped
 from diffpillars.files import WriteError
 from diffpillars.locks import claim
 from diffpillars.models.base import Model
-from diffpillars.models.catalog import build_model, load_model, preset
+from diffpillars.models.catalog import MODELS, build_model, load_model, preset
 from diffpillars.models.recipe import Recipe, TrainConfig
 from diffpillars.models.weights import check_config, to_preferred_layout
 from diffpillars.seeding import preserving_random_state
@@ -30,7 +30,7 @@ from diffpillars.training.folder import CHECKPOINT, UNREADABLE, WEIGHTS, RunFold
 from diffpillars.training.loop import train_loop
 from diffpillars.training.prefetch import default_workers, prefetched
 from diffpillars.training.state import TrainState
-from diffpillars.training.step import GraphedStep
+from diffpillars.training.step import GraphedStep, graph_obstacle
 
 MAX_WORKERS = 256
 
@@ -58,8 +58,8 @@ class Run(Recipe):
     """Start again. The run in --out is kept until this one has finished."""
     compile: bool = False
     """Run the networks under torch.compile. The first step then takes minutes."""
-    cuda_graph: bool = False
-    """Replay the whole step, with the optimiser, as one CUDA graph. No real GPU has tried this."""
+    cuda_graph: bool | None = None
+    """Replay the whole step as one CUDA graph. By default, every run of a preset that can does."""
     workers: int | None = None
     """Processes that prepare batches. By default, up to 8 for a GPU, and none for the CPU."""
     device: str = "auto"
@@ -243,10 +243,18 @@ def _start(
     return state, dataset
 
 
+def _uses_graph(run: Run, state: TrainState) -> bool:
+    """A graph would freeze any choice that Python makes, so a user's own model must ask for one."""
+    if run.cuda_graph is not None:
+        return run.cuda_graph
+    is_ours = type(state.model).__name__ in MODELS and state.model is not run.model
+    return is_ours and not run.compile and not graph_obstacle(state)
+
+
 def _fit(run: Run, state: TrainState, dataset: DetectionDataset, folder: RunFolder) -> None:
     group, preview = state.group, dataset[0]
     batches = Batches(dataset, run.training, state.model, state.device, group)
-    take_step = GraphedStep(state) if run.cuda_graph else None
+    take_step = GraphedStep(state) if _uses_graph(run, state) else None
     if run.compile:
         state.compile()
     workers = default_workers(state.device) if run.workers is None else run.workers

@@ -14,6 +14,7 @@ from diffpillars.training.optimizer import Optimizer
 from diffpillars.training.state import TrainState
 
 PADDING_STEP = 8  # a graph's batches are padded to a multiple of this many objects an image
+WORTHWHILE_REPLAYS = 10
 
 
 def train_step(state: TrainState, batch: Batch) -> dict[str, Tensor]:
@@ -59,30 +60,36 @@ def _queue(
     return names, torch.cat(values)
 
 
+def graph_obstacle(state: TrainState) -> str | None:
+    """The reason why a step cannot be captured as a CUDA graph, if there is one."""
+    model, configs = state.model, [each.config for each in state.optimizers.values()]
+    reasons = {
+        f"it needs a GPU, and the run is on {state.device}": state.device.type != "cuda",
+        "it cannot capture the exchange between processes": state.group.world_size > 1,
+        "--training.one-cycle changes Adam's beta at every step": any(x.one_cycle for x in configs),
+        f"{type(model).__name__} has no `loss_phase`": model.loss_phase(0.0) is None,
+    }
+    return next((reason for reason, holds in reasons.items() if holds), None)
+
+
 class GraphedStep:
     """`train_step` as one CUDA graph: the losses, the backward, the optimisers and the EMA.
 
     A graph suits one set of shapes and one `Model.loss_phase`. The first step of such a kind runs
     op by op, which compiles and loads its kernels. The second is captured, and the rest replay it.
+    A capture takes as long as several steps, so after a graph that was little used, the next waits
+    twice as long for its kind to last.
     """
 
     def __init__(self, state: TrainState) -> None:
-        model, configs = state.model, [each.config for each in state.optimizers.values()]
-        reasons = {
-            f"it needs a GPU, and the run is on {state.device}": state.device.type != "cuda",
-            "it cannot capture the exchange between processes": state.group.world_size > 1,
-            "--training.one-cycle changes Adam's beta at every step": any(
-                x.one_cycle for x in configs
-            ),
-            f"{type(model).__name__} has no `loss_phase`": model.loss_phase(0.0) is None,
-        }
-        if reason := next((reason for reason, holds in reasons.items() if holds), None):
+        if reason := graph_obstacle(state):
             raise InputError(f"cannot use --cuda-graph: {reason}")
         self.state, self.stream = state, torch.cuda.Stream(state.device)
         self.rates = [torch.zeros((), device=state.device) for _ in state.rates()]
         self.padding = 0
         self.graph: torch.cuda.CUDAGraph | None = None
         self.kind: Hashable = None
+        self.repeats, self.patience = 0, 1  # steps of this kind so far, and before a capture
 
     def __call__(self, batch: Batch) -> dict[str, Tensor]:
         state, most = self.state, max(x.instances.count for x in (batch, batch.render_targets) if x)
@@ -93,9 +100,14 @@ class GraphedStep:
         for own, rate in zip(self.rates, state.rates(), strict=True):
             own.fill_(rate)
 
+        if kind != self.kind:
+            if self.graph and self.repeats < self.patience + WORTHWHILE_REPLAYS:
+                self.patience *= 2
+            self.kind, self.graph, self.repeats = kind, None, 0
+        self.repeats += 1
+
         with torch.cuda.device(state.device):
-            if kind != self.kind:
-                self.kind, self.graph = kind, None
+            if self.repeats <= self.patience:
                 self._warm_up(batch)
             else:
                 graph = self.graph or self._capture(batch)

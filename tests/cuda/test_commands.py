@@ -57,8 +57,8 @@ def test_the_official_images(cli, official):
 
 def test_workers_and_a_graph_change_no_result_of_training(cli):
     line = f"train {SHRUNK.replace('cpu', 'cuda')} --training.batch-size 4 --training.steps 6"
-    cli(f"{line} --out plain --workers 0")
-    cli(f"{line} --out fast --cuda-graph")
+    cli(f"{line} --out plain --workers 0 --cuda-graph False")
+    cli(f"{line} --out fast")
     name = "model.renderer.unet.head.weight"
     plain, fast = (load_file(Path(run, CHECKPOINT))[name] for run in ("plain", "fast"))
     assert_close(fast, plain, rtol=0, atol=2e-5)

@@ -17,6 +17,7 @@ from diffpillars.models.catalog import preset as make_preset
 from diffpillars.nn.pyramid_pool import pyramid_roi_align
 from diffpillars.training.batches import Batches
 from diffpillars.training.gradients import FlatGradients, Gradients
+from diffpillars.training.run import _uses_graph, make_run
 from diffpillars.training.state import TrainState
 from diffpillars.training.step import GraphedStep, train_step
 from tests.cuda.waits import forbidding_waits
@@ -102,6 +103,26 @@ def test_a_graph_follows_its_batches_rates_seeds_and_loss_weights(preset):
         return reports, *(m.renderer.unet.head.bias for m in (state.model, state.ema))
 
     assert_close(run(True), run(False), rtol=2e-3, atol=2e-6)
+
+
+def test_graphs_that_are_little_used_become_rarer(monkeypatch):
+    state, batches = started("clevr-tiny")
+    step, captures = GraphedStep(state), []
+    monkeypatch.setattr(state.model, "loss_phase", lambda _: state.step // 3)
+    for i in range(10):
+        step(batches(i))
+        captures.append(step.graph is not None)
+    assert captures == [False, True, True, False, False, True, False, False, False, False]
+
+
+def test_only_the_packages_own_models_get_a_graph_by_default():
+    state, _ = started("clevr-tiny")
+    assert _uses_graph(make_run("clevr-tiny"), state)
+    assert not _uses_graph(make_run("clevr-tiny", cuda_graph=False), state)
+    assert not _uses_graph(make_run("clevr-tiny", compile=True), state)
+    assert not _uses_graph(make_run("clevr-tiny"), started("clevr-tiny", one_cycle=0.4)[0])
+    assert not _uses_graph(make_run(state.model), state)
+    assert _uses_graph(make_run(state.model, cuda_graph=True), state)
 
 
 def test_what_cannot_be_captured_is_refused(monkeypatch):
