@@ -14,9 +14,10 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from functools import partial
-from itertools import islice
+from itertools import islice, zip_longest
 from multiprocessing import get_context
 from pathlib import Path
+from statistics import geometric_mean, median
 from typing import Any
 from unittest import mock
 
@@ -28,10 +29,12 @@ from dp_kernels.layouts import clear_layout_caches
 from dp_kernels.triton import tile_tables
 from dp_kernels.triton.launch import Launch
 from tools.compiler_report import resources_of
+from tools.device_time import queued_milliseconds
 from tools.tile_workloads import candidates, workloads
 
 IS_TIMED = "NULL_GPU" not in os.environ
-GAIN = 1.03  # a candidate must be this much faster to replace an entry, or noise would choose
+REPLACED = "scatter_bwd", "to_bev_bwd_weight"  # by window_bwd, in a table that has that entry
+GAIN = 1.02  # a candidate must be this much faster to replace an entry, or noise would choose
 
 
 def _architecture() -> int:
@@ -41,7 +44,8 @@ def _architecture() -> int:
 @contextmanager
 def _using(entry: str, sizes: list[int]) -> Iterator[None]:
     clear_layout_caches()
-    with mock.patch.dict(tile_tables.table(_architecture()), {entry: sizes}):
+    in_its_place = {"window_bwd 16-bit": []} if entry.startswith(REPLACED) else {}
+    with mock.patch.dict(tile_tables.table(_architecture()), in_its_place | {entry: sizes}):
         yield
 
 
@@ -72,6 +76,7 @@ def _agree(got: Sequence[Tensor], want: Sequence[Tensor]) -> bool:
 
 def fastest(entry: str, present: list[int], fitting: list[list[int]]) -> list[int]:
     calls = workloads(entry)
+    torch.autograd.set_multithreading_enabled(False)  # which would take the host longer
     with _using(entry, present if present in fitting else fitting[0]):
         wanted = [call() for call in calls]
 
@@ -80,16 +85,17 @@ def fastest(entry: str, present: list[int], fitting: list[list[int]]) -> list[in
             if not all(_agree(call(), want) for call, want in zip(calls, wanted, strict=True)):
                 print(f"{entry}: {sizes} gives another result, which is a fault", flush=True)
                 return math.inf
-            bench = partial(triton.testing.do_bench, warmup=3, rep=20, return_mode="median")
-            return math.prod(map(bench, calls)) ** (1 / len(calls)) / (
-                GAIN if sizes == present else 1
-            )
+            times = [median(queued_milliseconds(call, 1.5) for _ in range(5)) for call in calls]
+        print(f"  {sizes}: {', '.join(f'{1e3 * x:.0f}' for x in times)} µs", flush=True)
+        return geometric_mean(times) / (GAIN if sizes == present else 1)
 
     return min(fitting, key=milliseconds)
 
 
 def _distance(present: list[int], sizes: list[int]) -> float:
-    return sum(abs(math.log2(a / b)) for a, b in zip(present, sizes, strict=True))
+    return sum(
+        abs(math.log2((a + 1) / (b + 1))) for a, b in zip_longest(present, sizes, fillvalue=0)
+    )
 
 
 def save(path: Path, tiles: dict[str, list[int]], timed: dict[str, str]) -> None:

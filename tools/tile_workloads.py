@@ -16,28 +16,57 @@ from dp_kernels.examples import look_at_cameras
 
 Workload = Callable[[], Sequence[Tensor]]
 
-CELL_TILES = (4, 4), (8, 4), (8, 8), (16, 8), (16, 16)
+CELL_TILES = (4, 4), (8, 4), (8, 8), (16, 8)
+# The limits on registers to try, by how many of a tile's values each thread holds.
+REGISTERS = {16: (96, 128, 255), 32: (128, 168, 255), 64: (255,)}
 
 
 def candidates(entry: str) -> list[list[int]]:
     """In the order of the fields of the `Config` that reads the entry."""
     kernel = entry.split()[0]
-    if kernel == "norm":  # values in a tile, warps
-        return [[warps * 32 * each, warps] for warps in (4, 8) for each in (8, 16, 32)]
-    if kernel.startswith("attention"):  # rows, step, warps, stages
-        rows = (16, 32, 64) if "32-bit" in entry else (64, 128, *[256] * ("one_pass" in entry))
-        return [[*sizes] for sizes in product(rows, (16, 32, 64), (4, 8), (2, 3))]
-    # The lift's: cells across and down, channels, warps, stages.
+    if kernel == "norm":  # values in a tile, warps, stages, programs
+        shapes = product((4, 8), (8, 16), (1, 3), (512, 1024, 2048))
+        return [[warps * 32 * each, warps, *rest] for warps, each, *rest in shapes]
+    if kernel.startswith("attention"):  # rows, step, warps, stages, three TF32 products
+        if "32-bit" in entry:
+            plain = product((16, 32, 64), (16, 32), (4, 8), [2], [0])
+            on_tensor_cores = product([(64, 4), (128, 8)], (16, 32, 64))
+            return [*map(list, plain), *([m, n, warps, 2, 1] for (m, warps), n in on_tensor_cores)]
+        blocks = (64, 4), (128, 4), (128, 8), *[(256, 8), (256, 16)] * ("one_pass" in entry)
+        steps = (16, 32, 64) if "one_pass" in entry else (32, 64, 128)
+        return [[rows, step, warps, n] for (rows, warps), step, n in product(blocks, steps, (2, 3))]
+    # The lift's: cells across and down, channels, warps, stages, registers.
     if kernel.startswith("collapse"):
         return [[n, 1, *rest] for n, *rest in product((32, 64, 128), (32, 64), (4, 8), (1, 3))]
     if kernel == "voxel_keys":
         return [[32, down, 16, warps, 1] for down in (4, 8) for warps in (4, 8)]
     tiles = [(16, 1), (8, 2), (8, 4)] if kernel == "gather_bwd" else CELL_TILES
+    blocks = (32, 64) if "16-bit" in entry else (16, 32)
     return [
-        [across, down, channels, warps, 1]
-        for (across, down), channels, warps in product(tiles, (16, 32, 64), (1, 2, 4, 8))
-        if 2 <= across * down // warps <= 32
+        [across, down, channels, warps, 1, registers]
+        for (across, down), channels, warps in product(tiles, blocks, (1, 2, 4, 8))
+        if (2 if kernel == "gather_bwd" else 8) <= across * down // warps <= 32
+        for registers in REGISTERS[max(across * down * channels // (32 * warps), 16)]
     ]
+
+
+def _table_top(size: tuple[int, int], shape: tuple[int, int, int], bins: int) -> dict[str, Any]:
+    return {
+        "grid": dp_kernels.VoxelGrid((-4, -4, 0), (4, 4, 2), shape),
+        "projection": look_at_cameras(size).float().cuda(),
+        "bins": dp_kernels.DepthBins(5, 18, bins),
+    }
+
+
+def _street(size: tuple[int, int], shape: tuple[int, int, int], bins: int) -> dict[str, Any]:
+    """Two cameras that look along x, with the nearest voxels many pixels apart."""
+    focal = 0.65 * size[1]
+    rows = [size[1] / 2, -focal, 0, 0], [size[0] / 2, 0, -focal, 0], [1, 0, 0, 0]
+    return {
+        "grid": dp_kernels.VoxelGrid((1, -28, -2.5), (45, 28, 1.5), shape),
+        "projection": torch.tensor([rows] * 2, device="cuda"),
+        "bins": dp_kernels.DepthBins(1, 45, bins),
+    }
 
 
 def workloads(entry: str) -> list[Workload]:
@@ -98,12 +127,7 @@ def workloads(entry: str) -> list[Workload]:
         ((86, 275), (232, 296, 21), 64, 64),
         ((49, 81), (97, 81, 7), 59, 69),
     ):
-        projection = look_at_cameras(size).float().cuda()
-        space: dict[str, Any] = {
-            "grid": dp_kernels.VoxelGrid((-4, -4, 0), (4, 4, 2), shape),
-            "projection": projection,
-        }
-        space["bins"] = dp_kernels.DepthBins(5, 18, 48 + channels % 2)
+        space = (_street if size[1] > 200 else _table_top)(size, shape, 48 + channels % 2)
         features = image(2, channels, *size)
         depth = image(2, 48 + channels % 2, *size).softmax(dim=1)
         depth = depth.contiguous(memory_format=torch.channels_last)
@@ -116,7 +140,7 @@ def workloads(entry: str) -> list[Workload]:
             calls.append(
                 workload(dp_kernels.bev_collapse, image(2, channels, *shape[::-1]), weight)
             )
-        if kernel in ("to_voxel_fwd", "scatter_bwd") and channels == 64:
+        if kernel in ("to_voxel_fwd", "scatter_bwd", "window_bwd") and channels == 64:
             calls.append(workload(partial(dp_kernels.frustum_to_voxel, **space), features, depth))
         if not kernel.startswith(("collapse", "to_voxel")):
             calls.append(workload(to_bev, features, depth, weight))

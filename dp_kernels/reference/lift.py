@@ -54,7 +54,8 @@ def frustum_to_voxel(
     exact = torch.promote_types(volume.dtype, torch.float32)
     coordinates = frustum_coordinates(projection.to(exact).flatten(0, -3), grid, bins)
     # With align_corners=True an axis of one cell has no coordinates; this form is the same sample.
-    normalized = (2 * coordinates + 1) / coordinates.new_tensor(volume.shape[:-4:-1]) - 1
+    sizes = [coordinates.new_full((), n) for n in volume.shape[:-4:-1]]  # no copy from the host
+    normalized = (2 * coordinates + 1) / torch.stack(sizes) - 1
     images = volume.to(exact).flatten(0, -5)
     voxels = F.grid_sample(images, normalized.clamp(-4, 4), align_corners=False)
     if features.dim() == 5:

@@ -31,6 +31,7 @@ class Config(NamedTuple):
     block_n: int
     warps: int
     stages: int
+    three_tf32: int = 0  # 1 if float32 products run on tensor cores
 
 
 def _addressing(strides: Sequence[int]) -> Addressing:
@@ -75,11 +76,10 @@ class _Problem:
 
     def _launch(self, kernel: Any, config: Config, outer: int, inner: int) -> Launch:
         """Each program takes one block of the `outer` tokens, and loops over the `inner` ones."""
-        block_m, block_n, warps, stages = config
+        block_m, block_n, warps, stages, three_tf32 = config
         even = self.regular and outer > 0 and outer % block_m == inner % block_n == 0
-        tiling = Tiling(
-            *map(tl.constexpr, (self.width, self.padded, self.window, block_m, block_n, even))
-        )
+        sizes = self.width, self.padded, self.window, block_m, block_n, even, three_tf32
+        tiling = Tiling(*map(tl.constexpr, sizes))
         grid = (self.sequences * max(cdiv(outer, block_m), 1),)
         return Launch(
             kernel, grid, self.like, self.sizes, tiling, num_warps=warps, num_stages=stages

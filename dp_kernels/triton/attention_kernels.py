@@ -22,8 +22,8 @@ LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 @triton.jit
-def _dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor = None) -> tl.tensor:
-    return tl.dot(a.to(b.dtype), b, acc, input_precision="ieee")
+def _dot(T: Tiling, a: tl.tensor, b: tl.tensor, acc: tl.tensor = None) -> tl.tensor:
+    return tl.dot(a.to(b.dtype), b, acc, input_precision="tf32x3" if T.THREE_TF32 else "ieee")
 
 
 @triton.jit
@@ -34,7 +34,7 @@ def _scores(
 
     `remaining` is the number of keys from the start of this block to the end of the sequence.
     """
-    scores = _dot(queries, tl.trans(key))
+    scores = _dot(T, queries, tl.trans(key))
     # The first condition is known at compile time, and the second only at run time.
     if not T.EVEN:  # noqa: SIM102
         if T.WINDOW > 0 or remaining < T.BLOCK_N:
@@ -67,7 +67,7 @@ def attention_fwd(
         new_max = tl.maximum(row_max, tl.max(scores, axis=1) * factor)
         p, rescale = tl.exp2(scores * factor - new_max[:, None]), tl.exp2(row_max - new_max)
         row_sum = row_sum * rescale + tl.sum(p, axis=1)
-        acc = _dot(p, load(v, sequence, inner, T), acc * rescale[:, None])
+        acc = _dot(T, p, load(v, sequence, inner, T), acc * rescale[:, None])
         row_max = new_max
     empty = row_sum == 0
     row_sum = tl.where(empty, 1.0, row_sum)
@@ -105,7 +105,7 @@ def attention_bwd_q(
         p = tl.exp2(
             _scores(queries, key, inner[1], keys - first, T) * (scale * LOG2_E) - row_lse[:, None]
         )
-        acc = _dot(p * (_dot(grad_out, tl.trans(value)) - row_delta[:, None]), key, acc)
+        acc = _dot(T, p * (_dot(T, grad_out, tl.trans(value)) - row_delta[:, None]), key, acc)
     store(acc * scale, grad_q, sequence, outer, T)
 
 
@@ -140,7 +140,7 @@ def attention_bwd_kv(
         inner = token_rows(sequence, first, T.BLOCK_N, sizes[1], sizes, T)
         queries, grad_out = load(q, sequence, inner, T), load(grad, sequence, inner, T)
         row_lse = tl.load(row_pointers(lse, sequence, inner, sizes), inner[1], 0.0)
-        p = tl.exp2(_dot(key, tl.trans(queries)) * (scale * LOG2_E) - row_lse[None, :])
+        p = tl.exp2(_dot(T, key, tl.trans(queries)) * (scale * LOG2_E) - row_lse[None, :])
         if delta is None:
             p, row_delta = (
                 tl.where(outer[1][:, None], p, 0.0),
@@ -148,11 +148,11 @@ def attention_bwd_kv(
             )
         else:
             row_delta = tl.load(row_pointers(delta, sequence, inner, sizes), inner[1], 0.0)
-        grad_v = _dot(p, grad_out, grad_v)
-        grad_scores = (p * (_dot(value, tl.trans(grad_out)) - row_delta[None, :])).to(key.dtype)
-        grad_k = _dot(grad_scores, queries, grad_k)
+        grad_v = _dot(T, p, grad_out, grad_v)
+        grad_scores = (p * (_dot(T, value, tl.trans(grad_out)) - row_delta[None, :])).to(key.dtype)
+        grad_k = _dot(T, grad_scores, queries, grad_k)
         if delta is None:
-            store(_dot(tl.trans(grad_scores), key) * scale, grads[0], sequence, inner, T)
+            store(_dot(T, tl.trans(grad_scores), key) * scale, grads[0], sequence, inner, T)
     stored = token_rows(sequence, start, T.BLOCK_M, sizes[2], sizes, T)
     store(tl.where(outer[1][:, None], grad_k * scale, 0.0), grads[1], sequence, stored, T)
     store(tl.where(outer[1][:, None], grad_v, 0.0), grads[2], sequence, stored, T)

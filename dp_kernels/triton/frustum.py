@@ -91,6 +91,15 @@ def camera_share(
 
 
 @triton.jit
+def computed_once(x: tl.tensor) -> tl.tensor:
+    """Returns x, through a scan of one element, which Triton's compiler does not look past.
+
+    It would otherwise compute a voxel's x again in every thread that shares the voxel's channels.
+    """
+    return tl.reshape(tl.cumsum(tl.expand_dims(x, -1), axis=-1), x.shape)
+
+
+@triton.jit
 def locate(
     frustum: Frustum,
     camera: tl.tuple,
@@ -116,8 +125,8 @@ def locate(
     if SPACING >= UNALIGNED:
         i = i * (frustum.D / (frustum.D - 1.0)) - 0.5
     inside = exists & is_seen & (i > -1) & (i < frustum.D)
-    at = tl.where(inside, u, -2.0), tl.where(inside, v, -2.0), tl.where(inside, i, -2.0)
-    return at, inside
+    u, v = computed_once(tl.where(inside, u, -2.0)), computed_once(tl.where(inside, v, -2.0))
+    return (u, v, computed_once(tl.where(inside, i, -2.0))), u > -2
 
 
 @triton.jit
@@ -127,6 +136,19 @@ def tap(x: tl.tensor, size: tl.tensor, upper: tl.tensor) -> tl.tuple:
     index = floored.to(tl.int32) + upper
     weight = tl.where(upper == 1, x - floored, 1 - (x - floored))
     return index, weight, (index >= 0) & (index < size)
+
+
+@triton.jit
+def linear_weight(x: tl.tensor, center: tl.tensor) -> tl.tensor:
+    """The weight that linear interpolation at x gives to the integer `center`."""
+    return tl.maximum(1 - tl.abs(x - center), 0.0)
+
+
+@triton.jit
+def depth_of(frustum: Frustum, view: tl.tuple) -> tl.tensor:
+    """Returns a pointer to the start of a view's depth."""
+    sample = frustum.depth + view[0] * frustum.per_sample
+    return sample + tl.cast(view[1], tl.int64) * frustum.per_camera
 
 
 @triton.jit
@@ -142,10 +164,8 @@ def depth_at(
     if frustum.depth is None:
         along = exists.to(tl.float32)
     else:
-        ray = frustum.depth + view[0] * frustum.per_sample
-        ray += tl.cast(view[1], tl.int64) * frustum.per_camera
+        ray, along = depth_of(frustum, view), tl.zeros(exists.shape, tl.float32)
         ray += row.to(tl.int64) * frustum.per_row + column.to(tl.int64) * frustum.per_column
-        along = tl.zeros(exists.shape, tl.float32)
         for upper in tl.static_range(2):
             index, weight, has_bin = tap(i, frustum.D, upper)
             value = tl.load(ray + index.to(tl.int64) * frustum.per_bin, exists & has_bin, 0.0)
@@ -154,30 +174,27 @@ def depth_at(
 
 
 @triton.jit
-def _corner(
-    frustum: Frustum, view: tl.tuple, at: tl.tuple, share: tl.tensor, corner: tl.tensor
+def corner(
+    frustum: Frustum, view: tl.tuple, at: tl.tuple, share: tl.tensor, k: tl.tensor
 ) -> tl.tuple:
-    """Returns one of each voxel's four pixels, its weight, and that times the depth.
+    """Returns pixel k of each voxel's four, its weight, and that times the depth.
 
     The weight is the bilinear one times `share`. The pixel's index is -1 outside the image.
     """
-    column, across, has_column = tap(at[0], frustum.W, corner % 2)
-    row, down, has_row = tap(at[1], frustum.H, corner // 2)
+    column, across, has_column = tap(at[0], frustum.W, k % 2)
+    row, down, has_row = tap(at[1], frustum.H, k // 2)
     exists, weight = has_column & has_row, across * down * share
     scale = weight * depth_at(frustum, view, row, column, at[2], exists)
-    # `scale` is zero where no pixel exists, so testing it changes no result. It makes the pixel's
-    # index depend on a load. Otherwise Triton would recompute the voxel's position in every thread
-    # that shares its row of channels.
-    return tl.where(exists | (scale != 0), row * frustum.W + column, -1), weight, scale
+    return tl.where(exists, row * frustum.W + column, -1), weight, scale
 
 
 @triton.jit
 def corners(frustum: Frustum, view: tl.tuple, at: tl.tuple, share: tl.tensor) -> tl.tuple:
     return (
-        _corner(frustum, view, at, share, 0),
-        _corner(frustum, view, at, share, 1),
-        _corner(frustum, view, at, share, 2),
-        _corner(frustum, view, at, share, 3),
+        corner(frustum, view, at, share, 0),
+        corner(frustum, view, at, share, 1),
+        corner(frustum, view, at, share, 2),
+        corner(frustum, view, at, share, 3),
     )
 
 
@@ -187,11 +204,23 @@ def sample(
 ) -> tl.tensor:
     """Returns the float32 voxels ``[cells, channels]``. `taps` is the result of `corners`."""
     features = frustum.features + image_of(frustum, view) * frustum.H * frustum.W * C
-    tile = tl.zeros((taps[0][0].shape[0], channels.shape[0]), tl.float32)
-    for corner in tl.static_range(4):
-        pixel, _, scale = taps[corner]
-        tile += scale[:, None] * load_block(features, pixel, channels, C).to(tl.float32)
+    # All four reads start before any scale is used, since that waits for the reads of the depth.
+    rows = [load_block(features, each[0], channels, C) for each in taps]
+    tile = taps[0][2][:, None] * rows[0].to(tl.float32)
+    for k in tl.static_range(1, 4):
+        tile += taps[k][2][:, None] * rows[k].to(tl.float32)
     return tile
+
+
+@triton.jit
+def scatter_along_rays(
+    grad_depth: tl.tensor, terms: tl.tensor, frustum: Frustum, pixel: tl.tensor, i: tl.tensor
+) -> None:
+    """Atomically adds each term to the two bins around i, in one image's ``[H·W, D]``."""
+    ray = grad_depth + pixel.to(tl.int64) * frustum.D
+    for upper in tl.static_range(2):
+        index, part, has_bin = tap(i, frustum.D, upper)
+        tl.atomic_add(ray + index, part * terms, (pixel >= 0) & has_bin, "relaxed")
 
 
 @triton.jit
@@ -207,14 +236,11 @@ def scatter(
 ) -> None:
     """Atomically adds the gradients of `sample` to `grads`: float32, for features and depth."""
     first = image_of(frustum, view) * frustum.H * frustum.W
-    for corner in range(4):  # unrolled, it would spill registers
-        pixel, weight, scale = _corner(frustum, view, at, share, corner)
+    for k in range(4):  # unrolled, it would spill registers
+        pixel, weight, scale = corner(frustum, view, at, share, k)
         offsets, mask = block(pixel, channels, C)
         tl.atomic_add(grads[0] + first * C + offsets, scale[:, None] * grad, mask, "relaxed")
         if frustum.depth is not None:
             rows = tl.load(frustum.features + first * C + offsets, mask, 0.0)
             along = weight * tl.sum(rows.to(tl.float32) * grad, axis=1)
-            ray = grads[1] + (first + pixel) * frustum.D
-            for upper in tl.static_range(2):
-                index, part, has_bin = tap(at[2], frustum.D, upper)
-                tl.atomic_add(ray + index, part * along, (pixel >= 0) & has_bin, "relaxed")
+            scatter_along_rays(grads[1] + first * frustum.D, along, frustum, pixel, at[2])

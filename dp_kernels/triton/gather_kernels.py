@@ -8,7 +8,15 @@ level, those are two contiguous ranges of the sorted voxels. No atomic addition 
 import triton
 import triton.language as tl
 
-from dp_kernels.triton.frustum import Frustum, camera_share, depth_at, image_of, load_camera, locate
+from dp_kernels.triton.frustum import (
+    Frustum,
+    camera_share,
+    depth_at,
+    image_of,
+    linear_weight,
+    load_camera,
+    locate,
+)
 from dp_kernels.triton.tiles import (
     Tiling,
     add_product,
@@ -46,12 +54,6 @@ def voxel_keys(
 
 
 @triton.jit
-def _linear_weight(x: tl.tensor, center: tl.tensor) -> tl.tensor:
-    """The weight that linear interpolation at x gives to the integer `center`."""
-    return tl.maximum(1 - tl.abs(x - center), 0.0)
-
-
-@triton.jit
 def _sum_level(
     grad_depth: tl.tensor,
     probe: tl.tensor,
@@ -83,13 +85,13 @@ def _sum_level(
             busy = step < count
             cell = (tl.load(order + start + step, busy, 0) - level * ny * nx).to(tl.int32)
             at, _ = locate(frustum, camera, cell % nx, cell // nx, z, busy, SPACING)
-            weight = _linear_weight(at[0], column) * _linear_weight(at[1], row)
+            weight = linear_weight(at[0], column) * linear_weight(at[1], row)
             weight *= camera_share(frustum, view[0], cell % nx, cell // nx, z, MEAN)
             grad = load_block(matrix, tl.where(busy, cell, -1), columns, width).to(tl.float32)
             total += (weight * depth_at(frustum, view, row, column, at[2], busy))[:, None] * grad
             if frustum.depth is not None:
                 along = tl.where(busy, weight * tl.sum(grad * probe, axis=1), 0.0)
-                grad_depth += along[:, None] * _linear_weight(at[2][:, None], bins[None, :])
+                grad_depth += along[:, None] * linear_weight(at[2][:, None], bins[None, :])
     return total, grad_depth
 
 

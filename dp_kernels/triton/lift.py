@@ -18,7 +18,7 @@ from triton import cdiv, next_power_of_2
 from dp_kernels.dispatch import Launcher
 from dp_kernels.layouts import channels_last, image_order, weight_by_level, weight_from_levels
 from dp_kernels.structures import UNALIGNED
-from dp_kernels.triton import collapse_kernels, gather_kernels, lift_kernels
+from dp_kernels.triton import collapse_kernels, gather_kernels, lift_kernels, window_kernels
 from dp_kernels.triton.frustum import Frustum
 from dp_kernels.triton.launch import Launch, allocator, densifier
 from dp_kernels.triton.tile_tables import tile_sizes
@@ -39,6 +39,7 @@ class Config(NamedTuple):
     channels: int  # the most input channels in one block
     warps: int
     stages: int
+    registers: int = 255  # the most for each thread. With fewer, more programs run at once
 
 
 def _block(size: int, most: int) -> int:
@@ -67,7 +68,7 @@ class _Tiles:
         sizes = channels, outputs, *blocks, config.across, config.down, mean
         self.kernel, self.like, self.tiling = kernel, like, Tiling(*map(tl.constexpr, sizes))
         # Without `maxnreg`, the compiler may spill a few registers in order to fit more programs.
-        most = min(255, 2**16 // (32 * config.warps))
+        most = min(config.registers, 2**16 // (32 * config.warps))
         self.options = {"num_warps": config.warps, "num_stages": config.stages, "maxnreg": most}
         self.count = plane[0] * cdiv(plane[1], config.down) * cdiv(plane[2], config.across)
         self.channel_blocks = cdiv(channels, blocks[0])
@@ -77,20 +78,28 @@ class _Tiles:
         """Prepares a launch whose last arguments are `sizes`, the tiling and `after`."""
         return Launch(self.kernel, grid, self.like, *sizes, self.tiling, *after, **self.options)
 
-    def weight_gradient(self, levels: int, channels: int, *sizes: Any) -> Callable[..., Tensor]:
-        """Returns a function from (BEV gradient, voxel source, weight) to the weight's gradient."""
-        grid, tiles = (levels, self.channel_blocks, self.output_blocks), self.count
-        shares = min(tiles, max(WEIGHT_PROGRAMS // max(math.prod(grid), 1), 1))
+    def in_shares(
+        self, levels: int, *sizes: Any, after: Sequence[int] = ()
+    ) -> tuple[Launch, Callable[[], Tensor]]:
+        """Prepares a launch whose programs each take a share of one level's tiles.
+
+        Also returns the allocator of their partial sums of the weight's gradient.
+        """
+        grid = levels, self.channel_blocks, self.output_blocks
+        shares = min(self.count, max(WEIGHT_PROGRAMS // max(math.prod(grid), 1), 1))
         shape = shares, levels, self.tiling.C.value, self.tiling.O.value
-        new_partials = allocator(self.like, shape, dtype=torch.float32)
-        accumulate = self.launch((shares * levels, *grid[1:]), *sizes)
+        launch = self.launch((shares * levels, *grid[1:]), *sizes, after=after)
+        return launch, allocator(self.like, shape, dtype=torch.float32)
 
-        def gradient(grad: Tensor, source: tuple[Any, ...], weight: Tensor) -> Tensor:
-            partials = new_partials()
-            accumulate(partials, grad, tiles, source)
-            return weight_from_levels(partials.sum(dim=0), weight, channels)
+    def weight_gradient(self, levels: int, *sizes: Any) -> Callable[..., Tensor]:
+        """Returns a function from the BEV gradient and a voxel source to those partial sums."""
+        accumulate, new_partials = self.in_shares(levels, *sizes)
 
-        return gradient
+        def partial_sums(grad: Tensor, source: tuple[Any, ...]) -> Tensor:
+            accumulate(partials := new_partials(), grad, self.count, source)
+            return partials
+
+        return partial_sums
 
 
 def _padder(like: Tensor, order: Sequence[int] | None, channels: int) -> Callable[[Tensor], Tensor]:
@@ -144,7 +153,10 @@ class _Views:
         strides = [0 if depth is None else depth.stride(axis) for axis in self.order]
         strides[1:1] = [0] * (5 - len(strides))  # for the camera axis, if there is none
         self._rest = self.cameras, *self.size, bins, *strides, *map(float, (*grid, near, scale))
-        self._padded = _padder(features, self.order, self.channels)
+        self._padded, self.levels = _padder(features, self.order, self.channels), shape[2]
+        span = sum(n * step for n, step in zip((*self.size, bins), strides[2:], strict=True))
+        is_small = max(span, math.prod(self.size) * max(self.channels, bins)) < 2**31
+        self.suits_windows = is_small and bool(tile_sizes("window_bwd", features))
 
     def frustum(self, features: Tensor, depth: Tensor | None, projection: Tensor) -> Frustum:
         tensors = self._padded(features), depth, projection.float().contiguous()
@@ -165,40 +177,76 @@ class _Views:
         return [self.allocator(self.channels, dtype), depth]
 
 
-def _image_gradients(
-    views: _Views, outputs: int
-) -> Callable[[Tensor, Tensor | None, Frustum], tuple[Tensor, ...]]:
+Backward = Callable[[Tensor, Tensor | None, Frustum], tuple[Any, ...]]
+
+
+def _backward(views: _Views, outputs: int | None) -> Backward:
     """Returns a function that computes the gradients of the padded features and of the depth.
 
-    It takes the channels-last gradient of the BEV map, the weight and the frustum. If the weight is
-    None, the first is the gradient of the voxels instead.
+    It takes the channels-last gradient of the BEV map, the weight and the frustum, and its third
+    result is the partial sums of the weight's gradient. Without `outputs`, it takes the gradient of
+    the voxels and no weight, and that result is None.
     """
-    (nx, ny, nz), _ = views.space
-    batch, dtype = views.batch, views.like.dtype
-    new_sums, new_grads = views.gradient_allocators(torch.float32), views.gradient_allocators()
-    tiles = views.tiles(lift_kernels.scatter_bwd, outputs)
-    scatter = tiles.launch((tiles.count * views.cameras * nz, tiles.channel_blocks), *views.space)
 
     @cache
-    def gather_for(first: int, samples: int) -> Callable[..., None]:
-        """Each slice of the batch has its own launcher, as its alignment may differ."""
-        return _plan_gather(views, samples * views.cameras, outputs)
+    def planned(is_deterministic: bool) -> Backward:
+        if views.suits_windows and not is_deterministic:
+            return _by_windows(views, outputs)
+        images = (_by_pixels if is_deterministic else _by_voxels)(views, outputs or views.channels)
+        if outputs is None:
+            return lambda *given: (*images(*given), None)
+        tiles = views.tiles(lift_kernels.to_bev_bwd_weight, outputs)
+        partial_sums = tiles.weight_gradient(views.levels, *views.space)
+        return lambda *given: (*images(*given), partial_sums(given[0], given[2]))
+
+    return lambda *given: planned(torch.are_deterministic_algorithms_enabled())(*given)
+
+
+def _by_windows(views: _Views, outputs: int | None) -> Backward:
+    tiles, dtype = views.tiles(window_kernels.window_bwd, outputs or 1), views.like.dtype
+    pixels, new_sums = 16 * tiles.options["num_warps"], views.gradient_allocators(torch.float32)
+    scatter, new_partials = tiles.in_shares(views.levels, *views.space, after=[pixels])
+
+    def gradients(upstream: Tensor, weight: Tensor | None, frustum: Frustum) -> tuple[Any, ...]:
+        sums = new_sums[0]().zero_(), new_sums[1]().zero_()
+        partials = None if weight is None else new_partials()
+        scatter(partials, upstream, tiles.count, frustum, sums, weight)
+        return sums[0].to(dtype), sums[1].to(dtype), partials
+
+    return gradients
+
+
+def _by_voxels(views: _Views, outputs: int) -> Backward:
+    tiles, dtype = views.tiles(lift_kernels.scatter_bwd, outputs), views.like.dtype
+    grid = tiles.count * views.cameras * views.levels, tiles.channel_blocks
+    scatter, new_sums = tiles.launch(grid, *views.space), views.gradient_allocators(torch.float32)
 
     def gradients(upstream: Tensor, weight: Tensor | None, frustum: Frustum) -> tuple[Tensor, ...]:
-        if not torch.are_deterministic_algorithms_enabled():
-            sums = new_sums[0]().zero_(), new_sums[1]().zero_()
-            scatter(sums, upstream, weight, frustum)
-            return sums[0].to(dtype), sums[1].to(dtype)
+        sums = new_sums[0]().zero_(), new_sums[1]().zero_()
+        scatter(sums, upstream, weight, frustum)
+        return sums[0].to(dtype), sums[1].to(dtype)
+
+    return gradients
+
+
+def _by_pixels(views: _Views, outputs: int) -> Backward:
+    ((nx, ny, nz), _), batch, new_grads = views.space, views.batch, views.gradient_allocators()
+    per_sample = max(nx * ny, math.prod(views.size)) * nz * max(views.cameras, 1)
+    step = max(SORTED_VOXELS // per_sample, 1)
+
+    @cache
+    def gather_for(first: int) -> Callable[..., None]:
+        """Each slice of the batch has its own launcher, as its alignment may differ."""
+        return _plan_gather(views, min(step, batch - first) * views.cameras, outputs)
+
+    def gradients(upstream: Tensor, weight: Tensor | None, frustum: Frustum) -> tuple[Tensor, ...]:
         grads = new_grads[0](), new_grads[1]()
-        per_sample = max(nx * ny, math.prod(views.size)) * nz * max(views.cameras, 1)
-        step = max(SORTED_VOXELS // per_sample, 1)
         for first in range(0, batch, step):
             some = slice(first, first + step)
             part = Frustum._make(
                 [*(t if t is None else t[some] for t in frustum[:3]), *frustum[3:]]
             )
-            gather = gather_for(first, min(step, batch - first))
-            gather((grads[0][some], grads[1][some]), upstream[some], weight, part)
+            gather_for(first)((grads[0][some], grads[1][some]), upstream[some], weight, part)
         return grads
 
     return gradients
@@ -246,8 +294,8 @@ def frustum_to_voxel_backward(
     grad: Tensor, features: Tensor, depth: Tensor | None, _: Tensor, *geometry: Any
 ) -> Launcher:
     views, dense = _Views(features, depth, geometry), densifier(grad, VOLUME)
-    gradients = _image_gradients(views, views.channels)
-    return lambda grad, *inputs: gradients(dense(grad), None, views.frustum(*inputs[:3]))
+    gradients = _backward(views, None)
+    return lambda grad, *inputs: gradients(dense(grad), None, views.frustum(*inputs[:3]))[:2]
 
 
 def frustum_to_bev(
@@ -275,16 +323,14 @@ def frustum_to_bev_backward(
     views, dense = _Views(features, depth, geometry, VECTOR), densifier(grad, IMAGE)
     given, levels = views.given, geometry[1][2]
     by_level = _weight_packer(weight, given, levels, views.channels)
-    tiles = views.tiles(lift_kernels.to_bev_bwd_weight, len(weight))
-    weight_gradient = tiles.weight_gradient(levels, given, *views.space)
-    image_gradients, new_features = _image_gradients(views, len(weight)), views.allocator(given)
+    gradients, new_features = _backward(views, len(weight)), views.allocator(given)
 
     def launch(grad: Tensor, *inputs: Any) -> tuple[Tensor, Tensor, Tensor]:
         grad, source, weight = dense(grad), views.frustum(*inputs[:3]), inputs[3]
-        grad_features, grad_depth = image_gradients(grad, by_level(weight), source)
+        grad_features, grad_depth, partials = gradients(grad, by_level(weight), source)
         if views.channels != given:
             grad_features = new_features().copy_(grad_features.narrow(-3, 0, given))
-        return grad_features, grad_depth, weight_gradient(grad, source, weight)
+        return grad_features, grad_depth, weight_from_levels(partials.sum(dim=0), weight, given)
 
     return launch
 
@@ -331,11 +377,12 @@ def bev_collapse_backward(grad: Tensor, voxels: Tensor, weight: Tensor) -> Launc
     tiles, shape = _collapse_tiles(collapse_kernels.collapse_bwd, voxels, weight)
     spread = tiles.launch((tiles.count * levels, tiles.channel_blocks), shape)
     tiles, shape = _collapse_tiles(collapse_kernels.collapse_bwd_weight, voxels, weight)
-    weight_gradient = tiles.weight_gradient(levels, channels, shape)
+    partial_sums = tiles.weight_gradient(levels, shape)
 
     def launch(grad: Tensor, voxels: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
         grad, grad_voxels = dense(grad), new_grad()
         spread(grad_voxels, grad, by_level(weight))
-        return grad_voxels, weight_gradient(grad, stored(voxels), weight)
+        by_levels = partial_sums(grad, stored(voxels)).sum(dim=0)
+        return grad_voxels, weight_from_levels(by_levels, weight, channels)
 
     return launch

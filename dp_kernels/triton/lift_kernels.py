@@ -61,7 +61,8 @@ def to_bev_fwd(
     nx, ny, nz = shape
     b, x, y, cells = cell_tile(tl.program_id(0), nx, ny, T)
     outputs = program_block(1, T.OUTPUTS)
-    total = tl.zeros((T.TILE_X * T.TILE_Y, T.OUTPUTS), tl.float32)
+    # As a product's first factor, each of a voxel's four pixels would pass through shared memory.
+    total = tl.zeros((T.OUTPUTS, T.TILE_X * T.TILE_Y), tl.float32)
     for step in range(nz * frustum.N):
         z, view = step // frustum.N, (b, step % frustum.N)
         at, inside = locate(frustum, load_camera(frustum, view), x, y, z, cells >= 0, SPACING)
@@ -69,9 +70,10 @@ def to_bev_fwd(
             taps = corners(frustum, view, at, camera_share(frustum, b, x, y, z, T.MEAN))
             for first in range(0, T.C, T.CHANNELS):
                 channels = first + tl.arange(0, T.CHANNELS)
-                tile = sample(frustum, view, taps, channels, T.C)
-                total = add_product(total, tile, load_weight(weight, z, channels, outputs, T))
-    store_block(bev + b * ny * nx * T.O, cells, outputs, T.O, total)
+                tile = sample(frustum, view, taps, channels, T.C).to(weight.dtype.element_ty)
+                matrix = load_weight(weight, z, channels, outputs, T)
+                total = add_product(total, tl.trans(matrix), tl.trans(tile))
+    store_block(bev + b * ny * nx * T.O, cells, outputs, T.O, tl.trans(total))
 
 
 @triton.jit

@@ -18,7 +18,6 @@ from dp_kernels.triton import norm_kernels as kernels
 from dp_kernels.triton.launch import Launch, allocator, densifier
 from dp_kernels.triton.tile_tables import tile_sizes
 
-TARGET_PROGRAMS = 2048  # Pixels are split among programs until there are about this many.
 MAX_SPLITS = 128  # The pixels of one sample are split into at most this many ranges.
 VECTOR = 8  # One load reads this many values, if it divides the size of the innermost axis.
 
@@ -26,6 +25,8 @@ VECTOR = 8  # One load reads this many values, if it divides the size of the inn
 class Config(NamedTuple):
     values: int  # The number of values in a tile.
     warps: int
+    stages: int  # A program loads this many tiles ahead, less one.
+    programs: int  # Pixels are split among programs until there are about this many.
 
 
 class _Problem:
@@ -34,16 +35,14 @@ class _Problem:
     def __init__(self, x: Tensor, groups: int, channels_first: bool, silu: bool) -> None:
         (batch, channels), pixels = x.shape[:2], math.prod(x.shape[2:])
         self.like, self.channels_first, self.silu = x, channels_first, silu
-        values, self.warps = Config(*tile_sizes("norm", x))
+        values, self.warps, self.stages, programs = Config(*tile_sizes("norm", x))
         width = next_power_of_2(channels)
         self.rows = (
             min(next_power_of_2(pixels), 512) if channels_first else values // min(width, 64)
         )
         self.columns = min(values // self.rows, width)
         blocks = batch * cdiv(channels, self.columns)
-        split_size = (
-            cdiv(pixels, self.rows * min(cdiv(TARGET_PROGRAMS, blocks), MAX_SPLITS)) * self.rows
-        )
+        split_size = cdiv(pixels, self.rows * min(cdiv(programs, blocks), MAX_SPLITS)) * self.rows
         self.splits = cdiv(pixels, split_size)
         self.programs = blocks * self.splits
         self.sizes = batch, channels, groups, pixels, split_size, self.splits
@@ -53,7 +52,7 @@ class _Problem:
         row = self.sizes[3 if self.channels_first else 1]
         unit = VECTOR if row % VECTOR == 0 else 1
         constants = self.channels_first, self.silu and activates, self.rows, self.columns, unit
-        tiling = kernels.Tiling(*map(tl.constexpr, constants))
+        tiling = kernels.Tiling(*map(tl.constexpr, (*constants, self.stages)))
         grid = (self.programs,)
         return Launch(kernel, grid, self.like, *self.sizes, tiling, num_warps=self.warps)
 

@@ -29,6 +29,7 @@ class Tiling(NamedTuple):
     PIXELS: Any  # A tile has PIXELS x CHANNELS values.
     CHANNELS: Any
     ALIGNMENT: Any  # The size of the innermost axis is a multiple of this.
+    STAGES: Any
 
 
 class Sizes(NamedTuple):
@@ -199,7 +200,7 @@ def norm_fwd_sums(
     pivot = tl.sum(tl.load(x + offsets, mask, 0.0).to(tl.float32), axis=0)
     pivot /= tl.minimum(last - first, T.PIXELS)
     sums, squares = tl.zeros(mask.shape, tl.float32), tl.zeros(mask.shape, tl.float32)
-    for step in range(tl.cdiv(last - first, T.PIXELS)):
+    for step in tl.range(tl.cdiv(last - first, T.PIXELS), num_stages=T.STAGES):
         at, inside = _tile(b, first + step * T.PIXELS, channels, S, T)
         d = tl.where(inside, tl.load(x + at, inside, 0.0).to(tl.float32) - pivot[None, :], 0.0)
         sums += d
@@ -263,7 +264,7 @@ def norm_fwd_write(
     S = _aligned(Sizes(B, C, groups, pixels, split_size, splits), T)
     b, _, first, last, channels = _locate_program(tl.num_programs(0) - 1 - tl.program_id(0), S, T)
     center, gain, offset = _coefficients(stats, affine, b, channels, S)
-    for step in range(tl.cdiv(last - first, T.PIXELS)):
+    for step in tl.range(tl.cdiv(last - first, T.PIXELS), num_stages=T.STAGES):
         offsets, mask = _tile(b, first + step * T.PIXELS, channels, S, T)
         z = (tl.load(x + offsets, mask, 0.0).to(tl.float32) - center) * gain + offset
         if T.SILU:
@@ -291,7 +292,7 @@ def norm_bwd_sums(
     coefficients = _coefficients(stats, affine, b, channels, S)
     sums = tl.zeros((T.PIXELS, T.CHANNELS), tl.float32)
     products = tl.zeros((T.PIXELS, T.CHANNELS), tl.float32)
-    for step in range(tl.cdiv(last - first, T.PIXELS)):
+    for step in tl.range(tl.cdiv(last - first, T.PIXELS), num_stages=T.STAGES):
         tile = _tile(b, first + step * T.PIXELS, channels, S, T)
         centered, grad = _centered_and_grad(x, grad_y, tile, coefficients, T)
         sums += grad
@@ -394,7 +395,7 @@ def norm_bwd_write(
         _sum_over_samples(grad_affine[1], per_sample + S.C, channels, S)
     coefficients = _coefficients(stats, affine, b, channels, S)
     slope, intercept = _pair_of(group_terms, b, channels, S)
-    for step in range(tl.cdiv(last - first, T.PIXELS)):
+    for step in tl.range(tl.cdiv(last - first, T.PIXELS), num_stages=T.STAGES):
         tile = _tile(b, first + step * T.PIXELS, channels, S, T)
         centered, grad = _centered_and_grad(x, grad_y, tile, coefficients, T)
         grad = grad * coefficients[1] + (centered * slope[None, :] + intercept[None, :])

@@ -67,7 +67,9 @@ def sdpa_in_windows(qkv, heads, window):
 @pytest.mark.real_gpu
 def test_half_precision(queries, keys, width, spread, mean, dtype, backend, request):
     skip_interpreted_bfloat16(request, dtype)
-    inputs = [t * spread + mean for t in operands(1, 1, queries, keys, width)]
+    # One head's error is mostly a few terms', so a GPU's back ends differ twofold by chance.
+    heads = 16 if backend == "cuda" else 1
+    inputs = [t * spread + mean for t in operands(1, heads, queries, keys, width)]
     rival = F.scaled_dot_product_attention
     assert_as_accurate_as(dp_kernels.attention, rival, inputs, backend, dtype)
 

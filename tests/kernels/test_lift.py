@@ -92,6 +92,20 @@ def test_half_precision(op, dtype, backend, either_mode, request):
     assert_matches_reference(*problem(op, channels=16, outputs=16), backend, dtype)
 
 
+WINDOWS = {  # in half precision, a tile's terms are summed in its window of pixels and bins
+    "several parts of a window": {"size": (12, 20)},
+    "too many pixels for a window": {"size": (60, 90)},
+    "too many bins for a window": {"bins": replace(BINS, count=70)},
+}
+
+
+@pytest.mark.parametrize("case", [name for name in CASES | WINDOWS if name != "one-cell axes"])
+def test_the_half_precision_backward(case, backend):
+    assert_matches_reference(
+        *problem("frustum_to_bev", **(CASES | WINDOWS)[case]), backend, torch.half
+    )
+
+
 @pytest.mark.parametrize("op", OPS)
 def test_any_strides(op, backend):
     call, inputs = problem(op)
@@ -140,14 +154,15 @@ def test_any_sizes_and_cameras(op, shape, size, bins, widths, eyes):
 
 
 @pytest.mark.parametrize("op", ["frustum_to_voxel", "frustum_to_bev"])
-def test_a_value_that_is_not_finite_stays_where_it_is_seen(op, backend, either_mode):
+@pytest.mark.parametrize(("dtype", "atol"), [(torch.float32, 1e-4), (torch.float16, 2e-2)])
+def test_a_value_that_is_not_finite_stays_where_it_is_seen(op, dtype, atol, backend, either_mode):
     call, inputs = problem(op)
     inputs[0][0, :, 0, 0] = inputs[1][0, :, 0, 0] = float("nan")
     want = with_gradients(lambda *x: call(reference, *x), inputs, torch.float64)
-    got = with_gradients(lambda *x: call(dp_kernels, *x), inputs, torch.float32, backend)
-    assert_close(got[0], want[0], rtol=0, atol=1e-4, equal_nan=True)
+    got = with_gradients(lambda *x: call(dp_kernels, *x), inputs, dtype, backend)
+    assert_close(got[0], want[0], rtol=0, atol=atol, equal_nan=True)
     for ours, exact in zip(got[1:3], want[1:3], strict=True):
-        assert_close(ours.flatten(2)[..., 1:], exact.flatten(2)[..., 1:], rtol=0, atol=1e-4)
+        assert_close(ours.flatten(2)[..., 1:], exact.flatten(2)[..., 1:], rtol=0, atol=atol)
 
 
 @pytest.mark.parametrize("value", [float("nan"), float("inf")])

@@ -83,6 +83,11 @@ def test_any_sizes_and_cameras(op, reduce, bins, shape, size, channels, count):
     assert_matches_reference(*case, dtype=torch.float64)
 
 
+@pytest.mark.parametrize("case", ["mean without depth", "on pixels and borders"])
+def test_half_precision_without_depth(case, backend):
+    assert_matches_reference(*problem("frustum_to_voxel", **CASES[case]), backend, torch.float16)
+
+
 @each_op
 def test_half_precision_and_any_strides(op, backend):
     call, inputs = problem(op, projection=cameras()[:1, :2])
