@@ -27,11 +27,14 @@ from benchmarks.measure import (
 from benchmarks.workloads import IS_SMALL, ON_GPU
 from diffpillars.devices import use_fastest_convolutions
 from tests import null_gpu
+from tools.device_time import queued_milliseconds
 
 ROWS = []
 FOLDER = Path(os.environ.get("BENCHMARKS_OUT") or time.strftime("out/benchmarks-%Y%m%d-%H%M%S"))
 # The time to wake autograd's thread varies widely, so host times need more rounds.
-WARMUP, ROUNDS = (5, 100) if null_gpu.IS_ACTIVE else (5, 30) if ON_GPU else (1, 5)
+WARMUP, ROUNDS = (5, 100) if null_gpu.IS_ACTIVE else (3, 30) if ON_GPU else (1, 5)
+IS_REAL_GPU = ON_GPU and not null_gpu.IS_ACTIVE
+FEWEST_ROUNDS, SECONDS = 5, 2  # on a GPU, a race that would take longer has fewer rounds
 
 use_fastest_convolutions()
 
@@ -111,14 +114,25 @@ def race(benchmark, request):
             if name not in calls:
                 return None
             cost = ("launches", launches) if null_gpu.IS_ACTIVE else ("mb", peak_megabytes)
-            return {"ms": median(times[name][-ROUNDS:]), cost[0]: cost[1](calls[name])}
+            row = {"ms": median(times[name][-rounds:]), cost[0]: cost[1](calls[name])}
+            if IS_REAL_GPU and inputs:
+                queued = (queued_milliseconds(calls[name], min(2 * row["ms"], 5)) for _ in range(7))
+                row["queued_ms"] = median(queued)
+            return row
+
+        warmup, rounds = WARMUP, ROUNDS
+        if IS_REAL_GPU:
+            for _ in range(warmup):
+                take_turns(*calls)
+            affordable = int(1e3 * SECONDS / sum(each[-1] for each in times.values()))
+            warmup, rounds = 0, min(max(affordable, FEWEST_ROUNDS), ROUNDS)
 
         benchmark.name = title + (", with backward" if backward else "")
         benchmark.pedantic(
             lambda: take_turns("ours"),
             setup=lambda: take_turns(*list(calls)[1:]),
-            warmup_rounds=WARMUP,
-            rounds=ROUNDS,
+            warmup_rounds=warmup,
+            rounds=rounds,
         )
         if not benchmark.disabled:
             dtype, operations = (products() if callable(products) else products) or (
@@ -147,7 +161,8 @@ def save_kernel_times(title, calls):
 
 
 def so_far():
-    return {"machine": machine(), "rounds": ROUNDS, "rows": ROWS}
+    rounds = f"{FEWEST_ROUNDS} to {ROUNDS}" if IS_REAL_GPU else ROUNDS
+    return {"machine": machine(), "rounds": rounds, "rows": ROWS}
 
 
 def pytest_collection_modifyitems(config, items):

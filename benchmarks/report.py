@@ -28,9 +28,8 @@ def share_of_limit(row, machine):
     """The time that the bytes, or else the products, must take, over the time taken."""
     ((dtype, operations),) = row["products"].items()
     moving = row["bytes"] / machine["bytes_per_second"]
-    return (
-        max(moving, operations / machine["operations_per_second"][dtype]) * 1e3 / row["ours"]["ms"]
-    )
+    least = max(moving, operations / machine["operations_per_second"][dtype])
+    return least * 1e3 / row["ours"].get("queued_ms", row["ours"]["ms"])
 
 
 def _markdown(header, lines):
@@ -61,8 +60,17 @@ def host_table(results):
     )
 
 
+def _queued_cells(row):
+    """Our time with the launches queued, and the time of the rival that is best so, over ours."""
+    if not (ours := row["ours"].get("queued_ms")):
+        return "", ""
+    rivals = [rival["queued_ms"] for rival in row["rivals"].values() if rival]
+    return _number(ours), f"**{_number(min(rivals) / ours)}×**" if rivals else ""
+
+
 def table(results):
     machine, lines = results["machine"], []
+    is_gpu = machine["kind"] == "gpu"
     if machine["kind"] == "host":
         return host_table(results)
     for row in results["rows"]:
@@ -84,10 +92,12 @@ def table(results):
         if best:
             cells += [
                 best,
-                *map(_number, rival.values()),
+                _number(rival["ms"]),
+                _number(rival["mb"]),
                 f"**{_number(rival['ms'] / ours['ms'])}×**",
             ]
-        lines.append([*cells, *[""] * (8 - len(cells)), "; ".join(others)])
+        queued = _queued_cells(row) if is_gpu else []
+        lines.append([*cells, *[""] * (8 - len(cells)), *queued, "; ".join(others)])
     header = [
         "Op and workload",
         "ms",
@@ -97,6 +107,7 @@ def table(results):
         "ms",
         "MB",
         "Ratio",
+        *["Queued ms", "Queued ratio"] * is_gpu,
         "Others",
     ]
     rates = ", ".join(

@@ -11,8 +11,9 @@ from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import dp_kernels
+from benchmarks.measure import as_call
 from benchmarks.stock import window_attention
-from benchmarks.workloads import DEVICE, DTYPE, ON_GPU, TOLERANCE, both_directions, sized
+from benchmarks.workloads import DEVICE, DTYPE, ON_GPU, both_directions, sized
 from tests import null_gpu
 
 BACKENDS = {"flash": SDPBackend.FLASH_ATTENTION}
@@ -34,7 +35,9 @@ WORKLOADS += [pytest.param(shape, None, None, marks=pytest.mark.gpu) for shape i
 WINDOWS = [(16 if ON_GPU else 1, 4, 32, 256, 16)]
 # Our dtype, the rival's dtype, and what the row's title says of them.
 PRECISIONS = [(DTYPE, DTYPE, "")]
-if not ON_GPU:
+if ON_GPU:
+    PRECISIONS += [(torch.float32, torch.float32, ", float32")]
+else:
     WORKLOADS += [
         ((4, 8, 1024, 64), None, None),
         ((1, 3, 2500, 48), None, None),
@@ -61,7 +64,8 @@ def on_each_backend(function, inputs):
 
     def if_able(rival):
         try:
-            rival(*(t.detach().requires_grad_() for t in inputs)).sum().backward()
+            # The race's own gradient: torch 2.11 keeps cuDNN's plan for the first one's strides.
+            as_call(rival, inputs, backward=True)()
         except RuntimeError:
             return None
         return rival
@@ -83,7 +87,7 @@ def race_sdpa(race, precision, backward):
             on_each_backend(rival, rival_inputs),
             inputs,
             backward=backward,
-            tolerance=2e-2 if dtype == torch.bfloat16 else TOLERANCE,
+            tolerance=2e-2 if dtype == torch.bfloat16 else 1e-4,
             products=(dtype, (7 if backward else 2) * 2 * scores * width),
             rival_inputs=rival_inputs,
         )
@@ -95,8 +99,10 @@ def race_sdpa(race, precision, backward):
 @both_directions
 @each_precision
 @pytest.mark.parametrize(("shape", "keys", "lengths"), WORKLOADS, ids=str)
-def test_attention(shape, keys, lengths, race_sdpa):
+def test_attention(shape, keys, lengths, precision, race_sdpa):
     batch, heads, tokens, width = shape
+    if ON_GPU and precision[0] == torch.float32 and tokens > 1024:
+        pytest.skip("long sequences are timed in bfloat16 alone")
     title = f"attention {shape}" + (f" to {keys} keys" if keys else " ragged" if lengths else "")
     tokens, keys = sized(tokens, 70), keys or sized(tokens, 70)
     lengths = lengths and [min(length, keys) for length in lengths]

@@ -96,7 +96,9 @@ def factored(features, depth, projection, grid, bins, weight):
 @pytest.mark.parametrize("workload", [clevr, kitti])
 def test_frustum_to_bev(workload, backward, race):
     problem = Problem(workload)
-    rivals = {"eager": reference.frustum_to_bev, "compiled": compiled(factored)}
+    # Where torch 2.11 pads this formula's strides, it reads them wrongly.
+    by_formula = compiled(factored, comprehensive_padding=False)
+    rivals = {"eager": reference.frustum_to_bev, "compiled": by_formula}
     race(
         f"frustum_to_bev {problem.title}",
         problem.bound(dp_kernels.frustum_to_bev),

@@ -124,32 +124,33 @@ GPU_STEPS = [("clevr-tiny", 8), ("clevr-small", 8), ("clevr-paper", 16)]
     ("preset", "batch_size"), GPU_STEPS if ON_GPU else [*GPU_STEPS[:2], ("clevr-paper", 2)]
 )
 def test_training_step(preset, batch_size, race):
+    """On a GPU, ours is a CUDA graph, as in `train`. A graph's memory is set aside beforehand."""
     steps = Steps(preset, batch_size)
     race(
         f"training step {preset}, batch {batch_size}",
-        steps.ours(),
+        steps.ours(graphed=ON_GPU),
         steps.rivals(),
         tolerance=2e-2,
+        besides={"ours without its graph": steps.ours()} if ON_GPU else None,
         products=lambda: products(steps.stock()),
     )
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("preset", "batch_size"), GPU_STEPS)
-def test_graphed_training_step(preset, batch_size, race):
-    """The rivals have their batch already. The last two contenders trace fresh scenes."""
+def test_what_the_kernels_and_the_batches_add_to_a_graph(preset, batch_size, race):
+    """Two contenders trace fresh scenes. The others have their batch already."""
     steps = Steps(preset, batch_size)
     with prefetched(steps.batches, steps.first, default_workers(torch.device(DEVICE))) as ready:
         race(
-            f"training step {preset}, batch {batch_size}, as a CUDA graph",
+            f"training step {preset}, batch {batch_size}, again",
             steps.ours(graphed=True),
-            steps.rivals(),
-            tolerance=2e-2,
+            {},
             besides={
-                "ours with batches from workers": steps.ours(graphed=True, batches=ready),
-                "ours with batches made in turn": steps.ours(graphed=True, batches=steps.batches),
+                "stock operators in our graph": steps.ours(stock_operators, graphed=True),
+                "with batches from workers": steps.ours(graphed=True, batches=ready),
+                "with batches made in turn": steps.ours(graphed=True, batches=steps.batches),
             },
-            products=lambda: products(steps.stock()),
         )
 
 
@@ -175,7 +176,7 @@ def test_compiled_training_step(race):
     steps = Steps("clevr-paper", 16)
     race(
         "training step clevr-paper, batch 16, against compiled",
-        steps.ours(),
+        steps.ours(graphed=True),
         {"stock compiled": steps.stock(compiled=True)},
         tolerance=2e-2,
         besides={"ours with --compile": steps.ours(compiled=True)},

@@ -10,8 +10,11 @@ from benchmarks.workloads import DEVICE, ON_GPU, compiled, sized
 
 
 def lidar_scene(count, cars):
-    """A sweep of 64 beams that meet the ground or, before that, about the middle of a car."""
-    places = torch.cat([100 * torch.rand(cars, 2) - 50, torch.full((cars, 1), -0.95)], dim=1)
+    """A sweep of 64 beams that meet the ground or, before that, about the middle of a car.
+
+    The cars are a centimetre above the ground, or rounding would decide each point beneath one.
+    """
+    places = torch.cat([100 * torch.rand(cars, 2) - 50, torch.full((cars, 1), -0.94)], dim=1)
     boxes = torch.cat([places, CAR.expand(cars, 3), torch.rand(cars, 1) * 2 * torch.pi], dim=1)
     beams = torch.linspace(-0.43, 0.03, 64), torch.linspace(-torch.pi, torch.pi, count // 64)
     pitch, yaw = torch.cartesian_prod(*beams).T

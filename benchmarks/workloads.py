@@ -25,9 +25,10 @@ def sized(full, small):
     return small if IS_SMALL else full
 
 
-def compiled(function):
+def compiled(function, **options):
     """Under BENCHMARKS_SMALL it is traced, but no code is generated, as that takes minutes."""
-    return torch.compile(function, fullgraph=True, backend=sized("inductor", "aot_eager"))
+    how = sized({"options": options}, {"backend": "aot_eager"})
+    return torch.compile(function, fullgraph=True, **how)
 
 
 def clevr_scenes(count, side):
