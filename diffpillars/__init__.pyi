@@ -4,6 +4,7 @@ from .datasets.base import DetectionDataset
 from .datasets.catalog import open_dataset
 from .datasets.clevr import Clevr, SyntheticClevr, generate_clevr
 from .datasets.kitti import Kitti, score_kitti
+from .datasets.pascal3d import Pascal3D
 from .detection import detect
 from .errors import InputError, TrainingStopped, UnexplainedImage
 from .evaluation import evaluate
@@ -24,7 +25,7 @@ from .training.run import train
 __all__ = [
     "BCA", "Apollo", "Batch", "Camera", "Clevr", "DetectionDataset", "Detector", "DetectorConfig",
     "DiffusionPillars", "Evaluator", "GlobalTokens", "InputError", "Instances", "Kitti", "Model",
-    "Objective", "Prediction", "Recipe", "Sample", "Scene", "SceneObject", "Streets",
+    "Objective", "Pascal3D", "Prediction", "Recipe", "Sample", "Scene", "SceneObject", "Streets",
     "SyntheticClevr", "TrainConfig", "TrainingStopped", "UnexplainedImage", "build_model",
     "detect", "editing", "evaluate", "experiments", "export_onnx", "generate_clevr",
     "generate_streets", "import_checkpoint", "load_image", "load_model", "models", "open_dataset",

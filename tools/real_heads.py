@@ -16,11 +16,12 @@ from diffpillars.datasets.apollo.dataset import CAMERA, MAX_DEPTH
 from diffpillars.datasets.apollo.labels import KEYPOINT_FLIP, read_coco
 from diffpillars.datasets.apollo.mesh_files import read_templates
 from diffpillars.datasets.augment import mirrored
-from diffpillars.models.baam.config import BaamConfig, RcnnConfig
+from diffpillars.models.baam.config import BaamConfig
 from diffpillars.models.baam.heads import Heads, PoseAndShape
 from diffpillars.models.baam.model import LOSS_WEIGHTS_3D
-from diffpillars.models.baam.rcnn import Detections2D
-from diffpillars.models.baam.rpn import center_and_size
+from diffpillars.models.mesh_detector.config import RcnnConfig
+from diffpillars.models.mesh_detector.rcnn import Detections2D
+from diffpillars.models.mesh_detector.rpn import center_and_size
 from diffpillars.structures import Instances, geometry
 from diffpillars.structures.meshes import Mesh, at_origin
 
@@ -30,7 +31,7 @@ PROJECTION = at_origin(CAMERA).projection()[None]
 
 def _read(heads: Heads, cars: Instances, projections: Tensor) -> PoseAndShape:
     batch, slots = cars.ids.shape
-    blank = torch.zeros(batch, slots, 2, 1, 1), torch.zeros(batch, 2, 1, 1)
+    blank = torch.zeros(batch, slots, 2, 1, 1), torch.zeros(batch, 2, 1, 1), torch.zeros(0)
     return heads(
         Detections2D((cars.ids >= 0).sum(1), cars.boxes_2d, cars.keypoints, *blank), projections
     )

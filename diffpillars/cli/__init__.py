@@ -17,12 +17,13 @@ COMMANDS = {
     "evaluate": "score detection, rendering and editing on a labelled split",
     "score": "score a detector's result files as KITTI or ApolloCar3D does",
     "generate": "trace random CLEVR scenes into a data set",
-    "streets": "draw random street scenes into a data set for BAAM",
+    "streets": "draw random street scenes into a data set for BAAM and GSNet",
     "train": "train a preset",
     "import": "convert a published GUPNet, DEVIANT, DID-M3D or CaDDN checkpoint",
     "export": "write a detector as an ONNX file",
     "ablate": "train and score the variants of DiffusionPillars or of BAAM",
     "compare": "train and score the detectors of DiffusionPillars' Table 2",
+    "compare-cars": "train and score GSNet and BAAM, as in BAAM's Table S-3",
     "overfit": "check that each detector can learn a few KITTI frames",
     "info": "show versions, and which kernels are built",
     "check": "run every op on this machine's devices against its reference",
@@ -33,14 +34,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="diffpillars",
         formatter_class=argparse.RawDescriptionHelpFormatter,
-        epilog="commands:\n" + "\n".join(f"  {name:10}{does}" for name, does in COMMANDS.items()),
+        epilog="commands:\n" + "\n".join(f"  {name:14}{does}" for name, does in COMMANDS.items()),
     )
     parser.add_argument("command", choices=COMMANDS, metavar="COMMAND")
     parser.add_argument("args", nargs=argparse.REMAINDER, help="see: diffpillars COMMAND --help")
     call = parser.parse_args(argv)
     try:
         with orderly_termination():
-            import_module(f"diffpillars.cli.{call.command}").main(call.args)
+            import_module(f"diffpillars.cli.{call.command.replace('-', '_')}").main(call.args)
     except (InputError, CheckFailed, OSError, FloatingPointError) as error:
         print(f"diffpillars {call.command}: error: {error}", file=sys.stderr)
         return 1

@@ -22,7 +22,7 @@ def detect(
     """Writes a scene file, OUT/<image stem>.json, for each image.
 
     With KITTI's data or calibration, it also writes the official OUT/data/<image stem>.txt.
-    BAAM also writes its official results to OUT/car_poses, its meshes to OUT/meshes, and pictures
+    BAAM and GSNet also write official results to OUT/car_poses, meshes to OUT/meshes, and pictures
     to OUT/overlays and OUT/above.
 
     If an image cannot be read, or the bundled weights cannot explain it, the others are still done.
@@ -34,7 +34,7 @@ def detect(
         data: A data set's folder, in place of image files. It gives the cameras.
         split: The split of --data.
         camera: The images' camera, as JSON, a scene file or KITTI's calibration (.txt). Without
-            one, DiffusionPillars estimates it, and BAAM assumes ApolloCar3D's.
+            one, DiffusionPillars estimates it, and BAAM and GSNet assume their data set's.
         pictures: Also draw the boxes in the image and from above, and a --bca model's scores,
             as OUT/pictures/<image stem>.png.
         resume: Continue an interrupted command, and skip the images that have their results.

@@ -22,7 +22,8 @@ def evaluate(
     KITTI and ApolloCar3D are scored by their own rules, as `diffpillars score` does.
 
     Args:
-        data: A data set in CLEVR's, KITTI's or ApolloCar3D's layout, or images with scene files.
+        data: A data set in CLEVR's, KITTI's, ApolloCar3D's or Pascal3D+'s layout, or images with
+            scene files.
         split: The split to score.
         limit: Score only this many images, from the first.
         no_render: Skip the renders and the edits.

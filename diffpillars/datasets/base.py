@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from diffpillars.datasets.fingerprint import evenly_spaced, make_fingerprint
+from diffpillars.datasets.landmarks import Landmarks, vote_landmarks
 from diffpillars.errors import InputError, require_type
 from diffpillars.images import as_image
 from diffpillars.metrics.evaluator import Evaluator
@@ -83,6 +84,13 @@ class DetectionDataset(Dataset[Sample]):
     def templates(self) -> Mesh | None:
         """The meshes that `Instances.ids` index, if objects are labelled with meshes."""
         return None
+
+    def landmarks(self) -> Landmarks:
+        """Where the keypoints lie on the `templates`. By default, up to 100 samples vote on it."""
+        if self.templates is None:
+            raise InputError(f"{self.name} has no template meshes, and so no landmarks")
+        samples = (self[index] for index in evenly_spaced(len(self), INSPECTED_SAMPLES))
+        return Landmarks(vote_landmarks(samples, self.templates))
 
     def source(self, index: int) -> Path:
         """The path of a sample's image, or else its index. Its stem names the sample's results."""

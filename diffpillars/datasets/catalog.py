@@ -10,11 +10,12 @@ from diffpillars.datasets.apollo import Apollo, Streets
 from diffpillars.datasets.base import DetectionDataset
 from diffpillars.datasets.clevr import Clevr, SyntheticClevr
 from diffpillars.datasets.kitti import Kitti
+from diffpillars.datasets.pascal3d import Pascal3D
 from diffpillars.datasets.scene_folder import SceneFolder
 from diffpillars.datasets.wrappers import DatasetSubset, WrappedDataset
 from diffpillars.errors import InputError
 
-DATASETS: list[type[DetectionDataset]] = [Kitti, Apollo, Clevr, SceneFolder]
+DATASETS: list[type[DetectionDataset]] = [Kitti, Apollo, Pascal3D, Clevr, SceneFolder]
 """The first that recognises a folder opens it. `SceneFolder` takes any folder, so it stays last."""
 
 GENERATORS: dict[str, Callable[..., DetectionDataset]] = {

@@ -1,4 +1,4 @@
-"""Text files of rows, as KITTI and ApolloCar3D have them."""
+"""Text files of rows, as KITTI, ApolloCar3D and Pascal3D+ have them."""
 
 import math
 import re
@@ -32,14 +32,20 @@ def finite_number(name: str, text: str) -> float:
     return value
 
 
-def read_split(path: Path) -> list[str]:
-    """The frame ids in a list such as ImageSets/val.txt."""
+def read_split(path: Path, flagged: bool = False) -> list[str]:
+    """The frame ids in a list such as ImageSets/val.txt.
+
+    If it is `flagged`, as PASCAL VOC's lists are, a number may follow an id. The frame then counts
+    only if that is positive.
+    """
     lines: dict[str, int] = {}
     with reading(path, "split"):
         for number, (name, *rest) in read_rows(path):
+            if flagged and rest and finite_number(f"line {number}: the flag", rest.pop()) <= 0:
+                continue
             if rest:
                 raise ValueError(f"line {number}: expected one frame id, found {1 + len(rest)}")
-            frame = re.sub(r"(?i)\.(txt|png|jpg|bin)$", "", name)  # some lists name the files
+            frame = re.sub(r"(?i)\.(txt|png|jpe?g|bin)$", "", name)  # some lists name the files
             if lines.setdefault(frame, number) != number:
                 raise ValueError(f"line {number}: frame {frame} is already on line {lines[frame]}")
         if not lines:

@@ -6,6 +6,7 @@ from typing import Any
 
 from diffpillars.datasets.base import DetectionDataset, EvaluationOptions, Writer
 from diffpillars.datasets.fingerprint import make_fingerprint
+from diffpillars.datasets.landmarks import Landmarks
 from diffpillars.errors import error_context, require_type
 from diffpillars.metrics.evaluator import Evaluator
 from diffpillars.structures import Instances, Prediction, Predictor, Sample
@@ -43,6 +44,9 @@ class DatasetSubset(DetectionDataset):
     @property
     def templates(self) -> Mesh | None:
         return self.whole.templates
+
+    def landmarks(self) -> Landmarks:
+        return self.whole.landmarks()
 
     def source(self, index: int) -> Path:
         return self.whole.source(self.indices[index])

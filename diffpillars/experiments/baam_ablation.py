@@ -4,14 +4,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from diffpillars.datasets.catalog import GENERATORS, as_dataset
 from diffpillars.evaluation import evaluate
 from diffpillars.experiments import tables
 from diffpillars.metrics.a3dp import LOOSE, STRICT
 from diffpillars.models.recipe import Recipe
 from diffpillars.training.run import make_run
 
-TEST_STREETS = 300
 HEADER = (
     *("Variant", "A3DP-Abs", "c-l", "c-s", "A3DP-Rel"),
     *("Translation, m", "Rotation, °", "Vertex, cm", "Mean shape's, cm"),
@@ -48,12 +46,7 @@ def ablate_baam(
     those of `train`.
     """
     plan, chosen = make_run(recipe, **options), tables.choose_rows("--variants", variants, VARIANTS)
-    data = plan.data if test_data is None else test_data
-    test = (
-        GENERATORS["streets"](TEST_STREETS, test_split, plan)
-        if data is None
-        else as_dataset(data, test_split)
-    )
+    test = tables.cars_to_score(plan, test_data, test_split)
     runs = {
         name: replace(
             plan.override(each.changes), out=plan.out / (name if each.changes else "baam")

@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from diffpillars.console import is_main_process, log
+from diffpillars.datasets.base import DetectionDataset
+from diffpillars.datasets.catalog import GENERATORS, as_dataset
 from diffpillars.errors import require_among
 from diffpillars.files import atomic, read_fields, reading, unused, write_json
 from diffpillars.locks import claim
@@ -17,6 +19,7 @@ from diffpillars.training.folder import OUTDATED, WEIGHTS
 from diffpillars.training.run import Run, claim_run, execute
 
 FORMAT_VERSION = 1
+TEST_STREETS = 300
 TEST_SETS_DIFFER = "The test sets differ: the paper's 5,500 scenes are not public."
 
 Row = TypeVar("Row")
@@ -33,6 +36,13 @@ def choose_rows(option: str, names: Sequence[str], known: Mapping[str, Row]) -> 
     """The rows of these names, or all of them if no name is given."""
     require_among(option, names or [*known], known)
     return {name: known[name] for name in names or known}
+
+
+def cars_to_score(run: Run, test_data: Any, split: str) -> DetectionDataset:
+    """A split of `test_data`, or else of the run's data, or else 300 generated streets."""
+    if (data := run.data if test_data is None else test_data) is None:
+        return GENERATORS["streets"](TEST_STREETS, split, run)
+    return as_dataset(data, split)
 
 
 def table_path(out: Path, test_data: str) -> Path:

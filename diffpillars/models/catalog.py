@@ -22,6 +22,7 @@ MODELS = {  # each class's name, and its folder
     "CaDDN": "caddn",
     "RoiDetector": "roi",
     "Baam": "baam",
+    "Gsnet": "gsnet",
 }
 
 Precision = Literal["auto", "bf16", "fp32"]

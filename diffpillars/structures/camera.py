@@ -112,6 +112,11 @@ class Camera:
         return cls(width, height, (focal, focal), center, _tuples(eye), _tuples(axes))
 
     @classmethod
+    def level(cls, focal: float, size: tuple[int, int]) -> Self:
+        """A camera at the origin that looks along +x, for an image of (height, width)."""
+        return cls.look_at((0, 0, 0), (1, 0, 0), focal=focal, width=size[1], height=size[0])
+
+    @classmethod
     def from_opencv(
         cls, K: ArrayLike, R: ArrayLike, t: ArrayLike, *, width: int, height: int
     ) -> Self:

@@ -5,6 +5,7 @@ y, z], and takes a vertex X to R_z(yaw)·R_y(pitch)·R_x(roll)·X + (x, y, z).
 """
 
 from dataclasses import replace
+from itertools import product
 from typing import NamedTuple, Self
 
 import torch
@@ -19,10 +20,32 @@ class Mesh(NamedTuple):
     vertices: Tensor  # [V, 3], or [T, V, 3] for T templates that share their faces
     faces: Tensor  # [F, 3], counted from 0
 
+    @property
+    def counts(self) -> tuple[int, int, int]:
+        """For templates, how many there are, and each one's number of vertices and of faces."""
+        return self.vertices.shape[0], self.vertices.shape[1], len(self.faces)
+
     def matches(self, other: Self) -> bool:
         """Whether the two are equal, but for the rounding that saving them causes."""
         is_alike = self.vertices.shape == other.vertices.shape and self.faces.equal(other.faces)
         return is_alike and self.vertices.allclose(other.vertices, atol=0.01)
+
+
+def cube_surface(cells: int) -> Mesh:
+    """A closed cube of `cells` × `cells` squares a side, whose integer vertices start at 0.
+
+    Faces wind outwards, and a square with the corners a, b, c and d is (a, b, c), then (a, c, d).
+    """
+    points = torch.tensor([x for x in product(range(cells + 1), repeat=3) if {0, cells} & set(x)])
+    number = torch.zeros((cells + 1,) * 3, dtype=torch.int64)
+    number[*points.T] = torch.arange(len(points))
+    sheets = []
+    for axis, end in product(range(3), (0, cells)):
+        sheet = number.movedim((axis, (axis + 1) % 3), (0, 1))[end]
+        sheet = sheet if end else sheet.T
+        corners = sheet[:-1, :-1], sheet[1:, :-1], sheet[1:, 1:], sheet[:-1, 1:]
+        sheets.append(torch.stack(corners, dim=-1).view(-1, 4))
+    return Mesh(points, torch.cat(sheets)[:, [0, 1, 2, 0, 2, 3]].view(-1, 3))
 
 
 def rotation_matrices(angles: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ import pytest
 from diffpillars import DiffusionPillars
 from diffpillars.cli import main
 from diffpillars.rendering import DEMO_IMAGE
+from tests.model.built_pascal import write_pascal
 from tests.model.painted_kitti import write_painted_kitti
 from tests.model.stand_ins import write_stand_in
 
@@ -70,3 +71,8 @@ def stand_in(tmp_path_factory):
     """Gives the path of a release's stand-in checkpoint, which is written once."""
     folder = tmp_path_factory.mktemp("checkpoints")
     return cache(lambda name: write_stand_in(name, folder / f"{name}.pth"))
+
+
+@pytest.fixture(scope="session")
+def pascal(tmp_path_factory):
+    return write_pascal(tmp_path_factory.mktemp("PASCAL3D+ release"))

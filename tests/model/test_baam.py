@@ -26,8 +26,9 @@ from diffpillars.datasets.apollo.car_templates import procedural_templates
 from diffpillars.datasets.apollo.evaluation import A3dpEvaluator
 from diffpillars.datasets.apollo.mesh_files import write_templates
 from diffpillars.datasets.apollo.streets import Streets
-from diffpillars.models.baam import PRESETS, Baam, rpn, shapes
+from diffpillars.models.baam import PRESETS, Baam
 from diffpillars.models.baam.heads import Heads, PoseAndShape
+from diffpillars.models.mesh_detector import rpn, shapes
 from diffpillars.nn.deformable import DeformableConv
 from diffpillars.structures import Instances
 from diffpillars.structures.meshes import Mesh, upright_boxes
@@ -80,7 +81,7 @@ def test_a_deformable_convolution_starts_plain_and_can_shift():
 @pytest.mark.parametrize(("sizes", "most"), [((10,), 0.01), (shapes.GROUP_SIZES, 0.02)])
 def test_bases_span_the_templates(sizes, most):
     templates = procedural_templates().vertices.flatten(1)
-    head = shapes.Bases(8, templates.shape[1], sizes)
+    head = shapes.Bases(nn.Identity(), templates.shape[1], sizes)
     head.set_templates(templates)
     left = [
         (templates - mean - (templates - mean) @ basis.pinverse() @ basis).square().sum(dim=1)

@@ -91,7 +91,8 @@ def test_baam_makes_room_for_the_busiest_image(streets, tmp_path, capsys):
     model = build_model(make_preset("streets-baam").model)
     assert model.fit_config(Apollo(streets, "val"), (), True) == model.config
     assert not capsys.readouterr().err
-    (tmp_path / "val").symlink_to(streets / "val")
+    for name in ("val", "car_deform_result"):
+        (tmp_path / name).symlink_to(streets / name)
     coco = json.loads((streets / "annotations/apollo_val.json").read_text())
     coco["annotations"] = coco["annotations"][:1] * 120
     (tmp_path / "apollo_val.json").write_text(json.dumps(coco))

@@ -1,20 +1,34 @@
-"""What ApolloCar3D and the generated streets share: cars with poses and meshes, scored by A3DP."""
+"""The base class of the data sets whose cars have poses and meshes, and are scored by A3DP."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 
 from torch import Tensor
 
 from diffpillars.datasets.apollo.evaluation import RESULT_FILES, A3dpEvaluator
-from diffpillars.datasets.apollo.labels import KEYPOINT_FLIP
+from diffpillars.datasets.apollo.labels import KEYPOINT_FLIP, WHEELS
 from diffpillars.datasets.base import (
     DetectionDataset,
     EvaluationOptions,
     Writer,
     refuse_kitti_rules,
 )
+from diffpillars.datasets.landmarks import Landmarks
 from diffpillars.errors import InputError
 from diffpillars.structures import Camera, Instances, Predictor, Sample
 from diffpillars.structures.meshes import Mesh
+
+IMAGE_SUFFIXES = ".jpg", ".jpeg", ".png"
+
+
+def image_paths(folder: Path, frames: Sequence[str], images: Mapping[str, Path]) -> list[Path]:
+    """Each frame's file among the folder's `images`, which must lack none."""
+    if missing := [frame for frame in frames if frame not in images]:
+        raise InputError(
+            f"{folder} has no image for {len(missing)} of the {len(frames)} frames, such as "
+            f"{missing[0]}"
+        )
+    return [images[frame] for frame in frames]
 
 
 class CarDataset(DetectionDataset):
@@ -23,6 +37,10 @@ class CarDataset(DetectionDataset):
     classes, is_static = ("car",), True
     result_files = RESULT_FILES
     templates: Mesh
+    keypoint_flip: tuple[int, ...] = KEYPOINT_FLIP
+
+    def landmarks(self) -> Landmarks:
+        return super().landmarks()._replace(wheels=WHEELS)
 
     def check_training(self, model: Predictor) -> Iterator[str]:
         if model.classes:
@@ -38,12 +56,12 @@ class CarDataset(DetectionDataset):
         return A3dpEvaluator(self.templates, faces)
 
     def _sample(self, image: Tensor, camera: Camera, cars: Instances) -> Sample:
-        return Sample(image, camera, cars, self.classes, keypoint_flip=KEYPOINT_FLIP)
+        return Sample(image, camera, cars, self.classes, keypoint_flip=self.keypoint_flip)
 
     def _faces_of(self, model: Predictor) -> Tensor:
         if model.templates is None:
             raise InputError(
                 f"{self.name} labels its cars with poses and meshes, and has no 3D boxes: it needs "
-                "a model that predicts meshes, such as BAAM"
+                "a model that predicts meshes, such as BAAM or GSNet"
             )
         return model.templates.faces

@@ -5,14 +5,13 @@ Each is a deformed cube of 15 × 15 squares a side, with GSNet's 1,352 vertices 
 
 from enum import IntEnum
 from functools import cache
-from itertools import product
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from diffpillars.structures.meshes import Mesh
+from diffpillars.structures.meshes import Mesh, cube_surface
 
 TEMPLATES, CELLS = 79, 15
 CLEARANCE, WHEEL_RADIUS = 0.22, 0.36
@@ -65,25 +64,19 @@ class Templates(NamedTuple):
 @cache
 def procedural_templates() -> Templates:
     """The 79 templates. The tensors are cached and shared, so do not modify them in place."""
-    cube = [point for point in product(range(CELLS + 1), repeat=3) if {0, CELLS} & set(point)]
-    number = np.zeros((CELLS + 1,) * 3, dtype=np.int64)
-    number[*np.transpose(cube)] = range(len(cube))
-    sheets = []
-    for axis, end in product(range(3), (0, CELLS)):
-        sheet = np.moveaxis(number, (axis, (axis + 1) % 3), (0, 1))[end]
-        sheet = sheet if end else sheet.T  # so that every face winds outwards
-        corners = sheet[:-1, :-1], sheet[1:, :-1], sheet[1:, 1:], sheet[:-1, 1:]
-        sheets.append(np.stack(corners, axis=-1).reshape(-1, 4))
-    squares, points, rng = np.concatenate(sheets), np.array(cube), np.random.default_rng(0)
-    triangles = squares[:, [0, 1, 2, 0, 2, 3]].reshape(-1, 3)
-
+    cube, triangles = cube_surface(CELLS)
+    points, rng = cube.numpy(), np.random.default_rng(0)
+    squares = triangles.view(-1, 6)[:, [0, 1, 2, 5]].numpy()
+    number = {tuple(point): i for i, point in enumerate(cube.tolist())}
     cars = [_car(points, squares, STYLES[i % len(STYLES)], rng) for i in range(TEMPLATES)]
     vertices, parts = map(np.stack, zip(*cars, strict=True))
     left = [number[point] for point in (*SIDE, *PLATES)]
     right = [number[CELLS - x, y, z] for x, y, z in (*SIDE, *PLATES)]
     plates = np.column_stack([left[len(SIDE) :], right[len(SIDE) :]]).flatten()
     keypoints = np.array([*left[: len(SIDE)], *right[len(SIDE) - 1 :: -1], *plates])
-    return Templates(*map(torch.from_numpy, (np.float32(vertices), triangles, parts, keypoints)))
+    return Templates(
+        *map(torch.from_numpy, (np.float32(vertices), triangles.numpy(), parts, keypoints))
+    )
 
 
 def _car(

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from diffpillars.datasets.apollo.base import CarDataset
+from diffpillars.datasets.apollo.base import IMAGE_SUFFIXES, CarDataset, image_paths
 from diffpillars.datasets.apollo.evaluation import A3dpEvaluator
 from diffpillars.datasets.apollo.labels import KEYPOINTS, read_coco, read_keypoints, read_poses
 from diffpillars.datasets.apollo.mesh_files import MODELS_FOLDER, TEMPLATES_FOLDER, read_templates
@@ -26,7 +26,6 @@ from diffpillars.structures.meshes import Mesh, apply_poses, project_meshes
 CAMERA = Camera(
     3384, 2710, (2304.547866, 2305.875668), (1686.737876, 1355.484864), (0, 0, 0), FORWARD_X
 )
-IMAGE_SUFFIXES = ".jpg", ".jpeg", ".png"
 LISTS = {"train": "train-list.txt", "val": "validation-list.txt"}
 MAX_DEPTH = 300  # metres. As in BAAM, cars that are further away are not trained on
 NO_CARS = Instances.from_poses(torch.zeros(0, 6), torch.zeros(0, dtype=torch.int64))
@@ -71,12 +70,7 @@ class Apollo(CarDataset):
             self.frames = read_split(self.folder / "split" / LISTS[split])
         else:
             self.frames = list(images)
-        if missing := [frame for frame in self.frames if frame not in images]:
-            raise InputError(
-                f"{self.folder} has no image for {len(missing)} of the {len(self.frames)} frames, "
-                f"such as {missing[0]}"
-            )
-        self.paths = [images[frame] for frame in self.frames]
+        self.paths = image_paths(self.folder, self.frames, images)
         self.is_labelled = self._is_coco or (self.folder / "car_poses").is_dir()
         if self.is_labelled and not coco:
             paths = {frame: self.folder / "car_poses" / f"{frame}.json" for frame in self.frames}
@@ -163,7 +157,7 @@ class Apollo(CarDataset):
         from scipy.optimize import linear_sum_assignment  # slow to import
 
         if not (folder := self.folder / "keypoints").is_dir():
-            raise InputError(f"{folder} is missing, and BAAM learns from keypoints")
+            raise InputError(f"{folder} is missing, and training needs keypoints")
         files = sorted((folder / frame).glob("[!.]*.[tT][xX][tT]"))
         sets = [points for points in map(read_keypoints, files) if points[:, 2].any()]
         inside, fit = torch.zeros(2, len(sets), len(boxes_2d))

@@ -1,6 +1,6 @@
 """Scores cars by A3DP, from result files or straight from a model, and writes the result files."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from itertools import zip_longest
 from pathlib import Path
@@ -109,6 +109,8 @@ class A3dpEvaluator(Evaluator):
         self.scorer, self.errors = A3dp(Silhouettes(meshes, faces=faces)), list[list[float]]()
         self.templates, self.has_same_faces = templates.vertices, faces.equal(templates.faces)
         self.mean_shape = templates.vertices.mean(dim=0)
+        self.skipped: dict[str, int] = {}
+        """What the data set leaves out of its split, counted by reason."""
 
     def update(self, sample: Sample, prediction: Prediction) -> None:
         true, found = sample.instances, prediction.instances
@@ -120,7 +122,8 @@ class A3dpEvaluator(Evaluator):
     def compute(self) -> dict[str, Any]:
         means = np.mean(self.errors, axis=0).tolist() if self.errors else []
         errors = dict(zip_longest(ERRORS, means))
-        return self.scorer.figures() | {"matched": len(self.errors), "errors": errors}
+        figures = self.scorer.figures() | {"matched": len(self.errors), "errors": errors}
+        return figures | ({"skipped": self.skipped} if self.skipped else {})
 
     def format(self, figures: dict[str, Any]) -> str:
         return a3dp_table(figures)
@@ -146,7 +149,13 @@ def a3dp_table(figures: dict[str, Any]) -> str:
         lines += [f"\nMean errors of the {figures['matched']} loose matches, in metres and degrees"]
         errors = {name: x for name, x in figures["errors"].items() if x is not None}
         lines += [f"{name.replace('_', ' '):19}{x:7.3f}" for name, x in errors.items()]
+    if skipped := figures.get("skipped"):
+        lines += [f"\nThe split leaves out {skipped_text(skipped)}."]
     return "\n".join(lines)
+
+
+def skipped_text(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{count} {reason}" for reason, count in counts.items())
 
 
 def _write_pose_file(sample: Sample, prediction: Prediction, path: Path) -> None:

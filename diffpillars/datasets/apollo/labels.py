@@ -20,6 +20,7 @@ from diffpillars.structures.camera import MAX_MAGNITUDE
 FORMAT_VERSION = 1  # of the COCO files that `streets` writes
 KEYPOINTS = 66
 KEYPOINT_FLIP = (*range(57, -1, -1), 59, 58, 61, 60, 63, 62, 65, 64)  # each one's mirror image
+WHEELS = 7, 20, 37, 50  # the keypoints at the wheels' centres
 
 Number = Annotated[float, msgspec.Meta(ge=-MAX_MAGNITUDE, le=MAX_MAGNITUDE)]
 CarId = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]

@@ -66,7 +66,7 @@ def _array(value: Any) -> np.ndarray:
     )
 
 
-def _checked(vertices: np.ndarray, faces: np.ndarray) -> Mesh:
+def checked_mesh(vertices: np.ndarray, faces: np.ndarray) -> Mesh:
     """A file's mesh, after checks. Files count vertices from 1, and the result from 0."""
     for name, table in (("vertices", vertices), ("faces", faces)):
         if not len(table) or table.shape[1:] != (3,) or not (np.abs(table) < 1e9).all():
@@ -83,7 +83,7 @@ def read_mesh(path: Path) -> Mesh:
     failures = pickle.UnpicklingError, EOFError, TypeError, AttributeError, IndexError, MemoryError
     with reading(path, "mesh", *failures):
         if path.suffix.lower() == ".obj":
-            return _checked(*_obj(read_text(path)))
+            return checked_mesh(*_obj(read_text(path)))
         if path.suffix.lower() == ".json":
             fields = read_fields(path)
         else:
@@ -91,7 +91,7 @@ def read_mesh(path: Path) -> Mesh:
                 fields = _DataOnly(file, encoding="latin1").load()
         if not (isinstance(fields, dict) and {"vertices", "faces"} <= fields.keys()):
             raise ValueError("it must hold `vertices` and `faces`")
-        return _checked(_array(fields["vertices"]), _array(fields["faces"]))
+        return checked_mesh(_array(fields["vertices"]), _array(fields["faces"]))
 
 
 def _obj(text: str) -> tuple[np.ndarray, np.ndarray]:

@@ -16,7 +16,9 @@ from torch.nn import functional as F
 import dp_kernels
 from diffpillars.datasets.apollo.base import CarDataset
 from diffpillars.datasets.apollo.car_templates import TEMPLATES, procedural_templates
+from diffpillars.datasets.apollo.labels import WHEELS
 from diffpillars.datasets.fingerprint import make_fingerprint
+from diffpillars.datasets.landmarks import Landmarks
 from diffpillars.errors import InputError, require_range
 from diffpillars.structures import Camera, Instances, Sample, meshes
 from diffpillars.structures.camera import FORWARD_X
@@ -60,6 +62,9 @@ class Streets(CarDataset):
     @property
     def templates(self) -> Mesh:  # type: ignore[override]
         return procedural_templates().mesh
+
+    def landmarks(self) -> Landmarks:
+        return Landmarks(procedural_templates().keypoints.expand(TEMPLATES, -1), WHEELS)
 
     @property
     def camera(self) -> Camera:

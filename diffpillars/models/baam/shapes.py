@@ -4,12 +4,12 @@ from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from diffpillars.models.baam.config import BaamConfig
+from diffpillars.models.mesh_detector.shapes import GROUP_SIZES, Bases, ShapeHead
 from diffpillars.nn.bca import WIDTH
 
-PCA_SIZE, GROUP_SIZES = 10, (10, 8, 5, 5)  # GSNet's, here from the largest group to the smallest
+PCA_SIZE = 10
 
 
 def mlp(*widths: int) -> nn.Sequential:
@@ -32,13 +32,6 @@ def _zero_mlp(*widths: int) -> nn.Sequential:
     layers = mlp(*widths)
     nn.init.normal_(layers.get_parameter(f"{len(layers) - 1}.weight"), std=1e-3)
     return layers
-
-
-class ShapeHead(nn.Module):
-    """Maps features ``[M, inputs]`` and templates ``[T, 3·V]`` to meshes ``[M, 3·V]``."""
-
-    def set_templates(self, templates: Tensor) -> None:
-        """Computes whatever the head derives from the templates, before training."""
 
 
 class AttentionGuided(ShapeHead):
@@ -71,45 +64,11 @@ class Regression(ShapeHead):
         return self.layers(x)
 
 
-class Bases(ShapeHead):
-    """A soft choice among groups of templates, each with its mean and principal directions.
-
-    One group makes the PCA-basis head, and four make GSNet's divide-and-conquer.
-    """
-
-    means: Tensor
-    bases: Tensor  # each direction is one standard deviation long
-
-    def __init__(self, inputs: int, outputs: int, sizes: tuple[int, ...]) -> None:
-        super().__init__()
-        self.sizes, self.layers = sizes, _zero_mlp(inputs, WIDTH, WIDTH, sum(sizes) + len(sizes))
-        self.register_buffer("means", torch.zeros(len(sizes), outputs))
-        self.register_buffer("bases", torch.zeros(sum(sizes), outputs))
-
-    def set_templates(self, templates: Tensor) -> None:
-        from scipy.cluster.vq import kmeans, vq  # slow to import
-
-        centers, _ = kmeans(templates.numpy(), len(self.sizes), seed=0)
-        member = torch.from_numpy(vq(templates.numpy(), centers)[0])
-        groups = sorted((templates[member == i] for i in member.unique()), key=len, reverse=True)
-        for i, basis in enumerate(self.bases.split(self.sizes)):
-            group = groups[i % len(groups)]  # k-means finds fewer among copies of a few templates
-            self.means[i] = group.mean(dim=0)
-            _, spread, directions = torch.linalg.svd(group - self.means[i], full_matrices=False)
-            scaled = spread[:, None] * directions / len(group) ** 0.5
-            basis.copy_(F.pad(scaled, (0, 0, 0, len(basis)))[: len(basis)])
-
-    def forward(self, x: Tensor, templates: Tensor) -> Tensor:
-        *betas, logits = self.layers(x).split([*self.sizes, len(self.sizes)], dim=1)
-        shares = logits.softmax(dim=1)
-        weighted = torch.cat([beta * shares[:, i, None] for i, beta in enumerate(betas)], dim=1)
-        return shares @ self.means + weighted @ self.bases
-
-
 def shape_head(inputs: int, config: BaamConfig) -> ShapeHead:
     templates, outputs = config.templates[0], 3 * config.templates[1]
     if config.shape_head == "attention":
         return AttentionGuided(inputs, templates, outputs)
     if config.shape_head == "regression":
         return Regression(inputs, outputs)
-    return Bases(inputs, outputs, (PCA_SIZE,) if config.shape_head == "pca" else GROUP_SIZES)
+    sizes = (PCA_SIZE,) if config.shape_head == "pca" else GROUP_SIZES
+    return Bases(_zero_mlp(inputs, WIDTH, WIDTH, sum(sizes) + len(sizes)), outputs, sizes)

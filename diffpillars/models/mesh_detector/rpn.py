@@ -13,7 +13,7 @@ from torchvision.models.detection.image_list import ImageList
 from torchvision.models.detection.rpn import RPNHead
 
 import dp_kernels
-from diffpillars.models.baam.config import RcnnConfig
+from diffpillars.models.mesh_detector.config import RcnnConfig
 from diffpillars.nn.losses import masked_mean
 
 RATIOS, SAMPLED_ANCHORS, BG_IOU_THRESH, FG_IOU_THRESH, NMS_IOU = (0.5, 1, 2), 256, 0.3, 0.7, 0.7

@@ -1,5 +1,6 @@
 """The Keypoint R-CNN that gives the 3D heads their boxes, keypoints and features."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -7,12 +8,12 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torchvision.models.detection.faster_rcnn import TwoMLPHead
 from torchvision.models.detection.keypoint_rcnn import KeypointRCNNHeads, KeypointRCNNPredictor
+from torchvision.ops import FeaturePyramidNetwork
 
-from diffpillars.datasets.apollo.labels import KEYPOINTS
 from diffpillars.devices import constant
-from diffpillars.models.baam import rpn
-from diffpillars.models.baam.config import BaamConfig
-from diffpillars.models.baam.rpn import RegionProposalNetwork, center_and_size, gather
+from diffpillars.models.mesh_detector import rpn
+from diffpillars.models.mesh_detector.config import MeshDetectorConfig
+from diffpillars.models.mesh_detector.rpn import RegionProposalNetwork, center_and_size, gather
 from diffpillars.nn.backbones import imagenet_normalize
 from diffpillars.nn.bifpn import BiFPN
 from diffpillars.nn.layers import LinearFP32, valid_mask
@@ -29,22 +30,42 @@ class Detections2D(NamedTuple):
 
     counts: Tensor  # [B]
     boxes_2d: Tensor  # [B, N, 4]
-    keypoints: Tensor  # [B, N, 66, 3]: u, v and a confidence
+    keypoints: Tensor  # [B, N, K, 3]: u, v and a confidence
     roi_features: Tensor  # [B, N, C, 7, 7]
     coarse: Tensor  # [B, C, h, w]
+    heatmaps: Tensor  # [B, N, K, S, S]: the keypoints' logits
 
     @property
     def exists(self) -> Tensor:
         return valid_mask(self.counts, self.boxes_2d.shape[1])
 
 
+class _Fpn(nn.Module):
+    """torchvision's FPN on a list of maps. Each further level subsamples the one before it."""
+
+    def __init__(self, widths: Sequence[int], width: int, levels: int) -> None:
+        super().__init__()
+        self.levels, self.fpn = levels, FeaturePyramidNetwork([*widths], width)
+
+    def forward(self, given: Sequence[Tensor]) -> list[Tensor]:
+        maps = [*self.fpn({str(i): x for i, x in enumerate(given)}).values()]
+        while len(maps) < self.levels:
+            maps.append(F.max_pool2d(maps[-1], 1, 2))
+        return maps
+
+
 class KeypointRcnn(nn.Module):
-    def __init__(self, model: BaamConfig) -> None:
+    def __init__(self, model: MeshDetectorConfig) -> None:
         super().__init__()
         self.config, self.size = (config := model.rcnn), model.image_size
         width, levels = config.width, len(config.anchors)
         self.backbone = config.backbone.build()
-        self.pyramid = BiFPN(config.backbone.widths[-3:], width, levels, config.pyramid_layers)
+        inputs = config.backbone.widths[-config.pooled_levels :]
+        self.pyramid = (
+            BiFPN(inputs, width, levels, config.pyramid_layers)
+            if config.pyramid == "bifpn"
+            else _Fpn(inputs, width, levels)
+        )
         self.rpn = RegionProposalNetwork(config)
         self.box_head = TwoMLPHead(width * SIDE**2, config.box_width)
         classes = model.templates[0] if config.classify else 1
@@ -52,7 +73,7 @@ class KeypointRcnn(nn.Module):
         nn.init.normal_(self.box_out.weight, std=1e-3)
         self.keypoint_head = nn.Sequential(
             KeypointRCNNHeads(width, [config.keypoint_width] * config.keypoint_layers),
-            KeypointRCNNPredictor(config.keypoint_width, KEYPOINTS),
+            KeypointRCNNPredictor(config.keypoint_width, model.keypoints),
         )
 
     def losses(
@@ -73,7 +94,7 @@ class KeypointRcnn(nn.Module):
             gather(matched_idxs, index),
         )
 
-        pyramid = _pooled_levels(maps)
+        pyramid = self._pooled_levels(maps)
         deltas, logits = self._boxes(pyramid, boxes)
         classes = (1 + true.ids[rows, matched_idxs] * self.config.classify) * is_car
         losses["class"] = masked_mean(
@@ -88,15 +109,15 @@ class KeypointRcnn(nn.Module):
         # The cars come first, and are at most half. A GPU takes that many, as counting would wait.
         cars = slice(max(int(counts.max()) if counts.is_cpu else index.shape[1] // 2, 1))
         boxes = rpn.decode(deltas[:, cars] * stds, boxes[:, cars], self.size)
-        found, heatmaps = self._keypoints(pyramid, boxes, counts, maps[-1])
+        found, log_probabilities = self._keypoints(pyramid, boxes, counts, maps[-1])
         true = true.select(rows, matched_idxs[:, cars])
-        losses["keypoints"] = _keypoint_loss(heatmaps, true.keypoints, found)
+        losses["keypoints"] = _keypoint_loss(log_probabilities, true.keypoints, found)
         return found, true, losses
 
     def forward(self, images: Tensor) -> tuple[Detections2D, Tensor, Tensor]:
         """Returns the best detections, with each one's class and probability ``[B, N]``."""
         config, (images, maps) = self.config, self._maps(images)
-        pyramid, (proposals, _) = _pooled_levels(maps), self.rpn(images, maps, self.size)
+        pyramid, (proposals, _) = self._pooled_levels(maps), self.rpn(images, maps, self.size)
         deltas, logits = self._boxes(pyramid, proposals)
         boxes = rpn.decode(deltas * constant(DELTA_STDS, proposals.device), proposals, self.size)
         scores = (
@@ -116,7 +137,12 @@ class KeypointRcnn(nn.Module):
     def _maps(self, images: Tensor) -> tuple[Tensor, list[Tensor]]:
         right, below = (-side % self.config.coarsest_stride for side in self.size)
         images = F.pad(imagenet_normalize(images), (0, right, 0, below))
-        return images, self.pyramid(self.backbone(images)[-3:])
+        return images, self.pyramid(self.backbone(images)[-self.config.pooled_levels :])
+
+    def _pooled_levels(self, maps: list[Tensor]) -> list[Tensor]:
+        """The levels that RoIAlign reads, in contiguous float32, so that it converts none."""
+        levels = maps[: self.config.pooled_levels]
+        return [x.to(torch.float32, memory_format=torch.contiguous_format) for x in levels]
 
     def _boxes(self, pyramid: list[Tensor], boxes: Tensor) -> tuple[Tensor, Tensor]:
         out = self.box_out(
@@ -132,34 +158,38 @@ class KeypointRcnn(nn.Module):
         counts: Tensor,
         coarse: Tensor,
     ) -> tuple[Detections2D, Tensor]:
-        """Returns the detections, and the keypoints' log-probabilities ``[B, N, 66, h, w]``."""
+        """Returns the detections, and the keypoints' log-probabilities ``[B, N, K, S, S]``."""
         roi_features = detail = pyramid_roi_align(pyramid, self.config.finest_stride, boxes, SIDE)
         if self.config.keypoint_side != SIDE:
             detail = pyramid_roi_align(
                 pyramid, self.config.finest_stride, boxes, self.config.keypoint_side
             )
         logits = self.keypoint_head(detail).unflatten(0, boxes.shape[:2])
-        heatmaps, side = logits.float().flatten(3).log_softmax(dim=-1), logits.shape[-1]
-        best, cell = heatmaps.detach().max(dim=-1)
-        place = (torch.stack([cell % side, cell // side], dim=-1) + 0.5) / side
-        pixels = boxes[:, :, None, :2].lerp(boxes[:, :, None, 2:], place)
-        keypoints = torch.cat([pixels, best.exp()[..., None]], dim=-1)
-        found = Detections2D(
-            counts, boxes, keypoints, roi_features.unflatten(0, boxes.shape[:2]), coarse
-        )
-        return found, heatmaps.view(logits.shape)
+        heatmaps = logits.float().flatten(3).log_softmax(dim=-1).view(logits.shape)
+        keypoints = decode_keypoints(heatmaps.detach(), boxes)
+        roi_features = roi_features.unflatten(0, boxes.shape[:2])
+        return Detections2D(counts, boxes, keypoints, roi_features, coarse, logits), heatmaps
 
 
-def _pooled_levels(maps: list[Tensor]) -> list[Tensor]:
-    """The levels that RoIAlign reads, in contiguous float32, so that it need not convert them."""
-    return [x.to(torch.float32, memory_format=torch.contiguous_format) for x in maps[:3]]
-
-
-def _keypoint_loss(heatmaps: Tensor, true: Tensor, found: Detections2D) -> Tensor:
-    """Cross-entropy, for the visible keypoints that lie within their box."""
-    side, boxes_2d = heatmaps.shape[-1], found.boxes_2d[:, :, None]
-    place = (true[..., :2] - boxes_2d[..., :2]) / center_and_size(boxes_2d)[1].clamp(min=0.01)
+def encode_keypoints(keypoints: Tensor, boxes: Tensor, side: int) -> tuple[Tensor, Tensor]:
+    """Each keypoint's heatmap cell ``[B, N, K]``, and whether it is visible and within its box."""
+    boxes = boxes[:, :, None]
+    place = (keypoints[..., :2] - boxes[..., :2]) / center_and_size(boxes)[1].clamp(min=0.01)
     cells = (place * side).floor().long()
-    counted = (true[..., 2] > 0) & ((cells >= 0) & (cells < side)).all(-1) & found.exists[..., None]
-    cell = (cells[..., 1] * side + cells[..., 0]) * counted
-    return masked_mean(-heatmaps.flatten(3).gather(3, cell[..., None])[..., 0], counted)
+    counted = (keypoints[..., 2] > 0) & ((cells >= 0) & (cells < side)).all(-1)
+    return (cells[..., 1] * side + cells[..., 0]) * counted, counted
+
+
+def decode_keypoints(log_probabilities: Tensor, boxes: Tensor) -> Tensor:
+    """``[B, N, K, 3]``: the pixel and the probability of each heatmap's peak."""
+    (best, cell), side = log_probabilities.flatten(3).max(dim=-1), log_probabilities.shape[-1]
+    place = (torch.stack([cell % side, cell // side], dim=-1) + 0.5) / side
+    pixels = boxes[:, :, None, :2].lerp(boxes[:, :, None, 2:], place)
+    return torch.cat([pixels, best.exp()[..., None]], dim=-1)
+
+
+def _keypoint_loss(log_probabilities: Tensor, true: Tensor, found: Detections2D) -> Tensor:
+    """Cross-entropy, for the visible keypoints that lie within their box."""
+    cell, counted = encode_keypoints(true, found.boxes_2d, log_probabilities.shape[-1])
+    chosen = log_probabilities.flatten(3).gather(3, cell[..., None])[..., 0]
+    return masked_mean(-chosen, counted & found.exists[..., None])

@@ -1,0 +1,84 @@
+"""Table S-3 of BAAM's supplement: the models of poses and meshes, trained at one budget."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from diffpillars.errors import require_among
+from diffpillars.evaluation import evaluate
+from diffpillars.experiments import tables
+from diffpillars.metrics.a3dp import LOOSE, STRICT
+from diffpillars.models.catalog import preset
+from diffpillars.training.run import make_run
+
+PRESET_FAMILIES = "pascal", "apollo", "streets"
+HEADER = (
+    *("Model", "A3DP-Abs", "c-l", "c-s", "A3DP-Rel", "c-l", "c-s"),
+    *("Table S-3's A3DP-Abs", "Table S-3's A3DP-Rel"),
+)
+NOT_COMPARABLE = (
+    "Table S-3 is on Pascal3D+, with a split, a scale and templates that are not public."
+)
+
+
+class Row(NamedTuple):
+    title: str
+    paper: tuple[float, float]  # the supplement's mean A3DP-Abs and A3DP-Rel
+
+
+ROWS = {  # by the second half of their presets' names
+    "gsnet": Row("GSNet", (13.83, 4.42)),
+    "baam": Row("BAAM", (20.73, 8.17)),
+}
+
+
+def compare_cars(
+    presets: str,
+    *,
+    test_data: Any = None,
+    test_split: str = "val",
+    models: Sequence[str] = (),
+    out: str | Path | None = None,
+    **options: Any,
+) -> tables.Table:
+    """Trains the `models`, or all, on the same batches with the same optimiser, and scores them.
+
+    Args:
+        presets: "pascal", "apollo" or "streets". Every model takes the schedule of BAAM's preset.
+        test_data: By default, the training data's folder, or else 300 generated streets.
+        test_split: The split to score on.
+        models: Some of "gsnet" and "baam".
+        out: The folder for the runs and the table. By default, ``runs/compare-<presets>``.
+        options: Those of `train`, such as data, steps, batch_size and seed.
+    """
+    require_among("presets", [presets], PRESET_FAMILIES)
+    chosen, training = (
+        tables.choose_rows("--models", models, ROWS),
+        preset(f"{presets}-baam").training,
+    )
+    out, runs = Path(out or f"runs/compare-{presets}"), {}
+    for name in chosen:
+        recipe = replace(preset(f"{presets}-{name}"), training=training)
+        runs[name] = make_run(recipe, out=out / name, **options)
+    first = next(iter(runs.values()))
+    test = tables.cars_to_score(first, test_data, test_split)
+    with tables.train_all([*runs.values()], path := tables.table_path(out, test.name)) as is_main:
+        if not is_main:
+            return tables.Table()
+        results = {name: evaluate(tables.model_of(run), test) for name, run in runs.items()}
+        rows: list[Sequence[object]] = [HEADER]
+        for name, row in chosen.items():
+            variants = results[name]["baam"].values()
+            aps = (100 * each[level] for each in variants for level in ("mean", LOOSE, STRICT))
+            rows.append((row.title, *aps, *row.paper))
+        note = tables.budget_note("model", first.training, len(test), path)
+        return tables.write_table(
+            path,
+            rows,
+            f"{note}\n{NOT_COMPARABLE}",
+            models={name: run.model for name, run in runs.items()},
+            training=first.training,
+            imagenet=first.imagenet,
+            results=results,
+        )
