@@ -26,6 +26,7 @@ pytestmark = pytest.mark.gpu
 
 DIFFUSION = "clevr-tiny", "clevr-small", "clevr-paper"
 OTHERS = "clevr-caddn", "clevr-gupnet", "clevr-deviant", "clevr-did-m3d", "streets-baam"
+OTHERS += ("streets-gsnet",)
 PUBLISHED = {
     "clevr-did-m3d": {"model.published": True, "model.bca": True},
     "clevr-caddn": {
@@ -40,7 +41,7 @@ def started(preset, device="cuda", changes=None, **training):
     """A small state of the preset, and its batches of generated scenes."""
     recipe = miniature(preset) if preset in DIFFUSION else make_preset(preset)
     config = recipe.override(changes or {}).model
-    if preset in OTHERS[:-1]:
+    if preset in OTHERS and preset.startswith("clevr"):
         config = replace(config, image_size=(96, 64))
     if preset == "clevr-gupnet":
         config = replace(config, bca=True, task_periods=20)

@@ -95,15 +95,15 @@ def write_annotation(path, objects, size=(120, 200), compressed=True):
 
 
 def write_frame(root, name, objects, size=(120, 200)):
-    """Each car with a viewpoint is painted white by its own camera. `name` is source/id."""
+    """Each fitted car is painted white, with its windows, by its own camera."""
     write_annotation(root / f"Annotations/{name}.mat", objects, size)
     image = torch.zeros(3, *size)
     for item in objects:
         view = item["viewpoint"]
         if item["class"] == "car" and isinstance(view, dict) and view.get("distance"):
-            cad = cad_model(int(item["cad_index"]) - 1)
+            shell = cad_model(int(item["cad_index"]) - 1)["vertices"]
             from_zero = np.array([[1, 0, -1], [0, 1, -1], [0, 0, 1]]) @ official_projection(view)
-            mesh = torch.tensor(cad["vertices"]), torch.tensor(cad["faces"]).long() - 1
+            mesh = torch.tensor(shell), procedural_templates().faces
             raster = dp_kernels.rasterize_meshes(*mesh, torch.tensor(from_zero)[None], size)
             image[:, raster.silhouette[0]] = 1
     path = root / f"Images/{name}.{'JPEG' if 'imagenet' in name else 'jpg'}"

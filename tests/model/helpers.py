@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 from torch.utils._pytree import tree_flatten
 
-from diffpillars import Prediction, Sample
+from diffpillars import Prediction, Sample, build_model
 from diffpillars.cli import main
 from diffpillars.datasets.clevr.synthetic import SyntheticClevr
 from diffpillars.models.diffusion_pillars import PRESETS, DiffusionPillars
@@ -67,3 +67,11 @@ def forked(line):
     process = multiprocessing.get_context("fork").Process(target=run)
     process.start()
     return process
+
+
+def prepared(config, training, source, device):
+    """A training state for a model that takes something from its data, and its batches."""
+    model = build_model(config)
+    model.prepare(source)
+    state = TrainState(model.to(device, memory_format=torch.channels_last), training)
+    return state, Batches(source, training, model, torch.device(device))

@@ -32,19 +32,11 @@ from diffpillars.models.mesh_detector import rpn, shapes
 from diffpillars.nn.deformable import DeformableConv
 from diffpillars.structures import Instances
 from diffpillars.structures.meshes import Mesh, upright_boxes
-from diffpillars.training.batches import Batches
-from diffpillars.training.state import TrainState
 from diffpillars.training.step import train_step
+from tests.model.helpers import prepared
 from tools.real_heads import translation_errors
 
 TINY = PRESETS["streets-baam"]()
-
-
-def prepared(config, training, source, device):
-    model = Baam(config)
-    model.prepare(source)
-    state = TrainState(model.to(device, memory_format=torch.channels_last), training)
-    return state, Batches(source, training, model, torch.device(device))
 
 
 def test_box_arithmetic_is_torchvisions():

@@ -1,6 +1,7 @@
 """Pascal3D+, on files that are built to its documented layout. No real file is at hand."""
 
 import json
+import math
 import pickle
 import shutil
 import struct
@@ -69,13 +70,15 @@ def test_the_projection_gives_the_worked_value():
 
 
 def test_one_camera_an_image_moves_keypoints_little():
+    """The bound is the stretch of a perspective image, `off` pixels from its principal point."""
     rng, camera, cad = np.random.default_rng(0), Camera.level(3000, (375, 500)), built.cad_model(0)
-    points, worst = np.stack([cad[name] for name in KEYPOINTS]), []
+    points = np.stack([cad[name] for name in KEYPOINTS])
     for values in rng.uniform((0, -10, -20, 4, 0, 0), (360, 60, 20, 30, 500, 375), (200, 6)):
         want = built.official_pixels(points, (view := Viewpoint(*values))._asdict())
         assert view.project(points) == pytest.approx(want, abs=1e-9)
-        worst.append(np.linalg.norm(pixels_of(points, view, camera) - want, axis=1).max())
-    assert np.median(worst) < 0.2 and max(worst) < 4
+        off, radii = math.dist(values[4:], (250.5, 188)), np.hypot(*(want - values[4:]).T)
+        moves = np.hypot(*(pixels_of(points, view, camera) - want).T)
+        assert (moves <= 1.05 * radii * off * (off + radii) / 3000**2).all()
 
     wider = Viewpoint(30, 10, 5, 20, 300, 100, viewport=2000)
     assert pixels_of(points, wider, camera) == pytest.approx(wider.project(points), abs=0.5)
@@ -91,8 +94,8 @@ def test_posed_templates_cover_the_painted_cars_and_their_keypoints(train, flips
         cars, camera = sample.instances, sample.camera
         posed = meshes.apply_poses(vertices[cars.ids], cars.poses)
         drawn = meshes.rasterize(camera, meshes.merge_meshes(posed, faces)).silhouette
-        painted = sample.image[0] > 0.5  # with holes where a window faces a window
-        assert (drawn & painted).sum() > 0.97 * painted.sum() > 0.8 * drawn.sum()
+        painted = sample.image[0] > 0.5
+        assert (drawn & painted).sum() > 0.93 * (drawn | painted).sum()
         assert_close(meshes.project_meshes(posed, camera), cars.boxes_2d, atol=1.5, rtol=0)
 
         marks = landmarks[cars.ids]
@@ -128,8 +131,7 @@ def test_real_cad_models_keep_their_silhouettes(apollo):
         model = CadModel(Mesh(torch.stack([x, -z, y], dim=1), faces), np.zeros((12, 3)))
         templates, _ = make_templates([model])
         true = Mesh(5 * torch.stack([x, y, z], dim=1), faces)
-        assert (iou := silhouette_iou(Mesh(templates.vertices[0], templates.faces), true)) > 0.95
-        print(path.name, iou, len(stored))
+        assert silhouette_iou(Mesh(templates.vertices[0], templates.faces), true) > 0.95
 
 
 def test_cars_without_a_fitted_viewpoint_are_skipped_and_counted(pascal, train):

@@ -64,7 +64,7 @@ class Car(NamedTuple):
     is_whole: bool  # neither occluded nor truncated
     viewpoint: Viewpoint | None  # None if none was fitted
     model: int  # the index of its CAD model, from 0
-    keypoints: list[tuple[float, ...]]  # u, v, and 1 if it is visible. Otherwise all are 0
+    keypoints: list[tuple[float, float, float]]  # u, v, and 1 if it is visible. Otherwise all are 0
 
 
 class CadModel(NamedTuple):

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 import dp_kernels
 from diffpillars.datasets.apollo.car_templates import CELLS
@@ -59,14 +60,15 @@ def shrink_wrap(mesh: Mesh, cube: Tensor) -> Tensor:
 
 def _in_visual_hull(mesh: Mesh, points: Tensor, diagonal: float) -> Tensor:
     """Which points ``[..., 3]`` lie in every silhouette. All must be within the mesh's box."""
-    from scipy.ndimage import binary_fill_holes  # slow to import
-
     inside = torch.ones(points.shape[:-1], dtype=torch.bool)
     focal = 0.95 * SIDE * DISTANCE
     front = Camera.look_at((0, -DISTANCE * diagonal, 0), focal=focal, width=SIDE, height=SIDE)
     for camera in (front.orbit(*angles) for angles in VIEWS):
         drawn = dp_kernels.rasterize_meshes(*mesh, camera.projection()[None], camera.size)
-        filled = torch.from_numpy(binary_fill_holes(drawn.silhouette[0].numpy()))  # open windows
+        # Without a margin of a pixel, rounding would shrink the hull.
+        (mask,) = F.max_pool2d(drawn.silhouette.float(), 3, 1, 1)
+        # Each column is filled between its ends, which closes windows that have no glass.
+        filled = (mask.cumsum(dim=0) > 0) & (mask.flip(0).cumsum(dim=0).flip(0) > 0)
         u, v, _ = camera.project(points).round().long().unbind(-1)
         inside &= filled[v, u]
     return inside
