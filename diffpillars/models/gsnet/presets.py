@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from diffpillars.datasets.apollo.streets import SIZE
-from diffpillars.models.gsnet.config import GsnetConfig
+from diffpillars.models.gsnet.config import GsnetConfig, LossWeights
 from diffpillars.models.mesh_detector.presets import (
     BAAM_TRAINING,
     PASCAL,
@@ -35,7 +35,8 @@ def pascal_gsnet() -> Recipe:
 def streets_gsnet() -> Recipe:
     """A tiny model for generated streets. It downloads nothing."""
     rcnn = replace(STREETS_RCNN, pyramid="fpn", min_probability=0.2)
-    return Recipe(GsnetConfig(SIZE, rcnn), STREETS_TRAINING)
+    losses = LossWeights(coplanar_cars=0.5)  # at 5, it drowns the other terms in so short a run
+    return Recipe(GsnetConfig(SIZE, rcnn, losses=losses), STREETS_TRAINING)
 
 
 PRESETS = {
