@@ -46,7 +46,7 @@ def compare_cars(
 
     Args:
         presets: "pascal", "apollo" or "streets". Every model takes the schedule of BAAM's preset.
-        test_data: By default, the training data's folder, or else 300 generated streets.
+        test_data: By default, the training `data`, or else 300 generated streets.
         test_split: The split to score on.
         models: Some of "gsnet" and "baam".
         out: The folder for the runs and the table. By default, ``runs/compare-<presets>``.

@@ -21,6 +21,7 @@ from diffpillars import (
     load_image,
     load_model,
     open_dataset,
+    preset,
 )
 from diffpillars.datasets.apollo.car_templates import procedural_templates
 from diffpillars.datasets.apollo.evaluation import A3dpEvaluator
@@ -147,8 +148,10 @@ def test_a_short_run_learns_two_streets_from_their_pixels(device, cli):
     assert written == direct and written["A3DP-Abs"]["c0"] > 0.5
 
 
-def test_a_batch_without_cars_trains_every_parameter(device):
-    state, batches = prepared(TINY.model, replace(TINY.training, batch_size=2), Streets(2), device)
+@pytest.mark.parametrize("name", ["streets-baam", "streets-gsnet"])
+def test_a_batch_without_cars_trains_every_parameter(name, device):
+    training = replace(TINY.training, batch_size=2)
+    state, batches = prepared(preset(name).model, training, Streets(2), device)
     batch = batches(0)
     none = batch._replace(instances=Instances.stack([batch.instances.select(0, slice(0))] * 2))
     sum(state.model.losses(none, 1.0).values()).backward()

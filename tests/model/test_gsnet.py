@@ -138,12 +138,12 @@ def test_each_loss_term_reaches_the_parameters_that_it_should():
     assert set().union(*want.values()) == {name.split(".")[1] for name in names}
 
 
-def test_a_batch_without_cars_trains_every_parameter(device):
-    state, batches = prepared(TINY.model, replace(TINY.training, batch_size=2), Streets(2), device)
-    batch = batches(0)
-    none = batch._replace(instances=Instances.stack([batch.instances.select(0, slice(0))] * 2))
-    sum(state.model.losses(none, 1.0).values()).backward()
-    assert all(p.grad.isfinite().all() for p in state.model.parameters())
+def test_an_image_without_cars_gets_empty_results(streets, cli):
+    model = build_model(TINY.override({"model.rcnn.min_probability": 1}).model)
+    model.prepare(Streets(1))
+    model.save("weights")
+    assert "with 0 objects" in cli("detect --weights weights --out found --data", streets)
+    assert evaluate(model, streets, limit=1)["baam"]["A3DP-Abs"]["mean"] == 0
 
 
 def test_the_vote_finds_the_vertices_that_made_the_keypoints(streets):

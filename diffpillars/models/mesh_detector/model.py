@@ -58,10 +58,8 @@ class MeshDetector(Model[Config]):
 
     def suppress(self, cars: Instances) -> Tensor:
         """The indices of one image's cars that NMS keeps, by falling score. -1 is padding."""
-        config = self.config
-        return rpn.nms(cars.boxes_2d[None], cars.scores[None], config.nms_iou, config.max_objects)[
-            0
-        ]
+        config, boxes, scores = self.config, cars.boxes_2d[None], cars.scores[None]
+        return rpn.nms(boxes, scores, config.nms_iou, config.max_objects)[0]
 
     @property
     def templates(self) -> Mesh:
