@@ -16,6 +16,7 @@ from diffpillars import (
     Streets,
     build_model,
     evaluate,
+    experiments,
     load_model,
     preset,
 )
@@ -269,6 +270,20 @@ def test_weights_keep_their_landmarks_and_other_data_replaces_them(tmp_path):
     other.heads.set_landmarks(Landmarks(torch.full((79, 66), 3)))
     other.load_matching(loaded)
     assert (other.heads.landmarks == 3).all() and (other.heads.wheels == -1).all()
+
+
+def test_table_s3_gives_both_models_one_schedule(monkeypatch):
+    """The presets for ApolloCar3D have different ones."""
+
+    def stop(runs, table):
+        raise InterruptedError(*runs)
+
+    monkeypatch.setattr(experiments.tables, "train_all", stop)
+    with pytest.raises(InterruptedError) as stopped:
+        experiments.compare_cars("apollo", data=Streets(1), steps=7)
+    gsnet, baam = stopped.value.args
+    assert (gsnet.model, baam.model) == (preset("apollo-gsnet").model, preset("apollo-baam").model)
+    assert gsnet.training == baam.training == replace(preset("apollo-baam").training, steps=7)
 
 
 def test_what_does_not_fit_is_refused(pascal):

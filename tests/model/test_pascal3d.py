@@ -258,7 +258,9 @@ def test_the_small_presets_train_detect_and_are_scored(pascal, cli):
     model = load_model("runs/gsnet/weights.safetensors")
     assert (model.config.templates, model.config.keypoints) == ((4, 1352, 2700), 12)
     warnings = [*Pascal3D(pascal, "train").check_training(model)]
-    assert warnings == ["Not learned: 3 cars with no fitted viewpoint, 1 images with no other car."]
+    assert warnings == [
+        "Not learned: cars with no fitted viewpoint (3), images with no other car (1)."
+    ]
 
     cli("detect --weights runs/gsnet/weights.safetensors --out found --data", pascal)
     assert json.loads(Path("found/car_poses/2008_000003.json").read_text())

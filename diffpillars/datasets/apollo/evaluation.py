@@ -155,7 +155,7 @@ def a3dp_table(figures: dict[str, Any]) -> str:
 
 
 def skipped_text(counts: Mapping[str, int]) -> str:
-    return ", ".join(f"{count} {reason}" for reason, count in counts.items())
+    return ", ".join(f"{reason} ({count})" for reason, count in counts.items())
 
 
 def _write_pose_file(sample: Sample, prediction: Prediction, path: Path) -> None:
