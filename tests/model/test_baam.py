@@ -21,29 +21,23 @@ from diffpillars import (
     load_image,
     load_model,
     open_dataset,
+    preset,
 )
 from diffpillars.datasets.apollo.car_templates import procedural_templates
 from diffpillars.datasets.apollo.evaluation import A3dpEvaluator
 from diffpillars.datasets.apollo.mesh_files import write_templates
 from diffpillars.datasets.apollo.streets import Streets
-from diffpillars.models.baam import PRESETS, Baam, rpn, shapes
+from diffpillars.models.baam import PRESETS, Baam
 from diffpillars.models.baam.heads import Heads, PoseAndShape
+from diffpillars.models.mesh_detector import rpn, shapes
 from diffpillars.nn.deformable import DeformableConv
 from diffpillars.structures import Instances
 from diffpillars.structures.meshes import Mesh, upright_boxes
-from diffpillars.training.batches import Batches
-from diffpillars.training.state import TrainState
 from diffpillars.training.step import train_step
+from tests.model.helpers import prepared
 from tools.real_heads import translation_errors
 
 TINY = PRESETS["streets-baam"]()
-
-
-def prepared(config, training, source, device):
-    model = Baam(config)
-    model.prepare(source)
-    state = TrainState(model.to(device, memory_format=torch.channels_last), training)
-    return state, Batches(source, training, model, torch.device(device))
 
 
 def test_box_arithmetic_is_torchvisions():
@@ -80,7 +74,7 @@ def test_a_deformable_convolution_starts_plain_and_can_shift():
 @pytest.mark.parametrize(("sizes", "most"), [((10,), 0.01), (shapes.GROUP_SIZES, 0.02)])
 def test_bases_span_the_templates(sizes, most):
     templates = procedural_templates().vertices.flatten(1)
-    head = shapes.Bases(8, templates.shape[1], sizes)
+    head = shapes.Bases(nn.Identity(), templates.shape[1], sizes)
     head.set_templates(templates)
     left = [
         (templates - mean - (templates - mean) @ basis.pinverse() @ basis).square().sum(dim=1)
@@ -154,8 +148,10 @@ def test_a_short_run_learns_two_streets_from_their_pixels(device, cli):
     assert written == direct and written["A3DP-Abs"]["c0"] > 0.5
 
 
-def test_a_batch_without_cars_trains_every_parameter(device):
-    state, batches = prepared(TINY.model, replace(TINY.training, batch_size=2), Streets(2), device)
+@pytest.mark.parametrize("name", ["streets-baam", "streets-gsnet"])
+def test_a_batch_without_cars_trains_every_parameter(name, device):
+    training = replace(TINY.training, batch_size=2)
+    state, batches = prepared(preset(name).model, training, Streets(2), device)
     batch = batches(0)
     none = batch._replace(instances=Instances.stack([batch.instances.select(0, slice(0))] * 2))
     sum(state.model.losses(none, 1.0).values()).backward()
