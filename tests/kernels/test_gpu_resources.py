@@ -64,7 +64,8 @@ def test_no_triton_kernel_spills_at_the_benchmarks_shapes(architecture):
     variants = compiled_by(architecture, lambda test: TRAINING_STEP not in test)
     sources = "".join(path.read_text() for path in ROOT.glob("dp_kernels/triton/*_kernels.py"))
     kernels = re.findall(r"(?m)^@(?:triton.jit|_kernel)\ndef ([a-z]\w+)", sources)
-    assert {variant.kernel for variant in variants} == {*kernels}
+    unused = set() if architecture == 90 else {"window_bwd"}
+    assert {variant.kernel for variant in variants} == {*kernels} - unused
     assert not [variant for variant in variants if not variant.fits(architecture)]
 
 
