@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from functools import partial
-from itertools import islice, zip_longest
+from itertools import islice
 from multiprocessing import get_context
 from pathlib import Path
 from statistics import geometric_mean, median
@@ -93,9 +93,7 @@ def fastest(entry: str, present: list[int], fitting: list[list[int]]) -> list[in
 
 
 def _distance(present: list[int], sizes: list[int]) -> float:
-    return sum(
-        abs(math.log2((a + 1) / (b + 1))) for a, b in zip_longest(present, sizes, fillvalue=0)
-    )
+    return sum(abs(math.log2((a + 1) / (b + 1))) for a, b in zip(present, sizes, strict=True))
 
 
 def save(path: Path, tiles: dict[str, list[int]], timed: dict[str, str]) -> None:

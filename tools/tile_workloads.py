@@ -34,12 +34,12 @@ def candidates(entry: str) -> list[list[int]]:
             return [*map(list, plain), *([m, n, warps, 2, 1] for (m, warps), n in on_tensor_cores)]
         blocks = (64, 4), (128, 4), (128, 8), *[(256, 8), (256, 16)] * ("one_pass" in entry)
         steps = (16, 32, 64) if "one_pass" in entry else (32, 64, 128)
-        return [[rows, step, warps, n] for (rows, warps), step, n in product(blocks, steps, (2, 3))]
+        return [[m, n, warps, k, 0] for (m, warps), n, k in product(blocks, steps, (2, 3))]
     # The lift's: cells across and down, channels, warps, stages, registers.
     if kernel.startswith("collapse"):
-        return [[n, 1, *rest] for n, *rest in product((32, 64, 128), (32, 64), (4, 8), (1, 3))]
+        return [[n, 1, *rest, 255] for n, *rest in product((32, 64, 128), (32, 64), (4, 8), (1, 3))]
     if kernel == "voxel_keys":
-        return [[32, down, 16, warps, 1] for down in (4, 8) for warps in (4, 8)]
+        return [[32, down, 16, warps, 1, 255] for down in (4, 8) for warps in (4, 8)]
     tiles = [(16, 1), (8, 2), (8, 4)] if kernel == "gather_bwd" else CELL_TILES
     blocks = (32, 64) if "16-bit" in entry else (16, 32)
     return [

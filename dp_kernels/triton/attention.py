@@ -31,7 +31,7 @@ class Config(NamedTuple):
     block_n: int
     warps: int
     stages: int
-    three_tf32: int = 0  # 1 if float32 products run on tensor cores
+    three_tf32: int  # 1 if float32 products run on tensor cores
 
 
 def _addressing(strides: Sequence[int]) -> Addressing:

@@ -39,7 +39,7 @@ class Config(NamedTuple):
     channels: int  # the most input channels in one block
     warps: int
     stages: int
-    registers: int = 255  # the most for each thread. With fewer, more programs run at once
+    registers: int  # the most for each thread. With fewer, more programs run at once
 
 
 def _block(size: int, most: int) -> int:
