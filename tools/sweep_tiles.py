@@ -44,8 +44,8 @@ def _architecture() -> int:
 @contextmanager
 def _using(entry: str, sizes: list[int]) -> Iterator[None]:
     clear_layout_caches()
-    in_its_place = {"window_bwd 16-bit": []} if entry.startswith(REPLACED) else {}
-    with mock.patch.dict(tile_tables.table(_architecture()), in_its_place | {entry: sizes}):
+    changes = {entry: sizes} | ({"window_bwd 16-bit": []} if entry.startswith(REPLACED) else {})
+    with mock.patch.dict(tile_tables.table(_architecture()), changes):
         yield
 
 

@@ -41,10 +41,10 @@ def candidates(entry: str) -> list[list[int]]:
     if kernel == "voxel_keys":
         return [[32, down, 16, warps, 1, 255] for down in (4, 8) for warps in (4, 8)]
     tiles = [(16, 1), (8, 2), (8, 4)] if kernel == "gather_bwd" else CELL_TILES
-    blocks = (32, 64) if "16-bit" in entry else (16, 32)
+    widths = (32, 64) if "16-bit" in entry else (16, 32)
     return [
         [across, down, channels, warps, 1, registers]
-        for (across, down), channels, warps in product(tiles, blocks, (1, 2, 4, 8))
+        for (across, down), channels, warps in product(tiles, widths, (1, 2, 4, 8))
         if (2 if kernel == "gather_bwd" else 8) <= across * down // warps <= 32
         for registers in REGISTERS[max(across * down * channels // (32 * warps), 16)]
     ]
