@@ -44,7 +44,8 @@ def _architecture() -> int:
 @contextmanager
 def _using(entry: str, sizes: list[int]) -> Iterator[None]:
     clear_layout_caches()
-    changes = {entry: sizes} | ({"window_bwd 16-bit": []} if entry.startswith(REPLACED) else {})
+    changes: dict[str, list[int]] = {entry: sizes}
+    changes |= {"window_bwd 16-bit": []} if entry.startswith(REPLACED) else {}
     with mock.patch.dict(tile_tables.table(_architecture()), changes):
         yield
 
