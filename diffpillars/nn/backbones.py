@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from diffpillars.devices import constant
 from diffpillars.errors import InputError, require_range
+from diffpillars.nn.deformable import make_deformable
 from diffpillars.nn.steerable import ScaleEquivariant
 
 STRIDE = 4  # of the first map. Its cell i is centred on pixel 4·i
@@ -54,9 +55,7 @@ class BackboneConfig:
 
     def build(self) -> nn.Module:
         """The network, with random weights. It maps normalised images to a list of maps."""
-        from timm.utils import freeze  # timm and torchvision are slow to import
-
-        from diffpillars.nn.deformable import make_deformable
+        from timm.utils import freeze  # slow to import
 
         network = self._timm(pretrained=False)
         for stage in (self.stages - 1, self.stages) if self.deformable else ():

@@ -1,10 +1,13 @@
-"""Modulated deformable convolutions (Zhu et al., 2019), on torchvision's operator."""
+"""Modulated deformable convolutions (Zhu et al., 2019), on the deformable attention kernel."""
 
 import torch
 from torch import Tensor, nn
-from torchvision.ops import deform_conv2d
+from torch.nn import functional as F
 
-from diffpillars.devices import no_autocast
+import dp_kernels
+from diffpillars.devices import constant
+
+TAPS = (-1, -1, -1, 0, 0, 0, 1, 1, 1), (-1, 0, 1) * 3  # their rows and their columns
 
 
 class DeformableConv(nn.Module):
@@ -18,19 +21,23 @@ class DeformableConv(nn.Module):
             nn.init.zeros_(parameter)
 
     def forward(self, x: Tensor) -> Tensor:
-        shifts = self.shifts(x)
-        offsets, logits = shifts.float().split([18, 9], dim=1)
-        with no_autocast(x.device):
-            out = deform_conv2d(
-                x.float(),
-                offsets,
-                self.weight,
-                self.bias,
-                self.stride,
-                1,
-                mask=2 * logits.sigmoid(),
-            )
-        return out.to(shifts.dtype, memory_format=torch.channels_last)
+        """Each of the nine taps of each output pixel is a query that reads a single point."""
+        shifts, (height, width) = self.shifts(x).movedim(1, -1), x.shape[2:]
+        offsets, logits = shifts.float().split([18, 9], dim=-1)
+        rows, columns = (
+            stride * torch.arange(count, device=x.device)[:, None] + constant(taps, x.device)
+            for stride, count, taps in zip(self.stride, shifts.shape[1:3], TAPS, strict=True)
+        )
+        v, u = rows[:, None] + offsets[..., 0::2], columns + offsets[..., 1::2]
+        locations = torch.stack([(u + 0.5) / width, (v + 0.5) / height], dim=-1)
+        samples = dp_kernels.deformable_attention(
+            x.movedim(1, -1).flatten(1, 2)[:, :, None],
+            [(height, width)],
+            locations.flatten(1, 3)[:, :, None, None, None],
+            2 * logits.sigmoid().flatten(1)[..., None, None, None],
+        )
+        weight = self.weight.movedim(1, -1).flatten(1)
+        return F.linear(samples.reshape(*shifts.shape[:3], -1), weight, self.bias).movedim(-1, 1)
 
 
 def make_deformable(network: nn.Module) -> None:

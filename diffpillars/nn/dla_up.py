@@ -9,32 +9,48 @@ from diffpillars.nn.layers import cat_channels, conv_bn_relu
 
 
 class _Merge(nn.Module):
-    def __init__(self, deeper: int, width: int) -> None:
+    def __init__(self, deeper: int, width: int, adds: bool, factor: int = 2) -> None:
         super().__init__()
+        self.adds, joined = adds, width if adds else 2 * width
         self.project = conv_bn_relu(nn.Conv2d(deeper, width, 3, padding=1, bias=False))
-        self.upsample = nn.ConvTranspose2d(width, width, 4, 2, 1, groups=width, bias=False)
-        self.fuse = conv_bn_relu(nn.Conv2d(2 * width, width, 3, padding=1, bias=False))
-        bilinear = torch.tensor([0.25, 0.75, 0.75, 0.25])
+        self.upsample = nn.ConvTranspose2d(
+            width, width, 2 * factor, factor, factor // 2, groups=width, bias=False
+        )
+        self.fuse = conv_bn_relu(nn.Conv2d(joined, width, 3, padding=1, bias=False))
+        bilinear = torch.tensor([1 - abs((i + 0.5) / factor - 1) for i in range(2 * factor)])
         with torch.no_grad():
             self.upsample.weight.copy_(bilinear.outer(bilinear))
 
     def forward(self, finer: Tensor, deeper: Tensor) -> Tensor:
-        return self.fuse(cat_channels([finer, self.upsample(self.project(deeper))]))
+        enlarged = self.upsample(self.project(deeper))
+        return self.fuse(finer + enlarged if self.adds else cat_channels([finer, enlarged]))
 
 
 class DLAUp(nn.Module):
-    """Merges maps of these `widths`, each half the size of the last, into one like the first."""
+    """Merges maps of these `widths`, each half the size of the last, into one like the first.
 
-    def __init__(self, widths: Sequence[int]) -> None:
+    The `additive` form is CenterNet's. Its merges add where the others concatenate, and a last
+    pass merges the results of the coarser passes into that of the finest.
+    """
+
+    def __init__(self, widths: Sequence[int], additive: bool = False) -> None:
         super().__init__()
         self.passes = nn.ModuleList(
-            nn.ModuleList(_Merge(widths[level + 1], widths[level]) for _ in widths[level + 1 :])
+            nn.ModuleList(
+                _Merge(widths[level + 1], widths[level], additive) for _ in widths[level + 1 :]
+            )
             for level in reversed(range(len(widths) - 1))
         )
+        levels = range(1, len(widths) - 1) if additive else ()
+        self.last_pass = nn.ModuleList(_Merge(widths[i], widths[0], True, 2**i) for i in levels)
 
     def forward(self, maps: Sequence[Tensor]) -> Tensor:
-        maps = list(maps)
+        maps, results = list(maps), []
         for count, merges in enumerate(self.passes, start=1):
             for i, merge in enumerate(merges.children(), start=len(maps) - count):
                 maps[i] = merge(maps[i - 1], maps[i])
-        return maps[-1]
+            results.append(maps[-1])
+        merged = results.pop()
+        for merge in self.last_pass:
+            merged = merge(merged, results.pop())
+        return merged

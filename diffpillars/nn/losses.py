@@ -23,3 +23,15 @@ def sigmoid_focal_loss(logits: Tensor, targets: Tensor, *args: Any, **options: A
 def laplace_nll(error: Tensor, log_variance: Tensor) -> Tensor:
     """The negative log-likelihood of an error under a Laplace distribution, less a constant."""
     return math.sqrt(2) * error.abs() * torch.exp(-log_variance / 2) + log_variance / 2
+
+
+def giou_loss(sides: Tensor, true: Tensor) -> Tensor:
+    """1 − GIoU of two 2D boxes, each given as the distances ``[..., 4]`` from one point in both."""
+
+    def area(sides: Tensor) -> Tensor:
+        width, height = (sides[..., :2] + sides[..., 2:]).unbind(-1)
+        return width * height
+
+    shared, enclosing = area(sides.minimum(true)), area(sides.maximum(true)).clamp(min=1e-6)
+    union = (area(sides) + area(true) - shared).clamp(min=1e-6)
+    return 2 - shared / union - union / enclosing

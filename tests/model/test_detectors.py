@@ -19,6 +19,7 @@ from diffpillars.models.catalog import build_model
 from diffpillars.models.catalog import preset as make_preset
 from diffpillars.models.roi import coding
 from diffpillars.models.roi.losses import PREREQUISITES, TaskWeights
+from diffpillars.nn.heatmaps import top_peaks
 from diffpillars.structures import collate
 from diffpillars.training.batches import Batches
 from diffpillars.training.state import TrainState
@@ -42,7 +43,7 @@ def recovered(config, views):
         *(n // 4 for n in views.images.shape[2:]),
         len(config.classes),
     )
-    peaks, _ = coding.top_peaks(coding.heatmap(slots, code.size_2d, shape).logit(1e-6), 50, 0.999)
+    peaks, _ = top_peaks(coding.heatmap(slots, code.size_2d, shape).logit(1e-6), 50, 0.999)
     for b, count in enumerate(slots.counts):
         found, given = ({*map(tuple, s.cells[b, : s.counts[b]].tolist())} for s in (peaks, slots))
         assert found == given and peaks.counts[b] == count

@@ -15,14 +15,10 @@ from torchvision.models.detection.rpn import RPNHead
 import dp_kernels
 from diffpillars.models.baam.config import RcnnConfig
 from diffpillars.nn.losses import masked_mean
+from diffpillars.structures.boxes_2d import as_footprints, center_and_size, nms
 
 RATIOS, SAMPLED_ANCHORS, BG_IOU_THRESH, FG_IOU_THRESH, NMS_IOU = (0.5, 1, 2), 256, 0.3, 0.7, 0.7
 BBOX_XFORM_CLIP = 4.0  # the largest log of the factor by which a box may outgrow its anchor
-
-
-def center_and_size(boxes: Tensor) -> tuple[Tensor, Tensor]:
-    """The boxes' centres and sizes, each ``[..., 2]``."""
-    return (boxes[..., :2] + boxes[..., 2:]) / 2, boxes[..., 2:] - boxes[..., :2]
 
 
 def encode(boxes: Tensor, anchors: Tensor) -> Tensor:
@@ -43,22 +39,8 @@ def decode(deltas: Tensor, anchors: Tensor, size: Sequence[int]) -> Tensor:
     return torch.stack([x.clamp(0, size[i % 2] - 1) for i, x in enumerate(corners)], dim=-1)
 
 
-def _as_footprints(boxes: Tensor) -> Tensor:
-    center, size = center_and_size(boxes)
-    return torch.cat([F.pad(center, (0, 1)), F.pad(size, (0, 1), value=1), 0 * size[..., :1]], -1)
-
-
 def box_iou(a: Tensor, b: Tensor) -> Tensor:
-    return dp_kernels.box_iou_bev(_as_footprints(a), _as_footprints(b))
-
-
-def nms(
-    boxes: Tensor, scores: Tensor, iou: float, max_keep: int, labels: Tensor | None = None
-) -> Tensor:
-    """Indices by falling score, padded with -1."""
-    return dp_kernels.batched_nms_bev(_as_footprints(boxes), scores, iou, max_keep, labels=labels)[
-        0
-    ]
+    return dp_kernels.box_iou_bev(as_footprints(a), as_footprints(b))
 
 
 def gather(values: Tensor, index: Tensor) -> Tensor:

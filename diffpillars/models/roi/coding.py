@@ -13,28 +13,12 @@ from torch.nn import functional as F
 from diffpillars.devices import constant
 from diffpillars.models.roi.config import RoiConfig
 from diffpillars.nn.backbones import STRIDE
-from diffpillars.nn.layers import valid_mask
+from diffpillars.nn.heatmaps import Slots, gaussian_radius, gaussians
 from diffpillars.structures import Batch, geometry
 
 HEADING_BINS = 12
 BIN_WIDTH = math.tau / HEADING_BINS
 MIN_SIDE = 0.01  # metres
-PEAK_OVERLAP = 0.7
-
-
-class Slots(NamedTuple):
-    """The heatmap cells at which the heads read objects. Image b has ``counts[b]`` of N slots."""
-
-    cells: Tensor  # [B, N, 2]: the column and row that hold the projected 3D centre
-    labels: Tensor  # [B, N]
-    counts: Tensor  # [B]
-
-    def first(self, count: int) -> "Slots":
-        return Slots(self.cells[:, :count], self.labels[:, :count], self.counts)
-
-    @property
-    def exists(self) -> Tensor:
-        return valid_mask(self.counts, self.labels.shape[1])
 
 
 class BoxCode(NamedTuple):
@@ -116,27 +100,5 @@ def decode(slots: Slots, code: BoxCode, projections: Tensor, config: RoiConfig) 
 
 def heatmap(slots: Slots, size_2d: Tensor, shape: torch.Size) -> Tensor:
     """``[B, H, W, classes]``: CenterNet's Gaussians, merged by their maximum."""
-    _, height, width, classes = shape
-    span, area, o = size_2d.sum(dim=-1), size_2d.prod(dim=-1), PEAK_OVERLAP
-    radius = (((o * span) ** 2 + 4 * o * (1 - o) * area).sqrt() - o * span).floor()[..., None]
-
-    def along(axis: int, count: int) -> Tensor:
-        offsets = torch.arange(count, device=radius.device) - slots.cells[..., axis, None]
-        bell = (-0.5 * (offsets * 6 / (2 * radius + 1)) ** 2).exp()
-        return bell * (offsets.abs() <= radius) * slots.exists[..., None]
-
-    peaks = along(1, height)[..., None] * along(0, width)[..., None, :]
-    merged = peaks.new_zeros(len(peaks), classes, height, width)
-    merged.scatter_reduce_(1, slots.labels[..., None, None].expand_as(peaks), peaks, "amax")
-    return merged.movedim(1, -1)
-
-
-def top_peaks(logits: Tensor, count: int, min_score: float) -> tuple[Slots, Tensor]:
-    """The best local maxima of ``[B, H, W, classes]``, and their scores. Weak ones are padding."""
-    _, _, width, classes = logits.shape
-    highest = F.max_pool2d(logits.movedim(-1, 1), 3, 1, 1).movedim(1, -1)
-    peaks = logits.where(logits == highest, -math.inf).flatten(1)
-    best, index = peaks.topk(min(count, peaks.shape[1]))
-    scores, cell = best.sigmoid(), index // classes
-    cells = torch.stack([cell % width, cell // width], dim=-1)
-    return Slots(cells, index % classes, (scores > min_score).sum(dim=1)), scores
+    radii = gaussian_radius(size_2d).expand_as(size_2d)
+    return gaussians(slots.cells, slots.labels, radii, slots.exists, shape)

@@ -2,7 +2,6 @@
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from diffpillars.devices import constant
 
@@ -13,15 +12,6 @@ PREREQUISITES = {
     "depth": (*TASKS_2D[1:], "size_3d"),
 }
 WINDOW = 5  # periods
-
-
-def heatmap_loss(logits: Tensor, true: Tensor) -> Tensor:
-    """CornerNet's focal loss, per peak. Logarithms of sigmoids need no clamp."""
-    p, is_peak = logits.sigmoid(), true == 1
-    positive, negative = (1 - p) ** 2 * F.logsigmoid(logits), p**2 * F.logsigmoid(-logits)
-    return -torch.where(is_peak, positive, (1 - true) ** 4 * negative).sum() / is_peak.sum().clamp(
-        min=1
-    )
 
 
 class TaskWeights(nn.Module):

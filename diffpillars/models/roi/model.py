@@ -15,7 +15,7 @@ from diffpillars.images import ImageLike, as_image
 from diffpillars.models.base import Model, inference
 from diffpillars.models.detector import Detector
 from diffpillars.models.roi import coding, rois
-from diffpillars.models.roi.coding import HEADING_BINS, BoxCode, Slots
+from diffpillars.models.roi.coding import HEADING_BINS, BoxCode
 from diffpillars.models.roi.config import RoiConfig
 from diffpillars.models.roi.depth import (
     DecoupledDepth,
@@ -25,9 +25,10 @@ from diffpillars.models.roi.depth import (
     ProjectedOutput,
 )
 from diffpillars.models.roi.framing import Framing
-from diffpillars.models.roi.losses import PREREQUISITES, TaskWeights, heatmap_loss
+from diffpillars.models.roi.losses import PREREQUISITES, TaskWeights
 from diffpillars.nn.backbones import imagenet_normalize
 from diffpillars.nn.dla_up import DLAUp
+from diffpillars.nn.heatmaps import Slots, heatmap_loss, top_peaks
 from diffpillars.nn.layers import LinearFP32, dense_head
 from diffpillars.nn.losses import masked_mean
 from diffpillars.structures import Batch, Camera, Instances, Prediction, Sample, collate, geometry
@@ -238,7 +239,7 @@ class RoiDetector(Detector[RoiConfig]):
             images, zooms = framing.images(images), framing.zooms(projections)
             projections = framing.projections(projections)
         maps = self._dense_heads(images)
-        slots, peaks = coding.top_peaks(maps.heatmap, config.max_objects, config.min_score)
+        slots, peaks = top_peaks(maps.heatmap, config.max_objects, config.min_score)
         if trim:
             count = max(int(slots.counts.max()), 1)
             slots, peaks = slots.first(count), peaks[:, :count]

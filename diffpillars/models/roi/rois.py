@@ -7,9 +7,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from diffpillars.devices import constant
-from diffpillars.models.roi.coding import Slots
 from diffpillars.models.roi.config import RoiConfig
 from diffpillars.nn.backbones import STRIDE
+from diffpillars.nn.heatmaps import Slots
 from diffpillars.nn.layers import conv_bn_relu
 from diffpillars.structures import geometry
 
