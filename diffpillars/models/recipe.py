@@ -37,8 +37,9 @@ class TrainConfig:
     seed: int = 0
     checkpoint_every: int = 1000
     """The number of steps between checkpoints. Each also logs a picture."""
-    optimizer: Literal["adamw", "adam", "muon"] = "adamw"
-    """adam adds the weight decay to the gradient. muon updates matrices, and AdamW the rest."""
+    optimizer: Literal["adamw", "adam", "muon", "sgd"] = "adamw"
+    """adam adds the weight decay to the gradient. muon updates matrices, and AdamW the rest.
+    sgd takes the first beta as its momentum."""
     gain_jitter: float = 0.03
     """The standard deviation of `augment`'s brightness. That of each colour is a third of it."""
     flip: float = 0.0
@@ -52,6 +53,13 @@ class TrainConfig:
     on half cosines, while the first beta dips by 0.1 and returns."""
     brightness: float = 0.0
     """Each image is multiplied by a factor that is uniform within this of 1."""
+    saturation: float = 0.0
+    """The same for each pixel's difference from its own grey."""
+    contrast: float = 0.0
+    """The same for each pixel's difference from its image's mean grey."""
+    repeat_threshold: float = 0.0
+    """Images of a class that is in a smaller share f of the images are drawn √(this / f) times
+    as often, as in LVIS's repeat factor sampling."""
 
     def __post_init__(self) -> None:
         require_range(self, 1, math.inf, "steps", "batch_size", "checkpoint_every")
@@ -59,7 +67,8 @@ class TrainConfig:
         require_range(self, 0, 2**63, "seed")
         require_range(self, 1e-9, math.inf, "max_grad_norm")
         require_range(self, 0, 1, "decay_share", "ema_decay", "edit_share", "gain_jitter")
-        require_range(self, 0, 1, "flip", "crop", "brightness")
+        require_range(self, 0, 1, "flip", "crop", "brightness", "saturation", "contrast")
+        require_range(self, 0, 1, "repeat_threshold")
         require_range(self, 0, 0.99, "one_cycle")
         for name, kind in get_type_hints(TrainConfig).items():
             if get_origin(kind) is Literal and (value := getattr(self, name)) not in get_args(kind):

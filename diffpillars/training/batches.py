@@ -13,15 +13,17 @@ from torch.utils._pytree import tree_map_only
 
 from diffpillars.datasets.augment import flipped, randomly_cropped
 from diffpillars.datasets.base import DetectionDataset
-from diffpillars.devices import upload
+from diffpillars.devices import constant, upload
 from diffpillars.errors import InputError
 from diffpillars.models.base import Model
 from diffpillars.models.recipe import TrainConfig
 from diffpillars.seeding import derive_seed, seed_everything
 from diffpillars.structures import Batch, Sample
 from diffpillars.training.distributed import SINGLE_PROCESS, ProcessGroup
+from diffpillars.training.sampling import with_repeats
 
 MAX_CACHED = 16  # a static data set of so few samples is read only once
+LUMA = 0.299, 0.587, 0.114  # each colour's share of grey, by ITU-R BT.601
 
 
 @runtime_checkable
@@ -51,6 +53,7 @@ class HostBatch(NamedTuple):
     brightness: Tensor | None  # [B, 1, 1, 1]
     gains: Tensor | None  # [B, 3, 1, 1]
     blur: Tensor | None  # [B, 1, 1, 1]
+    tones: Tensor | None  # [B, 2, 1, 1]: the factors of saturation and contrast
 
 
 @dataclass(frozen=True)
@@ -76,12 +79,13 @@ class Batches:
 
     def on_host(self, step: int) -> HostBatch:
         """Reads, flips, crops and stacks the samples. It uses no GPU, so a worker can run it."""
-        config, count, rank = self.config, len(self.dataset), self.group.rank
+        config, count, rank = self.config, len(self._epoch), self.group.rank
         seed_everything(derive_seed(config.seed, 3, step, rank))  # for a data set's own randomness
         rng = np.random.default_rng([config.seed, 1, step, rank])
         positions = range(step * config.batch_size, (step + 1) * config.batch_size)
         positions = positions[rank :: self.group.world_size]
-        indices = [int(_shuffled(count, config.seed, p // count)[p % count]) for p in positions]
+        places = (_shuffled(count, config.seed, p // count)[p % count] for p in positions)
+        indices = [int(self._epoch[place]) for place in places]
 
         if self._tracer:
             samples, inputs = map(list, zip(*map(self._tracer.untraced, indices), strict=True))
@@ -91,7 +95,7 @@ class Batches:
         edited = [i for i, s in enumerate(samples) if s.edit and rng.random() < config.edit_share]
         samples = [s if i in edited else replace(s, edit=None) for i, s in enumerate(samples)]
 
-        packed = target_rows = brightness = gains = blur = None
+        packed = target_rows = brightness = gains = blur = tones = None
         size = len(samples)
         if self._tracer:
             packed = self._tracer.pack([x[0] for x in inputs] + [inputs[i][1] for i in edited])
@@ -105,7 +109,10 @@ class Batches:
                 rng.normal(1, spread, (size, 1)) + rng.normal(0, spread / 3, (size, 3))
             )
             blur = _per_image(rng.uniform(0, 0.8, (size, 1)))
-        return HostBatch(self.model.collate(samples), packed, target_rows, brightness, gains, blur)
+        if any(reach := (config.saturation, config.contrast)):
+            tones = _per_image(1 + rng.uniform(-1, 1, (size, 2)) * reach)
+        batch = self.model.collate(samples)
+        return HostBatch(batch, packed, target_rows, brightness, gains, blur, tones)
 
     def on_device(self, host: HostBatch) -> Batch:
         """Uploads, traces and jitters the images. It does not wait for the device."""
@@ -119,6 +126,8 @@ class Batches:
         targets = targets or inputs  # a renderer's targets are not blurred
         if given.brightness is not None:
             inputs, targets = _scaled(inputs, given.brightness), _scaled(targets, given.brightness)
+        if given.tones is not None:
+            inputs, targets = _toned(inputs, given.tones), _toned(targets, given.tones)
         if given.gains is not None:
             from torchvision.transforms.v2.functional import gaussian_blur  # slow to import
 
@@ -126,6 +135,13 @@ class Batches:
             inputs = _scaled(inputs._replace(images=blurred), given.gains)
             targets = _scaled(targets, given.gains)
         return inputs._replace(render_targets=targets)
+
+    @cached_property
+    def _epoch(self) -> Sequence[int]:
+        """The indices of an epoch's samples, before they are shuffled."""
+        if not self.config.repeat_threshold:
+            return range(len(self.dataset))
+        return with_repeats(self.dataset, self.config.repeat_threshold, self.config.seed)
 
     @cached_property
     def _tracer(self) -> TracedDataset | None:
@@ -162,3 +178,10 @@ def _per_image(values: NDArray[np.float64]) -> Tensor:
 
 def _scaled(batch: Batch, gain: Tensor) -> Batch:
     return batch._replace(images=(batch.images * gain).clamp(0, 1))
+
+
+def _toned(batch: Batch, tones: Tensor) -> Batch:
+    saturation, contrast = tones.split(1, dim=1)
+    grey = (batch.images * constant(LUMA, tones.device)[:, None, None]).sum(dim=1, keepdim=True)
+    images = grey.mean(dim=(2, 3), keepdim=True).lerp(grey.lerp(batch.images, saturation), contrast)
+    return batch._replace(images=images.clamp(0, 1))

@@ -1,4 +1,4 @@
-"""One of a model's objectives in training: its gradients, and its Adam and Muon."""
+"""One of a model's objectives in training: its gradients, and its Adam, Muon or SGD."""
 
 from collections.abc import Mapping
 
@@ -13,6 +13,7 @@ from diffpillars.training import muon
 from diffpillars.training.adam import Adam
 from diffpillars.training.distributed import ProcessGroup
 from diffpillars.training.gradients import FlatGradients, Gradients
+from diffpillars.training.sgd import SGD
 
 
 class _Losses(nn.Module):
@@ -41,7 +42,9 @@ class Optimizer:
             self.losses = DistributedDataParallel(self.losses)
         parameters, config = list(self.module.parameters()), self.config
         matrices = {p: 0 for p in parameters if config.optimizer == "muon" and muon.is_suitable(p)}
-        rest = [p for p in parameters if p not in matrices]
+        plain = {p: 0 for p in parameters if config.optimizer == "sgd"}
+        rest = [p for p in parameters if p not in matrices and p not in plain]
+        self.sgd = SGD([*plain], config.weight_decay)
         self.muon = muon.Muon([*matrices], config.weight_decay, dtype)
         self.adam = Adam(rest, config.weight_decay, decoupled=config.optimizer != "adam")
         is_alone_on_a_gpu = parameters[0].is_cuda and group.world_size == 1
@@ -51,10 +54,13 @@ class Optimizer:
         """Moves the parameters that have gradients. None changes if `has_failed` is set."""
         self.adam.step(learning_rate, self.config.betas_at(step), has_failed)
         self.muon.step(learning_rate, has_failed)
+        self.sgd.step(learning_rate, self.config.betas_at(step)[0], has_failed)
 
     def state_dict(self) -> dict[str, Tensor]:
         """The tensors of its state, as "<parameter's name>.<exp_avg, momentum, ...>"."""
         names: dict[Tensor, str] = {p: name for name, p in self.module.named_parameters()}
-        states = [*self.adam.state, *({"momentum": each} for each in self.muon.momenta)]
-        pairs = zip((*self.adam.parameters, *self.muon.parameters), states, strict=True)
+        momenta = *self.muon.momenta, *self.sgd.momenta
+        states = [*self.adam.state, *({"momentum": each} for each in momenta)]
+        parameters = *self.adam.parameters, *self.muon.parameters, *self.sgd.parameters
+        pairs = zip(parameters, states, strict=True)
         return {f"{names[p]}.{key}": value for p, state in pairs for key, value in state.items()}
