@@ -9,7 +9,7 @@ def overfit(
     data: Path,
     split: str,
     options: ExperimentOptions,
-    models: tuple[str, ...] = (*experiments.overfitting.ROWS,),
+    models: tuple[str, ...] = (*experiments.overfitting.rows(),),
     steps: int = OVERFITTING.steps,
     out: Path = Path("runs/overfit"),
 ) -> None:

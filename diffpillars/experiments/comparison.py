@@ -23,6 +23,8 @@ class Row(NamedTuple):
 
 ROWS = {
     "caddn": Row("CaDDN", "clevr-caddn", (92.46, 79.41)),
+    "dd3d": Row("DD3D", "clevr-dd3d", (98.20, 83.23)),
+    "monoflex": Row("MonoFlex", "clevr-monoflex", (95.97, 82.20)),
     "gupnet": Row("GUPNet", "clevr-gupnet"),
     "deviant": Row("DEVIANT", "clevr-deviant", (94.86, 86.08)),
     "did-m3d": Row("DID-M3D", "clevr-did-m3d"),

@@ -9,14 +9,20 @@ from diffpillars.datasets.kitti.evaluation import count_moderate_cars, moderate_
 from diffpillars.errors import InputError
 from diffpillars.evaluation import evaluate
 from diffpillars.experiments import tables
+from diffpillars.models.catalog import presets
 from diffpillars.training.run import make_run
 
 MAX_FRAMES = 64
-ROWS = {"caddn": "overfit-caddn"} | {
-    name + suffix: f"overfit-{name}"
-    for name in ("gupnet", "deviant", "did-m3d")
-    for suffix in ("", "-bca")
-}
+
+
+def rows() -> dict[str, str]:
+    """Each row's name and its `overfit-` preset. A model that can have BCA gets a second row."""
+    return {
+        name.removeprefix("overfit-") + suffix: name
+        for name, make in presets().items()
+        if name.startswith("overfit-")
+        for suffix in (("", "-bca") if hasattr(make().model, "bca") else ("",))
+    }
 
 
 def overfit(
@@ -31,7 +37,7 @@ def overfit(
 
     Every batch holds the whole split. The `options` are those of `train`, such as steps and seed.
     """
-    chosen = tables.choose_rows("--models", models, ROWS)
+    chosen = tables.choose_rows("--models", models, rows())
     frames = open_dataset(data, split, depth=False)
     if len(frames) > MAX_FRAMES:
         raise InputError(f"the split may have {MAX_FRAMES} frames at most, and has {len(frames)}")
@@ -57,5 +63,5 @@ def overfit(
             "true boxes' faces as depth. A match needs a 3D IoU above 0.7."
         )
         header = "Model", f"Found, of {cars} Moderate cars", "False positives"
-        rows = [header, *((name, *row.values()) for name, row in results.items())]
-        return tables.write_table(path, rows, note, training=training, cars=cars, results=results)
+        lines = [header, *((name, *row.values()) for name, row in results.items())]
+        return tables.write_table(path, lines, note, training=training, cars=cars, results=results)

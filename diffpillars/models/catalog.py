@@ -21,6 +21,8 @@ MODELS = {  # each class's name, and its folder
     "DiffusionPillars": "diffusion_pillars",
     "CaDDN": "caddn",
     "RoiDetector": "roi",
+    "DD3D": "dd3d",
+    "MonoFlex": "monoflex",
     "Baam": "baam",
 }
 

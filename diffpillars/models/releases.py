@@ -15,6 +15,7 @@ from diffpillars.models.weights import to_preferred_layout
 
 # A checkpoint may keep NumPy's scalars beside its tensors, as OpenPCDet's learning rates are.
 _NUMPY = "numpy.core.multiarray.scalar", "numpy._core.multiarray.scalar", "numpy.dtype"
+_STATE_KEYS = "model_state", "model"  # under which the releases save their tensors
 
 
 class _Discarded:
@@ -54,12 +55,13 @@ class Release:
                     if named
                     else "it is cut short, or is not a PyTorch checkpoint: download it again"
                 ) from error
-            state = content.get("model_state", content) if isinstance(content, dict) else None
+            keys = [key for key in _STATE_KEYS if isinstance(content, dict) and key in content]
+            state = content[keys[0]] if keys else content
             if not (
                 isinstance(state, dict)
                 and all(isinstance(k, str) and isinstance(t, Tensor) for k, t in state.items())
             ):
-                raise ValueError("it has no tensors under `model_state`")
+                raise ValueError("it has no tensors under `model_state` or `model`")
         return cls(state).without_in_names(r"^module\.")
 
     def without_in_names(self, pattern: str) -> "Release":
