@@ -58,11 +58,12 @@ class DenseConfig(DetectorConfig):
         depth = drop.clamp(min=geometry.NEAR) / (-rays[..., 2]).clamp(min=1e-9)
         return depth.clamp(max=MAX_GROUND_DEPTH * self.usual_depth)
 
-    def nearest_yaw(self, true: Tensor, found: Tensor, labels: Tensor) -> Tensor:
-        """Of the yaws that look like `true`, the nearest to `found`. A round class's is 0."""
-        symmetry = self.per_class("symmetry", labels)
+    def nearest_pose(self, boxes: Tensor, yaw: Tensor, labels: Tensor) -> Tensor:
+        """The boxes, turned as near to `yaw` as their symmetry allows. A round one's yaw is 0."""
+        symmetry, own = self.per_class("symmetry", labels), boxes[..., 6]
         turn = math.tau / symmetry.clamp(min=1)
-        return (true + turn * ((found.detach() - true) / turn).round()).where(symmetry > 0, 0)
+        own = (own + turn * ((yaw.detach() - own) / turn).round()).where(symmetry > 0, 0)
+        return torch.cat([boxes[..., :6], own[..., None]], dim=-1)
 
 
 class GroundEmbedding(nn.Module):

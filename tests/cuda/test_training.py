@@ -25,8 +25,18 @@ from tests.model.helpers import miniature, start
 pytestmark = pytest.mark.gpu
 
 DIFFUSION = "clevr-tiny", "clevr-small", "clevr-paper"
-OTHERS = "clevr-caddn", "clevr-gupnet", "clevr-deviant", "clevr-did-m3d", "streets-baam"
+OTHERS = (
+    "clevr-dd3d",
+    "clevr-monoflex",
+    "clevr-caddn",
+    "clevr-gupnet",
+    "clevr-deviant",
+    "clevr-did-m3d",
+    "streets-baam",
+)
 PUBLISHED = {
+    "clevr-dd3d": {"model.ground": None, "training.optimizer": "sgd", "training.contrast": 0.2},
+    "clevr-monoflex": {"model.published": True, "model.ground": None},
     "clevr-did-m3d": {"model.published": True, "model.bca": True},
     "clevr-caddn": {
         "model.published": True,
@@ -39,7 +49,7 @@ PUBLISHED = {
 def started(preset, device="cuda", changes=None, **training):
     """A small state of the preset, and its batches of generated scenes."""
     recipe = miniature(preset) if preset in DIFFUSION else make_preset(preset)
-    config = recipe.override(changes or {}).model
+    config = (recipe := recipe.override(changes or {})).model
     if preset in OTHERS[:-1]:
         config = replace(config, image_size=(96, 64))
     if preset == "clevr-gupnet":

@@ -10,7 +10,7 @@ import torch
 from safetensors.numpy import load_file
 
 FOLDER = Path(__file__).parents[1] / "data/checkpoints"
-RELEASES = "gupnet", "deviant", "did-m3d", "caddn"
+RELEASES = "gupnet", "deviant", "did-m3d", "caddn", "monoflex"
 
 
 def stand_in_state(name):
@@ -24,7 +24,7 @@ def stand_in_state(name):
 
 
 def write_stand_in(name, path, state=None):
-    """CaDDN's is in the format before zip files, and names a scalar's class as NumPy 1 did."""
+    """CaDDN's and MonoFlex's are in the format before zip files, with NumPy 1's class names."""
     spec, buffer = json.loads((FOLDER / name / "tensors.json").read_text()), io.BytesIO()
     marks = {
         "$state": lambda _: state or stand_in_state(name),

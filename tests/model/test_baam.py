@@ -77,6 +77,17 @@ def test_a_deformable_convolution_starts_plain_and_can_shift():
     assert_close(conv(x)[..., :-1], plain(x)[..., 1:])
 
 
+@pytest.mark.parametrize("stride", [1, 2])
+def test_a_deformable_convolution_and_its_gradients_are_torchvisions(stride):
+    conv, x = DeformableConv(nn.Conv2d(3, 5, 3, stride, 1)), torch.randn(2, 3, 9, 12)
+    nn.init.normal_(conv.shifts.weight, std=0.4)
+    offsets, logits = conv.shifts(x.requires_grad_()).split([18, 9], dim=1)
+    want = ops.deform_conv2d(x, offsets, conv.weight, conv.bias, stride, 1, 1, 2 * logits.sigmoid())
+    leaves, grad = (x, *conv.parameters()), torch.randn_like(want)
+    ours, theirs = ((y, *torch.autograd.grad(y, leaves, grad)) for y in (conv(x), want))
+    assert_close(ours, theirs, rtol=1e-4, atol=1e-4)
+
+
 @pytest.mark.parametrize(("sizes", "most"), [((10,), 0.01), (shapes.GROUP_SIZES, 0.02)])
 def test_bases_span_the_templates(sizes, most):
     templates = procedural_templates().vertices.flatten(1)

@@ -5,9 +5,11 @@ from dataclasses import replace
 
 import pytest
 import torch
+from torchvision.transforms.v2.functional import adjust_contrast, adjust_saturation
 
-from diffpillars import InputError
+from diffpillars import Camera, InputError, Instances, Sample
 from diffpillars.datasets.apollo.streets import Streets
+from diffpillars.datasets.catalog import as_dataset
 from diffpillars.structures import collate
 from diffpillars.training.batches import Batches
 from diffpillars.training.prefetch import prefetched
@@ -65,6 +67,33 @@ def test_training_goes_on_when_the_workers_lack_shared_memory(batches, monkeypat
             assert_close(ready(step), batches(step), rtol=0, atol=0)
         assert not multiprocessing.active_children()
     assert capsys.readouterr().err.count("--shm-size") == 1
+
+
+def test_saturation_and_contrast_are_torchvisions(batches):
+    config = replace(batches.config, brightness=0, augment=False)
+    plain = replace(batches, config=config)(0).images
+    jittered = replace(batches, config=replace(config, saturation=0.2, contrast=0.1))
+    tones = jittered.on_host(0).tones.flatten(1).tolist()
+    want = [
+        adjust_contrast(adjust_saturation(x, s), c) for x, (s, c) in zip(plain, tones, strict=True)
+    ]
+    assert (jittered(0).images - torch.stack(want)).abs().mean() < 1e-4
+    assert 0.1 < max(abs(s - 1) for s, _ in tones) <= 0.2 and all(
+        abs(c - 1) <= 0.1 for _, c in tones
+    )
+
+
+def test_images_of_a_rare_class_are_repeated(batches):
+    """The class 1 is in 5% of the images, so at a threshold of 0.45 they come three times."""
+    camera = Camera.look_at((9, 0, 2), focal=30, width=32, height=32)
+    labels = [[0, 1]] * 6 + [[0]] * 113 + [[]]
+    rows = (Instances(torch.ones(len(x), 7), torch.tensor(x, dtype=torch.int64)) for x in labels)
+    data = as_dataset(
+        [Sample(torch.zeros(3, 32, 32), camera, x, ("cube", "sphere")) for x in rows], "train"
+    )
+    config = replace(batches.config, repeat_threshold=0.45, batch_size=132)
+    drawn = replace(batches, dataset=data, config=config)(0).instances.labels
+    assert [int((drawn == label).sum()) for label in (0, 1)] == [131, 18]
 
 
 def test_padding_adds_empty_slots():

@@ -26,6 +26,7 @@ from diffpillars.training.state import TrainState
 from diffpillars.training.step import train_step
 
 NAMES = "caddn", "gupnet", "deviant", "did-m3d"
+DENSE = "dd3d", "monoflex"  # whose targets have a file of their own
 
 
 def recovered(config, views):
@@ -131,7 +132,7 @@ def prepared(preset, source, device, model=None, **training):
 
 
 @pytest.mark.xdist_group("gigabytes")
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", NAMES + DENSE)
 def test_each_published_preset_takes_a_step_at_full_size(name, painted, device):
     source = Kitti(painted, "train", depth=True)
     options = {"steps": 2, "batch_size": 2 if device == "cuda" else 1, "crop": 0.0}
@@ -143,7 +144,7 @@ def test_each_published_preset_takes_a_step_at_full_size(name, painted, device):
     assert not torch.equal(first, before)
 
 
-@pytest.mark.parametrize("name", ["caddn", "gupnet-bca", "deviant", "did-m3d"])
+@pytest.mark.parametrize("name", ["caddn", "gupnet-bca", "deviant", "did-m3d", *DENSE])
 def test_a_short_overfit_finds_the_cars(name, painted, device, cli):
     source, model = Kitti(painted, "train", depth=True), {"image_size": (96, 64)}
     model |= {"bca": True} if name.endswith("-bca") else {}
@@ -152,6 +153,10 @@ def test_a_short_overfit_finds_the_cars(name, painted, device, cli):
     if name == "caddn":
         grid = dp_kernels.VoxelGrid((4, -6, -2), (16, 6, 0), (24, 24, 3))
         model["encoder"] = replace(config.encoder, grid=grid, bins=dp_kernels.DepthBins(4, 16, 16))
+    elif name == "dd3d":
+        model |= {"depth_means": (45, 45, 45)}
+    elif name == "monoflex":
+        model |= {"usual_depth": 6.0}
     else:
         model |= {"usual_depth": 6.0, "max_objects": 4, "head_norm": False}
     options = {"steps": 150, "batch_size": 2, "warmup_steps": 5}
@@ -173,12 +178,12 @@ def test_a_short_overfit_finds_the_cars(name, painted, device, cli):
     assert direct["loose"]["Car"]["3d"]["R40"]["hard"] == pytest.approx(5)  # all three
 
 
-@pytest.mark.parametrize("name", ["caddn", "gupnet", "did-m3d"])
+@pytest.mark.parametrize("name", ["caddn", "gupnet", "did-m3d", *DENSE])
 def test_an_image_without_objects_trains_every_parameter(name, painted, device):
     """DistributedDataParallel needs a gradient for each."""
     for path in painted.glob("training/label_2/*"):
         path.write_text("")
-    model = {"image_size": (96, 64)} | ({} if name == "caddn" else {"bca": True})
+    model = {"image_size": (96, 64)} | ({} if name in ("caddn", *DENSE) else {"bca": True})
     state, batches = prepared(
         f"overfit-{name}", Kitti(painted, "train"), device, model, batch_size=2
     )
@@ -233,7 +238,10 @@ def test_compare_and_overfit_write_their_tables(generated, painted, cli, tmp_pat
     assert open_dataset(generated, "val", depth=True)[0].depth.shape == (128, 192)
     line = "compare --no-imagenet --steps 1 --batch-size 2 --out table --test-data"
     table = cli(line, generated)
-    assert all(f"| {name} |" in table for name in ("CaDDN", "DID-M3D", "DiffusionPillars"))
+    assert all(
+        f"| {name} |" in table
+        for name in ("CaDDN", "DD3D", "MonoFlex", "DID-M3D", "DiffusionPillars")
+    )
     assert "1 steps of batch 2" in table and "test sets differ" in table
     assert table.endswith(next(tmp_path.glob("table/*.md")).read_text())
     line = "overfit --no-imagenet --steps 1 --models gupnet --split train --data"

@@ -8,6 +8,7 @@ import torch
 from torch.testing import assert_close
 
 from diffpillars import Kitti, build_model, export_onnx, import_checkpoint, load_model, preset
+from diffpillars.datasets.clevr.synthetic import SyntheticClevr
 from tests.model.stand_ins import RELEASES
 
 onnx, onnxruntime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
@@ -57,6 +58,26 @@ def test_a_small_detector(name, changes, painted, tmp_path):
     assert model.training and all(p.requires_grad for p in model.parameters())
     small = [data.read(i).resized((64, 96 + 9 * i * config.published)) for i in range(2)]
     assert_matches(tmp_path / "a.onnx", model.eval(), small)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "overfit-dd3d",
+        *(pytest.param(f"clevr-{x}", marks=pytest.mark.slow) for x in ("dd3d", "monoflex")),
+    ],
+)
+def test_a_small_dense_detector(name, tmp_path):
+    model = build_model(
+        replace(preset(name).model, image_size=(96, 64), min_score=0, max_objects=9)
+    )
+    scenes = SyntheticClevr(2, size=(96, 64), samples=1)
+    with torch.no_grad():
+        for layer, weight in model.named_parameters():
+            weight.mul_(30 if layer.endswith("output.weight") else 1)  # so that scores differ
+            weight.add_(0.01 * torch.randn_like(weight) * ("shifts" in layer))
+    export_onnx(model, tmp_path / "a.onnx")
+    assert_matches(tmp_path / "a.onnx", model.eval(), [scenes[0], scenes[1]])
 
 
 def test_mistakes_are_named_and_replace_nothing(cli):

@@ -43,7 +43,8 @@ def test_another_releases_file_is_refused(stand_in, cli):
         "deviant": "backbone.base_layer.0.weight has shape [16, 3, 7, 7], not [16, 3, 49]",
         "did-m3d": "size_3d.4.weight has shape [4, 256, 1, 1], not [3, 256, 1, 1]",
         "caddn": "it has no tensor vfe.ffn.ddn.model.backbone.conv1.weight",
-        "monoflex": "the releases are caddn, gupnet, deviant, did-m3d",
+        "monoflex": "it has no tensor backbone.base.base_layer.0.weight",
+        "dd3d": "the releases are caddn, gupnet, deviant, did-m3d, monoflex",
         "gupnet --sampling 2021": "--sampling is for CaDDN",
     }
     for line, message in wrong.items():
@@ -121,6 +122,18 @@ def test_bca_starts_as_the_identity_and_learns(name, stand_in, painted, tmp_path
     assert tuned.config.sizes == imported.config.sizes and tuned.depth.restore.weight.any()
     assert tuned.config.max_objects == 50 and tuned.infers_in_float32
     assert "task_periods = 0" in capsys.readouterr().err
+
+
+def test_monoflex_goes_on_from_its_imported_weights(stand_in, painted, tmp_path):
+    imported = import_checkpoint("monoflex", stand_in("monoflex"), tmp_path / "w")
+    recipe = preset("kitti-monoflex").override({"model.image_size": (192, 96)})
+    options = {"steps": 1, "batch_size": 2, "crop": 0.5, "device": "cpu"}
+    tuned = train(recipe, data=painted, init=tmp_path / "w", out=tmp_path / "run", **options)
+    assert tuned.config == replace(imported.config, image_size=(192, 96))
+    steps = [
+        (a - b).abs().max() for a, b in zip(tuned.parameters(), imported.parameters(), strict=True)
+    ]
+    assert 0 < max(steps) < 1e-3
 
 
 @pytest.mark.parametrize("name", ["did-m3d", "caddn"])

@@ -18,6 +18,8 @@ from diffpillars.datasets.kitti import Calibration
 from diffpillars.datasets.kitti.labels import read_objects
 from diffpillars.models.caddn import lidar
 from diffpillars.models.caddn.anchors import Anchors
+from diffpillars.models.monoflex.border import ring
+from diffpillars.models.monoflex.release import KEYPOINTS, SIDES
 from diffpillars.models.roi.framing import Framing
 from diffpillars.models.roi.release import BINS, CLASSES
 from diffpillars.structures.geometry import project_boxes
@@ -78,6 +80,17 @@ def test_caddn_writes_the_releases_results(options, folder, message, stand_in, k
         assert np.median(abs(ours.image_boxes - want.image_boxes)) < 0.2
 
 
+def test_monoflex_writes_the_releases_results(stand_in, kitti, cli):
+    """Its alpha is left out, which our result files measure from the 2D box's centre."""
+    _, results = detected(cli, kitti, "monoflex", stand_in("monoflex"))
+    for frame, found in zip(FRAMES, results, strict=True):
+        want, ours, iou = matched(found, FOLDER / f"monoflex/expected/{frame}.txt")
+        gaps = abs(ours.values - want.values)[:, 3:]
+        gaps[:, 10] = np.sin(gaps[:, 10] / 2) * 2  # the angle
+        assert len(found.names) == len(want.names) > 20 and iou.min() > 0.95
+        assert gaps[:, :4].max() < 0.01 and gaps[:, 4:].max() < 0.006
+
+
 def traced(model, kitti, frame, *layers):
     """The first input and the output of each layer, as the model reads a frame."""
     seen, image = {}, load_image(kitti / f"training/image_2/{frame}.png")
@@ -130,6 +143,30 @@ def test_roi_detectors_layers_give_the_releases_values(name, stand_in, kitti):
         theirs = rois["offset_3d"], rois["size_3d"][:, :3].flip(1), heading
         for head, values in zip(pooled, theirs, strict=True):
             assert_close(seen[head][1][same, : values.shape[1]], values, rtol=0, atol=5e-3)
+
+
+@SLOW
+def test_monoflexs_layers_give_the_releases_values(stand_in, kitti):
+    """Some of the cells lie on the border, where edge fusion adds to the heatmap and the offset."""
+    probe = json.loads((FOLDER / "monoflex/probe.json").read_text())
+    model, cells = (
+        import_checkpoint("monoflex", stand_in("monoflex")),
+        torch.tensor(probe["cells_yx"]),
+    )
+    for frame, want in probe["frames"].items():
+        seen = traced(model, kitti, frame, "backbone", "neck", "heatmap")
+        assert_probe(seen["backbone"][0], 4 * cells, want["input"], 1e-4)
+        assert_probe(seen["backbone"][1][3], cells >> 3, want["base.level5[:2]"], 1e-3)
+        assert_probe(features := seen["neck"][1], cells, want["backbone[:4]"], 1e-3)
+        heatmap = seen["heatmap"][1].mT.unflatten(2, (96, 320))
+        assert_probe(heatmap.sigmoid().clamp(min=1e-4), cells, want["heatmap"], 2e-5)
+        left, top = want["pad_xy"]
+        window = torch.tensor([[left, top, 1279 - left, 383 - top - (frame == "000008")]])
+        with torch.no_grad():
+            out = model.heads(features, ring(window.float(), 96, 320), cells.flip(1)[None])
+        keypoints = out.keypoints.unflatten(2, (10, 2))[:, :, KEYPOINTS].flatten(2)
+        out = out._replace(keypoints=keypoints, size=out.size[..., SIDES])
+        assert_close(torch.cat(out, dim=2)[0], torch.tensor(want["regression"]), rtol=0, atol=2e-3)
 
 
 @SLOW

@@ -36,8 +36,7 @@ def loss_terms(out: HeadOutputs, batch: Batch, config: DD3DConfig) -> dict[str, 
     points = torch.cat(pyramid_locations(batch.images, config))[positives.indices]
     codes = out.codes[(*at, labels)]
     found, confidence = coding.decode(codes, points, labels, batch.projections, config)
-    yaw = config.nearest_yaw(boxes[..., 6], found.yaw, labels)
-    true = coding.encode(torch.cat([boxes[..., :6], yaw[..., None]], dim=-1), batch.projections)
+    true = coding.encode(config.nearest_pose(boxes, found.yaw, labels), batch.projections)
     corners = true.corners()
     for name, group in found._asdict().items():
         mixed = true._replace(**{name: group}).corners()

@@ -16,7 +16,7 @@ from diffpillars.structures.geometry import KITTI_FOCAL, KITTI_FOCALS
 BIN_WIDTH = math.tau / BINS
 BIN_CENTERS = tuple(BIN_WIDTH * i for i in range(BINS))
 MIN_DEPTH = 0.1  # metres
-MIN_HEIGHT = 1e-3  # pixels, added to that of each vertical line
+MIN_HEIGHT = 1e-3  # pixels, of a vertical line
 MAX_LOG = 10  # outputs that are logarithms are clamped to this, on both sides of 0
 GROUND_DEPTH_GAIN = 0.1  # objects stand within a few percent of where their class would
 MAX_BASELINE = 0.1  # metres. KITTI's colour camera is 6 cm from its reference camera
@@ -123,4 +123,4 @@ def _keypoint_depths(rows: Tensor, sizes: Tensor, projections: Tensor) -> Tensor
     bottom, top = line_ends(rows)
     p23, p33 = projections[:, None, 1:, 2].float().split(1, dim=-1)
     focal = p33 * (bottom + top) / 2 - p23
-    return line_groups(sizes[..., 2:] * focal / ((bottom - top).relu() + MIN_HEIGHT))
+    return line_groups(sizes[..., 2:] * focal / (bottom - top).clamp(min=MIN_HEIGHT))

@@ -32,16 +32,15 @@ def loss_terms(
     """The weighted terms, for the heatmap's logits and the heads' outputs at the true cells."""
     exists, given = true.exists, batch.instances.boxes
     found, depths = coding.decode(out, true.cells, true.labels, batch.projections, config)
-    yaw = config.nearest_yaw(given[..., 6], found[..., 6], true.labels)
-    points = keypoints_3d(torch.cat([given[..., :6], yaw[..., None]], dim=-1))
-    pixels, _, is_seen = projected(points, batch)
+    corners = keypoints_3d(config.nearest_pose(given, found[..., 6], true.labels))
+    keypoints = out.keypoints.unflatten(-1, (KEYPOINTS, 2)) + true.cells[:, :, None]
+    keypoint_errors, is_seen = _keypoint_errors(keypoints, true.labels, batch, config)
     is_line_seen = torch.logical_or(*coding.line_ends(is_seen)) & exists[..., None]
     edges, middle = is_line_seen.split([4, 1], dim=-1)
     is_visible = torch.cat([edges, edges, middle, middle], dim=-1)
     is_valid = coding.line_groups(is_line_seen.float()) == 1
 
     offset = _l1(out.offset, true.offset)
-    keypoints = out.keypoints.unflatten(-1, (KEYPOINTS, 2)) + true.cells[:, :, None]
     errors, precisions = (depths.values - true.depth[..., None]).abs(), (-depths.log_sigmas).exp()
     likelihoods = errors * precisions + depths.log_sigmas
     is_in_box = exists & (true.sides >= 0).all(dim=-1)
@@ -52,19 +51,40 @@ def loss_terms(
         "outside_offset": masked_mean(offset.log1p(), true.is_outside),
         "size": masked_mean(_l1(found[..., 3:6], given[..., 3:6]), exists),
         "heading": _heading_loss(out.heading, true, batch, config),
-        "keypoints": masked_mean(_l1(keypoints, pixels / STRIDE), is_visible),
+        "keypoints": masked_mean(keypoint_errors, is_visible),
         "depth": masked_mean(likelihoods[..., 0], exists),
         # A group that leaves the image only learns that it is uncertain.
         "keypoint_depths": masked_mean(likelihoods[..., 1:], is_valid)
         + masked_mean((errors.detach() * precisions)[..., 1:], exists[..., None] & ~is_valid),
         "fused_depth": masked_mean((depths.fused()[0] - true.depth).abs(), exists),
-        "corners": masked_mean(_l1(keypoints_3d(found), points)[..., :8], exists),
+        "corners": masked_mean(_l1(keypoints_3d(found), corners)[..., :8], exists),
     }
     return {name: WEIGHTS.get(name, 1) * term for name, term in terms.items()}
 
 
 def _l1(a: Tensor, b: Tensor) -> Tensor:
     return (a - b).abs().sum(dim=-1)
+
+
+def _keypoint_errors(
+    keypoints: Tensor, labels: Tensor, batch: Batch, config: MonoFlexConfig
+) -> tuple[Tensor, Tensor]:
+    """Each keypoint's error ``[B, N, 10]``, and whether the true one is in the image.
+
+    Of the poses in which a symmetric object looks the same, the one that fits best is the true one.
+    """
+    boxes, turn = (
+        batch.instances.boxes,
+        math.tau / config.per_class("symmetry", labels).clamp(min=1),
+    )
+    poses = (
+        config.nearest_pose(boxes, boxes[..., 6] + i * turn, labels)
+        for i in range(max(1, *config.symmetry))
+    )
+    pixels, _, is_seen = projected(torch.stack([*map(keypoints_3d, poses)], dim=2), batch)
+    errors = _l1(keypoints[:, :, None], pixels / STRIDE)
+    best = errors.sum(dim=-1, keepdim=True).argmin(dim=2, keepdim=True)
+    return errors.take_along_dim(best, dim=2)[:, :, 0], is_seen.take_along_dim(best, dim=2)[:, :, 0]
 
 
 def _heading_loss(heading: Tensor, true: Targets, batch: Batch, config: MonoFlexConfig) -> Tensor:

@@ -51,7 +51,7 @@ def overfit_monoflex() -> Recipe:
 def clevr_monoflex() -> Recipe:
     """A small model for generated scenes, at the budget of `diffpillars compare`."""
     model = replace(overfit_monoflex().model, **schedules.CLEVR, ground=0.0, usual_depth=11.0)
-    return Recipe(model, schedules.COMPARISON)
+    return Recipe(replace(model, ensemble="hard"), schedules.COMPARISON)
 
 
 PRESETS = {
