@@ -95,7 +95,7 @@ class MonoFlex(DenseDetector[MonoFlexConfig]):
             out, slots.cells, slots.labels, projections, config, config.ensemble
         )
         _, sigma = depths.fused(config.ensemble)
-        confidence = 1 - sigma.clamp(0.01, 1) if config.confidence == "linear" else (-sigma).exp()
+        confidence = 1 - sigma.clamp(0.01, 1.0) if config.confidence == "linear" else (-sigma).exp()
         pixels = STRIDE * slots.cells - windows[:, None, :2]
         outlines = boxes_2d.from_sides(STRIDE * out.box_2d.relu(), pixels)
         outlines = boxes_2d.clipped(outlines, whole_window(images)[:, None])
