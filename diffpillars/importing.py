@@ -23,7 +23,7 @@ def import_checkpoint(
     """The published model with a checkpoint's tensors, on the CPU and in evaluation mode.
 
     Args:
-        name: "gupnet", "deviant", "did-m3d" or "caddn", or the name of its `kitti-` preset.
+        name: A release, such as "gupnet" or "monoflex", or the name of its `kitti-` preset.
         checkpoint: The release's .pth file. No code that it names is run.
         out: The weights file to write, if any.
         sampling: For CaDDN, how its code sampled the frustum in training. The default, "2021",

@@ -19,7 +19,7 @@ COMMANDS = {
     "generate": "trace random CLEVR scenes into a data set",
     "streets": "draw random street scenes into a data set for BAAM",
     "train": "train a preset",
-    "import": "convert a published GUPNet, DEVIANT, DID-M3D or CaDDN checkpoint",
+    "import": "convert a detector's published KITTI checkpoint",
     "export": "write a detector as an ONNX file",
     "ablate": "train and score the variants of DiffusionPillars or of BAAM",
     "compare": "train and score the detectors of DiffusionPillars' Table 2",

@@ -5,7 +5,7 @@ from diffpillars.cli.options import Overwrite, command
 
 
 def export(*, weights: Path, out: Path, overwrite: Overwrite = False) -> None:
-    """Writes CaDDN, GUPNet, DEVIANT or DID-M3D as an ONNX file that needs no plugin.
+    """Writes a detector of boxes, such as CaDDN or GUPNet, as an ONNX file that needs no plugin.
 
     The file takes an image and its projection, and gives boxes, labels and scores.
 

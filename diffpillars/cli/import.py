@@ -18,7 +18,7 @@ def import_checkpoint(
     """Converts a published checkpoint to a weights file. No code in the checkpoint is run.
 
     Args:
-        name: gupnet, deviant, did-m3d or caddn.
+        name: gupnet, deviant, did-m3d, monoflex or caddn.
         checkpoint: The release's .pth file.
         out: The weights file to write, such as gupnet.safetensors.
         sampling: For CaDDN, how its code sampled the frustum in training. The default, 2021,

@@ -33,7 +33,8 @@ class DenseConfig(DetectorConfig):
     """The z of a flat ground below the camera, on which every object stands. The heads then see
     its depth at each location, and a box's depth starts from where its class would stand."""
     usual_depth: float = 25.0
-    """The depth of a typical object."""
+    """The depth of a typical object, which the ground's depth is compared with. Without a ground,
+    MonoFlex's direct depth starts here, if the camera has KITTI's field of view."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

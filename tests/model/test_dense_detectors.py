@@ -279,23 +279,6 @@ def test_objects_without_targets_are_counted_aloud_and_do_no_harm(name, capsys):
     assert all(p.grad.isfinite().all() for p in model.parameters())
 
 
-@pytest.mark.parametrize("name", FINDS)
-def test_a_class_keeps_its_boxes_among_other_classes(name, painted):
-    config = replace(preset(f"overfit-{name}").model, image_size=(96, 64), min_score=0)
-    source, sample = build_model(config), Kitti(painted, "train").read(0)
-    for parameter in source.parameters():  # so that the classes' outputs differ
-        parameter.detach().add_(0.01 * torch.randn_like(parameter))
-    other = config.with_classes({x: torch.rand(2, 7) + 1 for x in ("Cyclist", "Van")})
-    model = build_model(build_model(other).config_after(config))
-    assert not model.load_matching(source)
-    want, got = (
-        scene.boxes[[label == "Cyclist" for label in scene.labels]]
-        for scene in (x.reconstruct(sample.image, sample.camera) for x in (source, model))
-    )
-    assert len(got) >= 10
-    assert (got[:10, None] - want).abs().amax(dim=2).amin(dim=1).max() < 1e-3
-
-
 @pytest.mark.parametrize(
     ("changes", "message"),
     [

@@ -60,13 +60,8 @@ def test_a_small_detector(name, changes, painted, tmp_path):
     assert_matches(tmp_path / "a.onnx", model.eval(), small)
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        "overfit-dd3d",
-        *(pytest.param(f"clevr-{x}", marks=pytest.mark.slow) for x in ("dd3d", "monoflex")),
-    ],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["clevr-dd3d", "clevr-monoflex"])
 def test_a_small_dense_detector(name, tmp_path):
     model = build_model(
         replace(preset(name).model, image_size=(96, 64), min_score=0, max_objects=9)

@@ -166,13 +166,17 @@ def test_a_kitti_preset_goes_on_from_a_model_without_the_published_conventions(
 
 
 @pytest.mark.parametrize("classes", [("Pedestrian", "car", "Cyclist"), ("Cyclist", "Van")])
-@pytest.mark.parametrize("name", ["gupnet", "did-m3d", "caddn"])
+@pytest.mark.parametrize("name", ["gupnet", "did-m3d", "caddn", "dd3d", "monoflex"])
 def test_a_class_keeps_its_boxes_among_other_classes(name, classes, painted):
-    config = replace(preset(f"overfit-{name}").model, published=True, min_score=0)
-    config = replace(config, image_size=(96, 64), **{"nms_iou": 1} if name == "caddn" else {})
+    config = replace(preset(f"overfit-{name}").model, image_size=(96, 64), min_score=0)
+    changes = {"published": True, "nms_iou": 1}
+    config = replace(config, **{key: x for key, x in changes.items() if hasattr(config, key)})
     source, sample = build_model(config), Kitti(painted, "train").read(0)
     if name == "caddn":  # only the cyclists' anchors find them, and those score best
         source.head.bias.detach().view(3, 2, 12)[2, :, 2] += 3
+    elif name in ("dd3d", "monoflex"):  # so that the classes' outputs differ
+        for parameter in source.parameters():
+            parameter.detach().add_(0.01 * torch.randn_like(parameter))
     else:
         source.size_2d[-1].bias.detach().fill_(8)
     other = config.with_classes({x: torch.rand(2, 7) + 1 for x in classes})
