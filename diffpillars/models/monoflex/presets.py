@@ -39,7 +39,7 @@ def overfit_monoflex() -> Recipe:
     """A small model that learns a few KITTI frames by heart."""
     model = replace(
         kitti_monoflex().model,
-        image_size=schedules.OVERFIT_SIZE,
+        image_size=(448, 128),  # at 416, two cars of frame 000006 peak in adjacent cells
         backbone=replace(schedules.SMALL_BACKBONE, stages=2),
         head_width=32,
         confidence="exponential",
