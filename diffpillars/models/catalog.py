@@ -24,6 +24,7 @@ MODELS = {  # each class's name, and its folder
     "DD3D": "dd3d",
     "MonoFlex": "monoflex",
     "Baam": "baam",
+    "Gsnet": "gsnet",
 }
 
 Precision = Literal["auto", "bf16", "fp32"]

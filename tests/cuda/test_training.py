@@ -17,6 +17,7 @@ from diffpillars.models.catalog import preset as make_preset
 from diffpillars.nn.pyramid_pool import pyramid_roi_align
 from diffpillars.training.batches import Batches
 from diffpillars.training.gradients import FlatGradients, Gradients
+from diffpillars.training.run import _uses_graph, make_run
 from diffpillars.training.state import TrainState
 from diffpillars.training.step import GraphedStep, train_step
 from tests.cuda.waits import forbidding_waits
@@ -25,15 +26,8 @@ from tests.model.helpers import miniature, start
 pytestmark = pytest.mark.gpu
 
 DIFFUSION = "clevr-tiny", "clevr-small", "clevr-paper"
-OTHERS = (
-    "clevr-dd3d",
-    "clevr-monoflex",
-    "clevr-caddn",
-    "clevr-gupnet",
-    "clevr-deviant",
-    "clevr-did-m3d",
-    "streets-baam",
-)
+OTHERS = "clevr-caddn", "clevr-gupnet", "clevr-deviant", "clevr-did-m3d", "streets-baam"
+OTHERS += "streets-gsnet", "clevr-dd3d", "clevr-monoflex"
 PUBLISHED = {
     "clevr-dd3d": {"model.ground": None, "training.optimizer": "sgd", "training.contrast": 0.2},
     "clevr-monoflex": {"model.published": True, "model.ground": None},
@@ -50,7 +44,7 @@ def started(preset, device="cuda", changes=None, **training):
     """A small state of the preset, and its batches of generated scenes."""
     recipe = miniature(preset) if preset in DIFFUSION else make_preset(preset)
     config = (recipe := recipe.override(changes or {})).model
-    if preset in OTHERS[:-1]:
+    if preset in OTHERS and preset.startswith("clevr"):
         config = replace(config, image_size=(96, 64))
     if preset == "clevr-gupnet":
         config = replace(config, bca=True, task_periods=20)
@@ -112,6 +106,26 @@ def test_a_graph_follows_its_batches_rates_seeds_and_loss_weights(preset):
         return reports, *(m.renderer.unet.head.bias for m in (state.model, state.ema))
 
     assert_close(run(True), run(False), rtol=2e-3, atol=2e-6)
+
+
+def test_graphs_that_are_little_used_become_rarer(monkeypatch):
+    state, batches = started("clevr-tiny")
+    step, captures = GraphedStep(state), []
+    monkeypatch.setattr(state.model, "loss_phase", lambda _: state.step // 3)
+    for i in range(10):
+        step(batches(i))
+        captures.append(step.graph is not None)
+    assert captures == [False, True, True, False, False, True, False, False, False, False]
+
+
+def test_only_the_packages_own_models_get_a_graph_by_default():
+    state, _ = started("clevr-tiny")
+    assert _uses_graph(make_run("clevr-tiny"), state)
+    assert not _uses_graph(make_run("clevr-tiny", cuda_graph=False), state)
+    assert not _uses_graph(make_run("clevr-tiny", compile=True), state)
+    assert not _uses_graph(make_run("clevr-tiny"), started("clevr-tiny", one_cycle=0.4)[0])
+    assert not _uses_graph(make_run(state.model), state)
+    assert _uses_graph(make_run(state.model, cuda_graph=True), state)
 
 
 def test_what_cannot_be_captured_is_refused(monkeypatch):

@@ -13,7 +13,7 @@ from torchvision.models.detection.image_list import ImageList
 from torchvision.models.detection.rpn import RPNHead
 
 import dp_kernels
-from diffpillars.models.baam.config import RcnnConfig
+from diffpillars.models.mesh_detector.config import RcnnConfig
 from diffpillars.nn.losses import masked_mean
 from diffpillars.structures.boxes_2d import as_footprints, center_and_size, nms
 
