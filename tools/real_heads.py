@@ -21,8 +21,8 @@ from diffpillars.models.baam.heads import Heads, PoseAndShape
 from diffpillars.models.baam.model import LOSS_WEIGHTS_3D
 from diffpillars.models.mesh_detector.config import RcnnConfig
 from diffpillars.models.mesh_detector.rcnn import Detections2D
-from diffpillars.models.mesh_detector.rpn import center_and_size
 from diffpillars.structures import Instances, geometry
+from diffpillars.structures.boxes_2d import center_and_size
 from diffpillars.structures.meshes import Mesh, at_origin
 
 TRAINING_IMAGES, BATCH, LEARNING_RATE = 100, 4, 1e-3

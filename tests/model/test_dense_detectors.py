@@ -232,7 +232,10 @@ def test_giou_is_torchvisions():
 
 
 def test_a_truncated_object_peaks_on_the_border_and_spreads_along_it():
-    model, box = hollow("overfit-monoflex"), (8, 1, -0.4, 4, 1.6, 1.5, math.pi / 2)
+    model, box = (
+        hollow("overfit-monoflex", image_size=(416, 128)),
+        (8, 1, -0.4, 4, 1.6, 1.5, math.pi / 2),
+    )
     whole = cars(box)
     u, v, _ = CAMERA.project(torch.tensor(box[:3])).tolist()
     true = targets.encode(model.collate([cropped(whole, 190, 0, 416, 128)]), model.config)

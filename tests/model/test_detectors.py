@@ -144,7 +144,16 @@ def test_each_published_preset_takes_a_step_at_full_size(name, painted, device):
     assert not torch.equal(first, before)
 
 
-@pytest.mark.parametrize("name", ["caddn", "gupnet-bca", "deviant", "did-m3d", *DENSE])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "caddn",
+        "gupnet-bca",
+        "deviant",
+        "did-m3d",
+        *(pytest.param(x, marks=pytest.mark.slow) for x in DENSE),
+    ],
+)
 def test_a_short_overfit_finds_the_cars(name, painted, device, cli):
     source, model = Kitti(painted, "train", depth=True), {"image_size": (96, 64)}
     model |= {"bca": True} if name.endswith("-bca") else {}

@@ -6,9 +6,9 @@ from torch import Tensor, nn
 from diffpillars.errors import InputError
 from diffpillars.models.mesh_detector.config import MeshDetectorConfig
 from diffpillars.models.mesh_detector.rcnn import Detections2D
-from diffpillars.models.mesh_detector.rpn import center_and_size
 from diffpillars.models.mesh_detector.shapes import ShapeHead
 from diffpillars.structures import geometry
+from diffpillars.structures.boxes_2d import center_and_size
 from diffpillars.structures.meshes import Mesh
 
 

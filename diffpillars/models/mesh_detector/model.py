@@ -17,11 +17,11 @@ from diffpillars.datasets.catalog import as_dataset
 from diffpillars.errors import InputError
 from diffpillars.images import ImageLike, save_image
 from diffpillars.models.base import Model
-from diffpillars.models.mesh_detector import rpn
 from diffpillars.models.mesh_detector.config import MeshDetectorConfig
 from diffpillars.models.mesh_detector.heads import MeshHeads
 from diffpillars.models.mesh_detector.rcnn import Detections2D, KeypointRcnn
 from diffpillars.structures import Batch, Camera, Instances, Prediction, Sample, meshes
+from diffpillars.structures.boxes_2d import nms
 from diffpillars.structures.meshes import Mesh
 from diffpillars.viz.meshes import from_above, overlay
 
@@ -59,7 +59,7 @@ class MeshDetector(Model[Config]):
     def suppress(self, cars: Instances) -> Tensor:
         """The indices of one image's cars that NMS keeps, by falling score. -1 is padding."""
         config, boxes, scores = self.config, cars.boxes_2d[None], cars.scores[None]
-        return rpn.nms(boxes, scores, config.nms_iou, config.max_objects)[0]
+        return nms(boxes, scores, config.nms_iou, config.max_objects)[0]
 
     @property
     def templates(self) -> Mesh:

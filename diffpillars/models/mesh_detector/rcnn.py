@@ -13,13 +13,14 @@ from torchvision.ops import FeaturePyramidNetwork
 from diffpillars.devices import constant
 from diffpillars.models.mesh_detector import rpn
 from diffpillars.models.mesh_detector.config import MeshDetectorConfig
-from diffpillars.models.mesh_detector.rpn import RegionProposalNetwork, center_and_size, gather
+from diffpillars.models.mesh_detector.rpn import RegionProposalNetwork, gather
 from diffpillars.nn.backbones import imagenet_normalize
 from diffpillars.nn.bifpn import BiFPN
 from diffpillars.nn.layers import LinearFP32, valid_mask
 from diffpillars.nn.losses import masked_mean
 from diffpillars.nn.pyramid_pool import pyramid_roi_align
 from diffpillars.structures import Instances
+from diffpillars.structures.boxes_2d import center_and_size, nms
 
 SIDE, FG_IOU_THRESH, BOX_BETA = 7, 0.5, 0.5
 DELTA_STDS = 0.1, 0.1, 0.2, 0.2
@@ -125,7 +126,7 @@ class KeypointRcnn(nn.Module):
         ).mT
 
         (batch, classes, count), by_class = scores.shape, scores.flatten(0, 1)
-        kept = rpn.nms(boxes.repeat_interleave(classes, 0), by_class, rpn.NMS_IOU, count)
+        kept = nms(boxes.repeat_interleave(classes, 0), by_class, rpn.NMS_IOU, count)
         scores, pairs = (
             gather(by_class, kept).view(batch, -1).topk(min(config.candidates, classes * count))
         )
