@@ -43,7 +43,8 @@ def test_another_releases_file_is_refused(stand_in, cli):
         "deviant": "backbone.base_layer.0.weight has shape [16, 3, 7, 7], not [16, 3, 49]",
         "did-m3d": "size_3d.4.weight has shape [4, 256, 1, 1], not [3, 256, 1, 1]",
         "caddn": "it has no tensor vfe.ffn.ddn.model.backbone.conv1.weight",
-        "monoflex": "the releases are caddn, gupnet, deviant, did-m3d",
+        "monoflex": "it has no tensor backbone.base.base_layer.0.weight",
+        "dd3d": "the releases are caddn, gupnet, deviant, did-m3d, monoflex",
         "gupnet --sampling 2021": "--sampling is for CaDDN",
     }
     for line, message in wrong.items():
@@ -123,6 +124,18 @@ def test_bca_starts_as_the_identity_and_learns(name, stand_in, painted, tmp_path
     assert "task_periods = 0" in capsys.readouterr().err
 
 
+def test_monoflex_goes_on_from_its_imported_weights(stand_in, painted, tmp_path):
+    imported = import_checkpoint("monoflex", stand_in("monoflex"), tmp_path / "w")
+    recipe = preset("kitti-monoflex").override({"model.image_size": (192, 96)})
+    options = {"steps": 1, "batch_size": 2, "crop": 0.5, "device": "cpu"}
+    tuned = train(recipe, data=painted, init=tmp_path / "w", out=tmp_path / "run", **options)
+    assert tuned.config == replace(imported.config, image_size=(192, 96))
+    steps = [
+        (a - b).abs().max() for a, b in zip(tuned.parameters(), imported.parameters(), strict=True)
+    ]
+    assert 0 < max(steps) < 1e-3
+
+
 @pytest.mark.parametrize("name", ["did-m3d", "caddn"])
 def test_a_kitti_preset_goes_on_from_a_model_without_the_published_conventions(
     name, painted, tmp_path
@@ -153,13 +166,17 @@ def test_a_kitti_preset_goes_on_from_a_model_without_the_published_conventions(
 
 
 @pytest.mark.parametrize("classes", [("Pedestrian", "car", "Cyclist"), ("Cyclist", "Van")])
-@pytest.mark.parametrize("name", ["gupnet", "did-m3d", "caddn"])
+@pytest.mark.parametrize("name", ["gupnet", "did-m3d", "caddn", "dd3d", "monoflex"])
 def test_a_class_keeps_its_boxes_among_other_classes(name, classes, painted):
-    config = replace(preset(f"overfit-{name}").model, published=True, min_score=0)
-    config = replace(config, image_size=(96, 64), **{"nms_iou": 1} if name == "caddn" else {})
+    config = replace(preset(f"overfit-{name}").model, image_size=(96, 64), min_score=0)
+    changes = {"published": True, "nms_iou": 1}
+    config = replace(config, **{key: x for key, x in changes.items() if hasattr(config, key)})
     source, sample = build_model(config), Kitti(painted, "train").read(0)
     if name == "caddn":  # only the cyclists' anchors find them, and those score best
         source.head.bias.detach().view(3, 2, 12)[2, :, 2] += 3
+    elif name in ("dd3d", "monoflex"):  # so that the classes' outputs differ
+        for parameter in source.parameters():
+            parameter.detach().add_(0.01 * torch.randn_like(parameter))
     else:
         source.size_2d[-1].bias.detach().fill_(8)
     other = config.with_classes({x: torch.rand(2, 7) + 1 for x in classes})
