@@ -29,6 +29,9 @@ class RoiConfig(DetectorConfig):
     ground: float | None = None
     """The ground's z, for a camera whose height or tilt varies. A RoI's coordinate map then holds
     the inverse depth of the ground at each cell, in place of the cell's y."""
+    ground_gap: bool = False
+    """For objects that stand on the `ground`, if one is given. GUPNet's bias head then sees, in
+    place of that map, how far beyond the projected depth the object would touch the ground."""
     task_periods: int = 140
     """The number of updates of GUPNet's task weights, which it makes once an epoch. 0 is none."""
     all_objects: bool = False

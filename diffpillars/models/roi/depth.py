@@ -80,7 +80,7 @@ class ProjectedDepth(nn.Module):
             attended = self.context(x, rois)
             x = x + self.restore(attended) if self.restore else attended
         bias, log_variance = self.bias(x).unflatten(0, rois.heights.shape).unbind(-1)
-        per_metre = rois.focal / rois.heights.clamp(min=1)
+        per_metre = rois.depth_per_metre
         pinhole = Estimate(per_metre * height.mean, height.log_variance + 2 * per_metre.log())
         return ProjectedOutput(pinhole + Estimate(1 / (bias.sigmoid() + 1e-6) - 1, log_variance))
 

@@ -105,8 +105,13 @@ class RoiDetector(Detector[RoiConfig]):
         return max(round(scale * size[0]), 1), max(round(scale * size[1]), 1)
 
     def config_after(self, earlier: RoiConfig) -> RoiConfig:
-        """Imported weights have learned every task, so they bring their `task_periods` of 0."""
+        """Imported weights have learned every task, so they bring their `task_periods` of 0.
+
+        A trained bias head keeps the input that it has learned to read.
+        """
         own = self.config
+        if (own.backbone, own.depth_head) == (earlier.backbone, earlier.depth_head):
+            own = replace(own, ground_gap=earlier.ground_gap)
         if not (own.published or earlier.published) or own.backbone != earlier.backbone:
             return own
         own = own.with_limits_of(earlier, "max_objects") if earlier.published else own
@@ -289,7 +294,11 @@ class RoiDetector(Detector[RoiConfig]):
             crops, slots, size_2d[..., 1] * coding.STRIDE, focal, zooms, maps.coarse
         )
         bins, residuals = heading.chunk(2, dim=-1)
-        depth = self.depth(regions, height)
+        config, projected = self.config, height
+        if config.ground_gap and config.ground is not None and config.depth_head == "projected":
+            projected = Estimate(height.mean.detach(), height.log_variance)
+            regions = rois.with_ground_gap(regions, offset_3d, projected.mean, projections, config)
+        depth = self.depth(regions, projected)
         return HeadOutputs(
             regions, offset_2d, size_2d, offset_3d, size_3d[..., :3], height, bins, residuals, depth
         )

@@ -76,6 +76,7 @@ def _family(name: str, published: Callable[[], Recipe]) -> dict[str, Callable[[]
         """A small model for generated scenes, at the budget of `diffpillars compare`."""
         model = replace(_small(published().model), **schedules.CLEVR)
         model = replace(model, usual_depth=10.0, surface_reach=1.5, ground=0.0, head_norm=False)
+        model = replace(model, ground_gap=model.depth_head == "projected")
         return Recipe(model, schedules.COMPARISON)
 
     return {f"kitti-{name}": published, f"overfit-{name}": overfit, f"clevr-{name}": clevr}

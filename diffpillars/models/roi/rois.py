@@ -15,6 +15,7 @@ from diffpillars.structures import geometry
 
 SIDE = 7
 INVERSE_DEPTH_GAIN = 10  # so that it varies about as much as a feature does
+LOG_GAP_GAIN, GAP_LIMITS = 3, (0.1, 20.0)  # the limits are in metres
 KITTI_BASELINE, MAX_BASELINE = (-0.062, 0.0), 0.1  # metres
 
 
@@ -27,6 +28,11 @@ class Rois(NamedTuple):
     focal: Tensor  # [B, 1]: the vertical focal length, in pixels
     zooms: Tensor  # [B, 1]: what DID-M3D multiplies its visual depth by
     coarse: Tensor  # the backbone's last map
+
+    @property
+    def depth_per_metre(self) -> Tensor:
+        """``[B, N]``: the depth at which an upright metre is as tall as each 2D box."""
+        return self.focal / self.heights.clamp(min=1)
 
 
 def roi_crops(maps: Tensor, boxes_2d: Tensor) -> Tensor:
@@ -53,6 +59,12 @@ def _baseline(projections: Tensor) -> Tensor:
     return offset.where(is_kitti, constant(KITTI_BASELINE, offset.device))
 
 
+def _inverse_depth(pixels: Tensor, projections: Tensor, z: Tensor | float) -> Tensor:
+    """``[B, N]``: 1 / the depth at which each ray comes down to `z`. It is negative if it rises."""
+    eye, rays = geometry.rays_through(pixels, projections)
+    return -rays[..., 2] / (eye[..., 2] - z).clamp(min=1e-3)
+
+
 def _coordinate_map(boxes_2d: Tensor, projections: Tensor, config: RoiConfig) -> Tensor:
     """``[B, N, 7, 7, 2]``: GUPNet's coordinate map, which is each cell's x and y at depth 1."""
     first, last = (STRIDE * boxes_2d.detach()[..., None]).chunk(2, dim=2)
@@ -63,11 +75,8 @@ def _coordinate_map(boxes_2d: Tensor, projections: Tensor, config: RoiConfig) ->
     if config.published:
         coordinates = coordinates + _baseline(projections)
     if config.ground is not None:
-        eye, rays = geometry.rays_through(pixels.flatten(1, 3), projections)
-        inverse_depth = (
-            config.usual_depth * -rays[..., 2] / (eye[..., 2] - config.ground).clamp(min=1e-3)
-        )
-        coordinates[..., 1] = INVERSE_DEPTH_GAIN * (inverse_depth - 1)
+        inverse_depth = _inverse_depth(pixels.flatten(1, 3), projections, config.ground)
+        coordinates[..., 1] = INVERSE_DEPTH_GAIN * (config.usual_depth * inverse_depth - 1)
     return coordinates.view(pixels.shape)
 
 
@@ -81,13 +90,38 @@ def roi_features(
         _coordinate_map(boxes_2d, projections, config),
         classes[:, :, None, None].expand(-1, -1, SIDE, SIDE, -1),
     ]
-    crops = torch.cat(parts, dim=-1).flatten(0, 1)
+    return _filled(torch.cat(parts, dim=-1), slots).movedim(-1, 1)
 
-    # Empty slots repeat the batch's objects. So BatchNorm sees objects alone, and sizes stay fixed.
-    exists, own = slots.exists.flatten(), torch.arange(len(crops), device=features.device)
+
+def with_ground_gap(
+    rois: Rois, offset_3d: Tensor, height_3d: Tensor, projections: Tensor, config: RoiConfig
+) -> Rois:
+    """The RoIs for GUPNet's bias head, with the ground gap in place of the coordinate map's y.
+
+    The gap runs from the projected depth to the depth at which the predicted box would stand on the
+    ground. The head reads its logarithm, since it predicts the logarithm of the bias. The bias then
+    cancels any change in the projected depth, so the gap and the 2D heights pass no gradient.
+    """
+    assert config.ground is not None
+    centers = (rois.slots.cells + offset_3d) * STRIDE
+    inverse_depth = _inverse_depth(centers, projections, config.ground + height_3d / 2)
+    gap = 1 / inverse_depth.clamp(min=1e-6) - rois.depth_per_metre * height_3d
+    log_gap = _filled(gap.detach().clamp(*GAP_LIMITS).log(), rois.slots)
+    features = rois.features.clone()
+    features[:, -len(config.classes) - 1] = LOG_GAP_GAIN * log_gap[:, None, None]
+    return rois._replace(features=features, heights=rois.heights.detach())
+
+
+def _filled(values: Tensor, slots: Slots) -> Tensor:
+    """``[B, N, ...]`` as ``[B·N, ...]``, in which the empty slots repeat the batch's objects.
+
+    BatchNorm then sees objects alone, and sizes stay fixed.
+    """
+    exists = slots.exists.flatten()
+    own = torch.arange(exists.shape[0], device=exists.device)
     objects = own.where(exists, own + len(own)).argsort()  # ONNX has no stable sort
     repeats = objects[(~exists).long().cumsum(0) % exists.long().sum().clamp(min=1)]
-    return crops[own.where(exists, repeats)].movedim(-1, 1)
+    return values.flatten(0, 1)[own.where(exists, repeats)]
 
 
 def pooled_head(channels: int, config: RoiConfig) -> nn.Sequential:
