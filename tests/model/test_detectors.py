@@ -154,6 +154,8 @@ def test_a_short_overfit_finds_the_cars(name, painted, device, cli):
     else:
         model |= {"usual_depth": 6.0, "max_objects": 4, "head_norm": False}
     options = {"steps": 150, "batch_size": 2, "warmup_steps": 5}
+    if name in ("gupnet-bca", "deviant"):  # at the preset's rate, their 2D heights do not settle
+        options["learning_rate"] = 1e-3
     state, batches = prepared(preset, source, device, model | {"depth_from": "data"}, **options)
     batch = batches(0)
     for _ in range(state.config.steps):
