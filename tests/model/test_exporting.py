@@ -44,7 +44,9 @@ def test_an_imported_detector_on_real_frames_of_two_sizes(name, stand_in, kitti,
     [
         ("overfit-did-m3d", {"bca": True, "published": True}),
         pytest.param("overfit-gupnet", {"bca": True}, marks=pytest.mark.slow),
-        pytest.param("overfit-gupnet", {"ground": -1.65, "ground_gap": True}, marks=pytest.mark.slow),
+        pytest.param(
+            "overfit-gupnet", {"ground": -1.65, "ground_gap": True}, marks=pytest.mark.slow
+        ),
     ],
 )
 def test_a_small_detector(name, changes, painted, tmp_path):
