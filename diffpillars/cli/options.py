@@ -90,6 +90,8 @@ class _ExperimentOptions:
     """Start again. Each earlier run in --out is kept until its new one has finished."""
     seed: Seed = 0
     device: Device = "auto"
+    cuda_graph: bool | None = None
+    """False launches each step op by op, where a GPU would replay it as one CUDA graph."""
 
 
 ModelOptions = Annotated[_ModelOptions, tyro.conf.arg(name="")]

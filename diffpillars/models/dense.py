@@ -9,15 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from diffpillars.datasets.base import DetectionDataset
-from diffpillars.datasets.fingerprint import evenly_spaced
 from diffpillars.devices import constant
 from diffpillars.errors import InputError, require_range
 from diffpillars.models.base import Model
-from diffpillars.models.detector import Detector, DetectorConfig
+from diffpillars.models.detector import Detector, DetectorConfig, indices_to_check
 from diffpillars.nn.backbones import BackboneConfig
 from diffpillars.structures import Batch, Instances, geometry
 
-CHECKED_IMAGES = 50  # read before training, to count the objects that get no target
 CORNER_SIGNS = tuple(  # in the order of `dp_kernels.convert.to_corners`
     (x, y, z) for z in (-1, 1) for x, y in ((1, 1), (-1, 1), (-1, -1), (1, -1))
 )
@@ -52,12 +50,11 @@ class DenseConfig(DetectorConfig):
 
         With `labels`, they end above it, at the centre of a box of the class's usual height.
         """
-        eye, rays = geometry.rays_through(pixels.detach(), projections)
-        drop = eye[..., 2] - (self.ground or 0)
-        if labels is not None:
-            drop = drop - self.per_class("sizes", labels)[..., 2] / 2
-        depth = drop.clamp(min=geometry.NEAR) / (-rays[..., 2]).clamp(min=1e-9)
-        return depth.clamp(max=MAX_GROUND_DEPTH * self.usual_depth)
+        above = 0 if labels is None else self.per_class("sizes", labels)[..., 2] / 2
+        inverse = geometry.inverse_depth_at(
+            (self.ground or 0) + above, pixels.detach(), projections
+        )
+        return 1 / inverse.clamp(min=1 / (MAX_GROUND_DEPTH * self.usual_depth))
 
     def nearest_pose(self, boxes: Tensor, yaw: Tensor, labels: Tensor) -> Tensor:
         """The boxes, turned as near to `yaw` as their symmetry allows. A round one's yaw is 0."""
@@ -118,7 +115,7 @@ class DenseDetector(Detector[Config]):
 
     def check_labels(self, images: Sequence[Instances], dataset: DetectionDataset) -> Iterator[str]:
         yield from super().check_labels(images, dataset)
-        indices = evenly_spaced(len(dataset), min(CHECKED_IMAGES, max(len(images), 1)))
+        indices = indices_to_check(dataset, images)
         learned = total = 0
         for sample in map(dataset.read, indices):
             learned += int(self.has_targets(self.collate([sample])).sum())

@@ -11,6 +11,7 @@ from torch.nn import functional as F
 
 import dp_kernels
 from diffpillars.datasets.base import DetectionDataset
+from diffpillars.datasets.fingerprint import evenly_spaced
 from diffpillars.devices import constant
 from diffpillars.errors import InputError, require_range
 from diffpillars.models.base import Model
@@ -19,6 +20,8 @@ from diffpillars.structures import Batch, Instances
 from diffpillars.structures.scene import MAX_OBJECTS, spelling
 
 SIDE_STEP = 32  # the coarsest stride
+CHECKED_IMAGES = 50  # read before training, to count the objects that get no target
+MAX_BASELINE = 0.1  # metres. KITTI's colour camera is 6 cm from its reference camera
 
 
 def symmetries(
@@ -27,6 +30,11 @@ def symmetries(
     """For each class, the `symmetry` of the `known` class of its name, or else 1."""
     by_name = dict(zip(known, symmetry, strict=True))
     return tuple(by_name.get(spelling(name, known), 1) for name in classes)
+
+
+def indices_to_check(dataset: DetectionDataset, images: Sequence[Instances]) -> Sequence[int]:
+    """The samples that a detector's `check_labels` reads whole."""
+    return evenly_spaced(len(dataset), min(CHECKED_IMAGES, max(len(images), 1)))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -62,6 +62,12 @@ def rays_through(pixels: Tensor, projection: Tensor) -> tuple[Tensor, Tensor]:
     return eye.mT.to(pixels.dtype), steps.to(pixels.dtype)
 
 
+def inverse_depth_at(z: Tensor | float, pixels: Tensor, projection: Tensor) -> Tensor:
+    """``[B, N]``: 1 / the depth at which each ray comes down to `z`. It is negative if it rises."""
+    eye, rays = rays_through(pixels, projection)
+    return -rays[..., 2] / (eye[..., 2] - z).clamp(min=1e-3)
+
+
 def intrinsics(projection: Tensor) -> tuple[Tensor, Tensor]:
     """The focal lengths and the principal point, each ``[B, 1, 2]`` as (u, v)."""
     rows, forward = projection[:, None, :2, :3], projection[:, None, 2:, :3]

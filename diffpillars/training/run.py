@@ -125,7 +125,7 @@ def claim_run(run: Run) -> Iterator[bool]:
     if run.resume and run.overwrite:
         raise InputError("pass --resume or --overwrite, not both")
     if run.compile and run.cuda_graph:
-        raise InputError("pass --compile or --cuda-graph, not both: --compile makes its own graphs")
+        raise InputError("--compile makes its own graphs, so leave out --cuda-graph True")
     if not 0 <= (run.workers or 0) <= MAX_WORKERS:
         raise InputError(f"--workers must be between 0 and {MAX_WORKERS}, got {run.workers}")
     with claim(run.out, [run.out / WEIGHTS], overwrite=True):
@@ -247,7 +247,7 @@ def _uses_graph(run: Run, state: TrainState) -> bool:
     """A graph would freeze any choice that Python makes, so a user's own model must ask for one."""
     if run.cuda_graph is not None:
         return run.cuda_graph
-    is_ours = type(state.model).__name__ in MODELS and state.model is not run.model
+    is_ours = type(state.model).__name__ in MODELS and not isinstance(run.model, Model)
     return is_ours and not run.compile and not graph_obstacle(state)
 
 

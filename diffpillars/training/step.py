@@ -83,7 +83,7 @@ class GraphedStep:
 
     def __init__(self, state: TrainState) -> None:
         if reason := graph_obstacle(state):
-            raise InputError(f"cannot use --cuda-graph: {reason}")
+            raise InputError(f"cannot use --cuda-graph True: {reason}")
         self.state, self.stream = state, torch.cuda.Stream(state.device)
         self.rates = [torch.zeros((), device=state.device) for _ in state.rates()]
         self.padding = 0

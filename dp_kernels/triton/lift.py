@@ -192,7 +192,8 @@ def _backward(views: _Views, outputs: int | None) -> Backward:
     def planned(is_deterministic: bool) -> Backward:
         if views.suits_windows and not is_deterministic:
             return _by_windows(views, outputs)
-        images = (_by_pixels if is_deterministic else _by_voxels)(views, outputs or views.channels)
+        width = views.channels if outputs is None else outputs
+        images = (_by_pixels if is_deterministic else _by_voxels)(views, width)
         if outputs is None:
             return lambda *given: (*images(*given), None)
         tiles = views.tiles(lift_kernels.to_bev_bwd_weight, outputs)
@@ -203,7 +204,8 @@ def _backward(views: _Views, outputs: int | None) -> Backward:
 
 
 def _by_windows(views: _Views, outputs: int | None) -> Backward:
-    tiles, dtype = views.tiles(window_kernels.window_bwd, outputs or 1), views.like.dtype
+    tiles = views.tiles(window_kernels.window_bwd, 1 if outputs is None else outputs)
+    dtype = views.like.dtype
     pixels, new_sums = 16 * tiles.options["num_warps"], views.gradient_allocators(torch.float32)
     scatter, new_partials = tiles.in_shares(views.levels, *views.space, after=[pixels])
 

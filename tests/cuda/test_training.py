@@ -124,8 +124,9 @@ def test_only_the_packages_own_models_get_a_graph_by_default():
     assert not _uses_graph(make_run("clevr-tiny", cuda_graph=False), state)
     assert not _uses_graph(make_run("clevr-tiny", compile=True), state)
     assert not _uses_graph(make_run("clevr-tiny"), started("clevr-tiny", one_cycle=0.4)[0])
-    assert not _uses_graph(make_run(state.model), state)
-    assert _uses_graph(make_run(state.model, cuda_graph=True), state)
+    given = copy.deepcopy(state.model)  # a run trains a copy of the model that it is given
+    assert not _uses_graph(make_run(given), state)
+    assert _uses_graph(make_run(given, cuda_graph=True), state)
 
 
 def test_what_cannot_be_captured_is_refused(monkeypatch):

@@ -106,6 +106,23 @@ def test_the_half_precision_backward(case, backend):
     )
 
 
+def test_the_half_precision_backward_of_one_pixel(backend):
+    """With so few values, PyTorch's own error may be nearly zero by chance, and is no measure."""
+    call, inputs = problem("frustum_to_bev", **CASES["one-cell axes"])
+    inputs = [t.half() for t in inputs]
+    got = with_gradients(lambda *x: call(dp_kernels, *x), inputs, torch.half, backend)
+    want = with_gradients(lambda *x: call(reference, *x), inputs, torch.float64)
+    assert_close(got, want, rtol=8 * 2**-11, atol=0)  # a term is rounded up to eight times
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_a_weight_without_outputs_gives_gradients_of_zero(dtype, backend, either_mode):
+    call, inputs = problem("frustum_to_bev", outputs=0)
+    results = with_gradients(lambda *x: call(dp_kernels, *x), inputs, dtype, backend)
+    assert [t.shape for t in results[1:]] == [t.shape for t in inputs]
+    assert not any(t.any() for t in results)
+
+
 @pytest.mark.parametrize("op", OPS)
 def test_any_strides(op, backend):
     call, inputs = problem(op)

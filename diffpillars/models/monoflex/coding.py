@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from diffpillars.devices import constant
+from diffpillars.models.detector import MAX_BASELINE
 from diffpillars.models.monoflex.config import MonoFlexConfig
 from diffpillars.models.monoflex.heads import BINS, KEYPOINTS, HeadOutputs
 from diffpillars.nn.backbones import STRIDE
@@ -19,7 +20,6 @@ MIN_DEPTH = 0.1  # metres
 MIN_HEIGHT = 1e-3  # pixels, of a vertical line
 MAX_LOG = 10  # outputs that are logarithms are clamped to this, on both sides of 0
 GROUND_DEPTH_GAIN = 0.1  # objects stand within a few percent of where their class would
-MAX_BASELINE = 0.1  # metres. KITTI's colour camera is 6 cm from its reference camera
 
 
 class Depths(NamedTuple):

@@ -9,11 +9,10 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from diffpillars.datasets.base import DetectionDataset, count_labels
-from diffpillars.datasets.fingerprint import evenly_spaced
 from diffpillars.errors import InputError
 from diffpillars.images import ImageLike, as_image
 from diffpillars.models.base import Model, inference
-from diffpillars.models.detector import Detector
+from diffpillars.models.detector import Detector, indices_to_check
 from diffpillars.models.roi import coding, rois
 from diffpillars.models.roi.coding import HEADING_BINS, BoxCode
 from diffpillars.models.roi.config import RoiConfig
@@ -34,7 +33,6 @@ from diffpillars.nn.losses import masked_mean
 from diffpillars.structures import Batch, Camera, Instances, Prediction, Sample, collate, geometry
 from diffpillars.structures.batch import require_samples
 
-CHECKED_IMAGES = 50  # read before training, to count the boxes that are centred outside them
 BCA_OF_WHOLE_ROIS = "depth.context.bca.embed", "depth.restore"  # DID-M3D's read the class too
 MAX_SHRINKAGE = 1.5  # beyond this, the releases' bilinear samples would skip pixels
 
@@ -172,7 +170,7 @@ class RoiDetector(Detector[RoiConfig]):
             if count == sum(rows.count for rows in images):
                 raise InputError(f"the only labels are {labels}")
             yield f"Not learned: {labels}."
-        yield from _check_centers(dataset, min(CHECKED_IMAGES, max(len(images), 1)))
+        yield from _check_centers(dataset, indices_to_check(dataset, images))
 
     def losses(self, batch: Batch, progress: float) -> dict[str, Tensor]:
         """The RoIs are the predicted 2D boxes at the true cells, with the true classes."""
@@ -320,9 +318,9 @@ class RoiDetector(Detector[RoiConfig]):
         )
 
 
-def _check_centers(dataset: DetectionDataset, count: int) -> Iterator[str]:
+def _check_centers(dataset: DetectionDataset, indices: Sequence[int]) -> Iterator[str]:
     """Yields a warning if boxes are centred outside their images, and so have no heatmap peak."""
-    indices, outside, total = evenly_spaced(len(dataset), count), 0, 0
+    outside = total = 0
     for sample in map(dataset.read, indices):
         u, v, depth = sample.camera.project(sample.instances.boxes[:, :3]).unbind(-1)
         is_inside = (u >= 0) & (u < sample.camera.width) & (v >= 0) & (v < sample.camera.height)

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from diffpillars.devices import constant
+from diffpillars.models.detector import MAX_BASELINE
 from diffpillars.models.roi.config import RoiConfig
 from diffpillars.nn.backbones import STRIDE
 from diffpillars.nn.heatmaps import Slots
@@ -16,7 +17,7 @@ from diffpillars.structures import geometry
 SIDE = 7
 INVERSE_DEPTH_GAIN = 10  # so that it varies about as much as a feature does
 LOG_GAP_GAIN, GAP_LIMITS = 3, (0.1, 20.0)  # the limits are in metres
-KITTI_BASELINE, MAX_BASELINE = (-0.062, 0.0), 0.1  # metres
+KITTI_BASELINE = -0.062, 0.0  # metres
 
 
 class Rois(NamedTuple):
@@ -59,12 +60,6 @@ def _baseline(projections: Tensor) -> Tensor:
     return offset.where(is_kitti, constant(KITTI_BASELINE, offset.device))
 
 
-def _inverse_depth(pixels: Tensor, projections: Tensor, z: Tensor | float) -> Tensor:
-    """``[B, N]``: 1 / the depth at which each ray comes down to `z`. It is negative if it rises."""
-    eye, rays = geometry.rays_through(pixels, projections)
-    return -rays[..., 2] / (eye[..., 2] - z).clamp(min=1e-3)
-
-
 def _coordinate_map(boxes_2d: Tensor, projections: Tensor, config: RoiConfig) -> Tensor:
     """``[B, N, 7, 7, 2]``: GUPNet's coordinate map, which is each cell's x and y at depth 1."""
     first, last = (STRIDE * boxes_2d.detach()[..., None]).chunk(2, dim=2)
@@ -75,7 +70,7 @@ def _coordinate_map(boxes_2d: Tensor, projections: Tensor, config: RoiConfig) ->
     if config.published:
         coordinates = coordinates + _baseline(projections)
     if config.ground is not None:
-        inverse_depth = _inverse_depth(pixels.flatten(1, 3), projections, config.ground)
+        inverse_depth = geometry.inverse_depth_at(config.ground, pixels.flatten(1, 3), projections)
         coordinates[..., 1] = INVERSE_DEPTH_GAIN * (config.usual_depth * inverse_depth - 1)
     return coordinates.view(pixels.shape)
 
@@ -104,7 +99,7 @@ def with_ground_gap(
     """
     assert config.ground is not None
     centers = (rois.slots.cells + offset_3d) * STRIDE
-    inverse_depth = _inverse_depth(centers, projections, config.ground + height_3d / 2)
+    inverse_depth = geometry.inverse_depth_at(config.ground + height_3d / 2, centers, projections)
     gap = 1 / inverse_depth.clamp(min=1e-6) - rois.depth_per_metre * height_3d
     log_gap = _filled(gap.detach().clamp(*GAP_LIMITS).log(), rois.slots)
     features = rois.features.clone()
