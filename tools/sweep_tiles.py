@@ -33,7 +33,7 @@ from tools.device_time import queued_milliseconds
 from tools.tile_workloads import candidates, workloads
 
 IS_TIMED = "NULL_GPU" not in os.environ
-REPLACED = "scatter_bwd", "to_bev_bwd_weight"  # by window_bwd, in a table that has that entry
+REPLACED = "scatter_bwd", "to_bev_bwd_weight"  # by window_bwd, if its entry is not empty
 GAIN = 1.02  # a candidate must be this much faster to replace an entry, or noise would choose
 
 
@@ -94,7 +94,7 @@ def fastest(entry: str, present: list[int], fitting: list[list[int]]) -> list[in
 
 
 def _distance(present: list[int], sizes: list[int]) -> float:
-    return sum(abs(math.log2((a + 1) / (b + 1))) for a, b in zip(present, sizes, strict=True))
+    return sum(abs(math.log2((a + 1) / (b + 1))) for a, b in zip(present, sizes, strict=False))
 
 
 def save(path: Path, tiles: dict[str, list[int]], timed: dict[str, str]) -> None:

@@ -32,7 +32,7 @@ def architecture_of(device: torch.device) -> int:
 def tile_sizes(kernel: str, like: Tensor, *more: int) -> list[int]:
     """Returns this kernel's tile sizes for the device and the dtype of `like`.
 
-    They are empty if the kernel is not used there.
+    They are empty for a kernel that another stands in for, until a sweep finds it to be faster.
     """
     name = " ".join(map(str, (kernel, f"{8 * like.element_size()}-bit", *more)))
     return table(architecture_of(like.device)).get(name, [])

@@ -9,6 +9,7 @@ from packaging.version import Version
 from dp_kernels.cpu.isa import Isa, set_limit
 from dp_kernels.dispatch import TritonKernel
 from dp_kernels.layouts import clear_layout_caches
+from dp_kernels.triton import tile_tables
 from tests.kernels import emulator
 from tests.kernels.isa import skip_without
 
@@ -53,6 +54,15 @@ def either_mode(request):
     torch.use_deterministic_algorithms(request.param)
     yield
     torch.use_deterministic_algorithms(False)
+
+
+@pytest.fixture(params=[[], [8, 8, 64, 4, 1, 255]], ids=["by voxels", "by windows"])
+def either_backward(request, backend, monkeypatch):
+    """Each of the lift's two atomic backward kernels for 16 bits, whichever the table chooses."""
+    if request.node.callspec.params["backend"] == "cpu" and request.param:
+        pytest.skip("the CPU has one backward")
+    tiles = tile_tables.table(tile_tables.architecture_of(torch.device(backend)))
+    monkeypatch.setitem(tiles, "window_bwd 16-bit", request.param)
 
 
 @pytest.fixture

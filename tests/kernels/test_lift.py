@@ -87,12 +87,12 @@ def test_float64(op):
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("op", OPS)
-def test_half_precision(op, dtype, backend, either_mode, request):
+def test_half_precision(op, dtype, backend, either_mode, either_backward, request):
     skip_interpreted_bfloat16(request, dtype)
     assert_matches_reference(*problem(op, channels=16, outputs=16), backend, dtype)
 
 
-WINDOWS = {  # in half precision, a tile's terms are summed in its window of pixels and bins
+WINDOWS = {  # `window_bwd` sums a tile's terms in its window of pixels and bins
     "several parts of a window": {"size": (12, 20)},
     "too many pixels for a window": {"size": (60, 90)},
     "too many bins for a window": {"bins": replace(BINS, count=70)},
@@ -100,13 +100,13 @@ WINDOWS = {  # in half precision, a tile's terms are summed in its window of pix
 
 
 @pytest.mark.parametrize("case", [name for name in CASES | WINDOWS if name != "one-cell axes"])
-def test_the_half_precision_backward(case, backend):
+def test_the_half_precision_backward(case, backend, either_backward):
     assert_matches_reference(
         *problem("frustum_to_bev", **(CASES | WINDOWS)[case]), backend, torch.half
     )
 
 
-def test_the_half_precision_backward_of_one_pixel(backend):
+def test_the_half_precision_backward_of_one_pixel(backend, either_backward):
     """With so few values, PyTorch's own error may be nearly zero by chance, and is no measure."""
     call, inputs = problem("frustum_to_bev", **CASES["one-cell axes"])
     inputs = [t.half() for t in inputs]
@@ -116,7 +116,7 @@ def test_the_half_precision_backward_of_one_pixel(backend):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
-def test_a_weight_without_outputs_gives_gradients_of_zero(dtype, backend, either_mode):
+def test_a_weight_without_outputs_gives_gradients_of_zero(dtype, backend, either_backward):
     call, inputs = problem("frustum_to_bev", outputs=0)
     results = with_gradients(lambda *x: call(dp_kernels, *x), inputs, dtype, backend)
     assert [t.shape for t in results[1:]] == [t.shape for t in inputs]
@@ -172,7 +172,9 @@ def test_any_sizes_and_cameras(op, shape, size, bins, widths, eyes):
 
 @pytest.mark.parametrize("op", ["frustum_to_voxel", "frustum_to_bev"])
 @pytest.mark.parametrize(("dtype", "atol"), [(torch.float32, 1e-4), (torch.float16, 2e-2)])
-def test_a_value_that_is_not_finite_stays_where_it_is_seen(op, dtype, atol, backend, either_mode):
+def test_a_value_that_is_not_finite_stays_where_it_is_seen(
+    op, dtype, atol, backend, either_mode, either_backward
+):
     call, inputs = problem(op)
     inputs[0][0, :, 0, 0] = inputs[1][0, :, 0, 0] = float("nan")
     want = with_gradients(lambda *x: call(reference, *x), inputs, torch.float64)
