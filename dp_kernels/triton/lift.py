@@ -94,9 +94,10 @@ class _Tiles:
     def weight_gradient(self, levels: int, *sizes: Any) -> Callable[..., Tensor]:
         """Returns a function from the BEV gradient and a voxel source to those partial sums."""
         accumulate, new_partials = self.in_shares(levels, *sizes)
+        count = self.count  # and not `self`, which would keep an input alive
 
         def partial_sums(grad: Tensor, source: tuple[Any, ...]) -> Tensor:
-            accumulate(partials := new_partials(), grad, self.count, source)
+            accumulate(partials := new_partials(), grad, count, source)
             return partials
 
         return partial_sums
