@@ -346,7 +346,7 @@ def sample(**changes):
     [
         (lambda: diffpillars.train("clevr-huge"), "no preset 'clevr-huge': .* clevr-tiny"),
         (lambda: diffpillars.train("clevr-tiny", epochs=3), "no option epochs: .* steps"),
-        (lambda: diffpillars.train("clevr-tiny", optimizer="sgd"), "optimizer cannot be 'sgd'"),
+        (lambda: diffpillars.train("clevr-tiny", optimizer="lion"), "optimizer cannot be 'lion'"),
         (lambda: diffpillars.train("clevr-tiny", steps="5"), "steps cannot be '5'"),
         (lambda: diffpillars.train(torch.nn.Linear(1, 1)), "Recipe or a Model, got Linear"),
         (lambda: diffpillars.train(CrateFinder()), "give --data"),
