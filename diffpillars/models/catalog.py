@@ -25,6 +25,8 @@ MODELS = {  # each class's name, and its folder
     "MonoFlex": "monoflex",
     "Baam": "baam",
     "Gsnet": "gsnet",
+    "BlobGan": "blobgan",
+    "Giraffe": "giraffe",
 }
 
 Precision = Literal["auto", "bf16", "fp32"]

@@ -1,0 +1,146 @@
+"""What BlobGAN and GIRAFFE share: the adversarial losses, and drawing scenes from a seed."""
+
+import math
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from diffpillars.errors import InputError, require_range
+from diffpillars.models.base import Model, Objective, inference
+from diffpillars.models.recipe import TrainConfig
+from diffpillars.structures import Batch, Sample
+from diffpillars.structures.latents import Latents
+
+RENDERED_PIXELS = 2**17  # `render` draws this many at once, so that memory stays bounded
+
+
+@dataclass(frozen=True, kw_only=True)
+class GanConfig:
+    image_size: tuple[int, int] = (256, 256)
+    """The images' width and height."""
+    slots: int = 10
+    """The most objects that a sampled scene has."""
+    discriminator_widths: tuple[int, ...]
+    """The discriminator's channels, from the finest size to the coarsest."""
+    discriminator_rate: float = 1.0
+    """The discriminator's learning rate, as a multiple of the generator's."""
+    r1_weight: float
+    """The weight of the squared gradient of the discriminator at real images."""
+    r1_share: float = 1.0
+    """The share of each batch that this penalty is estimated from."""
+    centered: bool = True
+    """Whether the discriminator sees pixels from -1 to 1, and not from 0 to 1."""
+
+    def __post_init__(self) -> None:
+        require_range(self, 1, math.inf, "slots")
+        require_range(self, 0, math.inf, "discriminator_rate", "r1_weight")
+        require_range(self, 1e-6, 1, "r1_share")
+
+    def check_halvings(self, name: str, halvings: int) -> None:
+        """Raises unless a network with these widths can halve the image so many times."""
+        widths = getattr(self, name)
+        if not widths or min(widths) < 1:
+            raise InputError(f"{name} must be positive numbers of channels, got {widths}")
+        if any(side < 1 or side % 2**halvings for side in self.image_size):
+            raise InputError(
+                f"image_size must be multiples of {2**halvings} to suit {name}, "
+                f"got {self.image_size}"
+            )
+
+
+Config = TypeVar("Config", bound=GanConfig)
+
+
+class SceneGan(Model[Config]):
+    """A GAN whose scenes have separate objects. A subclass needs `draw_latents` and `outlines`."""
+
+    generator: nn.Module  # from `Latents` to images [B, 3, H, W], nominally in [0, 1]
+    discriminator: nn.Module  # from images to logits [B]
+    infers_in_float32 = True
+
+    def draw_latents(self, count: int, rng: torch.Generator | None) -> Latents:
+        """Random scenes, on the model's device."""
+        raise NotImplementedError
+
+    def outlines(self, latents: Latents) -> Tensor:
+        """``[B, N, H, W]`` bool: where the model places each object, whatever lies before it."""
+        raise NotImplementedError
+
+    def fakes(self, batch: Batch) -> Tensor:
+        """As many generated images as the batch has real ones, for a training step."""
+        return self.generator(self.draw_latents(len(batch.images), None))
+
+    @inference
+    def sample(self, seed: int = 0, count: int = 1) -> Latents:
+        """`count` new scenes. On one kind of device, a seed always gives the same ones."""
+        if count < 1 or not 0 <= seed < 2**63:
+            raise InputError(f"count must be positive and seed not negative, got {count}, {seed}")
+        return self.draw_latents(count, torch.Generator(self.device).manual_seed(seed))
+
+    @inference
+    def render(self, latents: Latents) -> Tensor:
+        """The scenes' images ``[B, 3, H, W]``, in [0, 1]."""
+        step = max(RENDERED_PIXELS // math.prod(self.config.image_size), 1)
+        parts = zip(*(field.to(self.device).split(step) for field in latents), strict=True)
+        return torch.cat([self.generator(Latents(*part)) for part in parts]).float().clamp(0, 1)
+
+    @property
+    def generated_data(self) -> str:
+        return "clevr"
+
+    def objectives(self, training: TrainConfig) -> dict[str, Objective]:
+        rate = training.learning_rate * self.config.discriminator_rate
+        return {
+            "discriminator": Objective(
+                self.discriminator, self.discriminator_losses, replace(training, learning_rate=rate)
+            ),
+            "generator": Objective(self.generator, self.losses, training),
+        }
+
+    def losses(self, batch: Batch, progress: float) -> dict[str, Tensor]:
+        """The generator's non-saturating loss."""
+        logits = self.discriminator(self._scaled(self.fakes(batch)))
+        return {"adversarial": F.softplus(-logits.float()).mean()}
+
+    def discriminator_losses(self, batch: Batch, progress: float) -> dict[str, Tensor]:
+        with torch.no_grad():
+            fakes = self._scaled(self.fakes(batch))
+        real = self._scaled(batch.images)
+        probed = real[: math.ceil(len(real) * self.config.r1_share)].detach().requires_grad_()
+        logits = self.discriminator(probed)
+        (gradient,) = torch.autograd.grad(logits.sum(), probed, create_graph=True)
+        if len(probed) < len(real):
+            logits = self.discriminator(real)
+        return {
+            "real": F.softplus(-logits.float()).mean(),
+            "fake": F.softplus(self.discriminator(fakes).float()).mean(),
+            "r1": self.config.r1_weight * gradient.square().sum(dim=(1, 2, 3)).mean(),
+        }
+
+    def loss_phase(self, progress: float) -> Hashable:
+        return 0
+
+    def networks(self) -> list[nn.Module]:
+        """The R1 penalty needs a second derivative, which `torch.compile` does not give."""
+        return [self.generator]
+
+    def visualize(self, sample: Sample) -> Tensor:
+        return torch.cat(self.render(self.sample(count=8)).unbind(), dim=2).cpu()
+
+    def _scaled(self, images: Tensor) -> Tensor:
+        return 2 * images - 1 if self.config.centered else images
+
+
+class StridedDiscriminator(nn.Sequential):
+    """GIRAFFE's: 4 × 4 convolutions of stride 2, and one over the whole of the last map."""
+
+    def __init__(self, widths: tuple[int, ...], image_size: tuple[int, int], bias: bool) -> None:
+        super().__init__()
+        for before, after in zip((3, *widths), widths, strict=False):
+            self.extend([nn.Conv2d(before, after, 4, 2, 1, bias=bias), nn.LeakyReLU(0.2)])
+        cells = math.prod(side >> len(widths) for side in image_size)
+        self.extend([nn.Flatten(), nn.Linear(widths[-1] * cells, 1, bias=bias), nn.Flatten(0)])

@@ -1,0 +1,26 @@
+"""A grid of small pictures with labelled rows and columns."""
+
+from collections.abc import Sequence
+
+import torch
+from matplotlib.figure import Figure
+from torch import Tensor
+
+from diffpillars.viz.drawing import rendered, show
+
+CELL_INCHES = 1.5
+
+
+def contact_sheet(rows: Sequence[tuple[str, Tensor]], columns: Sequence[str] = ()) -> Tensor:
+    """Each row is a label and as many pictures ``[N, 3, H, W]``, whose pixels are not smoothed."""
+    count, _, height, width = rows[0][1].shape
+    size = CELL_INCHES * count + 1.3, CELL_INCHES * height / width * len(rows) + 0.3 * bool(columns)
+    figure = Figure(size, dpi=100, layout="constrained")
+    grid = figure.subplots(len(rows), count, squeeze=False)
+    for (label, pictures), cells in zip(rows, grid, strict=True):
+        for axes, picture in zip(cells, torch.unbind(pictures.detach()), strict=True):
+            show(axes, picture, "", interpolation="nearest")
+        cells[0].text(-0.05, 0.5, label, ha="right", va="center", transform=cells[0].transAxes)
+    for axes, title in zip(grid[0], columns, strict=False):
+        axes.set_title(title, fontsize="medium")
+    return rendered(figure)
