@@ -1,6 +1,7 @@
-"""`render_files` and `run_demo`: the pictures that the commands draw with a `Renderer`."""
+"""The pictures that the commands `render`, `sample` and `demo` draw with a `Renderer`."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any, Literal
@@ -18,6 +19,7 @@ from diffpillars.models.base import Model
 from diffpillars.models.catalog import as_model
 from diffpillars.structures import Camera, Renderer, Sample, Scene
 
+MAX_SAMPLES = 10**6
 MAX_FRAMES, MAX_ANIMATED_PIXELS = 1000, 2**29  # an animation is held in memory until it is saved
 DEMO_IMAGE, DEMO_CAMERA = ASSETS / "demo.png", ASSETS / "demo-camera.json"
 NO_EDITS = Edits()
@@ -28,6 +30,55 @@ def as_renderer(model: Model[Any] | str | Path | None) -> Any:
     if not isinstance(model := as_model(model), Renderer):
         raise InputError(f"the model is a {type(model).__name__}, which cannot render")
     return model
+
+
+def prior_of(renderer: Any, prior: Model[Any] | str | Path | None = None) -> Any:
+    """The scene prior whose scenes the renderer can draw: this one, or else the bundled one."""
+    if not hasattr(renderer, "scene_prior"):
+        raise InputError(f"the model is a {type(renderer).__name__}, which has no scene prior")
+    return renderer.scene_prior(prior)
+
+
+def sample_files(
+    model: Model[Any] | str | Path | None = None,
+    *,
+    out: str | Path,
+    seed: int = 0,
+    scenes: int = 1,
+    keep: str | Path | None = None,
+    objects: Sequence[int] = (),
+    prior: Model[Any] | str | Path | None = None,
+    overwrite: bool = False,
+    **options: Any,
+) -> list[Path]:
+    """Draws new scenes, and writes a picture and a scene file of each. Returns the pictures' paths.
+
+    The arguments are the options of `diffpillars sample`.
+    """
+    if not 1 <= scenes <= MAX_SAMPLES:
+        raise InputError(f"--scenes must be between 1 and {MAX_SAMPLES:,}, got {scenes}")
+    if objects and keep is None:
+        raise InputError("--objects goes with --keep")
+    renderer, kept = as_renderer(model), None
+    prior = prior_of(renderer, prior)
+    pictures = {each: Path(out, f"sample_{each:06}.png") for each in range(seed, seed + scenes)}
+    scene_files = [path.with_suffix(".json") for path in pictures.values()]
+    if keep is not None:
+        kept = Scene.load(keep)
+        for path in scene_files:
+            check_not_source(path, keep, "scene file")
+        with error_context(keep):
+            kept = renderer.adopt(kept)
+            for index in objects:
+                kept.object(index)
+        if chosen := sorted({index % len(kept.objects) for index in objects}):
+            kept = replace(kept, objects=tuple(map(kept.object, chosen)))
+    with claim(Path(out), [*pictures.values(), *scene_files], overwrite):
+        for each, path in progress_bar(pictures.items(), "sample", "scene"):
+            scene, image = renderer.sample(each, kept, prior=prior, **options)
+            save_image(image, path)
+            scene.save(path.with_suffix(".json"))
+    return [*pictures.values()]
 
 
 def run_demo(

@@ -14,6 +14,7 @@ COMMANDS = {
     "studio": "edit a scene in a browser",
     "detect": "write a scene file for each image, and any official result files",
     "render": "edit scene files, and write a picture or an animation of each",
+    "sample": "draw new scenes, or fill one in, and write a picture of each",
     "evaluate": "score detection, rendering and editing on a labelled split",
     "score": "score a detector's result files as KITTI or ApolloCar3D does",
     "generate": "trace random CLEVR scenes into a data set",

@@ -14,6 +14,7 @@ from diffpillars.errors import InputError, require_range
 from diffpillars.nn.unet import UNet, UNetConfig
 
 GRAPH_STEPS = 8  # from this many sampling steps, a GPU replays the UNet; recording takes two calls
+MIN_SIGMA = 0.1  # below this noise level, the weight of the velocity's loss stops growing
 
 
 @dataclass(frozen=True)
@@ -21,8 +22,9 @@ class DiffusionConfig:
     unet: UNetConfig
     scale: float = 0.1
     """Data is scaled by this before noise is added. At 1, a sparse map shows through the noise."""
-    output: Literal["x0", "mean"] = "x0"
-    """What the network predicts: the clean data, or the posterior mean, as the paper's does."""
+    output: Literal["x0", "mean", "v"] = "x0"
+    """What the network predicts: the clean data, the posterior mean, as the paper's does, or
+    Salimans and Ho's velocity, which suits data that the condition does not determine."""
     sampler: Sampler = "ddim"
     steps: int = 4
 
@@ -56,10 +58,17 @@ class Denoiser(nn.Module):
             # The mean is of_x_t·x_t plus the output. Copying x_t through the network instead would
             # lose x_0, whose share is about 0.003, to bfloat16's rounding.
             clean = clean / (_at(t)[1] * self.config.scale)
+        elif self.config.output == "v":
+            clean = diffuse(x_t, -clean, _at(t)[0]) / self.config.scale
         return DenoiserOutput(clean, extra)
 
-    def denoising_loss(self, clean: Tensor, condition: Tensor) -> tuple[DenoiserOutput, Tensor]:
-        """Noises `clean` to a random timestep. Returns the model's estimate and its MSE."""
+    def denoising_loss(
+        self, clean: Tensor, condition: Tensor, weights: Tensor | None = None
+    ) -> tuple[DenoiserOutput, Tensor]:
+        """Noises `clean` to a random timestep. Returns the model's estimate and its MSE.
+
+        `weights` multiply the squared errors.
+        """
         t = torch.randint(1, T + 1, (len(clean),), device=clean.device)
         alpha_bar, of_x_0 = _at(t)
         x_t = diffuse(self.config.scale * clean, torch.randn_like(clean), alpha_bar)
@@ -67,7 +76,9 @@ class Denoiser(nn.Module):
         error = estimate.clean - clean
         if self.config.output == "mean":
             error = error * of_x_0 * self.config.scale
-        return estimate, error.square().mean()
+        elif self.config.output == "v":
+            error = error * self.config.scale / (1 - alpha_bar).sqrt().clamp(min=MIN_SIGMA).float()
+        return estimate, (error.square() if weights is None else weights * error.square()).mean()
 
     def sample(
         self, condition: Tensor, seeds: Sequence[int], steps: int | None, sampler: Sampler | None

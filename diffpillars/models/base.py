@@ -164,6 +164,10 @@ class Model(nn.Module, Generic[Config]):
             raise InputError(f"--classes cannot change the classes of {type(self).__name__}")
         return self.config.with_classes(boxes_by_class(dataset, classes))
 
+    def training_data(self, dataset: DetectionDataset) -> DetectionDataset:
+        """The data set from which `train` draws batches. By default, the given one."""
+        return dataset
+
     def prepare(self, dataset: Any) -> None:
         """Takes what the model needs from its training data, and warns of what it cannot learn."""
         dataset = as_dataset(dataset, "train")

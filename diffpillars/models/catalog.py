@@ -19,6 +19,7 @@ from diffpillars.models.weights import BUNDLED_WEIGHTS, load_weights, to_preferr
 
 MODELS = {  # each class's name, and its folder
     "DiffusionPillars": "diffusion_pillars",
+    "ScenePrior": "scene_prior",
     "CaDDN": "caddn",
     "RoiDetector": "roi",
     "DD3D": "dd3d",

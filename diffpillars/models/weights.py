@@ -18,6 +18,8 @@ from diffpillars.files import ASSETS, read_tensors, reading, write_tensors
 
 FORMAT_VERSION = 2  # version 1 has other names for some tensors, and presets' caps on detections
 BUNDLED_WEIGHTS = ASSETS / "clevr-small.safetensors"
+BUNDLED_FINGERPRINT = "277d113555b18a84"
+BUNDLED_PRIOR = ASSETS / "clevr-prior.safetensors"
 
 
 def save_weights(model: Any, path: Path) -> None:

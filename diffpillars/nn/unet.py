@@ -1,4 +1,4 @@
-"""The DDPM UNet that both diffusion models use."""
+"""The DDPM UNet that every diffusion model uses."""
 
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -32,12 +32,16 @@ class UNetConfig:
     """The first level works on squares of this many pixels a side: 1, 2 or 4."""
     pixel_width: int = 0
     """Channels of thin layers that work on single pixels before and after the patches, if any."""
+    kernel: int = 3
+    """The side of the convolutions: 3 or 1. At 1, a single level treats its cells as a set."""
 
     def __post_init__(self) -> None:
         if not 1 <= len(self.widths) <= 8 or any(w < 1 or w % GROUPS for w in self.widths):
             raise InputError(f"widths must be 1 to 8 multiples of {GROUPS}, got {self.widths}")
         if self.patch not in (1, 2, 4):
             raise InputError(f"patch must be 1, 2 or 4, got {self.patch}")
+        if self.kernel not in (1, 3):
+            raise InputError(f"kernel must be 1 or 3, got {self.kernel}")
         require_range(self, 1, 128, "blocks", "heads", "head_width", "window")
         require_range(self, 0, 4096, "pixel_width")
 
@@ -54,12 +58,12 @@ class TimeEmbedding(nn.Module):
 
 
 class ResBlock(nn.Module):
-    def __init__(self, inputs: int, width: int, time_width: int) -> None:
+    def __init__(self, inputs: int, width: int, time_width: int, kernel: int) -> None:
         super().__init__()
         self.merge = Pointwise(inputs, width) if inputs != width else nn.Identity()
         self.norm1, self.norm2 = NormSiLU(GROUPS, inputs), NormSiLU(GROUPS, width)
-        self.conv1 = nn.Conv2d(inputs, width, 3, padding=1)
-        self.conv2 = nn.Conv2d(width, width, 3, padding=1)
+        self.conv1 = nn.Conv2d(inputs, width, kernel, padding=kernel // 2)
+        self.conv2 = nn.Conv2d(width, width, kernel, padding=kernel // 2)
         self.modulation = nn.Linear(time_width, 2 * width)
 
     def forward(self, x: Tensor, time: Tensor) -> Tensor:
@@ -73,7 +77,8 @@ class Level(nn.Module):
     ) -> None:
         super().__init__()
         self.blocks = nn.ModuleList(
-            ResBlock(width if i else inputs, width, time_width) for i in range(config.blocks)
+            ResBlock(width if i else inputs, width, time_width, config.kernel)
+            for i in range(config.blocks)
         )
         sizes = config.heads, config.head_width, config.max_global_tokens, config.window
         self.attention = SelfAttention(width, GROUPS, *sizes) if attends else nn.Identity()
@@ -140,7 +145,7 @@ class UNet(nn.Module):
         self.stem = (
             nn.Conv2d(inputs, widths[0], patch, stride=patch)
             if patch > 1
-            else nn.Conv2d(inputs, widths[0], 3, padding=1)
+            else nn.Conv2d(inputs, widths[0], config.kernel, padding=config.kernel // 2)
         )
         self.down, self.up, self.shrink, self.narrow = (nn.ModuleList() for _ in range(4))
         for i, width in enumerate(widths):
@@ -152,7 +157,7 @@ class UNet(nn.Module):
                 self.narrow.append(Pointwise(width, widths[i - 1]))
         self.middle = Level(widths[-1], widths[-1], time_width, config, attends=True)
         self.norm = NormSiLU(GROUPS, widths[0])
-        side = 1 if self.pixels else 3
+        side = 1 if self.pixels else config.kernel
         self.head = nn.Conv2d(widths[0], outputs * patch**2, side, padding=side // 2)
         nn.init.normal_(self.head.weight, std=2e-3)
 

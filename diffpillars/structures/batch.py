@@ -28,6 +28,7 @@ class Batch(NamedTuple):
     render_targets: "Batch | None" = None  # what a renderer should draw, if not these images
     zooms: Tensor | None = None  # [B]: the images' magnification, if a model's `collate` records it
     windows: Tensor | None = None  # [B, 4]: each image's 2D box, if a model's `collate` pads them
+    appearances: Tensor | None = None  # [B, 1 + N, A]: the background's, then each object's
 
     def to(self, device: torch.device | str) -> Self:
         """The batch on that device. The host does not wait for the copies."""

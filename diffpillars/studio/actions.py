@@ -6,8 +6,9 @@ from typing import Annotated, Literal
 import msgspec
 
 from diffpillars.errors import InputError
-from diffpillars.studio.draft import Coordinate
+from diffpillars.studio.draft import Coordinate, Draft
 from diffpillars.studio.history import History
+from diffpillars.studio.worker import Worker
 
 
 class Select(msgspec.Struct, tag=True):
@@ -30,10 +31,10 @@ class Swing(msgspec.Struct, tag=True):
 
 
 class Command(msgspec.Struct, tag=True):
-    name: Literal["copy", "delete", "undo", "redo"]
+    name: Literal["copy", "delete", "undo", "redo", "sample", "fill"]
 
 
-def apply_action(history: History, message: bytes) -> None:
+def apply_action(worker: Worker, history: History, message: bytes) -> None:
     """Makes the edit that a message describes. If it raises, nothing has changed."""
     try:
         action = msgspec.json.decode(message, type=Select | Place | Swing | Command)
@@ -53,6 +54,11 @@ def apply_action(history: History, message: bytes) -> None:
             history.change(draft.copied())
         case Command("delete"):
             history.change(draft.deleted())
+        case Command("sample"):
+            seed, scene = worker.sample()
+            history.change(Draft.opened(f"sample_{seed:06}", scene))
+        case Command("fill"):
+            history.change(draft.filled(worker.fill(draft.scene)))
         case Command("undo"):
             history.undo()
         case Command("redo"):

@@ -45,7 +45,7 @@ def create_app(worker: Worker, history: History) -> Flask:
     def edit() -> dict[str, Any]:
         message = request.get_data()
         with lock:
-            apply_action(history, message)
+            apply_action(worker, history, message)
             return describe(history)
 
     @app.post("/api/open")

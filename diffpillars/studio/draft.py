@@ -30,7 +30,7 @@ class Track:
     """What the studio remembers of an object through its edits."""
 
     color: int  # unlike the object's number, this stays when another object is deleted
-    source: int  # the object's number, or its original's, in the scene as it was opened
+    source: int | None  # its number, or its original's, in the opened scene. None if it was sampled
     is_copy: bool = False
     typed: frozenset[Coordinate] = frozenset()  # those that were typed, and not dragged since
 
@@ -81,6 +81,13 @@ class Draft:
         _, track = self._selection()
         scene = editing.borrow(self.scene, self.scene, self.selected)
         tracks = *self.tracks, Track(free_color(self.tracks), track.source, is_copy=True)
+        return replace(self, scene=scene, tracks=tracks, selected=len(self.tracks))
+
+    def filled(self, scene: Scene) -> Self:
+        """The draft with a scene that has further objects after its own. The first is selected."""
+        tracks = self.tracks
+        while len(tracks) < len(scene.objects):
+            tracks = *tracks, Track(free_color(tracks), None)
         return replace(self, scene=scene, tracks=tracks, selected=len(self.tracks))
 
     def deleted(self) -> Self:

@@ -23,7 +23,9 @@ def describe(history: History) -> dict[str, Any]:
             "label": item.label,
             "box": item.box,
             "color": track.color,
-            "found": photo and photo.found.objects[track.source].box,
+            "found": None
+            if track.source is None
+            else photo and photo.found.objects[track.source].box,
             "isCopy": track.is_copy,
         }
         for item, track in zip(shown.objects, draft.tracks, strict=True)

@@ -22,29 +22,38 @@ def transfer_edits(draft: Draft, old: Photo, found: Scene) -> Draft:
     """The draft in the world of `found`, the scene that a new camera gives for the `old` photo.
 
     Each object takes its newly found box and appearance, and is then moved and turned as before,
-    as seen from the camera. Typed coordinates keep their values. Copies and deletions stay. An
-    object that is no longer found stays only if it was edited, and a new one is appended.
+    as seen from the camera. Typed coordinates keep their values. Copies, deletions and sampled
+    objects stay. An object that is no longer found stays only if it was edited, and a new one is
+    appended.
     """
     matches, sources = _matches(old.found, found), list(found.objects)
     new = sorted({*range(len(sources))} - {*matches.values()})
     turn = cmath.rect(1, found.camera.heading - old.found.camera.heading)
     objects, tracks, selected = list[SceneObject](), list[Track](), 0
 
+    def carried(item: SceneObject) -> SceneObject:
+        """The object where the new camera sees it as the old one did."""
+        eye, old_eye = (complex(*x.camera.position[:2]) for x in (found, old.found))
+        return _at(item, eye + turn * (_place(item) - old_eye), cmath.phase(turn))
+
     for index, (item, track) in enumerate(zip(draft.scene.objects, draft.tracks, strict=True)):
-        before = old.found.objects[track.source]
-        if track.source not in matches:
-            if item == before and not track.is_copy:
-                continue
-            eye, old_eye = (complex(*x.camera.position[:2]) for x in (found, old.found))
-            matches[track.source] = len(sources)
-            sources.append(_at(before, eye + turn * (_place(before) - old_eye), cmath.phase(turn)))
-        after = sources[matches[track.source]]
+        if track.source is None:
+            before, after = item, carried(item)
+        else:
+            before = old.found.objects[track.source]
+            if track.source not in matches:
+                if item == before and not track.is_copy:
+                    continue
+                matches[track.source] = len(sources)
+                sources.append(carried(before))
+            track = replace(track, source=(source := matches[track.source]))
+            after = sources[source]
         dragged = _taking(item, track.typed, before)
         place = _place(after) + turn * (_place(dragged) - _place(before))
         moved = _at(after, place, item.box[6] - before.box[6])
         selected = len(objects) if index == draft.selected else selected
         objects.append(_taking(moved, track.typed, item))
-        tracks.append(replace(track, source=matches[track.source]))
+        tracks.append(track)
 
     for source in new:
         objects.append(sources[source])

@@ -28,6 +28,7 @@ pytestmark = pytest.mark.gpu
 DIFFUSION = "clevr-tiny", "clevr-small", "clevr-paper"
 OTHERS = "clevr-caddn", "clevr-gupnet", "clevr-deviant", "clevr-did-m3d", "streets-baam"
 OTHERS += "streets-gsnet", "clevr-dd3d", "clevr-monoflex"
+OTHERS += ("clevr-prior",)
 PUBLISHED = {
     "clevr-dd3d": {"model.ground": None, "training.optimizer": "sgd", "training.contrast": 0.2},
     "clevr-monoflex": {"model.published": True, "model.ground": None},
@@ -46,6 +47,8 @@ def started(preset, device="cuda", changes=None, **training):
     config = (recipe := recipe.override(changes or {})).model
     if preset in OTHERS and preset.startswith("clevr"):
         config = replace(config, image_size=(96, 64))
+    if preset == "clevr-prior":
+        config = replace(config, scenes=4)
     if preset == "clevr-gupnet":
         config = replace(config, bca=True, task_periods=20)
     training = replace(
@@ -54,7 +57,8 @@ def started(preset, device="cuda", changes=None, **training):
     torch.manual_seed(0)
     model = build_model(config)
     count, recipe = training.steps * training.batch_size, Recipe(config, training)
-    model.prepare(source := GENERATORS[model.generated_data](count, "train", recipe))
+    source = model.training_data(GENERATORS[model.generated_data](count, "train", recipe))
+    model.prepare(source)
     state = TrainState(model.to(device, memory_format=torch.channels_last), training)
     return state, Batches(source, training, model, torch.device(device))
 

@@ -7,7 +7,7 @@ from torch.testing import assert_close
 from diffpillars.diffusion.denoiser import Denoiser, DiffusionConfig
 from diffpillars.diffusion.samplers import SAMPLERS, seeded_noise, timesteps
 from diffpillars.diffusion.schedule import cosine_alpha_bars, posterior
-from diffpillars.nn.unet import UNetConfig
+from diffpillars.nn.unet import UNet, UNetConfig
 
 ALPHA_BARS = cosine_alpha_bars()
 CPU = torch.device("cpu")
@@ -58,6 +58,28 @@ def test_a_sample_does_not_depend_on_its_batch(sampler):
     assert not torch.allclose(
         together.clean[1:2], model.sample(condition[1:2], [9], 3, sampler).clean
     )
+
+
+def test_the_true_velocity_gives_back_the_data(monkeypatch):
+    model = Denoiser(DiffusionConfig(UNetConfig((8,), 1), 0.5, "v"), 2, 1, limit=9)
+    clean = torch.randn(16, 2, 3, 3)
+
+    def true_velocity(x, t, condition):
+        bar = ALPHA_BARS[t][:, None, None, None]
+        noise = (x - bar.sqrt() * 0.5 * clean) / (1 - bar).sqrt()
+        return (bar.sqrt() * noise - (1 - bar).sqrt() * 0.5 * clean).float()
+
+    monkeypatch.setattr(model.unet, "forward", true_velocity)
+    estimate, loss = model.denoising_loss(clean, torch.zeros(16, 1, 3, 3))
+    assert loss < 1e-8
+    assert_close(estimate.clean, clean)
+
+
+def test_a_unet_of_one_level_and_kernel_1_ignores_the_order_of_its_cells():
+    unet = UNet(3, 2, UNetConfig((16,), 1, kernel=1))
+    x, t, order = torch.randn(2, 3, 1, 7), torch.tensor([5, 500]), torch.arange(7).roll(3)
+    shuffled = unet(x[:, :2, :, order], t, x[:, 2:, :, order])
+    assert_close(shuffled, unet(x[:, :2], t, x[:, 2:])[..., order])
 
 
 def test_the_true_mean_gives_back_the_data_even_in_bfloat16(monkeypatch):

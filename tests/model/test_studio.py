@@ -60,6 +60,34 @@ def test_history(draft):
         history.draft.copied()
 
 
+def test_the_prior_draws_and_fills_scenes(client, bundled):
+    start = client.state
+    while len(client.edit("Command", name="delete")["objects"]) > 2:
+        pass
+    kept, filled = client.state["objects"], client.edit("Command", name="fill")
+    assert filled["objects"][:2] == kept and filled["selected"] == 2
+    assert filled["photo"] == start["photo"] and filled["objects"][2]["found"] is None
+    assert len({item["color"] for item in filled["objects"]}) == len(filled["objects"])
+    assert client.edit("Command", name="undo")["objects"] == kept
+
+    first, second = (client.edit("Command", name="sample") for _ in range(2))
+    assert first["objects"] != second["objects"] and second["photo"] is None
+    (scene,) = bundled.scene_prior().sample_scenes([int(second["name"].removeprefix("sample_"))])
+    assert [tuple(item["box"]) for item in second["objects"]] == [x.box for x in scene.objects]
+
+    while len(client.state["objects"]) < 10:
+        client.edit("Command", name="copy")
+    assert "10 objects full" in client.edit("Command", name="fill")["reason"]
+
+
+def test_sampled_objects_keep_their_look_under_another_camera(draft):
+    filled = draft.filled(cubes([*PLACES, (0.0, 2.0)]))
+    found = cubes([(-y, x) for x, y in PLACES], CAMERA.orbit(90))
+    moved = transfer_edits(filled, filled.photo, found)
+    assert moved.scene.objects[5].box[:2] == pytest.approx((-2, 0), abs=1e-4)
+    assert moved.tracks == filled.tracks and moved.photo.found == found
+
+
 def test_edits_keep_their_look_under_a_camera_a_quarter_turn_away(draft):
     edited = replace(draft.placed({"x": -1.0, "yaw": 0.5}), selected=1).copied()
     edited = replace(replace(edited, selected=2).deleted(), selected=3, orbit=20)

@@ -331,6 +331,19 @@ def test_the_render_is_largest_and_objects_can_be_told_apart(user):
     assert colors("#objects button")["1"] == listed["2"]
 
 
+def test_the_priors_buttons_fill_in_and_draw_a_scene(user):
+    while len(user.boxes) > 3:
+        user.press("Delete")
+    kept = user.boxes
+    user.press("Fill in")
+    assert user.boxes[:3] == kept and len(user.boxes) > 3
+    user.screenshot("filled")
+    user.press("New scene")
+    assert user.boxes[0] != kept[0] and user.state["photo"] is None
+    user.press("Undo"), user.press("Undo")
+    assert user.boxes == kept
+
+
 def test_running_work_is_shown(user):
     with held(user, "render"):
         with held(user, "open"):

@@ -19,6 +19,7 @@ from diffpillars.diffusion.samplers import Sampler, timesteps
 from diffpillars.errors import InputError, require_type
 from diffpillars.images import ImageLike, as_image, resize
 from diffpillars.models.base import Model, inference
+from diffpillars.models.catalog import load_model
 from diffpillars.models.detector import check_max_objects
 from diffpillars.models.diffusion_pillars.agreement import require_explained
 from diffpillars.models.diffusion_pillars.camera_estimation import estimate_camera
@@ -34,12 +35,11 @@ from diffpillars.models.diffusion_pillars.losses import detection_losses
 from diffpillars.models.diffusion_pillars.pillars import GEOMETRY_CHANNELS, draw_pillars
 from diffpillars.models.diffusion_pillars.scene_migration import translators
 from diffpillars.models.diffusion_pillars.solids import draw_solids
-from diffpillars.models.weights import BUNDLED_WEIGHTS
+from diffpillars.models.weights import BUNDLED_FINGERPRINT, BUNDLED_PRIOR, BUNDLED_WEIGHTS
 from diffpillars.nn.bev_encoder import BEVEncoder
 from diffpillars.structures import Batch, Camera, Instances, Prediction, Sample, Scene, SceneObject
 from diffpillars.structures.instances import class_indices
 
-BUNDLED_FINGERPRINT = "277d113555b18a84"  # these weights' renders can be trusted
 MAX_SIDE = 4  # of an input that is scaled to CLEVR's focal length, in widths of `image_size`
 PICTURE_STEPS = 4  # sampling steps for the training log's picture
 LAYOUT_LIMIT = 8.0  # no residual of a plausible box comes near this
@@ -52,6 +52,13 @@ class BEVMaps(NamedTuple):
     layout: Tensor  # [B, channels, Y, X]
     appearance: Tensor  # [B, appearance, Y, X]
     lamps: Tensor  # [B, L, 3]
+
+
+class SampledScene(NamedTuple):
+    """A new scene, and its render from its own camera."""
+
+    scene: Scene
+    image: Tensor  # [3, H, W]
 
 
 class DiffusionPillars(Model[DiffusionPillarsConfig]):
@@ -306,6 +313,34 @@ class DiffusionPillars(Model[DiffusionPillarsConfig]):
             image, _ = self.renderer.sample(condition, [seed], steps, sampler)
         return resize(((image[0] + 1) / 2).clamp(0, 1), (camera or scene.camera).size)
 
+    def sample(
+        self, seed: int = 0, keep: Scene | None = None, *, prior: Any = None, **options: Any
+    ) -> SampledScene:
+        """Draws a new scene from the scene prior, and renders it.
+
+        Args:
+            seed: Decides the scene and its render.
+            keep: A scene whose objects, camera, background and lamps stay. The rest is filled in.
+            prior: A prior, or its weights file. By default, the bundled one.
+            options: The prior's `count` of objects, sampling `steps` and `sampler`.
+        """
+        keep = None if keep is None else self.adopt(keep)
+        (scene,) = self.scene_prior(prior).sample_scenes([seed], keep, **options)
+        return SampledScene(scene, self.render(scene, seed=seed))
+
+    def scene_prior(self, prior: Any = None) -> Any:
+        """The bundled prior, this one, or that of a file, if these weights suit it."""
+        if not isinstance(prior, Model):
+            prior = _bundled_prior(self.device) if prior is None else load_model(prior, self.device)
+        if not hasattr(prior, "sample_scenes"):
+            raise InputError(f"the prior is a {type(prior).__name__}, which draws no scenes")
+        if prior.config.weights != self.fingerprint:
+            raise InputError(
+                f"the prior draws appearances for weights {prior.config.weights}, which mean "
+                "nothing to these weights: sample with the bundled ones"
+            )
+        return prior
+
     def _find_lamps(self, images: Tensor, projections: Tensor) -> Tensor:
         usual = self.config.solids.usual_lamps(self.device).expand(len(images), -1, -1)
         return usual + self.lamp_finder(images, projections) if self.lamp_finder else usual
@@ -334,6 +369,11 @@ class DiffusionPillars(Model[DiffusionPillarsConfig]):
             if config.solids.bevels:
                 return draw_solids(*features, lamps, *view, self.classes, config.solids, dtype)
             return draw_pillars(*features, *view, len(self.classes), config.pillar_geometry)
+
+
+@cache
+def _bundled_prior(device: torch.device) -> Model[Any]:
+    return load_model(BUNDLED_PRIOR, device)
 
 
 @cache

@@ -14,8 +14,6 @@ export class ObjectList {
 
   /** Buttons are reused, since replacing one would lose its focus or a click in progress. */
   show(state, pictures) {
-    const source = state.photo ? "photo" : "render"; // in the photo, no edit hides an object
-    const isCurrent = pictures[source].shownId === state[source].id && !this.store.work;
     const buttons = this.container.children;
     while (buttons.length > state.objects.length) this.container.lastChild.remove();
     while (buttons.length < state.objects.length)
@@ -25,6 +23,8 @@ export class ObjectList {
       name.textContent = `${index}: ${object.label}`;
       buttons[index].ariaPressed = index === state.selected;
       buttons[index].style.setProperty("--color", colorOf(object));
+      const source = object.found ? "photo" : "render"; // in the photo, no edit hides an object
+      const isCurrent = pictures[source].shownId === state[source].id && !this.store.work;
       const box = object.found ?? object.box;
       if (isCurrent) drawThumbnail(canvas, pictures[source].image, state[source], box);
     });

@@ -100,7 +100,9 @@ function shortcut({ key, ctrlKey, metaKey, shiftKey, repeat, target }) {
   return isDelete && !repeat && target.type !== "text" ? "delete" : undefined;
 }
 
-for (const name of ["undo", "redo", "copy", "delete"]) onClick(name, () => command(name));
+for (const name of ["undo", "redo", "copy", "delete", "sample", "fill"]) {
+  onClick(name, () => command(name));
+}
 onClick("open", () => byId("file").click());
 onClick("save-scene", () => store.save(".json").then(download, showRefusal));
 onClick("save-picture", () => store.save(".png").then(download, showRefusal));
