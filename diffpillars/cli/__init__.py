@@ -25,6 +25,7 @@ COMMANDS = {
     "ablate": "train and score the variants of DiffusionPillars or of BAAM",
     "compare": "train and score the detectors of DiffusionPillars' Table 2",
     "compare-cars": "train and score GSNet and BAAM, as in BAAM's Table S-3",
+    "compare-generators": "train BlobGAN and GIRAFFE, and score them beside the scene prior",
     "overfit": "check that each detector can learn a few KITTI frames",
     "info": "show versions, and which kernels are built",
     "check": "run every op on this machine's devices against its reference",
@@ -35,7 +36,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="diffpillars",
         formatter_class=argparse.RawDescriptionHelpFormatter,
-        epilog="commands:\n" + "\n".join(f"  {name:14}{does}" for name, does in COMMANDS.items()),
+        epilog="commands:\n" + "\n".join(f"  {name:20}{does}" for name, does in COMMANDS.items()),
     )
     parser.add_argument("command", choices=COMMANDS, metavar="COMMAND")
     parser.add_argument("args", nargs=argparse.REMAINDER, help="see: diffpillars COMMAND --help")

@@ -3,6 +3,7 @@
 from diffpillars.experiments.baam_ablation import ablate_baam
 from diffpillars.experiments.car_comparison import compare_cars
 from diffpillars.experiments.comparison import compare
+from diffpillars.experiments.generator_comparison import compare_generators
 from diffpillars.experiments.loss_ablation import ablate_losses
 from diffpillars.experiments.overfitting import overfit
 from diffpillars.experiments.prior_quality import score_prior
@@ -18,6 +19,7 @@ __all__ = [
     "ablate_losses",
     "compare",
     "compare_cars",
+    "compare_generators",
     "overfit",
     "score_prior",
 ]

@@ -29,7 +29,10 @@ DIFFUSION = "clevr-tiny", "clevr-small", "clevr-paper"
 OTHERS = "clevr-caddn", "clevr-gupnet", "clevr-deviant", "clevr-did-m3d", "streets-baam"
 OTHERS += "streets-gsnet", "clevr-dd3d", "clevr-monoflex"
 OTHERS += ("clevr-prior",)
+GANS = "clevr-blobgan", "clevr-blobgan-encoder", "clevr-giraffe"
 PUBLISHED = {
+    "clevr-blobgan": {"model.strided_discriminator": False, "model.r1_share": 1.0},
+    "clevr-giraffe": {"model.box_rays": 0, "model.objects.skip": 2},
     "clevr-dd3d": {"model.ground": None, "training.optimizer": "sgd", "training.contrast": 0.2},
     "clevr-monoflex": {"model.published": True, "model.ground": None},
     "clevr-did-m3d": {"model.published": True, "model.bca": True},
@@ -49,6 +52,8 @@ def started(preset, device="cuda", changes=None, **training):
         config = replace(config, image_size=(96, 64))
     if preset == "clevr-prior":
         config = replace(config, scenes=4)
+    if preset == "clevr-giraffe":
+        config = replace(config, layouts=4)
     if preset == "clevr-gupnet":
         config = replace(config, bca=True, task_periods=20)
     training = replace(
@@ -65,12 +70,12 @@ def started(preset, device="cuda", changes=None, **training):
 
 def test_these_presets_cover_every_model():
     with torch.device("meta"):
-        models = [build_model(make_preset(name).model) for name in DIFFUSION + OTHERS]
+        models = [build_model(make_preset(name).model) for name in DIFFUSION + OTHERS + GANS]
     assert {type(model).__name__ for model in models} == MODELS.keys()
 
 
 @pytest.mark.parametrize(
-    ("preset", "changes"), [*((x, None) for x in DIFFUSION + OTHERS), *PUBLISHED.items()]
+    ("preset", "changes"), [*((x, None) for x in DIFFUSION + OTHERS + GANS), *PUBLISHED.items()]
 )
 def test_a_step_never_waits_whether_it_is_captured_or_not(preset, changes):
     state, batches = started(preset, changes=changes, steps=10_000)
@@ -85,9 +90,8 @@ def test_a_step_never_waits_whether_it_is_captured_or_not(preset, changes):
         reports.append(graphed(batch))
     assert graphed.graph and state.step == 5
     assert all(value.isfinite() for report in reports for value in report.values())
-    assert (
-        sum(not torch.equal(t, before[name]) for name, t in state.model.state_dict().items()) > 50
-    )
+    changed = sum(not torch.equal(t, before[name]) for name, t in state.model.state_dict().items())
+    assert changed > (15 if preset in GANS else 50)
 
 
 def test_a_wait_is_found():

@@ -78,7 +78,7 @@ def opacities(blobs: Latents, variance: float, image_size: tuple[int, int]) -> T
 
 
 def composite(opacity: Tensor) -> Tensor:
-    """The weights ``[B, 1 + N, H, W]`` of the background and the blobs. Later blobs are in front."""
+    """The weights ``[B, 1 + N, H, W]`` of the background and the blobs. The last is in front."""
     clear, weights = opacity.new_ones(len(opacity), *opacity.shape[2:]), []
     for layer in reversed(opacity.unbind(1)):  # the gradient of `cumprod` would wait for a GPU
         weights.append(layer * clear)

@@ -29,7 +29,7 @@ class BlobGanConfig(GanConfig):
     widths: tuple[int, ...] = (768, 768, 768, 384, 192)
     """The generator's channels at its first size, and after each doubling."""
     learned_input: bool = False
-    """Whether a learned map is added to the background's structure. Without one, a shallow
+    """Whether a coarse learned map is added to the background's structure. Without one, a shallow
     generator cannot tell where a pixel is, and draws a flat backdrop."""
     variance: float = 0.02
     """That of a round blob, in squared widths of the image."""
@@ -82,7 +82,7 @@ def _small() -> Recipe:
     model = BlobGanConfig(
         image_size=(48, 32),
         discriminator_widths=(32, 48, 64),
-        discriminator_rate=0.25,
+        discriminator_rate=0.1,
         strided_discriminator=True,
         r1_weight=0.05,
         r1_share=0.25,
@@ -101,9 +101,9 @@ def _small() -> Recipe:
         lpips=False,
     )
     training = TrainConfig(
-        steps=8000,
+        steps=7000,
         batch_size=16,
-        learning_rate=4e-3,
+        learning_rate=1e-2,
         betas=(0.0, 0.99),
         decay_share=0.3,
         max_grad_norm=1e9,

@@ -12,6 +12,8 @@ from diffpillars.models.blobgan.config import BlobGanConfig
 from diffpillars.nn.stylegan import EqualizedLinear, blur, scaled_leaky_relu, unit_rms
 from diffpillars.structures.latents import Latents
 
+INPUT_SIZE = 3, 4  # of the learned map, which would paint objects of its own if it were finer
+
 
 class LayoutNetwork(nn.Module):
     def __init__(self, config: BlobGanConfig) -> None:
@@ -75,7 +77,7 @@ class Generator(nn.Module):
         self.config, widths, style = config, config.widths, config.style
         sizes = [tuple(x >> i for x in config.image_size) for i in reversed(range(len(widths)))]
         self.layout = LayoutNetwork(config)
-        blank = torch.zeros(1, config.structure, *sizes[0][::-1])
+        blank = torch.zeros(1, config.structure, *INPUT_SIZE)
         self.input = nn.Parameter(blank) if config.learned_input else None
         self.doubling = nn.ModuleList(
             StyledConv(*pair, style, size, doubles=True)
@@ -99,7 +101,8 @@ class Generator(nn.Module):
 
         x = splat(structure, pyramid[0])
         if self.input is not None:
-            x = x + self.input * pyramid[0][:, :1]
+            smooth = F.interpolate(self.input, x.shape[2:], mode="bilinear", align_corners=True)
+            x = x + smooth * pyramid[0][:, :1]
         x = self.plain[0](x, styles, pyramid[0])
         rgb = self.to_rgb[0](x, styles, pyramid[0])
         for i, (coarse, fine) in enumerate(pairwise(pyramid), 1):

@@ -115,7 +115,7 @@ class BlobGan(SceneGan[BlobGanConfig]):
         return super().objectives(training)
 
     def encoder_losses(self, batch: Batch, progress: float) -> dict[str, Tensor]:
-        """The errors of real and of generated images' reconstructions, and of the latter's blobs."""
+        """The errors of real and generated images' reconstructions, and of the latter's blobs."""
         counts, terms = _counts(batch), {}
         with torch.no_grad():
             generated = self.generator(truth := self.draw_latents(len(counts), None, counts))

@@ -61,12 +61,12 @@ class GiraffeConfig(GanConfig):
 
 
 def _published() -> Recipe:
-    """Adam without momentum is the release's RMSprop, with a correction of its first steps."""
+    """GIRAFFE at its published size."""
     training = TrainConfig(
         steps=500_000,
         batch_size=32,
         learning_rate=5e-4,
-        betas=(0.0, 0.99),
+        betas=(0.0, 0.99),  # which is the release's RMSprop, with Adam's bias correction
         max_grad_norm=1e9,
         precision="fp32",
         flip=0.5,
@@ -75,6 +75,7 @@ def _published() -> Recipe:
 
 
 def _small() -> Recipe:
+    """GIRAFFE for a CPU, on generated CLEVR at 48 x 32."""
     model = GiraffeConfig(
         image_size=(48, 32),
         discriminator_widths=(32, 48, 64),

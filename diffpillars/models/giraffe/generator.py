@@ -11,6 +11,7 @@ from diffpillars.devices import constant, upload
 from diffpillars.models.giraffe.config import GiraffeConfig
 from diffpillars.models.giraffe.networks import FeatureField, NeuralRenderer
 from diffpillars.models.giraffe.volume import box_crossings, compose, ray_weights, strata
+from diffpillars.structures.geometry import pixel_rays
 from diffpillars.structures.latents import Latents
 
 SCALE = 0.2379  # the fields' units in one of CLEVR's
@@ -22,10 +23,9 @@ EYE = tuple(SCALE * x for x in NOMINAL_EYE)
 @cache
 def camera_rays(width: int, height: int, device: torch.device) -> Tensor:
     """The unit direction ``[H·W, 3]`` through each pixel's centre. Do not modify it in place."""
-    v, u = torch.meshgrid(torch.arange(height), torch.arange(width), indexing="ij")
-    pixels = torch.stack([u, v, torch.ones_like(u)], dim=-1).flatten(0, 1).double()
-    inverse = camera_at(NOMINAL_EYE, width, height).projection()[:, :3].inverse()
-    return upload(F.normalize(pixels @ inverse.T, dim=-1).float(), device)
+    projection = camera_at(NOMINAL_EYE, width, height).projection()
+    _, rays = pixel_rays(projection[None], (height, width))
+    return upload(F.normalize(rays.flatten(0, 2), dim=-1), device)
 
 
 def rays_in_boxes(latents: Latents, rays: Tensor) -> tuple[Tensor, Tensor]:

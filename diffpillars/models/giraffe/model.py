@@ -34,8 +34,8 @@ class Giraffe(SceneGan[GiraffeConfig]):
         """Keeps the layouts of the first training scenes."""
         dataset = as_dataset(dataset, "train")
         layouts = torch.zeros(min(len(dataset), len(self.layouts)), *self.layouts.shape[1:])
+        untraced = getattr(dataset, "untraced", None)  # generated scenes need not be drawn
         for index, layout in enumerate(layouts):
-            untraced = getattr(dataset, "untraced", None)
             boxes = (untraced(index)[0] if untraced else dataset[index]).instances.boxes
             if len(boxes) > len(layout):
                 raise InputError(

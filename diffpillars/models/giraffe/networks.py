@@ -33,7 +33,7 @@ class FeatureField(nn.Module):
         self.features = nn.Linear(width, features)
 
     def forward(self, points: Tensor, directions: Tensor, codes: Tensor) -> tuple[Tensor, Tensor]:
-        """The inputs broadcast against each other. `codes` is the shape's, then the appearance's."""
+        """The inputs broadcast. `codes` is the shape code, and then the appearance code."""
         config, (shape, appearance) = self.config, codes.chunk(2, dim=-1)
         encoded = positional_encoding(points / config.extent, config.octaves)
         x = F.relu(self.points[0](encoded) + self.shapes[0](shape))

@@ -5,7 +5,7 @@ from torch import Tensor
 
 
 def compose(densities: Tensor, features: Tensor) -> tuple[Tensor, Tensor]:
-    """Sums the densities ``[B, N, P]`` of N fields, and weighs features ``[B, N, P, C]`` by them."""
+    """Sums N fields' densities ``[B, N, P]``, and weighs features ``[B, N, P, C]`` by them."""
     total = densities.sum(dim=1)
     shares = densities / torch.where(total > 0, total, 1)[:, None]
     return total, (shares[..., None] * features).sum(dim=1)
