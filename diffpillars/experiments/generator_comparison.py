@@ -94,7 +94,8 @@ def compare_generators(
         _require_same_generator(blobgan, inverter, runs["encoder"])
         seed, size = first.training.seed, first.model.image_size
         moves = scene_sources.random_moves(edits, seed)
-        real, others = (GENERATORS["clevr"](images, split, first) for split in ("val", "test"))
+        real: Any = GENERATORS["clevr"](images, "val", first)
+        others = GENERATORS["clevr"](images, "test", first)
         reference = scene_sources.from_tracer(real, moves[:0], device).images
         scenes = sampler.sample_scenes(range(seed, seed + images))
         gans: dict[str, tuple[Any, Tensor]] = {
@@ -108,10 +109,15 @@ def compare_generators(
         for name, (gan, offsets) in gans.items():
             drawn[name] = scene_sources.from_gan(gan, gan.sample(seed, images), offsets)
 
-        counts = [real[i].instances.count for i in range(COLUMNS)]
+        counts = [real.untraced(i)[0].instances.count for i in range(images)]
+        blob_counts = blobgan.sample(seed, images).present.sum(dim=1).tolist()
+        inversion = {
+            "sampled": _inversion_psnr(inverter, drawn["BlobGAN"].images, blob_counts),
+            "traced": _inversion_psnr(inverter, reference, counts),
+        }
         pictures = (
             scene_figures.samples_figure(drawn),
-            scene_figures.inversion_figure(inverter, reference[:COLUMNS], counts, seed),
+            scene_figures.inversion_figure(inverter, reference[:COLUMNS], counts[:COLUMNS], seed),
             scene_figures.prior_composition_figure(renderer, scenes, seed),
             scene_figures.field_composition_figure(giraffe, seed),
         )
@@ -128,6 +134,7 @@ def compare_generators(
             training={name: run.training for name, run in runs.items()},
             features=f"timm/{FEATURES}",
             prior=sampler.fingerprint,
+            inversion=inversion,
             results=results,
         )
 
@@ -140,6 +147,14 @@ def _require_same_generator(gan: Any, inverter: Any, run: Run) -> None:
             f"the encoder in {run.out} inverts an earlier BlobGAN: delete that folder, and pass "
             "--resume"
         )
+
+
+def _inversion_psnr(gan: Any, images: Tensor, counts: list[int]) -> dict[str, float]:
+    """The PSNR over all the images of their inversions, and of their mean as a baseline."""
+    batches = zip(images.split(32), torch.tensor(counts).split(32), strict=True)
+    found = torch.cat([gan.render(gan.invert(x, n.tolist())).cpu() for x, n in batches])
+    guesses = {"psnr": found, "psnr_of_mean_image": images.mean(dim=0)}
+    return {name: float(-10 * (x - images).square().mean().log10()) for name, x in guesses.items()}
 
 
 def _scores(

@@ -17,6 +17,10 @@ from diffpillars.structures.latents import Latents
 
 RENDERED_PIXELS = 2**17  # `render` draws this many at once, so that memory stays bounded
 
+GAN_TRAINING = TrainConfig(betas=(0.0, 0.99), max_grad_norm=1e9, precision="fp32")
+"""Adam without momentum, which is RMSprop with a bias correction, and no clipping."""
+SMALL_TRAINING = replace(GAN_TRAINING, steps=7000, batch_size=16, decay_share=0.3, ema_decay=0.995)
+
 
 @dataclass(frozen=True, kw_only=True)
 class GanConfig:

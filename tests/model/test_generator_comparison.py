@@ -50,7 +50,9 @@ def test_the_command_writes_its_table_and_figures(cli, monkeypatch):
     )
     table = cli(line)
     assert "BlobGAN took 1 steps of batch 16" in table and "timm/resnet18.a1_in1k" in table
-    results = json.loads(Path("c/generators.json").read_text())["results"]
+    record = json.loads(Path("c/generators.json").read_text())
+    results, inversion = record["results"], record["inversion"]["traced"]
+    assert 0 < inversion["psnr"] < inversion["psnr_of_mean_image"]  # the GAN is untrained
     assert [*results] == ["Tracer", "Scene prior", "BlobGAN", "GIRAFFE"]
     assert all(row["outline_area"] < row["locality"] <= 1 for row in results.values())
     for name in ("samples", "figure7", "figure8", "figure9"):

@@ -1,11 +1,11 @@
 """BlobGAN's options and presets."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from diffpillars.errors import InputError, require_range
-from diffpillars.models.recipe import Recipe, TrainConfig
-from diffpillars.models.scene_gan import GanConfig
+from diffpillars.models.recipe import Recipe
+from diffpillars.models.scene_gan import GAN_TRAINING, SMALL_TRAINING, GanConfig
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,15 +58,8 @@ class BlobGanConfig(GanConfig):
 
 def _published() -> Recipe:
     """BlobGAN at its published size."""
-    training = TrainConfig(
-        steps=1_500_000,
-        batch_size=24,
-        learning_rate=2e-3,
-        betas=(0.0, 0.99),
-        max_grad_norm=1e9,
-        ema_decay=0.9978,
-        precision="fp32",
-        flip=0.5,
+    training = replace(
+        GAN_TRAINING, steps=1_500_000, batch_size=24, learning_rate=2e-3, ema_decay=0.9978, flip=0.5
     )
     return Recipe(BlobGanConfig(), training)
 
@@ -100,17 +93,7 @@ def _small() -> Recipe:
         encoder_widths=(8, 16, 32),
         lpips=False,
     )
-    training = TrainConfig(
-        steps=7000,
-        batch_size=16,
-        learning_rate=1e-2,
-        betas=(0.0, 0.99),
-        decay_share=0.3,
-        max_grad_norm=1e9,
-        ema_decay=0.995,
-        precision="fp32",
-    )
-    return Recipe(model, training)
+    return Recipe(model, replace(SMALL_TRAINING, learning_rate=1e-2))
 
 
 def _small_encoder() -> Recipe:

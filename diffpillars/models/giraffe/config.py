@@ -1,11 +1,11 @@
 """GIRAFFE's options and presets."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from diffpillars.errors import require_range
-from diffpillars.models.recipe import Recipe, TrainConfig
-from diffpillars.models.scene_gan import GanConfig
+from diffpillars.models.recipe import Recipe
+from diffpillars.models.scene_gan import GAN_TRAINING, SMALL_TRAINING, GanConfig
 
 
 @dataclass(frozen=True)
@@ -62,15 +62,7 @@ class GiraffeConfig(GanConfig):
 
 def _published() -> Recipe:
     """GIRAFFE at its published size."""
-    training = TrainConfig(
-        steps=500_000,
-        batch_size=32,
-        learning_rate=5e-4,
-        betas=(0.0, 0.99),  # which is the release's RMSprop, with Adam's bias correction
-        max_grad_norm=1e9,
-        precision="fp32",
-        flip=0.5,
-    )
+    training = replace(GAN_TRAINING, steps=500_000, batch_size=32, learning_rate=5e-4, flip=0.5)
     return Recipe(GiraffeConfig(), training)
 
 
@@ -93,17 +85,7 @@ def _small() -> Recipe:
         true_sizes=True,
         layouts=1024,
     )
-    training = TrainConfig(
-        steps=12_000,
-        batch_size=16,
-        learning_rate=1e-3,
-        betas=(0.0, 0.99),
-        decay_share=0.3,
-        max_grad_norm=1e9,
-        ema_decay=0.995,
-        precision="fp32",
-    )
-    return Recipe(model, training)
+    return Recipe(model, replace(SMALL_TRAINING, learning_rate=1e-3))
 
 
 PRESETS = {"clevr-giraffe": _small, "giraffe-paper": _published}
