@@ -188,7 +188,7 @@ def test_the_tests_tell_layouts_apart_and_copies_are_found():
     assert min(test.p for test in compare_layouts(first, second).values()) > 0.01
     for name, wrong in {
         "counts": [scene.remove(0).remove(0) for scene in first],
-        "classes": [scene for scene in first if scene.labels[0] == "cube"],
+        "classes": [s.remove(0).add(replace(s.objects[0], label="cube")) for s in first],
         "sizes": [changed(s, lambda *box: (*box[:3], 1, 1, 1, 0)) for s in first],
         "x": [changed(s, lambda x, *rest: (x + 0.6, *rest)) for s in first],
         "spacing": [changed(s, lambda x, y, *rest: (0.7 * x, 0.7 * y, *rest)) for s in first],
