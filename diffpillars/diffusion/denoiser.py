@@ -57,9 +57,9 @@ class Denoiser(nn.Module):
         if self.config.output == "mean":
             # The mean is of_x_t·x_t plus the output. Copying x_t through the network instead would
             # lose x_0, whose share is about 0.003, to bfloat16's rounding.
-            clean = clean / (_at(t)[1] * self.config.scale)
+            clean = clean / (schedule_at(t)[1] * self.config.scale)
         elif self.config.output == "v":
-            clean = diffuse(x_t, -clean, _at(t)[0]) / self.config.scale
+            clean = diffuse(x_t, -clean, schedule_at(t)[0]) / self.config.scale
         return DenoiserOutput(clean, extra)
 
     def denoising_loss(
@@ -70,7 +70,7 @@ class Denoiser(nn.Module):
         `weights` multiply the squared errors.
         """
         t = torch.randint(1, T + 1, (len(clean),), device=clean.device)
-        alpha_bar, of_x_0 = _at(t)
+        alpha_bar, of_x_0 = schedule_at(t)
         x_t = diffuse(self.config.scale * clean, torch.randn_like(clean), alpha_bar)
         estimate = self(x_t, t, condition)
         error = estimate.clean - clean
@@ -116,6 +116,6 @@ def _schedule(device: torch.device) -> tuple[Tensor, Tensor]:
     return alpha_bars.to(device), posterior(alpha_bars, alpha_bars.roll(1)).of_x_0.to(device)
 
 
-def _at(t: Tensor) -> list[Tensor]:
+def schedule_at(t: Tensor) -> list[Tensor]:
     """ᾱ_t, and the share of x_0 in the mean of x_(t-1), each ``[B, 1, 1, 1]``."""
     return [table[t].view(-1, 1, 1, 1) for table in _schedule(t.device)]

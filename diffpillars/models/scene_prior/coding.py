@@ -17,7 +17,7 @@ from diffpillars.errors import InputError
 from diffpillars.models.scene_prior.config import ScenePriorConfig
 from diffpillars.structures import Batch, Instances
 
-PRESENCE, PLACE, GEOMETRY = slice(0, 1), slice(1, 3), slice(1, 7)  # of the channels
+PRESENCE, PLACE, SIZE, GEOMETRY = slice(0, 1), slice(1, 3), slice(3, 7), slice(1, 7)  # channels
 # Noise hides a channel later if its values are larger, so sampling decides it earlier.
 PRESENCE_GAIN, PLACE_GAIN, CLASS_GAIN, COMPONENT_GAIN = 2.0, 1.7, 2.0, 1.5
 MIN_SPREAD = 1e-2

@@ -29,7 +29,7 @@ from diffpillars.structures import Batch, Instances, Scene, SceneObject
 from diffpillars.structures.geometry import rotate_z
 
 KEEP_SHARE, COUNT_SHARE = 0.3, 0.3  # of training scenes, that have some objects or the count given
-PLACE_WEIGHT = 6.0  # of x and y in the loss: they alone keep objects apart
+PLACE_WEIGHT = 12.0  # of x and y in the loss: they alone keep objects apart
 SCENES_AT_ONCE = 250
 
 

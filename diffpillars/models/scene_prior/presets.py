@@ -11,7 +11,7 @@ def clevr_prior() -> Recipe:
     unet = UNetConfig((96,), blocks=1, heads=3, kernel=1)
     diffusion = DiffusionConfig(unet, scale=1.0, output="v", sampler="ancestral", steps=100)
     training = TrainConfig(
-        steps=10_000,
+        steps=7000,
         batch_size=128,
         learning_rate=3e-3,
         betas=(0.9, 0.99),
