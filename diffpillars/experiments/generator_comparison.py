@@ -90,7 +90,8 @@ def compare_generators(
     ):
         if not is_main:
             return tables.Table()
-        blobgan, giraffe, inverter = map(tables.model_of, runs.values())
+        trained: list[Any] = [tables.model_of(run) for run in runs.values()]
+        blobgan, giraffe, inverter = trained
         _require_same_generator(blobgan, inverter, runs["encoder"])
         seed, size = first.training.seed, first.model.image_size
         moves = scene_sources.random_moves(edits, seed)
