@@ -19,12 +19,15 @@ from diffpillars.models.weights import BUNDLED_WEIGHTS, load_weights, to_preferr
 
 MODELS = {  # each class's name, and its folder
     "DiffusionPillars": "diffusion_pillars",
+    "ScenePrior": "scene_prior",
     "CaDDN": "caddn",
     "RoiDetector": "roi",
     "DD3D": "dd3d",
     "MonoFlex": "monoflex",
     "Baam": "baam",
     "Gsnet": "gsnet",
+    "BlobGan": "blobgan",
+    "Giraffe": "giraffe",
 }
 
 Precision = Literal["auto", "bf16", "fp32"]
