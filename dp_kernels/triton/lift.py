@@ -94,9 +94,10 @@ class _Tiles:
     def weight_gradient(self, levels: int, *sizes: Any) -> Callable[..., Tensor]:
         """Returns a function from the BEV gradient and a voxel source to those partial sums."""
         accumulate, new_partials = self.in_shares(levels, *sizes)
+        count = self.count  # and not `self`, which would keep an input alive
 
         def partial_sums(grad: Tensor, source: tuple[Any, ...]) -> Tensor:
-            accumulate(partials := new_partials(), grad, self.count, source)
+            accumulate(partials := new_partials(), grad, count, source)
             return partials
 
         return partial_sums
@@ -192,7 +193,8 @@ def _backward(views: _Views, outputs: int | None) -> Backward:
     def planned(is_deterministic: bool) -> Backward:
         if views.suits_windows and not is_deterministic:
             return _by_windows(views, outputs)
-        images = (_by_pixels if is_deterministic else _by_voxels)(views, outputs or views.channels)
+        width = views.channels if outputs is None else outputs
+        images = (_by_pixels if is_deterministic else _by_voxels)(views, width)
         if outputs is None:
             return lambda *given: (*images(*given), None)
         tiles = views.tiles(lift_kernels.to_bev_bwd_weight, outputs)
@@ -203,7 +205,8 @@ def _backward(views: _Views, outputs: int | None) -> Backward:
 
 
 def _by_windows(views: _Views, outputs: int | None) -> Backward:
-    tiles, dtype = views.tiles(window_kernels.window_bwd, outputs or 1), views.like.dtype
+    tiles = views.tiles(window_kernels.window_bwd, 1 if outputs is None else outputs)
+    dtype = views.like.dtype
     pixels, new_sums = 16 * tiles.options["num_warps"], views.gradient_allocators(torch.float32)
     scatter, new_partials = tiles.in_shares(views.levels, *views.space, after=[pixels])
 
