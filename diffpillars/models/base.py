@@ -186,6 +186,9 @@ class Model(nn.Module, Generic[Config]):
         """Raises if it cannot learn each image's objects. Yields a warning for any it will miss."""
         yield from ()
 
+    def check_new_start(self) -> None:
+        """Raises if a run cannot start from random weights, and so needs `init`."""
+
     def load_imagenet(self) -> None:
         """Gives the backbone its pretrained weights, if it has any."""
 

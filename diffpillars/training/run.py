@@ -220,8 +220,11 @@ def _start(
                 f"{run.init} has nothing for {len(fresh)} tensors, such as {fresh[0]}: "
                 "they start anew."
             )
-    elif run.imagenet and not resumes:
-        model.load_imagenet()
+    elif not resumes:
+        if not isinstance(run.model, Model):
+            model.check_new_start()
+        if run.imagenet:
+            model.load_imagenet()
 
     data: dict[str, object] = {"data": "freshly traced scenes", "split": run.split}
     if run.data is not None:

@@ -240,7 +240,7 @@ def test_a_resumed_run_is_exactly_an_unbroken_one(name, scenes, tmp_path):
 @pytest.mark.parametrize("init", [None, "bundled"])
 def test_the_encoder_needs_a_trained_gan(init, scenes, tmp_path):
     with pytest.raises(InputError, match="inverts a trained BlobGAN"):
-        train("clevr-blobgan-encoder", out=tmp_path, data=scenes, init=init)
+        train("clevr-blobgan-encoder", out=tmp_path, data=scenes, init=init, imagenet=False)
 
 
 @pytest.mark.slow

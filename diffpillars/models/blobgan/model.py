@@ -98,8 +98,7 @@ class BlobGan(SceneGan[BlobGanConfig]):
         pixels = torch.stack([resize(as_image(x), config.image_size[::-1]) for x in images])
         return self._encode(pixels.to(self.device), torch.tensor([*counts], device=self.device))
 
-    def load_imagenet(self) -> None:
-        """A run calls this if it has nothing else to start from."""
+    def check_new_start(self) -> None:
         if self.config.inverts:
             raise InputError(NEEDS_GAN)
 
