@@ -17,6 +17,7 @@ from diffpillars.images import MAX_PIXELS, ImageLike, as_image, save_animation, 
 from diffpillars.locks import claim
 from diffpillars.models.base import Model
 from diffpillars.models.catalog import as_model
+from diffpillars.models.scene_gan import SceneGan
 from diffpillars.structures import Camera, Renderer, Sample, Scene
 
 MAX_SAMPLES = 10**6
@@ -27,8 +28,8 @@ NO_EDITS = Edits()
 
 def as_renderer(model: Model[Any] | str | Path | None) -> Any:
     """Like `as_model`, but the model must be a `Renderer`."""
-    if not isinstance(model := as_model(model), Renderer):
-        raise InputError(f"the model is a {type(model).__name__}, which cannot render")
+    if not isinstance(model := as_model(model), Renderer) or isinstance(model, SceneGan):
+        raise InputError(f"the model is a {type(model).__name__}, which cannot render a scene file")
     return model
 
 
@@ -55,6 +56,8 @@ def sample_files(
 
     The arguments are the options of `diffpillars sample`.
     """
+    if seed < 0:
+        raise InputError(f"--seed must not be negative, got {seed}")
     if not 1 <= scenes <= MAX_SAMPLES:
         raise InputError(f"--scenes must be between 1 and {MAX_SAMPLES:,}, got {scenes}")
     if objects and keep is None:

@@ -164,8 +164,8 @@ class Model(nn.Module, Generic[Config]):
             raise InputError(f"--classes cannot change the classes of {type(self).__name__}")
         return self.config.with_classes(boxes_by_class(dataset, classes))
 
-    def training_data(self, dataset: DetectionDataset) -> DetectionDataset:
-        """The data set from which `train` draws batches. By default, the given one."""
+    def training_data(self, dataset: DetectionDataset, device: str = "auto") -> DetectionDataset:
+        """The data set from which `train` draws batches, which it may derive on `device`."""
         return dataset
 
     def prepare(self, dataset: Any) -> None:

@@ -194,7 +194,7 @@ def _model_and_data(
         log(f"The model takes from {run.out if resumes else run.init}: {_changes(config, new)}.")
         model = build(new)
     check_config(model)  # now, and not at the first checkpoint
-    model.prepare(dataset := model.training_data(dataset))
+    model.prepare(dataset := model.training_data(dataset, run.device))
     return model, dataset
 
 

@@ -17,6 +17,7 @@ from diffpillars.models.blobgan import model as blobgan
 from diffpillars.models.giraffe.generator import SCALE
 from diffpillars.models.giraffe.volume import box_crossings, compose, ray_weights, strata
 from diffpillars.nn.stylegan import blur, minibatch_deviation
+from diffpillars.rendering import as_renderer
 from diffpillars.structures.latents import Latents
 from diffpillars.training.step import train_step
 from tests.model.helpers import prepared
@@ -235,6 +236,28 @@ def test_a_resumed_run_is_exactly_an_unbroken_one(name, scenes, tmp_path):
         assert model.invert([scenes[0].image] * 2, [3, 7]).present.sum(dim=1).tolist() == [3, 7]
         with pytest.raises(InputError, match="needs a count from 0 to 10"):
             model.invert([scenes[0].image], [11])
+
+
+def test_the_encoder_takes_the_gans_own_options(scenes, tmp_path):
+    options = {"data": scenes, "batch_size": 2, "steps": 1, "device": "cpu"}
+    gan = train(
+        preset("clevr-blobgan").override({"model.variance": 0.004}), out=tmp_path, **options
+    )
+    init = tmp_path / "weights.safetensors"
+    inverter = train("clevr-blobgan-encoder", out=tmp_path / "encoder", init=init, **options)
+    assert torch.equal(inverter.render(inverter.sample(0)), gan.render(gan.sample(0)))
+
+
+def test_giraffe_keeps_its_own_datas_layouts_when_it_starts_from_other_weights(scenes):
+    source, model = untrained("clevr-giraffe", scenes), untrained("clevr-giraffe", scenes)
+    own = model.layouts.clone()
+    source.layouts.zero_()
+    assert not model.load_matching(source) and torch.equal(model.layouts, own)
+
+
+def test_a_gan_is_no_renderer_of_scene_files(scenes):
+    with pytest.raises(InputError, match="cannot render a scene file"):
+        as_renderer(untrained("clevr-giraffe", scenes))
 
 
 @pytest.mark.parametrize("init", [None, "bundled"])

@@ -1,6 +1,7 @@
 """BlobGAN as a model: its random layouts, and the encoder that finds the blobs of an image."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -97,6 +98,13 @@ class BlobGan(SceneGan[BlobGanConfig]):
             )
         pixels = torch.stack([resize(as_image(x), config.image_size[::-1]) for x in images])
         return self._encode(pixels.to(self.device), torch.tensor([*counts], device=self.device))
+
+    def config_after(self, earlier: BlobGanConfig) -> BlobGanConfig:
+        """An encoder inverts the earlier GAN as it is, so only its own options stay."""
+        own = self.config
+        if not own.inverts:
+            return own
+        return replace(earlier, inverts=True, lpips=own.lpips, encoder_widths=own.encoder_widths)
 
     def check_new_start(self) -> None:
         if self.config.inverts:

@@ -8,6 +8,7 @@ from torch import Tensor
 from diffpillars.datasets.catalog import as_dataset
 from diffpillars.datasets.clevr.layouts import HALF_SIZES
 from diffpillars.errors import InputError
+from diffpillars.models.base import Model
 from diffpillars.models.giraffe.config import GiraffeConfig
 from diffpillars.models.giraffe.generator import BOUND, Generator, camera_rays, rays_in_boxes
 from diffpillars.models.giraffe.volume import box_crossings
@@ -46,6 +47,10 @@ class Giraffe(SceneGan[GiraffeConfig]):
         if not layouts[..., 2].any():
             raise InputError(f"GIRAFFE draws true layouts, and {dataset.name} has no 3D boxes")
         self.layouts.copy_(layouts[torch.arange(len(self.layouts)) % len(layouts)])
+
+    def adapted(self, source: Model[Any]) -> dict[str, Tensor]:
+        """The layouts stay those of this run's data."""
+        return source.state_dict() | {"layouts": self.layouts}
 
     def draw_latents(self, count: int, rng: torch.Generator | None) -> Latents:
         config, options = self.config, dict[str, Any](generator=rng, device=self.device)

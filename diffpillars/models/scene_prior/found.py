@@ -60,9 +60,9 @@ class FoundScenes(DetectionDataset):
         return self._source.fingerprint() if self._source else make_fingerprint(self.scenes, ())
 
 
-def find_scenes(dataset: DetectionDataset, config: ScenePriorConfig) -> FoundScenes:
+def find_scenes(dataset: DetectionDataset, config: ScenePriorConfig, device: str) -> FoundScenes:
     """Runs the bundled model on the first images, with their cameras. It reads no label."""
-    model, scenes = load_model(device="auto", precision="bf16"), list[Scene]()
+    model, scenes = load_model(device=device, precision="bf16"), list[Scene]()
     if model.fingerprint != config.weights:
         raise InputError(
             f"the prior is for weights {config.weights}, and the bundled ones are "
@@ -72,6 +72,11 @@ def find_scenes(dataset: DetectionDataset, config: ScenePriorConfig) -> FoundSce
     for first in progress_bar(indices[::IMAGES_AT_ONCE], "find scenes", "batch"):
         samples = [dataset.read(i) for i in indices[first : first + IMAGES_AT_ONCE]]
         images, cameras = [x.image for x in samples], [x.camera for x in samples]
+        if (width := min(camera.width for camera in cameras)) < config.image_size[0]:
+            raise InputError(
+                f"{dataset.name} has an image {width} pixels wide, and the bundled model misses "
+                f"objects below {config.image_size[0]}. Lower --model.image-size to accept that"
+            )
         scenes += [found.scene for found in model.predict_images(images, cameras, steps=1)]
     return FoundScenes(scenes, config.classes, dataset)
 

@@ -58,8 +58,10 @@ class ScenePrior(Model[ScenePriorConfig]):
     def mixes_sizes(self) -> bool:
         return True
 
-    def training_data(self, dataset: DetectionDataset) -> FoundScenes:
-        return dataset if isinstance(dataset, FoundScenes) else find_scenes(dataset, self.config)
+    def training_data(self, dataset: DetectionDataset, device: str = "auto") -> FoundScenes:
+        if isinstance(dataset, FoundScenes):
+            return dataset
+        return find_scenes(dataset, self.config, device)
 
     def prepare(self, dataset: Any) -> None:
         super().prepare(found := self.training_data(as_dataset(dataset, "train")))
