@@ -122,12 +122,12 @@ def workloads(entry: str) -> list[Workload]:
         ]
 
     calls = []
-    for size, shape, channels, outputs in (
-        ((48, 80), (96, 80, 6), 64, 64),
-        ((86, 275), (232, 296, 21), 64, 64),
-        ((49, 81), (97, 81, 7), 59, 69),
+    for scene, size, shape, channels, outputs in (
+        (_table_top, (48, 80), (96, 80, 6), 64, 64),
+        (_street, (86, 275), (232, 296, 21), 64, 64),
+        (_table_top, (49, 81), (97, 81, 7), 59, 69),
     ):
-        space = (_street if size[1] > 200 else _table_top)(size, shape, 48 + channels % 2)
+        space = scene(size, shape, 48 + channels % 2)
         features = image(2, channels, *size)
         depth = image(2, 48 + channels % 2, *size).softmax(dim=1)
         depth = depth.contiguous(memory_format=torch.channels_last)
