@@ -21,7 +21,7 @@ class Tiling(NamedTuple):
     BLOCK_M: Any  # The number of tokens whose results one program computes.
     BLOCK_N: Any  # The number of tokens that its inner loop reads in each step.
     EVEN: Any  # Whether every block is full, so that no mask is needed.
-    THREE_TF32: Any  # Whether a float32 product is three TF32 products, which are as accurate.
+    THREE_TF32: Any  # Whether a float32 product is three TF32 products of high and low parts.
 
 
 @triton.jit
