@@ -78,7 +78,8 @@ def checked(checker: Callable[..., Any]) -> Callable[..., Call]:
         if is_compiling() or layouts.is_intercepted() or (layout := layout_key(args)) is None:
             return Call(op, checker, args)
         mode = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
-        key = op, layout, mode, OPS[op].autocasts and _autocast_state()
+        is_deterministic = torch.are_deterministic_algorithms_enabled()
+        key = op, layout, mode, is_deterministic, OPS[op].autocasts and _autocast_state()
         return calls.get(key) or calls.remember(key, _CachedCall(op, checker, args))
 
     return check

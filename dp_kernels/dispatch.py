@@ -14,6 +14,7 @@ import inspect
 from collections.abc import Callable, Sequence
 from functools import partial
 from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -118,6 +119,7 @@ class Kernel:
     def _launch(self, otherwise: Launcher, *args: Any) -> Any:
         if (key := layout_key(args)) is None:
             return otherwise(*args)
+        key = key, torch.are_deterministic_algorithms_enabled()
         return (self._launchers.get(key) or self._launchers.remember(key, self.plan(*args)))(*args)
 
     def _vmap_rule(self, info: Any, axes: Sequence[Any], *args: Any) -> tuple[Any, Any]:
@@ -177,7 +179,16 @@ class TritonKernel(Kernel):
         return getattr(torch.ops.dp_kernels, self.name).default
 
     def plan(self, *args: Any) -> Launcher:
-        return self.plan_triton(*args) if args[0].is_cuda else self.cpu_launcher
+        if not args[0].is_cuda:
+            return self.cpu_launcher
+        return self.plan_cuda(*args) or self.plan_triton(*args)
+
+    def plan_cuda(self, *args: Any) -> Launcher | None:
+        """Returns the launcher in `dp_kernels.cuda`, if that has one for these arguments."""
+        module = f"dp_kernels.cuda.{self.family}"
+        if find_spec(module) is None or not hasattr(import_module(module), self.name):
+            return None
+        return getattr(import_module(module), self.name)(*args)
 
     def plan_triton(self, *args: Any) -> Launcher:
         """Returns the Triton launcher. Triton is not imported until this is first called."""

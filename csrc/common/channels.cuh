@@ -9,7 +9,7 @@
 #include "common/strided.h"
 
 #define DP_ISA_NAME gpu
-#define DP_INLINE __device__ __forceinline__
+#define DP_INLINE DP_DEVICE
 
 namespace dp::simd::gpu {
 

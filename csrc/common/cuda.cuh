@@ -6,7 +6,18 @@
 
 #include "common/tensor.h"
 
+#define DP_DEVICE __device__ __forceinline__
+// Put this before a loop that must not be unrolled, since its body fills the registers.
+#ifdef __CUDACC__
+#define DP_KEEP_LOOP _Pragma("unroll 1")
+#else
+#define DP_KEEP_LOOP
+#endif
+
 namespace dp {
+
+template <typename T>
+constexpr bool kIsHalf = std::is_same_v<T, torch::headeronly::Half>;
 
 constexpr int kBlock = 256;
 constexpr int kWarp = 32;
@@ -19,6 +30,36 @@ template <typename T>
 __device__ T warp_sum(T x) {
   for (int apart = kWarp / 2; apart > 0; apart /= 2) x += __shfl_xor_sync(kAllLanes, x, apart);
   return x;
+}
+
+// Transposes the 4 x 4 matrix whose rows are the values of four lanes that are `stride` apart.
+template <typename T>
+DP_DEVICE void transpose_over_lanes(T (&values)[4], int stride, unsigned mask) {
+  const auto exchange = [&](T& low, T& high, int apart) {
+    const bool is_higher = threadIdx.x & apart;
+    const T got = __shfl_xor_sync(mask, is_higher ? low : high, apart);
+    low = is_higher ? got : low;
+    high = is_higher ? high : got;
+  };
+  exchange(values[0], values[1], stride);
+  exchange(values[2], values[3], stride);
+  exchange(values[0], values[2], 2 * stride);
+  exchange(values[1], values[3], 2 * stride);
+}
+
+// Returns the address `count` steps of `bytes` after `start`, which is in global memory.
+template <typename T>
+DP_DEVICE T* advanced(T* start, unsigned count, unsigned bytes) {
+#ifdef __CUDACC__
+  // Left to itself, the compiler may take ten instructions for this, which then limit a kernel.
+  size_t at;
+  asm("mad.wide.u32 %0, %1, %2, %3;"
+      : "=l"(at)
+      : "r"(count), "r"(bytes), "l"(__cvta_generic_to_global(start)));
+  return static_cast<T*>(__cvta_global_to_generic(at));
+#else
+  return reinterpret_cast<T*>(uintptr_t(start) + uint64_t(count) * bytes);
+#endif
 }
 
 // The block size for independent work items. Small blocks fill a multiprocessor better when an item

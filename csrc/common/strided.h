@@ -87,12 +87,16 @@ struct Padded {
 
   // Returns the rows of an input, whose padding is zeros.
   static Tensor input(const Tensor& t, const Sizes& order, int64_t unit) {
-    Padded padded(t, order, unit, t.scalar_type());
-    if (!padded.is_copy) return t;
-    if (padded.width != t.size(padded.axis)) torch::stable::zero_(padded.rows);
-    Tensor values = padded.unpadded();
-    torch::stable::copy_(values, t);
-    return padded.rows;
+    return Padded(t, order, unit, t.scalar_type()).filled();
+  }
+
+  // Returns the rows, once they hold the given tensor's values.
+  Tensor filled() {
+    if (!is_copy) return rows;
+    if (width != given.size(axis)) torch::stable::zero_(rows);
+    Tensor values = unpadded();
+    torch::stable::copy_(values, given);
+    return rows;
   }
 
   // Call this once a kernel has written the rows of a result.

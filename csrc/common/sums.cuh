@@ -5,22 +5,20 @@
 // the second adds the terms as 64-bit integers, in a unit that suits that largest term.
 #pragma once
 
+#include "common/atomics.cuh"
 #include "common/channels.cuh"
 
 namespace dp::simd::gpu {
 
+// Adds a group's channels to the first `count` of 32 values. All its threads must call this.
 template <typename Real>
-DP_INLINE void add_atomically(Real* to, const Real (&terms)[kRowUnit]) {
-  DP_UNROLL
-  for (int c = 0; c < kRowUnit; ++c) atomicAdd(to + c, terms[c]);
+DP_INLINE void add_atomically(Real* values, const Real (&own)[kRowUnit], int count) {
+  Real terms[kRowUnit] = {own[0], own[1], own[2], own[3]};
+  if (kAddsVectors<Real>) return add_coalesced(values, group_rank(), terms, count);
+  // Thread 2q + r gets channel 8k + 4r + q as its term k.
+  transpose_over_lanes(terms, 2, group_mask());
+  add_coalesced(values, group_rank() % 2 * 4 + group_rank() / 2, terms, count);
 }
-
-#if __CUDA_ARCH__ >= 900 && CUDART_VERSION >= 12010
-template <>
-DP_INLINE void add_atomically(float* to, const float (&terms)[kRowUnit]) {
-  atomicAdd(reinterpret_cast<float4*>(to), float4{terms[0], terms[1], terms[2], terms[3]});
-}
-#endif
 
 template <typename Real>
 struct Sums {
@@ -37,7 +35,13 @@ struct Sums {
   DP_INLINE void add(int64_t offset, const Channels<Real, kUnits>& x, int count) const {
     DP_UNROLL
     for (int k = 0; k < kUnits; ++k) {
-      if (x.first_of(k) < count) add_unit(offset + x.first_of(k), x.part[k]);
+      const int first = k * kGroupSize * kRowUnit;
+      if (pass == kFloats) {
+        if (first < count) add_atomically(data + offset + first, x.part[k], count - first);
+      } else if (x.first_of(k) < count) {
+        DP_UNROLL
+        for (int c = 0; c < kRowUnit; ++c) add_repeatably(offset + x.first_of(k) + c, x.part[k][c]);
+      }
     }
   }
 
@@ -47,15 +51,6 @@ struct Sums {
   }
 
  private:
-  DP_INLINE void add_unit(int64_t at, const Real (&terms)[kRowUnit]) const {
-    if (pass != kFloats) {
-      DP_UNROLL
-      for (int c = 0; c < kRowUnit; ++c) add_repeatably(at + c, terms[c]);
-      return;
-    }
-    add_atomically(data + at, terms);
-  }
-
   DP_INLINE void add_repeatably(int64_t at, Real term) const {
     if (term == 0) return;
     if (!(fabs(term) < Real(INFINITY))) {  // a sum of such terms is the same in any order

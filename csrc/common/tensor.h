@@ -75,6 +75,14 @@ void dispatch_floating(ScalarType dtype, const Body& body) {
   body(torch::headeronly::BFloat16{});
 }
 
+// Calls `body` with a value of this 16-bit dtype.
+template <typename Body>
+void dispatch_16_bit(ScalarType dtype, const Body& body) {
+  if (dtype == ScalarType::Half) return body(torch::headeronly::Half{});
+  STD_TORCH_CHECK(dtype == ScalarType::BFloat16, "expected float16 or bfloat16");
+  body(torch::headeronly::BFloat16{});
+}
+
 // Converts each record of `width` numbers in `t` to an `Out`. Returns a byte tensor that holds
 // them.
 template <typename Out, typename In, typename Backend>

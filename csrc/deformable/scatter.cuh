@@ -14,6 +14,7 @@ namespace dp::deformable::gpu {
 template <typename Real>
 struct Taps {
   static constexpr int kCount = 4 * kThreads<Real>, kPerGroup = 4 * kGroupSize;
+  static constexpr int kWindowColumns = 24;
 
   // A group reads kPerGroup consecutive taps, four at a time, from its own column.
   Four<int> rows[kGroupSize][kQueries<Real>];
@@ -35,10 +36,15 @@ struct Taps {
     if (threadIdx.x == 0) count = kCount;
   }
 
-  // A counting sort by a hash of the row. Rows that share a bucket only make the runs shorter.
-  DP_INLINE void sort(const Sample<Real>& own) {
+  // A counting sort by the pixel's position in a window that wraps around, of which neighbouring
+  // levels have their own. Rows that share a bucket only make the runs shorter.
+  DP_INLINE void sort(const Sample<Real>& own, int level) {
     const auto bucket = [&](int k) -> int& {
+#ifdef HASHED
       return buckets[unsigned(own.row(k)) * 0x9e3779b1u / (0xffffffffu / kCount + 1)];
+#endif
+      const unsigned position = (own.y.low + k / 2) * kWindowColumns + own.x.low + k % 2;
+      return buckets[position % (kCount / 2) + level % 2 * (kCount / 2)];
     };
     int* const mine = buckets + threadIdx.x;
     DP_UNROLL
@@ -68,7 +74,7 @@ struct Taps {
 };
 
 template <bool kRepeatable, typename Stored, typename Real = Widened<Stored>>
-__global__ void __launch_bounds__(kThreads<Real>, 4)
+__global__ void __launch_bounds__(kThreads<Real>, 1024 / TILE_THREADS)
     value_gradient_kernel(TiledProblem p, Sums<Real> grad_value) {
   constexpr int kWidth = kGroupSize * kRowUnit;
   __shared__ Taps<Real> taps;
@@ -77,21 +83,28 @@ __global__ void __launch_bounds__(kThreads<Real>, 4)
     const Place<Stored> place(p, block);
     for (int chunk = 0; chunk < p.points; chunk += kGroupSize) {
       const Sample<Real> own = place.sample(chunk + group_rank());
-      kRepeatable ? taps.list(own) : taps.sort(own);
+      kRepeatable ? taps.list(own) : taps.sort(own, (chunk + group_rank()) / p.points_per_level);
       each_block<Real, 1>(p.channels, [&](auto zeros, int64_t first, int count) {
-        zeros.load_if(place.has_query(), place.result() + first, count)
-            .store(grads[group_index()]->values, kWidth);
+        // A thread's channels are those that it adds, which need not be neighbours.
+        DP_UNROLL
+        for (int c = 0; c < kRowUnit; ++c) {
+          const int channel =
+              kRepeatable ? group_rank() * kRowUnit + c : coalesced_place<Real>(group_rank(), c);
+          const bool exists = place.has_query() && channel < count;
+          grads[group_index()][group_rank()].values[c] =
+              exists ? Real(place.result()[first + channel]) : 0;
+        }
         __syncthreads();
         auto sum = zeros;
         int row = -1;
         const int64_t offset = place.value_offset + first;
-        const Rows<Real> totals(grad_value.data + offset, p.channels, count);
         const auto add_run = [&](bool has_ended) {
-          if (!(has_ended & totals.has(row))) return;
+          if (!(has_ended & (row >= 0))) return;
           if constexpr (kRepeatable) {
             grad_value.add(offset + row * p.channels, sum, count);
           } else {
-            add_atomically(totals[row], sum.part[0]);
+            Real* totals = advanced(grad_value.data + offset, row, p.channels * sizeof(Real));
+            add_coalesced(totals, group_rank(), sum.part[0], count);
           }
         };
         const int left = lesser(taps.count - group_index() * taps.kPerGroup, taps.kPerGroup);

@@ -12,11 +12,14 @@ namespace dp::deformable::gpu {
 
 using namespace simd::gpu;
 
+#ifndef TILE_THREADS
+#define TILE_THREADS 256
+#endif
 template <typename Real>
-constexpr int kQueries = 128 / sizeof(Real);  // in a tile
+constexpr int kQueries = TILE_THREADS / 2 / sizeof(Real);  // in a tile
 template <typename Real>
 constexpr int kThreads = kQueries<Real> * kGroupSize;
-constexpr int kBand = 4;  // the rows of pixels in a tile, if there is a query at each
+constexpr int kBand = TILE_THREADS > 256 ? 8 : 4;  // the rows of pixels in a tile, if there is a query at each
 
 // One value for each of a sample's pixels, which one instruction reads from shared memory.
 template <typename T>
@@ -38,16 +41,7 @@ class Rows {
   DP_INLINE bool has(unsigned row) const { return row < end_; }
 
   DP_INLINE T* operator[](unsigned row) const {
-#ifdef __CUDACC__
-    // Left to itself, the compiler takes ten instructions for this, which then limit the kernels.
-    size_t at;
-    asm("mad.wide.u32 %0, %1, %2, %3;"
-        : "=l"(at)
-        : "r"(row), "r"(unsigned(channels_ * sizeof(T))), "l"(__cvta_generic_to_global(first_)));
-    return static_cast<T*>(__cvta_global_to_generic(at));
-#else
-    return first_ + uint64_t(row) * channels_;
-#endif
+    return advanced(first_, row, channels_ * sizeof(T));
   }
 
   template <typename Real>

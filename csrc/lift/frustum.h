@@ -5,12 +5,10 @@
 // pixels of: bilinear weight x depth interpolated between two bins x that pixel's features.
 #pragma once
 
+#include "lift/spacing.h"
 #include "lift/volume.h"
 
 namespace dp::lift {
-
-enum Spacing { kLid, kUniform, kSid };
-constexpr int kUnaligned = 4;  // is added to a `Spacing` for bins without `align_corners`
 
 // The two taps of a linear interpolation along one axis. A tap outside the axis has a valid index
 // and a weight of zero.
@@ -77,14 +75,13 @@ struct Geometry {
         at.u[i] = (bin > -1) & (bin < g.bins) ? at.u[i] : kOutside;
       }
     };
+    const double scale = bin_scale(spacing, bins, near, far);
     if (spacing == kSid) {
-      const double scale = bins / log((1 + far) / (1 + near)), inv_near = 1 / (1 + near);
+      const double inv_near = 1 / (1 + near);
       to_bins([&](double w) { return log((1 + greater(w, 0.)) * inv_near) * scale; });
     } else if (spacing == kLid) {
-      const double scale = bins * (bins + 1.) / (far - near);
       to_bins([&](double w) { return sqrt(0.25 + (w - g.near) * scale) - 0.5; });
     } else {
-      const double scale = bins / (far - near);
       to_bins([&](double w) { return (w - g.near) * scale; });
     }
   }

@@ -18,7 +18,7 @@ from triton import cdiv, next_power_of_2
 from dp_kernels.dispatch import Launcher
 from dp_kernels.layouts import channels_last, image_order, weight_by_level, weight_from_levels
 from dp_kernels.structures import UNALIGNED
-from dp_kernels.triton import collapse_kernels, gather_kernels, lift_kernels, window_kernels
+from dp_kernels.triton import collapse_kernels, gather_kernels, lift_kernels
 from dp_kernels.triton.frustum import Frustum
 from dp_kernels.triton.launch import Launch, allocator, densifier
 from dp_kernels.triton.tile_tables import tile_sizes
@@ -78,22 +78,16 @@ class _Tiles:
         """Prepares a launch whose last arguments are `sizes`, the tiling and `after`."""
         return Launch(self.kernel, grid, self.like, *sizes, self.tiling, *after, **self.options)
 
-    def in_shares(
-        self, levels: int, *sizes: Any, after: Sequence[int] = ()
-    ) -> tuple[Launch, Callable[[], Tensor]]:
-        """Prepares a launch whose programs each take a share of one level's tiles.
+    def weight_gradient(self, levels: int, *sizes: Any) -> Callable[..., Tensor]:
+        """Returns a function from the BEV gradient and a voxel source to partial sums.
 
-        Also returns the allocator of their partial sums of the weight's gradient.
+        They are of the weight's gradient, and each is from a share of one level's tiles.
         """
         grid = levels, self.channel_blocks, self.output_blocks
         shares = min(self.count, max(WEIGHT_PROGRAMS // max(math.prod(grid), 1), 1))
         shape = shares, levels, self.tiling.C.value, self.tiling.O.value
-        launch = self.launch((shares * levels, *grid[1:]), *sizes, after=after)
-        return launch, allocator(self.like, shape, dtype=torch.float32)
-
-    def weight_gradient(self, levels: int, *sizes: Any) -> Callable[..., Tensor]:
-        """Returns a function from the BEV gradient and a voxel source to those partial sums."""
-        accumulate, new_partials = self.in_shares(levels, *sizes)
+        accumulate = self.launch((shares * levels, *grid[1:]), *sizes)
+        new_partials = allocator(self.like, shape, dtype=torch.float32)
         count = self.count  # and not `self`, which would keep an input alive
 
         def partial_sums(grad: Tensor, source: tuple[Any, ...]) -> Tensor:
@@ -155,9 +149,6 @@ class _Views:
         strides[1:1] = [0] * (5 - len(strides))  # for the camera axis, if there is none
         self._rest = self.cameras, *self.size, bins, *strides, *map(float, (*grid, near, scale))
         self._padded, self.levels = _padder(features, self.order, self.channels), shape[2]
-        span = sum(n * step for n, step in zip((*self.size, bins), strides[2:], strict=True))
-        is_small = max(span, math.prod(self.size) * max(self.channels, bins)) < 2**31
-        self.suits_windows = is_small and bool(tile_sizes("window_bwd", features))
 
     def frustum(self, features: Tensor, depth: Tensor | None, projection: Tensor) -> Frustum:
         tensors = self._padded(features), depth, projection.float().contiguous()
@@ -188,35 +179,16 @@ def _backward(views: _Views, outputs: int | None) -> Backward:
     result is the partial sums of the weight's gradient. Without `outputs`, it takes the gradient of
     the voxels and no weight, and that result is None.
     """
-
-    @cache
-    def planned(is_deterministic: bool) -> Backward:
-        if views.suits_windows and not is_deterministic:
-            return _by_windows(views, outputs)
-        width = views.channels if outputs is None else outputs
-        images = (_by_pixels if is_deterministic else _by_voxels)(views, width)
-        if outputs is None:
-            return lambda *given: (*images(*given), None)
-        tiles = views.tiles(lift_kernels.to_bev_bwd_weight, outputs)
-        partial_sums = tiles.weight_gradient(views.levels, *views.space)
-        return lambda *given: (*images(*given), partial_sums(given[0], given[2]))
-
-    return lambda *given: planned(torch.are_deterministic_algorithms_enabled())(*given)
-
-
-def _by_windows(views: _Views, outputs: int | None) -> Backward:
-    tiles = views.tiles(window_kernels.window_bwd, 1 if outputs is None else outputs)
-    dtype = views.like.dtype
-    pixels, new_sums = 16 * tiles.options["num_warps"], views.gradient_allocators(torch.float32)
-    scatter, new_partials = tiles.in_shares(views.levels, *views.space, after=[pixels])
-
-    def gradients(upstream: Tensor, weight: Tensor | None, frustum: Frustum) -> tuple[Any, ...]:
-        sums = new_sums[0]().zero_(), new_sums[1]().zero_()
-        partials = None if weight is None else new_partials()
-        scatter(partials, upstream, tiles.count, frustum, sums, weight)
-        return sums[0].to(dtype), sums[1].to(dtype), partials
-
-    return gradients
+    width = views.channels if outputs is None else outputs
+    if torch.are_deterministic_algorithms_enabled():
+        images = _by_pixels(views, width)
+    else:
+        images = _by_voxels(views, width)
+    if outputs is None:
+        return lambda *given: (*images(*given), None)
+    tiles = views.tiles(lift_kernels.to_bev_bwd_weight, outputs)
+    partial_sums = tiles.weight_gradient(views.levels, *views.space)
+    return lambda *given: (*images(*given), partial_sums(given[0], given[2]))
 
 
 def _by_voxels(views: _Views, outputs: int) -> Backward:

@@ -6,6 +6,7 @@ An entry's name is the kernel's, the bits of its values and, for attention, the 
 import json
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,7 +16,7 @@ INTERPRETER = 90  # the architecture whose tiles Triton's interpreter uses
 
 
 @cache
-def table(architecture: int) -> dict[str, list[int]]:
+def table(architecture: int) -> dict[str, Any]:
     """Returns the table for this compute capability, such as 89, or the nearest earlier one."""
     known = [int(path.stem.removeprefix("sm_")) for path in FOLDER.glob("sm_*.json")]
     nearest = max(number for number in known if number <= architecture)
@@ -29,10 +30,16 @@ def architecture_of(device: torch.device) -> int:
     return 10 * major + minor
 
 
-def tile_sizes(kernel: str, like: Tensor, *more: int) -> list[int]:
-    """Returns this kernel's tile sizes for the device and the dtype of `like`.
+def _entry(name: str, like: Tensor, *more: int) -> Any:
+    key = " ".join(map(str, (name, f"{8 * like.element_size()}-bit", *more)))
+    return table(architecture_of(like.device))[key]
 
-    They are empty for a kernel that another stands in for, until a sweep finds it to be faster.
-    """
-    name = " ".join(map(str, (kernel, f"{8 * like.element_size()}-bit", *more)))
-    return table(architecture_of(like.device)).get(name, [])
+
+def tile_sizes(kernel: str, like: Tensor, *more: int) -> list[int]:
+    """Returns this kernel's tile sizes for the device and the dtype of `like`."""
+    return _entry(kernel, like, *more)
+
+
+def chosen_kernel(op: str, like: Tensor, *more: int) -> str:
+    """Returns which of its kernels this op runs for the device and the dtype of `like`."""
+    return _entry(op, like, *more)

@@ -1,4 +1,5 @@
 import os
+from functools import partial
 from importlib import import_module
 
 import numpy as np
@@ -7,6 +8,7 @@ import torch
 from packaging.version import Version
 
 from dp_kernels.cpu.isa import Isa, set_limit
+from dp_kernels.cuda import availability
 from dp_kernels.dispatch import TritonKernel
 from dp_kernels.layouts import clear_layout_caches
 from dp_kernels.triton import tile_tables
@@ -56,13 +58,35 @@ def either_mode(request):
     torch.use_deterministic_algorithms(False)
 
 
-@pytest.fixture(params=[[], [8, 8, 64, 4, 1, 255]], ids=["by voxels", "by windows"])
-def either_backward(request, backend, monkeypatch):
-    """Each of the lift's two atomic backward kernels for 16 bits, whichever the table chooses."""
-    if request.node.callspec.params["backend"] == "cpu" and request.param:
-        pytest.skip("the CPU has one backward")
-    tiles = tile_tables.table(tile_tables.architecture_of(torch.device(backend)))
-    monkeypatch.setitem(tiles, "window_bwd 16-bit", request.param)
+@pytest.fixture(params=["emulator", pytest.param("cuda", marks=pytest.mark.gpu)])
+def tensor_cores(request, monkeypatch):
+    """A device on which the CUDA kernels of `dp_kernels.cuda` run, and Triton's may not."""
+    device = "cpu" if request.param == "emulator" else "cuda"
+    choose_kernels(monkeypatch, device, "cuda")
+    monkeypatch.setattr(TritonKernel, "plan_triton", lambda *_: pytest.fail("Triton would run"))
+    if request.param == "emulator":
+        request.getfixturevalue("emulated")
+        monkeypatch.setattr(availability, "is_available", lambda like: True)
+        monkeypatch.setattr(
+            availability, "launcher", lambda x: partial(emulator.call, f"_cuda_{x}")
+        )
+        monkeypatch.setattr(
+            TritonKernel, "plan", lambda self, *x: self.plan_cuda(*x) or self.plan_triton(*x)
+        )
+    return device
+
+
+@pytest.fixture
+def only_triton(backend, monkeypatch):
+    """Keeps a GPU from running another kernel in place of Triton's."""
+    choose_kernels(monkeypatch, backend, "triton")
+
+
+def choose_kernels(monkeypatch, device, kernel):
+    table = tile_tables.table(tile_tables.architecture_of(torch.device(device)))
+    for entry, value in table.items():
+        if isinstance(value, str):
+            monkeypatch.setitem(table, entry, kernel)
 
 
 @pytest.fixture

@@ -87,26 +87,17 @@ def test_float64(op):
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("op", OPS)
-def test_half_precision(op, dtype, backend, either_mode, either_backward, request):
+def test_half_precision(op, dtype, backend, either_mode, only_triton, request):
     skip_interpreted_bfloat16(request, dtype)
     assert_matches_reference(*problem(op, channels=16, outputs=16), backend, dtype)
 
 
-WINDOWS = {  # `window_bwd` sums a tile's terms in its window of pixels and bins
-    "several parts of a window": {"size": (12, 20)},
-    "too many pixels for a window": {"size": (60, 90)},
-    "too many bins for a window": {"bins": replace(BINS, count=70)},
-}
+@pytest.mark.parametrize("case", [name for name in CASES if name != "one-cell axes"])
+def test_the_half_precision_backward(case, backend, only_triton):
+    assert_matches_reference(*problem("frustum_to_bev", **CASES[case]), backend, torch.half)
 
 
-@pytest.mark.parametrize("case", [name for name in CASES | WINDOWS if name != "one-cell axes"])
-def test_the_half_precision_backward(case, backend, either_backward):
-    assert_matches_reference(
-        *problem("frustum_to_bev", **(CASES | WINDOWS)[case]), backend, torch.half
-    )
-
-
-def test_the_half_precision_backward_of_one_pixel(backend, either_backward):
+def test_the_half_precision_backward_of_one_pixel(backend, only_triton):
     """With so few values, PyTorch's own error may be nearly zero by chance, and is no measure."""
     call, inputs = problem("frustum_to_bev", **CASES["one-cell axes"])
     inputs = [t.half() for t in inputs]
@@ -116,7 +107,7 @@ def test_the_half_precision_backward_of_one_pixel(backend, either_backward):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
-def test_a_weight_without_outputs_gives_gradients_of_zero(dtype, backend, either_backward):
+def test_a_weight_without_outputs_gives_gradients_of_zero(dtype, backend, only_triton):
     call, inputs = problem("frustum_to_bev", outputs=0)
     results = with_gradients(lambda *x: call(dp_kernels, *x), inputs, dtype, backend)
     assert [t.shape for t in results[1:]] == [t.shape for t in inputs]
@@ -173,7 +164,7 @@ def test_any_sizes_and_cameras(op, shape, size, bins, widths, eyes):
 @pytest.mark.parametrize("op", ["frustum_to_voxel", "frustum_to_bev"])
 @pytest.mark.parametrize(("dtype", "atol"), [(torch.float32, 1e-4), (torch.float16, 2e-2)])
 def test_a_value_that_is_not_finite_stays_where_it_is_seen(
-    op, dtype, atol, backend, either_mode, either_backward
+    op, dtype, atol, backend, either_mode, only_triton
 ):
     call, inputs = problem(op)
     inputs[0][0, :, 0, 0] = inputs[1][0, :, 0, 0] = float("nan")

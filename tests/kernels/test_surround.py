@@ -84,12 +84,12 @@ def test_any_sizes_and_cameras(op, reduce, bins, shape, size, channels, count):
 
 
 @pytest.mark.parametrize("case", ["mean without depth", "on pixels and borders"])
-def test_half_precision_without_depth(case, backend, either_backward):
+def test_half_precision_without_depth(case, backend, only_triton):
     assert_matches_reference(*problem("frustum_to_voxel", **CASES[case]), backend, torch.float16)
 
 
 @each_op
-def test_half_precision_and_any_strides(op, backend, either_backward):
+def test_half_precision_and_any_strides(op, backend, only_triton):
     call, inputs = problem(op, projection=cameras()[:1, :2])
 
     def strided(ops, *tensors):

@@ -21,12 +21,13 @@ def load():
     The library is kept in build/, so it is compiled only once for each state of the sources.
     """
     flags = ["-std=c++20", "-O1", "-shared", "-fPIC", "-fvisibility=hidden", "-U_FORTIFY_SOURCE"]
+    flags += ["-fno-strict-aliasing"]
     flags += ["-Ddp_kernels=dp_emulated", "-DTORCH_TARGET_VERSION=0x020a000000000000"]
     flags += [f"-I{path}" for path in (HERE, CSRC, *include_paths())]
     flags += [f"-L{Path(torch.__file__).parent / 'lib'}", "-ltorch_cpu"]
     flags += os.environ.get("CXXFLAGS", "").split()
     sources = sorted(CSRC.rglob("*.cu"))
-    inputs = [HERE / "cuda_runtime.h", *sources, *sorted(CSRC.rglob("*.*h"))]
+    inputs = [*sorted(HERE.rglob("*.*h")), *sources, *sorted(CSRC.rglob("*.*h"))]
     state = b"".join(path.read_bytes() for path in inputs) + f"{flags}{torch.__version__}".encode()
     folder = ROOT / "build" / f"emulator-{hashlib.sha256(state).hexdigest()[:12]}"
     folder.mkdir(parents=True, exist_ok=True)
@@ -39,8 +40,18 @@ def load():
     torch.ops.load_library(folder / "all.so")
 
 
+def call(name, *args):
+    """Runs an op in the emulator. New memory is poisoned, so that reading it unwritten shows."""
+    mode = torch.are_deterministic_algorithms_enabled()
+    torch._C._set_deterministic_algorithms(True)
+    try:
+        return getattr(torch.ops.dp_emulated, name)(*args)
+    finally:
+        torch._C._set_deterministic_algorithms(mode)
+
+
 class Emulated(TorchDispatchMode):
-    """Sends our ops to the emulator. New memory is poisoned, so that reading it unwritten shows."""
+    """Sends our ops to the emulator."""
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         if func.namespace != "dp_kernels":
@@ -48,9 +59,4 @@ class Emulated(TorchDispatchMode):
         name = func.overloadpacket.__name__
         if not hasattr(torch.ops.dp_emulated, name):
             torch.library.define(f"dp_emulated::{name}", str(func._schema).split(name, 1)[1])
-        mode = torch.are_deterministic_algorithms_enabled()
-        torch._C._set_deterministic_algorithms(True)
-        try:
-            return getattr(torch.ops.dp_emulated, name)(*args)
-        finally:
-            torch._C._set_deterministic_algorithms(mode)
+        return call(name, *args)

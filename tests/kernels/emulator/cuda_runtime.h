@@ -10,6 +10,7 @@
 #include <ucontext.h>
 
 #include <bit>
+#include <cstring>
 #include <functional>
 #include <numeric>
 #include <random>
@@ -18,6 +19,7 @@
 #include "common/tensor.h"
 
 #define __CUDA_ARCH__ 800
+#define __CUDA_ARCH_LIST__ 800
 #define __global__
 #define __device__
 #define __shared__ static
@@ -35,8 +37,17 @@ struct NoGuard {
 }  // namespace torch::stable::accelerator
 
 struct dim3 {
-  unsigned x;
+  unsigned x, y = 0;
   dim3(unsigned x = 0) : x(x) {}
+};
+struct alignas(16) uint4 {
+  unsigned x, y, z, w;
+};
+struct alignas(8) uint2 {
+  unsigned x, y;
+};
+struct alignas(16) float4 {
+  float x, y, z, w;
 };
 using cudaError_t = const char*;
 using cudaStream_t = void*;
@@ -53,7 +64,7 @@ struct Fibre {
   jmp_buf place;
   int stop;  // the line of a warp's exchange, minus the line of a block's barrier, or kFinished
   unsigned mask;  // the lanes that take part in its exchange
-  double offered, shown;
+  std::array<char, 32> offered, shown;
 };
 
 inline Fibre fibres[kThreads];
@@ -125,11 +136,17 @@ inline cudaError_t run_block(int threads) {
   return cudaSuccess;
 }
 
-// Returns the warp's fibres, once each shows what it offered.
-inline const Fibre* exchange(double value, int line, unsigned mask = ~0u) {
-  fibres[threadIdx.x].offered = value;
+// Returns a function from a lane of the warp to the value that it gave.
+template <typename T>
+auto exchange(const T& value, int line, unsigned mask = ~0u) {
+  static_assert(sizeof(T) <= sizeof(Fibre::offered));
+  std::memcpy(&fibres[threadIdx.x].offered, &value, sizeof(T));
   pause(line, mask);
-  return fibres + threadIdx.x / 32 * 32;
+  return [lanes = fibres + threadIdx.x / 32 * 32](int lane) {
+    T given;
+    std::memcpy(&given, &lanes[lane].shown, sizeof(T));
+    return given;
+  };
 }
 
 }  // namespace emulator
@@ -141,16 +158,39 @@ inline void __syncwarp(unsigned mask = ~0u, int line = __builtin_LINE()) {
 }
 
 inline unsigned __ballot_sync(unsigned, bool vote, int line = __builtin_LINE()) {
-  const auto* lanes = emulator::exchange(vote, line);
+  const auto vote_of = emulator::exchange(vote, line);
   unsigned votes = 0;
-  for (int lane = 0; lane < 32; ++lane) votes |= unsigned(lanes[lane].shown != 0) << lane;
+  for (int lane = 0; lane < 32; ++lane) votes |= unsigned(vote_of(lane)) << lane;
   return votes;
 }
 
 template <typename T>
 T __shfl_xor_sync(unsigned mask, T value, int apart, int line = __builtin_LINE()) {
-  return T(emulator::exchange(value, line, mask)[threadIdx.x % 32 ^ apart].shown);
+  return emulator::exchange(value, line, mask)(threadIdx.x % 32 ^ apart);
 }
+
+template <typename T>
+T __shfl_sync(unsigned mask, T value, int from, int width = 32, int line = __builtin_LINE()) {
+  return emulator::exchange(value, line, mask)(threadIdx.x % 32 / width * width + from % width);
+}
+
+inline bool __any_sync(unsigned mask, bool vote, int line = __builtin_LINE()) {
+  return __ballot_sync(mask, vote, line);
+}
+
+template <typename T>
+T __ldg(const T* at) {
+  if (uintptr_t(at) % sizeof(T)) std::abort();  // a GPU would fault
+  return *at;
+}
+
+inline float __uint_as_float(unsigned bits) { return std::bit_cast<float>(bits); }
+inline unsigned __float_as_uint(float x) { return std::bit_cast<unsigned>(x); }
+inline unsigned __umulhi(unsigned a, unsigned b) { return uint64_t(a) * b >> 32; }
+inline float __saturatef(float x) { return fminf(fmaxf(x, 0), 1); }
+inline float __fdividef(float a, float b) { return a / b; }
+#define __logf logf
+#define __log2f log2f
 
 inline int __popc(unsigned bits) { return std::popcount(bits); }
 inline int __ffsll(long long bits) { return __builtin_ffsll(bits); }

@@ -1,0 +1,26 @@
+"""Says whether a CUDA kernel on tensor cores should run, and finds it."""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from dp_kernels.dispatch import Launcher
+from dp_kernels.native import CUDA, compiled_op
+from dp_kernels.triton.tile_tables import architecture_of
+
+LEAST_ARCHITECTURE = 80
+
+
+def is_available(like: Tensor) -> bool:
+    """Whether the build has such kernels for this tensor's dtype and GPU."""
+    if like.element_size() != 2 or not CUDA.is_installed:
+        return False
+    # A GPU would also run code for an older architecture, in which these kernels only trap.
+    usable = range(LEAST_ARCHITECTURE, architecture_of(like.device) + 1)
+    return any(each in usable for each in compiled_op("_cuda_architectures")())
+
+
+def launcher(name: str) -> Launcher:
+    """Returns a function that calls csrc's CUDA kernel for the op of this name."""
+    return partial(compiled_op(f"_cuda_{name}")._op_dk, torch._C.DispatchKey.CUDA)
