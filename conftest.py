@@ -9,6 +9,8 @@ import dp_kernels
 from dp_kernels.layouts import clear_layout_caches
 from tests import null_gpu
 
+pytest_plugins = ["tests.gpu_faults"]
+
 GPU_OBSTACLE = dp_kernels.gpu_obstacle()
 
 if GPU_OBSTACLE is None:

@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 from benchmarks.workloads import DEVICE, ON_GPU
 from tests import null_gpu
+from tools.device_time import time_on_gpu
 
 
 def host_milliseconds(call, least=0.004):
@@ -32,20 +33,10 @@ def launches(call):
     return counter.value - before
 
 
-def milliseconds(call):
-    if null_gpu.IS_ACTIVE:
-        return host_milliseconds(call)
-    if not ON_GPU:
-        start = time.perf_counter()
-        call()
-        return (time.perf_counter() - start) * 1e3
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    torch.cuda.synchronize()  # so the time to launch counts
-    start.record()
+def wall_milliseconds(call):
+    start = time.perf_counter()
     call()
-    end.record()
-    end.synchronize()
-    return start.elapsed_time(end)
+    return (time.perf_counter() - start) * 1e3
 
 
 def kernel_microseconds(call, rounds=3):
@@ -105,14 +96,18 @@ def deterministically(call):
 
 
 @torch.no_grad()
-def assert_agree(ours, theirs, tolerance, name):
+def disagreement(ours, theirs, tolerance):
+    """Says which result differs by more than the tolerance, if any does."""
     for i, (got, want) in enumerate(zip(ours, theirs, strict=True)):
         error = float((got.float() - want.float()).norm() / want.float().norm().clamp(min=1e-30))
-        assert error <= tolerance, f"result {i} differs from {name}'s by {error:.2g} of its norm"
+        if not error <= tolerance:  # which also holds for NaN
+            return f"result {i} differs by {error:.2g} of its norm"
+    return None
 
 
 def _best_rate(amount, call):
-    return amount / min(milliseconds(call) for _ in range(10)) * 1e3
+    times = [time_on_gpu(call).device_ms if ON_GPU else wall_milliseconds(call) for _ in range(10)]
+    return amount / min(times) * 1e3
 
 
 def _product_rate(dtype):
@@ -130,22 +125,22 @@ def _product_rate(dtype):
 
 
 @cache
-def machine():
+def machine(kind):
     packages = ["torch", "torchvision", *["triton"] * ON_GPU]
     versions = {"Python": platform.python_version()} | {name: version(name) for name in packages}
     facts = dict(re.findall(r"(.+?)\s*: (.*)", Path("/proc/cpuinfo").read_text()))
     cpu = (
         f"{facts.get('model name', platform.machine())} ({torch.backends.cpu.get_cpu_capability()})"
     )
-    if null_gpu.IS_ACTIVE:
-        return {"kind": "host", "device": f"{cpu} and the null GPU", "versions": versions}
+    if kind == "host":
+        return {"kind": kind, "device": f"{cpu} and the null GPU", "versions": versions}
     device = (
         torch.cuda.get_device_name() if ON_GPU else f"{torch.get_num_threads()} threads of {cpu}"
     )
     source = torch.rand(2**28, device=DEVICE)
     target, dtypes = torch.zeros_like(source), (torch.float32, torch.bfloat16)
     return {
-        "kind": "gpu" if ON_GPU else "cpu",
+        "kind": kind,
         "device": device,
         "versions": versions,
         "bytes_per_second": _best_rate(2 * source.nbytes, lambda: target.copy_(source)),

@@ -9,7 +9,7 @@ import re
 import subprocess
 import sys
 import tarfile
-from functools import cache, partial
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
@@ -17,6 +17,7 @@ from types import ModuleType, SimpleNamespace
 import torch
 from torch.utils import cpp_extension
 
+from benchmarks.absent import not_installed, rival_loader
 from tools.gpu_bundle import MMCV_RELEASE, MMCV_VERSION, download_mmcv
 
 FOLDER = Path(__file__).parents[1] / ".rivals"
@@ -65,10 +66,12 @@ class _Deformable(torch.autograd.Function):
         return None, value, None, None, locations, weights
 
 
-@cache
+@rival_loader
 def load():
-    """mmcv's own Python functions over its own kernels, or None if they have not been built."""
-    return build() if (FOLDER / "mmcv_rivals.so").exists() and MMCV_RELEASE.exists() else None
+    """mmcv's own Python functions over its own kernels."""
+    if not ((FOLDER / "mmcv_rivals.so").exists() and MMCV_RELEASE.exists()):
+        return not_installed("run `pip install ninja` and `python -m benchmarks.mmcv_ops`")
+    return build()
 
 
 def build():

@@ -11,6 +11,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 DOCS = Path(__file__).parents[1] / "docs"
+WAITS = "† This call waits for the GPU or fills its queue, so some of the host's time counts."
 
 
 def _number(value):
@@ -19,9 +20,64 @@ def _number(value):
     )
 
 
+def _time(contender):
+    """The time that is compared, which on a GPU is the queued one."""
+    return contender.get("queued_ms", contender["ms"])
+
+
+def _marked(contender):
+    return " †" if contender.get("waits") else ""
+
+
+def _time_cell(contender):
+    return _number(_time(contender)) + _marked(contender)
+
+
+def _title(row):
+    return f"{row['name']} ({row['note']})" if row.get("note") else row["name"]
+
+
+def _valid_rivals(row):
+    remarks = row.get("remarks", {})
+    return {name: rival for name, rival in row["rivals"].items() if rival and name not in remarks}
+
+
 def _best_rival(row):
-    present = {name: rival for name, rival in row["rivals"].items() if rival}
-    return min(present.items(), key=lambda item: item[1]["ms"], default=(None, None))
+    return min(_valid_rivals(row).items(), key=lambda item: _time(item[1]), default=(None, None))
+
+
+def _ratio(row, other):
+    return f"{_number(_time(other) / _time(row['ours']))}×"
+
+
+def _others(row, describe):
+    """What there is to say of each contender but ours and the best rival."""
+    best, _ = _best_rival(row)
+    remarks = row.get("remarks", {})
+    parts = []
+    for name, other in (row["rivals"] | row["besides"]).items():
+        if name == best:
+            continue
+        if not other:
+            parts.append(f"{name} {remarks.get(name, 'absent')}")
+        elif name in remarks:
+            parts.append(f"{describe(name, other)}, {remarks[name]}")
+        else:
+            parts.append(describe(name, other))
+    return parts
+
+
+def line(row):
+    """A row in short, for a terminal."""
+    parts = [f"{_title(row)}: {_number(_time(row['ours']))} ms{_marked(row['ours'])}"]
+
+    def describe(name, other):
+        return f"{name} {_ratio(row, other)}{_marked(other)}"
+
+    best, rival = _best_rival(row)
+    if best:
+        parts.append(describe(best, rival))
+    return "; ".join(parts + _others(row, describe))
 
 
 def share_of_limit(row, machine):
@@ -29,7 +85,7 @@ def share_of_limit(row, machine):
     ((dtype, operations),) = row["products"].items()
     moving = row["bytes"] / machine["bytes_per_second"]
     least = max(moving, operations / machine["operations_per_second"][dtype])
-    return least * 1e3 / row["ours"].get("queued_ms", row["ours"]["ms"])
+    return least * 1e3 / _time(row["ours"])
 
 
 def _markdown(header, lines):
@@ -49,10 +105,9 @@ def host_table(results):
     lines = []
     for row in results["rows"]:
         ours, (best, rival) = row["ours"], _best_rival(row)
-        rest = {name: x for name, x in (row["rivals"] | row["besides"]).items() if name != best}
-        others = "; ".join("{}: {} µs, {}".format(name, *cells(x)) for name, x in rest.items())
+        others = "; ".join(_others(row, lambda name, x: "{}: {} µs, {}".format(name, *cells(x))))
         race = [best, *cells(rival), f"**{ours['ms'] / rival['ms']:.2f}**"] if best else [""] * 4
-        lines.append([row["name"], *cells(ours), *race, others])
+        lines.append([_title(row), *cells(ours), *race, others])
     header = ["Call", "µs", "Launches", "Best rival", "µs", "Launches", "Ours over it", "Others"]
     return (
         f"Medians of {results['rounds']} rounds on {results['machine']['device']}, with "
@@ -60,63 +115,50 @@ def host_table(results):
     )
 
 
-def _queued_cells(row):
-    """Our time with the launches queued, and the time of the rival that is best so, over ours."""
-    if not (ours := row["ours"].get("queued_ms")):
-        return "", ""
-    rivals = [rival["queued_ms"] for rival in row["rivals"].values() if rival]
-    return _number(ours), f"**{_number(min(rivals) / ours)}×**" if rivals else ""
+def _from_idle(row):
+    """Our time from an idle GPU, and the time of the rival that is best so, over ours."""
+    ours = row["ours"]["ms"]
+    rivals = [rival["ms"] for rival in _valid_rivals(row).values()]
+    ratio = f", {_number(min(rivals) / ours)}×" if rivals else ""
+    return f"{_number(ours)} ms{ratio}"
+
+
+def _cells(row, machine):
+    def describe(name, other):
+        return f"{name} {_ratio(row, other)}{_marked(other)}, {_number(other['mb'])} MB"
+
+    ours = row["ours"]
+    share = share_of_limit(row, machine)
+    cells = [_title(row), _time_cell(ours), _number(ours["mb"])]
+    cells.append(f"{share:.0%}" if share >= 0.005 else "")
+    best, rival = _best_rival(row)
+    if best:
+        cells += [best, _time_cell(rival), _number(rival["mb"]), f"**{_ratio(row, rival)}**"]
+    else:
+        cells += [""] * 4
+    if "queued_ms" in ours:
+        cells.append(_from_idle(row))
+    return [*cells, "; ".join(_others(row, describe))]
 
 
 def table(results):
-    machine, lines = results["machine"], []
-    is_gpu = machine["kind"] == "gpu"
+    machine = results["machine"]
     if machine["kind"] == "host":
         return host_table(results)
-    for row in results["rows"]:
-        ours, (best, rival) = row["ours"], _best_rival(row)
-        others = [
-            f"{name} {_number(other['ms'] / ours['ms'])}×, {_number(other['mb'])} MB"
-            if other
-            else f"{name} absent"
-            for name, other in (row["rivals"] | row["besides"]).items()
-            if name != best
-        ]
-        share = share_of_limit(row, machine)
-        cells = [
-            row["name"],
-            _number(ours["ms"]),
-            _number(ours["mb"]),
-            f"{share:.0%}" if share >= 0.005 else "",
-        ]
-        if best:
-            cells += [
-                best,
-                _number(rival["ms"]),
-                _number(rival["mb"]),
-                f"**{_number(rival['ms'] / ours['ms'])}×**",
-            ]
-        queued = _queued_cells(row) if is_gpu else []
-        lines.append([*cells, *[""] * (8 - len(cells)), *queued, "; ".join(others)])
-    header = [
-        "Op and workload",
-        "ms",
-        "MB",
-        "Of limit",
-        "Best rival",
-        "ms",
-        "MB",
-        "Ratio",
-        *["Queued ms", "Queued ratio"] * is_gpu,
-        "Others",
-    ]
+    is_queued = "queued_ms" in results["rows"][0]["ours"]
+    unit = "Queued ms" if is_queued else "ms"
+    header = ["Op and workload", unit, "MB", "Of limit", "Best rival", unit, "MB", "Ratio"]
+    if is_queued:
+        header.append("From idle")
+    rows = _markdown([*header, "Others"], [_cells(row, machine) for row in results["rows"]])
+    if "†" in rows:
+        rows += f"\n\n{WAITS}"
     rates = ", ".join(
         f"{rate / 1e9:,.0f} GFLOP/s in {dtype.removeprefix('torch.')}"
         for dtype, rate in machine["operations_per_second"].items()
     )
-    versions, rows = _versions(machine), _markdown(header, lines)
     return (
-        f"Medians of {results['rounds']} calls on {machine['device']}, with {versions}.\n"
+        f"Medians of {results['rounds']} calls on {machine['device']}, with {_versions(machine)}.\n"
         f"Its limits: {machine['bytes_per_second'] / 1e9:,.0f} GB/s copying, "
         f"and products at {rates}.\n\n{rows}"
     )
@@ -124,7 +166,7 @@ def table(results):
 
 def chart(results):
     ratios = {
-        f"{row['name']} ({name})": rival["ms"] / row["ours"]["ms"]
+        f"{_title(row)} ({name})": _time(rival) / _time(row["ours"])
         for row in results["rows"]
         for name, rival in [_best_rival(row)]
         if rival

@@ -6,13 +6,15 @@ Both wheels are made for Python 3.12, but torch can load vision3d's library on a
 
 import sys
 import zipfile
-from functools import cache
 from importlib import import_module
 
 import torch
 
+from benchmarks.absent import not_installed, rival_loader
 from benchmarks.mmcv_ops import FOLDER
 from tools.gpu_bundle import RIVAL_WHEELS, download_rival_wheels
+
+NOT_DOWNLOADED = not_installed("run `python -m benchmarks.rival_wheels`")
 
 
 def unpacked(name):
@@ -25,22 +27,26 @@ def unpacked(name):
     return None
 
 
-@cache
+@rival_loader
 def vision3d():
-    """Its function from two sets of corners to their shared volumes and IoUs, or None."""
-    if folder := unpacked("vision3d"):
-        torch.ops.load_library(folder / "vision3d/_C.abi3.so")
-        return torch.ops.vision3d.iou_box3d
-    return None
+    """Its function from two sets of corners to their shared volumes and IoUs."""
+    folder = unpacked("vision3d")
+    if not folder:
+        return NOT_DOWNLOADED
+    torch.ops.load_library(folder / "vision3d/_C.abi3.so")
+    return torch.ops.vision3d.iou_box3d
 
 
-@cache
+@rival_loader
 def deformops():
-    """Its module `registry`, or None."""
-    if sys.version_info >= (3, 12) and (folder := unpacked("deformops")):
-        sys.path.append(str(folder))
-        return import_module("deformops.registry")
-    return None
+    """Its module `registry`."""
+    if sys.version_info < (3, 12):
+        return not_installed("it needs Python 3.12, and then `python -m benchmarks.rival_wheels`")
+    folder = unpacked("deformops")
+    if not folder:
+        return NOT_DOWNLOADED
+    sys.path.append(str(folder))
+    return import_module("deformops.registry")
 
 
 if __name__ == "__main__":

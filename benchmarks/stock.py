@@ -10,12 +10,14 @@ from torch import nn
 from torch.nn import functional as F
 
 import dp_kernels
+from benchmarks import factored
 from diffpillars.diffusion import denoiser
 from diffpillars.nn import unet
 from diffpillars.nn.layers import Pointwise
 from diffpillars.seeding import derive_seed
 from diffpillars.training import muon
 from dp_kernels import reference
+from tests.cuda.waits import forbidding_waits
 
 
 def window_attention(qkv, heads, window):
@@ -30,13 +32,13 @@ def window_attention(qkv, heads, window):
 
 
 @contextmanager
-def stock_operators(planar=False):
+def stock_operators(planar=False, lift=reference.frustum_to_bev):
     """The rasteriser and NMS stay ours, since PyTorch has neither.
 
     With `planar`, the UNets' maps are not channels-last, which suits torch's group_norm on a GPU.
     """
-    names = "group_norm", "group_norm_silu", "frustum_to_bev"
-    plain = {name: getattr(reference, name) for name in names}
+    plain = {name: getattr(reference, name) for name in ("group_norm", "group_norm_silu")}
+    plain["frustum_to_bev"] = lift
     plain["window_attention"] = _planar_attention if planar else window_attention
     with (
         mock.patch.multiple(dp_kernels, **plain),
@@ -45,6 +47,11 @@ def stock_operators(planar=False):
         mock.patch.object(Pointwise, "forward", nn.Conv2d.forward) if planar else nullcontext(),
     ):
         yield
+
+
+def operators_to_compile():
+    """The compiler cannot fuse a 5D `grid_sample`, so here the lift is the factored formula."""
+    return stock_operators(lift=factored.frustum_to_bev)
 
 
 def without_graphs():
@@ -59,58 +66,141 @@ def _planar_cat(maps):
     return torch.cat(maps, dim=1).contiguous()
 
 
-class StockTrainer:
+class LoopedMuon:
+    """torch's Muon takes no convolution weights, so this has its loop over the matrices."""
+
+    def __init__(self, parameters, weight_decay, dtype):
+        self.momenta = {parameter: torch.zeros_like(parameter) for parameter in parameters}
+        self.weight_decay = weight_decay
+        self.dtype = dtype
+
+    @torch.no_grad()
+    def step(self, rate, has_failed):
+        for parameter, momentum in self.momenta.items():
+            momentum.lerp_(parameter.grad, 1 - muon.MOMENTUM)
+            ahead = parameter.grad.lerp_(momentum, muon.MOMENTUM)
+            matrix = self._orthogonalized(ahead.movedim(1, -1).flatten(1))
+            size = muon.ADAM_RMS * max(matrix.shape) ** 0.5
+            target = parameter.movedim(1, -1)
+            target.mul_(1 - rate * self.weight_decay)
+            target.add_(matrix.reshape(target.shape), alpha=-rate * size)
+
+    def _orthogonalized(self, matrix):
+        a, b, c = muon.QUINTIC
+        is_tall = len(matrix) > matrix.shape[1]
+        x = (matrix / matrix.norm().clamp(min=1e-20)).to(self.dtype)
+        x = x.T if is_tall else x
+        for _ in range(5):
+            gram = x @ x.T
+            x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+        return x.T if is_tall else x
+
+
+def _averaged_tensors(model):
+    return [*model.parameters(), *(b for b in model.buffers() if b.is_floating_point())]
+
+
+class StockStep:
     """The recipe's step as plain PyTorch has it: `torch.optim`, `clip_grad_norm_` and an average.
 
-    torch's Muon takes no convolution weights, so this has its loop over the matrices.
+    Each call takes a step on the same batch within the context `operators()`, and returns the loss.
     """
 
-    def __init__(self, model, config):
-        self.model, self.config, self.steps = model, config, 0
-        self.ema = copy.deepcopy(model).requires_grad_(False)
-        self.pairs = [
-            list(m.parameters()) + [b for b in m.buffers() if b.is_floating_point()]
-            for m in (self.ema, model)
-        ]
+    Muon = LoopedMuon
+    is_capturable = False
+
+    def __init__(self, model, config, batch, operators, first_step):
+        self.model = model
+        self.config = config
+        self.batch = batch
+        self.operators = operators
+        self.step = first_step
+        self.parameters = list(model.parameters())
+        self.current = _averaged_tensors(model)
+        self.averages = _averaged_tensors(copy.deepcopy(model).requires_grad_(False))
+
         is_muon = config.optimizer == "muon"
-        self.momenta = {
-            p: torch.zeros_like(p) for p in model.parameters() if is_muon and muon.is_suitable(p)
-        }
-        rest = [p for p in model.parameters() if p not in self.momenta]
+        self.matrices = [p for p in self.parameters if is_muon and muon.is_suitable(p)]
+        rest = [p for p in self.parameters if not (is_muon and muon.is_suitable(p))]
         groups = [
             {"params": [p for p in rest if p.dim() > 1], "weight_decay": config.weight_decay},
             {"params": [p for p in rest if p.dim() <= 1], "weight_decay": 0.0},
         ]
-        self.optimizer = torch.optim.AdamW(groups, betas=config.betas, fused=True)
+        self.adam = torch.optim.AdamW(
+            groups, betas=config.betas, fused=True, capturable=self.is_capturable
+        )
+        self.muon = self.Muon(self.matrices, config.weight_decay, torch.bfloat16)
 
-    def __call__(self, batch):
-        config, rate = self.config, self.config.learning_rate_at(self.steps)
-        torch.manual_seed(derive_seed(config.seed, self.steps, 0))
-        with torch.autocast(self.model.device.type, torch.bfloat16):
-            total = sum(self.model.losses(batch, self.steps / config.steps).values())
-        total.backward()
-        nn.utils.clip_grad_norm_(self.model.parameters(), config.max_grad_norm)
-        for group in self.optimizer.param_groups:
+    def __call__(self):
+        torch.manual_seed(derive_seed(self.config.seed, self.step, 0))
+        loss = self._take_step(self.config.learning_rate_at(self.step))
+        self.step += 1
+        return loss
+
+    def _take_step(self, rate):
+        config = self.config
+        with self.operators(), torch.autocast(self.model.device.type, torch.bfloat16):
+            loss = sum(self.model.losses(self.batch, self.step / config.steps).values())
+        loss.backward()
+        nn.utils.clip_grad_norm_(self.parameters, config.max_grad_norm)
+        for group in self.adam.param_groups:
             group["lr"] = rate
-        self.optimizer.step()
-        self.optimizer.zero_grad()
+        self.adam.step()
+        self.muon.step(rate, has_failed=0)
+        for parameter in self.parameters:
+            parameter.grad = None
         with torch.no_grad():
-            for parameter, momentum in self.momenta.items():
-                self._muon(parameter, momentum, rate)
-            decay = min(config.ema_decay, self.steps / (self.steps + 10))
-            torch._foreach_lerp_(*self.pairs, 1 - decay)
-        self.steps += 1
-        return total.detach()
+            torch._foreach_lerp_(self.averages, self.current, 1 - config.ema_decay)
+        return loss.detach()
 
-    def _muon(self, parameter, momentum, rate):
-        gradient, parameter.grad = parameter.grad, None
-        ahead = gradient.lerp_(momentum.lerp_(gradient, 1 - muon.MOMENTUM), muon.MOMENTUM)
-        matrix, (a, b, c) = ahead.movedim(1, -1).flatten(1), muon.QUINTIC
-        x = (matrix / matrix.norm().clamp(min=1e-20)).bfloat16()
-        x = x.T if (is_tall := len(x) > x.shape[1]) else x
-        for _ in range(5):
-            gram = x @ x.T
-            x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
-        target, size = parameter.movedim(1, -1), muon.ADAM_RMS * max(x.shape) ** 0.5
-        update = (x.T if is_tall else x).reshape(target.shape)
-        target.mul_(1 - rate * self.config.weight_decay).add_(update, alpha=-rate * size)
+
+class SharedMemory:
+    """Graphs that never run at the same time can share one pool, if they share a stream too."""
+
+    def __init__(self):
+        self.stream = torch.cuda.Stream()
+        self.pool = torch.cuda.graph_pool_handle()
+
+
+class GraphedStockStep(StockStep):
+    """The whole step as one CUDA graph, which the third call captures.
+
+    The losses' weights must no longer change. Unlike ours, it is spared copying in each batch.
+    """
+
+    Muon = muon.Muon  # which is plain PyTorch too, and shares products between matrices
+    is_capturable = True
+
+    def __init__(self, model, config, batch, operators, first_step, memory):
+        super().__init__(model, config, batch, operators, first_step)
+        self.memory = memory
+        self.first_step = first_step
+        self.rate = torch.zeros((), device=model.device)
+        self.graph = None
+
+    def _take_step(self, rate):
+        self.rate.fill_(rate)
+        if self.step == self.first_step:  # which compiles and tunes kernels, and so waits
+            return self._warm_up()
+        if self.step == self.first_step + 1:
+            # A wait that broke off a capture would spoil the race for the other contenders.
+            with forbidding_waits():
+                return self._warm_up()
+        if self.graph is None:
+            self._capture()
+        self.graph.replay()
+        return self.loss.clone()
+
+    def _warm_up(self):
+        stream = self.memory.stream
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            loss = super()._take_step(self.rate)
+        torch.cuda.current_stream().wait_stream(stream)
+        return loss
+
+    def _capture(self):
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, self.memory.pool, self.memory.stream, "thread_local"):
+            self.loss = super()._take_step(self.rate)
+        self.graph = graph

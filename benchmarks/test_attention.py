@@ -3,6 +3,7 @@
 On the CPU, our bfloat16 meets SDPA in bfloat16 and in float32, since either may be its faster one.
 """
 
+import re
 from functools import partial
 
 import pytest
@@ -11,9 +12,10 @@ from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import dp_kernels
+from benchmarks.absent import UNABLE
 from benchmarks.measure import as_call
 from benchmarks.stock import window_attention
-from benchmarks.workloads import DEVICE, DTYPE, ON_GPU, both_directions, sized
+from benchmarks.workloads import DEVICE, DTYPE, ON_GPU, both_directions, compiled, sized
 from tests import null_gpu
 
 BACKENDS = {"flash": SDPBackend.FLASH_ATTENTION}
@@ -55,22 +57,35 @@ each_precision = pytest.mark.parametrize(
 )
 
 
-def on_each_backend(function, inputs):
-    """`function` by back end, or None for one that cannot take these inputs."""
-
-    def on(backend, *given):
+def on_backend(backend, function):
+    def rival(*given):
         with sdpa_kernel(backend):
             return function(*given)
 
-    def if_able(rival):
-        try:
-            # The race's own gradient: torch 2.11 keeps cuDNN's plan for the first one's strides.
-            as_call(rival, inputs, backward=True)()
-        except RuntimeError:
-            return None
-        return rival
+    return rival
 
-    return {f"SDPA {name}": if_able(partial(on, backend)) for name, backend in BACKENDS.items()}
+
+def is_able(rival, inputs):
+    """Any other error will come again in the race, which reports it."""
+    try:
+        # The race's own gradient: torch 2.11 keeps cuDNN's plan for the first one's strides.
+        as_call(rival, inputs, backward=True)()
+    except RuntimeError as error:
+        return not re.search("No available kernel|No viable backend", str(error))
+    return True
+
+
+def on_each_backend(function, inputs, also_compiled):
+    rivals = {}
+    for name, backend in BACKENDS.items():
+        rival = on_backend(backend, function)
+        if not is_able(rival, inputs):
+            rivals[f"SDPA {name}"] = UNABLE
+            continue
+        rivals[f"SDPA {name}"] = rival
+        if also_compiled:
+            rivals[f"SDPA {name} compiled"] = compiled(rival)
+    return rivals
 
 
 @pytest.fixture
@@ -78,18 +93,19 @@ def race_sdpa(race, precision, backward):
     """Races `ours` against `rival` on each back end. Each score takes `width` multiply-adds."""
     dtype, rival_dtype, suffix = precision
 
-    def run(title, ours, rival, inputs, scores, width):
+    def run(title, ours, rival, inputs, scores, width, also_compiled=False, note=None):
         inputs = [t.to(dtype) for t in inputs]
         rival_inputs = [t.to(rival_dtype) for t in inputs]
         race(
             title + suffix,
             ours,
-            on_each_backend(rival, rival_inputs),
+            on_each_backend(rival, rival_inputs, also_compiled),
             inputs,
             backward=backward,
             tolerance=2e-2 if dtype == torch.bfloat16 else 1e-4,
             products=(dtype, (7 if backward else 2) * 2 * scores * width),
             rival_inputs=rival_inputs,
+            note=note,
         )
 
     return run
@@ -121,6 +137,7 @@ def test_attention(shape, keys, lengths, precision, race_sdpa):
     )
 
 
+@pytest.mark.headline
 @both_directions
 @each_precision
 @pytest.mark.parametrize("sizes", WINDOWS, ids=str)
@@ -136,4 +153,5 @@ def test_window_attention(sizes, race_sdpa):
         [qkv.movedim(-1, 1)],
         batch * heads * side**2 * window**2,
         width,
+        also_compiled=True,  # which fuses the copies that partition and merge
     )

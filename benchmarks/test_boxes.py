@@ -1,5 +1,6 @@
 """The rival is torchvision on the CPU, and mmcv on a GPU. That of circle NMS is a loop in numba."""
 
+from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 
@@ -11,11 +12,11 @@ from packaging.version import Version
 
 import dp_kernels
 from benchmarks import mmcv_ops
+from benchmarks.absent import not_installed
 from benchmarks.workloads import DEVICE, ON_GPU, sized
 from dp_kernels import reference
 from dp_kernels.convert import to_torchvision
 
-HAS_TORCHVISION = Version(torchvision.__version__) >= Version("0.29")
 CAR = torch.tensor([3.9, 1.6, 1.56])
 NOISE = torch.tensor([0.5, 0.5, 0.1, 0.2, 0.1, 0.1, 0.2])
 THRESHOLD = 0.1
@@ -30,6 +31,12 @@ def clustered(count):
 def dense(count):
     noise = torch.randn(count, 7) * torch.cat([NOISE[:6], torch.tensor([2])])
     return (torch.cat([torch.zeros(3), CAR, torch.zeros(1)]) + noise).to(DEVICE)
+
+
+def given_torchvision(rival):
+    if Version(torchvision.__version__) < Version("0.29"):
+        return not_installed("rotated boxes need `pip install 'torchvision>=0.29'`")
+    return rival
 
 
 def torchvision_bev(a, b):
@@ -64,7 +71,7 @@ def test_pairwise_iou(op, workload, race):
     a, b = workload(2 * count).chunk(2)
     decode = {}
     if not ON_GPU:
-        rivals = {"torchvision": HAS_TORCHVISION and (torchvision_3d if in_3d else torchvision_bev)}
+        rivals = {"torchvision": given_torchvision(torchvision_3d if in_3d else torchvision_bev)}
     else:
         mmcv = mmcv_ops.load()
         rivals = {"mmcv": mmcv and (mmcv.boxes_iou3d if in_3d else mmcv.boxes_overlap_bev)}
@@ -118,7 +125,7 @@ def test_nms(batch, count, race):
     if ON_GPU:
         name, nms = "mmcv", (mmcv := mmcv_ops.load()) and mmcv.nms3d
     else:
-        name, nms = "torchvision", HAS_TORCHVISION and torchvision_nms
+        name, nms = "torchvision", given_torchvision(torchvision_nms)
     race(
         f"nms_bev {batch} × {count}",
         ours,
@@ -145,22 +152,26 @@ def greedy_circles(centers, scores, radius):
     return np.array(kept)
 
 
+def numba_circles():
+    if not find_spec("numba"):
+        return not_installed("run `pip install numba`")
+    loop = import_module("numba").njit(greedy_circles)
+
+    def rival(centers, scores, radius):
+        return torch.from_numpy(loop(centers.numpy(), scores.numpy(), np.float32(radius)))
+
+    return rival
+
+
 @pytest.mark.skipif(ON_GPU, reason="its rival runs on the CPU")
 @pytest.mark.parametrize(("count", "radius"), [(4096, 2.0), (4096, 0.4), (512, 1.0), (50_048, 0.1)])
 def test_nms_circle(count, radius, race):
     count = sized(count, 128)
-    loop = find_spec("numba") and import_module("numba").njit(greedy_circles)
+    rival = numba_circles()
     race(
         f"nms_circle 1 × {count}, radius {radius}",
         lambda centers, scores: dp_kernels.nms_circle(centers, scores, radius),
-        {
-            "numba": loop
-            and (
-                lambda *given: torch.from_numpy(
-                    loop(*(t.numpy() for t in given), np.float32(radius))
-                )
-            )
-        },
+        {"numba": rival and partial(rival, radius=radius)},
         [clustered(count)[:, :2].contiguous(), torch.randperm(count) / count],
         tolerance=0,
     )

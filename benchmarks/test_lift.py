@@ -4,12 +4,12 @@ The compiled rival is our factored formula, in plain PyTorch under torch.compile
 """
 
 from dataclasses import replace
-from itertools import product
 
 import pytest
 import torch
 
 import dp_kernels
+from benchmarks import factored
 from benchmarks.measure import as_call, deterministically
 from benchmarks.workloads import (
     DEVICE,
@@ -70,25 +70,11 @@ class Problem:
         return lambda f, d, *weight: op(f, d, self.projection, self.grid, self.bins, *weight)
 
 
-def factored(features, depth, projection, grid, bins, weight):
-    features, depth = features.float(), depth.float()  # so that gradients sum in float32, as ours
-    batch, channels, height, width = features.shape
-    where = frustum_coordinates(projection, grid, bins).permute(4, 0, 2, 3, 1)  # [3, B, Y, X, Z]
-
-    def taps(x, size):
-        for index in (x.floor(), x.floor() + 1):
-            exists = (index >= 0) & (index < size)
-            yield index.clamp(0, size - 1).long(), (1 - (x - index).abs()) * exists
-
-    columns, rows, levels = (
-        list(taps(*x)) for x in zip(where, (width, height, bins.count), strict=True)
-    )
-    b, voxels = torch.arange(batch, device=depth.device)[:, None, None, None], 0
-    for (u, across), (v, down) in product(columns, rows):
-        along = sum(depth[b, i, v, u] * share for i, share in levels)
-        voxels = voxels + (across * down * along)[..., None] * features.movedim(1, -1)[b, v, u]
-    by_level = weight.unflatten(1, (channels, -1)).mT.flatten(1)
-    return (voxels.to(weight.dtype).flatten(3) @ by_level.T).movedim(-1, 1)
+def bev_rivals():
+    return {
+        "eager": reference.frustum_to_bev,
+        "compiled": compiled(factored.frustum_to_bev, **factored.COMPILER_OPTIONS),
+    }
 
 
 @pytest.mark.headline
@@ -96,13 +82,10 @@ def factored(features, depth, projection, grid, bins, weight):
 @pytest.mark.parametrize("workload", [clevr, kitti])
 def test_frustum_to_bev(workload, backward, race):
     problem = Problem(workload)
-    # Where torch 2.11 pads this formula's strides, it reads them wrongly.
-    by_formula = compiled(factored, comprehensive_padding=False)
-    rivals = {"eager": reference.frustum_to_bev, "compiled": by_formula}
     race(
         f"frustum_to_bev {problem.title}",
         problem.bound(dp_kernels.frustum_to_bev),
-        {name: problem.bound(rival) for name, rival in rivals.items()},
+        {name: problem.bound(rival) for name, rival in bev_rivals().items()},
         [*problem.images, problem.weight],
         backward=backward,
         products=problem.products(backward),

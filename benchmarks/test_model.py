@@ -2,16 +2,24 @@
 
 from contextlib import nullcontext
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 
 import pytest
 import torch
 from torch.utils._pytree import tree_map_only
 from torch.utils.flop_counter import FlopCounterMode, sdpa_flop_count
 
-from benchmarks.measure import assert_agree
-from benchmarks.stock import StockTrainer, stock_operators, without_graphs
-from benchmarks.workloads import DEVICE, ON_GPU, clevr_scenes, sized
+from benchmarks import factored
+from benchmarks.measure import disagreement
+from benchmarks.stock import (
+    GraphedStockStep,
+    SharedMemory,
+    StockStep,
+    operators_to_compile,
+    stock_operators,
+    without_graphs,
+)
+from benchmarks.workloads import DEVICE, ON_GPU, clevr_scenes, compiler_settings, sized
 from diffpillars import DiffusionPillars
 from diffpillars.datasets.clevr.synthetic import TRAINING_SAMPLES, SyntheticClevr
 from diffpillars.models.diffusion_pillars import PRESETS
@@ -21,7 +29,8 @@ from diffpillars.training.state import TrainState
 from diffpillars.training.step import GraphedStep, train_step
 from tests import null_gpu
 
-STOCK = {"stock eager": stock_operators, "stock eager NCHW": partial(stock_operators, planar=True)}
+NCHW = partial(stock_operators, planar=True)
+STOCK = {"stock eager": stock_operators, "stock eager NCHW": NCHW}
 
 
 def recipe_of(preset):
@@ -31,7 +40,7 @@ def recipe_of(preset):
 def new_model(recipe, operators):
     torch.manual_seed(0)
     model = DiffusionPillars(recipe.model).to(DEVICE, memory_format=torch.channels_last)
-    if operators is STOCK["stock eager NCHW"]:
+    if operators is NCHW:
         for part in (model.detector, model.renderer):
             part.to(memory_format=torch.contiguous_format)
     return model
@@ -52,10 +61,11 @@ def assert_networks_agree(recipe):
         ]
         return [out, *torch.autograd.grad(out.square().sum(), wanted)]
 
+    ours = results(nullcontext)
     for name, operators in STOCK.items():
-        ours, theirs = results(nullcontext), results(operators)
+        theirs = results(operators)
         if not null_gpu.IS_ACTIVE:
-            assert_agree(ours, theirs, 0.06, name)
+            assert disagreement(ours, theirs, 0.06) is None, name
 
 
 def products(call):
@@ -77,7 +87,6 @@ class Steps:
 
     def __init__(self, preset, batch_size):
         self.recipe, batch_size = recipe_of(preset), sized(batch_size, 2)
-        assert_networks_agree(self.recipe)
         self.config = replace(self.recipe.training, batch_size=batch_size, precision="bf16")
         count, size = self.config.steps * batch_size, self.recipe.model.image_size
         source = SyntheticClevr(count, size=size, samples=TRAINING_SAMPLES, edits=True)
@@ -99,21 +108,28 @@ class Steps:
 
         return step
 
-    def stock(self, operators=stock_operators, compiled=False):
-        trainer = StockTrainer(new_model(self.recipe, operators), self.config)
-        trainer.steps = self.first
-        if compiled:
-            trainer.model.compile_networks()
-            trainer.model.encoder.compile(dynamic=False)  # its lift is PyTorch code too
-
-        def step():
-            with operators():
-                return trainer(self.batch)
-
+    def stock(self, operators=stock_operators, graphed=False):
+        model = new_model(self.recipe, operators)
+        given = model, self.config, self.batch, operators, self.first
+        step = GraphedStockStep(*given, self.memory) if graphed else StockStep(*given)
+        if operators is operators_to_compile:
+            model.encoder.compile(dynamic=False, **compiler_settings(**factored.COMPILER_OPTIONS))
+            for network in (model.detector, model.renderer):
+                network.unet.compile(dynamic=False, **compiler_settings())
         return step
 
-    def rivals(self):
+    @cached_property
+    def memory(self):
+        return SharedMemory()
+
+    def eager_rivals(self):
         return {name: self.stock(operators) for name, operators in STOCK.items()}
+
+    def graphed_rivals(self):
+        return {
+            "stock graph": self.stock(graphed=True),
+            "stock graph NCHW": self.stock(NCHW, graphed=True),
+        }
 
 
 GPU_STEPS = [("clevr-tiny", 8), ("clevr-small", 8), ("clevr-paper", 16)]
@@ -129,9 +145,28 @@ def test_training_step(preset, batch_size, race):
     race(
         f"training step {preset}, batch {batch_size}",
         steps.ours(graphed=ON_GPU),
-        steps.rivals(),
+        steps.eager_rivals() | (steps.graphed_rivals() if ON_GPU else {}),
         tolerance=2e-2,
         besides={"ours without its graph": steps.ours()} if ON_GPU else None,
+        products=lambda: products(steps.stock()),
+    )
+    assert_networks_agree(steps.recipe)
+
+
+@pytest.mark.gpu  # on a CPU, compiling takes longer than all the other benchmarks
+@pytest.mark.parametrize(("preset", "batch_size"), GPU_STEPS)
+def test_step_against_compiled(preset, batch_size, race):
+    """It leaves out the eager rivals, whose graphs run the same kernels."""
+    steps = Steps(preset, batch_size)
+    compiled_rivals = {
+        "stock compiled": steps.stock(operators_to_compile),
+        "stock compiled graph": steps.stock(operators_to_compile, graphed=True),
+    }
+    race(
+        f"training step {preset}, batch {batch_size}, against compiled",
+        steps.ours(graphed=True),
+        steps.graphed_rivals() | compiled_rivals,
+        tolerance=2e-2,
         products=lambda: products(steps.stock()),
     )
 
@@ -162,25 +197,23 @@ def test_what_a_step_costs_the_host(preset, batch_size, race):
     race(
         f"training step {preset}, batch {batch_size}",
         steps.ours(),
-        steps.rivals(),
+        steps.eager_rivals(),
         besides={
-            "NCHW stock operators in our loop": steps.ours(STOCK["stock eager NCHW"]),
+            "NCHW stock operators in our loop": steps.ours(NCHW),
             "ours as a CUDA graph": steps.ours(graphed=True),
             "uploading and tracing a batch": partial(steps.batches.on_device, prepared),
         },
     )
 
 
-@pytest.mark.gpu  # on a CPU, compiling takes longer than all the other benchmarks
-def test_compiled_training_step(race):
+@pytest.mark.gpu
+def test_our_own_step_compiled(race):
     steps = Steps("clevr-paper", 16)
     race(
-        "training step clevr-paper, batch 16, against compiled",
+        "training step clevr-paper, batch 16, beside --compile",
         steps.ours(graphed=True),
-        {"stock compiled": steps.stock(compiled=True)},
-        tolerance=2e-2,
+        {},
         besides={"ours with --compile": steps.ours(compiled=True)},
-        products=lambda: products(steps.stock()),
     )
 
 
@@ -189,7 +222,6 @@ def test_compiled_training_step(race):
 )
 def test_sampling(preset, race):
     recipe, (truth,) = recipe_of(preset), clevr_scenes(1, 256)
-    assert_networks_agree(recipe)
     looks, camera = (
         (0.1,) * recipe.model.layout.appearance,
         truth.camera.resized(*recipe.model.image_size),
@@ -215,3 +247,4 @@ def test_sampling(preset, race):
         besides={"ours without its graph": contender(without_graphs)} if ON_GPU else None,
         products=lambda: products(contender(stock_operators)),
     )
+    assert_networks_agree(recipe)

@@ -1,8 +1,10 @@
-"""The lift of six cameras without depth, on Simple-BEV's workload.
+"""The lift of six cameras, on Simple-BEV's workload.
 
-The eager rival is Simple-BEV's method: grid_sample each camera into a volume of its own, and take
-the mean of those that see each voxel. The other rival is our own lift of one camera, with the
-cameras folded into the batch and its volumes averaged in the same way.
+Without depth, the eager rival is Simple-BEV's method: grid_sample each camera into a volume of its
+own, and take the mean of those that see each voxel. The other rival is our own lift of one camera,
+with the cameras folded into the batch and its volumes averaged in the same way.
+
+With depth and a weight, the rivals are those of one camera's `frustum_to_bev`.
 """
 
 import pytest
@@ -10,6 +12,7 @@ import torch
 from torch.nn import functional as F
 
 import dp_kernels
+from benchmarks.test_lift import bev_rivals
 from benchmarks.workloads import (
     DEVICE,
     DTYPE,
@@ -18,7 +21,7 @@ from benchmarks.workloads import (
     sized,
     surround_cameras,
 )
-from dp_kernels import DepthBins, VoxelGrid, reference
+from dp_kernels import DepthBins, VoxelGrid
 from dp_kernels.reference.lift import project_centers
 
 GRID = VoxelGrid((-50, -50, -5), (50, 50, 5), sized((200, 200, 8), (10, 10, 2)))
@@ -71,20 +74,22 @@ def test_six_cameras_without_depth(degrees, backward, race):
     )
 
 
-def test_six_cameras_with_depth_to_the_birds_eye_view(race):
+@pytest.mark.headline
+@both_directions
+def test_frustum_to_bev_of_six_cameras(backward, race):
     rig, features, projection = images(5.4, channels=32)
     bins = DepthBins(1, 60, 59, "uniform")
     depth = torch.randn(*features.shape[:2], 59, *features.shape[3:]).softmax(dim=2).to(features)
     weight = torch.randn(64, 32 * GRID.shape[2]).to(features)
 
-    def bound(ops):
-        return lambda f, d, w: ops.frustum_to_bev(f, d, projection, GRID, bins, w)
+    def bound(op):
+        return lambda f, d, w: op(f, d, projection, GRID, bins, w)
 
     race(
         f"frustum_to_bev with depth, {rig}",
-        bound(dp_kernels),
-        {"eager": bound(reference)},
+        bound(dp_kernels.frustum_to_bev),
+        {name: bound(rival) for name, rival in bev_rivals().items()},
         [features, depth, weight],
-        backward=True,
+        backward=backward,
         tolerance=TOLERANCE,
     )

@@ -25,10 +25,13 @@ def sized(full, small):
     return small if IS_SMALL else full
 
 
+def compiler_settings(**options):
+    """Under BENCHMARKS_SMALL a rival is traced, but no code is generated, as that takes minutes."""
+    return sized({"options": options}, {"backend": "aot_eager"})
+
+
 def compiled(function, **options):
-    """Under BENCHMARKS_SMALL it is traced, but no code is generated, as that takes minutes."""
-    how = sized({"options": options}, {"backend": "aot_eager"})
-    return torch.compile(function, fullgraph=True, **how)
+    return torch.compile(function, fullgraph=True, **compiler_settings(**options))
 
 
 def clevr_scenes(count, side):

@@ -1,22 +1,40 @@
-"""The time that a GPU takes for a call whose launches are already queued."""
+"""Times a call on a GPU with CUDA events, from idle or with its launches already queued."""
 
+import time
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 
-CYCLES_PER_MILLISECOND = 2_000_000  # about the fastest clock of any GPU
+CYCLES_PER_MILLISECOND = 3_000_000  # about the fastest clock of any GPU
+
+
+class Timing(NamedTuple):
+    device_ms: float
+    host_ms: float  # until the call returned
+    was_queued: bool  # whether it had returned before the GPU began its work
+
+
+def time_on_gpu(call: Callable[[], object], head_start: float = 0) -> Timing:
+    """The GPU first spins for at least `head_start` milliseconds, while the host launches the call.
+
+    Without a head start, the time to launch counts. No head start can queue a call that waits for
+    the GPU, or that makes more launches than the driver's queue holds.
+    """
+    start = torch.cuda.Event(enable_timing=True)
+    end = torch.cuda.Event(enable_timing=True)
+    torch.cuda.synchronize()
+    if head_start:
+        torch.cuda._sleep(int(head_start * CYCLES_PER_MILLISECOND))
+    start.record()
+    began = time.perf_counter()
+    call()
+    host_seconds = time.perf_counter() - began
+    end.record()
+    was_queued = not start.query()
+    end.synchronize()
+    return Timing(start.elapsed_time(end), 1e3 * host_seconds, was_queued)
 
 
 def queued_milliseconds(call: Callable[[], object], head_start: float) -> float:
-    """The GPU spins for `head_start` milliseconds first, while the host launches the call.
-
-    So the host's time counts only if it is longer than that, or if the call waits for the GPU.
-    """
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    torch.cuda.synchronize()
-    torch.cuda._sleep(int(head_start * CYCLES_PER_MILLISECOND))
-    start.record()
-    call()
-    end.record()
-    end.synchronize()
-    return start.elapsed_time(end)
+    return time_on_gpu(call, head_start).device_ms
