@@ -4,8 +4,8 @@
 // those sums by group in float64, and the third writes the result.
 //
 // Each value becomes z = (x - center) * gain + offset, with its channel's coefficients. The centre
-// is the group's mean rounded to T, and its rounding error goes into the offset. A mean that is far
-// larger than the standard deviation therefore costs no accuracy.
+// is the group's mean less the channel's input bias, rounded to T, and its rounding error goes into
+// the offset. A mean that is far larger than the standard deviation therefore costs no accuracy.
 //
 // This header is compiled once for each instruction set: see simd/for_each_isa.h.
 
@@ -42,6 +42,11 @@ class Pass {
     return static_cast<T*>(p.partials) + row * summed.padded_channels;
   }
 
+  // Returns one statistic of a slab's channels.
+  T* statistic(int64_t slab, Statistic which) const {
+    return static_cast<T*>(p.stats) + (which * layout.slabs + slab) * layout.channels;
+  }
+
   // Stores the sums of a and of a * b over each channel of a tile as its first two partial sums.
   // terms_of(c) returns the function that `Strip::sum` takes, for the strips at channel c.
   template <typename TermsOf>
@@ -54,22 +59,15 @@ class Pass {
     });
   }
 
-  // Computes the coefficients of a slab's channels, unless they are the current ones.
+  // Copies the coefficients of a slab's channels to padded rows, unless they are the current ones.
   void select_slab(int64_t slab) {
     if (slab == selected) return;
     selected = slab;
-    const T* weight = static_cast<const T*>(p.weight) + slab * layout.channels;
-    const T* bias = static_cast<const T*>(p.bias) + slab * layout.channels;
-    const int64_t width = layout.group_channels;
-    const double* stats = p.stats + 2 * slab * groups;
-    for (int64_t first = 0; first < layout.channels; first += width, stats += 2) {
-      const T mean = stats[0], mean_error = stats[0] - mean, rstd = stats[1];
-      for (int64_t c = first; c < first + width; c += kLanes<T>) {
-        const int64_t count = lesser(kLanes<T>, first + width - c);
-        const V scaled = rstd * load(weight + c, count);
-        store(center + c, splat(mean), count), store(gain + c, scaled, count);
-        store(offset + c, load(bias + c, count) - mean_error * scaled, count);
-      }
+    for (int64_t c = 0; c < layout.channels; c += kLanes<T>) {
+      const int64_t count = lesser(kLanes<T>, layout.channels - c);
+      store(center + c, load(statistic(slab, kCenter) + c, count), count);
+      store(gain + c, load(statistic(slab, kGain) + c, count), count);
+      store(offset + c, load(statistic(slab, kOffset) + c, count), count);
     }
   }
 
@@ -87,12 +85,13 @@ template <typename Stored, bool channels_first, bool silu>
 class Forward : public Pass<Stored, channels_first> {
   using Base = Pass<Stored, channels_first>;
   using Base::center, Base::gain, Base::groups, Base::offset, Base::p, Base::partial;
+  using Base::statistic;
   using typename Base::T, typename Base::TileType, typename Base::V;
 
  public:
   using Base::layout, Base::summed;
 
-  explicit Forward(const Problem& problem) : Base(problem, problem.layout.for_statistics()) {}
+  explicit Forward(const Problem& problem) : Base(problem, problem.layout_for_statistics()) {}
 
   // Sums each channel's differences from a pivot, and their squares. The pivot is the mean of the
   // tile's first eighth, which is within three of the tile's standard deviations of its whole mean.
@@ -117,27 +116,18 @@ class Forward : public Pass<Stored, channels_first> {
     });
   }
 
-  // Moves the sums of each group to its first pivot, and stores its statistics.
+  // Stores the statistics of a slab's channels.
   void reduce(int64_t slab) const {
-    const int64_t width = summed.group_channels;
-    const double per_value = 1 / double(width * summed.pixels);
-    for (int64_t g = 0; g < groups; ++g) {
-      const double origin = partial(slab, 0, 2)[g * width];
-      double total = 0, squares = 0;
-      for (int64_t tile = 0; tile < summed.tiles; ++tile) {
-        const T *sum = partial(slab, tile, 0), *square = partial(slab, tile, 1);
-        const T* pivot = partial(slab, tile, 2);
-        const double count = summed.pixels_in(tile);
-        for (int64_t c = g * width; c < (g + 1) * width; ++c) {
-          const double shift = pivot[c] - origin, moved = sum[c] + count * shift;
-          total += moved, squares += square[c] + shift * (sum[c] + moved);
-        }
-      }
-      const double mean = total * per_value;
-      const double variance = greater(0., squares * per_value - mean * mean);
-      double* stats = p.stats + 2 * (slab * groups + g);
-      stats[0] = origin + mean, stats[1] = 1 / std::sqrt(variance + p.eps);
+    const T* input_bias = static_cast<const T*>(p.input_bias);
+    if (input_bias) {
+      input_bias += slab * layout.channels;
+      reduce_groups(slab, [=](int64_t c) { return double(input_bias[c]); });
+      store_centered_sums(slab);
+    } else {
+      reduce_groups(slab, [](int64_t) { return 0.; });
+      std::fill_n(statistic(slab, kCenteredSum), layout.channels, 0);
     }
+    store_coefficients(slab);
   }
 
   [[gnu::flatten]] void write(int64_t slab, int64_t number) {
@@ -158,12 +148,85 @@ class Forward : public Pass<Stored, channels_first> {
       });
     });
   }
+
+ private:
+  // Stores each channel's centre, mean error and rstd, where bias_of(c) is its input bias.
+  template <typename BiasOf>
+  void reduce_groups(int64_t slab, const BiasOf& bias_of) const {
+    T* centers = statistic(slab, kCenter);
+    T* mean_errors = statistic(slab, kMeanError);
+    T* rstds = statistic(slab, kRstd);
+    const int64_t width = layout.group_channels;
+    for (int64_t g = 0; g < groups; ++g) {
+      const auto [mean, variance] = moments(slab, g, bias_of);
+      const T rstd = 1 / std::sqrt(variance + p.eps);
+      for (int64_t c = g * width; c < (g + 1) * width; ++c) {
+        const double exact = mean - bias_of(c);
+        const T rounded = exact;
+        centers[c] = rounded;
+        mean_errors[c] = exact - rounded;
+        rstds[c] = rstd;
+      }
+    }
+  }
+
+  // Moves the sums of group g to its first pivot, and returns its mean and variance.
+  template <typename BiasOf>
+  std::pair<double, double> moments(int64_t slab, int64_t g, const BiasOf& bias_of) const {
+    const int64_t width = summed.group_channels;
+    const double origin = partial(slab, 0, 2)[g * width] + bias_of(g * width);
+    double total = 0;
+    double squares = 0;
+    for (int64_t tile = 0; tile < summed.tiles; ++tile) {
+      const T* sum = partial(slab, tile, 0);
+      const T* square = partial(slab, tile, 1);
+      const T* pivot = partial(slab, tile, 2);
+      const double count = summed.pixels_in(tile);
+      for (int64_t c = g * width; c < (g + 1) * width; ++c) {
+        const double shift = pivot[c] - (origin - bias_of(c));
+        const double moved = sum[c] + count * shift;
+        total += moved;
+        squares += square[c] + shift * (sum[c] + moved);
+      }
+    }
+    const double per_value = 1 / double(width * summed.pixels);
+    const double mean = total * per_value;
+    return {origin + mean, greater(0., squares * per_value - mean * mean)};
+  }
+
+  // Stores each channel's gain and offset.
+  void store_coefficients(int64_t slab) const {
+    const T* weight = static_cast<const T*>(p.weight) + slab * layout.channels;
+    const T* bias = static_cast<const T*>(p.bias) + slab * layout.channels;
+    for (int64_t c = 0; c < layout.channels; c += kLanes<T>) {
+      const int64_t count = lesser(kLanes<T>, layout.channels - c);
+      const V scaled = load(statistic(slab, kRstd) + c, count) * load(weight + c, count);
+      const V mean_error = load(statistic(slab, kMeanError) + c, count);
+      store(statistic(slab, kGain) + c, scaled, count);
+      store(statistic(slab, kOffset) + c, load(bias + c, count) - mean_error * scaled, count);
+    }
+  }
+
+  // Stores each channel's sum of x - center. The partial sums must be those of single channels.
+  void store_centered_sums(int64_t slab) const {
+    const T* centers = statistic(slab, kCenter);
+    T* centered_sums = statistic(slab, kCenteredSum);
+    for (int64_t c = 0; c < layout.channels; ++c) {
+      double total = 0;
+      for (int64_t tile = 0; tile < layout.tiles; ++tile) {
+        const double shift = double(partial(slab, tile, 2)[c]) - centers[c];
+        total += partial(slab, tile, 0)[c] + layout.pixels_in(tile) * shift;
+      }
+      centered_sums[c] = total;
+    }
+  }
 };
 
 template <typename Stored, bool channels_first, bool silu>
 class Backward : public Pass<Stored, channels_first> {
   using Base = Pass<Stored, channels_first>;
   using Base::center, Base::gain, Base::groups, Base::offset, Base::p, Base::partial;
+  using Base::statistic;
   using typename Base::T, typename Base::TileType, typename Base::V;
 
  public:
@@ -179,30 +242,31 @@ class Backward : public Pass<Stored, channels_first> {
     Base::sum_tile(TileType{layout, slab, number}, [&](int64_t c) { return grad_and_centered(c); });
   }
 
-  // Stores the gradients of the weight and the bias, and each group's terms.
+  // Stores the gradients of the parameters, and each group's terms.
   void reduce(int64_t slab) const {
     const int64_t width = layout.group_channels, first = slab * layout.channels;
     const T* weight = static_cast<const T*>(p.weight) + first;
     T* grad_weight = static_cast<T*>(p.grad_weight) + first;
     T* grad_bias = static_cast<T*>(p.grad_bias) + first;
+    const T* mean_error = statistic(slab, kMeanError);
     for (int64_t g = 0; g < groups; ++g) {
-      const double* stats = p.stats + 2 * (slab * groups + g);
-      const double mean_error = stats[0] - T(stats[0]), rstd = stats[1];
+      const double rstd = statistic(slab, kRstd)[g * width];
       double group_sum = 0, group_product = 0;
       for (int64_t c = g * width; c < (g + 1) * width; ++c) {
         double sum = 0, product = 0;
         for (int64_t tile = 0; tile < layout.tiles; ++tile) {
           sum += partial(slab, tile, 0)[c], product += partial(slab, tile, 1)[c];
         }
-        product = (product - mean_error * sum) * rstd;  // This is now with the normalised x.
+        product = (product - mean_error[c] * sum) * rstd;  // This is now with the normalised x.
         grad_weight[c] = product, grad_bias[c] = sum;
         group_sum += weight[c] * sum, group_product += weight[c] * product;
       }
       const double factor = rstd / (width * layout.pixels);
       double* terms = p.group_terms + 2 * (slab * groups + g);
       terms[0] = -factor * rstd * group_product;
-      terms[1] = -factor * group_sum - terms[0] * mean_error;
+      terms[1] = -factor * group_sum;
     }
+    if (p.input_bias) store_grad_input_bias(slab);
   }
 
   [[gnu::flatten]] void write(int64_t slab, int64_t number) {
@@ -238,15 +302,35 @@ class Backward : public Pass<Stored, channels_first> {
     };
   }
 
-  // Copies each group's terms to its channels, unless they are the current ones.
+  // Stores the gradient of the input's bias, which is that of x summed term by term.
+  void store_grad_input_bias(int64_t slab) const {
+    const int64_t first = slab * layout.channels;
+    const T* grad_bias = static_cast<const T*>(p.grad_bias) + first;
+    T* grad_input_bias = static_cast<T*>(p.grad_input_bias) + first;
+    const T* mean_error = statistic(slab, kMeanError);
+    const T* gains = statistic(slab, kGain);
+    const T* centered_sum = statistic(slab, kCenteredSum);
+    const double pixels = layout.pixels;
+    for (int64_t c = 0; c < layout.channels; ++c) {
+      const double* terms = p.group_terms + 2 * (slab * groups + c / layout.group_channels);
+      const double direct = double(gains[c]) * grad_bias[c];
+      const double deviations = centered_sum[c] - pixels * mean_error[c];
+      grad_input_bias[c] = direct + terms[0] * deviations + terms[1] * pixels;
+    }
+  }
+
+  // Gives each channel its group's terms as a line in x - center, unless they are the current ones.
   void select_terms(int64_t slab) {
     if (slab == terms_slab) return;
     terms_slab = slab;
     const int64_t width = layout.group_channels;
+    const T* mean_error = statistic(slab, kMeanError);
     for (int64_t g = 0; g < groups; ++g) {
       const double* terms = p.group_terms + 2 * (slab * groups + g);
-      std::fill_n(slope + g * width, width, T(terms[0]));
-      std::fill_n(intercept + g * width, width, T(terms[1]));
+      for (int64_t c = g * width; c < (g + 1) * width; ++c) {
+        slope[c] = terms[0];
+        intercept[c] = terms[1] - terms[0] * mean_error[c];
+      }
     }
   }
 

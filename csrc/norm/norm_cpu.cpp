@@ -32,6 +32,7 @@ struct Shape {
 
   bool is_empty() const { return !batch || !channels || !pixels; }
   Tensor allocate() const { return simd::empty_in_order(sizes, order, dtype); }
+  Sizes stats_sizes() const { return {kStatistics, batch, channels}; }
 
   // Returns `t` if it is in the kernels' layout, and otherwise a copy that is.
   Tensor dense(const Tensor& t) const {
@@ -81,62 +82,67 @@ void run_all(Worker worker, Problem& p, const Layout& summed) {
   run(kWrite, slabs * layout.tiles, threads);
 }
 
-std::tuple<Tensor, Tensor> group_norm(Tensor x, Optional weight, Optional bias, Optional scale,
-                                      Optional shift, bool channels_first, bool silu,
-                                      int64_t groups, double eps) {
+std::tuple<Tensor, Tensor> group_norm(Tensor x, Optional input_bias, Optional weight, Optional bias,
+                                      Optional scale, Optional shift, bool channels_first,
+                                      bool silu, int64_t groups, double eps) {
   const Shape shape(x, channels_first, groups);
   Tensor y = shape.allocate();
-  Tensor stats = simd::empty_in_order({shape.batch, groups, 2}, {0, 1, 2}, ScalarType::Double);
+  Tensor stats = simd::empty_in_order(shape.stats_sizes(), {0, 1, 2}, widened(shape.dtype));
   if (shape.is_empty()) return {y, torch::stable::zero_(stats)};
   x = shape.dense(x);
-  const Parameters parameters = {weight, bias, scale, shift};
+  const Parameters parameters = {input_bias, weight, bias, scale, shift};
   dispatch_widened(shape.dtype, [&](auto real) {
     const Affine<decltype(real)> affine(parameters, shape.batch, shape.channels);
-    Problem p{shape.dtype, shape.layout(), silu, x.data_ptr(), out<double>(stats)};
+    Problem p{shape.dtype, shape.layout(), silu, x.data_ptr(), stats.data_ptr()};
     p.weight = affine.folded_weight, p.bias = affine.folded_bias;
+    p.input_bias = affine.input_bias();
     p.eps = eps, p.y = y.data_ptr();
     const Worker worker = DP_FOR_ISA(simd::best_isa(p.dtype), forward);
-    run_all<decltype(real)>(worker, p, p.layout.for_statistics());
+    run_all<decltype(real)>(worker, p, p.layout_for_statistics());
   });
   return {y, stats};
 }
 
-std::vector<Tensor> group_norm_backward(Tensor grad, Tensor stats, Tensor x, Optional weight,
-                                        Optional bias, Optional scale, Optional shift,
-                                        bool channels_first, bool silu) {
-  const Shape shape(x, channels_first, stats.size(1));
+std::vector<Tensor> group_norm_backward(Tensor grad, Tensor stats, Tensor x, Optional input_bias,
+                                        Optional weight, Optional bias, Optional scale,
+                                        Optional shift, bool channels_first, bool silu,
+                                        int64_t groups) {
+  const Shape shape(x, channels_first, groups);
   simd::expect_strided(grad, "grad", shape.sizes, shape.dtype);
-  simd::expect_strided(stats, "stats", {shape.batch, shape.groups, 2}, ScalarType::Double);
+  simd::expect_strided(stats, "stats", shape.stats_sizes(), widened(shape.dtype));
   x = shape.dense(x), grad = shape.dense(grad);
   stats = contiguous_tensor(stats);
   std::vector<Tensor> grads = {shape.allocate()};
-  const Parameters parameters = {weight, bias, scale, shift};
+  const Parameters parameters = {input_bias, weight, bias, scale, shift};
   dispatch_widened(shape.dtype, [&](auto real) {
     using T = decltype(real);
     const Affine<T> affine(parameters, shape.batch, shape.channels);
     std::vector<T> of_weight(shape.batch * shape.channels), of_bias(of_weight.size());
+    std::vector<T> of_input_bias(input_bias ? of_weight.size() : 0);
     if (!shape.is_empty()) {
       std::vector<double> group_terms(2 * shape.batch * shape.groups);
-      Problem p{shape.dtype, shape.layout(), silu, x.data_ptr(), out<double>(stats)};
-      p.weight = affine.folded_weight, p.bias = affine.folded_bias;
+      Problem p{shape.dtype, shape.layout(), silu, x.data_ptr(), stats.data_ptr()};
+      p.weight = affine.folded_weight;
+      p.input_bias = affine.input_bias();
+      p.grad_input_bias = of_input_bias.data();
       p.grad_y = grad.data_ptr(), p.grad_x = grads[0].data_ptr();
       p.grad_weight = of_weight.data(), p.grad_bias = of_bias.data();
       p.group_terms = group_terms.data();
       run_all<T>(DP_FOR_ISA(simd::best_isa(p.dtype), backward), p, p.layout);
     }
-    affine.append_gradients(of_weight.data(), of_bias.data(), grads);
+    affine.append_gradients(of_input_bias.data(), of_weight.data(), of_bias.data(), grads);
   });
   return grads;
 }
 
 }  // namespace
 
-#define DP_INPUTS                                                          \
-  "Tensor x, Tensor? weight, Tensor? bias, Tensor? scale, Tensor? shift, " \
-  "bool channels_first, bool silu"
+#define DP_INPUTS                                                                              \
+  "Tensor x, Tensor? input_bias, Tensor? weight, Tensor? bias, Tensor? scale, Tensor? shift, " \
+  "bool channels_first, bool silu, int groups"
 
 STABLE_TORCH_LIBRARY_FRAGMENT(dp_kernels, m) {
-  m.def("_cpu_group_norm(" DP_INPUTS ", int groups, float eps) -> (Tensor, Tensor)");
+  m.def("_cpu_group_norm(" DP_INPUTS ", float eps) -> (Tensor, Tensor)");
   m.def("_cpu_group_norm_backward(Tensor grad, Tensor stats, " DP_INPUTS ") -> Tensor[]");
 }
 

@@ -20,12 +20,10 @@ struct Layout {
   int64_t padded_channels = round_up(channels, 16);  // Any vector's lanes divide this.
 
   int64_t pixels_in(int64_t tile) const { return lesser(tile_pixels, pixels - tile * tile_pixels); }
-
-  // For its mean and variance, a channels-first group can be treated as one long channel.
-  Layout for_statistics() const {
-    return channels_first ? Layout{true, slabs, 1, channels * pixels, 1} : *this;
-  }
 };
+
+// The rows of the statistics, which dp_kernels/norm.py describes.
+enum Statistic { kCenter, kGain, kOffset, kMeanError, kRstd, kCenteredSum, kStatistics };
 
 // The three passes over a slab, in order, and then all of them together.
 enum Passes { kSum, kReduce, kWrite, kAllPasses };
@@ -36,9 +34,10 @@ struct Problem {
   Layout layout;
   bool silu;
   const void* x;
-  double* stats;  // [batch, groups, 2] holds each group's mean and 1 / its standard deviation.
+  void* stats;  // [kStatistics, batch, channels] of T.
   // [batch, channels] of T. They include the scale and shift, and so differ between samples.
   const void *weight = nullptr, *bias = nullptr;
+  const void* input_bias = nullptr;  // [batch, channels] of T, or null if there is none.
 
   double eps = 0;
   void* y = nullptr;
@@ -46,7 +45,9 @@ struct Problem {
   const void* grad_y = nullptr;
   void* grad_x = nullptr;
   void *grad_weight = nullptr, *grad_bias = nullptr;  // [batch, channels] of T.
-  // [batch, groups, 2] holds the slope and intercept that a group adds to the gradient of x.
+  void* grad_input_bias = nullptr;                    // The same, if there is an input bias.
+  // [batch, groups, 2] holds a group's part in the gradient of x, as a line in the deviation from
+  // the mean: its slope, and its value at the mean.
   double* group_terms = nullptr;
 
   int64_t prefetch_distance = 0;  // In values, or 0 for no prefetching.
@@ -54,6 +55,13 @@ struct Problem {
   // [slabs, tiles, kPartials, padded_channels] of T holds the sums over each tile.
   static constexpr int64_t kPartials = 3;
   void* partials = nullptr;
+
+  // For its mean and variance, a channels-first group can be treated as one long channel, unless
+  // its channels have biases.
+  Layout layout_for_statistics() const {
+    if (!layout.channels_first || input_bias) return layout;
+    return {true, layout.slabs, 1, layout.channels * layout.pixels, 1};
+  }
 };
 
 }  // namespace dp::norm

@@ -8,6 +8,7 @@ from dp_kernels.checks import widened
 
 def group_norm(
     x: Tensor,
+    input_bias: Tensor | None,
     weight: Tensor | None,
     bias: Tensor | None,
     scale: Tensor | None,
@@ -18,13 +19,13 @@ def group_norm(
     eps: float,
 ) -> tuple[Tensor, None]:
     exact = x.to(widened(x.dtype))
-    weight, bias, scale, shift = (
-        None if t is None else t.to(exact.dtype) for t in (weight, bias, scale, shift)
+    input_bias, weight, bias, scale, shift = (
+        None if t is None else t.to(exact.dtype) for t in (input_bias, weight, bias, scale, shift)
     )
     if silu:
         y = reference.group_norm_silu(
-            exact, groups, weight, bias, scale=scale, shift=shift, eps=eps
+            exact, groups, weight, bias, scale=scale, shift=shift, input_bias=input_bias, eps=eps
         )
     else:
-        y = reference.group_norm(exact, groups, weight, bias, eps=eps)
+        y = reference.group_norm(exact, groups, weight, bias, input_bias=input_bias, eps=eps)
     return y.to(x.dtype), None

@@ -6,8 +6,16 @@ from torch.nn import functional as F
 
 
 def group_norm(
-    x: Tensor, groups: int, weight: Tensor | None, bias: Tensor | None, *, eps: float = 1e-5
+    x: Tensor,
+    groups: int,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    *,
+    input_bias: Tensor | None = None,
+    eps: float = 1e-5,
 ) -> Tensor:
+    if input_bias is not None:
+        x = x + input_bias.to(x.dtype).view(x.shape[1:2] + (1,) * (x.dim() - 2))
     if weight is None and bias is not None:  # torch 2.11 cannot differentiate a bias alone
         weight = torch.ones_like(bias)
     return F.group_norm(x, groups, weight, bias, eps)
@@ -21,9 +29,11 @@ def group_norm_silu(
     *,
     scale: Tensor | None = None,
     shift: Tensor | None = None,
+    input_bias: Tensor | None = None,
     eps: float = 1e-5,
 ) -> Tensor:
-    y, shape = group_norm(x, groups, weight, bias, eps=eps), x.shape[:2] + (1,) * (x.dim() - 2)
+    y = group_norm(x, groups, weight, bias, input_bias=input_bias, eps=eps)
+    shape = x.shape[:2] + (1,) * (x.dim() - 2)
     if scale is not None:
         y = y * (1 + scale.view(shape))
     if shift is not None:

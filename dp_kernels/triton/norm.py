@@ -14,8 +14,11 @@ from triton import cdiv, next_power_of_2
 
 from dp_kernels.dispatch import Launcher
 from dp_kernels.layouts import channels_last
+from dp_kernels.norm import STATISTICS
 from dp_kernels.triton import norm_kernels as kernels
+from dp_kernels.triton import norm_reduce_kernels as reduce_kernels
 from dp_kernels.triton.launch import Launch, allocator, densifier
+from dp_kernels.triton.norm_indexing import PARTIALS, TERMS, Tiling
 from dp_kernels.triton.tile_tables import tile_sizes
 
 MAX_SPLITS = 128  # The pixels of one sample are split into at most this many ranges.
@@ -52,13 +55,13 @@ class _Problem:
         row = self.sizes[3 if self.channels_first else 1]
         unit = VECTOR if row % VECTOR == 0 else 1
         constants = self.channels_first, self.silu and activates, self.rows, self.columns, unit
-        tiling = kernels.Tiling(*map(tl.constexpr, (*constants, self.stages)))
+        tiling = Tiling(*map(tl.constexpr, (*constants, self.stages)))
         grid = (self.programs,)
         return Launch(kernel, grid, self.like, *self.sizes, tiling, num_warps=self.warps)
 
     def over_groups(self, kernel: Any) -> Launch:
         batch, _, groups, *_ = self.sizes
-        return Launch(kernel, (batch * groups,), self.like, *self.sizes, MAX_SPLITS)
+        return Launch(kernel, (batch * groups,), self.like, *self.sizes)
 
 
 def _strides(*parameters: Tensor | None) -> tuple[tuple[int, ...], ...]:
@@ -66,56 +69,65 @@ def _strides(*parameters: Tensor | None) -> tuple[tuple[int, ...], ...]:
     return tuple((0, 0) if t is None else (0, *t.stride())[-2:] for t in parameters)
 
 
-def group_norm(x: Tensor, *rest: Any) -> Launcher:
-    *parameters, channels_first, silu, groups, _ = rest
-    order, strides = None if channels_first else channels_last(x.dim()), _strides(*parameters)
-    dense, new_y = densifier(x, order), allocator(x, x.shape, order)
-    new_stats = allocator(x, (len(x), groups, 2), dtype=torch.float64)
+def group_norm(x: Tensor, input_bias: Tensor | None, *rest: Any) -> Launcher:
+    *affine, channels_first, silu, groups, _ = rest
+    batch, channels = x.shape[:2]
+    order = None if channels_first else channels_last(x.dim())
+    strides = _strides(*affine)
+    input_bias_strides = _strides(input_bias)
+    dense = densifier(x, order)
+    new_y = allocator(x, x.shape, order)
+    new_stats = allocator(x, (STATISTICS, batch, channels), dtype=torch.float32)
     if not x.numel():
         return lambda *_: (new_y(), new_stats().zero_())
     problem = _Problem(x, groups, channels_first, silu)
-    new_partials = allocator(x, (len(x) * problem.splits * 3 * x.shape[1],), dtype=torch.float32)
+    rows = problem.splits * PARTIALS.value
+    new_partials = allocator(x, (rows * batch * channels,), dtype=torch.float32)
     sums = problem.over_tiles(kernels.norm_fwd_sums, activates=False)
-    reduce = problem.over_groups(kernels.norm_fwd_reduce)
+    reduce = problem.over_groups(reduce_kernels.norm_fwd_reduce)
     write = problem.over_tiles(kernels.norm_fwd_write)
 
-    def launch(x: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-        x, y, stats, partials = dense(x), new_y(), new_stats(), new_partials()
+    def launch(x: Tensor, input_bias: Tensor | None, *rest: Any) -> tuple[Tensor, Tensor]:
+        x = dense(x)
+        y = new_y()
+        stats = new_stats()
+        partials = new_partials()
         sums(partials, x)
-        reduce(stats, partials, rest[-1])
-        write(y, x, stats, (rest[:4], strides))
+        reduce(stats, partials, ((input_bias,), input_bias_strides), (rest[:4], strides), rest[-1])
+        write(y, x, stats)
         return y, stats
 
     return launch
 
 
 def group_norm_backward(grad: Tensor, stats: Tensor, x: Tensor, *rest: Any) -> Launcher:
-    *parameters, channels_first, silu = rest
-    order, strides = None if channels_first else channels_last(x.dim()), _strides(*parameters)
-    dense_grad, dense_x = densifier(grad, order), densifier(x, order)
+    *parameters, channels_first, silu, groups = rest
+    batch, channels = x.shape[:2]
+    order = None if channels_first else channels_last(x.dim())
+    strides = _strides(*parameters[1:])
+    dense_grad = densifier(grad, order)
+    dense_x = densifier(x, order)
     new_grad_x = allocator(x, x.shape, order)
     allocators = [None if t is None else allocator(t, t.shape) for t in parameters]
     if not x.numel():
         return lambda *_: [new_grad_x(), *(make().zero_() for make in allocators if make)]
-    (batch, groups, _), channels = stats.shape, x.shape[1]
     problem = _Problem(x, groups, channels_first, silu)
-    size = batch * (problem.splits * 3 * channels + 2 * groups + 2 * channels)
-    new_scratch = allocator(x, (size,), dtype=torch.float32)
+    rows = problem.splits * PARTIALS.value + TERMS.value
+    new_partials = allocator(x, (rows * batch * channels,), dtype=torch.float32)
     sums = problem.over_tiles(kernels.norm_bwd_sums)
-    reduce = problem.over_groups(kernels.norm_bwd_reduce)
+    reduce = problem.over_groups(reduce_kernels.norm_bwd_reduce)
     write = problem.over_tiles(kernels.norm_bwd_write)
 
     def launch(grad: Tensor, stats: Tensor, x: Tensor, *rest: Any) -> list[Tensor]:
-        grad, x, stats, affine = (
-            dense_grad(grad),
-            dense_x(x),
-            stats.contiguous(),
-            (rest[:4], strides),
-        )
-        grad_x, scratch, grads = new_grad_x(), new_scratch(), tuple([m and m() for m in allocators])
-        sums(scratch, grad, x, stats, affine)
-        reduce(grads[2:], scratch, stats, affine)
-        write(grad_x, grads[:2], scratch, grad, x, stats, affine)
+        grad = dense_grad(grad)
+        x = dense_x(x)
+        stats = stats.contiguous()
+        grad_x = new_grad_x()
+        partials = new_partials()
+        grads = tuple([make and make() for make in allocators])
+        sums(partials, grad, x, stats)
+        reduce(grads[3:], partials, stats, (rest[1:5], strides))
+        write(grad_x, grads[:3], partials, grad, x, stats)
         return [grad_x, *[t for t in grads if t is not None]]
 
     return launch
