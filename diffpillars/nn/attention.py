@@ -3,7 +3,7 @@
 from torch import Tensor, nn
 
 import dp_kernels
-from diffpillars.nn.layers import Norm, Pointwise
+from diffpillars.nn.layers import Biased, Norm, Pointwise
 
 
 class SelfAttention(nn.Module):
@@ -16,7 +16,8 @@ class SelfAttention(nn.Module):
         self.qkv = Pointwise(width, 3 * heads * head_width)
         self.out = Pointwise(heads * head_width, width)
 
-    def forward(self, x: Tensor) -> Tensor:
-        _, _, height, width = x.shape
+    def forward(self, x: Biased) -> Tensor:
+        _, _, height, width = x.map.shape
         window = max(height, width) if height * width <= self.max_tokens else self.window
-        return x + self.out(dp_kernels.window_attention(self.qkv(self.norm(x)), self.heads, window))
+        attended = dp_kernels.window_attention(self.qkv(self.norm(x)), self.heads, window)
+        return x.map + self.out(attended, extra_bias=x.bias)

@@ -1,6 +1,7 @@
 """Small layers that models share. They keep channels-last maps in their layout and dtype."""
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +14,9 @@ from diffpillars.devices import no_autocast
 STRIP_PIXELS = 2**13
 # At 1 TB/s, a pass over this many bfloat16 values takes 34 µs, about what `Pointwise`'s views cost.
 LARGE = 2**23
+# On these devices, torch takes one pass over a convolution's result to add its bias, and another to
+# sum that bias's gradient. A CPU's convolutions do both as they go.
+DEFERRING_DEVICES: tuple[str, ...] = ("cuda",)
 
 
 def conv_bn_relu(conv: nn.Conv2d | nn.ConvTranspose2d, **norm: float) -> nn.Sequential:
@@ -73,25 +77,72 @@ def dense_head(inputs: int, width: int, outputs: int, act: nn.Module, bias: floa
     return nn.Sequential(nn.Conv2d(inputs, width, 3, padding=1), act, _ChannelsLast(), last)
 
 
+class Biased(NamedTuple):
+    """A map, and a bias that is yet to be added to it. A norm takes the two at no extra cost."""
+
+    map: Tensor  # [B, C, H, W]
+    bias: Tensor | None = None  # [C], in the map's dtype
+
+    def plus(self, other: "Biased") -> "Biased":
+        return Biased(self.map + other.map, _sum_of_biases(self.bias, other.bias))
+
+    def added(self) -> Tensor:
+        """The map with its bias, which takes a pass over it in each direction."""
+        return self.map if self.bias is None else self.map + self.bias[:, None, None]
+
+
+def _sum_of_biases(first: Tensor | None, second: Tensor | None) -> Tensor | None:
+    """The sum of those that are given, in the dtype of `second`."""
+    if first is None:
+        return second
+    if second is None:
+        return first
+    return first.to(second.dtype) + second
+
+
 class Norm(nn.GroupNorm):
     """GroupNorm on our kernel."""
 
-    def forward(self, x: Tensor) -> Tensor:
-        return dp_kernels.group_norm(x, self.num_groups, self.weight, self.bias, eps=self.eps)
+    def forward(self, x: Biased) -> Tensor:  # type: ignore[override]
+        return dp_kernels.group_norm(
+            x.map, self.num_groups, self.weight, self.bias, input_bias=x.bias, eps=self.eps
+        )
 
 
 class NormSiLU(nn.GroupNorm):
     """GroupNorm, an optional scale and shift, and SiLU, as one kernel."""
 
-    def forward(self, x: Tensor, modulation: Tensor | None = None) -> Tensor:
+    def forward(self, x: Biased, modulation: Tensor | None = None) -> Tensor:  # type: ignore[override]
         """`modulation` is ``[B, 2·C]``: a scale, then a shift."""
         scale, shift = (None, None) if modulation is None else modulation.chunk(2, dim=1)
         return dp_kernels.group_norm_silu(
-            x, self.num_groups, self.weight, self.bias, scale=scale, shift=shift, eps=self.eps
+            x.map,
+            self.num_groups,
+            self.weight,
+            self.bias,
+            scale=scale,
+            shift=shift,
+            input_bias=x.bias,
+            eps=self.eps,
         )
 
 
-class Pointwise(nn.Conv2d):
+class Conv(nn.Conv2d):
+    """A convolution that can leave its bias to a later layer, or add that of an earlier one."""
+
+    def forward(self, x: Tensor, own_bias: bool = True, extra_bias: Tensor | None = None) -> Tensor:
+        bias = _sum_of_biases(self.bias if own_bias else None, extra_bias)
+        return self._conv_forward(x, self.weight, bias)
+
+    def deferred(self, x: Tensor) -> Biased:
+        """The result, with its bias apart on a device where adding it would take a pass."""
+        if self.bias is None or x.device.type not in DEFERRING_DEVICES:
+            return Biased(self(x))
+        y = self(x, own_bias=False)
+        return Biased(y, self.bias.to(y.dtype))
+
+
+class Pointwise(Conv):
     """A 1 × 1 convolution, which on a GPU is a matrix product if its result is large.
 
     That spares the pass in which a convolution adds its bias, but its views cost the host time.
@@ -100,7 +151,7 @@ class Pointwise(nn.Conv2d):
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__(inputs, outputs, 1)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def _conv_forward(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         if x.is_cpu or x.numel() * self.out_channels < LARGE * self.in_channels:
-            return super().forward(x)
-        return F.linear(x.movedim(1, -1), self.weight.flatten(1), self.bias).movedim(-1, 1)
+            return super()._conv_forward(x, weight, bias)
+        return F.linear(x.movedim(1, -1), weight.flatten(1), bias).movedim(-1, 1)

@@ -1,4 +1,8 @@
-"""The DDPM UNet that every diffusion model uses."""
+"""The DDPM UNet that every diffusion model uses.
+
+Within a level, the convolutions' biases travel beside the maps, as `Biased`. The norms take them as
+they are, and the level adds their sum once, at its end.
+"""
 
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -10,7 +14,7 @@ from torch.nn import functional as F
 
 from diffpillars.errors import InputError, require_range
 from diffpillars.nn.attention import SelfAttention
-from diffpillars.nn.layers import NormSiLU, Pointwise, cat_channels, in_strips
+from diffpillars.nn.layers import Biased, Conv, NormSiLU, Pointwise, cat_channels, in_strips
 
 GROUPS = 8
 
@@ -60,15 +64,17 @@ class TimeEmbedding(nn.Module):
 class ResBlock(nn.Module):
     def __init__(self, inputs: int, width: int, time_width: int, kernel: int) -> None:
         super().__init__()
-        self.merge = Pointwise(inputs, width) if inputs != width else nn.Identity()
+        self.merge = Pointwise(inputs, width) if inputs != width else None
         self.norm1, self.norm2 = NormSiLU(GROUPS, inputs), NormSiLU(GROUPS, width)
-        self.conv1 = nn.Conv2d(inputs, width, kernel, padding=kernel // 2)
-        self.conv2 = nn.Conv2d(width, width, kernel, padding=kernel // 2)
+        self.conv1 = Conv(inputs, width, kernel, padding=kernel // 2)
+        self.conv2 = Conv(width, width, kernel, padding=kernel // 2)
         self.modulation = nn.Linear(time_width, 2 * width)
 
-    def forward(self, x: Tensor, time: Tensor) -> Tensor:
-        h = self.norm2(self.conv1(self.norm1(x)), self.modulation(time))
-        return self.merge(x) + self.conv2(h)
+    def forward(self, x: Biased, time: Tensor) -> Biased:
+        h = self.norm2(self.conv1.deferred(self.norm1(x)), self.modulation(time))
+        if self.merge is not None:
+            x = self.merge.deferred(x.added())
+        return x.plus(self.conv2.deferred(h))
 
 
 class Level(nn.Module):
@@ -81,12 +87,12 @@ class Level(nn.Module):
             for i in range(config.blocks)
         )
         sizes = config.heads, config.head_width, config.max_global_tokens, config.window
-        self.attention = SelfAttention(width, GROUPS, *sizes) if attends else nn.Identity()
+        self.attention = SelfAttention(width, GROUPS, *sizes) if attends else None
 
-    def forward(self, x: Tensor, time: Tensor) -> Tensor:
+    def forward(self, x: Biased, time: Tensor) -> Tensor:
         for block in self.blocks:
             x = block(x, time)
-        return self.attention(x)
+        return x.added() if self.attention is None else self.attention(x)
 
 
 class PixelPath(nn.Module):
@@ -143,9 +149,9 @@ class UNet(nn.Module):
             self.pixels = PixelPath(inputs, config.pixel_width, outputs)
             inputs = outputs = config.pixel_width
         self.stem = (
-            nn.Conv2d(inputs, widths[0], patch, stride=patch)
+            Conv(inputs, widths[0], patch, stride=patch)
             if patch > 1
-            else nn.Conv2d(inputs, widths[0], config.kernel, padding=config.kernel // 2)
+            else Conv(inputs, widths[0], config.kernel, padding=config.kernel // 2)
         )
         self.down, self.up, self.shrink, self.narrow = (nn.ModuleList() for _ in range(4))
         for i, width in enumerate(widths):
@@ -153,7 +159,7 @@ class UNet(nn.Module):
             self.down.append(Level(width, width, time_width, config, attends))
             self.up.append(Level(2 * width, width, time_width, config, attends))
             if i:
-                self.shrink.append(nn.Conv2d(widths[i - 1], width, 3, stride=2, padding=1))
+                self.shrink.append(Conv(widths[i - 1], width, 3, stride=2, padding=1))
                 self.narrow.append(Pointwise(width, widths[i - 1]))
         self.middle = Level(widths[-1], widths[-1], time_width, config, attends=True)
         self.norm = NormSiLU(GROUPS, widths[0])
@@ -164,19 +170,21 @@ class UNet(nn.Module):
     def forward(self, x: Tensor, t: Tensor, condition: Tensor) -> Tensor:
         inputs = x.to(condition.dtype), condition
         pixels = self.pixels.encode(*inputs) if self.pixels else cat_channels(inputs)
-        time, x = self.time(t), self.stem(pixels)
+        time = self.time(t)
+        x = pixels
         skips = []
-        for i, level in enumerate(self.down):
-            x = level(self.shrink[i - 1](x) if i else x, time)
+        for entry, level in zip([self.stem, *self.shrink], self.down, strict=True):
+            x = level(entry.deferred(x), time)
             skips.append(x)
-        x = self.middle(x, time)
+        x = self.middle(Biased(x), time)
         for i, skip in reversed(list(enumerate(skips))):
             if i < len(self.narrow):
                 x = _upsample(self.narrow[i](x), skip.shape[2:])
-            x = self.up[i](torch.cat([x, skip], dim=1), time)
+            x = self.up[i](Biased(torch.cat([x, skip], dim=1)), time)
+        x = self.norm(Biased(x))
         if self.pixels:
-            return self.pixels.decode(pixels, self.norm(x), self.head, self.patch).float()
-        x = self.head(self.norm(x))
+            return self.pixels.decode(pixels, x, self.head, self.patch).float()
+        x = self.head(x)
         return F.pixel_shuffle(x.float(), self.patch) if self.patch > 1 else x.float()
 
 
