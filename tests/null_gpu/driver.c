@@ -42,6 +42,11 @@ int cuGetErrorString(int error, const char** text) {
   return 0;
 }
 
+// The runtime and the driver number a capture's states alike.
+int cuStreamIsCapturing(cudaStream_t stream, enum cudaStreamCaptureStatus* status) {
+  return cudaStreamIsCapturing(stream, status);
+}
+
 // Triton asks for each pointer's address on the device.
 int cuPointerGetAttribute(uint64_t* address, int attribute, uint64_t pointer) {
   *address = pointer;

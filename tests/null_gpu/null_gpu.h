@@ -7,6 +7,8 @@
 
 extern atomic_long null_launches;
 
+cudaError_t cudaStreamIsCapturing(cudaStream_t stream, enum cudaStreamCaptureStatus* status);
+
 // Functions that ignore their arguments, but for the first where they return a value through it.
 #define SUCCEEDS(name) \
   int name() { return 0; }
