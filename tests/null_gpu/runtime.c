@@ -1,7 +1,7 @@
 // The CUDA runtime of the null GPU. Device memory is host memory, and a launch is only counted.
 //
-// Streams can be captured, and what a real capture forbids fails here too. Functions that are not
-// defined here remain those of torch's own runtime.
+// Streams can be captured. A wait, which a real capture forbids, fails here too and invalidates the
+// capture. Functions that are not defined here remain those of torch's own runtime.
 #include <dlfcn.h>
 #include <driver_types.h>
 #include <stdatomic.h>
@@ -15,6 +15,7 @@ int null_has_values;    // whether copies from the host move any bytes
 int null_launch_error;  // what every launch of dp_kernels' CUDA library returns
 
 static cudaStream_t captured;  // one stream at a time
+static enum cudaStreamCaptureStatus capture_status;
 static unsigned long long capture_id;
 static _Thread_local int captures;  // whether this thread began the capture
 static _Thread_local enum cudaStreamCaptureMode capture_mode;
@@ -26,7 +27,9 @@ static cudaError_t wait_for(cudaStream_t stream) {
   ++null_waits;
   const int is_strict = captures && capture_mode != cudaStreamCaptureModeRelaxed;
   const int is_illegal = captured && (is_strict || stream == captured);
-  return is_illegal ? fail(cudaErrorStreamCaptureUnsupported) : cudaSuccess;
+  if (!is_illegal) return cudaSuccess;
+  capture_status = cudaStreamCaptureStatusInvalidated;
+  return fail(cudaErrorStreamCaptureUnsupported);
 }
 
 cudaError_t cudaPeekAtLastError(void) { return last_error; }
@@ -184,18 +187,20 @@ cudaError_t cudaThreadExchangeStreamCaptureMode(enum cudaStreamCaptureMode* mode
 cudaError_t cudaStreamBeginCapture(cudaStream_t stream) {
   if (captured || !stream) return fail(cudaErrorStreamCaptureUnsupported);
   captured = stream, captures = 1, ++capture_id;
+  capture_status = cudaStreamCaptureStatusActive;
   return cudaSuccess;
 }
 
 cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t* graph) {
   if (stream != captured) return fail(cudaErrorStreamCaptureUnmatched);
   captured = NULL, captures = 0;
-  *graph = new_handle();
-  return cudaSuccess;
+  const int is_valid = capture_status == cudaStreamCaptureStatusActive;
+  *graph = is_valid ? new_handle() : NULL;
+  return is_valid ? cudaSuccess : fail(cudaErrorStreamCaptureInvalidated);
 }
 
 cudaError_t cudaStreamIsCapturing(cudaStream_t stream, enum cudaStreamCaptureStatus* status) {
-  *status = runs_now(stream) ? cudaStreamCaptureStatusNone : cudaStreamCaptureStatusActive;
+  *status = runs_now(stream) ? cudaStreamCaptureStatusNone : capture_status;
   return cudaSuccess;
 }
 
