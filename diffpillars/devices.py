@@ -3,8 +3,8 @@
 import os
 import threading
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from functools import cache, wraps
+from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import wraps
 from typing import Any, TypeVar, cast
 from weakref import WeakKeyDictionary
 
@@ -17,6 +17,7 @@ from diffpillars.console import log
 from diffpillars.errors import InputError
 
 Maker = TypeVar("Maker", bound=Callable[..., Any])
+Result = TypeVar("Result")
 
 
 def require_device(name: str | torch.device) -> torch.device:
@@ -60,16 +61,25 @@ def cached_tensors(make: Maker) -> Maker:
     """`functools.cache` for a function that makes tensors, which callers must not modify in place.
 
     A tracer such as `torch.export` bypasses the cache, since its fake tensors must not outlive it.
+    Nor is a tensor kept that is made during a CUDA graph's capture, which computes no values.
     """
-    remembered = cache(torch.inference_mode(False)(make))
+    remembered: dict[tuple[Any, ...], Any] = {}
 
     @wraps(make)
     def tensors(*args: Any) -> Any:
         is_traced = torch.compiler.is_compiling() or active_fake_mode() or torch.jit.is_tracing()
         is_traced = is_traced or torch._C._are_functorch_transforms_active()
-        return make(*args) if is_traced else remembered(*args)
+        if is_traced:
+            return make(*args)
+        if args in remembered:
+            return remembered[args]
+        with torch.inference_mode(False):
+            made = make(*args)
+        if not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
+            remembered[args] = made
+        return made
 
-    tensors.cache_clear = remembered.cache_clear  # type: ignore[attr-defined]
+    tensors.cache_clear = remembered.clear  # type: ignore[attr-defined]
     return cast(Maker, tensors)
 
 
@@ -105,9 +115,99 @@ def no_autocast(device: torch.device) -> AbstractContextManager[object]:
     return nullcontext() if device.type == "meta" else torch.autocast(device.type, enabled=False)
 
 
+class CaptureError(InputError):
+    """Some work could not be captured as a CUDA graph. None of it has run on the GPU."""
+
+
+def capture_graph(
+    work: Callable[[], Result], stream: torch.cuda.Stream
+) -> tuple[torch.cuda.CUDAGraph, Result]:
+    """Records `work` on `stream`, which must be on the current device. Also returns its result.
+
+    Raises:
+        CaptureError: with the first line of what went wrong. CUDA's state is then as it was, so
+            the work can still run op by op. What `work` changed in Python is not undone.
+    """
+    try:
+        return _record(work, stream)
+    except CaptureError:
+        _release_generator(stream)
+        _release_backward()
+        raise
+
+
+def _record(
+    work: Callable[[], Result], stream: torch.cuda.Stream
+) -> tuple[torch.cuda.CUDAGraph, Result]:
+    graph = torch.cuda.CUDAGraph()
+    pool = torch.cuda.graph_pool_handle()
+    # Other threads, such as the one that pins the next batches, may go on using CUDA meanwhile.
+    capture = torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local")
+    cause = None  # after an illegal call, ending the capture fails too, with a vaguer error
+    try:
+        # A capture that fails to end does not restore the current stream itself.
+        with torch.cuda.stream(stream), capture:
+            try:
+                return graph, work()
+            except Exception as error:
+                cause = error
+                raise
+    except Exception as error:
+        cause = cause or error
+        _discard(graph, pool, stream.device.index)
+        first_line = str(cause).partition("\n")[0]
+        message = f"the capture failed with {type(cause).__name__}: {first_line}"
+        raise CaptureError(message) from cause
+    finally:
+        del cause  # its traceback holds this frame, and that cycle would keep the tensors of `work`
+
+
+# Before torch 2.13, the allocator of pinned memory keeps a pointer to each of these.
+_UNENDED_GRAPHS: list[torch.cuda.CUDAGraph] = []
+
+
+def _discard(graph: torch.cuda.CUDAGraph, pool: tuple[int, int], device: int) -> None:
+    """Gives up the memory pool of a failed capture."""
+    try:
+        graph.pool()
+        has_ended = True
+    except RuntimeError:
+        has_ended = False
+    graph.reset()
+    if has_ended or torch.__version__ >= "2.14":
+        return
+    # An older torch takes such a capture to be under way for ever, and never frees its memory.
+    # Each of these calls raises if there is nothing for it to undo.
+    _UNENDED_GRAPHS.append(graph)
+    with suppress(RuntimeError):
+        torch._C._cuda_endAllocateToPool(device, pool)
+    with suppress(RuntimeError):
+        torch._C._cuda_releasePool(device, pool)
+
+
+def _release_generator(stream: torch.cuda.Stream) -> None:
+    """Before torch 2.12, the GPU's generator gives no random numbers until some capture ends."""
+    scratch = torch.empty(1, device=stream.device)
+    try:
+        _record(scratch.zero_, stream)
+    except CaptureError:  # nothing can be captured, so no other graph shares the generator's state
+        generator = torch.cuda.default_generators[stream.device.index]
+        generator.graphsafe_set_state(generator.clone_state())
+
+
+@torch.inference_mode(False)
+def _release_backward() -> None:
+    """A backward pass that raised keeps its pending nodes and their tensors until the next one."""
+    torch.zeros((), device="cpu", requires_grad=True).backward()
+
+
 class _CapturedGraph:
+    """A module's graph for one `key`. If the capture failed, `graph` is None."""
+
+    graph: torch.cuda.CUDAGraph | None = None
+
     def __init__(self, module: nn.Module, inputs: tuple[Tensor, ...], key: object) -> None:
-        self.key, self.graph = key, torch.cuda.CUDAGraph()
+        self.key = key
         dtype, is_enabled = torch.get_autocast_dtype("cuda"), torch.is_autocast_enabled("cuda")
         # Autocast's cached weights would be freed under the graph, and miss any training since.
         with torch.cuda.device(inputs[0].device), torch.autocast("cuda", dtype, is_enabled, False):
@@ -115,10 +215,14 @@ class _CapturedGraph:
             stream.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(stream):
                 module(*self.inputs)  # compiles and loads the kernels, which a graph cannot do
-            with torch.cuda.graph(self.graph, stream=stream, capture_error_mode="thread_local"):
-                self.output = module(*self.inputs)
+            try:
+                self.graph, self.output = capture_graph(lambda: module(*self.inputs), stream)
+            except CaptureError as error:
+                log(f"{type(module).__name__} runs without a CUDA graph, since {error}")
 
-    def __call__(self, *inputs: Tensor) -> Tensor:
+    def run(self, module: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
+        if self.graph is None:
+            return module(*inputs)
         for own, given in zip(self.inputs, inputs, strict=True):
             own.copy_(given)
         self.graph.replay()
@@ -132,6 +236,7 @@ def cuda_graphed(module: nn.Module) -> Callable[..., Tensor]:
     """`module` as a CUDA graph, for calls without gradients whose inputs all have the same sizes.
 
     A module keeps its last graph, with the memory of one call, until a call needs another graph.
+    If a capture fails, this says so once, and such calls run op by op.
     """
     captured: _CapturedGraph | None = None
 
@@ -148,6 +253,6 @@ def cuda_graphed(module: nn.Module) -> Callable[..., Tensor]:
             captured = _GRAPHS.get(module)
             if captured is None or captured.key != key:
                 captured = _GRAPHS[module] = _CapturedGraph(module, inputs, key)
-        return captured(*inputs)
+        return captured.run(module, inputs)
 
     return call

@@ -24,10 +24,14 @@ class Gradients:
     def __init__(self, model: nn.Module) -> None:
         self.parameters: list[Tensor] = [p for p in model.parameters() if p.requires_grad]
 
-    def compute(self, losses: Callable[[], Tensor]) -> Tensor:
-        """Sets each parameter's `grad` for the sum of `losses()`. Returns those losses."""
+    def reset(self) -> None:
+        """Drops the gradients, so that the next `compute` relies on nothing from the last one."""
         for parameter in self.parameters:
             parameter.grad = None
+
+    def compute(self, losses: Callable[[], Tensor]) -> Tensor:
+        """Sets each parameter's `grad` for the sum of `losses()`. Returns those losses."""
+        self.reset()
         terms = losses()
         terms.sum().backward(inputs=self.parameters)
         return terms.detach()
@@ -60,6 +64,10 @@ class FlatGradients(Gradients):
         self._leaves: list[Any] = self.parameters  # what the model reads in each one's place
         self._places: dict[int, tuple[dict[str, Any], str]] | None = None  # of those with a copy
         self._dtypes: Sequence[torch.dtype | None] = []  # of the last step's gradients
+
+    def reset(self) -> None:
+        super().reset()
+        self._dtypes = []
 
     def compute(self, losses: Callable[[], Tensor]) -> Tensor:
         leaves, using = self._leaves, self._finding if self._places is None else self._using_copies

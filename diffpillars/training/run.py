@@ -13,7 +13,7 @@ import torch
 from diffpillars.console import log
 from diffpillars.datasets.base import DetectionDataset
 from diffpillars.datasets.catalog import GENERATORS, as_dataset
-from diffpillars.devices import choose_device
+from diffpillars.devices import CaptureError, choose_device
 from diffpillars.errors import InputError, TrainingStopped
 from diffpillars.files import WriteError
 from diffpillars.locks import claim
@@ -59,7 +59,8 @@ class Run(Recipe):
     compile: bool = False
     """Run the networks under torch.compile. The first step then takes minutes."""
     cuda_graph: bool | None = None
-    """Replay the whole step as one CUDA graph. By default, every run of a preset that can does."""
+    """Replay the whole step as one CUDA graph. By default, every run of a preset that can does,
+    and goes on without one if the capture fails."""
     workers: int | None = None
     """Processes that prepare batches. By default, up to 8 for a GPU, and none for the CPU."""
     device: str = "auto"
@@ -257,7 +258,9 @@ def _uses_graph(run: Run, state: TrainState) -> bool:
 def _fit(run: Run, state: TrainState, dataset: DetectionDataset, folder: RunFolder) -> None:
     group, preview = state.group, dataset[0]
     batches = Batches(dataset, run.training, state.model, state.device, group)
-    take_step = GraphedStep(state) if _uses_graph(run, state) else None
+    take_step = None
+    if _uses_graph(run, state):
+        take_step = GraphedStep(state, is_required=run.cuda_graph is not None)
     if run.compile:
         state.compile()
     workers = default_workers(state.device) if run.workers is None else run.workers
@@ -265,7 +268,7 @@ def _fit(run: Run, state: TrainState, dataset: DetectionDataset, folder: RunFold
         try:
             train_loop(state, ready, folder, preview, lambda: bool(received), take_step)
         except (InputError, OSError) as error:
-            is_the_datas = not (isinstance(error, WriteError) or folder.replaces)
+            is_the_datas = not (isinstance(error, WriteError | CaptureError) or folder.replaces)
             if is_the_datas and (run.out / CHECKPOINT).exists():
                 (run.out / UNREADABLE).write_text(f"{error}\nFix it, and pass --resume.\n", "utf-8")
             raise

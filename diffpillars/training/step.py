@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from diffpillars.console import log
+from diffpillars.devices import CaptureError, capture_graph
 from diffpillars.errors import InputError
 from diffpillars.seeding import derive_seed, seed_everything
 from diffpillars.structures import Batch
@@ -79,19 +81,37 @@ class GraphedStep:
     op by op, which compiles and loads its kernels. The second is captured, and the rest replay it.
     A capture takes as long as several steps, so after a graph that was little used, the next waits
     twice as long for its kind to last.
+
+    A failed capture raises `CaptureError` if the graph `is_required`. Otherwise it is reported, and
+    that step and all later ones are `train_step`s.
     """
 
-    def __init__(self, state: TrainState) -> None:
+    def __init__(self, state: TrainState, is_required: bool = True) -> None:
         if reason := graph_obstacle(state):
             raise InputError(f"cannot use --cuda-graph True: {reason}")
         self.state, self.stream = state, torch.cuda.Stream(state.device)
         self.rates = [torch.zeros((), device=state.device) for _ in state.rates()]
+        self.is_required = is_required
+        self.has_given_up = False
         self.padding = 0
         self.graph: torch.cuda.CUDAGraph | None = None
         self.kind: Hashable = None
         self.repeats, self.patience = 0, 1  # steps of this kind so far, and before a capture
 
     def __call__(self, batch: Batch) -> dict[str, Tensor]:
+        if not self.has_given_up:
+            try:
+                return self._step(batch)
+            except CaptureError as error:
+                for optimizer in self.state.optimizers.values():
+                    optimizer.gradients.reset()
+                if self.is_required:
+                    raise CaptureError(f"cannot use --cuda-graph True: {error}") from error
+                self.has_given_up = True
+                log(f"Training goes on without a CUDA graph, since {error}")
+        return train_step(self.state, batch)
+
+    def _step(self, batch: Batch) -> dict[str, Tensor]:
         state, most = self.state, max(x.instances.count for x in (batch, batch.render_targets) if x)
         self.padding = max(self.padding, -(-most // PADDING_STEP) * PADDING_STEP)
         batch = batch.padded(self.padding)
@@ -126,9 +146,8 @@ class GraphedStep:
         torch.cuda.current_stream().wait_stream(self.stream)
 
     def _capture(self, batch: Batch) -> torch.cuda.CUDAGraph:
-        graph, batch = torch.cuda.CUDAGraph(), tree_map_only(Tensor, torch.clone, batch)
-        # The thread that pins the next batches may go on using CUDA meanwhile.
-        with torch.cuda.graph(graph, stream=self.stream, capture_error_mode="thread_local"):
-            self.names, self.values = _queue(self.state, batch, self.rates)
+        batch = tree_map_only(Tensor, torch.clone, batch)
+        work = partial(_queue, self.state, batch, self.rates)
+        graph, (self.names, self.values) = capture_graph(work, self.stream)
         self.inputs, self.graph = [t for t in tree_leaves(batch) if t is not None], graph
         return graph
