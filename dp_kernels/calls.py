@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from dp_kernels import layouts, onnx
+from dp_kernels import internals, onnx
 from dp_kernels.checks import Arguments
 from dp_kernels.dispatch import Kernel, Launcher
 from dp_kernels.layouts import LayoutCache, layout_key
@@ -75,7 +75,7 @@ def checked(checker: Callable[..., Any]) -> Callable[..., Call]:
     calls: LayoutCache[Call] = LayoutCache()
 
     def check(op: str, *args: Any) -> Call:
-        if is_compiling() or layouts.is_intercepted() or (layout := layout_key(args)) is None:
+        if is_compiling() or internals.is_intercepted() or (layout := layout_key(args)) is None:
             return Call(op, checker, args)
         mode = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
         key = op, layout, mode, OPS[op].autocasts and _autocast_state()

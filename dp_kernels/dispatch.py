@@ -12,17 +12,16 @@ results. There are three ways to run it, and all share one gradient formula:
 
 import inspect
 from collections.abc import Callable, Sequence
-from functools import partial
 from importlib import import_module
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map
 
-from dp_kernels import layouts
+from dp_kernels import internals
 from dp_kernels.layouts import LayoutCache, layout_key
 from dp_kernels.native import CUDA, REBUILD, TRITON, GpuBackend, compiled_op
+from dp_kernels.nested import map_tensors
 
 Launcher = Callable[..., Any]  # takes a kernel's arguments, and returns its results
 KERNELS: dict[str, "Kernel"] = {}
@@ -95,9 +94,8 @@ class Kernel:
                 "backward": staticmethod(lambda ctx, *grads: (*backward(ctx, *grads), None)),
             },
         )
-        # This takes the kernel's arguments followed by their launcher. It skips the Python part of
-        # `Function.apply`, which only `torch.func` needs.
-        self.launch_with_gradient = super(torch.autograd.Function, eager).apply  # type: ignore[misc]
+        # This takes the kernel's arguments followed by their launcher.
+        self.launch_with_gradient = internals.lean_apply(eager)
         self._transformable = Transformable.apply
         torch.library.register_autograd(
             registered, backward, setup_context=setup_context, lib=_LIBRARY
@@ -105,13 +103,13 @@ class Kernel:
 
     def dispatch(self, *args: Any) -> Any:
         """Runs the kernel through torch's dispatcher, which suits any arguments and any mode."""
-        if torch._C._are_functorch_transforms_active():
+        if internals.is_transformed():
             return self._transformable(*args)
         return self.registered(*args)
 
     def __call__(self, *args: Any) -> Any:
         """Runs the kernel from a backward pass. A public op uses `calls.Call.run` instead."""
-        if torch.is_grad_enabled() or torch.compiler.is_compiling() or layouts.is_intercepted():
+        if torch.is_grad_enabled() or torch.compiler.is_compiling() or internals.is_intercepted():
             return self.dispatch(*args)
         return self._launch(self.dispatch, *args)
 
@@ -129,8 +127,8 @@ class Kernel:
                 *(x.select(axis, i).contiguous() if type(axis) is int else x for x, axis in pairs)
             )
 
-        results = tree_map(lambda *parts: torch.stack(parts), *map(item, range(info.batch_size)))
-        return results, tree_map(lambda _: 0, results)
+        results = map_tensors(lambda *parts: torch.stack(parts), *map(item, range(info.batch_size)))
+        return results, map_tensors(lambda _: 0, results)
 
     def _refuse_derivative(self, ctx: Any, *grads: Tensor) -> None:
         raise RuntimeError(f"{self.name.removesuffix('_backward')}: has no second derivative")
@@ -143,13 +141,13 @@ class CudaKernel(Kernel):
 
     def _register(self, fake: Callable[..., Any]) -> Any:
         op = compiled_op(self.name)
-        if [x.name for x in op._schema.arguments] != list(inspect.signature(fake).parameters):
+        names = internals.argument_names(op)
+        if names is not None and names != list(inspect.signature(fake).parameters):
             raise ImportError(f"dp_kernels was compiled with another {self.name}: {REBUILD}")
         return op
 
     def plan(self, *args: Any) -> Launcher:
-        key = torch._C.DispatchKey.CUDA if args[0].is_cuda else torch._C.DispatchKey.CPU
-        return partial(self.registered._op_dk, key)
+        return internals.direct_launcher(self.registered, "cuda" if args[0].is_cuda else "cpu")
 
 
 class TritonKernel(Kernel):

@@ -3,9 +3,7 @@
 from collections.abc import Hashable, Sequence
 from typing import Any, TypeVar
 
-import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 from torch.nn import Parameter
 
 Value = TypeVar("Value")
@@ -13,10 +11,6 @@ Value = TypeVar("Value")
 TOKENS_FIRST = 0, 2, 1, 3  # attention's ``[B, heads, N, d]``, with a token's heads side by side
 CACHE_SIZE = 1024  # the most layouts that one cache holds
 
-_Keys = torch._C.DispatchKeySet
-_ORDINARY = _Keys(torch._C.DispatchKey.BackendSelect) | _Keys(torch._C.DispatchKey.ADInplaceOrView)
-_INTERCEPTING = ~_ORDINARY.raw_repr()
-_included_keys = torch._C._dispatch_tls_local_include_set
 _SEQUENCES = tuple, list
 _CACHES: list[dict[Hashable, Any]] = []
 
@@ -73,11 +67,6 @@ def weight_from_levels(levels: Tensor, like: Tensor, channels: int) -> Tensor:
     target = weight_by_level(weight, channels, len(levels))
     target.copy_(levels if levels.shape == target.shape else levels[:, :channels, : len(like)])
     return weight
-
-
-def is_intercepted() -> bool:
-    """Whether a dispatch mode, a tracer, `torch.func` or forward-mode AD expects to see each op."""
-    return bool(_included_keys().raw_repr() & _INTERCEPTING) or forward_ad._current_level >= 0
 
 
 def layout_key(values: Sequence[Any]) -> Hashable | None:

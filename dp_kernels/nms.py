@@ -21,6 +21,7 @@ from dp_kernels.calls import Call, checked
 from dp_kernels.checks import INTEGERS, Arguments, as_real
 from dp_kernels.dispatch import CudaKernel
 from dp_kernels.examples import Examples
+from dp_kernels.internals import require
 from dp_kernels.ops import declare
 
 Pair = tuple[float, float]
@@ -302,9 +303,9 @@ def _kernel_inputs(
 
 def _without_padding(kept: Tensor, counts: Tensor) -> Tensor:
     count = counts.item()
-    torch._check(  # this also bounds the count for torch.compile
+    require(  # this also bounds the count for torch.compile
         count >= 0,
         lambda: "NMS has a limit for each label from 0 up, but labels holds one that has none",
     )
-    torch._check(count <= kept.shape[1])
+    require(count <= kept.shape[1])
     return kept[0, :count]

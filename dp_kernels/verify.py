@@ -7,10 +7,10 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from dp_kernels.examples import Examples
 from dp_kernels.native import TRITON
+from dp_kernels.nested import map_tensors, tensors_in
 from dp_kernels.ops import OPS, Op, chosen_ops
 
 HALF_TOLERANCE = 2e-2  # bfloat16 rounds a value by up to 0.4%
@@ -70,7 +70,7 @@ def _largest_error(op: Op, device: torch.device, dtype: torch.dtype) -> float:
     errors = []
     for seed in (0, 1):
         example = op.example(Examples(seed=seed, large=True, regular=dtype != torch.float32))
-        given = tree_map_only(Tensor, lambda t: t.to(dtype) if t.requires_grad else t, example)
+        given = map_tensors(lambda t: t.to(dtype) if t.requires_grad else t, example)
         got = _results(op.function, given, lambda t: t.to(device))
         want = _results(op.reference, given, lambda t: t.double() if t.is_floating_point() else t)
         errors += [_error(*pair, op.outlier_fraction) for pair in zip(got, want, strict=True)]
@@ -81,11 +81,11 @@ def _results(
     function: Callable[..., Any], arguments: dict[str, Any], convert: Callable[[Tensor], Tensor]
 ) -> list[Tensor]:
     """Returns the function's results and then the gradients of the first, as CPU float64."""
-    arguments = tree_map_only(
-        Tensor, lambda t: convert(t.detach()).requires_grad_(t.requires_grad), arguments
+    arguments = map_tensors(
+        lambda t: convert(t.detach()).requires_grad_(t.requires_grad), arguments
     )
-    results = tree_leaves(function(**arguments))
-    if leaves := [x for x in tree_leaves(arguments) if isinstance(x, Tensor) and x.requires_grad]:
+    results = tensors_in(function(**arguments))
+    if leaves := [x for x in tensors_in(arguments) if x.requires_grad]:
         upstream = Examples().constant(*results[0].shape).bfloat16() - 0.5
         results += torch.autograd.grad(results[0], leaves, upstream.to(results[0]))
     return [t.detach().cpu().double() for t in results]

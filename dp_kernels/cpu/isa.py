@@ -1,10 +1,12 @@
 """Limits the instruction set (ISA) of the C++ kernels that are compiled once for each."""
 
+from collections.abc import Callable
 from enum import IntEnum
-from functools import partial
+from typing import Any
 
 import torch
 
+from dp_kernels.internals import direct_launcher
 from dp_kernels.native import compiled_op
 
 
@@ -27,9 +29,9 @@ def set_limit(limit: Isa = DEFAULT_LIMIT) -> None:
     compiled_op("_limit_isa")(int(limit))
 
 
-def launcher(name: str) -> partial:
+def launcher(name: str) -> Callable[..., Any]:
     """Returns a function that calls the CPU kernel of the C++ op `name`."""
-    return partial(compiled_op(name)._op_dk, torch._C.DispatchKey.CPU)
+    return direct_launcher(compiled_op(name), "cpu")
 
 
 set_limit()

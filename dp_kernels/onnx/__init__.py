@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from dp_kernels.internals import call_while_tracing
 from dp_kernels.onnx import attention, boxes, lift, nms, norm, pool
 
 FORMS: dict[str, Callable[..., Any]] = {
@@ -31,15 +32,12 @@ FORMS: dict[str, Callable[..., Any]] = {
 }
 
 
+# Dynamo traces the bodies of `torch.cond` and `torch.while_loop`, and would take
+# `is_in_onnx_export` for False there.
+@call_while_tracing
 def is_exporting() -> bool:
     """Whether `torch.onnx.export` is running."""
     return torch.onnx.is_in_onnx_export()
-
-
-# Dynamo traces the bodies of `torch.cond` and `torch.while_loop`, and takes `is_in_onnx_export` for
-# False there. This mark makes it call the function instead. `torch.compiler.assume_constant_result`
-# sets the same mark, but imports Dynamo, which is slow.
-is_exporting._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def run(op: str, kernel: str, *args: Any) -> Any:

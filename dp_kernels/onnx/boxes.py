@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from dp_kernels import reference
+from dp_kernels.internals import require
 
 # In the order of the enum `Metric` in csrc/boxes/metrics.h.
 METRICS = (
@@ -64,7 +65,7 @@ def _on_pairs(
     rows, columns = (torch.arange(n, device=a.device) for n in chosen.shape[-2:])
     chosen = chosen | ((rows == 0)[:, None] & (columns == 0))
     *batch, i, j = chosen.nonzero().unbind(1)
-    torch._check(i.shape[0] > 0)
+    require(i.shape[0] > 0)
     values = function(a[*batch, i], b[*batch, j])
     places = chosen.flatten().long().cumsum(0).view(chosen.shape) - 1  # in the list of pairs
     return values[places.clamp(min=0)].where(chosen, 0)

@@ -7,11 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dp_kernels.internals import Relaunch, triton_relauncher
 from dp_kernels.layouts import dense_strides
-
-# A torch without CUDA lacks these, and runs only the interpreter, which needs neither.
-_current_device: Any = getattr(torch._C, "_cuda_getDevice", None)
-_current_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
 
 
 class Launch:
@@ -27,24 +24,19 @@ class Launch:
     ) -> None:
         self.kernel, self.grid, self.last, self.options = kernel, (*grid, 1, 1)[:3], last, options
         self.device = like.get_device()
-        self.run: Any = None
-        self.handles: tuple[Any, ...] = ()
+        self.compiled: Any = None  # the variant, which unloads its code when it is dropped
+        self.relaunch: Relaunch | None = None
 
     def __call__(self, *args: Any) -> None:
-        device = self.device
-        if self.run is not None and _current_device() == device:
-            self.run(_current_stream(device), *(self.handles + args + self.last))
+        args += self.last
+        if self.relaunch is not None:
+            self.relaunch(args)
             return
-        with torch.cuda.device(device):
-            if self.run is not None:
-                self.run(_current_stream(device), *(self.handles + args + self.last))
-                return
-            compiled = self.kernel[self.grid](*args, *self.last, **self.options)
-        if compiled is not None:  # Triton's interpreter compiles nothing
-            self.compiled = compiled  # which unloads its code when it is dropped
-            # The last three would be for Triton's own profiler.
-            self.handles = compiled.function, compiled.packed_metadata, None, None, None
-            self.run = partial(compiled.run, *self.grid)
+        with torch.cuda.device(self.device):
+            compiled = self.kernel[self.grid](*args, **self.options)
+            if compiled is not self.compiled:  # Triton's interpreter compiles nothing
+                self.compiled = compiled
+                self.relaunch = triton_relauncher(compiled, self.grid, self.device, args)
 
 
 def allocator(

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map
 
-from dp_kernels import dispatch, layouts
+from dp_kernels import dispatch, internals
 from dp_kernels.triton.launch import Launch
 from tests import null_gpu
 
@@ -205,7 +205,7 @@ class Graph(torch.cuda.CUDAGraph):
                 fill()
 
 
-def _is_intercepted(plain=layouts.is_intercepted):
+def _is_intercepted(plain=internals.is_intercepted):
     """As if `Values` were not there, so that our ops take the path that they take on a GPU."""
     if torch._C._len_torch_dispatch_stack() != 1:
         return plain()
@@ -216,7 +216,7 @@ def _is_intercepted(plain=layouts.is_intercepted):
 def install():
     """For the rest of the process, in this thread and in those that start later."""
     null_gpu.variable("has_values", ctypes.c_int).value = 1
-    torch.cuda.CUDAGraph, layouts.is_intercepted = Graph, _is_intercepted
+    torch.cuda.CUDAGraph, internals.is_intercepted = Graph, _is_intercepted
     Launch.__call__ = _checked_launch
     for kind in (dispatch.CudaKernel, dispatch.TritonKernel):
         kind.plan = _filling(kind.plan)
