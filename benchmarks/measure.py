@@ -12,8 +12,8 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from benchmarks.workloads import DEVICE, ON_GPU
+from dp_kernels.tuning.device_time import time_on_gpu
 from tests import null_gpu
-from tools.device_time import time_on_gpu
 
 
 def host_milliseconds(call, least=0.004):

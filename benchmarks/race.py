@@ -17,7 +17,7 @@ from benchmarks.measure import (
     peak_megabytes,
     wall_milliseconds,
 )
-from tools.device_time import time_on_gpu
+from dp_kernels.tuning.device_time import time_on_gpu
 
 OURS = "ours"
 

@@ -49,6 +49,8 @@ from dp_kernels.structures import (
     VoxelGrid,
 )
 from dp_kernels.trace import trace_scenes, trace_surfaces
+from dp_kernels.tuning.search import Trial, Tuned, tune
+from dp_kernels.tuning.tables import tuned_choices
 from dp_kernels.verify import OpCheck, check_ops
 
 __all__ = [
@@ -67,6 +69,8 @@ __all__ = [
     "Shapes",
     "Surfaces",
     "Tallies",
+    "Trial",
+    "Tuned",
     "VoxelGrid",
     "attention",
     "backends",
@@ -105,5 +109,7 @@ __all__ = [
     "reference",
     "trace_scenes",
     "trace_surfaces",
+    "tune",
+    "tuned_choices",
     "window_attention",
 ]

@@ -8,7 +8,9 @@ and gradients are laid out in memory as ``[B, N, heads, d]``, or channels-last f
 from typing import Any
 
 from torch import Tensor
+from torch.nn import functional as F
 
+from dp_kernels import sdpa
 from dp_kernels.calls import checked
 from dp_kernels.checks import INTEGERS, Arguments, widened
 from dp_kernels.dispatch import TritonKernel
@@ -110,7 +112,9 @@ def attention(
 ) -> Tensor:
     """Computes softmax(scale·q kᵀ) v without storing the scores.
 
-    Gradients flow to q, k and v. Results and gradients are deterministic.
+    Gradients flow to q, k and v. On a GPU they are deterministic only under
+    ``torch.use_deterministic_algorithms(True)``. Where PyTorch's `scaled_dot_product_attention` is
+    faster on that GPU, an eager call without `key_lengths` runs it.
 
     Args:
         q: The queries, ``[B, heads, N, d]``, with any strides. On a GPU, d is at most 128.
@@ -127,9 +131,11 @@ def attention(
         Arguments("attention").constant("scale", scale)
         scale = float(scale)
     call = _check_sequences("attention", q, k, v, key_lengths, scale)
-    scale = call.derived
+    scale, uses_sdpa = call.derived
     if scale <= 0:  # The kernels take a row's maximum before scaling, so they need scale > 0.
         q, scale = q * (-1 if scale else 0), -scale or 1.0
+    if uses_sdpa:
+        return F.scaled_dot_product_attention(q, k, v, scale=scale)
     return call.run(_attention, *call.autocast(q, k, v), key_lengths, scale)[0]
 
 
@@ -139,7 +145,8 @@ def window_attention(qkv: Tensor, heads: int, window: int) -> Tensor:
 
     Windows start at the top left, and those at the right and bottom borders are simply smaller. A
     window as large as the map gives global attention. The scale is 1/√d. The windows are read and
-    written in place, with no partitioning or merging copies.
+    written in place, with no partitioning or merging copies. On a GPU, the gradient for windows of
+    over 256 pixels is deterministic only under ``torch.use_deterministic_algorithms(True)``.
 
     Args:
         qkv: ``[B, 3·heads·d, H, W]``, with its channels ordered as (3, heads, d).
@@ -161,8 +168,8 @@ def _check_sequences(
     v: Tensor,
     key_lengths: Tensor | None,
     scale: float | None,
-) -> float:
-    """Checks the arguments of `attention`, and returns the scale to use."""
+) -> tuple[float, bool]:
+    """Checks the arguments of `attention`. Returns the scale, and whether SDPA takes the call."""
     check.tensor("q", q, "B heads N d")
     check.tensor("k", k, "B heads M d")
     check.tensor("v", v, "B heads M d")
@@ -172,7 +179,8 @@ def _check_sequences(
     scale = q.shape[3] ** -0.5 if scale is None else scale
     check.number("scale", scale)
     check.one_dtype(q=q, k=k, v=v)
-    return float(scale)
+    dtype = check.autocast_dtype or q.dtype
+    return float(scale), key_lengths is None and sdpa.is_faster(q, k, v, dtype)
 
 
 @checked

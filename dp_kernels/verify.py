@@ -73,7 +73,9 @@ def _largest_error(op: Op, device: torch.device, dtype: torch.dtype) -> float:
         given = map_tensors(lambda t: t.to(dtype) if t.requires_grad else t, example)
         got = _results(op.function, given, lambda t: t.to(device))
         want = _results(op.reference, given, lambda t: t.double() if t.is_floating_point() else t)
-        errors += [_error(*pair, op.outlier_fraction) for pair in zip(got, want, strict=True)]
+        errors += [
+            relative_error(*pair, op.outlier_fraction) for pair in zip(got, want, strict=True)
+        ]
     return max(errors)
 
 
@@ -91,10 +93,10 @@ def _results(
     return [t.detach().cpu().double() for t in results]
 
 
-def _error(got: Tensor, want: Tensor, outlier_fraction: float) -> float:
+def relative_error(got: Tensor, want: Tensor, outlier_fraction: float) -> float:
     """Returns the largest error over the largest value, ignoring the worst `outlier_fraction`."""
     if got.shape != want.shape or not got.isfinite().all():
         return math.inf
     differences = (got - want).abs().flatten()
-    counted = differences.kthvalue(math.ceil(len(differences) * (1 - outlier_fraction))).values
+    counted = differences.topk(math.floor(len(differences) * outlier_fraction) + 1).values[-1]
     return float(counted / want.abs().max().clamp(min=1e-30))

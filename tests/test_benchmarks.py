@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from benchmarks import race, report
+from dp_kernels.tuning.device_time import Timing
 from tests import null_gpu
-from tools.device_time import Timing
 
 ROOT = Path(__file__).parents[1]
 

@@ -23,7 +23,7 @@ from packaging.utils import canonicalize_name, parse_wheel_filename
 
 from tools.gpu_bundle import BUNDLE, ROOT
 
-PACKAGES, TABLES = ROOT / "build/gpu-packages", ROOT / "dp_kernels/triton/tables"
+PACKAGES, TABLES = ROOT / "build/gpu-packages", ROOT / "dp_kernels/tuning/defaults"
 GRACE = 15  # seconds in which a command that is out of time may write its summary
 STEPS = {
     "check": "every op against its reference",

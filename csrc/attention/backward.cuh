@@ -30,44 +30,61 @@ struct QueryTile {
   alignas(16) float statistics[kTileQueries / 2][4];
 };
 
-// This thread's four channels of one query, on their way to a QueryTile.
+// Copies a tile's queries to shared memory. Half of the threads each take a vector of a query, and
+// its log-sum-exp. The others take that vector of its output and of the output's gradient.
 template <typename T>
-class QueryPart {
+class QueryCopier {
  public:
-  DP_DEVICE QueryPart(const Problem& p, const Gradients& grad, const Sequence& sequence, int tile) {
-    const int token = tile * kTileQueries + threadIdx.x / 8;
-    const bool exists = token < sequence.queries;
-    const int row = sequence.row(token);
-    const auto load = [&](const Operand& x) {
-      const uint2* at = sequence.head(x).at<uint2>(row, threadIdx.x % 8);
-      return exists ? __ldg(at) : uint2{};
-    };
-    query_ = load(p.q);
-    out_ = load(p.out);
-    grad_ = load(grad.out);
-    const float* lse = advanced(sequence.lse(p), row, sizeof(float));
-    lse_ = exists ? __ldg(lse) : 0;
+  static constexpr int kHalf = kBackwardThreads / 2;
+
+  // `outputs` is shared memory for a vector from each thread of the second half.
+  DP_DEVICE QueryCopier(const Problem& p, const Gradients& grad, const Sequence& sequence,
+                        uint4* outputs)
+      : sequence_(sequence), output_(outputs + threadIdx.x % kHalf) {
+    first_ = has_queries() ? sequence.head(p.q) : sequence.head(grad.out);
+    second_ = has_queries() ? Head{reinterpret_cast<char*>(sequence.lse(p)), sizeof(float)}
+                            : sequence.head(p.out);
   }
 
-  DP_DEVICE void store(QueryTile& tile) const {
-    const int token = threadIdx.x / 8;
-    const int part = threadIdx.x % 8;
-    reinterpret_cast<uint2*>(&tile.queries.at(token, part / 2))[part % 2] = query_;
-    reinterpret_cast<uint2*>(&tile.grads.at(token, part / 2))[part % 2] = grad_;
-    float dot = 0;
-    DP_UNROLL
-    for (int e = 0; e < 2; ++e) {
-      dot += ptx::unpack<T>(out_.x, e) * ptx::unpack<T>(grad_.x, e);
-      dot += ptx::unpack<T>(out_.y, e) * ptx::unpack<T>(grad_.y, e);
+  DP_DEVICE void start(QueryTile& to, int tile) {
+    const bool exists = tile * kTileQueries + token() < sequence_.queries;
+    const int row = sequence_.row(exists ? tile * kTileQueries + token() : 0);
+    ptx::start_copy(&own(to), first_.at<uint4>(row, lane_t()), exists);
+    if (has_queries()) {
+      lse_ = exists ? __ldg(second_.at<float>(row, 0)) : 0;
+    } else {
+      ptx::start_copy(output_, second_.at<uint4>(row, lane_t()), exists);
     }
-    DP_UNROLL
-    for (int apart = 1; apart < 8; apart *= 2) dot += __shfl_xor_sync(kAllLanes, dot, apart);
-    if (part < 2) tile.statistics[token / 2][2 * part + token % 2] = part ? -dot : -lse_;
+  }
+
+  DP_DEVICE void finish(QueryTile& to) const {
+    ptx::finish_copies();
+    const float statistic = has_queries() ? lse_ : dot(own(to), *output_);
+    if (lane_t() == 0) to.statistics[token() / 2][threadIdx.x / kHalf * 2 + token() % 2] = -statistic;
   }
 
  private:
-  uint2 query_, out_, grad_;
-  float lse_;
+  static DP_DEVICE bool has_queries() { return threadIdx.x < kHalf; }
+  static DP_DEVICE int token() { return threadIdx.x % kHalf / kVectors; }
+
+  static DP_DEVICE uint4& own(QueryTile& tile) {
+    return (has_queries() ? tile.queries : tile.grads).at(token(), lane_t());
+  }
+
+  static DP_DEVICE float dot(const uint4 a, const uint4 b) {
+    float sum = 0;
+    DP_UNROLL
+    for (int k = 0; k < kVector; ++k) {
+      sum += ptx::unpack<T>(word(a, k / 2), k % 2) * ptx::unpack<T>(word(b, k / 2), k % 2);
+    }
+    sum += __shfl_xor_sync(kAllLanes, sum, 1);
+    return sum + __shfl_xor_sync(kAllLanes, sum, 2);
+  }
+
+  const Sequence& sequence_;
+  uint4* output_;
+  Head first_, second_;
+  float lse_ = 0;
 };
 
 // The gradients of a tile's scores, as 8 x 8 matrices [queries / 8, keys / 8] with a key in a row.
@@ -240,6 +257,7 @@ template <typename T, bool kAdds>
 __global__ void __launch_bounds__(kBackwardThreads, 1)
     backward_kernel(Problem p, Gradients grad, unsigned parts, unsigned blocks) {
   __shared__ QueryTile tiles[2];
+  __shared__ uint4 outputs[QueryCopier<T>::kHalf];
   __shared__ union {
     Tokens<kBlockKeys> keys;
     ScoreGradients scores[2];
@@ -248,13 +266,15 @@ __global__ void __launch_bounds__(kBackwardThreads, 1)
     const unsigned index = block / parts;
     const Sequence sequence(p, index);
     const int first_key = block % parts * kBlockKeys;
+    QueryCopier<T> copier(p, grad, sequence, outputs);
+    const bool has_work = !kAdds || first_key < sequence.keys;
+    __syncthreads();
+    if (has_work) copier.start(tiles[0], 0);
     Keys<T> keys(p, sequence, first_key);
     const int count = (sequence.queries + kTileQueries - 1) / kTileQueries;
-    if (!kAdds || first_key < sequence.keys) {
-      const QueryPart<T> first(p, grad, sequence, 0);
-      __syncthreads();
+    if (has_work) {
       keys.share(shared.keys);
-      first.store(tiles[0]);
+      copier.finish(tiles[0]);
       __syncthreads();
       const KeyChannels<T> channels(shared.keys);
       __syncthreads();
@@ -268,13 +288,13 @@ __global__ void __launch_bounds__(kBackwardThreads, 1)
         }
       };
       const auto take_tile = [&](int tile, int turn) {
-        const QueryPart<T> next(p, grad, sequence, tile + 1);
+        copier.start(tiles[1 - turn], tile + 1);
         // Before the first tile this is meaningless, but a branch would keep the products apart.
         const Piece<T> piece = channels.times(shared.scores[1 - turn]);
         keys.take(tiles[turn], 0, shared.scores[turn]);
         keys.take(tiles[turn], 1, shared.scores[turn]);
         if (tile > 0) finish(piece, tile - 1);
-        next.store(tiles[1 - turn]);
+        copier.finish(tiles[1 - turn]);
         __syncthreads();
       };
       DP_KEEP_LOOP

@@ -24,18 +24,18 @@ DP_DEVICE int coalesced_place(int rank, int k) {
 
 // Adds the terms whose places are below `count`, which must be a multiple of four.
 template <typename Real>
-DP_DEVICE void add_coalesced(Real* values, int rank, const Real (&terms)[4], int count = 32) {
+DP_DEVICE void add_coalesced(Real* values, int rank, const Real (&terms)[4], int count = INT32_MAX) {
   DP_UNROLL
   for (int k = 0; k < 4; ++k) {
     const int place = coalesced_place<Real>(rank, k);
-    if (count >= 32 || place < count) atomicAdd(values + place, terms[k]);
+    if (place < count) atomicAdd(values + place, terms[k]);
   }
 }
 
 #if DP_HAS_VECTOR_ATOMICS
 template <>
 DP_DEVICE void add_coalesced(float* values, int rank, const float (&terms)[4], int count) {
-  if (count < 32 && 4 * rank >= count) return;
+  if (4 * rank >= count) return;
   atomicAdd(reinterpret_cast<float4*>(values) + rank, {terms[0], terms[1], terms[2], terms[3]});
 }
 #endif

@@ -10,38 +10,40 @@
 
 namespace dp::simd::gpu {
 
-// Adds a group's channels to the first `count` of 32 values. All its threads must call this.
-template <typename Real>
-DP_INLINE void add_atomically(Real* values, const Real (&own)[kRowUnit], int count) {
-  Real terms[kRowUnit] = {own[0], own[1], own[2], own[3]};
-  if (kAddsVectors<Real>) return add_coalesced(values, group_rank(), terms, count);
-  // Thread 2q + r gets channel 8k + 4r + q as its term k.
-  transpose_over_lanes(terms, 2, group_mask());
-  add_coalesced(values, group_rank() % 2 * 4 + group_rank() / 2, terms, count);
+// Adds the first `count` of a group's channels to a row. All its threads must call this.
+template <typename Real, int kUnits>
+DP_INLINE void add_atomically(Real* row, Channels<Real, kUnits> x, int count) {
+  constexpr int kWidth = kGroupSize * kRowUnit;
+  DP_UNROLL
+  for (int k = 0; k < kUnits; ++k) {
+    int rank = group_rank();
+    if constexpr (!kAddsVectors<Real>) {
+      transpose_over_lanes(x.part[k], 2, group_mask());  // thread 2q + r gets channels 8i + 4r + q
+      rank = rank % 2 * 4 + rank / 2;
+    }
+    add_coalesced(row + k * kWidth, rank, x.part[k], count - k * kWidth);
+  }
 }
 
 template <typename Real>
 struct Sums {
-  enum Pass { kFloats, kExponents, kIntegers };
+  enum Pass { kExponents, kIntegers };
   static constexpr int kBias = 2048;  // which makes the exponent of any double positive
 
   Real* data;
-  Pass pass = kFloats;
+  Pass pass = kExponents;
   int* exponents = nullptr;  // each term is below 2^(exponent - kBias)
   unsigned long long* integers = nullptr;
   int bits = 0;  // each term becomes an integer of at most 2^bits
 
+  // For the two passes of deterministic mode. Otherwise a kernel adds to `data` itself.
   template <int kUnits>
-  DP_INLINE void add(int64_t offset, const Channels<Real, kUnits>& x, int count) const {
+  DP_INLINE void add_repeatably(int64_t offset, const Channels<Real, kUnits>& x, int count) const {
     DP_UNROLL
     for (int k = 0; k < kUnits; ++k) {
-      const int first = k * kGroupSize * kRowUnit;
-      if (pass == kFloats) {
-        if (first < count) add_atomically(data + offset + first, x.part[k], count - first);
-      } else if (x.first_of(k) < count) {
-        DP_UNROLL
-        for (int c = 0; c < kRowUnit; ++c) add_repeatably(offset + x.first_of(k) + c, x.part[k][c]);
-      }
+      if (x.first_of(k) >= count) continue;
+      DP_UNROLL
+      for (int c = 0; c < kRowUnit; ++c) add_term(offset + x.first_of(k) + c, x.part[k][c]);
     }
   }
 
@@ -51,7 +53,7 @@ struct Sums {
   }
 
  private:
-  DP_INLINE void add_repeatably(int64_t at, Real term) const {
+  DP_INLINE void add_term(int64_t at, Real term) const {
     if (term == 0) return;
     if (!(fabs(term) < Real(INFINITY))) {  // a sum of such terms is the same in any order
       atomicAdd(data + at, term);

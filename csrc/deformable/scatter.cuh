@@ -101,7 +101,7 @@ __global__ void __launch_bounds__(kThreads<Real>, 1024 / TILE_THREADS)
         const auto add_run = [&](bool has_ended) {
           if (!(has_ended & (row >= 0))) return;
           if constexpr (kRepeatable) {
-            grad_value.add(offset + row * p.channels, sum, count);
+            grad_value.add_repeatably(offset + row * p.channels, sum, count);
           } else {
             Real* totals = advanced(grad_value.data + offset, row, p.channels * sizeof(Real));
             add_coalesced(totals, group_rank(), sum.part[0], count);

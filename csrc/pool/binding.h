@@ -38,6 +38,7 @@ struct Problem {
     STD_TORCH_CHECK(features.dim() == 5 && depth.dim() == 5, "expected [B, N, C, H, W]");
     const Sizes n = sizes_of(features), points = {n[0], n[1], depth.size(2), n[3], n[4]};
     STD_TORCH_CHECK(std::max({points[2], n[3], n[4]}) <= 1 << 30, "an axis is longer than 2^30");
+    STD_TORCH_CHECK(n[2] <= 1 << 28, "there are more than 2^28 channels");
     expect_strided(depth, "depth", points, features.scalar_type(), features);
     expect_strided(cells, "cells", points, ScalarType::Int, features);
     cells = contiguous_tensor(cells);

@@ -1,7 +1,6 @@
-// bev_pool and frustum_cells for the GPU. Neighbouring groups of threads work on the same image
-// column, so they find its features, or its voxels' gradients, in the first-level cache.
-#include "common/sums.cuh"
-#include "pool/binding.h"
+// bev_pool and frustum_cells for the GPU. In the backward, neighbouring groups of threads work on
+// the same image column, so they find its voxels' gradients in the first-level cache.
+#include "pool/forward.cuh"
 //
 #include "pool/pool.h"
 
@@ -36,18 +35,6 @@ struct Place {
   }
 };
 
-// Work item: one column at one depth.
-template <typename Stored>
-struct Forward {
-  Problem p;
-  Sums<Widened<Stored>> voxels;
-
-  DP_INLINE void operator()(int64_t i) const {
-    const Place<Stored> at(p, i / p.depths);
-    scatter(at.column, i % p.depths, 0, p.cell_count, voxels, at.b * p.cell_count * p.channels);
-  }
-};
-
 // Work item: one pixel.
 template <typename Stored>
 struct Backward {
@@ -77,11 +64,19 @@ struct Kernels {
   static void forward(Problem p, const Tensor& features, const Tensor& voxels, bool deterministic) {
     const Cuda cuda(voxels);
     const Tensor rows = pad(p, features);
-    const int64_t columns = p.cameras * p.width * p.depths;
+    const int64_t points = p.cameras * p.width * p.depths * p.height;
+    const int64_t blocks = Block::count(p);
     dispatch_floating(p.dtype, [&](auto stored) {
       using Stored = decltype(stored);
-      accumulate<Widened<Stored>>(cuda, voxels, columns * p.height, deterministic, [&](auto sums) {
-        each_group(cuda, p.batch * columns, Forward<Stored>{p, sums});
+      auto kernel = deterministic ? forward_kernel<Stored, 1, true> : forward_kernel<Stored, 1, false>;
+      if constexpr (sizeof(Stored) < sizeof(double)) {
+        const int64_t units = ceil_div(p.channels, kGroupSize * kRowUnit);
+        if (!deterministic && units > 1) {
+          kernel = units % 3 ? forward_kernel<Stored, 2, false> : forward_kernel<Stored, 3, false>;
+        }
+      }
+      accumulate<Widened<Stored>>(cuda, voxels, points, deterministic, [&](auto sums) {
+        cuda.launch<kThreads>(kernel, blocks, p, blocks, sums);
       });
     });
   }

@@ -29,6 +29,7 @@ COMMANDS = {
     "overfit": "check that each detector can learn a few KITTI frames",
     "info": "show versions, and which kernels are built",
     "check": "run every op on this machine's devices against its reference",
+    "tune": "find the fastest kernels and tile sizes for this machine's GPU",
 }
 
 

@@ -79,6 +79,7 @@ def _facts(devices: list[torch.device]) -> Iterator[tuple[str, str]]:
                 str(device),
                 f"{gpu.name}, sm_{gpu.major}{gpu.minor}, {gpu.total_memory >> 30} GiB",
             )
+            yield f"{device}'s tuned choices", dumps(dp_kernels.tuned_choices(device))
 
 
 main = command("check", check)

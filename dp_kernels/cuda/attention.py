@@ -8,7 +8,7 @@ from torch import Tensor
 
 from dp_kernels.cuda import availability
 from dp_kernels.dispatch import Launcher
-from dp_kernels.triton.tile_tables import chosen_kernel
+from dp_kernels.tuning.tables import chosen_kernel
 
 WIDTH = 32  # of a head
 # A thread block takes this many queries in the forward, and keys in the backward. Triton's smaller

@@ -1,13 +1,11 @@
 """Says whether a CUDA kernel on tensor cores should run, and finds it."""
 
-from functools import partial
-
-import torch
 from torch import Tensor
 
 from dp_kernels.dispatch import Launcher
+from dp_kernels.internals import direct_launcher
 from dp_kernels.native import CUDA, compiled_op
-from dp_kernels.triton.tile_tables import architecture_of
+from dp_kernels.tuning.tables import architecture_of
 
 LEAST_ARCHITECTURE = 80
 
@@ -23,4 +21,4 @@ def is_available(like: Tensor) -> bool:
 
 def launcher(name: str) -> Launcher:
     """Returns a function that calls csrc's CUDA kernel for the op of this name."""
-    return partial(compiled_op(f"_cuda_{name}")._op_dk, torch._C.DispatchKey.CUDA)
+    return direct_launcher(compiled_op(f"_cuda_{name}"), "cuda")

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from dp_kernels.cuda import availability
 from dp_kernels.dispatch import Launcher
-from dp_kernels.triton.tile_tables import chosen_kernel
+from dp_kernels.tuning.tables import chosen_kernel
 
 LONGEST_AXIS = 2**22  # float32 holds positions along it to half a cell
 PADDING = 64  # the kernels may pad the channels and the outputs by up to this many

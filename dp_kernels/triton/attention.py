@@ -17,7 +17,7 @@ from dp_kernels.layouts import TOKENS_FIRST, channels_last, dense_strides
 from dp_kernels.triton import attention_kernels as kernels
 from dp_kernels.triton.attention_indexing import Tiling
 from dp_kernels.triton.launch import Launch, allocator, densifier
-from dp_kernels.triton.tile_tables import tile_sizes
+from dp_kernels.tuning.tables import tile_sizes
 
 MIN_PROGRAMS = 256  # A launch with fewer programs uses blocks of 64 rows, to fill the GPU.
 CHANNELS_LAST = channels_last(4)

@@ -21,8 +21,8 @@ from dp_kernels.structures import UNALIGNED
 from dp_kernels.triton import collapse_kernels, gather_kernels, lift_kernels
 from dp_kernels.triton.frustum import Frustum
 from dp_kernels.triton.launch import Launch, allocator, densifier
-from dp_kernels.triton.tile_tables import tile_sizes
 from dp_kernels.triton.tiles import Tiling
+from dp_kernels.tuning.tables import tile_sizes
 
 OUTPUTS, BINS = 64, 128  # the most output channels, and depth bins, in one block
 VECTOR = 8  # channels are padded to a multiple of this, so that rows are read 16 bytes at a time

@@ -19,7 +19,7 @@ from dp_kernels.triton import norm_kernels as kernels
 from dp_kernels.triton import norm_reduce_kernels as reduce_kernels
 from dp_kernels.triton.launch import Launch, allocator, densifier
 from dp_kernels.triton.norm_indexing import PARTIALS, TERMS, Tiling
-from dp_kernels.triton.tile_tables import tile_sizes
+from dp_kernels.tuning.tables import tile_sizes
 
 MAX_SPLITS = 128  # The pixels of one sample are split into at most this many ranges.
 VECTOR = 8  # One load reads this many values, if it divides the size of the innermost axis.

@@ -11,8 +11,8 @@ from dp_kernels.cpu.isa import Isa, set_limit
 from dp_kernels.cuda import availability
 from dp_kernels.dispatch import TritonKernel
 from dp_kernels.layouts import clear_layout_caches
-from dp_kernels.triton import tile_tables
 from tests.kernels import emulator
+from tests.kernels.helpers import choosing
 from tests.kernels.isa import skip_without
 
 
@@ -62,7 +62,6 @@ def either_mode(request):
 def tensor_cores(request, monkeypatch):
     """A device on which the CUDA kernels of `dp_kernels.cuda` run, and Triton's may not."""
     device = "cpu" if request.param == "emulator" else "cuda"
-    choose_kernels(monkeypatch, device, "cuda")
     monkeypatch.setattr(TritonKernel, "plan_triton", lambda *_: pytest.fail("Triton would run"))
     if request.param == "emulator":
         request.getfixturevalue("emulated")
@@ -73,20 +72,15 @@ def tensor_cores(request, monkeypatch):
         monkeypatch.setattr(
             TritonKernel, "plan", lambda self, *x: self.plan_cuda(*x) or self.plan_triton(*x)
         )
-    return device
+    with choosing("cuda"):
+        yield device
 
 
 @pytest.fixture
-def only_triton(backend, monkeypatch):
+def only_triton():
     """Keeps a GPU from running another kernel in place of Triton's."""
-    choose_kernels(monkeypatch, backend, "triton")
-
-
-def choose_kernels(monkeypatch, device, kernel):
-    table = tile_tables.table(tile_tables.architecture_of(torch.device(device)))
-    for entry, value in table.items():
-        if isinstance(value, str):
-            monkeypatch.setitem(table, entry, kernel)
+    with choosing("triton"):
+        yield
 
 
 @pytest.fixture

@@ -10,10 +10,17 @@ import torch
 from torch.testing import assert_close
 
 import dp_kernels
+from dp_kernels.tuning import tables
 from tests import null_gpu
 
 GRID = dp_kernels.VoxelGrid((-4, -3, 0), (4, 3, 1.6), (11, 7, 3))
 BINS = dp_kernels.DepthBins(5, 15, 6)
+
+
+def choosing(kernel, plain_attention="ours"):
+    """A context in which every op that has several GPU kernels runs this one."""
+    entries = [entry for entry, choice in tables.defaults(90).items() if isinstance(choice, str)]
+    return tables.overridden({x: plain_attention if "plain" in x else kernel for x in entries})
 
 
 def random_boxes(*shape, spread=1.0):

@@ -13,10 +13,17 @@ from dp_kernels.cpu.isa import Isa, set_limit
 from tests.kernels.helpers import (
     assert_as_accurate_as,
     assert_matches_reference,
+    choosing,
     skip_interpreted_bfloat16,
     with_gradients,
 )
 from tests.kernels.isa import each_dtype, on_threads, skip_without
+
+
+@pytest.fixture(autouse=True)
+def _our_own_kernels():
+    with choosing("cuda"):
+        yield
 
 
 def operands(batch=2, heads=2, queries=37, keys=45, width=16):
@@ -142,16 +149,22 @@ def test_scores_that_are_all_very_negative(keys, backend):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("width", [16, 32, 64, 128])
+@pytest.mark.parametrize(
+    ("kernel", "width"), [("cuda", 32), *(("triton", width) for width in (16, 32, 64, 128))]
+)
 @pytest.mark.parametrize("tokens", [256, 1000, 1024])
 @pytest.mark.real_gpu
-def test_the_large_gpu_blocks_are_deterministic(tokens, width):
+def test_the_large_gpu_blocks_on_a_gpu(kernel, tokens, width, either_mode):
     inputs, dtype = operands(16, 8, tokens, tokens, width), torch.bfloat16
-    assert_as_accurate_as(
-        dp_kernels.attention, F.scaled_dot_product_attention, inputs, "cuda", dtype
-    )
-    first, second = (with_gradients(dp_kernels.attention, inputs, dtype, "cuda") for _ in "12")
-    assert_close(first, second, rtol=0, atol=0)
+    with choosing(kernel):
+        assert_as_accurate_as(
+            dp_kernels.attention, F.scaled_dot_product_attention, inputs, "cuda", dtype
+        )
+        if torch.are_deterministic_algorithms_enabled():
+            results = [
+                with_gradients(dp_kernels.attention, inputs, dtype, "cuda") for _ in range(2)
+            ]
+            assert_close(*results, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("tokens", [300, 384])

@@ -14,7 +14,6 @@ import pytest
 from torch.utils.cpp_extension import include_paths
 
 import dp_kernels
-from dp_kernels.triton.tile_tables import table
 from tests import null_gpu
 
 ROOT = Path(__file__).parents[2]
@@ -65,8 +64,7 @@ def test_no_triton_kernel_spills_at_the_benchmarks_shapes(architecture):
     variants = compiled_by(architecture, lambda test: TRAINING_STEP not in test)
     sources = "".join(path.read_text() for path in ROOT.glob("dp_kernels/triton/*_kernels.py"))
     kernels = re.findall(r"(?m)^@(?:triton.jit|_kernel)\ndef ([a-z]\w+)", sources)
-    unused = {name.split()[0] for name, sizes in table(architecture).items() if not sizes}
-    assert {variant.kernel for variant in variants} == {*kernels} - unused
+    assert {variant.kernel for variant in variants} == {*kernels}
     assert not [variant for variant in variants if not variant.fits(architecture)]
 
 

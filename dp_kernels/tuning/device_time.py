@@ -34,7 +34,3 @@ def time_on_gpu(call: Callable[[], object], head_start: float = 0) -> Timing:
     was_queued = not start.query()
     end.synchronize()
     return Timing(start.elapsed_time(end), 1e3 * host_seconds, was_queued)
-
-
-def queued_milliseconds(call: Callable[[], object], head_start: float) -> float:
-    return time_on_gpu(call, head_start).device_ms

@@ -1,0 +1,39 @@
+"""Says when `attention` leaves a call to PyTorch's `scaled_dot_product_attention` (SDPA).
+
+It does so for plain sequences on a GPU whose table says that SDPA is the faster.
+"""
+
+import torch
+from torch import Tensor
+from torch.backends.cuda import flash_sdp_enabled, mem_efficient_sdp_enabled
+
+from dp_kernels import internals
+from dp_kernels.tuning.tables import choice_of, entry_name
+
+WIDTHS = 32, 64, 128  # which have entries in the tables
+LONGEST_GRID_AXIS = 65535  # SDPA launches with the batch and the heads on axes of this length
+
+
+def is_faster(q: Tensor, k: Tensor, v: Tensor, dtype: torch.dtype) -> bool:
+    """Whether SDPA should take these inputs, once they are cast to `dtype`."""
+    if not q.is_cuda or torch.compiler.is_compiling() or internals.is_intercepted():
+        return False
+    if torch.are_deterministic_algorithms_enabled() or not _has_fused_kernel(q, k, v, dtype):
+        return False
+    needs_gradients = torch.is_grad_enabled() and any(t.requires_grad for t in (q, k, v))
+    subject = "plain_attention_with_gradients" if needs_gradients else "plain_attention"
+    width = next(width for width in WIDTHS if width >= q.shape[3])
+    return choice_of(entry_name(subject, dtype, width), q.device) == "sdpa"
+
+
+def _has_fused_kernel(q: Tensor, k: Tensor, v: Tensor, dtype: torch.dtype) -> bool:
+    """Otherwise SDPA would store all the scores."""
+    is_enabled = flash_sdp_enabled() if dtype.itemsize == 2 else mem_efficient_sdp_enabled()
+    if not is_enabled or q.shape[3] % 8 or max(q.shape[:2]) > LONGEST_GRID_AXIS:
+        return False
+    return all(_is_aligned(t) and 0 < t.numel() < 2**31 for t in (q, k, v))
+
+
+def _is_aligned(tensor: Tensor) -> bool:
+    steps = tensor.storage_offset(), *tensor.stride()[:3]
+    return tensor.stride(3) == 1 and all(step % 8 == 0 for step in steps) and 0 not in steps[1:]

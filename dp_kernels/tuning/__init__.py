@@ -1,0 +1,1 @@
+"""Which kernels and tile sizes each GPU uses, and `tune`, which chooses them by timing."""

@@ -1,0 +1,87 @@
+"""The calls that `attention` leaves to PyTorch's scaled_dot_product_attention."""
+
+from unittest import mock
+
+import pytest
+import torch
+from torch.nn import functional as F
+
+import dp_kernels
+from dp_kernels import reference, sdpa
+from dp_kernels.tuning.tables import overridden
+from tests.kernels.helpers import assert_matches_reference, choosing
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture
+def spy(monkeypatch):
+    """The null GPU turns SDPA's fused kernels off, since the CPU cannot stand in for them."""
+    monkeypatch.setattr(sdpa, "flash_sdp_enabled", lambda: True)
+    monkeypatch.setattr(sdpa, "mem_efficient_sdp_enabled", lambda: True)
+    plain = F.scaled_dot_product_attention
+    with (
+        choosing("cuda", plain_attention="sdpa"),
+        mock.patch.object(F, "scaled_dot_product_attention", wraps=plain) as wrapped,
+    ):
+        yield wrapped
+
+
+def operands(width=64, dtype=torch.bfloat16):
+    return [torch.randn(2, 3, count, width).to("cuda", dtype) for count in (40, 72, 72)]
+
+
+@pytest.mark.real_gpu
+@pytest.mark.parametrize("scale", [None, 0.05, 0, -0.1])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+def test_values_and_gradients(dtype, scale, spy):
+    def call(ops, *qkv):
+        return ops.attention(*qkv, scale=scale)
+
+    if scale == 0 and dtype != torch.float32:
+        pytest.skip("two of the gradients are exactly zero, so PyTorch's error is no measure")
+    assert_matches_reference(call, [t.cpu() for t in operands()], "cuda", dtype)
+    assert spy.called
+
+
+@pytest.mark.real_gpu
+def test_gradients_are_right_whatever_the_strides_of_earlier_calls(spy):
+    """cuDNN keeps a plan for each shape, which must not be reused for other strides."""
+    leaves = [t.requires_grad_() for t in operands()]
+    upstream = torch.randn_like(leaves[0])
+    want = torch.autograd.grad(reference.attention(*(t.double() for t in leaves)), leaves, upstream)
+    for given in (upstream, upstream.transpose(1, 2).contiguous().transpose(1, 2), upstream):
+        got = torch.autograd.grad(dp_kernels.attention(*leaves), leaves, given)
+        for ours, exact in zip(got, want, strict=True):
+            assert (ours - exact).float().norm() < 0.01 * exact.float().norm()
+    assert spy.call_count == 3
+
+
+def test_it_follows_the_entry_for_the_dtype_the_width_and_the_need_for_gradients(spy):
+    def is_called(*inputs):
+        spy.reset_mock()
+        dp_kernels.attention(*inputs)
+        return spy.called
+
+    with overridden({"plain_attention 16-bit 64": "ours"}):
+        assert not is_called(*operands(64)) and not is_called(*operands(40))
+        assert is_called(*operands(72)) and is_called(*operands(64, torch.float32))
+        assert is_called(*(t.requires_grad_() for t in operands(64)))
+        with torch.autocast("cuda", torch.bfloat16):
+            assert not is_called(*operands(64, torch.float32))
+
+
+def test_it_keeps_what_sdpa_would_do_slowly_or_not_at_all(spy):
+    q, k, v = operands()
+    dp_kernels.attention(q, k, v, key_lengths=torch.tensor([5, 9], device="cuda"))
+    dp_kernels.attention(*operands(width=61))
+    dp_kernels.attention(q.mT.contiguous().mT, k, v)
+    dp_kernels.attention(q, k[:, :, :0], v[:, :, :0])
+    torch.use_deterministic_algorithms(True)
+    try:
+        dp_kernels.attention(q, k, v)
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert not spy.called
+    dp_kernels.attention(q, k, v)
+    assert spy.called
