@@ -22,7 +22,9 @@ inline Operand operand(const Tensor& t, int64_t offset, int64_t per_sample, int6
 }
 
 // The stride of an axis of one entry means nothing.
-inline int64_t stride_of(const Tensor& t, int axis) { return t.size(axis) > 1 ? t.stride(axis) : 0; }
+inline int64_t stride_of(const Tensor& t, int axis) {
+  return t.size(axis) > 1 ? t.stride(axis) : 0;
+}
 
 inline Operand of_tokens(const Tensor& t) {
   return operand(t, 0, stride_of(t, 0), stride_of(t, 1), stride_of(t, 2), t.stride(3));
@@ -96,7 +98,7 @@ struct Call {
     const unsigned parts = ceil_div(p.queries, kBlockQueries);
     const unsigned blocks = sequences() * parts;
     dispatch_16_bit(output.scalar_type(), [&](auto value) {
-      cuda.launch<kForwardThreads>(forward_kernel<decltype(value)>, blocks, p, parts, blocks);
+      cuda.launch_whole<kForwardThreads>(forward_kernel<decltype(value)>, blocks, p, parts);
     });
     return lse;
   }
@@ -112,13 +114,14 @@ struct Call {
     dispatch_16_bit(output.scalar_type(), [&](auto value) {
       using T = decltype(value);
       if (parts == 1) {
-        return cuda.launch<kBackwardThreads>(backward_kernel<T, false>, blocks, p, grad, parts, blocks);
+        return cuda.launch_whole<kBackwardThreads>(backward_kernel<T, false>, blocks, p, grad,
+                                                   parts);
       }
       const unsigned tiles = sequences() * grad.tiles;
       const Tensor sums = zeros(output, {tiles, kTileSums}, ScalarType::Float);
       grad.query_sums = out<float>(sums);
-      cuda.launch<kBackwardThreads>(backward_kernel<T, true>, blocks, p, grad, parts, blocks);
-      cuda.launch<kBackwardThreads>(round_queries_kernel<T>, tiles, p, grad, tiles);
+      cuda.launch_whole<kBackwardThreads>(backward_kernel<T, true>, blocks, p, grad, parts);
+      cuda.launch_whole<kBackwardThreads>(round_queries_kernel<T>, tiles, p, grad);
     });
   }
 

@@ -40,27 +40,25 @@ class QueryCopier {
   // `outputs` is shared memory for a vector from each thread of the second half.
   DP_DEVICE QueryCopier(const Problem& p, const Gradients& grad, const Sequence& sequence,
                         uint4* outputs)
-      : sequence_(sequence), output_(outputs + threadIdx.x % kHalf) {
-    first_ = has_queries() ? sequence.head(p.q) : sequence.head(grad.out);
-    second_ = has_queries() ? Head{reinterpret_cast<char*>(sequence.lse(p)), sizeof(float)}
-                            : sequence.head(p.out);
-  }
+      : p_(p), grad_(grad), sequence_(sequence), output_(outputs + threadIdx.x % kHalf) {}
 
   DP_DEVICE void start(QueryTile& to, int tile) {
     const bool exists = tile * kTileQueries + token() < sequence_.queries;
     const int row = sequence_.row(exists ? tile * kTileQueries + token() : 0);
-    ptx::start_copy(&own(to), first_.at<uint4>(row, lane_t()), exists);
     if (has_queries()) {
-      lse_ = exists ? __ldg(second_.at<float>(row, 0)) : 0;
+      lse_ = exists ? __ldg(sequence_.lse(p_) + row) : 0;
+      ptx::start_copy(&own(to), sequence_.head(p_.q).at<uint4>(row, lane_t()), exists);
     } else {
-      ptx::start_copy(output_, second_.at<uint4>(row, lane_t()), exists);
+      ptx::start_copy(&own(to), sequence_.head(grad_.out).at<uint4>(row, lane_t()), exists);
+      ptx::start_copy(output_, sequence_.head(p_.out).at<uint4>(row, lane_t()), exists);
     }
   }
 
   DP_DEVICE void finish(QueryTile& to) const {
     ptx::finish_copies();
     const float statistic = has_queries() ? lse_ : dot(own(to), *output_);
-    if (lane_t() == 0) to.statistics[token() / 2][threadIdx.x / kHalf * 2 + token() % 2] = -statistic;
+    if (lane_t() == 0)
+      to.statistics[token() / 2][threadIdx.x / kHalf * 2 + token() % 2] = -statistic;
   }
 
  private:
@@ -81,9 +79,10 @@ class QueryCopier {
     return sum + __shfl_xor_sync(kAllLanes, sum, 2);
   }
 
+  const Problem& p_;
+  const Gradients& grad_;
   const Sequence& sequence_;
   uint4* output_;
-  Head first_, second_;
   float lse_ = 0;
 };
 
@@ -205,8 +204,9 @@ struct Piece {
   static DP_DEVICE int eighth() { return warp_index() / 2; }
 
   // The 32 sums that this thread shares with seven others.
-  static DP_DEVICE float* in_memory(const Gradients& grad, unsigned sequence, int tile) {
-    return grad.query_sums + ((int64_t(sequence) * grad.tiles + tile) * kTileSums + threadIdx.x / 8 * 32);
+  static DP_DEVICE float* in_memory(const Gradients& grad, const Sequence& sequence, int tile) {
+    return grad.query_sums +
+           ((int64_t(sequence.index) * grad.tiles + tile) * kTileSums + threadIdx.x / 8 * 32);
   }
 
   DP_DEVICE void store(const Problem& p, const Gradients& grad, const Sequence& sequence,
@@ -215,7 +215,8 @@ struct Piece {
     const uint32_t high = ptx::transposed(ptx::pack<T>(p.scale * sums[2], p.scale * sums[3]));
     const int token = tile * kTileQueries + 8 * eighth() + lane_g();
     if (token >= sequence.queries) return;
-    uint32_t* words = sequence.head(grad.q).template at<uint32_t>(sequence.row(token), 8 * half() + lane_t());
+    uint32_t* words =
+        sequence.head(grad.q).template at<uint32_t>(sequence.row(token), 8 * half() + lane_t());
     words[0] = low;
     words[4] = high;
   }
@@ -235,17 +236,15 @@ class KeyChannels {
   }
 
   DP_DEVICE Piece<T> times(const ScoreGradients& scores) const {
-    Piece<T> even, odd;  // two chains of products, which do not wait for each other
+    Piece<T> piece;
     DP_UNROLL
     for (int k = 0; k < kBlockKeys / kWarp; ++k) {
       const uint4 grads =
           ptx::load_matrices<true>(&scores.rows[Piece<T>::eighth()][k * kWarp + lane_index()]);
-      ptx::mma<T>(even.sums, factors_[2 * k], grads.x, grads.y);
-      ptx::mma<T>(odd.sums, factors_[2 * k + 1], grads.z, grads.w);
+      ptx::mma<T>(piece.sums, factors_[2 * k], grads.x, grads.y);
+      ptx::mma<T>(piece.sums, factors_[2 * k + 1], grads.z, grads.w);
     }
-    DP_UNROLL
-    for (int k = 0; k < 4; ++k) even.sums[k] += odd.sums[k];
-    return even;
+    return piece;
   }
 
  private:
@@ -255,70 +254,63 @@ class KeyChannels {
 // A thread block takes one of the `parts` of a sequence's keys.
 template <typename T, bool kAdds>
 __global__ void __launch_bounds__(kBackwardThreads, 1)
-    backward_kernel(Problem p, Gradients grad, unsigned parts, unsigned blocks) {
+    backward_kernel(Problem p, Gradients grad, unsigned parts) {
   __shared__ QueryTile tiles[2];
   __shared__ uint4 outputs[QueryCopier<T>::kHalf];
   __shared__ union {
     Tokens<kBlockKeys> keys;
     ScoreGradients scores[2];
   } shared;
-  for (unsigned block = blockIdx.x; block < blocks; block += gridDim.x) {
-    const unsigned index = block / parts;
-    const Sequence sequence(p, index);
-    const int first_key = block % parts * kBlockKeys;
-    QueryCopier<T> copier(p, grad, sequence, outputs);
-    const bool has_work = !kAdds || first_key < sequence.keys;
-    __syncthreads();
-    if (has_work) copier.start(tiles[0], 0);
-    Keys<T> keys(p, sequence, first_key);
-    const int count = (sequence.queries + kTileQueries - 1) / kTileQueries;
-    if (has_work) {
-      keys.share(shared.keys);
-      copier.finish(tiles[0]);
-      __syncthreads();
-      const KeyChannels<T> channels(shared.keys);
-      __syncthreads();
-      keys.clear_missing(shared.scores[0]);
-      keys.clear_missing(shared.scores[1]);
-      const auto finish = [&](const Piece<T>& piece, int tile) {
-        if constexpr (kAdds) {
-          add_coalesced(piece.in_memory(grad, index, tile), threadIdx.x % 8, piece.sums);
-        } else {
-          piece.store(p, grad, sequence, tile);
-        }
-      };
-      const auto take_tile = [&](int tile, int turn) {
-        copier.start(tiles[1 - turn], tile + 1);
-        // Before the first tile this is meaningless, but a branch would keep the products apart.
-        const Piece<T> piece = channels.times(shared.scores[1 - turn]);
-        keys.take(tiles[turn], 0, shared.scores[turn]);
-        keys.take(tiles[turn], 1, shared.scores[turn]);
-        if (tile > 0) finish(piece, tile - 1);
-        copier.finish(tiles[1 - turn]);
-        __syncthreads();
-      };
-      DP_KEEP_LOOP
-      for (int tile = 0; tile < count; tile += 2) {
-        take_tile(tile, 0);
-        if (tile + 1 < count) take_tile(tile + 1, 1);
-      }
-      finish(channels.times(shared.scores[(count - 1) % 2]), count - 1);
+  const Sequence& sequence = Sequence::shared(p, blockIdx.x / parts);
+  const int first_key = blockIdx.x % parts * kBlockKeys;
+  QueryCopier<T> copier(p, grad, sequence, outputs);
+  const bool has_work = !kAdds || first_key < sequence.keys;
+  if (has_work) copier.start(tiles[0], 0);
+  Keys<T> keys(p, sequence, first_key);
+  if (!has_work) return keys.store(p, grad, sequence);
+  keys.share(shared.keys);
+  copier.finish(tiles[0]);
+  __syncthreads();
+  const KeyChannels<T> channels(shared.keys);
+  __syncthreads();
+  keys.clear_missing(shared.scores[0]);
+  keys.clear_missing(shared.scores[1]);
+
+  const auto finish = [&](const Piece<T>& piece, int tile) {
+    if constexpr (kAdds) {
+      add_coalesced(piece.in_memory(grad, sequence, tile), threadIdx.x % 8, piece.sums);
+    } else {
+      piece.store(p, grad, sequence, tile);
     }
-    keys.store(p, grad, sequence);
-  }
+  };
+  int tile = 0;
+  DP_KEEP_LOOP
+  do {
+    const int turn = tile % 2;
+    copier.start(tiles[1 - turn], tile + 1);
+    // Before the first tile this is meaningless, but a branch would keep the products apart.
+    const Piece<T> piece = channels.times(shared.scores[1 - turn]);
+    keys.take(tiles[turn], 0, shared.scores[turn]);
+    keys.take(tiles[turn], 1, shared.scores[turn]);
+    if (tile > 0) finish(piece, tile - 1);
+    copier.finish(tiles[1 - turn]);
+    __syncthreads();
+  } while (++tile * kTileQueries < sequence.queries);
+  finish(channels.times(shared.scores[(tile - 1) % 2]), tile - 1);
+  keys.store(p, grad, sequence);
 }
 
 // Rounds the `query_sums` into the queries' gradient. A thread block takes one tile.
 template <typename T>
 __global__ void __launch_bounds__(kBackwardThreads)
-    round_queries_kernel(Problem p, Gradients grad, unsigned blocks) {
-  for (unsigned block = blockIdx.x; block < blocks; block += gridDim.x) {
-    const float* sums = Piece<T>::in_memory(grad, block / grad.tiles, block % grad.tiles);
-    Piece<T> piece;
-    DP_UNROLL
-    for (int k = 0; k < 4; ++k) piece.sums[k] = sums[coalesced_place(threadIdx.x % 8, k)];
-    piece.store(p, grad, Sequence(p, block / grad.tiles), block % grad.tiles);
-  }
+    round_queries_kernel(Problem p, Gradients grad) {
+  const Sequence sequence(p, blockIdx.x / grad.tiles);
+  const int tile = blockIdx.x % grad.tiles;
+  const float* sums = Piece<T>::in_memory(grad, sequence, tile);
+  Piece<T> piece;
+  DP_UNROLL
+  for (int k = 0; k < 4; ++k) piece.sums[k] = sums[coalesced_place(threadIdx.x % 8, k)];
+  piece.store(p, grad, sequence, tile);
 }
 
 }  // namespace dp::attention::gpu

@@ -22,7 +22,7 @@ namespace dp::attention::gpu {
 #define FWD_BLOCKS 2
 #endif
 #ifndef STEP_KEYS
-#define STEP_KEYS 32
+#define STEP_KEYS 16
 #endif
 #ifndef TILE_KEYS
 #define TILE_KEYS 128
@@ -100,7 +100,7 @@ class Queries {
       total += __shfl_xor_sync(kAllLanes, total, 2);
       const bool is_empty = total == 0;
       const int token = first_ + 8 * r;
-      const float scale = is_empty ? 0 : __fdividef(1, total);
+      const float scale = is_empty ? 0 : ptx::reciprocal(total);
       sequence.store(p.out, token, sequence.queries, rounded<T>(out_[r / 2], r % 2, scale));
       if (token < sequence.queries && lane_t() == 0) {
         sequence.lse(p)[sequence.row(token)] = is_empty ? 0 : reference_[r] + __log2f(total);
@@ -179,36 +179,33 @@ class Queries {
 // A thread block takes one of the `parts` of a sequence's queries.
 template <typename T>
 __global__ void __launch_bounds__(kForwardThreads, FWD_BLOCKS)
-    forward_kernel(Problem p, unsigned parts, unsigned blocks) {
+    forward_kernel(Problem p, unsigned parts) {
   __shared__ KeyTile tiles[2];
-  for (unsigned block = blockIdx.x; block < blocks; block += gridDim.x) {
-    const Sequence sequence(p, block / parts);
-    const int first_query = block % parts * kBlockQueries + warp_index() * kQueryBlocks * 16;
-    __syncthreads();
-    tiles[0].start_copy(p, sequence, 0);
-    Queries<T> queries(p, sequence, first_query);
-    for (int first = 0; first < sequence.keys; first += kTileKeys) {
-      const int turn = first / kTileKeys % 2;
-      const int left = sequence.keys - first;
-      ptx::finish_copies();
-      __syncthreads();
-      if (left > kTileKeys) tiles[1 - turn].start_copy(p, sequence, first + kTileKeys);
-      if (first_query >= sequence.queries) continue;
-      if (left >= kTileKeys) {
-        DP_UNROLL
-        for (int step = 0; step < kTileKeys / kStepKeys; ++step) {
-          queries.attend(tiles[turn], step, kStepKeys, step == 0 && first == 0);
-        }
-        continue;
-      }
-      DP_KEEP_LOOP
-      for (int step = 0; step * kStepKeys < left; ++step) {
-        queries.attend(tiles[turn], step, left - step * kStepKeys, true);
-      }
-    }
+  const Sequence& sequence = Sequence::shared(p, blockIdx.x / parts);
+  const int first_query = blockIdx.x % parts * kBlockQueries + warp_index() * kQueryBlocks * 16;
+  tiles[0].start_copy(p, sequence, 0);
+  Queries<T> queries(p, sequence, first_query);
+  for (int first = 0; first < sequence.keys; first += kTileKeys) {
+    const int turn = first / kTileKeys % 2;
+    const int left = sequence.keys - first;
     ptx::finish_copies();
-    queries.store(p, sequence);
+    __syncthreads();
+    if (left > kTileKeys) tiles[1 - turn].start_copy(p, sequence, first + kTileKeys);
+    if (first_query >= sequence.queries) continue;
+    if (left >= kTileKeys) {
+      DP_UNROLL
+      for (int step = 0; step < kTileKeys / kStepKeys; ++step) {
+        queries.attend(tiles[turn], step, kStepKeys, step == 0 && first == 0);
+      }
+      continue;
+    }
+    DP_KEEP_LOOP
+    for (int step = 0; step * kStepKeys < left; ++step) {
+      queries.attend(tiles[turn], step, left - step * kStepKeys, true);
+    }
   }
+  ptx::finish_copies();
+  queries.store(p, sequence);
 }
 
 }  // namespace dp::attention::gpu

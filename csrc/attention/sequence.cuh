@@ -38,21 +38,39 @@ struct Head {
 };
 
 // The tokens that attend to each other.
-class Sequence {
+class alignas(16) Sequence {
  public:
+  Sequence() = default;
+
   // `index` counts through the heads, then the windows, then the samples.
   DP_DEVICE Sequence(const Problem& p, unsigned index)
-      : queries(p.queries), keys(p.keys), b_(index / p.heads / p.windows), head_(index % p.heads) {
+      : index(index),
+        queries(p.queries),
+        keys(p.keys),
+        origin_(0),
+        skipped_(0),
+        reciprocal_(0),
+        b_(index / p.heads / p.windows),
+        head_(index % p.heads) {
     if (p.key_lengths) keys = clamp<int64_t>(p.key_lengths[b_], 0, p.keys);
     if (!p.window) return;
     const unsigned window = index / p.heads - b_ * p.windows;
     const int top = window / p.windows_across * p.window;
     const int left = window % p.windows_across * p.window;
     const unsigned columns = lesser(p.window, p.width - left);
-    queries = keys = columns * lesser(p.window, p.height - top);
+    queries = columns * lesser(p.window, p.height - top);
+    keys = queries;
     origin_ = top * p.width + left;
     skipped_ = p.width - columns;
     reciprocal_ = (1u << 31) / columns + 1;
+  }
+
+  // The thread block's sequence, in shared memory, since the kernels have no registers to spare.
+  static DP_DEVICE const Sequence& shared(const Problem& p, unsigned index) {
+    __shared__ Sequence sequence;
+    if (threadIdx.x == 0) sequence = Sequence(p, index);
+    __syncthreads();
+    return sequence;
   }
 
   // A token's row in the operands.
@@ -79,13 +97,14 @@ class Sequence {
     if (token < count) *head(x).at<uint4>(row(token), lane_t()) = vector;
   }
 
+  unsigned index;
   int queries, keys;
 
  private:
+  int origin_;
+  unsigned skipped_;     // the pixels between the end of a window's row and the next row
+  unsigned reciprocal_;  // 2^31 over the window's columns, which is exact enough up to 1024
   unsigned b_, head_;
-  int origin_ = 0;
-  unsigned skipped_ = 0;     // the pixels between the end of a window's row and the next row
-  unsigned reciprocal_ = 0;  // 2^31 over the window's columns, which is exact enough up to 1024
 };
 
 // Tokens in shared memory, as 8 x 8 matrices. The two spare rows put the vectors of neighbouring

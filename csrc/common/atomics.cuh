@@ -24,7 +24,8 @@ DP_DEVICE int coalesced_place(int rank, int k) {
 
 // Adds the terms whose places are below `count`, which must be a multiple of four.
 template <typename Real>
-DP_DEVICE void add_coalesced(Real* values, int rank, const Real (&terms)[4], int count = INT32_MAX) {
+DP_DEVICE void add_coalesced(Real* values, int rank, const Real (&terms)[4],
+                             int count = INT32_MAX) {
   DP_UNROLL
   for (int k = 0; k < 4; ++k) {
     const int place = coalesced_place<Real>(rank, k);

@@ -14,6 +14,11 @@
 #define DP_KEEP_LOOP
 #endif
 
+// The most blocks of a kernel that strides over whatever is left. The tests' emulator has fewer.
+#ifndef DP_MAX_BLOCKS
+#define DP_MAX_BLOCKS (1 << 20)
+#endif
+
 namespace dp {
 
 template <typename T>
@@ -21,7 +26,6 @@ constexpr bool kIsHalf = std::is_same_v<T, torch::headeronly::Half>;
 
 constexpr int kBlock = 256;
 constexpr int kWarp = 32;
-constexpr int64_t kMaxBlocks = 1 << 20;  // kernels stride over whatever is left
 constexpr unsigned kAllLanes = 0xffffffff;
 
 DP_HD unsigned lanes_below(int lane) { return (1u << lane) - 1; }
@@ -62,6 +66,14 @@ DP_DEVICE T* advanced(T* start, unsigned count, unsigned bytes) {
 #endif
 }
 
+// Makes the compiler keep an address in registers, where it would compute it again at each use.
+template <typename T>
+DP_DEVICE void keep([[maybe_unused]] T*& address) {
+#ifdef __CUDACC__
+  asm volatile("" : "+l"(address));
+#endif
+}
+
 // The block size for independent work items. Small blocks fill a multiprocessor better when an item
 // takes many registers. Asking for three blocks at a time leaves the path tracer the 140 registers
 // that it needs not to spill.
@@ -88,10 +100,17 @@ class Cuda {
     TORCH_ERROR_CODE_CHECK(aoti_torch_get_current_cuda_stream(t.get_device_index(), &stream_));
   }
 
+  // For a kernel whose blocks stride over the work.
   template <int kThreads = kBlock, typename... Args>
   void launch(void (*kernel)(Args...), int64_t blocks, Args... args) const {
+    launch_whole<kThreads>(kernel, lesser<int64_t>(blocks, DP_MAX_BLOCKS), args...);
+  }
+
+  // For a kernel that needs all its blocks. There must be fewer than 2^31.
+  template <int kThreads, typename... Args>
+  void launch_whole(void (*kernel)(Args...), unsigned blocks, Args... args) const {
     if (blocks == 0) return;
-    const dim3 grid(unsigned(lesser(blocks, kMaxBlocks)));
+    const dim3 grid(blocks);
     void* pointers[] = {&args...};
     using Kernel = void(Args...);  // which CUDA 12 cannot deduce
     const cudaError_t status =

@@ -55,8 +55,8 @@ struct Rows16 {
     return {{{upper.x, lower.x, upper.y, lower.y}, {upper.z, lower.z, upper.w, lower.w}}};
   }
 
-  // For rows that many products use. The assembler would keep them as they were loaded, and reorder them
-  // before each product. It cannot do that past an operation with a zero that it does not know.
+  // For rows that many products use. The assembler would keep them as they were loaded, and reorder
+  // them before each product. It cannot do that past a zero that it does not know.
   static DP_DEVICE Rows16 kept(const uint4& upper, const uint4& lower) {
     const auto copy = [](const uint4& given) {
       return vector_of([&](int n) { return word(given, n) ^ blockIdx.y; });
@@ -85,8 +85,9 @@ DP_DEVICE void add_by_channel(float (&low)[4], float (&high)[4], const uint4& up
 // Rounds the upper (0) or the lower (1) eight rows of four products, which become a vector's words.
 template <typename T>
 DP_DEVICE uint4 rounded(const float (&sums)[4][4], int half, float scale = 1) {
-  return vector_of(
-      [&](int n) { return ptx::pack<T>(scale * sums[n][2 * half], scale * sums[n][2 * half + 1]); });
+  return vector_of([&](int n) {
+    return ptx::pack<T>(scale * sums[n][2 * half], scale * sums[n][2 * half + 1]);
+  });
 }
 
 // Divides float32 values by a power of two, so that the largest in the warp fits in T, and returns
@@ -104,7 +105,7 @@ DP_DEVICE float fit_range(float* values) {
   };
   int exponent = largest_exponent(false);
   if (exponent == 255) exponent = largest_exponent(true);  // or all finite values would vanish
-  const int unit = greater(exponent - 14, 127 - 40);  // a biased exponent
+  const int unit = greater(exponent - 14, 127 - 40);       // a biased exponent
   DP_UNROLL
   for (int i = 0; i < kCount; ++i) values[i] *= __uint_as_float((254 - unit) << 23);
   return __uint_as_float(unit << 23);

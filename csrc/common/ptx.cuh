@@ -55,11 +55,11 @@ DP_DEVICE uint32_t transposed(uint32_t word) {
 // columns 2t and 2t + 1, first of row g and then of row 8 + g.
 template <typename T>
 DP_DEVICE void mma(float (&sums)[4], uint4 a, uint32_t b0, uint32_t b1) {
-#define DP_MMA(type)                                                      \
-  DP_ORDERED_PTX("mma.sync.aligned.m16n8k16.row.col.f32." type "." type   \
-                 ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
-                 : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3]) \
-                 : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1))
+#define DP_MMA(type)                                                                           \
+  DP_ORDERED_PTX("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                        \
+                 ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" : "+f"(sums[0]), \
+                 "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3]) : "r"(a.x), "r"(a.y), "r"(a.z),   \
+                 "r"(a.w), "r"(b0), "r"(b1))
   if constexpr (kIsHalf<T>) {
     DP_MMA("f16");
   } else {
@@ -71,11 +71,10 @@ DP_DEVICE void mma(float (&sums)[4], uint4 a, uint32_t b0, uint32_t b1) {
 // The same with a of 16 x 8, whose halves are `upper` and `lower`, and b of 8 x 8.
 template <typename T>
 DP_DEVICE void mma_of_8(float (&sums)[4], uint32_t upper, uint32_t lower, uint32_t b) {
-#define DP_MMA(type)                                                      \
-  DP_ORDERED_PTX("mma.sync.aligned.m16n8k8.row.col.f32." type "." type   \
-                 ".f32 {%0,%1,%2,%3}, {%4,%5}, {%6}, {%0,%1,%2,%3};" \
-                 : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3]) \
-                 : "r"(upper), "r"(lower), "r"(b))
+#define DP_MMA(type)                                                                  \
+  DP_ORDERED_PTX("mma.sync.aligned.m16n8k8.row.col.f32." type "." type                \
+                 ".f32 {%0,%1,%2,%3}, {%4,%5}, {%6}, {%0,%1,%2,%3};" : "+f"(sums[0]), \
+                 "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3]) : "r"(upper), "r"(lower), "r"(b))
   if constexpr (kIsHalf<T>) {
     DP_MMA("f16");
   } else {
@@ -90,11 +89,10 @@ template <bool kTransposed = false>
 DP_DEVICE uint4 load_matrices(const uint4* row) {
   uint4 words = {};
   [[maybe_unused]] const unsigned address = __cvta_generic_to_shared(row);
-#define DP_LOAD_MATRICES(option)                                                            \
-  DP_ORDERED_PTX("ldmatrix.sync.aligned.m8n8.x4" option ".shared.b16 {%0,%1,%2,%3}, [%4];" \
-                 : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)               \
-                 : "r"(address)                                                             \
-                 : "memory")
+#define DP_LOAD_MATRICES(option)                                     \
+  DP_ORDERED_PTX("ldmatrix.sync.aligned.m8n8.x4" option              \
+                 ".shared.b16 {%0,%1,%2,%3}, [%4];" : "=r"(words.x), \
+                 "=r"(words.y), "=r"(words.z), "=r"(words.w) : "r"(address) : "memory")
   if constexpr (kTransposed) {
     DP_LOAD_MATRICES(".trans");
   } else {
@@ -106,10 +104,9 @@ DP_DEVICE uint4 load_matrices(const uint4* row) {
 
 // Starts to copy 16 bytes to shared memory. Unless `exists`, it reads nothing and writes zeros.
 DP_DEVICE void start_copy(uint4* to, const void* from, bool exists) {
-  DP_ORDERED_PTX("cp.async.cg.shared.global [%0], [%1], 16, %2;"
-                 :
-                 : "r"(unsigned(__cvta_generic_to_shared(to))), "l"(from), "r"(exists ? 16 : 0)
-                 : "memory");
+  DP_ORDERED_PTX("cp.async.cg.shared.global [%0], [%1], 16, %2;" : : "r"(
+                     unsigned(__cvta_generic_to_shared(to))),
+                 "l"(from), "r"(exists ? 16 : 0) : "memory");
 }
 
 // Waits for the copies that this thread has started.
@@ -121,9 +118,14 @@ DP_DEVICE int warp_min(int value) {
   return value;
 }
 
-// 2^x and 1 / sqrt(x) to about 22 bits. Subnormal numbers count as zero.
+// 2^x, 1 / x and 1 / sqrt(x) to about 22 bits. Subnormal numbers count as zero.
 DP_DEVICE float exp2(float x) {
   DP_PTX("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+DP_DEVICE float reciprocal(float x) {
+  DP_PTX("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
 

@@ -19,7 +19,8 @@ template <typename Real>
 constexpr int kQueries = TILE_THREADS / 2 / sizeof(Real);  // in a tile
 template <typename Real>
 constexpr int kThreads = kQueries<Real> * kGroupSize;
-constexpr int kBand = TILE_THREADS > 256 ? 8 : 4;  // the rows of pixels in a tile, if there is a query at each
+constexpr int kBand =
+    TILE_THREADS > 256 ? 8 : 4;  // the rows of pixels in a tile, if there is a query at each
 
 // One value for each of a sample's pixels, which one instruction reads from shared memory.
 template <typename T>

@@ -10,7 +10,7 @@
 namespace dp::lift::gpu {
 
 // What an unseen voxel reads in place of the features, so that no load needs a branch.
-static __device__ const uint4 kZeros = {};
+static __device__ const uint4 kZeros[3 * kVectors] = {};
 
 // Samples the warp's voxels at one level from one camera.
 template <typename T, int kIn>
@@ -19,43 +19,48 @@ class Sampler {
   // The four pixels of a voxel, in the order in which they were loaded.
   using Pixels = uint4[kIn][4];
 
-  DP_DEVICE Sampler(const Problem& p, int b, int camera, const Voxel& own)
-      : features_(p.features + p.first_pixel(b, camera) * p.groups * kVectors + lane_t()),
-        row_bytes_(p.groups * kGroupBytes) {
+  static DP_DEVICE Image<T> image(const Problem& p, int b, int camera, int first_group) {
+    return Image<T>(p, b, camera, first_group + swap());
+  }
+
+  DP_DEVICE Sampler(const Problem& p, const Image<T>& image, const Voxel& own)
+      : features_(image.features),
+        pixel_bytes_(p.groups * kGroupBytes),
+        row_bytes_(p.width * pixel_bytes_) {
     const Taps across(own.u, p.width);
     const Taps down(own.v, p.height);
     const Taps along(own.bin, p.bins);
-    const uint16_t* depth = p.depth_of<T>(b, camera);
     const float bin_weights[2] = {own.share * along.weight[0], own.share * along.weight[1]};
     DP_UNROLL
     for (int k = 0; k < 4; ++k) {
       const unsigned ray = down.index[k / 2] * p.per_row + across.index[k % 2] * p.per_column;
       const auto term = [&](int e) {
-        const uint16_t bits = __ldg(advanced(depth, ray + along.index[e] * p.per_bin, sizeof(T)));
+        const uint16_t bits =
+            __ldg(advanced(image.depth, ray + along.index[e] * p.per_bin, sizeof(T)));
         return bin_weights[e] * ptx::unpack<T>(bits, 0);
       };
-      const float scale = (term(0) + term(1)) * down.weight[k / 2] * across.weight[k % 2];
-      scales_[k] = own.is_seen ? scale : 0;
+      scales_[k] =
+          own.is_seen ? (term(0) + term(1)) * down.weight[k / 2] * across.weight[k % 2] : 0;
     }
-    upper_left_ = down.index[0] * p.width + across.index[0];
-    steps_ = (down.index[1] - down.index[0]) * p.width * 2 + (across.index[1] - across.index[0]);
-    if (!own.is_seen) steps_ = -1;
+    square_ = down.index[0] * row_bytes_ + across.index[0] * pixel_bytes_;
+    if (own.is_seen) square_ += kIsSeen;
+    if (across.has_second) square_ += kHasRight;
+    if (down.has_second) square_ += kHasLower;
   }
 
-  // Starts to load the pixels of one row of cells, from group `first` on.
-  DP_DEVICE void load(Pixels& pixels, int row, int first) const {
-    const int steps = __shfl_sync(kAllLanes, steps_, row, 4);
-    unsigned index[4];
-    index[0] = __shfl_sync(kAllLanes, upper_left_, row, 4);
-    index[1] = index[0] + (steps & 1);
-    index[2] = index[0] + (steps >> 1);
-    index[3] = index[1] + (steps >> 1);
-    const unsigned row_bytes = steps < 0 ? 0 : row_bytes_;
+  // Starts to load the pixels of one row of cells.
+  DP_DEVICE void load(Pixels& pixels, int row) const {
+    const unsigned square = __shfl_sync(kAllLanes, square_, row, 4);
+    const uint4* at[4];
+    at[0] = advanced(square ? features_ : kZeros + kVectors, square & ~kFlags, 1);
+    at[1] = advanced(at[0], square & kHasRight, pixel_bytes_ / kHasRight);
+    at[2] = advanced(at[0], square & kHasLower, row_bytes_ / kHasLower);
+    at[3] = advanced(at[1], square & kHasLower, row_bytes_ / kHasLower);
     DP_UNROLL
     for (int i = 0; i < kIn; ++i) {
-      const uint4* start = steps < 0 ? &kZeros : features_ + (first + (i ^ swap())) * kVectors;
+      const int step = swap() ? -i * kVectors : i * kVectors;
       DP_UNROLL
-      for (int k = 0; k < 4; ++k) pixels[i][k] = __ldg(advanced(start, index[k], row_bytes));
+      for (int k = 0; k < 4; ++k) pixels[i][k] = __ldg(at[k] + step);
     }
   }
 
@@ -79,6 +84,8 @@ class Sampler {
   }
 
  private:
+  enum : unsigned { kHasRight = 1, kHasLower = 2, kIsSeen = 4, kFlags = 7 };
+
   // Neighbouring voxels load their two groups in opposite orders, and so use different banks.
 #ifdef NO_SWAP
   static DP_DEVICE int swap() { return 0; }
@@ -87,10 +94,10 @@ class Sampler {
 #endif
 
   const uint4* features_;
-  unsigned row_bytes_;
+  unsigned pixel_bytes_, row_bytes_;
   float scales_[4];
-  unsigned upper_left_;
-  int steps_;  // twice the step to the lower pixels, plus that to the right ones; -1 if unseen
+  unsigned
+      square_;  // the offset of the voxel's upper left pixel in bytes plus flags, or 0 if unseen
 };
 
 #ifndef FWD_BLOCKS
@@ -105,46 +112,48 @@ template <typename T, int kIn, int kOut>
 __global__ void __launch_bounds__(kThreads, FWD_BLOCKS)
     forward_kernel(Problem p, Squares weight, uint4* bev, int vectors) {
   const unsigned parts = p.output_groups / kOut;
-  for (unsigned block = blockIdx.x; block < p.patches * parts; block += gridDim.x) {
-    const Tile tile(p, block / parts);
-    const int first_output = block % parts * kOut;
-    float sums[kOut][2][4][4] = {};
-    for (int camera = 0; camera < p.cameras; ++camera) {
-      const Column column(p, tile, camera);
-      for (int first = 0; first < p.groups; first += kIn) {
-        DP_KEEP_LOOP
-        for (int z = 0; z < p.nz; ++z) {
-          Voxel own;
-          if (!column.locate(z, own)) continue;
-          const Sampler<T, kIn> sampler(p, tile.b, camera, own);
-          uint4 pixels[kTileRows][kIn][4];
-          uint4 voxels[kIn][kTileRows];
+  const Tile tile(p, blockIdx.x / parts);
+  const int first_output = blockIdx.x % parts * kOut;
+  float sums[kOut][2][4][4] = {};
+  for (int camera = 0; camera < p.cameras; ++camera) {
+    const Column column(p, tile, camera);
+    for (int first = 0; first < p.groups; first += kIn) {
+      const Image<T> image = Sampler<T, kIn>::image(p, tile.b, camera, first);
+      DP_KEEP_LOOP
+      for (int z = 0; z < p.nz; ++z) {
+        Voxel own;
+        if (!column.locate(z, own)) continue;
+        const Sampler<T, kIn> sampler(p, image, own);
+        uint4 pixels[kTileRows][kIn][4];
+        uint4 voxels[kIn][kTileRows];
+        DP_UNROLL
+        for (int top = 0; top < kTileRows; top += FWD_ROWS) {
           DP_UNROLL
-          for (int top = 0; top < kTileRows; top += FWD_ROWS) {
-          DP_UNROLL
-          for (int row = top; row < top + FWD_ROWS; ++row) sampler.load(pixels[row], row, first);
+          for (int row = top; row < top + FWD_ROWS; ++row) sampler.load(pixels[row], row);
           DP_UNROLL
           for (int row = top; row < top + FWD_ROWS; ++row) sampler.blend(voxels, pixels[row], row);
-          }
+        }
+        DP_UNROLL
+        for (int i = 0; i < kIn; ++i) {
+          const uint4* squares = weight.at(z, first + i, first_output);
           DP_UNROLL
-          for (int i = 0; i < kIn; ++i) {
-            const uint4* squares = weight.at(z, first + i, first_output);
-            DP_UNROLL
-            for (int o = 0; o < kOut; ++o) {
-              add_by_cell<T>(sums[o], voxels[i], squares + o * kSquareVectors);
-            }
+          for (int o = 0; o < kOut; ++o) {
+            add_by_cell<T>(sums[o], voxels[i], squares + o * kSquareVectors);
           }
         }
       }
     }
+  }
+  const int first_vector = first_output * kVectors + lane_t();
+  uint4* const top = bev + (tile.cell(p, 0) * vectors + first_vector);
+  DP_UNROLL
+  for (int row = 0; row < kTileRows; ++row) {
+    uint4* const cell = advanced(top, row * p.nx, vectors * sizeof(uint4));
     DP_UNROLL
     for (int o = 0; o < kOut; ++o) {
-      const int vector = (first_output + o) * kVectors + lane_t();
-      DP_UNROLL
-      for (int row = 0; row < kTileRows; ++row) {
-        if (!tile.has_cell(p, row) || vector >= vectors) continue;
-        bev[tile.cell(p, row) * vectors + vector] = rounded<T>(sums[o][row / 2], row % 2);
-      }
+      const uint4 values = rounded<T>(sums[o][row / 2], row % 2);
+      if (tile.has_cell(p, row) & (first_vector + o * kVectors < vectors))
+        cell[o * kVectors] = values;
     }
   }
 }
@@ -179,59 +188,57 @@ __global__ void __launch_bounds__(kThreads, 2)
     weight_gradient_kernel(Problem p, const uint4* grad, float* totals, unsigned shares) {
   const unsigned inputs = p.groups / kIn;
   const unsigned outputs = p.output_groups / kOut;
-  for (unsigned block = blockIdx.x; block < shares * p.nz * inputs * outputs; block += gridDim.x) {
-    const int first_output = block % outputs * kOut;
-    const int first = block / outputs % inputs * kIn;
-    const int z = block / outputs / inputs % p.nz;
-    float sums[kIn][kOut][2][4][4] = {};
-    for (unsigned patch = block / outputs / inputs / p.nz; patch < p.patches; patch += shares) {
-      const Tile tile(p, patch);
-      DP_KEEP_LOOP
-      for (int camera = 0; camera < p.cameras; ++camera) {
-        Voxel own;
-        if (!Column(p, tile, camera).locate(z, own)) continue;
-        const Sampler<T, kIn> sampler(p, tile.b, camera, own);
-        const Upstream upstream(p, tile, grad);
+  const int first_output = blockIdx.x % outputs * kOut;
+  const int first = blockIdx.x / outputs % inputs * kIn;
+  const int z = blockIdx.x / outputs / inputs % p.nz;
+  float sums[kIn][kOut][2][4][4] = {};
+  for (unsigned patch = blockIdx.x / outputs / inputs / p.nz; patch < p.patches; patch += shares) {
+    const Tile tile(p, patch);
+    DP_KEEP_LOOP
+    for (int camera = 0; camera < p.cameras; ++camera) {
+      Voxel own;
+      if (!Column(p, tile, camera).locate(z, own)) continue;
+      const Sampler<T, kIn> sampler(p, Sampler<T, kIn>::image(p, tile.b, camera, first), own);
+      const Upstream upstream(p, tile, grad);
+      DP_UNROLL
+      for (int row = 0; row < kTileRows; row += 2) {
+        uint4 pixels[2][kIn][4];
+        uint4 voxels[kIn][kTileRows];
+        uint4 cells[2][kOut];
+        sampler.load(pixels[0], row);
+        sampler.load(pixels[1], row + 1);
+        sampler.blend(voxels, pixels[0], row);
+        upstream.load(cells[0], row, first_output);
+        upstream.load(cells[1], row + 1, first_output);
+        sampler.blend(voxels, pixels[1], row + 1);
+        // The products sum over cells, so both factors are transposed.
         DP_UNROLL
-        for (int row = 0; row < kTileRows; row += 2) {
-          uint4 pixels[2][kIn][4];
-          uint4 voxels[kIn][kTileRows];
-          uint4 cells[2][kOut];
-          sampler.load(pixels[0], row, first);
-          sampler.load(pixels[1], row + 1, first);
-          sampler.blend(voxels, pixels[0], row);
-          upstream.load(cells[0], row, first_output);
-          upstream.load(cells[1], row + 1, first_output);
-          sampler.blend(voxels, pixels[1], row + 1);
-          // The products sum over cells, so both factors are transposed.
+        for (int o = 0; o < kOut; ++o) {
+          cells[0][o] = transposed(cells[0][o]);
+          cells[1][o] = transposed(cells[1][o]);
+        }
+        DP_UNROLL
+        for (int i = 0; i < kIn; ++i) {
+          const uint4 upper = transposed(voxels[i][row]);
+          const uint4 lower = transposed(voxels[i][row + 1]);
           DP_UNROLL
           for (int o = 0; o < kOut; ++o) {
-            cells[0][o] = transposed(cells[0][o]);
-            cells[1][o] = transposed(cells[1][o]);
-          }
-          DP_UNROLL
-          for (int i = 0; i < kIn; ++i) {
-            const uint4 upper = transposed(voxels[i][row]);
-            const uint4 lower = transposed(voxels[i][row + 1]);
             DP_UNROLL
-            for (int o = 0; o < kOut; ++o) {
-              DP_UNROLL
-              for (int n = 0; n < 4; ++n) {
-                add_by_channel<T>(sums[i][o][0][n], sums[i][o][1][n], upper, lower,
-                                  word(cells[0][o], n), word(cells[1][o], n));
-              }
+            for (int n = 0; n < 4; ++n) {
+              add_by_channel<T>(sums[i][o][0][n], sums[i][o][1][n], upper, lower,
+                                word(cells[0][o], n), word(cells[1][o], n));
             }
           }
         }
       }
     }
+  }
+  DP_UNROLL
+  for (int i = 0; i < kIn; ++i) {
     DP_UNROLL
-    for (int i = 0; i < kIn; ++i) {
-      DP_UNROLL
-      for (int o = 0; o < kOut; ++o) {
-        const int64_t square = (z * p.groups + first + i) * p.output_groups + first_output + o;
-        add_over_block<kGroup>(totals + square * kGroup * kGroup, &sums[i][o][0][0][0]);
-      }
+    for (int o = 0; o < kOut; ++o) {
+      const int64_t square = (z * p.groups + first + i) * p.output_groups + first_output + o;
+      add_over_block<kGroup>(totals + square * kGroup * kGroup, &sums[i][o][0][0][0]);
     }
   }
 }

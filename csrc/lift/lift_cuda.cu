@@ -102,12 +102,11 @@ class Call {
     const int64_t patches_across = ceil_div(shape[0], kPatchColumns);
     const int64_t patches_down = ceil_div(shape[1], kPatchRows);
     const double squares = double(shape[2]) * groups * output_groups;
-    STD_TORCH_CHECK(
-        bins > 0 && std::max({height, width, bins, shape[0], shape[1]}) <= 1 << 22 &&
-            std::max({double(height) * width * std::max<int64_t>(bins, 2), double(cameras),
-                      squares * kGroup * kGroup,
-                      squares * batch * patches_across * patches_down}) < INT32_MAX,
-        "the lift's sizes are out of the range of its CUDA kernels");
+    STD_TORCH_CHECK(bins > 0 && std::max({height, width, bins, shape[0], shape[1]}) <= 1 << 22 &&
+                        std::max({double(height) * width * std::max(bins, groups * kGroup),
+                                  double(cameras), squares * kGroup * kGroup,
+                                  squares * batch * patches_across * patches_down}) < INT32_MAX,
+                    "the lift's sizes are out of the range of its CUDA kernels");
 
     p.cameras = cameras;
     p.height = height;
@@ -141,8 +140,14 @@ class Call {
   // Packs the weight into `memory`, to map channels to outputs or, if `is_transposed`, back.
   PackWeight packer(uint4* memory, bool is_transposed) const {
     const int64_t per_level = weight_.stride(1);
-    PackWeight pack{{memory, p.groups, p.output_groups}, in<uint16_t>(weight_), per_level,
-                    per_level * p.nz, weight_.stride(0), int(channels), int(outputs), is_transposed};
+    PackWeight pack{{memory, p.groups, p.output_groups},
+                    in<uint16_t>(weight_),
+                    per_level,
+                    per_level * p.nz,
+                    weight_.stride(0),
+                    int(channels),
+                    int(outputs),
+                    is_transposed};
     if (is_transposed) {
       std::swap(pack.squares.source_groups, pack.squares.target_groups);
       std::swap(pack.per_source, pack.per_target);
@@ -213,53 +218,61 @@ Tensor frustum_to_bev(Tensor features, std::optional<Tensor> depth, Tensor proje
   const PackWeight pack = call.packer(out<uint4>(squares), false);
   cuda.each(call.squares() * kSquareVectors, 0, pack);
   call.dispatch([&](auto value, auto kIn, auto kOut) {
-    cuda.launch<kThreads>(forward_kernel<decltype(value), kIn, kOut>,
-                          p.patches * (p.output_groups / kOut), p, pack.squares,
-                          out<uint4>(padded.rows), int(padded.width / kVector));
+    cuda.launch_whole<kThreads>(forward_kernel<decltype(value), kIn, kOut>,
+                                p.patches * (p.output_groups / kOut), p, pack.squares,
+                                out<uint4>(padded.rows), int(padded.width / kVector));
   });
   padded.write_back();
   return bev;
 }
 
-inline int env(const char* name, int otherwise) { const char* x = getenv(name); return x ? atoi(x) : otherwise; }
+inline int env(const char* name, int otherwise) {
+  const char* x = getenv(name);
+  return x ? atoi(x) : otherwise;
+}
 
-std::tuple<Tensor, Tensor, Tensor> frustum_to_bev_backward(
-    Tensor grad, Tensor features, std::optional<Tensor> depth, Tensor projection, Tensor weight,
-    std::vector<double> metric, Sizes shape, int64_t spacing, bool mean) {
+std::tuple<Tensor, Tensor, Tensor> frustum_to_bev_backward(Tensor grad, Tensor features,
+                                                           std::optional<Tensor> depth,
+                                                           Tensor projection, Tensor weight,
+                                                           std::vector<double> metric, Sizes shape,
+                                                           int64_t spacing, bool mean) {
   const Cuda cuda(features);
   const Call call(features, depth, projection, weight, metric, shape, spacing, mean);
   const Problem& p = call.p;
   expect_strided(grad, "grad", {call.batch, call.outputs, p.ny, p.nx}, call.dtype, features);
   const Tensor upstream = Padded::input(grad, kMapOrder, p.output_groups * kGroup);
-  const Tensor grad_features = allocate(&features, sizes_of(features), call.image_order, call.dtype);
-  const Tensor grad_depth = depth
-                                ? allocate(&features, sizes_of(*depth), call.image_order, call.dtype)
-                                : empty(features, {0}, call.dtype);
+  const Tensor grad_features =
+      allocate(&features, sizes_of(features), call.image_order, call.dtype);
+  const Tensor grad_depth =
+      depth ? allocate(&features, sizes_of(*depth), call.image_order, call.dtype)
+            : empty(features, {0}, call.dtype);
   const Tensor grad_weight = empty(features, sizes_of(weight), call.dtype);
   Padded padded(grad_features, call.image_order, kGroup, call.dtype);
 
   // One allocation holds the packed weight, and then the three gradients' float32 sums.
   const int64_t weight_vectors = call.squares() * kSquareVectors;
   const int64_t weight_floats = call.squares() * kGroup * kGroup;
-  const int64_t floats = weight_floats + padded.rows.numel() + round_up(grad_depth.numel(), kVector);
+  const int64_t floats =
+      weight_floats + padded.rows.numel() + round_up(grad_depth.numel(), kVector);
   const Tensor memory = cuda.workspace<uint4>(weight_vectors + floats / 4);
   uint4* const cleared = out<uint4>(memory) + weight_vectors;
   float* const weight_sums = reinterpret_cast<float*>(cleared);
-  const ImageSums sums{weight_sums + weight_floats, weight_sums + weight_floats + padded.rows.numel()};
+  const ImageSums sums{weight_sums + weight_floats,
+                       weight_sums + weight_floats + padded.rows.numel()};
   const PackWeight pack = call.packer(out<uint4>(memory), true);
   cuda.each(weight_vectors + floats / 4, 0, Prepare{pack, weight_vectors, cleared});
 
   call.dispatch([&](auto value, auto kIn, auto kOut) {
     using T = decltype(value);
     const unsigned level_shares = ceil_div(p.nz, env("LEVELS", 4));
-    cuda.launch<kThreads>(image_gradients_kernel<T, kIn, kOut>,
-                          p.patches * (p.groups / kIn) * level_shares, p, in<uint4>(upstream),
-                          pack.squares, sums, level_shares);
+    cuda.launch_whole<kThreads>(image_gradients_kernel<T, kIn, kOut>,
+                                p.patches * (p.groups / kIn) * level_shares, p, in<uint4>(upstream),
+                                pack.squares, sums, level_shares);
     const int64_t parts = call.squares() / (kIn * kOut);
-    const unsigned patch_shares =
-        clamp<int64_t>(env("WBLOCKS", 256) / parts, ceil_div(p.patches, env("WPATCHES", 32)), p.patches);
-    cuda.launch<kThreads>(weight_gradient_kernel<T, kIn, kOut>, patch_shares * parts, p,
-                          in<uint4>(upstream), weight_sums, patch_shares);
+    const unsigned patch_shares = clamp<int64_t>(
+        env("WBLOCKS", 256) / parts, ceil_div(p.patches, env("WPATCHES", 32)), p.patches);
+    cuda.launch_whole<kThreads>(weight_gradient_kernel<T, kIn, kOut>, patch_shares * parts, p,
+                                in<uint4>(upstream), weight_sums, patch_shares);
     const Finish<T> finish{sums,
                            weight_sums,
                            out<uint4>(padded.rows),

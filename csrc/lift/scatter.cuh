@@ -31,7 +31,7 @@ struct Span {
   int first, count;
 
   DP_DEVICE Span(float x, bool is_seen, int size) {
-    const int low = lesser(int(x), size - 1);  // which rounds a position above -1 to 0
+    const int low = Taps(x, size).index[0];
     first = ptx::warp_min(is_seen ? low : size);
     count = lesser(2 - ptx::warp_min(is_seen ? -low : 0), size) - first;
   }
@@ -58,7 +58,8 @@ struct VoxelGradient {
         const uint4* squares = weight.at(z, first_output + o, first);
         const auto rows = [&](int row) { return cells[row][o]; };
         DP_UNROLL
-        for (int i = 0; i < kIn; ++i) add_transposed<T>(sums[i], rows, squares + i * kSquareVectors);
+        for (int i = 0; i < kIn; ++i)
+          add_transposed<T>(sums[i], rows, squares + i * kSquareVectors);
       }
     };
     add_outputs(0);  // apart from the loop, so that no instruction clears the sums
@@ -110,8 +111,7 @@ class Scatter {
  public:
   DP_DEVICE Scatter(const Problem& p, const ImageSums& sums, int b, int camera, int first)
       : p_(p),
-        features_(p.features + (p.first_pixel(b, camera) * p.groups + first) * kVectors + lane_t()),
-        depth_(p.depth_of<T>(b, camera)),
+        image_(p, b, camera, first),
         feature_sums_(sums.features + (p.first_pixel(b, camera) * p.groups + first) * kGroup),
         depth_sums_(sums.depth + p.first_pixel(b, camera) * p.bins),
         summed_bins_(p.depth ? p.bins : 0) {}
@@ -125,7 +125,7 @@ class Scatter {
     // A window with more pixels than the tile has taps is replaced by the list of those taps.
     const bool is_list = columns.count * rows.count > kTileTaps;
     const int pixel_count = is_list ? kTileTaps : columns.count * rows.count;
-    const float per_column = __fdividef(1, columns.count);
+    const float per_column = ptx::reciprocal(columns.count);
     DP_KEEP_LOOP
     for (int bin = bins.first; bin < bins.first + bins.count; bin += kPassBins) {
       const BinWeights along = bin_weights(own, bin);
@@ -220,13 +220,13 @@ class Scatter {
     for (int h = 0; h < 2; ++h) {
       exists[h] = (unsigned(u[h]) < p_.width) & (unsigned(v[h]) < p_.height);
       pixels[h] = exists[h] ? v[h] * p_.width + u[h] : 0;
-      const uint4* row = advanced(features_, pixels[h], p_.groups * kGroupBytes);
+      const uint4* row = advanced(image_.features, pixels[h], p_.groups * kGroupBytes);
       DP_UNROLL
       for (int i = 0; i < kIn; ++i) features[h][i] = __ldg(row + i * kVectors);
       const unsigned ray = exists[h] ? v[h] * p_.per_row + u[h] * p_.per_column : 0;
       const auto value = [&](int e) -> uint32_t {
         const int index = lesser(bin + 2 * lane_t() + e, p_.bins - 1);
-        return __ldg(advanced(depth_, ray + index * p_.per_bin, sizeof(T)));
+        return __ldg(advanced(image_.depth, ray + index * p_.per_bin, sizeof(T)));
       };
       rays[h] = value(0) | value(1) << 16;
     }
@@ -267,7 +267,8 @@ class Scatter {
       DP_UNROLL
       for (int row = 0; row < kTileRows; row += 2) {
         const auto term = [&](int r) { return ptx::pack<T>(terms[r][2 * h], terms[r][2 * h + 1]); };
-        ptx::mma<T>(ray, {along.by_bin[row], 0, along.by_bin[row + 1], 0}, term(row), term(row + 1));
+        ptx::mma<T>(ray, {along.by_bin[row], 0, along.by_bin[row + 1], 0}, term(row),
+                    term(row + 1));
         DP_UNROLL
         for (int i = 0; i < kIn; ++i) {
           add_by_channel<T>(sums[i][0], sums[i][1], grad.by_channel[i][row],
@@ -313,8 +314,7 @@ class Scatter {
   }
 
   const Problem& p_;
-  const uint4* features_;
-  const uint16_t* depth_;
+  Image<T> image_;
   float *feature_sums_, *depth_sums_;
   int summed_bins_;
 };
@@ -330,22 +330,20 @@ __global__ void __launch_bounds__(kThreads, BWD_BLOCKS)
     image_gradients_kernel(Problem p, const uint4* grad, Squares weight, ImageSums sums,
                            unsigned shares) {
   const unsigned parts = p.groups / kIn;
-  for (unsigned block = blockIdx.x; block < p.patches * parts * shares; block += gridDim.x) {
-    const Tile tile(p, block / parts / shares);
-    const Upstream upstream(p, tile, grad);
-    const int first = block % parts * kIn;
-    const int first_level = block / parts % shares;
-    for (int camera = 0; camera < p.cameras; ++camera) {
-      const Column column(p, tile, camera);
-      const Scatter<T, kIn> scatter(p, sums, tile.b, camera, first);
-      DP_KEEP_LOOP
-      for (int z = first_level; z < p.nz; z += shares) {
-        Voxel own;
-        if (!column.locate(z, own)) continue;
-        VoxelGradient<T, kIn> voxels;
-        voxels.template compute<kOut>(p, upstream, weight, z, first);
-        scatter.add(own, voxels);
-      }
+  const Tile tile(p, blockIdx.x / parts / shares);
+  const Upstream upstream(p, tile, grad);
+  const int first = blockIdx.x % parts * kIn;
+  const int first_level = blockIdx.x / parts % shares;
+  for (int camera = 0; camera < p.cameras; ++camera) {
+    const Column column(p, tile, camera);
+    const Scatter<T, kIn> scatter(p, sums, tile.b, camera, first);
+    DP_KEEP_LOOP
+    for (int z = first_level; z < p.nz; z += shares) {
+      Voxel own;
+      if (!column.locate(z, own)) continue;
+      VoxelGradient<T, kIn> voxels;
+      voxels.template compute<kOut>(p, upstream, weight, z, first);
+      scatter.add(own, voxels);
     }
   }
 }

@@ -37,11 +37,20 @@ struct Problem {
   DP_DEVICE int64_t first_pixel(int b, int camera) const {
     return (int64_t(b) * cameras + camera) * (height * width);
   }
+};
 
-  // Without a depth, every pixel reads the same 1, since the strides are zero.
-  template <typename T>
-  DP_DEVICE const uint16_t* depth_of(int b, int camera) const {
-    return depth ? depth + (b * per_sample + camera * per_camera) : kOnes + kIsHalf<T>;
+// One camera's view of one sample.
+template <typename T>
+struct Image {
+  const uint4* features;  // this lane's vector of the first pixel, from some group on
+  const uint16_t* depth;  // without a depth, every pixel reads the same 1
+
+  DP_DEVICE Image(const Problem& p, int b, int camera, int first_group)
+      : features(p.features + (p.first_pixel(b, camera) * p.groups + first_group) * kVectors +
+                 lane_t()),
+        depth(p.depth ? p.depth + (b * p.per_sample + camera * p.per_camera) : kOnes + kIsHalf<T>) {
+    keep(features);
+    keep(depth);
   }
 };
 
@@ -54,7 +63,8 @@ struct Tile {
   DP_DEVICE Tile(const Problem& p, unsigned patch) {
     const unsigned row = patch / p.patches_across;
     b = row / p.patches_down;
-    x = (patch - row * p.patches_across) * kPatchColumns + warp_index() % 2 * kTileColumns + lane_g();
+    x = (patch - row * p.patches_across) * kPatchColumns + warp_index() % 2 * kTileColumns +
+        lane_g();
     top = (row - b * p.patches_down) * kPatchRows + warp_index() / 2 * kTileRows;
   }
 
@@ -77,7 +87,8 @@ class Upstream {
   // Loads kOut groups of one row of cells, from group `first` on.
   template <int kOut>
   DP_DEVICE void load(uint4 (&groups)[kOut], int row, int first) const {
-    const uint4* at = advanced(top_ + first * kVectors, row * p_.nx, p_.output_groups * kGroupBytes);
+    const uint4* at =
+        advanced(top_ + first * kVectors, row * p_.nx, p_.output_groups * kGroupBytes);
     DP_UNROLL
     for (int o = 0; o < kOut; ++o) {
       groups[o] = tile_.has_cell(p_, row) ? __ldg(at + o * kVectors) : uint4{};
@@ -112,7 +123,8 @@ class Column {
     DP_UNROLL
     for (int k = 0; k < 3; ++k) {
       const float* row = matrix + 4 * k;
-      start_[k] = __ldg(row) * x + __ldg(row + 1) * y + (__ldg(row + 2) * p.first.z + __ldg(row + 3));
+      start_[k] =
+          __ldg(row) * x + __ldg(row + 1) * y + (__ldg(row + 2) * p.first.z + __ldg(row + 3));
       step_[k] = __ldg(row + 2) * p.step.z;
     }
     if (!tile.has_cell(p, lane_t())) start_[2] = NAN;
@@ -124,7 +136,7 @@ class Column {
     const float bin = p_.depth ? bin_at(at(2, z)) * p_.gain - p_.shift : 0;
     voxel.is_seen = is_in_image(z) & (bin > -1) & (bin < p_.bins);
     if (!__any_sync(kAllLanes, voxel.is_seen)) return false;
-    const float inverse = __fdividef(1, at(2, z));
+    const float inverse = ptx::reciprocal(at(2, z));
     voxel.u = voxel.is_seen ? at(0, z) * inverse : Voxel::kUnseen;
     voxel.v = voxel.is_seen ? at(1, z) * inverse : Voxel::kUnseen;
     voxel.bin = voxel.is_seen ? bin : Voxel::kUnseen;
@@ -146,7 +158,7 @@ class Column {
 
   // Returns NaN where the spacing's formula has no real value.
   DP_DEVICE float bin_at(float w) const {
-    if (p_.spacing == kSid) return __logf(__fdividef(1 + w, 1 + p_.near)) * p_.scale;
+    if (p_.spacing == kSid) return __logf((1 + w) * ptx::reciprocal(1 + p_.near)) * p_.scale;
     const float linear = (w - p_.near) * p_.scale;
     if (p_.spacing == kUniform) return linear;
     const float square = 0.25f + linear;
@@ -159,7 +171,7 @@ class Column {
     for (int camera = 0; camera < p_.cameras; ++camera) {
       if (Column(p_, tile_, camera).is_in_image(z)) ++count;
     }
-    return __fdividef(1, fmaxf(count, 1));
+    return ptx::reciprocal(fmaxf(count, 1));
   }
 
   const Problem& p_;
@@ -167,19 +179,20 @@ class Column {
   float start_[3], step_[3];
 };
 
-// The two taps of a linear interpolation. One that is outside the axis has the other's index and a
+// The two taps of a linear interpolation. If only one exists, the second is the same again with a
 // weight of zero, so a value that is not finite reaches no voxel that does not touch it.
 struct Taps {
   unsigned index[2];
   float weight[2];
+  bool has_second;
 
-  DP_DEVICE Taps(float x, int size) {
-    const int low = clamp(int(floorf(x)), -1, size - 1);
-    const float above = __saturatef(x - low);
-    index[0] = greater(low, 0);
-    index[1] = lesser(low + 1, size - 1);
-    weight[0] = low >= 0 ? 1 - above : 0;
-    weight[1] = low + 1 < size ? above : 0;
+  DP_DEVICE Taps(float x, unsigned size) {
+    index[0] = lesser(__float2uint_rz(x), size - 1);  // which is 0 for a negative x
+    const float distance = x - index[0];
+    has_second = (distance > 0) & (index[0] != size - 1);
+    index[1] = has_second ? index[0] + 1 : index[0];
+    weight[0] = hat(distance);
+    weight[1] = has_second ? distance : 0;
   }
 };
 

@@ -72,7 +72,8 @@ struct Slab {
     };
     const int* cell = start(p.cells, int{});
     const Stored* weight = start(p.depth, Stored{});
-    const bool exists = block.first_column + column < p.width && block.first_depth + depth < p.depths;
+    const bool exists =
+        block.first_column + column < p.width && block.first_depth + depth < p.depths;
     const int rows = exists ? p.height - top - first_row : 0;
     DP_UNROLL
     for (int row = 0; row < kRows; row += kRowsAtOnce) {
@@ -105,7 +106,8 @@ __global__ void __launch_bounds__(kThreads, POOL_BLOCKS)
         if constexpr (kRepeatable) {
           voxels.add_repeatably(origin + cell * p.channels, sum, count);
         } else {
-          add_atomically(advanced(voxels.data + origin, cell, p.channels * sizeof(Real)), sum, count);
+          add_atomically(advanced(voxels.data + origin, cell, p.channels * sizeof(Real)), sum,
+                         count);
         }
       };
       const auto start_run = [&](int k, int cell) {
@@ -114,7 +116,8 @@ __global__ void __launch_bounds__(kThreads, POOL_BLOCKS)
         sums[k] = zeros;
       };
       const Stored* pixel =
-          p.features.column<const Stored>(block.b, block.camera, block.first_column + column) + first;
+          p.features.column<const Stored>(block.b, block.camera, block.first_column + column) +
+          first;
       for (int top = 0; top < p.height; top += kRows) {
         __syncthreads();
         slab.fill(p, block, top);

@@ -68,7 +68,8 @@ struct Kernels {
     const int64_t blocks = Block::count(p);
     dispatch_floating(p.dtype, [&](auto stored) {
       using Stored = decltype(stored);
-      auto kernel = deterministic ? forward_kernel<Stored, 1, true> : forward_kernel<Stored, 1, false>;
+      auto kernel =
+          deterministic ? forward_kernel<Stored, 1, true> : forward_kernel<Stored, 1, false>;
       if constexpr (sizeof(Stored) < sizeof(double)) {
         const int64_t units = ceil_div(p.channels, kGroupSize * kRowUnit);
         if (!deterministic && units > 1) {

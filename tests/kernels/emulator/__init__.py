@@ -3,6 +3,7 @@
 import hashlib
 import os
 import subprocess
+from functools import cache
 from pathlib import Path
 
 import torch
@@ -15,10 +16,11 @@ ROOT = HERE.parents[2]
 CSRC = ROOT / "csrc"
 
 
+@cache
 def load():
     """Registers the .cu files' ops as dp_emulated, compiled as C++ against cuda_runtime.h.
 
-    The library is kept in build/, so it is compiled only once for each state of the sources.
+    Returns the library, which is kept in build/ and compiled once for each state of the sources.
     """
     flags = ["-std=c++20", "-O1", "-shared", "-fPIC", "-fvisibility=hidden", "-U_FORTIFY_SOURCE"]
     flags += ["-fno-strict-aliasing"]
@@ -33,11 +35,13 @@ def load():
     folder.mkdir(parents=True, exist_ok=True)
     with FileLock(folder / "lock"):
         if not (folder / "all.so").exists():
-            includes = "".join(f'#include "{path}"\n' for path in ["cuda_runtime.h", *sources])
+            files = "cuda_runtime.h", *sources, "probes.h"
+            includes = "".join(f'#include "{path}"\n' for path in files)
             (folder / "all.cpp").write_text(includes)
             subprocess.run(["c++", "all.cpp", "-o", "partial.so", *flags], cwd=folder, check=True)
             (folder / "partial.so").rename(folder / "all.so")
     torch.ops.load_library(folder / "all.so")
+    return folder / "all.so"
 
 
 def call(name, *args):

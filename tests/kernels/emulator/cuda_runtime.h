@@ -2,8 +2,8 @@
 //
 // A thread is a fibre that runs until its next barrier or warp exchange. Lanes and warps take their
 // turns in random order, and a warp runs as far ahead as it may, so a missing barrier gives a wrong
-// result. Threads that stop at different barriers fail the launch. Grids are cut to a few blocks,
-// which exercises each kernel's stride.
+// result. Threads that stop at different barriers fail the launch. A kernel that strides gets only a
+// few blocks, which exercises that.
 #pragma once
 
 #include <setjmp.h>
@@ -20,6 +20,7 @@
 
 #define __CUDA_ARCH__ 800
 #define __CUDA_ARCH_LIST__ 800
+#define DP_MAX_BLOCKS 3
 #define __global__
 #define __device__
 #define __shared__ static
@@ -187,8 +188,8 @@ T __ldg(const T* at) {
 inline float __uint_as_float(unsigned bits) { return std::bit_cast<float>(bits); }
 inline unsigned __float_as_uint(float x) { return std::bit_cast<unsigned>(x); }
 inline unsigned __umulhi(unsigned a, unsigned b) { return uint64_t(a) * b >> 32; }
+inline unsigned __float2uint_rz(float x) { return fmin(fmax(x, 0), UINT32_MAX); }
 inline float __saturatef(float x) { return fminf(fmaxf(x, 0), 1); }
-inline float __fdividef(float a, float b) { return a / b; }
 #define __logf logf
 #define __log2f log2f
 
@@ -215,7 +216,7 @@ cudaError_t cudaLaunchKernel(void (*kernel)(Args...), dim3 grid, dim3 block, voi
     }(std::index_sequence_for<Args...>{});
   };
   for (int thread = 0; thread < int(block.x); ++thread) emulator::start(thread);
-  gridDim = std::min(grid.x, 3u);
+  gridDim = grid;
   for (blockIdx = gridDim; blockIdx.x-- > 0;) {
     if (const cudaError_t error = emulator::run_block(block.x)) return error;
   }

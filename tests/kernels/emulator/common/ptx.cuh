@@ -85,6 +85,7 @@ inline int warp_min(int value, int line = __builtin_LINE()) {
 }
 
 inline float exp2(float x) { return x < -126 ? 0 : std::exp2(x); }
+inline float reciprocal(float x) { return 1 / x; }
 inline float rsqrt(float x) { return 1 / std::sqrt(x); }
 
 }  // namespace dp::ptx
