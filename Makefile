@@ -36,11 +36,11 @@ sanitize:
 	$(MAKE) gpu STEPS=sanitizer
 
 bench: $(INSTALLED)
-	$(BIN)/python -m pytest benchmarks
+	$(BIN)/python -m pytest benchmarks --all
 
 # Runs each benchmark once at a small size, and checks that its contenders agree. It times nothing.
 bench-small: $(INSTALLED)
-	BENCHMARKS_SMALL=1 OMP_NUM_THREADS=1 $(BIN)/python -m pytest benchmarks -n 2 -q
+	BENCHMARKS_SMALL=1 OMP_NUM_THREADS=1 $(BIN)/python -m pytest benchmarks --all -n 2 -q
 	BENCHMARKS_SMALL=1 $(BIN)/python -m tests.null_gpu --if-possible -- -m pytest benchmarks -q
 
 bench-host: $(INSTALLED)

@@ -1,6 +1,7 @@
 """Times an op beside its rivals, on the GPU if there is one, and checks that they agree.
 
-On the null GPU only the benchmarks marked `host` run, and there are no values to compare.
+By default only the headline rows run. On the null GPU only the benchmarks marked `host` do, and
+there are no values to compare.
 """
 
 import gc
@@ -15,6 +16,8 @@ import torch
 from benchmarks import report
 from benchmarks.measure import machine, size_of
 from benchmarks.race import OURS, RACES
+from benchmarks.row_printer import RowPrinter
+from benchmarks.selection import Selection
 from benchmarks.workloads import IS_SMALL, ON_GPU
 from diffpillars.devices import use_fastest_convolutions
 from tests import null_gpu
@@ -28,10 +31,11 @@ RESULTS = FOLDER / "results.json"
 
 
 def pytest_addoption(parser):
+    parser.addoption("--all", action="store_true", help="every benchmark, not only the headline")
     parser.addoption(
         "--rehearse",
         choices=["all", "ours", "compiled", "timing"],
-        help="time nothing, and call all contenders twice, or ours, or ours and the compiled ones. "
+        help="time nothing, and call all contenders, or ours, or ours and the compiled ones. "
         "With timing, the null GPU goes through a real one's races, whose times mean nothing",
     )
     parser.addoption(
@@ -47,6 +51,8 @@ def pytest_configure(config):
         use_fastest_convolutions()
     if config.getoption("--after") and RESULTS.exists():
         ROWS.extend(json.loads(RESULTS.read_text())["rows"])
+    config.pluginmanager.register(Selection(config, kind_of_time(config) == "host"))
+    config.pluginmanager.register(RowPrinter(config, FOLDER / "rows.txt"))
 
 
 def kind_of_time(config):
@@ -99,17 +105,18 @@ def race(benchmark, request):
                 contest.enter(name, rival, rival_inputs or inputs, backward)
         for name, call in besides.items():
             contest.enter(name, call)
-        if not null_gpu.IS_ACTIVE:
+        is_compared = not null_gpu.IS_ACTIVE and rehearsal != "compiled"
+        if is_compared:
             contest.compare(rivals, tolerance, decode or {})
 
-        if rehearsal not in (None, "timing"):
-            benchmark.disabled = True
-            benchmark(contest.call_once, 2 * list(contest.calls))
+        if rehearsal == "compiled":
+            untimed(benchmark, contest.fill_caches)
+        elif rehearsal in ("all", "ours"):
+            untimed(benchmark, contest.call_once, 3 * list(contest.calls))  # as far as a capture
             if config.getoption("--kernels"):
                 save_kernel_times(title, contest.kernel_times())
         elif IS_SMALL or benchmark.disabled:
-            benchmark.disabled = True
-            benchmark(contest.call_once, contest.calls if null_gpu.IS_ACTIVE else besides)
+            untimed(benchmark, contest.call_once, besides if is_compared else contest.calls)
         else:
             benchmark.name = title
             figures = contest.run(benchmark)
@@ -121,21 +128,33 @@ def race(benchmark, request):
             row["besides"] = {name: figures.get(name) for name in besides}
             row["remarks"] = contest.remarks
             row["bytes"] = size_of([inputs, contest.calls[OURS]()]) if inputs else 0
-            row["products"] = {str(torch.float32): 0}
-            ROWS.append(row)
-            request.node.user_properties.append(("row", report.line(row)))
-            try:
-                if products:
-                    dtype, operations = products() if callable(products) else products
-                    row["products"] = {str(dtype): operations}
-            finally:
-                report.save(so_far(config), RESULTS)  # so that a run that is cut short counts
+            save_row(row, products, request)
 
         if contest.faults:
             summary = "; ".join(f"{name} {contest.remarks[name]}" for name in contest.faults)
             pytest.fail("\n\n".join([summary, *contest.faults.values()]), pytrace=False)
 
     return run
+
+
+def untimed(benchmark, function, *arguments):
+    benchmark.disabled = True
+    benchmark(function, *arguments)
+
+
+def save_row(row, products, request):
+    """Saves every row so far, so that a run that is cut short counts.
+
+    It does so before counting the products too, since that may run a rival again.
+    """
+    row["products"] = {str(torch.float32): 0}
+    ROWS.append(row)
+    report.save(so_far(request.config), RESULTS)
+    request.node.user_properties.append(("row", report.line(row)))
+    if products:
+        dtype, operations = products() if callable(products) else products
+        row["products"] = {str(dtype): operations}
+        report.save(so_far(request.config), RESULTS)
 
 
 def takes_part(rival, rehearsal):
@@ -155,27 +174,16 @@ def so_far(config):
     return {"machine": machine(kind), "rounds": RACES[kind].described_rounds(), "rows": ROWS}
 
 
-def pytest_collection_modifyitems(config, items):
-    times_the_host = kind_of_time(config) == "host"
-    kinds = [bool(item.get_closest_marker("host")) == times_the_host for item in items]
-    config.hook.pytest_deselected(
-        items=[x for x, kept in zip(items, kinds, strict=True) if not kept]
-    )
-    items[:] = [item for item, kept in zip(items, kinds, strict=True) if kept]
-    items.sort(key=lambda item: "compiled" in item.name)  # they take minutes, so they go last
-
-
 def pytest_terminal_summary(terminalreporter, config):
-    if ON_GPU:
-        from tools.compiler_report import compiled_variants, resources_of  # it imports Triton
-
-        FOLDER.mkdir(parents=True, exist_ok=True)
-        variants = [resources_of(variant)._asdict() for variant in compiled_variants()]
-        (FOLDER / "compiled.json").write_text(json.dumps(variants, indent=1) + "\n")
     if ROWS:
         report.write(so_far(config), FOLDER)
         terminalreporter.section(f"the report, also in {FOLDER}")
         terminalreporter.line(report.table(so_far(config)))
+    if ROWS and ON_GPU:
+        from tools.compiler_report import compiled_variants, resources_of  # it imports Triton
+
+        variants = [resources_of(variant)._asdict() for variant in compiled_variants()]
+        (FOLDER / "compiled.json").write_text(json.dumps(variants, indent=1) + "\n")
 
 
 def pytest_benchmark_group_stats(config):

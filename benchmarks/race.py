@@ -5,6 +5,7 @@ from collections import defaultdict
 from contextlib import contextmanager
 from statistics import median
 
+import torch
 from torch.utils._pytree import tree_leaves
 
 from benchmarks.absent import Absent, raised
@@ -62,6 +63,12 @@ class Race:
 
     def call_once(self, names):
         self._each(lambda name: self.calls[name]() is None, names)
+
+    def fill_caches(self):
+        """Compiles each contender in as little memory as it can, since others share the GPU."""
+        for name in list(self.calls):
+            self.call_once([name])
+            torch.cuda.empty_cache()
 
     def kernel_times(self):
         return self._each(lambda name: kernel_microseconds(self.calls[name]), self.calls)

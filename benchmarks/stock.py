@@ -11,6 +11,7 @@ from torch.nn import functional as F
 
 import dp_kernels
 from benchmarks import factored
+from benchmarks.workloads import compiler_settings
 from diffpillars.diffusion import denoiser
 from diffpillars.nn import unet
 from diffpillars.nn.layers import Pointwise
@@ -18,6 +19,9 @@ from diffpillars.seeding import derive_seed
 from diffpillars.training import muon
 from dp_kernels import reference
 from tests.cuda.waits import forbidding_waits
+
+# Those that the compiled step compiles, with the compiler's options.
+NETWORKS = {"encoder": factored.COMPILER_OPTIONS, "detector.unet": {}, "renderer.unet": {}}
 
 
 def window_attention(qkv, heads, window):
@@ -52,6 +56,10 @@ def stock_operators(planar=False, lift=reference.frustum_to_bev):
 def operators_to_compile():
     """The compiler cannot fuse a 5D `grid_sample`, so here the lift is the factored formula."""
     return stock_operators(lift=factored.frustum_to_bev)
+
+
+def compile_network(model, name):
+    model.get_submodule(name).compile(dynamic=False, **compiler_settings(**NETWORKS[name]))
 
 
 def without_graphs():

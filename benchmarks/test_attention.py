@@ -33,6 +33,7 @@ GPU_ONLY = [
 # (batch, heads, tokens, width), then the number of keys if it differs, then the keys' lengths.
 WORKLOADS = [((16, 4, 1024, 32), None, None), ((4, 8, 1000, 32), None, [1000, 700, 350, 12])]
 WORKLOADS += [pytest.param(shape, None, None, marks=pytest.mark.gpu) for shape in GPU_ONLY]
+HEADLINE_SHAPE = (16, 4, 4096, 32) if ON_GPU else (16, 4, 1024, 32)
 # (batch, heads, width, side, window)
 WINDOWS = [(16 if ON_GPU else 1, 4, 32, 256, 16)]
 # Our dtype, the rival's dtype, and what the row's title says of them.
@@ -111,7 +112,7 @@ def race_sdpa(race, precision, backward):
     return run
 
 
-@pytest.mark.headline
+@pytest.mark.headline_where(shape=HEADLINE_SHAPE, precision=PRECISIONS[0])
 @both_directions
 @each_precision
 @pytest.mark.parametrize(("shape", "keys", "lengths"), WORKLOADS, ids=str)
@@ -137,7 +138,7 @@ def test_attention(shape, keys, lengths, precision, race_sdpa):
     )
 
 
-@pytest.mark.headline
+@pytest.mark.headline_where(sizes=WINDOWS[0], precision=PRECISIONS[0], backward=False)
 @both_directions
 @each_precision
 @pytest.mark.parametrize("sizes", WINDOWS, ids=str)

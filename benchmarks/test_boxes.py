@@ -63,7 +63,7 @@ def torchvision_nms(boxes, scores, threshold):
     return torch.tensor(kept)
 
 
-@pytest.mark.headline
+@pytest.mark.headline_where(op="box_iou_3d")
 @pytest.mark.parametrize("workload", [clustered, dense])
 @pytest.mark.parametrize("op", ["box_iou_bev", "box_iou_3d"])
 def test_pairwise_iou(op, workload, race):
@@ -108,7 +108,7 @@ def test_aligned(op, race):
     )
 
 
-@pytest.mark.headline
+@pytest.mark.headline_where(count=4096)
 @pytest.mark.parametrize(("batch", "count"), [(1, 4096), (16, 1024), (1, 32768)])
 def test_nms(batch, count, race):
     count = sized(count, 128)

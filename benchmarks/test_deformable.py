@@ -83,10 +83,9 @@ def bound(op, shapes):
     return lambda value, *samples: op(value, shapes, *samples)
 
 
+@pytest.mark.headline_where(name="MonoDETR encoder", backward=False)
 @both_directions
-@pytest.mark.parametrize(
-    "name", [pytest.param(x, marks=[pytest.mark.headline] * ("encoder" in x)) for x in WORKLOADS]
-)
+@pytest.mark.parametrize("name", WORKLOADS)
 def test_deformable_attention(name, backward, race):
     shapes, inputs = problem(name)
     rivals = {

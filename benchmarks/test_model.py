@@ -9,17 +9,18 @@ import torch
 from torch.utils._pytree import tree_map_only
 from torch.utils.flop_counter import FlopCounterMode, sdpa_flop_count
 
-from benchmarks import factored
 from benchmarks.measure import disagreement
 from benchmarks.stock import (
+    NETWORKS,
     GraphedStockStep,
     SharedMemory,
     StockStep,
+    compile_network,
     operators_to_compile,
     stock_operators,
     without_graphs,
 )
-from benchmarks.workloads import DEVICE, ON_GPU, clevr_scenes, compiler_settings, sized
+from benchmarks.workloads import DEVICE, ON_GPU, clevr_scenes, sized
 from diffpillars import DiffusionPillars
 from diffpillars.datasets.clevr.synthetic import TRAINING_SAMPLES, SyntheticClevr
 from diffpillars.models.diffusion_pillars import PRESETS
@@ -113,9 +114,8 @@ class Steps:
         given = model, self.config, self.batch, operators, self.first
         step = GraphedStockStep(*given, self.memory) if graphed else StockStep(*given)
         if operators is operators_to_compile:
-            model.encoder.compile(dynamic=False, **compiler_settings(**factored.COMPILER_OPTIONS))
-            for network in (model.detector, model.renderer):
-                network.unet.compile(dynamic=False, **compiler_settings())
+            for name in NETWORKS:
+                compile_network(model, name)
         return step
 
     @cached_property
@@ -135,7 +135,7 @@ class Steps:
 GPU_STEPS = [("clevr-tiny", 8), ("clevr-small", 8), ("clevr-paper", 16)]
 
 
-@pytest.mark.headline
+@pytest.mark.headline_where(preset="clevr-tiny")
 @pytest.mark.parametrize(
     ("preset", "batch_size"), GPU_STEPS if ON_GPU else [*GPU_STEPS[:2], ("clevr-paper", 2)]
 )

@@ -16,7 +16,6 @@ def tilted(boxes):
     return convert.oriented_from_euler(torch.cat([boxes, angles], dim=1), "ZYX")
 
 
-@pytest.mark.headline
 @pytest.mark.real_gpu  # vision3d's wheel cannot launch its kernel on the null GPU
 @pytest.mark.parametrize("workload", [clustered, dense])
 def test_against_vision3d(workload, race):

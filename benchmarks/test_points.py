@@ -44,7 +44,7 @@ def lowest(points, boxes):
 @pytest.mark.parametrize(
     ("op", "count", "cars", "shuffled"),
     [
-        pytest.param("points_to_boxes", 120_000, 100, False, marks=pytest.mark.headline),
+        ("points_to_boxes", 120_000, 100, False),
         ("points_to_boxes", 120_000, 100, True),
         ("points_to_boxes", 17_408, 37, False),
         ("points_to_boxes", 300_032, 700, False),

@@ -70,11 +70,10 @@ def with_embedding_bag(features, depth, cells, grid):
     return as_voxels(sums, grid)
 
 
+@pytest.mark.headline_where(name="BEVFusion", degrees=5.4, backward=False)
 @both_directions
 @pytest.mark.parametrize("degrees", [0, 5.4])
-@pytest.mark.parametrize(
-    "name", [pytest.param(x, marks=[pytest.mark.headline] * (x == "BEVFusion")) for x in WORKLOADS]
-)
+@pytest.mark.parametrize("name", WORKLOADS)
 def test_bev_pool(name, degrees, backward, race):
     problem = Problem(name, degrees)
     rivals = {"sort + embedding_bag": with_embedding_bag, "index_add": with_index_add}

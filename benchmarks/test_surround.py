@@ -60,7 +60,7 @@ def folded(features, projection):
 
 
 @both_directions
-@pytest.mark.parametrize("degrees", [pytest.param(0, marks=pytest.mark.headline), 5.4])
+@pytest.mark.parametrize("degrees", [0, 5.4])
 def test_six_cameras_without_depth(degrees, backward, race):
     rig, features, projection = images(degrees)
     race(

@@ -2,17 +2,22 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
+import tomllib
+from importlib.metadata import packages_distributions
 from pathlib import Path
 
 import pytest
+from packaging.utils import canonicalize_name
 
 from benchmarks import race, report
 from tests import null_gpu
 from tools.device_time import Timing
 
 ROOT = Path(__file__).parents[1]
+ON_CPU = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
 
 FAULTY_RIVALS = """
 from benchmarks.absent import UNABLE
@@ -60,8 +65,7 @@ def run_benchmarks(source, folder, environment, *options):
 
 @pytest.mark.xdist_group("gigabytes")
 def test_faulty_rivals_fail_a_benchmark_after_its_row_is_saved(tmp_path):
-    on_cpu = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
-    output, (row,) = run_benchmarks(FAULTY_RIVALS, tmp_path, on_cpu)
+    output, (row,) = run_benchmarks(FAULTY_RIVALS, tmp_path, ON_CPU)
     timed = [name for name, figures in row["rivals"].items() if figures]
     assert timed == ["right", "wrong", "not a number"]
     assert row["remarks"] == {
@@ -72,6 +76,7 @@ def test_faulty_rivals_fail_a_benchmark_after_its_row_is_saved(tmp_path):
         "unable": "cannot take these inputs",
     }
     assert "division by zero" in output and "| doubling (a note) |" in output
+    assert re.search(r"(?m)^doubling \(a note\): .* ms; right .*×; wrong", output)
 
 
 @pytest.mark.skipif(bool(null_gpu.obstacle()), reason=str(null_gpu.obstacle()))
@@ -80,6 +85,42 @@ def test_the_run_goes_on_after_a_test_has_left_the_gpu_unusable(tmp_path):
     output, rows = run_benchmarks(BROKEN_CAPTURE, tmp_path, environment, "--rehearse=timing")
     assert [row["name"] for row in rows] == ["before", "after"]
     assert "test_breaks - it left the GPU unusable" in output and " 1 passed" in output
+
+
+def collected(*arguments):
+    """The benchmarks that these arguments choose, where only the dependencies are installed."""
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
+    extras = {canonicalize_name(name) for name in project["optional-dependencies"]["test"]}
+    owners = packages_distributions().items()
+    blocked = [module for module, names in owners if extras & set(map(canonicalize_name, names))]
+    script = f"import sys, pytest; sys.modules.update(dict.fromkeys({blocked})); pytest.main()"
+    options = "--collect-only", "-q", "-p", "pytest_benchmark.plugin"
+    done = subprocess.run(
+        [sys.executable, "-c", script, *options, *arguments],
+        cwd=ROOT,
+        env=ON_CPU | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"},
+        capture_output=True,
+        text=True,
+    )
+    assert "hypothesis" in blocked and "error" not in done.stdout, done.stdout + done.stderr
+    return re.findall(r"(?m)^benchmarks/\w+\.py::test_(\w+)", done.stdout)
+
+
+def test_the_default_is_the_headline_and_needs_no_extra_package():
+    names = collected("benchmarks")
+    assert len(names) < 15
+    assert set(names) == {
+        *("frustum_to_bev", "frustum_to_bev_of_six_cameras", "bev_pool", "deformable_attention"),
+        *("attention", "window_attention", "pairwise_iou", "nms", "training_step"),
+    }
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    ["benchmarks --all", "benchmarks/test_mesh.py", "benchmarks -k mesh", "benchmarks -m real_gpu"],
+)
+def test_any_other_choice_is_made_among_all_benchmarks(arguments):
+    assert "rasterize_meshes" in collected(*arguments.split())
 
 
 def test_a_head_start_covers_the_hosts_time_and_contenders_take_turns(benchmark, monkeypatch):

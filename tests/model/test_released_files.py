@@ -1,11 +1,13 @@
 """Files that version 0.4.0 wrote, in format version 1, still open and resume."""
 
 import hashlib
+import io
 import json
 import os
 import shlex
 import subprocess
 import sys
+import tarfile
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,13 +16,26 @@ import torch
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
-from benchmarks.released import ROOT, extract_release
 from diffpillars import Clevr, Scene, build_model, load_model, preset
 from diffpillars.files import read_tensors, write_tensors
 from diffpillars.models.weights import _fingerprint, renamed
 from diffpillars.training.checkpoint import load_checkpoint, save_checkpoint
 from diffpillars.training.folder import CHECKPOINT, WEIGHTS
 from diffpillars.training.state import TrainState
+
+RELEASE = "3fa9ca5"
+ROOT = Path(__file__).parents[2]
+
+
+def extract_release(folder):
+    """Writes the released package into the folder. Returns False if git does not have it."""
+    archive = subprocess.run(
+        f"git archive {RELEASE} diffpillars", shell=True, cwd=ROOT, capture_output=True
+    )
+    if archive.returncode == 0:
+        with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
+            files.extractall(folder, filter="data")
+    return archive.returncode == 0
 
 
 def as_version_1(model, tensors):
