@@ -27,13 +27,14 @@ test-slow: $(INSTALLED)
 OFFLINE := $(if $(wildcard $(BIN)/python),,$(wildcard gpu-bundle))
 gpu: $(if $(OFFLINE),,$(INSTALLED))
 	$(if $(OFFLINE),$(PYTHON),$(BIN)/python) -m tools.gpu_run $(STEPS) \
-		$(if $(OUT),--out "$(OUT)") $(if $(REHEARSE),--rehearse)
+		$(if $(OUT),--out "$(OUT)") $(if $(ARCHIVE),--archive "$(ARCHIVE)") \
+		$(if $(LIMIT),--seconds $(LIMIT)) $(if $(BUILD),--build) $(if $(REHEARSE),--rehearse)
 
 gpu-bundle: $(INSTALLED)
 	$(BIN)/python -m tools.gpu_bundle $(PACKAGES) $(if $(FOR_PYTHON),--python $(FOR_PYTHON))
 
 sanitize:
-	$(MAKE) gpu STEPS=sanitizer
+	$(MAKE) gpu STEPS="racecheck sanitizer"
 
 bench: $(INSTALLED)
 	$(BIN)/python -m pytest benchmarks --all

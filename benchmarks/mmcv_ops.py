@@ -1,16 +1,19 @@
 """mmcv's GPU ops that we race, built from a few files of its source release.
 
-`python -m benchmarks.mmcv_ops` compiles them in .rivals/. It first downloads the release to
-gpu-bundle/, unless it is there.
+`python -m benchmarks.mmcv_ops` downloads the release to gpu-bundle/, unless it is there, and leaves
+the library beside it. That serves any machine with the same torch, Python and GPU architecture.
 """
 
+import argparse
 import os
 import re
+import shutil
 import subprocess
 import sys
-import tarfile
+import zlib
 from functools import partial
 from importlib import import_module
+from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
 
@@ -18,9 +21,10 @@ import torch
 from torch.utils import cpp_extension
 
 from benchmarks.absent import not_installed, rival_loader
-from tools.gpu_bundle import MMCV_RELEASE, MMCV_VERSION, download_mmcv
+from benchmarks.rival_wheels import unpacked
+from tools.gpu_bundle import BUNDLE, MMCV_RELEASE, MMCV_VERSION, download_mmcv
 
-FOLDER = Path(__file__).parents[1] / ".rivals"
+MODULE = "mmcv_rivals"
 SOURCES = "iou3d", "diff_iou_rotated", "points_in_boxes", "ms_deform_attn"
 BINDING = """
 #include <torch/extension.h>
@@ -66,36 +70,56 @@ class _Deformable(torch.autograd.Function):
         return None, value, None, None, locations, weights
 
 
-@rival_loader
-def load():
-    """mmcv's own Python functions over its own kernels."""
-    if not ((FOLDER / "mmcv_rivals.so").exists() and MMCV_RELEASE.exists()):
-        return not_installed("run `pip install ninja` and `python -m benchmarks.mmcv_ops`")
-    return build()
+def _library(capability):
+    """Its name says what it was compiled for."""
+    sources = zlib.crc32(f"{MMCV_VERSION}{SOURCES}{BINDING}".encode())
+    target = f"torch{torch.__version__}-{sys.implementation.cache_tag}-sm{capability}"
+    return BUNDLE / f"{MODULE}-{sources:08x}-{target}.so"
 
 
-def build():
-    """Compiles what has changed, and loads it."""
+def _capability():
+    return "{}.{}".format(*torch.cuda.get_device_capability())
+
+
+def _ops_folder():
+    return unpacked(MMCV_RELEASE) / f"onedl_mmcv-{MMCV_VERSION}/mmcv/ops"
+
+
+def build(capability):
     # The nvcc on the path may be a wrapper script, far from the toolkit's libraries.
     plan = subprocess.check_output(
         ["nvcc", "--dryrun", "-c", "x.cu"], stderr=subprocess.STDOUT, text=True
     )
     cpp_extension.CUDA_HOME = str(Path(re.findall(r"_HERE_=(.+)", plan)[0]).parent)
-    ops, binding = FOLDER / f"onedl_mmcv-{MMCV_VERSION}/mmcv/ops", FOLDER / "binding.cpp"
-    if not binding.exists() or binding.read_text() != BINDING:
-        with tarfile.open(MMCV_RELEASE) as archive:
-            archive.extractall(FOLDER, filter="data")
-        binding.write_text(BINDING)
+    os.environ["TORCH_CUDA_ARCH_LIST"] = capability
+    ops = _ops_folder()
+    folder = ops / "build"
+    shutil.rmtree(folder, ignore_errors=True)  # torch would wait for a killed build's lock
+    folder.mkdir()
+    binding = folder / "binding.cpp"
+    binding.write_text(BINDING)
     kernels = [ops / f"csrc/pytorch/cuda/{name}_cuda.cu" for name in SOURCES]
     # A toolkit that is only a compiler lacks cusparse.h and its like, which torch's wheels bring.
     wheels = Path(cpp_extension.__file__).parents[2].glob("nvidia/*/include")
-    extension = cpp_extension.load(
-        "mmcv_rivals",
+    cpp_extension.load(
+        MODULE,
         [str(path) for path in (binding, *kernels)],
         extra_cuda_cflags=["-DMMCV_WITH_CUDA", *(f"-Xcompiler=-idirafter,{p}" for p in wheels)],
         extra_include_paths=[str(ops / "csrc/common"), str(ops / "csrc/common/cuda")],
-        build_directory=str(FOLDER),
+        build_directory=str(folder),
     )
+    shutil.move(folder / f"{MODULE}.so", _library(capability))
+
+
+@rival_loader
+def load():
+    """mmcv's own Python functions over its own kernels."""
+    library = _library(_capability())
+    if not (library.exists() and MMCV_RELEASE.exists()):
+        return not_installed("run `pip install ninja` and `python -m benchmarks.mmcv_ops`")
+    spec = spec_from_file_location(MODULE, library)
+    extension = module_from_spec(spec)
+    spec.loader.exec_module(extension)
 
     # Empty packages stand in for the rest of mmcv and for mmengine, which only names the device.
     for name in ("mmcv", "mmcv.ops", "mmcv.utils", "mmengine", "mmengine.device"):
@@ -103,7 +127,7 @@ def build():
     vars(sys.modules["mmengine.device"]).update(
         is_cuda_available=torch.cuda.is_available, is_musa_available=lambda: False
     )
-    sys.modules["mmcv.ops"].__path__ = [str(ops)]
+    sys.modules["mmcv.ops"].__path__ = [str(_ops_folder())]
     sys.modules["mmcv.utils"].ext_loader = SimpleNamespace(load_ext=lambda *_: extension)
     modules = [import_module(f"mmcv.ops.{name}") for name in SOURCES[:3]]
     names = {k: x for module in modules for k, x in vars(module).items()}
@@ -111,8 +135,15 @@ def build():
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.mmcv_ops", description=__doc__)
+    parser.add_argument(
+        "--capability",
+        default=_capability() if torch.cuda.is_available() else "9.0",
+        help="the GPU's compute capability. By default this machine's, or without a GPU 9.0",
+    )
+    wanted = parser.parse_args().capability
     if not MMCV_RELEASE.exists():
         download_mmcv()
-    if not torch.cuda.is_available():  # or torch compiles for the GPU that it finds
-        os.environ.setdefault("TORCH_CUDA_ARCH_LIST", "9.0")
-    print("built", build().nms3d.__module__)
+    if not _library(wanted).exists():
+        build(wanted)
+    print(_library(wanted))
