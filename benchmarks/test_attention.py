@@ -138,7 +138,7 @@ def test_attention(shape, keys, lengths, precision, race_sdpa):
     )
 
 
-@pytest.mark.headline_where(sizes=WINDOWS[0], precision=PRECISIONS[0], backward=False)
+@pytest.mark.headline_where(sizes=WINDOWS[0], precision=PRECISIONS[0])
 @both_directions
 @each_precision
 @pytest.mark.parametrize("sizes", WINDOWS, ids=str)

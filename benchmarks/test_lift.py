@@ -77,7 +77,7 @@ def bev_rivals():
     }
 
 
-@pytest.mark.headline_where(workload=clevr, backward=True)
+@pytest.mark.headline_where(workload=clevr)
 @both_directions
 @pytest.mark.parametrize("workload", [clevr, kitti])
 def test_frustum_to_bev(workload, backward, race):
