@@ -27,20 +27,21 @@ test-slow: $(INSTALLED)
 OFFLINE := $(if $(wildcard $(BIN)/python),,$(wildcard gpu-bundle))
 gpu: $(if $(OFFLINE),,$(INSTALLED))
 	$(if $(OFFLINE),$(PYTHON),$(BIN)/python) -m tools.gpu_run $(STEPS) \
-		$(if $(OUT),--out "$(OUT)") $(if $(REHEARSE),--rehearse)
+		$(if $(OUT),--out "$(OUT)") $(if $(ARCHIVE),--archive "$(ARCHIVE)") \
+		$(if $(LIMIT),--seconds $(LIMIT)) $(if $(BUILD),--build) $(if $(REHEARSE),--rehearse)
 
 gpu-bundle: $(INSTALLED)
 	$(BIN)/python -m tools.gpu_bundle $(PACKAGES) $(if $(FOR_PYTHON),--python $(FOR_PYTHON))
 
 sanitize:
-	$(MAKE) gpu STEPS=sanitizer
+	$(MAKE) gpu STEPS="racecheck sanitizer"
 
 bench: $(INSTALLED)
-	$(BIN)/python -m pytest benchmarks
+	$(BIN)/python -m pytest benchmarks --all
 
 # Runs each benchmark once at a small size, and checks that its contenders agree. It times nothing.
 bench-small: $(INSTALLED)
-	BENCHMARKS_SMALL=1 OMP_NUM_THREADS=1 $(BIN)/python -m pytest benchmarks -n 2 -q
+	BENCHMARKS_SMALL=1 OMP_NUM_THREADS=1 $(BIN)/python -m pytest benchmarks --all -n 2 -q
 	BENCHMARKS_SMALL=1 $(BIN)/python -m tests.null_gpu --if-possible -- -m pytest benchmarks -q
 
 bench-host: $(INSTALLED)
