@@ -164,3 +164,28 @@ def triton_relauncher(
         return relauncher(grid)
 
     return _private(find, otherwise=None)
+
+
+def triton_needs_compiler() -> bool:
+    """Whether Triton has yet to run a C compiler in order to launch kernels. This imports Triton.
+
+    It need not if it was given another way to build. From 3.7 on, it builds a single module for all
+    kernels, so it also need not if its cache holds that. Any failure here means that it does.
+    """
+
+    def refuse(*args: Any) -> str:
+        raise RuntimeError("the module is not in Triton's cache")
+
+    try:
+        import triton
+
+        if triton.knobs.build.impl is not None:
+            return False
+        if triton.__version__.startswith("3.6."):
+            return True
+        with triton.knobs.build.scope():
+            triton.knobs.build.impl = refuse
+            triton.runtime.driver.active.get_current_target()
+    except Exception:
+        return True
+    return False
