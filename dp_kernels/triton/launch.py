@@ -22,7 +22,11 @@ class Launch:
     def __init__(
         self, kernel: Any, grid: Sequence[int], like: Tensor, *last: Any, **options: int
     ) -> None:
-        self.kernel, self.grid, self.last, self.options = kernel, (*grid, 1, 1)[:3], last, options
+        self.kernel = kernel
+        self.grid = (*grid, 1, 1)[:3]
+        self.last = last
+        # Fused multiply-adds are Triton's default. From 3.9 on, it warns that they will not be.
+        self.options = {"enable_fp_fusion": True} | options
         self.device = like.get_device()
         self.compiled: Any = None  # the variant, which unloads its code when it is dropped
         self.relaunch: Relaunch | None = None
