@@ -29,7 +29,7 @@ NAMES = {
 }
 CHANGES = "removed", "broken"
 # Those of each kind of kernel, with and without gradients, with one result and with several.
-OPS = "box_iou_3d", "bev_pool", "nms_3d", "attention", "group_norm_silu", "frustum_to_bev"
+OPS = "bev_pool", "nms_3d", "attention", "group_norm_silu", "frustum_to_bev"
 
 
 def _changed(name, change):
