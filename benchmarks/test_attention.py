@@ -16,6 +16,7 @@ from benchmarks.absent import UNABLE
 from benchmarks.measure import as_call
 from benchmarks.stock import window_attention
 from benchmarks.workloads import DEVICE, DTYPE, ON_GPU, both_directions, compiled, sized
+from dp_kernels import sdpa
 from tests import null_gpu
 
 BACKENDS = {"flash": SDPBackend.FLASH_ATTENTION}
@@ -116,7 +117,7 @@ def race_sdpa(race, precision, backward):
 @both_directions
 @each_precision
 @pytest.mark.parametrize(("shape", "keys", "lengths"), WORKLOADS, ids=str)
-def test_attention(shape, keys, lengths, precision, race_sdpa):
+def test_attention(shape, keys, lengths, precision, backward, race_sdpa):
     batch, heads, tokens, width = shape
     if ON_GPU and precision[0] == torch.float32 and tokens > 1024:
         pytest.skip("long sequences are timed in bfloat16 alone")
@@ -128,13 +129,17 @@ def test_attention(shape, keys, lengths, precision, race_sdpa):
         lengths = torch.tensor(lengths, device=DEVICE)
         mask = (torch.arange(keys, device=DEVICE) < lengths[:, None])[:, None, None]
     shapes = [(batch, heads, count, width) for count in (tokens, keys, keys)]
+    inputs = [torch.randn(size, dtype=DTYPE, device=DEVICE) for size in shapes]
+    leaves = [t.detach().requires_grad_(backward) for t in inputs]
+    calls_sdpa = lengths is None and sdpa.is_faster(*leaves, precision[0])
     race_sdpa(
         title,
         partial(dp_kernels.attention, key_lengths=lengths),
         partial(F.scaled_dot_product_attention, attn_mask=mask),
-        [torch.randn(size, dtype=DTYPE, device=DEVICE) for size in shapes],
+        inputs,
         scores,
         width,
+        note="ours calls SDPA" if calls_sdpa else None,
     )
 
 

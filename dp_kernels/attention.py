@@ -8,7 +8,6 @@ and gradients are laid out in memory as ``[B, N, heads, d]``, or channels-last f
 from typing import Any
 
 from torch import Tensor
-from torch.nn import functional as F
 
 from dp_kernels import sdpa
 from dp_kernels.calls import checked
@@ -135,7 +134,7 @@ def attention(
     if scale <= 0:  # The kernels take a row's maximum before scaling, so they need scale > 0.
         q, scale = q * (-1 if scale else 0), -scale or 1.0
     if uses_sdpa:
-        return F.scaled_dot_product_attention(q, k, v, scale=scale)
+        return sdpa.attention(q, k, v, scale)
     return call.run(_attention, *call.autocast(q, k, v), key_lengths, scale)[0]
 
 

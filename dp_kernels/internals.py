@@ -131,6 +131,17 @@ def call_while_tracing(function: Callable[[], Value]) -> Callable[[], Value]:
     return function
 
 
+def _multiply_for(cycles: int) -> None:
+    matrix = torch.ones(4096, 4096, device="cuda")
+    for _ in range(cycles // 1_000_000 + 1):  # one product takes at least that many on any GPU
+        matrix @ matrix
+
+
+def keep_gpu_busy(cycles: int) -> None:
+    """Queues work that takes the current GPU at least this many of its clock cycles."""
+    _private(lambda: torch.cuda._sleep, otherwise=_multiply_for)(cycles)
+
+
 Relaunch = Callable[[tuple[Any, ...]], None]
 
 

@@ -1,17 +1,34 @@
-"""Says when `attention` leaves a call to PyTorch's `scaled_dot_product_attention` (SDPA).
+"""The calls that `attention` leaves to PyTorch's `scaled_dot_product_attention` (SDPA).
 
-It does so for plain sequences on a GPU whose table says that SDPA is the faster.
+Those are plain sequences on a GPU whose table says that SDPA is the faster.
 """
+
+from functools import partial
 
 import torch
 from torch import Tensor
 from torch.backends.cuda import flash_sdp_enabled, mem_efficient_sdp_enabled
+from torch.nn import functional as F
 
 from dp_kernels import internals
 from dp_kernels.tuning.tables import choice_of, entry_name
 
 WIDTHS = 32, 64, 128  # which have entries in the tables
 LONGEST_GRID_AXIS = 65535  # SDPA launches with the batch and the heads on axes of this length
+
+
+def attention(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+    out = F.scaled_dot_product_attention(q, k, v, scale=scale)
+    if out.requires_grad:
+        # torch 2.11 reuses cuDNN's plan for a gradient with other strides, and then misreads it.
+        out.register_hook(partial(_with_strides, out.stride()))
+    return out
+
+
+def _with_strides(strides: tuple[int, ...], grad: Tensor | None) -> Tensor | None:
+    if grad is None or grad.stride() == strides:
+        return grad
+    return grad.new_empty_strided(grad.shape, strides).copy_(grad)
 
 
 def is_faster(q: Tensor, k: Tensor, v: Tensor, dtype: torch.dtype) -> bool:

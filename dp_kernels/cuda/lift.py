@@ -30,7 +30,12 @@ def _suits(
         span = sum((depth.shape[axis] - 1) * depth.stride(axis) for axis in (-3, -2, -1))
     weights = shape[2] * (channels + PADDING) * (len(weight) + PADDING)
     patches = len(features) * math.ceil(shape[0] / 16) * math.ceil(shape[1] / 8)
-    counts = span, height * width * max(bins, channels + PADDING), weights, patches * weights // 32**2
+    counts = (
+        span,
+        height * width * max(bins, channels + PADDING),
+        weights,
+        patches * weights // 32**2,
+    )
     return max(height, width, bins, *shape[:2]) <= LONGEST_AXIS and max(counts) < 2**31 - 1
 
 

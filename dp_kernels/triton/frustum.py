@@ -92,11 +92,12 @@ def camera_share(
 
 @triton.jit
 def computed_once(x: tl.tensor) -> tl.tensor:
-    """Returns x, through a scan of one element, which Triton's compiler does not look past.
+    """Returns x, through a scan of two elements, which Triton's compiler does not look past.
 
     It would otherwise compute a voxel's x again in every thread that shares the voxel's channels.
     """
-    return tl.reshape(tl.cumsum(tl.expand_dims(x, -1), axis=-1), x.shape)
+    first, _ = tl.split(tl.cumsum(tl.join(x, x), axis=-1))
+    return first
 
 
 @triton.jit

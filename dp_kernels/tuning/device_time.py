@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import torch
 
+from dp_kernels.internals import keep_gpu_busy
+
 CYCLES_PER_MILLISECOND = 3_000_000  # about the fastest clock of any GPU
 
 
@@ -25,7 +27,7 @@ def time_on_gpu(call: Callable[[], object], head_start: float = 0) -> Timing:
     end = torch.cuda.Event(enable_timing=True)
     torch.cuda.synchronize()
     if head_start:
-        torch.cuda._sleep(int(head_start * CYCLES_PER_MILLISECOND))
+        keep_gpu_busy(int(head_start * CYCLES_PER_MILLISECOND))
     start.record()
     began = time.perf_counter()
     call()

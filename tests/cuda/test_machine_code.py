@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import dp_kernels
-from dp_kernels.triton import tile_tables
 from dp_kernels.triton.launch import Launch
+from dp_kernels.tuning.tables import overridden
 from tests.kernels.helpers import BINS, GRID
 
 pytestmark = pytest.mark.gpu
@@ -34,18 +34,17 @@ def sass_of(compiled, folder):
     return subprocess.check_output([knobs.nvidia.nvdisasm.path, "-c", binary], text=True)
 
 
-def test_computed_once_has_a_thread_read_the_depth_of_one_voxel(variants, monkeypatch, tmp_path):
+def test_computed_once_has_a_thread_read_the_depth_of_one_voxel(variants, tmp_path):
     """A tile has 32 voxels for 64 threads, and a thread holds some channels of four of them.
 
     A voxel reads two bins of four pixels. Without `computed_once`, a thread reads those of all four
     voxels. They are the kernel's only loads of 16 bits, since features are read 128 bits at a time.
     """
-    tiles = tile_tables.table(tile_tables.architecture_of(torch.device("cuda")))
-    monkeypatch.setitem(tiles, "to_voxel_fwd 16-bit", [8, 4, 64, 2, 1, 255])
     features = torch.zeros(1, 64, 16, 16, dtype=torch.bfloat16, device="cuda")
     depth = features.new_zeros(1, BINS.count, 16, 16)
     projection = torch.eye(3, 4, device="cuda")[None]
-    dp_kernels.frustum_to_voxel(features, depth, projection, GRID, BINS)
+    with overridden({"to_voxel_fwd 16-bit": [8, 4, 64, 2, 1, 255]}):
+        dp_kernels.frustum_to_voxel(features, depth, projection, GRID, BINS)
     assert sass_of(variants["to_voxel_fwd"], tmp_path).count("LDG.E.U16") == 2 * 4
 
 
