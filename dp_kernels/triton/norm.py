@@ -23,6 +23,8 @@ from dp_kernels.triton.tile_tables import tile_sizes
 
 MAX_SPLITS = 128  # The pixels of one sample are split into at most this many ranges.
 VECTOR = 8  # One load reads this many values, if it divides the size of the innermost axis.
+# Given no limit, the assembler sets itself a lower one for sm_80, at which a reduction spills.
+REDUCE_REGISTERS = 168
 
 
 class Config(NamedTuple):
@@ -61,7 +63,7 @@ class _Problem:
 
     def over_groups(self, kernel: Any) -> Launch:
         batch, _, groups, *_ = self.sizes
-        return Launch(kernel, (batch * groups,), self.like, *self.sizes)
+        return Launch(kernel, (batch * groups,), self.like, *self.sizes, maxnreg=REDUCE_REGISTERS)
 
 
 def _strides(*parameters: Tensor | None) -> tuple[tuple[int, ...], ...]:
