@@ -13,8 +13,7 @@ import dp_kernels
 from benchmarks import factored
 from benchmarks.workloads import compiler_settings
 from diffpillars.diffusion import denoiser
-from diffpillars.nn import unet
-from diffpillars.nn.layers import Pointwise
+from diffpillars.nn import layers, unet
 from diffpillars.seeding import derive_seed
 from diffpillars.training import muon
 from dp_kernels import reference
@@ -47,8 +46,9 @@ def stock_operators(planar=False, lift=reference.frustum_to_bev):
     with (
         mock.patch.multiple(dp_kernels, **plain),
         without_graphs(),
+        mock.patch.object(layers, "DEFERRING_DEVICES", ()),
         mock.patch.object(unet, "cat_channels", _planar_cat) if planar else nullcontext(),
-        mock.patch.object(Pointwise, "forward", nn.Conv2d.forward) if planar else nullcontext(),
+        mock.patch.object(layers, "LARGE", float("inf")) if planar else nullcontext(),
     ):
         yield
 

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from diffpillars.nn.layers import Pointwise
+from diffpillars.nn.layers import Conv, Pointwise
 
 # Under autocast these read their parameters only in bfloat16. Their subclasses may not.
-AUTOCAST_LAYERS = nn.Conv2d, nn.ConvTranspose2d, nn.Linear, Pointwise
+AUTOCAST_LAYERS = nn.Conv2d, nn.ConvTranspose2d, nn.Linear, Conv, Pointwise
 
 
 def _clipping_factor(norm: Tensor, limit: float) -> Tensor:

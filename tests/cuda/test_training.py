@@ -173,6 +173,15 @@ def test_casting_all_weights_at_once_gives_autocasts_gradients(preset):
     assert all(a is b for a, b in zip(model.parameters(), parameters, strict=True))
 
 
+def test_every_convolution_of_a_unet_gets_a_bfloat16_copy():
+    state, batches = started("clevr-paper")
+    train_step(state, batches(0))
+    flat = state.optimizers[""].gradients
+    leaves = dict(zip(flat.parameters, flat._leaves, strict=True))
+    convolutions = [m for m in state.model.renderer.modules() if isinstance(m, torch.nn.Conv2d)]
+    assert {leaves[m.weight].dtype for m in convolutions} == {torch.bfloat16}
+
+
 def test_baam_learns_the_same_from_its_fixed_slots(monkeypatch):
     """The CPU counts the cars, and reads each box from its own level alone."""
     monkeypatch.setattr(
