@@ -81,23 +81,25 @@ class Biased(NamedTuple):
     """A map, and a bias that is yet to be added to it. A norm takes the two at no extra cost."""
 
     map: Tensor  # [B, C, H, W]
-    bias: Tensor | None = None  # [C], in the map's dtype
+    bias: Tensor | None = None  # [C], in its parameter's dtype, since a cast would be a launch
 
     def plus(self, other: "Biased") -> "Biased":
         return Biased(self.map + other.map, _sum_of_biases(self.bias, other.bias))
 
     def added(self) -> Tensor:
         """The map with its bias, which takes a pass over it in each direction."""
-        return self.map if self.bias is None else self.map + self.bias[:, None, None]
+        if self.bias is None:
+            return self.map
+        return self.map + self.bias.to(self.map.dtype)[:, None, None]
 
 
 def _sum_of_biases(first: Tensor | None, second: Tensor | None) -> Tensor | None:
-    """The sum of those that are given, in the dtype of `second`."""
+    """The sum of those that are given."""
     if first is None:
         return second
     if second is None:
         return first
-    return first.to(second.dtype) + second
+    return first + second
 
 
 class Norm(nn.GroupNorm):
@@ -138,8 +140,7 @@ class Conv(nn.Conv2d):
         """The result, with its bias apart on a device where adding it would take a pass."""
         if self.bias is None or x.device.type not in DEFERRING_DEVICES:
             return Biased(self(x))
-        y = self(x, own_bias=False)
-        return Biased(y, self.bias.to(y.dtype))
+        return Biased(self(x, own_bias=False), self.bias)
 
 
 class Pointwise(Conv):
