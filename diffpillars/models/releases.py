@@ -2,9 +2,10 @@
 
 import re
 import warnings
+import zipfile
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 from torch import Tensor
@@ -16,6 +17,8 @@ from diffpillars.models.weights import to_preferred_layout
 # A checkpoint may keep NumPy's scalars beside its tensors, as OpenPCDet's learning rates are.
 _NUMPY = "numpy.core.multiarray.scalar", "numpy._core.multiarray.scalar", "numpy.dtype"
 _STATE_KEYS = "model_state", "model"  # under which the releases save their tensors
+_ZIP_START = b"PK\x03\x04"
+_UNREADABLE = "it is cut short, or is not a PyTorch checkpoint: download it again"
 
 
 class _Discarded:
@@ -26,6 +29,21 @@ class _Discarded:
 
     def __setstate__(self, state: object) -> None:
         pass
+
+
+def _require_intact(file: BinaryIO) -> None:
+    """Checks a zip archive's CRCs, which torch ignores. Files from before torch 1.6 have none."""
+    if file.read(len(_ZIP_START)) == _ZIP_START:
+        try:
+            with zipfile.ZipFile(file) as archive:
+                # torch can be told to leave the sums out, and then writes zeros.
+                has_sums = any(entry.CRC for entry in archive.infolist())
+                damaged = archive.testzip() if has_sums else None
+        except Exception as error:  # a damaged archive can fail in many ways
+            raise ValueError(_UNREADABLE) from error
+        if damaged:
+            raise ValueError(f"it is corrupt: its part {damaged} fails its CRC: download it again")
+    file.seek(0)
 
 
 class Release:
@@ -42,6 +60,7 @@ class Release:
         with reading(path, "checkpoint"), path.open("rb") as file:
             if path.suffix.lower() == ".safetensors":
                 raise ValueError("it is no release's .pth file: give a weights file as --weights")
+            _require_intact(file)
             try:
                 with (
                     torch.serialization.safe_globals([(_Discarded, name) for name in _NUMPY]),
@@ -53,7 +72,7 @@ class Release:
                 raise ValueError(
                     f"it holds a {named[1]}, and only tensors and numbers are read"
                     if named
-                    else "it is cut short, or is not a PyTorch checkpoint: download it again"
+                    else _UNREADABLE
                 ) from error
             keys = [key for key in _STATE_KEYS if isinstance(content, dict) and key in content]
             state = content[keys[0]] if keys else content
