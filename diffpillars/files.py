@@ -1,5 +1,6 @@
 """Reading text, JSON and tensors, and writing files whole or not at all."""
 
+import hashlib
 import json
 import os
 import re
@@ -13,6 +14,7 @@ from typing import Any
 
 import msgspec
 import safetensors.torch
+import torch
 from torch import Tensor
 
 from diffpillars.errors import InputError
@@ -147,16 +149,34 @@ def write_json(path: Path, value: object, indent: int = 0) -> None:
 
 
 def read_tensors(path: Path, newest: int) -> tuple[dict[str, Tensor], dict[str, str]]:
-    """The tensors and metadata of a versioned safetensors file. Call it within `reading`."""
+    """The tensors and metadata of a versioned safetensors file. Call it within `reading`.
+
+    They must match the metadata's "digest". Files of earlier releases have none.
+    """
     with safetensors.safe_open(path, "pt") as file:
         metadata = file.metadata() or {}
         check_version(json.loads(metadata.get("format_version", "null")), newest)
-        return {name: file.get_tensor(name) for name in file.keys()}, metadata  # noqa: SIM118
+        tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    if "digest" in metadata and metadata["digest"] != _digest(tensors, metadata):
+        raise ValueError("it is corrupt: its content does not match its digest")
+    return tensors, metadata
 
 
 def write_tensors(path: Path, tensors: dict[str, Tensor], **metadata: object) -> None:
     tensors = {name: t.to("cpu", copy=True).contiguous() for name, t in tensors.items()}  # untied
+    texts = {key: str(value) for key, value in metadata.items()}
+    texts["digest"] = _digest(tensors, texts)
     with atomic(path) as partial, partial.open("wb") as file:
-        file.write(safetensors.torch.save(tensors, {k: str(v) for k, v in metadata.items()}))
+        file.write(safetensors.torch.save(tensors, texts))
         file.flush()
         os.fsync(file.fileno())  # or a power cut could leave the new name on an empty file
+
+
+def _digest(tensors: dict[str, Tensor], metadata: dict[str, str]) -> str:
+    """SHA-256 of the other metadata, and of each tensor's name, dtype, shape and bytes."""
+    others = {key: value for key, value in metadata.items() if key != "digest"}
+    layouts = {name: (str(tensor.dtype), tensor.shape) for name, tensor in tensors.items()}
+    digest = hashlib.sha256(json.dumps([others, layouts], sort_keys=True).encode())
+    for name in sorted(tensors):
+        digest.update(tensors[name].detach().flatten().view(torch.uint8).numpy().data)
+    return digest.hexdigest()

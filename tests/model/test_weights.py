@@ -14,7 +14,7 @@ from torch.testing import assert_close
 
 from diffpillars import Camera, DiffusionPillars, InputError, Scene, load_image, load_model
 from diffpillars.datasets.clevr.dataset import Clevr
-from diffpillars.files import read_tensors
+from diffpillars.files import read_tensors, write_tensors
 from diffpillars.metrics.images import quality
 from diffpillars.models.weights import BUNDLED_WEIGHTS
 from diffpillars.rendering import DEMO_CAMERA, DEMO_IMAGE
@@ -115,7 +115,7 @@ def test_weights_whose_config_predates_some_fields_load(tmp_path):
     added = r',"(solids":{.*?}|(render_zoom|pixel_width|lamps|box_beta)":[\d.]+)'
     config, count = re.subn(added, "", metadata["config"])
     assert count == 6
-    save_file(tensors, tmp_path / "old", metadata | {"config": config})
+    write_tensors(tmp_path / "old", tensors, **metadata | {"config": config})
     assert DiffusionPillars.from_pretrained(tmp_path / "old").config == model.config
 
 
