@@ -100,7 +100,7 @@ class Steps:
         state = TrainState(new_model(self.recipe, operators), self.config)
         state.step = self.first
         if compiled:
-            state.compile()
+            state.model.compile_networks()
         take_step = GraphedStep(state) if graphed else partial(train_step, state)
 
         def step():

@@ -2,8 +2,8 @@
 
 import os
 import threading
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import wraps
 from typing import Any, TypeVar, cast
 from weakref import WeakKeyDictionary
@@ -32,22 +32,27 @@ def require_device(name: str | torch.device) -> torch.device:
 def choose_device(name: str | torch.device, ops: Sequence[str] | None = None) -> torch.device:
     """The device for "cpu", "cuda", "cuda:N" or "auto", after checking that `ops` can run on it.
 
-    "auto" is a GPU if every op can run on it. Choosing a GPU calls `use_fastest_convolutions`.
+    "auto" is a GPU if every op can run on it. A GPU's device always has its index.
     """
     gpus = torch.cuda.device_count()
     device = require_device(("cuda" if gpus else "cpu") if name == "auto" else name)
     if device.type == "cpu":
         return device
-    # The trial launch takes memory, so each of torchrun's processes makes it on its own GPU.
-    own = int(os.environ.get("LOCAL_RANK", 0)) % gpus if device.index is None else device.index
-    if obstacle := dp_kernels.gpu_obstacle(f"cuda:{own}", ops):
+    if device.index is None:
+        device = torch.device("cuda", _own_gpu() % gpus)
+    if obstacle := dp_kernels.gpu_obstacle(device, ops):
         if name != "auto":
             raise InputError(f"cannot use {name}: {obstacle}")
         log(f"Using the CPU, not the GPU: {obstacle}")
         return torch.device("cpu")
-    torch.cuda.set_device(own)  # or pinning memory would open a context on the first GPU
-    use_fastest_convolutions()
     return device
+
+
+def _own_gpu() -> int:
+    """The index that "cuda" stands for: the process's rank under torchrun, or the current GPU."""
+    if "LOCAL_RANK" in os.environ:
+        return int(os.environ["LOCAL_RANK"])
+    return torch.cuda.current_device() if torch.cuda.is_initialized() else 0
 
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:
@@ -55,6 +60,11 @@ def upload(tensor: Tensor, device: torch.device) -> Tensor:
     if device.type == "cuda" and tensor.is_cpu:
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
+
+
+def is_capturing() -> bool:
+    """Whether a CUDA graph is being captured. Asking does not initialise CUDA."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 def cached_tensors(make: Maker) -> Maker:
@@ -75,7 +85,7 @@ def cached_tensors(make: Maker) -> Maker:
             return remembered[args]
         with torch.inference_mode(False):
             made = make(*args)
-        if not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
+        if not is_capturing():
             remembered[args] = made
         return made
 
@@ -91,12 +101,55 @@ def constant(
     return torch.tensor(values, dtype=dtype, device=device)
 
 
-def use_fastest_convolutions() -> None:
-    """Sets cuDNN as the commands and the benchmarks have it, for the rest of the process.
+def use_fastest_convolutions() -> ExitStack:
+    """Sets cuDNN as training, inference and the benchmarks have it, until the result is closed.
 
-    cuDNN times its algorithms once for each shape, and float32 is not rounded to TF32.
+    cuDNN times its algorithms once for each shape, unless deterministic ones are asked for. float32
+    is not rounded to TF32, unless torch's `fp32_precision` settings have been changed.
     """
-    torch.backends.cudnn.benchmark, torch.backends.cudnn.allow_tf32 = True, False
+    cudnn: Any = torch.backends.cudnn
+    undo = ExitStack()
+    if not (cudnn.deterministic or torch.are_deterministic_algorithms_enabled()):
+        undo.callback(setattr, cudnn, "benchmark", cudnn.benchmark)
+        cudnn.benchmark = True
+    precisions = cudnn.fp32_precision, cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision
+    if precisions == ("none", "tf32", "tf32"):  # torch's defaults
+        undo.callback(setattr, cudnn, "allow_tf32", True)
+        cudnn.allow_tf32 = False
+    return undo
+
+
+class _ConvolutionSettings:
+    """All threads share cuDNN's settings, so the first to enter sets them and the last resets."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.users = 0
+
+    def __enter__(self) -> None:
+        with self.lock:
+            if self.users == 0:
+                self.undo = use_fastest_convolutions()
+            self.users += 1
+
+    def __exit__(self, *error: object) -> None:
+        with self.lock:
+            self.users -= 1
+            if self.users == 0:
+                self.undo.close()
+
+
+_CONVOLUTION_SETTINGS = _ConvolutionSettings()
+
+
+@contextmanager
+def running_on(device: torch.device) -> Iterator[None]:
+    """For this block alone, makes a GPU the current one, and calls `use_fastest_convolutions`."""
+    if device.type != "cuda":
+        yield
+        return
+    with torch.cuda.device(device), _CONVOLUTION_SETTINGS:
+        yield
 
 
 def has_fast_bf16(device: torch.device) -> bool:

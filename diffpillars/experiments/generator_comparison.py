@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from diffpillars.datasets.catalog import GENERATORS
-from diffpillars.devices import choose_device
+from diffpillars.devices import choose_device, running_on
 from diffpillars.errors import InputError
 from diffpillars.experiments import scene_figures, scene_sources, tables
 from diffpillars.experiments.scene_figures import COLUMNS
@@ -43,6 +43,7 @@ def image_features(device: torch.device) -> Callable[[Tensor], Tensor]:
         raise InputError(f"cannot fetch timm/{FEATURES}, which KID needs: {error}") from error
 
     @torch.no_grad()
+    @running_on(device)
     def features(images: Tensor) -> Tensor:
         parts = (to_bytes(part).to(device) / 255 for part in images.split(16))
         enlarged = (F.interpolate(part, FEATURE_SIZE, mode="bilinear") for part in parts)

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from diffpillars.console import log
 from diffpillars.datasets.base import DetectionDataset, Writer
 from diffpillars.datasets.catalog import as_dataset
+from diffpillars.devices import running_on
 from diffpillars.errors import InputError, UnexplainedImage, require_type
 from diffpillars.images import ImageLike, as_image, resize, save_image
 from diffpillars.models.recipe import TrainConfig
@@ -30,7 +31,7 @@ def inference(method: Method) -> Method:
 
     @wraps(method)
     def run(model: "Model[Any]", *args: Any, **options: Any) -> Any:
-        with torch.no_grad(), ExitStack() as stack:
+        with torch.no_grad(), running_on(model.device), ExitStack() as stack:
             if model.training:
                 for module in model.modules():
                     stack.callback(setattr, module, "training", module.training)
@@ -62,8 +63,11 @@ class Model(nn.Module, Generic[Config]):
     """Whether its convolutions' weights should be channels-last, which is faster."""
     saves_float16: bool = False
     """Whether its weights files are rounded to float16, which halves their size."""
-    infers_in_float32: bool = False
-    """Whether `load_model` keeps its networks in float32 on a GPU too, unless told otherwise."""
+    infers_in_float32: bool = True
+    """Whether its networks stay in float32 on a GPU, even if they were trained in bfloat16. False
+    suits a model that computes its coordinates outside autocast."""
+    trained_in_bf16: bool = False
+    """Whether `train` made these weights under autocast. Weights files keep this."""
     inference_fields: ClassVar[tuple[str, ...]] = ("max_objects",)
     """The config's fields that no trained tensor depends on, which a resumed run may change."""
     version_1_names: ClassVar[Mapping[str, str]] = {}
@@ -90,8 +94,10 @@ class Model(nn.Module, Generic[Config]):
         return load_weights(Path(path), self._require_name, self)
 
     def train(self, mode: bool = True) -> Self:
-        """A model that is trained no longer has the weights of its file, nor their fingerprint."""
-        self.fingerprint = None if mode else self.fingerprint
+        """A model that is trained no longer has the weights of its file, nor their history."""
+        if mode:
+            self.fingerprint = None
+            self.trained_in_bf16 = False
         return super().train(mode)
 
     def save(self, path: str | Path) -> None:
@@ -163,6 +169,13 @@ class Model(nn.Module, Generic[Config]):
         if not hasattr(self.config, "with_classes"):
             raise InputError(f"--classes cannot change the classes of {type(self).__name__}")
         return self.config.with_classes(boxes_by_class(dataset, classes))
+
+    def config_for(self, dataset: DetectionDataset, resumed: Config | None) -> Config:
+        """Its config, without any assumption that the data breaks. `train` asks for this last.
+
+        A run that is `resumed` must keep what it chose at its start, which that config shows.
+        """
+        return self.config
 
     def training_data(self, dataset: DetectionDataset, device: str = "auto") -> DetectionDataset:
         """The data set from which `train` draws batches, which it may derive on `device`."""
@@ -359,7 +372,7 @@ class Model(nn.Module, Generic[Config]):
         return {"pictures/{}.png": write} if pictures else {}
 
     @classmethod
-    def _require_name(cls, name: str) -> type[Self]:
+    def _require_name(cls, name: str, module: str | None) -> type[Self]:
         if name != cls.__name__:
             raise ValueError(f"it holds a {name}, not a {cls.__name__}")
         return cls

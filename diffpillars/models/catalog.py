@@ -15,7 +15,12 @@ from diffpillars.devices import choose_device
 from diffpillars.errors import InputError
 from diffpillars.models.base import Model
 from diffpillars.models.recipe import Recipe
-from diffpillars.models.weights import BUNDLED_WEIGHTS, load_weights, to_preferred_layout
+from diffpillars.models.weights import (
+    BUNDLED_WEIGHTS,
+    is_packaged,
+    load_weights,
+    to_preferred_layout,
+)
 
 MODELS = {  # each class's name, and its folder
     "DiffusionPillars": "diffusion_pillars",
@@ -57,7 +62,8 @@ def build_model(config: object) -> Model[Any]:
     Its class is the subclass of `Model` whose own body names the config's class as `schema`.
     """
     kinds = [kind for kind in _subclasses(Model) if vars(kind).get("schema") is type(config)]
-    if len(names := sorted({kind.__name__ for kind in kinds})) != 1:
+    names = sorted({f"{kind.__module__}.{kind.__name__}" for kind in kinds})
+    if len(names) != 1:
         raise InputError(
             f"{' and '.join(names)} have the same schema: build the one that you want yourself"
             if names
@@ -76,16 +82,26 @@ def load_model(
     Args:
         path: A weights file. If its model is one of your own, import that class first.
         device: "cpu", "cuda", "cuda:N", or "auto" for a GPU if one is usable.
-        precision: Of the networks. "auto" is bfloat16 on a GPU, except for the published
-            detectors. On the CPU it is float32, but renders use bfloat16 if the CPU has it.
+        precision: Of the networks. "auto" is float32, apart from a model on a GPU that was trained
+            in bfloat16 and has `infers_in_float32` off, as most of the package's have. Renders use
+            bfloat16 wherever the hardware has it.
     """
     if precision not in ("auto", "bf16", "fp32"):
         raise InputError(f"precision must be auto, bf16 or fp32, got {precision!r}")
     model = load_weights(Path(path or BUNDLED_WEIGHTS), _model_class)
-    place = choose_device(device)
-    if precision != "auto" or (place.type == "cuda" and not model.infers_in_float32):
-        model.infers_in_bf16 = precision != "fp32"
-    return model.to(place)
+    return set_up_inference(model, choose_device(device), precision)
+
+
+def set_up_inference(
+    model: Model[Any], device: torch.device, precision: Precision = "auto"
+) -> Model[Any]:
+    """Moves a model to a device, in evaluation mode and at the precision that suits it there."""
+    suits_bf16 = device.type == "cuda" and model.trained_in_bf16 and not model.infers_in_float32
+    if precision != "auto":
+        model.infers_in_bf16 = precision == "bf16"
+    elif model.infers_in_bf16 is None and suits_bf16:
+        model.infers_in_bf16 = True
+    return model.to(device).eval()
 
 
 def as_model(model: Model[Any] | str | Path | None) -> Model[Any]:
@@ -99,13 +115,17 @@ def _folders() -> Iterator[ModuleType]:
     return (import_module(f"diffpillars.models.{folder}") for folder in MODELS.values())
 
 
-def _model_class(name: str) -> type[Model[Any]]:
-    if name in MODELS:
+def _model_class(name: str, module: str | None) -> type[Model[Any]]:
+    """Ours, unless a `module` is named. That is never imported, and its class may have moved."""
+    if name in MODELS and module is None:
         return getattr(import_module(f"diffpillars.models.{MODELS[name]}"), name)
-    for kind in _subclasses(Model):
-        if kind.__name__ == name:
-            return kind
-    raise ValueError(f"its model is a {name}: import that class, and load the file from Python")
+    kinds = [x for x in _subclasses(Model) if x.__name__ == name and not is_packaged(x)]
+    if not kinds:
+        origin = f" of the module {module}" if module else ""
+        raise ValueError(
+            f"its model is a {name}{origin}: import that class, and load the file from Python"
+        )
+    return next((kind for kind in kinds if kind.__module__ == module), kinds[0])
 
 
 def _subclasses(kind: type[Model[Any]]) -> Iterator[type[Model[Any]]]:

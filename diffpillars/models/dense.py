@@ -12,7 +12,8 @@ from diffpillars.datasets.base import DetectionDataset
 from diffpillars.devices import constant
 from diffpillars.errors import InputError, require_range
 from diffpillars.models.base import Model
-from diffpillars.models.detector import Detector, DetectorConfig, indices_to_check
+from diffpillars.models.detector import DetectorConfig, indices_to_check
+from diffpillars.models.ground import GroundedDetector
 from diffpillars.nn.backbones import BackboneConfig
 from diffpillars.structures import Batch, Instances, geometry
 
@@ -98,10 +99,13 @@ def whole_window(images: Tensor) -> Tensor:
 Config = TypeVar("Config", bound=DenseConfig)
 
 
-class DenseDetector(Detector[Config]):
+class DenseDetector(GroundedDetector[Config]):
     channels_last = True
+    infers_in_float32 = False
     class_layers: ClassVar[tuple[str, ...]]
     """The layers that have the same number of outputs for each class, one class after another."""
+    depth_layers: ClassVar[tuple[str, ...]]
+    """The layers that give a depth, which means something else with a ground than without one."""
     why_unlearned: ClassVar[str]
     """Describes the objects that `has_targets` leaves out."""
 
@@ -132,10 +136,12 @@ class DenseDetector(Detector[Config]):
         return own.taking_from(earlier, "sizes") if own.backbone == earlier.backbone else own
 
     def adapted(self, source: Model[Any]) -> dict[str, Tensor]:
-        """Each class that both models have keeps its outputs."""
+        """Each class that both models have keeps its outputs. The depths must be of one kind."""
         tensors, own = source.state_dict(), self.state_dict()
         if not isinstance(source, type(self)):
             return tensors
+        if (self.config.ground is None) != (source.config.ground is None):
+            tensors = {n: t for n, t in tensors.items() if not n.startswith(self.depth_layers)}
         pairs = self.config.class_pairs(source.config)
         for name in own.keys() & tensors.keys():
             if (

@@ -64,7 +64,6 @@ class SceneGan(Model[Config]):
 
     generator: nn.Module  # from `Latents` to images [B, 3, H, W], nominally in [0, 1]
     discriminator: nn.Module  # from images to logits [B]
-    infers_in_float32 = True
 
     def draw_latents(self, count: int, rng: torch.Generator | None) -> Latents:
         """Random scenes, on the model's device."""

@@ -22,6 +22,11 @@ BUNDLED_FINGERPRINT = "277d113555b18a84"
 BUNDLED_PRIOR = ASSETS / "clevr-prior.safetensors"
 
 
+def is_packaged(kind: type) -> bool:
+    """Whether a model's class is one of this package's, and not a user's own."""
+    return kind.__module__.startswith("diffpillars.")
+
+
 def save_weights(model: Any, path: Path) -> None:
     """If the model `saves_float16`, so is every floating tensor that is not too large for it."""
     tensors = {name: t.cpu().contiguous() for name, t in model.state_dict().items()}
@@ -31,6 +36,7 @@ def save_weights(model: Any, path: Path) -> None:
             raise FloatingPointError(f"cannot save the weights: {name} is not finite")
         if model.saves_float16 and tensor.is_floating_point() and tensor.half().isfinite().all():
             tensors[name] = tensor.half()
+    origin = {} if is_packaged(type(model)) else {"module": type(model).__module__}
     write_tensors(
         path,
         tensors,
@@ -38,14 +44,16 @@ def save_weights(model: Any, path: Path) -> None:
         model=type(model).__name__,
         config=msgspec.json.encode(model.config).decode(),
         fingerprint=_fingerprint(tensors),
+        precision="bf16" if model.trained_in_bf16 else "fp32",
+        **origin,
     )
 
 
-def load_weights(path: Path, find_class: Callable[[str], Any], into: Any = None) -> Any:
+def load_weights(path: Path, find_class: Callable[[str, str | None], Any], into: Any = None) -> Any:
     """The model in a file, with the file's `fingerprint`. A new one is in evaluation mode.
 
-    `find_class` maps the name in the file to a class, or raises ValueError. The model is built from
-    the file's config, unless one to load `into` is given.
+    `find_class` maps the name of the file's class, and its module if it is a user's own, to a
+    class, or raises ValueError. The model is built from the file's config, unless `into` is given.
     """
     with reading(path, "weights file"):
         try:
@@ -56,23 +64,23 @@ def load_weights(path: Path, find_class: Callable[[str], Any], into: Any = None)
             raise ValueError(f"{error}{hint}") from error
         if "config" not in metadata:
             raise ValueError("it has no model config; a run's weights are in weights.safetensors")
-        kind, is_version_1 = (
-            find_class(metadata.get("model", "")),
-            metadata["format_version"] == "1",
-        )
+        kind = find_class(metadata.get("model", ""), metadata.get("module"))
+        is_version_1 = metadata["format_version"] == "1"
         if _fingerprint(tensors) != metadata.get("fingerprint"):
             raise ValueError("it is corrupt: its tensors do not match their fingerprint")
         tensors = renamed(tensors, kind.version_1_names if is_version_1 else {})
 
         # On the meta device, a config that lies about its sizes allocates nothing. A user's model
         # is built for real, since it may hold tensors that its file does not.
-        is_meta = into is None and kind.__module__.startswith("diffpillars.")
+        is_meta = into is None and is_packaged(kind)
         with torch.device("meta") if is_meta else nullcontext():
             dropped = kind.version_1_caps * is_version_1
             model = _rebuilt(kind, metadata["config"], dropped).eval() if into is None else into
         wanted = model.state_dict()
-        if {n: t.shape for n, t in wanted.items()} != {n: t.shape for n, t in tensors.items()}:
+        if misfit(wanted, tensors):
             raise ValueError("its tensors do not fit its config")
+    is_bundled = metadata["fingerprint"] == BUNDLED_FINGERPRINT  # which predates "precision"
+    model.trained_in_bf16 = is_bundled or metadata.get("precision") == "bf16"
     model.load_state_dict({n: t.to(wanted[n].dtype) for n, t in tensors.items()}, assign=is_meta)
     model.fingerprint = metadata["fingerprint"]
     return to_preferred_layout(model)
@@ -93,6 +101,18 @@ def check_config(model: Any) -> None:
 def to_preferred_layout(model: Any) -> Any:
     """The model, with channels-last weights if its class asks for them."""
     return model.to(memory_format=torch.channels_last) if model.channels_last else model
+
+
+def misfit(wanted: Mapping[str, Tensor], saved: Mapping[str, Tensor]) -> str | None:
+    """The name of a tensor that only one side has, or whose shape or kind of number differs."""
+    for name in sorted(wanted.keys() | saved.keys()):
+        if name not in wanted or name not in saved:
+            return name
+        own = wanted[name]
+        given = saved[name]
+        if own.shape != given.shape or own.is_floating_point() != given.is_floating_point():
+            return name
+    return None
 
 
 def renamed(tensors: Mapping[str, Tensor], names: Mapping[str, str]) -> dict[str, Tensor]:

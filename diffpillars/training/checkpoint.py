@@ -9,13 +9,13 @@ from typing import Any
 
 import msgspec
 import torch
-from safetensors import safe_open
 from torch import Tensor
 
 from diffpillars.errors import InputError, error_context
 from diffpillars.files import read_tensors, reading, write_tensors
 from diffpillars.models.base import Model
-from diffpillars.models.weights import renamed
+from diffpillars.models.weights import misfit, renamed
+from diffpillars.training.damage import signs_of_damage
 from diffpillars.training.state import TrainState
 
 FORMAT_VERSION = 2
@@ -25,45 +25,60 @@ MAY_CHANGE = "training.steps", "training.checkpoint_every", "training.precision"
 def save_checkpoint(state: TrainState, path: Path) -> None:
     metadata = {"step": state.step, "recipe": json.dumps(_flat_recipe(state))}
     metadata["model"] = type(state.model).__name__
+    metadata["precision"] = "bf16" if state.ema.trained_in_bf16 else "fp32"
     write_tensors(path, _tensors(state), format_version=FORMAT_VERSION, **metadata)
 
 
-def load_checkpoint(state: TrainState, path: Path, is_repaired: bool = False) -> None:
-    """Continues from a file. If the data `is_repaired`, only its labels must be as they were."""
+def load_checkpoint(
+    state: TrainState, path: Path, is_repaired: bool = False, weights: Path | None = None
+) -> None:
+    """Continues from a file. If the data `is_repaired`, only its labels must be as they were.
+
+    A checkpoint without a digest is compared with the run's `weights` file.
+    """
     with reading(path, "checkpoint", KeyError, RuntimeError):
-        tensors, metadata = read_tensors(path, FORMAT_VERSION)
-        if "step" not in metadata:
-            raise ValueError("it holds weights alone, with no training state")
+        tensors, metadata, saved_recipe = _read(path)
         own = type(state.model).__name__
         if (saved := metadata.get("model", own)) != own:  # the first releases did not record it
             raise ValueError(f"it is that of a {saved}, not of a {own}")
-        saved_recipe = json.loads(metadata["recipe"])
         saved_recipe |= _with_defaults(state.model.config, saved_recipe, "model")
         saved_recipe |= _with_defaults(state.config, saved_recipe, "training")
+        step = int(metadata["step"])
+        if not 0 <= step <= saved_recipe["training.steps"]:
+            raise ValueError(f"it is corrupt: its step, {step}, is not one of its run")
     with error_context(f"cannot resume from {path}"):
         _require_same_recipe(state, saved_recipe, is_repaired)
     with reading(path, "checkpoint", KeyError):
         if metadata["format_version"] == "1":
             tensors = _from_version_1(state, tensors)
         wanted = _tensors(state)
-        for name in sorted(wanted.keys() | tensors.keys()):
-            if not (
-                name in wanted and name in tensors and wanted[name].shape == tensors[name].shape
-            ):
-                raise ValueError(f"it does not fit the model, whose tensor {name} differs")
+        if name := misfit(wanted, tensors):
+            raise ValueError(f"it does not fit the model, whose tensor {name} differs")
+        if "digest" not in metadata:
+            for sign in signs_of_damage(state, tensors, step, weights):
+                raise ValueError(f"it is corrupt: {sign}")
     for name, tensor in wanted.items():
         tensor.copy_(tensors[name])
-    state.step = int(metadata["step"])
+    state.step = step
+    state.ema.trained_in_bf16 = metadata.get("precision") == "bf16"
 
 
 def saved_config(path: Path, model: Model[Any]) -> Any:
     """The config of a checkpoint's model, or None if that is no config for this model's class."""
-    with reading(path, "checkpoint"), safe_open(path, "pt") as file:
-        recipe = json.loads((file.metadata() or {}).get("recipe", "{}"))
+    with reading(path, "checkpoint", KeyError, RuntimeError):
+        _, _, recipe = _read(path)
     try:
         return _config(type(model.config), recipe, "model")
     except msgspec.ValidationError:  # `load_checkpoint` says what is wrong
         return None
+
+
+def _read(path: Path) -> tuple[dict[str, Tensor], dict[str, str], dict[str, Any]]:
+    """A checkpoint's tensors, metadata and flat recipe. Call it within `reading`."""
+    tensors, metadata = read_tensors(path, FORMAT_VERSION)
+    if "step" not in metadata:
+        raise ValueError("it holds weights alone, with no training state")
+    return tensors, metadata, msgspec.convert(json.loads(metadata["recipe"]), dict)
 
 
 def _flat_recipe(state: TrainState) -> dict[str, Any]:
@@ -85,8 +100,9 @@ def _from_version_1(state: TrainState, saved: dict[str, Tensor]) -> dict[str, Te
     tensors |= {f"ema.{name}": t for name, t in _under("average.", saved).items()}
     (optimizer,) = state.optimizers.values()
     names: dict[Tensor, str] = {p: name for name, p in state.model.named_parameters()}
-    for i, parameter in enumerate(optimizer.adam.parameters):
-        for key, own in optimizer.adam.state[i].items():  # a frozen parameter has none saved
+    numbered = [p for group in optimizer.fused.param_groups for p in group["params"]]
+    for i, parameter in enumerate(numbered):
+        for key, own in optimizer.fused.state[parameter].items():  # a frozen one has none saved
             given = saved.get(f"optimizer.{i}.{key}", torch.zeros_like(own))
             tensors[f"optimizer.{names[parameter]}.{key}"] = given
     for i, parameter in enumerate(optimizer.muon.parameters):

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, distributed
 
+from diffpillars.devices import choose_device
 from diffpillars.errors import InputError
 
 
@@ -46,19 +47,25 @@ class ProcessGroup:
 SINGLE_PROCESS = ProcessGroup()
 
 
-def join_processes(device: torch.device) -> tuple[ProcessGroup, torch.device]:
+def _require_own_gpus(requested: str | torch.device) -> None:
+    """Raises if several of torchrun's processes would share a GPU, given this `--device`."""
+    processes = int(os.environ["LOCAL_WORLD_SIZE"])
+    gpus = torch.cuda.device_count()
+    names_one_gpu = str(requested).startswith("cuda:")
+    if processes > gpus or (names_one_gpu and processes > 1):
+        raise InputError(
+            f"each of {processes} processes needs a GPU of its own, and this machine has "
+            f"{gpus}: choose them with CUDA_VISIBLE_DEVICES, not --device"
+        )
+
+
+def join_processes(requested: str | torch.device) -> tuple[ProcessGroup, torch.device]:
     """Joins torchrun's other processes, if any. Returns the group and this process's own device."""
+    device = choose_device(requested)
     if not distributed.is_torchelastic_launched():
         return SINGLE_PROCESS, device
     if device.type == "cuda":
-        processes, gpus = int(os.environ["LOCAL_WORLD_SIZE"]), torch.cuda.device_count()
-        if processes > gpus or (device.index is not None and processes > 1):
-            raise InputError(
-                f"each of {processes} processes needs a GPU of its own, and this machine has "
-                f"{gpus}: choose them with CUDA_VISIBLE_DEVICES, not --device"
-            )
-        device = torch.device("cuda", device.index or int(os.environ["LOCAL_RANK"]))
-        torch.cuda.set_device(device)
+        _require_own_gpus(requested)
     if not distributed.is_initialized():  # the group stays for any later run of this process
         distributed.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
         atexit.register(_leave)

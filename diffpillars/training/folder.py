@@ -33,6 +33,7 @@ class RunFolder:
     def save(self, state: TrainState) -> None:
         """Writes the weights and the checkpoint. Both are written before either is replaced."""
         state.copy_unaveraged()
+        state.ema.trained_in_bf16 = state.config.uses_bf16(state.device)
         with atomic(self.path / WEIGHTS) as weights, atomic(self.path / CHECKPOINT) as checkpoint:
             with writing(self.path / WEIGHTS):
                 state.ema.save(weights)

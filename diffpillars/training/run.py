@@ -1,9 +1,8 @@
 """`train`: sets a run up from its recipe and data, starts or resumes it, and runs the loop."""
 
-import copy
 import signal
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, fields, is_dataclass
 from pathlib import Path
 from typing import Any
@@ -13,14 +12,14 @@ import torch
 from diffpillars.console import log
 from diffpillars.datasets.base import DetectionDataset
 from diffpillars.datasets.catalog import GENERATORS, as_dataset
-from diffpillars.devices import CaptureError, choose_device
+from diffpillars.devices import CaptureError, running_on
 from diffpillars.errors import InputError, TrainingStopped
 from diffpillars.files import WriteError
 from diffpillars.locks import claim
 from diffpillars.models.base import Model
-from diffpillars.models.catalog import MODELS, build_model, load_model, preset
+from diffpillars.models.catalog import build_model, load_model, preset, set_up_inference
 from diffpillars.models.recipe import Recipe, TrainConfig
-from diffpillars.models.weights import check_config, to_preferred_layout
+from diffpillars.models.weights import check_config, is_packaged, load_weights, to_preferred_layout
 from diffpillars.seeding import preserving_random_state
 from diffpillars.signals import deferred_signals
 from diffpillars.training.batches import Batches
@@ -80,7 +79,8 @@ def train(
 
     Args:
         recipe: A preset's name, a `Recipe`, or a `Model`. A model starts from its present weights,
-            unless `imagenet=True` or `init` is passed, and is given the saved ones at the end.
+            unless `imagenet=True` or `init` is passed. It is given the saved ones at the end, or
+            its first ones again if the run fails or is stopped.
         out: The run's folder. By default, ``runs/<the preset's or the class's name>``.
         data: A data set's folder, or any `Dataset` of `Sample`s. Without it, a preset for
             generated scenes makes new ones at every step.
@@ -143,12 +143,45 @@ def execute(run: Run, stale_runs: Sequence[Path] = ()) -> Model[Any]:
     """Trains to the last step. The first save marks the runs in `stale_runs` as outdated."""
     # The folder is checked before the processes meet, when none of them can yet have written it.
     with claim_run(run) as exists:
-        group, device = join_processes(choose_device(run.device))
-        state, dataset = _start(run, run.resume and exists, group, device)
-        _fit(run, state, dataset, RunFolder(run.out, run.overwrite and exists, stale_runs))
-        if isinstance(run.model, Model):
-            return run.model.load(run.out / WEIGHTS).to(device).eval()
-        return load_model(run.out / WEIGHTS, device)
+        group, device = join_processes(run.device)
+        is_built = isinstance(run.model, Model)
+        gpus = [device] if device.type == "cuda" else []
+        with (
+            running_on(device),
+            torch.random.fork_rng(gpus),
+            _borrowing(run.model, run.compile) if is_built else nullcontext(),
+        ):
+            state, dataset = _start(run, run.resume and exists, group, device)
+            _fit(run, state, dataset, RunFolder(run.out, run.overwrite and exists, stale_runs))
+        if not is_built:
+            model = load_weights(run.out / WEIGHTS, lambda name, module: type(state.model))
+            return set_up_inference(model, device)
+        model = state.model.load(run.out / WEIGHTS)
+        if model.infers_in_bf16 and not model.trained_in_bf16:  # which suited its earlier weights
+            model.infers_in_bf16 = None
+        return set_up_inference(model, device)
+
+
+@contextmanager
+def _borrowing(model: Model[Any], compiles: bool) -> Iterator[None]:
+    """Lets a run train the caller's own model, and gives it back as it was if the run fails.
+
+    A copy would lose the parameters' hooks, and its closures would still read the original.
+    """
+    device = model.device
+    attributes = {x: getattr(model, x) for x in ("fingerprint", "trained_in_bf16")}
+    was_training = model.training
+    tensors = {name: t.to("cpu", copy=True) for name, t in model.state_dict().items()}
+    try:
+        yield
+    except BaseException:
+        model.to(device).train(was_training).load_state_dict(tensors, strict=False)
+        vars(model).update(attributes)
+        raise
+    finally:
+        model.zero_grad()
+        for network in model.networks() if compiles else ():
+            network._compiled_call_impl = None  # torch has no public way to undo `Module.compile`
 
 
 def _model_and_data(
@@ -167,8 +200,8 @@ def _model_and_data(
         config = run.override({"model.bca": True}).model
 
     def build(config: Any) -> Model[Any]:
-        torch.manual_seed(run.training.seed)
-        return to_preferred_layout(copy.deepcopy(config)) if is_built else build_model(config)
+        torch.default_generator.manual_seed(run.training.seed)
+        return to_preferred_layout(config) if is_built else build_model(config)
 
     model, classes = build(config), [run.classes] if isinstance(run.classes, str) else run.classes
     if run.data is not None:
@@ -193,7 +226,11 @@ def _model_and_data(
         and (new := model.config_after(earlier)) != config
     ):
         log(f"The model takes from {run.out if resumes else run.init}: {_changes(config, new)}.")
-        model = build(new)
+        model = build(config := new)
+    if not is_built:
+        suited = model.config_for(dataset, earlier if resumes else None)
+        if suited != config:
+            model = build(suited)
     check_config(model)  # now, and not at the first checkpoint
     model.prepare(dataset := model.training_data(dataset, run.device))
     return model, dataset
@@ -232,7 +269,8 @@ def _start(
         data = {"data": dataset.name, "scenes": len(dataset), "content": dataset.fingerprint()}
     state = TrainState(model.to(device), run.training, data, group)
     if resumes:
-        load_checkpoint(state, run.out / CHECKPOINT, (run.out / UNREADABLE).exists())
+        is_repaired = (run.out / UNREADABLE).exists()
+        load_checkpoint(state, run.out / CHECKPOINT, is_repaired, run.out / WEIGHTS)
         if group.is_main:  # the run may have been killed between writing its two files
             state.ema.save(run.out / WEIGHTS)
     if not group.all_equal(state.step):
@@ -251,7 +289,7 @@ def _uses_graph(run: Run, state: TrainState) -> bool:
     """A graph would freeze any choice that Python makes, so a user's own model must ask for one."""
     if run.cuda_graph is not None:
         return run.cuda_graph
-    is_ours = type(state.model).__name__ in MODELS and not isinstance(run.model, Model)
+    is_ours = is_packaged(type(state.model)) and not isinstance(run.model, Model)
     return is_ours and not run.compile and not graph_obstacle(state)
 
 
@@ -262,7 +300,7 @@ def _fit(run: Run, state: TrainState, dataset: DetectionDataset, folder: RunFold
     if _uses_graph(run, state):
         take_step = GraphedStep(state, is_required=run.cuda_graph is not None)
     if run.compile:
-        state.compile()
+        state.model.compile_networks()
     workers = default_workers(state.device) if run.workers is None else run.workers
     with deferred_signals() as received, prefetched(batches, state.step, workers) as ready:
         try:

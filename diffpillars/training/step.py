@@ -1,6 +1,7 @@
 """One optimiser step, launched op by op or replayed as one CUDA graph. Neither waits for a GPU."""
 
 from collections.abc import Hashable, Sequence
+from contextlib import nullcontext
 from functools import partial
 
 import torch
@@ -12,7 +13,7 @@ from diffpillars.devices import CaptureError, capture_graph
 from diffpillars.errors import InputError
 from diffpillars.seeding import derive_seed, seed_everything
 from diffpillars.structures import Batch
-from diffpillars.training.optimizer import Optimizer
+from diffpillars.training.convolutions import narrow_gradients_in_float32
 from diffpillars.training.state import TrainState
 
 PADDING_STEP = 8  # a graph's batches are padded to a multiple of this many objects an image
@@ -39,21 +40,21 @@ def _queue(
 ) -> tuple[list[str], Tensor]:
     """Launches the device's work in a step. Returns the names and values of what it logs."""
     names, values, device = list[str](), list[Tensor](), state.device
+    uses_bf16 = state.config.uses_bf16(device)
     if not state.model.training:
         state.model.train()
 
-    def losses(optimizer: Optimizer, group: str) -> Tensor:
-        with torch.autocast(device.type, torch.bfloat16, state.config.uses_bf16(device)):
-            terms = optimizer.losses(batch, state.progress)
-        names.extend(f"loss{group}/{name}" for name in (*terms, "total"))
-        return torch.stack(list(terms.values()))
-
     for (name, optimizer), rate in zip(state.optimizers.items(), rates, strict=False):
         group = f"/{name}" if name else ""
-        terms = state.group.mean(optimizer.gradients.compute(partial(losses, optimizer, group)))
-        totals = torch.stack(
-            [terms.sum(), optimizer.gradients.clip(optimizer.config.max_grad_norm)]
-        )
+        optimizer.clear_gradients()
+        with narrow_gradients_in_float32() if uses_bf16 and device.type == "cpu" else nullcontext():
+            with torch.autocast(device.type, torch.bfloat16, uses_bf16):
+                losses = optimizer.losses(batch, state.progress)
+            terms = torch.stack(list(losses.values()))
+            optimizer.backward(terms.sum())
+        names.extend(f"loss{group}/{term}" for term in (*losses, "total"))
+        terms = state.group.mean(terms.detach())
+        totals = torch.stack([terms.sum(), optimizer.clip_gradients()])
         state.has_failed.masked_fill_(~totals.isfinite().all(), 1)
         optimizer.step(state.step, rate, state.has_failed)
         names.append(f"gradient_norm{group}")
@@ -104,7 +105,7 @@ class GraphedStep:
                 return self._step(batch)
             except CaptureError as error:
                 for optimizer in self.state.optimizers.values():
-                    optimizer.gradients.reset()
+                    optimizer.clear_gradients()
                 if self.is_required:
                     raise CaptureError(f"cannot use --cuda-graph True: {error}") from error
                 self.has_given_up = True

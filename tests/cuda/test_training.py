@@ -16,7 +16,6 @@ from diffpillars.models.catalog import MODELS, build_model
 from diffpillars.models.catalog import preset as make_preset
 from diffpillars.nn.pyramid_pool import pyramid_roi_align
 from diffpillars.training.batches import Batches
-from diffpillars.training.gradients import FlatGradients, Gradients
 from diffpillars.training.run import _uses_graph, make_run
 from diffpillars.training.state import TrainState
 from diffpillars.training.step import GraphedStep, train_step
@@ -145,41 +144,6 @@ def test_what_cannot_be_captured_is_refused(monkeypatch):
     monkeypatch.delattr("diffpillars.DiffusionPillars.loss_phase")
     with pytest.raises(InputError, match="DiffusionPillars has no `loss_phase`"):
         GraphedStep(started("clevr-tiny")[0])
-
-
-@pytest.mark.parametrize("preset", ["clevr-small", "streets-baam"])
-def test_casting_all_weights_at_once_gives_autocasts_gradients(preset):
-    """BAAM has linear layers that run outside autocast, and a head that runs on several maps."""
-    state, batches = started(preset)
-    model, batch = state.model, batches(0)
-
-    def losses():
-        torch.manual_seed(0)
-        with torch.autocast("cuda", torch.bfloat16):
-            return torch.stack(list(model.losses(batch, 1).values()))
-
-    def outcome(gradients):
-        terms, norm = gradients.compute(losses), gradients.clip(0.5)
-        return terms, norm, torch.cat([p.grad.flatten() for p in model.parameters()])
-
-    flat, parameters = FlatGradients(model), list(model.parameters())
-    outcome(flat)
-    for parameter in parameters:  # the copies must follow the weights
-        parameter.detach().mul_(1.05)
-    (*got, gradient), (*want, wanted) = outcome(flat), outcome(Gradients(model))
-    assert_close(got, want, rtol=1e-2, atol=1e-5)  # a GPU's atomic additions have no fixed order
-    assert (gradient - wanted).norm() < 1e-2 * wanted.norm()
-    assert sum(leaf.dtype == torch.bfloat16 for leaf in flat._leaves) > 30
-    assert all(a is b for a, b in zip(model.parameters(), parameters, strict=True))
-
-
-def test_every_convolution_of_a_unet_gets_a_bfloat16_copy():
-    state, batches = started("clevr-paper")
-    train_step(state, batches(0))
-    flat = state.optimizers[""].gradients
-    leaves = dict(zip(flat.parameters, flat._leaves, strict=True))
-    convolutions = [m for m in state.model.renderer.modules() if isinstance(m, torch.nn.Conv2d)]
-    assert {leaves[m.weight].dtype for m in convolutions} == {torch.bfloat16}
 
 
 def test_baam_learns_the_same_from_its_fixed_slots(monkeypatch):

@@ -62,6 +62,7 @@ def forked(line):
     def run():
         torch.set_num_threads(1)
         torch.cuda.device_count = lambda: 0  # CUDA does not survive a fork
+        torch.cuda.is_available = lambda: False
         raise SystemExit(main(shlex.split(line)))
 
     process = multiprocessing.get_context("fork").Process(target=run)

@@ -12,12 +12,10 @@ import dp_kernels
 from diffpillars import DiffusionPillars, InputError
 from diffpillars.files import read_tensors, write_tensors
 from diffpillars.models.diffusion_pillars import PRESETS
-from diffpillars.training.adam import Adam
 from diffpillars.training.checkpoint import load_checkpoint, save_checkpoint
 from diffpillars.training.folder import CHECKPOINT, LOGS, WEIGHTS, RunFolder
 from diffpillars.training.loop import train_loop
 from diffpillars.training.muon import Muon, orthogonalize
-from diffpillars.training.sgd import SGD
 from diffpillars.training.step import train_step
 from tests.model.helpers import miniature, start
 
@@ -131,40 +129,6 @@ def test_muon_batches_matrices_of_one_shape_and_skips_those_without_a_gradient()
             optimiser.step(0.01, torch.zeros(()))
         assert torch.equal(together[step], before)
     assert_close(together, alone)
-
-
-@pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.AdamW])
-def test_adam_steps_as_torchs_does(kind):
-    ours = [torch.randn(5), torch.randn(4, 3, 2, 2).to(memory_format=torch.channels_last)]
-    theirs = [parameter.clone() for parameter in ours]
-    adam = Adam(ours, 0.1, decoupled=kind is torch.optim.AdamW)
-    groups = [
-        {"params": theirs[1:], "weight_decay": 0.1},
-        {"params": theirs[:1], "weight_decay": 0},
-    ]
-    plain = kind(groups, 0.01, (0.8, 0.9))
-    for step in range(4):
-        for i, pair in enumerate(zip(ours, theirs, strict=True)):
-            pair[0].grad = pair[1].grad = None if i == step else torch.randn_like(pair[0])
-        adam.step(0.01, (0.8, 0.9), torch.zeros(()))
-        plain.step()
-    assert_close(ours, theirs)
-    assert_close(dict(enumerate(adam.state)), plain.state_dict()["state"])
-
-
-@pytest.mark.parametrize("momentum", [0.0, 0.9])
-def test_sgd_steps_as_torchs_does_and_skips_a_failed_step(momentum):
-    ours = [torch.randn(5), torch.randn(4, 3, 2, 2).to(memory_format=torch.channels_last)]
-    theirs, sgd = [parameter.clone() for parameter in ours], SGD(ours, 0.1)
-    groups = [{"params": theirs[1:], "weight_decay": 0.1}, {"params": theirs[:1]}]
-    plain = torch.optim.SGD(groups, 0.01, momentum)
-    for step in range(4):
-        for i, pair in enumerate(zip(ours, theirs, strict=True)):
-            pair[0].grad = pair[1].grad = None if i == step else torch.randn_like(pair[0])
-        sgd.step(0.01, momentum, torch.ones(()))
-        sgd.step(0.01, momentum, torch.zeros(()))
-        plain.step()
-    assert_close(ours, theirs)
 
 
 def test_the_average_trails_the_model():

@@ -41,6 +41,11 @@ class BoxGroups(NamedTuple):
         return torch.cat([center, self.size, self.yaw[..., None]], dim=-1)
 
 
+def depth_units(focals: Tensor) -> Tensor:
+    """How many of the depth head's units make a metre, at these focal lengths ``[..., 2]``."""
+    return DEPTH_UNIT * (1 / focals).norm(dim=-1)
+
+
 def encode(boxes: Tensor, projections: Tensor) -> BoxGroups:
     """The groups of boxes ``[B, N, 7]``."""
     depth = geometry.project_points(boxes[..., :3], projections)[..., 2].clamp(min=geometry.NEAR)
@@ -58,7 +63,7 @@ def decode(
     quaternion, offset, depth, size, confidence = codes.split(CODE_WIDTHS, dim=-1)
     pixels, focal = points + offset, geometry.intrinsics(projections)[0]
     _, rays = geometry.rays_through(pixels, projections)
-    depth = depth[..., 0] / (DEPTH_UNIT * (1 / focal).norm(dim=-1))
+    depth = depth[..., 0] / depth_units(focal)
     if config.ground is not None:
         depth = depth + config.ground_depth(pixels, projections, labels)
     size = ((1 + size.tanh()) * config.per_class("sizes", labels)).clamp(min=MIN_SIDE)

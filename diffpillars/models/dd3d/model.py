@@ -1,5 +1,7 @@
 """DD3D as a `Detector`."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -13,11 +15,15 @@ from diffpillars.models.dense import DenseDetector, GroundEmbedding, whole_windo
 from diffpillars.nn.backbones import imagenet_normalize
 from diffpillars.structures import Batch, Instances, boxes_2d
 
+MIN_DEPTH_SPREAD = 0.1  # as a share of the mean. At 0, the depth head would get no gradient
+
 
 class DD3D(DenseDetector[DD3DConfig]):
     schema = DD3DConfig
     inference_fields = "max_objects", "min_score", "candidates", "nms_iou"
     class_layers = "head.class_tower.output.", "head.box_3d_tower.output."
+    depth_layers = "head.depth_scales", "head.depth_shifts"
+    depth_fields = "depth_means", "depth_stds"
     why_unlearned = (
         "whose 2D boxes hold no location of their own: a larger --model.image-size gives more"
     )
@@ -30,6 +36,17 @@ class DD3D(DenseDetector[DD3DConfig]):
 
     def networks(self) -> list[nn.Module]:
         return [self.backbone, self.fpn, self.head]
+
+    def depth_settings(self, depths: Tensor, focals: Tensor) -> dict[str, Any]:
+        """Every level starts from the mean and the spread of all the depths."""
+        scaled = depths * coding.depth_units(focals)
+        mean = float(scaled.mean())
+        spread = max(float(scaled.std(correction=0)), MIN_DEPTH_SPREAD * mean)
+        levels = len(self.config.strides)
+        return {
+            "depth_means": (round(mean, 3),) * levels,
+            "depth_stds": (round(spread, 3),) * levels,
+        }
 
     def has_targets(self, batch: Batch) -> Tensor:
         return is_assigned(assign(batch, self.config), batch.instances.count)

@@ -71,6 +71,7 @@ class DiffusionPillars(Model[DiffusionPillarsConfig]):
 
     schema = DiffusionPillarsConfig
     channels_last = saves_float16 = True
+    infers_in_float32 = False
     inference_fields = "layout.max_objects", "renderer.steps"
     version_1_caps = (("max_objects", 32),)
 

@@ -38,6 +38,7 @@ class MeshDetector(Model[Config]):
     """The model's name in messages."""
     keypoint_weight: ClassVar[float] = 1.0
     channels_last = saves_float16 = True
+    infers_in_float32 = False
     classes = ("car",)
     inference_fields = "max_objects", "rcnn.candidates", "rcnn.proposals"
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -17,7 +18,7 @@ from diffpillars.nn.backbones import STRIDE, imagenet_normalize
 from diffpillars.nn.deformable import make_deformable
 from diffpillars.nn.dla_up import DLAUp
 from diffpillars.nn.heatmaps import top_peaks
-from diffpillars.structures import Batch, Instances, Sample, boxes_2d
+from diffpillars.structures import Batch, Instances, Sample, boxes_2d, geometry
 from diffpillars.structures.batch import require_samples
 
 KITTI_WIDTH = 1280  # of the input in which a KITTI frame has its own focal length
@@ -27,6 +28,8 @@ class MonoFlex(DenseDetector[MonoFlexConfig]):
     schema = MonoFlexConfig
     inference_fields = "max_objects", "min_score", "ensemble", "confidence"
     class_layers = "heatmap.output.", "heatmap.edge.output."
+    depth_layers = ("heads.depth.output.",)
+    depth_fields = ("usual_depth",)
     why_unlearned = "which are centred behind the camera, or of which the image shows only a sliver"
 
     def __init__(self, config: MonoFlexConfig) -> None:
@@ -51,6 +54,11 @@ class MonoFlex(DenseDetector[MonoFlexConfig]):
             return height, width
         scale = min(1, height / size[0], width / size[1])
         return max(round(scale * size[0]), 1), max(round(scale * size[1]), 1)
+
+    def depth_settings(self, depths: Tensor, focals: Tensor) -> dict[str, Any]:
+        """The median of the depths at which a camera with KITTI's view would see them as large."""
+        kitti_focal = geometry.KITTI_FOCAL * self.config.image_size[0] / KITTI_WIDTH
+        return {"usual_depth": round(float((depths * kitti_focal / focals[:, 1]).median()), 3)}
 
     def config_after(self, earlier: MonoFlexConfig) -> MonoFlexConfig:
         config = super().config_after(earlier)

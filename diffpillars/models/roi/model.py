@@ -12,7 +12,8 @@ from diffpillars.datasets.base import DetectionDataset, count_labels
 from diffpillars.errors import InputError
 from diffpillars.images import ImageLike, as_image
 from diffpillars.models.base import Model, inference
-from diffpillars.models.detector import Detector, indices_to_check
+from diffpillars.models.detector import indices_to_check
+from diffpillars.models.ground import GroundedDetector
 from diffpillars.models.roi import coding, rois
 from diffpillars.models.roi.coding import HEADING_BINS, BoxCode
 from diffpillars.models.roi.config import RoiConfig
@@ -59,7 +60,7 @@ class HeadOutputs(NamedTuple):
     depth: ProjectedOutput | DecoupledOutput
 
 
-class RoiDetector(Detector[RoiConfig]):
+class RoiDetector(GroundedDetector[RoiConfig]):
     schema = RoiConfig
     channels_last = True
     version_1_names = {  # noqa: RUF012

@@ -37,7 +37,7 @@ class ScenePrior(Model[ScenePriorConfig]):
     """Draws new scenes, with their appearances, which the bundled model can render."""
 
     schema = ScenePriorConfig
-    channels_last = saves_float16 = infers_in_float32 = True
+    channels_last = saves_float16 = True
     inference_fields = "diffusion.steps", "diffusion.sampler"
 
     def __init__(self, config: ScenePriorConfig) -> None:
