@@ -1,4 +1,4 @@
-"""Files that version 0.4.0 wrote, in format version 1, still open and resume."""
+"""Files that released versions wrote still open and resume."""
 
 import hashlib
 import io
@@ -13,15 +13,17 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file
 from torch.testing import assert_close
 
-from diffpillars import Clevr, Scene, build_model, load_model, preset
-from diffpillars.files import read_tensors, write_tensors
-from diffpillars.models.weights import _fingerprint, renamed
-from diffpillars.training.checkpoint import load_checkpoint, save_checkpoint
+from diffpillars import Apollo, Clevr, Sample, Scene, build_model, load_image, load_model, preset
+from diffpillars.datasets.apollo.mesh_files import read_mesh
+from diffpillars.files import read_tensors
+from diffpillars.metrics.images import quality
+from diffpillars.models.weights import renamed
+from diffpillars.structures.scene import MAX_OBJECTS
+from diffpillars.training.checkpoint import load_checkpoint
 from diffpillars.training.folder import CHECKPOINT, WEIGHTS
-from diffpillars.training.state import TrainState
+from tests.model.released import RUNS, digest, last_losses, state_digests, unpack
 
 RELEASE = "3fa9ca5"
 ROOT = Path(__file__).parents[2]
@@ -45,7 +47,7 @@ def as_version_1(model, tensors):
 
 
 @pytest.mark.parametrize(
-    ("name", "digest"),
+    ("name", "start"),
     [
         ("clevr-small", "d450eeb3305259b0"),
         ("clevr-tiny", "92c1e4cfe39a1d6f"),
@@ -56,7 +58,7 @@ def as_version_1(model, tensors):
         ("apollo-baam", "3068c69cf859312a"),
     ],
 )
-def test_every_tensor_has_its_released_name_and_place(name, digest):
+def test_every_tensor_has_its_released_name_and_place(name, start):
     """The digests are of the release's own models. Its checkpoints number state by this order."""
     unpublished = {"model.published": False} if name.startswith("kitti") else {}
     unpublished |= {"model.encoder.deeplab_head": False} if name == "kitti-caddn" else {}
@@ -65,45 +67,61 @@ def test_every_tensor_has_its_released_name_and_place(name, digest):
         model = build_model(replace(config, bca=True) if hasattr(config, "bca") else config)
     parts = dict(model.named_parameters()), model.state_dict()
     names = [name for part in parts for name in as_version_1(model, part)]
-    assert hashlib.sha256(" ".join(names).encode()).hexdigest().startswith(digest)
+    assert hashlib.sha256(" ".join(names).encode()).hexdigest().startswith(start)
 
 
-def test_version_1_weights_get_todays_names_and_lose_their_presets_cap(tmp_path):
-    config = preset("clevr-did-m3d").model
-    (model := build_model(replace(config, max_objects=16))).save(tmp_path / "new")
-    tensors, metadata = read_tensors(tmp_path / "new", 2)
-    old = as_version_1(model, tensors)
-    assert old.keys() != tensors.keys()
-    metadata |= {"format_version": 1, "fingerprint": _fingerprint(old)}
-    write_tensors(tmp_path / "old", old, **metadata)
-    loaded = load_model(tmp_path / "old")
-    assert loaded.config == config and loaded.fingerprint == metadata["fingerprint"]
-    assert_close(loaded.state_dict(), load_model(tmp_path / "new").state_dict(), rtol=0, atol=0)
+@pytest.mark.parametrize(("commit", "name"), [(x, name) for x in RUNS for name in RUNS[x]])
+def test_a_released_run_opens_and_resumes(commit, name, cli, monkeypatch):
+    expected = unpack(commit, name)
+    model = load_model(f"{name}/{WEIGHTS}")
+    assert digest(model.state_dict().values()) == expected["weights"]
+    assert not model.trained_in_bf16
+    loaded = []
+
+    def load_and_note(state, *args):
+        load_checkpoint(state, *args)
+        loaded.append(state_digests(state))
+
+    monkeypatch.setattr("diffpillars.training.run.load_checkpoint", load_and_note)
+    monkeypatch.setattr(type(model), "visualize", lambda *_: None)  # which takes seconds
+    cli(f"{expected['line']} --out {name} --resume --training.steps 3")
+    assert loaded == [expected["state"]]
+    assert last_losses(name) == pytest.approx(expected["third_losses"], rel=1e-3)
 
 
-def test_a_version_1_checkpoint_gives_each_parameter_its_own_state(tmp_path):
-    recipe = preset("clevr-did-m3d")
-    saved, loaded = (TrainState(build_model(recipe.model), recipe.training) for _ in "ab")
-    (optimizer,) = saved.optimizers.values()
-    for tensor in optimizer.state_dict().values():
-        tensor.uniform_()
-    save_checkpoint(saved, tmp_path / "new")
-    tensors, metadata = read_tensors(tmp_path / "new", 2)
-    assert tensors["optimizer.heatmap.0.bias.exp_avg"].shape == saved.model.heatmap[0].bias.shape
+def test_version_1_weights_lose_their_presets_cap(cli):
+    unpack("3fa9ca5", "did-m3d")
+    assert '"max_objects":16' in read_tensors(Path("did-m3d", WEIGHTS), 1)[1]["config"]
+    assert load_model(f"did-m3d/{WEIGHTS}").config.max_objects == MAX_OBJECTS
 
-    old = {n.replace("ema.", "average.", 1): t for n, t in tensors.items() if n[0] != "o"}
-    old = as_version_1(saved.model, old)
-    for i, moments in enumerate(optimizer.adam.state):
-        old |= {f"optimizer.{i}.{name}": moment for name, moment in moments.items()}
-    old |= {f"muon.{i}": momentum for i, momentum in enumerate(optimizer.muon.momenta)}
-    write_tensors(tmp_path / "old", old, **metadata | {"format_version": 1})
-    load_checkpoint(loaded, tmp_path / "old")
-    save_checkpoint(loaded, tmp_path / "again")
-    assert_close(load_file(tmp_path / "again"), tensors, rtol=0, atol=0)
+
+@pytest.mark.parametrize("commit", RUNS)
+def test_released_scenes_and_generated_data_open_whole(commit, cli, bundled):
+    unpack(commit)
+    scene = Scene.load("scenes/demo.json")
+    assert len(scene.objects) == 7
+    assert quality(bundled.render(scene), Sample.from_scene(load_image("a.png"), scene)).psnr > 33
+
+    records = json.loads(Path("clevr/scenes/CLEVR_train_scenes.json").read_text())["scenes"]
+    for sample, record in zip(Clevr("clevr", "train", True), records, strict=True):
+        objects = record["objects"]
+        assert sample.scene.labels == [item["shape"] for item in objects]
+        centers = torch.tensor([item["3d_coords"] for item in objects])
+        assert_close(sample.instances.boxes[:, :2].float(), centers[:, :2])
+        assert sample.image.shape == sample.edit.image.shape == (3, *sample.depth.shape)
+
+    streets = Apollo("streets", "train")
+    assert len(streets) == 2
+    for index, path in enumerate(sorted(Path("streets/train/car_poses").iterdir())):
+        cars = json.loads(path.read_text())
+        found = streets[index].instances
+        assert found.ids.tolist() == [car["car_id"] for car in cars]
+        assert_close(found.poses.float(), torch.tensor([car["pose"] for car in cars]))
+    assert read_mesh(Path("car.obj")).vertices.shape == (1352, 3)
 
 
 COMMON = "--no-imagenet --device cpu --training.batch-size 2 --training.precision fp32"
-RUNS = {
+FULL_RUNS = {
     "pillars": "clevr-small --data clevr --model.image-size 48 32",
     "caddn": "clevr-caddn --data clevr --model.image-size 96 64 --training.optimizer adamw",
     "gupnet": "clevr-gupnet --bca --data clevr --model.image-size 96 64 --model.task-periods 0",
@@ -127,7 +145,7 @@ def test_what_the_release_itself_writes_opens_and_resumes(cli, tmp_path, bundled
     if not extract_release(tmp_path / "release"):
         pytest.skip("needs the last release's commit")
     Path("release/dp_kernels").symlink_to(ROOT / "dp_kernels")
-    train = {x: f"train {line} {COMMON} --training.decay-share 0" for x, line in RUNS.items()}
+    train = {x: f"train {line} {COMMON} --training.decay-share 0" for x, line in FULL_RUNS.items()}
     lines = [
         "generate --out clevr --count 4 --width 96 --height 64 --edits --samples 2",
         "streets --out streets --count 2",
