@@ -19,7 +19,7 @@ GAIN = 1.05  # a candidate must be this much faster than the default, or noise w
 ROUNDS = 7
 COMPILING = 0.55  # the share of the time in which other processes compile
 RESERVE = 0.1  # the share that is kept for the last candidate, whose compilation cannot be stopped
-# Where a voxel lies on the border of the depth range, float32 may put it on the other side.
+# The share of values that may exceed the limit: float32 misplaces the few voxels next to a camera.
 OUTLIERS = 1e-3
 SHARES_KERNELS_WITH = {"window_attention": "attention", "group_norm": "group_norm_silu"}
 

@@ -184,6 +184,6 @@ def _lift(op: str, passes: Passes, make: _Random) -> list[Workload]:
     from_above = look_at_cameras((48, 80)).repeat(4, 1, 1)
     around = look_at_cameras((36, 96), [(3, 1, 0.2), (-1, 3, 0.2), (-3, -1, 0.2), (1, -3, 0.2)])
     return [
-        workload(from_above, (48, 80), grid=table, bins=DepthBins(5, 18, 48)),
+        workload(from_above, (48, 80), grid=table, bins=DepthBins(3, 18, 48)),
         workload(around.repeat(4, 1, 1, 1), (36, 96), grid=street, bins=DepthBins(0, 50, 48)),
     ]

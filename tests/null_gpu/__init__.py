@@ -80,6 +80,7 @@ def environment(architecture=90, values=False):
         # What these two would cache must never reach a real GPU.
         "USE_PYTORCH_KERNEL_CACHE": "0",
         "TORCHINDUCTOR_CACHE_DIR": str(folder / "inductor"),
+        "TORCH_CUDNN_SDPA_DEPRIORITIZED": "1",  # our stand-in for cuDNN has no attention
         "CUDA_VISIBLE_DEVICES": "0",
     }
 
