@@ -93,11 +93,11 @@ class Plan:
     def stages(self) -> list[Stage]:
         stages = [
             Stage([*self._first_checks(), *self._first_warm_ups()], 150, is_shared=True),
-            Stage(self._first_times(), 170),
-            Stage([*self._other_checks(), *self._other_warm_ups()], 70, is_shared=True),
-            Stage(self._tuning(), 70),
-            Stage(self._other_times(), 40),
-            Stage(self._profile(), 30),
+            Stage(self._first_times(), 230),
+            Stage([*self._other_checks(), *self._other_warm_ups()], 55, is_shared=True),
+            Stage(self._tuning(), 50),
+            Stage(self._other_times(), 30),
+            Stage(self._profile(), 25),
         ]
         return [stage for stage in stages if stage.jobs]
 
