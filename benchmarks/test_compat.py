@@ -79,7 +79,10 @@ NAMES = [
         "points_in_boxes_part",
     ]
 ]
-NAMES += ["pcdet.nms_gpu", "pytorch3d.box3d_overlap", *["mmdet3d.circle_nms"] * (not ON_GPU)]
+NAMES.append("pcdet.nms_gpu")
+NAMES.append(pytest.param("pytorch3d.box3d_overlap", marks=pytest.mark.real_gpu))  # it reads values
+if not ON_GPU:
+    NAMES.append("mmdet3d.circle_nms")
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -102,6 +102,7 @@ def test_what_more_points_and_determinism_cost(race):
     )
 
 
+@pytest.mark.real_gpu  # the null GPU has no cuSOLVER, with which the rival inverts a matrix
 def test_frustum_cells(race):
     problem = Problem("BEVFusion", 5.4)
     race(

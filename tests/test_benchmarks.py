@@ -84,7 +84,7 @@ def test_the_run_goes_on_after_a_test_has_left_the_gpu_unusable(tmp_path):
     environment = null_gpu.environment()
     output, rows = run_benchmarks(BROKEN_CAPTURE, tmp_path, environment, "--rehearse=timing")
     assert [row["name"] for row in rows] == ["before", "after"]
-    assert "test_breaks - it left the GPU unusable" in output and " 1 passed" in output
+    assert re.search("FAILED .*test_breaks - .*CUDA error", output) and " 1 passed" in output
 
 
 def collected(*arguments):

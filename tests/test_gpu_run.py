@@ -27,6 +27,16 @@ def test_a_failed_job_is_reported_and_stops_no_other(tmp_path):
         assert archive.extractfile("out/report.md").read().decode() == summary + "\n"
 
 
+def test_a_pytest_that_is_killed_has_told_why_its_tests_failed(tmp_path):
+    source = "import os\ndef test_a(): pass\ndef test_b(): 1 / 0\ndef test_c(): os._exit(9)"
+    (tmp_path / "test_own.py").write_text(source)
+    command = gpu_run.pytest("-p", "tests.gpu_faults", str(tmp_path / "test_own.py"))
+    report = Report(tmp_path)
+    report.run([Job("tests", command)], 600)
+    assert "| 1 passed, 1 failed |" in report.summary()
+    assert "test_b - ZeroDivisionError: division by zero" in report.summary()
+
+
 def test_jobs_run_side_by_side(tmp_path):
     def meeting(own, other):
         script = f"cd {tmp_path}; touch {own}; until [ -e {other} ]; do sleep 0.1; done"

@@ -2,6 +2,7 @@
 
 import re
 import tarfile
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -10,13 +11,13 @@ from tools.jobs import PASSED, Job, Outcome, log_of, run_together
 SUMMARY_BYTES = 11_000  # some remote shells return only the last 12,000
 FAILURE_BYTES = 4_000  # of those
 LINE_CHARACTERS = 280
-# pytest's closing list has the reasons. A process that was killed leaves only the other lines.
-CLOSING_FAILURE = re.compile(r"^(?:FAILED|ERROR) .*", re.MULTILINE)
+FAILED_TEST = re.compile(r"^((?:FAILED|ERROR) .*?)( - .*)?$", re.MULTILINE)
 OTHER_FAILURE = re.compile(
     r"^(?:.*\bFAILED\b|\w*Error: |Fatal Python error|.*error: ).*", re.MULTILINE
 )
 SANITIZER_FINDING = re.compile(r"========= (?:Error|Warning|Invalid|Uninit|Barrier).*")
-PYTEST_TOTALS = re.compile(r"^=+ (\d+ \w+.*) in [\d.]+s", re.MULTILINE)
+# On a line of pytest's progress, with xdist or without.
+TEST_RESULT = re.compile(r"(?:%\] |::.* )(PASSED|FAILED|ERROR|SKIPPED)\b")
 
 
 def _shortened(lines: Sequence[str], room: int) -> list[str]:
@@ -70,13 +71,14 @@ class Report:
         return log_of(name, self.folder).read_text("utf-8", errors="replace")
 
     def _row(self, outcome: Outcome) -> str:
-        totals = PYTEST_TOTALS.findall(self._log(outcome.name)) or [""]
-        counts = re.sub(r", \d+ (deselected|warnings?)", "", totals[-1])
-        return f"| {outcome.name} | {outcome.result} | {outcome.seconds:.0f} | {counts} |"
+        counts = Counter(TEST_RESULT.findall(self._log(outcome.name)))  # a killed run has no totals
+        tests = ", ".join(f"{count} {result.lower()}" for result, count in counts.items())
+        return f"| {outcome.name} | {outcome.result} | {outcome.seconds:.0f} | {tests} |"
 
     def _failures(self, name: str) -> list[str]:
         log = self._log(name)
-        found = CLOSING_FAILURE.findall(log) or OTHER_FAILURE.findall(log)
+        tests = dict(FAILED_TEST.findall(log))  # each is listed again at the end
+        found = [test + reason for test, reason in tests.items()] or OTHER_FAILURE.findall(log)
         return [f"- {line}" for line in dict.fromkeys(SANITIZER_FINDING.findall(log) + found)]
 
     def _write_archive(self, path: Path) -> None:

@@ -52,6 +52,8 @@ SANITIZED = (
     " or test_raster or test_trace"
 )
 OURS = "--kernel-name", "kns=2dp"  # the race and barrier checks are slow, so they watch only dp::
+TUNE_SECONDS = 180
+TUNE_MARGIN = 25  # for its imports, and for the entry that it has begun
 CACHES = ROOT / "build/gpu-caches"
 PROBE = "import sys, dp_kernels; sys.exit(dp_kernels.gpu_obstacle())"
 
@@ -69,7 +71,8 @@ def files(pattern: str) -> list[str]:
 
 
 def pytest(*arguments: str) -> Command:
-    return python("-m", "pytest", "-v", "--tb=short", "-p", "no:cacheprovider", *arguments)
+    options = "-v", "--tb=short", "--failures-at-once", "-p", "no:cacheprovider"
+    return python("-m", "pytest", *options, *arguments)
 
 
 def workers(share: float) -> list[str]:
@@ -218,6 +221,14 @@ def time_limit(left: float, stages: Sequence[Stage]) -> float:
     return max(left - later, left * own / (own + later))
 
 
+def told_of(limit: float, job: Job) -> Job:
+    """`tune` can keep to a limit by itself, and then says what it has found."""
+    if job.name != "tune":
+        return job
+    seconds = min(max(limit - TUNE_MARGIN, 1), TUNE_SECONDS)
+    return job._replace(command=[*job.command, f"--seconds={seconds:.0f}"])
+
+
 def forget_tuning() -> None:
     """Inductor times its tile sizes, and what it chose on a shared GPU would slow our rivals."""
     for path in CACHES.rglob("*.best_config"):
@@ -267,7 +278,8 @@ def main() -> int:
     failed = []
     stages = plan.stages()
     for i, stage in enumerate(stages):
-        failed += report.run(stage.jobs, time_limit(deadline - time.monotonic(), stages[i:]))
+        limit = time_limit(deadline - time.monotonic(), stages[i:])
+        failed += report.run([told_of(limit, job) for job in stage.jobs], limit)
         if stage.is_shared:
             forget_tuning()
     print(f"\nThe logs and results are in {options.archive or report.folder}\n\n{report.summary()}")
