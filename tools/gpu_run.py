@@ -265,6 +265,8 @@ def main() -> int:
     os.environ["TRITON_CACHE_DIR"] = str(CACHES / "triton")
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(CACHES / "inductor")
     os.environ["COLUMNS"] = "200"  # or pytest cuts the reasons from its list of failures
+    if options.rehearse:  # what `tune` chooses there must not outlast the checkout
+        os.environ["XDG_CACHE_HOME"] = str(CACHES)
 
     report = Report(options.out.resolve(), options.archive)
     plan = Plan(options.steps, report.folder, options.rehearse)
