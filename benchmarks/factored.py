@@ -19,13 +19,23 @@ def _taps(x, size):
     return taps
 
 
-def frustum_to_bev(features, depth, projection, grid, bins, weight):
-    """For one camera, or for several, whose voxels are summed."""
+def frustum_to_bev(features, depth, projection, grid, bins, weight, spreads=False):
+    """For one camera, or for several, whose voxels are summed.
+
+    An unseen voxel reads a border's pixel with a weight of zero. In a GPU's backward, their atomic
+    additions would queue at those few pixels, so `spreads` sends such voxels all over the image.
+    """
     images = features.flatten(0, -4).float()  # so that gradients sum in float32, as ours do
     depth = depth.flatten(0, -4).float()
     count, channels, height, width = images.shape
     where = frustum_coordinates(projection.flatten(0, -3).float(), grid, bins)
     x, y, level = where.permute(4, 0, 2, 3, 1)  # each is [images, Y, X, Z]
+    if spreads:
+        is_seen = (x > -1) & (x < width) & (y > -1) & (y < height)
+        serial = torch.arange(x.numel(), device=x.device).view(x.shape)
+        x = torch.where(is_seen, x, serial % width)
+        y = torch.where(is_seen, y, serial // width % height)
+        level = torch.where(is_seen, level, -2)
 
     image = torch.arange(count, device=depth.device)[:, None, None, None]
     levels = _taps(level, bins.count)

@@ -4,6 +4,7 @@ The compiled rival is our factored formula, in plain PyTorch under torch.compile
 """
 
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -70,11 +71,15 @@ class Problem:
         return lambda f, d, *weight: op(f, d, self.projection, self.grid, self.bins, *weight)
 
 
-def bev_rivals():
-    return {
+def bev_rivals(backward):
+    rivals = {
         "eager": reference.frustum_to_bev,
         "compiled": compiled(factored.frustum_to_bev, **factored.COMPILER_OPTIONS),
     }
+    if ON_GPU and backward:
+        spreading = partial(factored.frustum_to_bev, spreads=True)
+        rivals["compiled, spread"] = compiled(spreading, **factored.COMPILER_OPTIONS)
+    return rivals
 
 
 @pytest.mark.headline_where(workload=clevr)
@@ -85,7 +90,7 @@ def test_frustum_to_bev(workload, backward, race):
     race(
         f"frustum_to_bev {problem.title}",
         problem.bound(dp_kernels.frustum_to_bev),
-        {name: problem.bound(rival) for name, rival in bev_rivals().items()},
+        {name: problem.bound(rival) for name, rival in bev_rivals(backward).items()},
         [*problem.images, problem.weight],
         backward=backward,
         products=problem.products(backward),

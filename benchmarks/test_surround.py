@@ -88,7 +88,7 @@ def test_frustum_to_bev_of_six_cameras(backward, race):
     race(
         f"frustum_to_bev with depth, {rig}",
         bound(dp_kernels.frustum_to_bev),
-        {name: bound(rival) for name, rival in bev_rivals().items()},
+        {name: bound(rival) for name, rival in bev_rivals(backward).items()},
         [features, depth, weight],
         backward=backward,
         tolerance=TOLERANCE,
