@@ -45,7 +45,7 @@ def score_prior(
             seed 0 are found again, which takes minutes.
         unseen: Like scenes that it did not learn from. By default, as many as are sampled.
         render: Whether to render each scene, and detect it again.
-        options: The prior's `steps` and `sampler`.
+        options: The prior's `steps`, `sampler` and `redraw`.
 
     Returns:
         `valid`, the percentage of scenes with 3 to 10 objects of which none interpenetrate, and
@@ -65,11 +65,10 @@ def score_prior(
         return model.training_data(images).scenes
 
     training, unseen = training or found(config.scenes, "train"), unseen or found(scenes, "val")
-    discs = [name for name, folds in zip(config.classes, config.symmetry, strict=True) if not folds]
     nearest, usual = (nearest_layouts(each, training) for each in (sampled, unseen))
     figures = {
-        "valid": valid_percentage(sampled, discs),
-        "valid_training": valid_percentage(training, discs),
+        "valid": valid_percentage(sampled, config.round_classes),
+        "valid_training": valid_percentage(training, config.round_classes),
         "tests": compare_layouts(sampled, training),
         "copies": int((nearest < COPY_DISTANCE).sum()),
         "nearest": float(nearest.median()),

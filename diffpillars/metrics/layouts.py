@@ -22,10 +22,11 @@ class Comparison(NamedTuple):
     p: float
 
 
-def interpenetrates(scene: Scene, round_classes: Collection[str]) -> bool:
+def interpenetrates(scene: Scene, round_classes: Collection[str], kept: int = 0) -> bool:
     """Whether two footprints overlap. Those of `round_classes` are discs, and the rest rectangles.
 
-    A small object under a sphere's overhang therefore counts, though the two may not touch.
+    A small object under a sphere's overhang therefore counts, though the two may not touch. The
+    first `kept` objects may overlap each other.
     """
     boxes = scene.boxes
     is_round = torch.tensor([label in round_classes for label in scene.labels], dtype=torch.bool)
@@ -35,7 +36,9 @@ def interpenetrates(scene: Scene, round_classes: Collection[str]) -> bool:
     centers = rotate_z(boxes[None, :, :2] - boxes[:, None, :2], -boxes[:, None, 6])
     reaches = (centers.abs() - halves[:, None]).clamp(min=0).norm(dim=-1) < radii + radii[:, None]
     rectangles = ~is_round & ~is_round[:, None] & (dp_kernels.box_iou_bev(boxes, boxes) > 0)
-    return bool((reaches & is_round | rectangles).fill_diagonal_(False).any())
+    overlaps = (reaches & is_round | rectangles).fill_diagonal_(False)
+    overlaps[:kept, :kept] = False
+    return bool(overlaps.any())
 
 
 def compare_layouts(sampled: Sequence[Scene], real: Sequence[Scene]) -> dict[str, Comparison]:

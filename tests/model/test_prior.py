@@ -3,6 +3,7 @@
 import math
 import random
 from dataclasses import replace
+from functools import partial
 from itertools import combinations
 from pathlib import Path
 
@@ -82,10 +83,33 @@ def test_a_seed_repeats_exactly_and_another_differs(bundled, sampled):
     assert len({round(scene.objects[0].box[0], 4) for scene in sampled}) > 55
 
 
-def test_both_samplers_give_possible_scenes_and_one_step_does_not(prior, sampled):
-    assert valid_percentage(sampled, ROUND) >= 85
-    assert valid_percentage(prior.sample_scenes(range(60), sampler="ddim"), ROUND) >= 75
-    assert valid_percentage(prior.sample_scenes(range(60), steps=1), ROUND) < 10
+def test_both_samplers_give_possible_scenes_and_one_step_does_not(prior):
+    first_draws = partial(prior.sample_scenes, range(60), redraw=False)
+    assert valid_percentage(first_draws(), ROUND) >= 85
+    assert valid_percentage(first_draws(sampler="ddim"), ROUND) >= 75
+    assert valid_percentage(first_draws(steps=1), ROUND) < 10
+
+
+@pytest.mark.parametrize("kept", [0, 3])
+def test_a_scene_is_drawn_again_until_nothing_overlaps(prior, demo, kept):
+    keep = replace(demo, objects=demo.objects[:kept]) if kept else None
+    draw = partial(prior.sample_scenes, keep=keep, count=9, steps=6)
+    scenes = draw(range(-2, 14))
+    assert valid_percentage(scenes, ROUND) == 100
+    first_draws = draw(range(-2, 14), redraw=False)
+    overlaps = [interpenetrates(scene, ROUND) for scene in first_draws]
+    assert [a != b for a, b in zip(scenes, first_draws, strict=True)] == overlaps
+    again = overlaps.index(True)
+    assert_close(draw([again - 2])[0].boxes, scenes[again].boxes, atol=0.01, rtol=0)
+
+
+def test_kept_objects_may_overlap_each_other_but_leave_no_room(prior, demo):
+    twins = replace(demo, objects=demo.objects[:1] * 2)
+    (filled,) = prior.sample_scenes([0], twins, count=5, steps=10)
+    assert filled.objects[:2] == twins.objects and not interpenetrates(filled.remove(0), ROUND)
+    huge = changed(twins, lambda *box: (0, 0, 0.5, 99, 99, 1, 0))
+    with pytest.raises(InputError, match="overlap in all 50 scenes"):
+        prior.sample_scenes([0], huge, count=3, steps=2)
 
 
 def test_a_render_is_detected_back(bundled, sampled):
@@ -94,7 +118,7 @@ def test_a_render_is_detected_back(bundled, sampled):
 
 def test_given_objects_stay_and_the_rest_avoid_them(prior, demo):
     keep = replace(demo, objects=demo.objects[:3])
-    filled = prior.sample_scenes(range(40), keep)
+    filled = prior.sample_scenes(range(40), keep, redraw=False)
     assert all(replace(scene, objects=scene.objects[:3]) == keep for scene in filled)
     assert len({len(scene.objects) for scene in filled}) > 4
     assert valid_percentage(filled, ROUND) >= 80
@@ -159,7 +183,8 @@ def test_it_trains_on_what_the_bundled_model_finds_and_resumes(tmp_path, bundled
     assert whole.fingerprint == parts.fingerprint
     true = torch.cat([scene.boxes for scene in true_layouts(4, "train")])
     assert_close(whole.coding.mean[:3], true[:, :3].mean(0), atol=0.02, rtol=0)
-    scene, _ = bundled.sample(prior=tmp_path / "whole/weights.safetensors", steps=2, count=4)
+    weights = tmp_path / "whole/weights.safetensors"
+    scene, _ = bundled.sample(prior=weights, steps=2, count=4, redraw=False)
     assert len(scene.objects) == 4
 
 
@@ -205,7 +230,7 @@ def test_the_tests_tell_layouts_apart_and_copies_are_found():
 def test_500_samples_are_possible_and_like_generated_scenes():
     """The true layouts of a quarter of the training images stand in for the found scenes."""
     training, unseen = true_layouts(1500, "train"), true_layouts(500, "val")
-    figures = score_prior(training=training, unseen=unseen, render=False)
+    figures = score_prior(training=training, unseen=unseen, render=False, redraw=False)
     assert figures["valid"] >= 90 and figures["copies"] == 0
     assert figures["nearest"] > 0.95 * figures["nearest_unseen"]
     assert min(figures["tests"][name].p for name in ("counts", "classes", "sizes", "x", "y")) > 0.01

@@ -39,3 +39,7 @@ class ScenePriorConfig:
             raise InputError(f"each of {self.classes} needs a symmetry, got {self.symmetry}")
         if self.diffusion.unet.patch != 1:
             raise InputError(f"the prior's patch must be 1, got {self.diffusion.unet.patch}")
+
+    @property
+    def round_classes(self) -> list[str]:
+        return [name for name, folds in zip(self.classes, self.symmetry, strict=True) if not folds]

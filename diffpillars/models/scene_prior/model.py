@@ -14,6 +14,7 @@ from diffpillars.datasets.clevr.records import NOMINAL_EYE, OFFICIAL_SIZE, camer
 from diffpillars.devices import no_autocast
 from diffpillars.diffusion.samplers import Sampler
 from diffpillars.errors import InputError, require_type
+from diffpillars.metrics.layouts import interpenetrates
 from diffpillars.models.base import Model, inference
 from diffpillars.models.scene_prior.coding import PLACE, PRESENCE, PRESENCE_GAIN, SlotCoding
 from diffpillars.models.scene_prior.config import ScenePriorConfig
@@ -25,12 +26,14 @@ from diffpillars.models.scene_prior.found import (
     find_scenes,
 )
 from diffpillars.models.weights import BUNDLED_PRIOR
+from diffpillars.seeding import derive_seed
 from diffpillars.structures import Batch, Instances, Scene, SceneObject
 from diffpillars.structures.geometry import rotate_z
 
 KEEP_SHARE, COUNT_SHARE = 0.3, 0.3  # of training scenes, that have some objects or the count given
 PLACE_WEIGHT = 12.0  # of x and y in the loss: they alone keep objects apart
 SCENES_AT_ONCE = 250
+MAX_DRAWS = 50  # of one scene. With ten objects, up to one draw in five overlaps
 
 
 class ScenePrior(Model[ScenePriorConfig]):
@@ -119,6 +122,7 @@ class ScenePrior(Model[ScenePriorConfig]):
         count: int | None = None,
         steps: int | None = None,
         sampler: Sampler | None = None,
+        redraw: bool = True,
     ) -> list[Scene]:
         """A new scene for each seed, as CLEVR's usual camera sees it.
 
@@ -129,15 +133,42 @@ class ScenePrior(Model[ScenePriorConfig]):
             count: The number of objects, with the kept ones. By default, the prior draws it.
             steps: Sampling steps, from 1 to 1,000. By default, the config's.
             sampler: "ddim" or "ancestral". By default, the config's.
+            redraw: Whether a scene is drawn again until no new object overlaps another.
+
+        Raises:
+            InputError: if a scene still overlaps after 50 draws.
         """
-        scenes = list[Scene]()
         with no_autocast(self.device):
             condition = self._condition(keep, count)
+        kept = len(keep.objects) if keep else 0
+        scenes = dict[int, Scene]()
+        waiting = [*dict.fromkeys(seeds)]
+        for draw in range(MAX_DRAWS):
+            noise_seeds = [derive_seed(seed % 2**64, draw) if draw else seed for seed in waiting]
+            drawn = self._draw(noise_seeds, condition, keep, steps, sampler)
+            for seed, scene in zip(waiting, drawn, strict=True):
+                if not (redraw and interpenetrates(scene, self.config.round_classes, kept)):
+                    scenes[seed] = scene
+            waiting = [seed for seed in waiting if seed not in scenes]
+            if not waiting:
+                return [scenes[seed] for seed in seeds]
+        raise InputError(
+            f"objects overlap in all {MAX_DRAWS} scenes that were drawn for seed {waiting[0]}: "
+            "ask for fewer objects, keep fewer, or take more steps"
+        )
+
+    def _draw(
+        self,
+        seeds: Sequence[int],
+        condition: Tensor,
+        keep: Scene | None,
+        steps: int | None,
+        sampler: Sampler | None,
+    ) -> Iterator[Scene]:
         for first in range(0, len(seeds), SCENES_AT_ONCE):
             some = seeds[first : first + SCENES_AT_ONCE]
             each = condition.expand(len(some), -1, -1, -1)
-            scenes += self._scenes(self.denoiser.sample(each, some, steps, sampler).clean, keep)
-        return scenes
+            yield from self._scenes(self.denoiser.sample(each, some, steps, sampler).clean, keep)
 
     def _condition(self, keep: Scene | None, count: int | None) -> Tensor:
         config, kept = self.config, 0
