@@ -9,7 +9,9 @@ from msgspec.structs import replace
 from PIL import Image
 from torch.testing import assert_close
 
+import dp_kernels
 from diffpillars import Clevr, InputError
+from diffpillars.datasets.clevr import tracing
 from diffpillars.datasets.clevr.generate import official_entry
 from diffpillars.datasets.clevr.records import (
     NOMINAL_EYE,
@@ -144,3 +146,20 @@ def test_bad_records_name_their_fault(old, new, says, generated, tmp_path):
     (tmp_path / "scenes.json").write_text(text.replace(old, new))
     with pytest.raises(InputError, match=says):
         read_records(tmp_path / "scenes.json")
+
+
+def test_a_long_trace_is_split_into_passes_that_add_up(monkeypatch):
+    _, inputs = SyntheticClevr(1, size=(24, 16)).describe(0)
+    exact, few = (tracing.trace(inputs, samples) for samples in (1024, 4))
+    passes = []
+
+    def trace_scenes(*args, samples, plain=dp_kernels.trace_scenes):
+        passes.append(samples)
+        return plain(*args, samples=samples)
+
+    monkeypatch.setattr(dp_kernels, "trace_scenes", trace_scenes)
+    monkeypatch.setattr(tracing, "MAX_PATHS", 24 * 16 * 4)
+    split = tracing.trace(inputs, 129)
+    assert passes == [4] * 32 + [1]
+    assert torch.equal(split.depth, exact.depth) and torch.equal(split.mask, exact.mask)
+    assert (split.image - exact.image).norm() < (few.image - exact.image).norm() / 3

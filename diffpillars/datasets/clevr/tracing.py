@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -55,6 +56,9 @@ LAMP_POSITIONS = (
 LAMP_SIDES = (0.5, 1.0, 0.5, 0.17 * _SUN_DISTANCE)
 LAMP_POWERS = (78.5, 39.3, 23.6, 0.466 * math.pi * _SUN_DISTANCE**2)
 LAMP_COLORS = ((1, 0.932, 0.817), (1, 1, 1), (0.762, 0.818, 1), (1, 1, 1))
+
+# Of one picture in one call of the tracer, during which no signal is heard. That is 2 s of a core.
+MAX_PATHS = 2**25
 
 
 class TraceInput(NamedTuple):
@@ -122,14 +126,21 @@ def trace_packed(scenes: TraceBatch, size: Sequence[int], samples: int) -> dp_ke
     )
     power = constant(LAMP_POWERS, device)[:, None] * constant(LAMP_COLORS, device)
     sides = constant(LAMP_SIDES, device).expand(count, -1)
-    raster = dp_kernels.trace_scenes(
+    trace_pass = partial(
+        dp_kernels.trace_scenes,
         dp_kernels.Shapes(boxes, cylinder[..., 0].bool(), bevel[..., 0]),
         dp_kernels.Materials(diffuse, rough, sharp, alpha, finish[..., 0], finish[..., 1]),
         dp_kernels.Lamps(scenes.lamp_positions, sides, power.expand(count, -1, -1)),
         GROUND,
         scenes.projections,
         (size[0], size[1]),
-        scenes.seeds,
-        samples=samples,
     )
+    most = max(MAX_PATHS // (size[0] * size[1]), 1)
+    done = min(samples, most)
+    raster = trace_pass(scenes.seeds, samples=done)
+    while done < samples:
+        more = min(samples - done, most)
+        image = trace_pass(scenes.seeds ^ done, samples=more).image
+        done += more
+        raster.image.lerp_(image, more / done)
     return raster._replace(image=srgb(raster.image))
