@@ -64,11 +64,11 @@ class Release:
                 raise ValueError("it has no tensors under `model_state` or `model`")
         return cls(state).without_in_names(r"^module\.")
 
-    def without_in_names(self, pattern: str) -> "Release":
-        """Lets the tensors be asked for without this part of their names."""
+    def without_in_names(self, pattern: str, instead: str = "") -> "Release":
+        """Lets the tensors be asked for without this part of their names, or with another."""
         short: dict[str, str] = {}
         for name, own in self._left.items():
-            if (other := short.setdefault(re.sub(pattern, "", name), own)) != own:
+            if (other := short.setdefault(re.sub(pattern, instead, name), own)) != own:
                 raise ValueError(f"its tensors {other} and {own} are the same weight")
         self._left = short
         return self

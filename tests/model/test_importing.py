@@ -9,6 +9,7 @@ import torch
 from torch.testing import assert_close
 
 from diffpillars import InputError, Kitti, build_model, import_checkpoint, load_model, preset, train
+from diffpillars.models.catalog import importers
 from diffpillars.models.releases import Release
 from diffpillars.models.roi.release import import_release
 from tests.model.stand_ins import stand_in_state, write_stand_in
@@ -195,3 +196,11 @@ def test_caddn_takes_its_anchors_heights_in_the_lidars_frame(painted):
         model = build_model(preset("kitti-caddn").model)
     data = Kitti(painted, "train")  # whose cars' bottoms average -1.6, and whose LiDAR is 8 cm up
     assert model.fit_config(data, ["Car"], False).bottoms == (-1.68,)
+
+
+def test_caddn_is_imported_under_its_authors_names_too():
+    state = stand_in_state("caddn")
+    theirs = {name.replace("vfe.ffn.", "ffe."): tensor for name, tensor in state.items()}
+    assert theirs.keys() != state.keys()
+    got, want = (importers()["caddn"](Release(x), None).state_dict() for x in (theirs, state))
+    assert all(torch.equal(got[name], tensor) for name, tensor in want.items())

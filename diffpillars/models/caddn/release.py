@@ -1,4 +1,4 @@
-"""Imports the checkpoints of OpenPCDet's CaDDN."""
+"""Imports the checkpoints of CaDDN, from OpenPCDet or from its authors' own repository."""
 
 from dataclasses import replace
 from functools import partial
@@ -46,6 +46,7 @@ def import_release(release: Release, sampling: str | None) -> Model[Any]:
     encoder = replace(config.encoder, sampling=sampling or "2021")
     with torch.device("meta"):
         model = CaDDN(replace(config, encoder=encoder, candidates=CANDIDATES, max_objects=KEPT))
+    release.without_in_names(r"^ffe\.", "vfe.ffn.")  # the authors' name for the image branch
     release.discard(UNUSED)
     return release.fill(model, partial(_converted, release, model))
 
