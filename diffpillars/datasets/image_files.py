@@ -5,17 +5,20 @@ from pathlib import Path
 
 from torch import Tensor
 
+from diffpillars.console import log
 from diffpillars.datasets.base import DetectionDataset
 from diffpillars.datasets.kitti import RESULT_FILES, Calibration
-from diffpillars.errors import error_context
+from diffpillars.datasets.kitti.calibration import camera_number
+from diffpillars.errors import InputError, error_context
 from diffpillars.images import load_image
 from diffpillars.structures import Camera, Sample, Scene
 
 
 class ImageFiles(DetectionDataset):
-    """`camera` serves every image. Without it, `camera_for` gives each image its own.
+    """One of `camera`, `intrinsics` and `fov` serves every image, as `detect` describes them.
 
-    A camera from KITTI's calibration file, which ends in .txt, also brings KITTI's result files.
+    Without any, `camera_for` gives each image its own. A camera from KITTI's calibration file,
+    which ends in .txt, also brings KITTI's result files.
     """
 
     def __init__(
@@ -23,20 +26,60 @@ class ImageFiles(DetectionDataset):
         paths: Sequence[Path],
         camera: Camera | str | Path | None,
         camera_for: Callable[[Tensor], Camera],
+        intrinsics: Sequence[float] | None = None,
+        fov: float | None = None,
     ) -> None:
-        self.paths, self.camera_for = paths, camera_for
-        if isinstance(camera, str | Path) and Path(camera).suffix.lower() == ".txt":
-            calibration = Calibration.load(Path(camera))
-            self.camera_for = lambda image: calibration.camera(image.shape[1:])
+        given = sum(option is not None for option in (camera, intrinsics, fov))
+        if given > 1:
+            raise InputError("give only one of --camera, --intrinsics and --fov")
+        if intrinsics is not None and len(intrinsics) != 4:
+            raise InputError(f"--intrinsics takes fx, fy, cx and cy, got {intrinsics}")
+        self.paths = paths
+        self.has_cameras = given > 0
+        self._camera_for = camera_for
+        self._intrinsics: Sequence[float] = () if intrinsics is None else tuple(intrinsics)
+        self._fov = fov
+        self._camera = None
+        self._calibrations: dict[int, Calibration] = {}
+        self._noted_sizes: set[tuple[int, int]] = set()
+        if not isinstance(camera, str | Path):
+            self._camera = camera
+        elif Path(camera).suffix.lower() == ".txt":
+            numbers = {*map(camera_number, paths)}
+            self._calibrations = {n: Calibration.load(Path(camera), n) for n in numbers}
             self.result_files = RESULT_FILES
-        elif camera is not None:
-            known = Camera.load(camera) if isinstance(camera, str | Path) else camera
-            self.camera_for = lambda image: known
+        else:
+            self._camera = Camera.load(camera)
+        if intrinsics is not None or fov is not None:
+            self._level_camera(1, 1)  # so that a bad value is not blamed on each image
 
     def __len__(self) -> int:
         return len(self.paths)
 
     def __getitem__(self, index: int) -> Sample:
-        image = load_image(self.paths[index])
-        with error_context(self.paths[index]):
-            return Sample.from_scene(image, Scene(self.camera_for(image), (), ()))
+        path = self.paths[index]
+        image = load_image(path)
+        with error_context(path):
+            return Sample.from_scene(image, Scene(self._camera_of(path, image), (), ()))
+
+    def _camera_of(self, path: Path, image: Tensor) -> Camera:
+        if not self.has_cameras:
+            return self._camera_for(image)
+        if self._camera is not None:
+            return self._camera
+        _, height, width = image.shape
+        if self._calibrations:
+            camera = self._calibrations[camera_number(path)].camera((height, width))
+        else:
+            camera = self._level_camera(width, height)
+        if camera.size not in self._noted_sizes and (note := camera.off_center_note()):
+            self._noted_sizes.add(camera.size)
+            log(f"{path}: {note}")
+        return camera
+
+    def _level_camera(self, width: int, height: int) -> Camera:
+        if self._fov is not None:
+            return Camera.from_fov(self._fov, width=width, height=height)
+        fx, fy, cx, cy = self._intrinsics
+        matrix: list[list[float]] = [[fx, 0, cx], [0, fy, cy], [0, 0, 1]]
+        return Camera.from_opencv(matrix, width=width, height=height)

@@ -18,6 +18,7 @@ from diffpillars.images import ImageLike, as_image, resize, save_image
 from diffpillars.models.recipe import TrainConfig
 from diffpillars.models.weights import load_weights, save_weights
 from diffpillars.structures import Batch, Camera, Instances, Prediction, Sample, Scene, collate
+from diffpillars.structures.camera import LEVEL_CAMERAS
 from diffpillars.structures.meshes import Mesh
 from diffpillars.structures.scene import spelling
 
@@ -76,6 +77,7 @@ class Model(nn.Module, Generic[Config]):
         super().__init__()
         self.config = config
         self.fingerprint: str | None = None  # of the weights file that this was loaded from
+        self.weights_path: Path | None = None  # that file, which no command may write over
         self.infers_in_bf16: bool | None = None
         """Whether inference runs the networks in bfloat16. Geometry always stays in float32.
         None finds objects in float32, and renders in bfloat16 where the hardware has it."""
@@ -249,7 +251,10 @@ class Model(nn.Module, Generic[Config]):
 
     def default_camera(self, size: tuple[int, int]) -> Camera:
         """The camera that it assumes for an image of (height, width) that comes without one."""
-        raise InputError("this model needs the image's camera: give it as --camera, or `camera`")
+        raise InputError(
+            "this model needs the image's camera: give it as --camera, or `camera`. "
+            f"{LEVEL_CAMERAS}"
+        )
 
     def camera_for(self, image: Tensor) -> Camera:
         """Like `default_camera`, for a model that estimates the camera from the image."""
@@ -367,6 +372,7 @@ class Model(nn.Module, Generic[Config]):
     def _checked_size(self, image: Tensor, camera: Camera) -> tuple[int, int]:
         require_type("camera", camera, Camera)
         camera.check_image(image)
+        camera.check_pose()
         return self.size_for(camera)
 
     def _stacked(

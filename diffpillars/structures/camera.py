@@ -1,6 +1,7 @@
 """A pinhole camera."""
 
 import math
+import warnings
 from collections.abc import Sequence
 from dataclasses import MISSING, dataclass, fields, replace
 from pathlib import Path
@@ -23,9 +24,17 @@ Row = tuple[float, float, float, float]
 
 FORWARD_X = (0.0, -1.0, 0.0), (0.0, 0.0, -1.0), (1.0, 0.0, 0.0)  # a level camera that looks along x
 
+MAX_OFF_CENTER = 0.1  # how far a usual principal point is from the centre, as a share of each side
+MIN_TURN = math.radians(15)  # a rotation by less than this stands for no pose at all
+
+LEVEL_CAMERAS = (
+    "For a camera that was held level, pass `detect` --intrinsics FX FY CX CY or --fov DEGREES, "
+    "or call Camera.from_opencv with no R and t, or Camera.from_fov"
+)
 OTHER_CAMERAS = (
-    "For any other camera, Camera.from_opencv(K, R, t, width=..., height=...).save('camera.json') "
-    "in Python writes a file that is read"
+    f"{LEVEL_CAMERAS}. For any other camera, "
+    "Camera.from_opencv(K, R, t, width=..., height=...).save('camera.json') in Python writes a "
+    "file that is read"
 )
 
 
@@ -117,12 +126,26 @@ class Camera:
         return cls.look_at((0, 0, 0), (1, 0, 0), focal=focal, width=size[1], height=size[0])
 
     @classmethod
+    def from_fov(cls, degrees: float, *, width: int, height: int) -> Self:
+        """A `level` camera with square pixels, whose picture spans this angle from side to side."""
+        if not 0 < degrees < 180:
+            raise InputError(f"a field of view must be between 0 and 180 degrees, got {degrees}")
+        return cls.level(width / 2 / math.tan(math.radians(degrees) / 2), (height, width))
+
+    @classmethod
     def from_opencv(
-        cls, K: ArrayLike, R: ArrayLike, t: ArrayLike, *, width: int, height: int
+        cls,
+        K: ArrayLike,
+        R: ArrayLike = FORWARD_X,
+        t: ArrayLike = (0.0, 0.0, 0.0),
+        *,
+        width: int,
+        height: int,
     ) -> Self:
         """The camera that sees the world point X at the pixel ``K @ (R @ X + t)``, as in OpenCV.
 
-        The world must have z up, and the image must be undistorted.
+        The world must have z up, and the image must be undistorted. Without R and t, the camera is
+        level, stands at the origin and looks along +x.
 
         Args:
             K: the 3 × 3 intrinsics, with pixel centres at integers. A skew is ignored if it
@@ -147,7 +170,17 @@ class Camera:
         check_intrinsics(intrinsics, height)
         parts = intrinsics.diagonal()[:2], intrinsics[:2, 2] + 0.5, -translation @ rotation
         focal, principal, position = map(_tuples, parts)
-        return cls(width, height, focal, principal, position, _tuples(rotation))
+        camera = cls(width, height, focal, principal, position, _tuples(rotation))
+        camera.check_pose()
+        _, down, forward = rotation[:, 2]  # the height of each of the camera's axes
+        if down > -math.sin(MIN_TURN) and forward > -math.sin(math.pi / 4):
+            warnings.warn(
+                "with this R, the top of the picture does not point to the world's +z, which is "
+                "taken to be up. Unless the camera is on its side, is upside down or looks at the "
+                "sky, turn the world so that z is up, or every box will be tipped over",
+                stacklevel=2,
+            )
+        return camera
 
     @classmethod
     def load(cls, path: str | Path) -> Self:
@@ -219,6 +252,28 @@ class Camera:
                 f"the image is {image.shape[2]} x {image.shape[1]}, but its camera is "
                 f"{self.width} x {self.height}"
             )
+
+    def check_pose(self) -> None:
+        """Raises if the world is the camera's own frame, as when R = I is given for no pose."""
+        if np.trace(self.rotation) > 1 + 2 * math.cos(MIN_TURN):
+            raise InputError(
+                "the camera's rotation is the identity, or nearly so. The world's z is up, so it "
+                "would look at the sky, and every box would be tipped over. A level camera has the "
+                f"rotation [[0, -1, 0], [0, 0, -1], [1, 0, 0]]. {LEVEL_CAMERAS}. If the camera "
+                "does look straight up, turn the world by 90° about z"
+            )
+
+    def off_center_note(self) -> str | None:
+        """Says so if the principal point lies as it would in a picture of another size."""
+        sides = self.width, self.height
+        if np.abs(np.divide(self.principal, sides) - 0.5).max() <= MAX_OFF_CENTER:
+            return None
+        cx, cy = self.principal
+        return (
+            f"The calibration seems to be for a picture of about {2 * cx:.0f} x {2 * cy:.0f}, and "
+            f"this one is {self.width} x {self.height}. Unless the picture is a crop that the "
+            "calibration allows for, its boxes will be misplaced."
+        )
 
     def projection(self) -> Tensor:
         """``[3, 4]`` float64, from the world to (u·w, v·w, w), with pixel centres at integers."""

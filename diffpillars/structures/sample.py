@@ -39,6 +39,7 @@ class Sample:
                 f"{list(self.image.shape)}"
             )
         self.camera.check_image(self.image)
+        self.camera.check_pose()
         boxes, labels, _ = self.instances
         require_type("a sample's boxes", boxes, Tensor)
         require_type("a sample's labels", labels, Tensor)

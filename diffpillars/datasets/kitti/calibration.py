@@ -1,6 +1,7 @@
 """KITTI's calibration files, whose lines read ``P2: 721.5 0 609.6 ...``."""
 
 import math
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -16,11 +17,13 @@ from diffpillars.datasets.text_rows import finite_number, read_rows
 from diffpillars.errors import InputError, error_context
 from diffpillars.files import reading
 from diffpillars.structures import Camera
-from diffpillars.structures.camera import FORWARD_X, OTHER_CAMERAS, check_intrinsics
+from diffpillars.structures.camera import FORWARD_X, LEVEL_CAMERAS, OTHER_CAMERAS, check_intrinsics
 from diffpillars.structures.geometry import NEAR
 
+LEFT_COLOR = 2  # the number of the camera whose images are labelled
+
 # Each matrix's key in the object set, then its keys in the raw and the tracking sets.
-PROJECTION = "P2", "P_rect_02"
+PROJECTIONS = [(f"P{number}", f"P_rect_0{number}") for number in range(4)]
 RECTIFICATION = "R0_rect", "R_rect_00", "R_rect"
 LIDAR_TO_CAMERA = "Tr_velo_to_cam", "Tr_velo_cam"
 
@@ -28,20 +31,41 @@ _EXPECTED = (
     "A .txt camera must be KITTI's calibration, with the line "
     f"'P2: fx 0 cx 0 0 fy cy 0 0 0 1 0'. {OTHER_CAMERAS}"
 )
+WAYMO = (
+    "Waymo's cameras face five ways, while KITTI's all face forward. To use the front camera, "
+    "rename its folders to image_2 and label_2, and write its P0 as the only line, P2, of each "
+    "calibration"
+)
+
+
+def camera_number(image: Path) -> int:
+    """Which of KITTI's cameras took an image, by a folder such as image_3 or image_03/data."""
+    folder = image.absolute().parent.as_posix()
+    match = re.search(r"/image_0?([0-3])(/data|/\d{4})?$", folder)
+    return int(match[1]) if match else LEFT_COLOR
 
 
 @dataclass(frozen=True)
 class Calibration:
-    """The calibration of the left colour camera, whose images are those of image_2."""
+    """The calibration of one camera. By default that is the left colour one, of image_2."""
 
     path: Path
-    projection: np.ndarray  # P2
+    projection: np.ndarray  # P2, or that of the chosen camera
 
     @classmethod
-    def load(cls, path: Path) -> Self:
-        if (projection := _read_matrix(path, PROJECTION, (3, 4))) is None:
-            raise InputError(f"{_absence(path, PROJECTION)}. {_EXPECTED}")
-        with error_context(f"{path}: P2"):  # until an image is read, its centre is taken to be cy
+    def load(cls, path: Path, number: int = LEFT_COLOR) -> Self:
+        """That of the camera of this number. A file that has no line for it gives P2."""
+        if _read_matrix(path, ["P4"], (3, 4)) is not None:
+            raise InputError(
+                f"cannot read calibration {path}: it has a P4, as Waymo's five cameras have in "
+                f"mmdetection3d's layout. {WAYMO}. {LEVEL_CAMERAS}"
+            )
+        keys = PROJECTIONS[number]
+        if (projection := _read_matrix(path, keys, (3, 4))) is None:
+            if number != LEFT_COLOR:
+                return cls.load(path)
+            raise InputError(f"{_absence(path, keys)}. {_EXPECTED}")
+        with error_context(f"{path}: {keys[0]}"):  # until an image is read, cy is its centre
             check_intrinsics(projection[:, :3], height=2 * projection[1, 2])
         return cls(path, projection)
 

@@ -17,12 +17,17 @@ HARD = DIFFICULTIES["hard"]
 MAX_MISPLACED_SHARE = 0.1  # of a class's 2D boxes, that may be unusable without being placeholders
 USUAL_MISPLACED_SHARE = 0.01  # as real detectors have, of boxes that reach behind the camera
 MAX_AZIMUTH_GAP = 0.3  # radians
+USUAL_Y_RANGE = 2.0  # metres, by which the heights of objects on one road may differ
 
 ALL_OBJECTS = "pass --all-objects to count every object, with no difficulty rule"
 WRITE_2D_BOXES = (
     f"KITTI ignores an object whose 2D box is under {HARD.min_height} pixels high, in BEV and 3D "
     "too: write each 3D box's outline in the image as left, top, right and bottom in pixels, or "
     f"{ALL_OBJECTS}"
+)
+CAMERA_FRAME = (
+    "Labels and results must both be in KITTI's camera frame, with x right, y down and z forward: "
+    "`dp_kernels.convert.to_kitti_camera` converts boxes from a LiDAR's frame"
 )
 NONE_COUNTED = (
     f"KITTI counts only labels over {HARD.min_height} pixels high, with occlusion up to "
@@ -126,9 +131,23 @@ def check_frames(true: KittiObjects, found: KittiObjects, name: str, pairs_2d: C
     if apart > max(counts.sum() / 2, 10):
         raise InputError(
             f"{apart} of the {counts.sum()} {name} detections that overlap a label in the image "
-            "lie in another direction in 3D. Labels and results must both be in KITTI's camera "
-            "frame, with x right, y down and z forward: `dp_kernels.convert.to_kitti_camera` "
-            "converts boxes from a LiDAR's frame"
+            f"lie in another direction in 3D. {CAMERA_FRAME}"
+        )
+
+
+def check_camera_frame(objects: KittiObjects, what: str) -> None:
+    """Raises if the boxes lie in a frame whose z is up, such as a LiDAR's or a map's.
+
+    They then spread more in y than in z, and most are where no camera could see them.
+    """
+    placed = objects.only(objects.has_3d_box)
+    y = placed.column("y")
+    z = placed.column("z")
+    if len(y) and np.ptp(y) > max(np.ptp(z), USUAL_Y_RANGE) and (abs(y) > z).mean() > 0.5:
+        raise InputError(
+            f"the {what} seem to be in a frame whose z is up, such as a LiDAR's: their y runs from "
+            f"{y.min():g} to {y.max():g}, and their z only from {z.min():g} to {z.max():g}. "
+            f"{CAMERA_FRAME}"
         )
 
 

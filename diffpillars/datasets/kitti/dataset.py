@@ -12,9 +12,11 @@ from typing import Self
 import numpy as np
 import torch
 
+from diffpillars.console import log
 from diffpillars.datasets.base import DetectionDataset, EvaluationOptions, split_name
 from diffpillars.datasets.fingerprint import fingerprint
-from diffpillars.datasets.kitti.calibration import Calibration
+from diffpillars.datasets.kitti.calibration import WAYMO, Calibration
+from diffpillars.datasets.kitti.checks import check_camera_frame
 from diffpillars.datasets.kitti.evaluation import RESULT_FILES, KittiEvaluator
 from diffpillars.datasets.kitti.labels import (
     CLASSES,
@@ -45,6 +47,12 @@ def _tracking_folders(root: Path) -> list[Path]:
     return [*root.glob("*/label_02"), *root.glob("label_02")]
 
 
+def _waymo_folders(root: Path) -> list[Path]:
+    """The front camera's images, where mmdetection3d's and DEVIANT's converters put them."""
+    folders = [*root.glob("*/image_0"), *root.glob("*/image")]
+    return [folder for folder in folders if folder.with_name("calib").is_dir()]
+
+
 def _locate(root: Path, split: str) -> tuple[Path, Path | None]:
     """The folder that holds a split's image_2, and the list of its frames if there is one."""
     listing, folders = root / "ImageSets" / f"{split}.txt", _image_folders(root)
@@ -52,6 +60,11 @@ def _locate(root: Path, split: str) -> tuple[Path, Path | None]:
         raise InputError(
             f"{tracking[0]} holds KITTI's tracking labels, one file a sequence. Only the object "
             "layout is read: <split>/image_2, calib and label_2, each with one file a frame"
+        )
+    if not folders and (waymo := _waymo_folders(root)):
+        raise InputError(
+            f"{waymo[0]} has no image_2 beside it, as in the layouts that Waymo's data is "
+            f"converted to. {WAYMO}"
         )
     if not folders and (root / "image_2").is_dir():
         name = root.resolve().name
@@ -97,6 +110,8 @@ class Kitti(DetectionDataset):
         self.calibrations = [Calibration.load(path) for path in self._calibration_paths]
         self.label_paths = self._files("label_2", ".txt") if self.is_labelled else []
         self.labels = read_objects(self.label_paths, scored=False)
+        check_camera_frame(self.labels, f"labels in {self.folder}")
+        self._has_noted_center = False
 
         keys = [class_key(name) for name in classes]
         self._is_chosen = np.isin(self.labels.names, keys)
@@ -112,8 +127,9 @@ class Kitti(DetectionDataset):
 
     @classmethod
     def recognizes(cls, root: Path, split: str) -> bool:
-        """It also claims two layouts that it cannot read, so that opening them says why."""
-        return bool(_image_folders(root) or _tracking_folders(root)) or (root / "image_2").is_dir()
+        """It also claims some layouts that it cannot read, so that opening them says why."""
+        folders = _image_folders(root) or _tracking_folders(root) or _waymo_folders(root)
+        return bool(folders) or (root / "image_2").is_dir()
 
     @classmethod
     def open(cls, root: Path, split: str, classes: Sequence[str], depth: bool) -> Self:
@@ -133,6 +149,9 @@ class Kitti(DetectionDataset):
     def read(self, index: int) -> Sample:
         image, rows = load_image(self.paths[index]), self._rows(index)
         camera, objects = self.calibrations[index].camera(image.shape[1:]), self._objects(index)
+        if not self._has_noted_center and (note := camera.off_center_note()):
+            self._has_noted_center = True
+            log(f"{self.paths[index]}: {note}")
         if not (is_real := torch.tensor(self._kept.has_2d_box[rows])).all():
             drawn = project_boxes(
                 objects.boxes[None].float(), camera.projection()[None], camera.size
@@ -145,6 +164,9 @@ class Kitti(DetectionDataset):
 
     def label_summary(self) -> str:
         return self.labels.summary()
+
+    def source_files(self) -> list[Path]:
+        return [*self.paths, *self.label_paths, *self._calibration_paths, *self._depths]
 
     def fingerprint(self) -> str:
         return fingerprint([*self.label_paths, *self._calibration_paths], self.paths, self._depths)
