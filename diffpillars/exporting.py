@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from diffpillars.errors import InputError
-from diffpillars.files import atomic, check_not_source
+from diffpillars.files import atomic, check_not_sources
 from diffpillars.locks import claim
 from diffpillars.models.base import Model
 from diffpillars.models.catalog import load_model
@@ -48,7 +48,7 @@ def export_onnx(
     if isinstance(model, Model):
         model = copy.deepcopy(model).cpu()
     else:
-        check_not_source(out, model, "weights")
+        check_not_sources([out], [model])
         model = load_model(model)
     if not isinstance(model, Detector):
         raise InputError(

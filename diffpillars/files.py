@@ -5,8 +5,8 @@ import os
 import re
 import shutil
 import uuid
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,11 @@ from diffpillars.errors import InputError
 
 ASSETS = Path(__file__).parent / "assets"
 PARTIAL = ".partial-"  # starts the name of a file or folder that is still being written
+LOCKED_PARTIAL = f"{PARTIAL}diffpillars-lock-"  # the same, if its writer holds the folder's lock
 REPLACED = "replaced"  # starts the name of a folder that keeps earlier work until new work is whole
+
+locked_folders: set[Path] = set()
+"""The resolved paths of the folders whose locks this process holds."""
 
 
 class WriteError(OSError):
@@ -47,10 +51,20 @@ def remove(path: Path) -> None:
     shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink(missing_ok=True)
 
 
+def partial_path(folder: Path, suffix: str = "") -> Path:
+    """A new name in the folder for something that is being written.
+
+    The name says whether this process holds the folder's lock. If it does, then whoever finds that
+    name on taking the lock knows that its writer was killed.
+    """
+    prefix = LOCKED_PARTIAL if folder.resolve() in locked_folders else PARTIAL
+    return folder / f"{prefix}{uuid.uuid4().hex[:12]}{suffix}"
+
+
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
     """Yields a temporary path that replaces `path` only if the block succeeds."""
-    partial = path.with_name(f"{PARTIAL}{uuid.uuid4().hex[:12]}{path.suffix}")
+    partial = partial_path(path.parent, path.suffix)
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
@@ -60,10 +74,26 @@ def atomic(path: Path) -> Iterator[Path]:
             partial.unlink(missing_ok=True)
 
 
-def check_not_source(out: Path, source: str | Path, kind: str) -> None:
-    """Raises if writing `out` would replace the file that it is made from."""
-    if out.exists() and Path(source).exists() and out.samefile(source):
-        raise InputError(f"{out} would replace the {kind} {source}: choose another --out")
+def check_not_sources(targets: Iterable[Path], sources: Iterable[object]) -> None:
+    """Raises if any of the `targets` is one of the files that are read, under whatever name.
+
+    Those `sources` that are not paths, such as None or a camera in memory, are passed over.
+    """
+    existing = {_identity(path): path for path in targets}
+    existing.pop(None, None)
+    if not existing:
+        return
+    for source in sources:
+        if isinstance(source, str | Path) and (target := existing.get(_identity(Path(source)))):
+            raise InputError(f"{target} would replace the input {source}: choose another --out")
+
+
+def _identity(path: Path) -> tuple[int, int] | None:
+    """The device and the inode, which all names of a file share, or None if there is no file."""
+    with suppress(OSError):
+        status = path.stat()
+        return status.st_dev, status.st_ino
+    return None
 
 
 def unused(path: Path) -> Path:
@@ -124,9 +154,9 @@ def check_version(found: object, newest: int) -> None:
         )
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, errors: str = "strict") -> str:
     data = path.read_bytes()
-    return data.decode(json.detect_encoding(data))
+    return data.decode(json.detect_encoding(data), errors)
 
 
 def read_json(path: Path) -> Any:

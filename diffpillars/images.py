@@ -1,14 +1,14 @@
 """Images as files and as ``[3, H, W]`` sRGB tensors."""
 
-import struct
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -20,11 +20,11 @@ MAX_PIXELS = 160_000_000  # a medium-format camera gives 151 million
 ImageLike = Tensor | Image.Image | str | Path
 
 
-def load_image(path: str | Path) -> Tensor:
-    """``[3, H, W]`` sRGB in [0, 1], upright as the file's EXIF tag says."""
-    path = Path(path)
+@contextmanager
+def open_image(path: Path, kind: str = "image") -> Iterator[Image.Image]:
+    """The file, of which only the header is read yet. A failure to decode it is an `InputError`."""
     with (
-        reading(path, "image", SyntaxError, struct.error, Image.DecompressionBombError),
+        reading(path, kind, Exception),  # each of Pillow's decoders fails in its own ways
         warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning),
         Image.open(path) as file,
     ):
@@ -32,26 +32,48 @@ def load_image(path: str | Path) -> Tensor:
             raise ValueError(
                 f"{file.width} x {file.height} is over the limit of {MAX_PIXELS:,} pixels"
             )
-        # Keep the parsed tags alone: rewriting the raw ones fails on files with odd EXIF data.
-        file.getexif()
-        file.info.pop("exif", None)
-        ImageOps.exif_transpose(file, in_place=True)
-        return _from_pillow(file)
+        file.filename = ""  # or Pillow maps the file, which scrambles a TIFF that is on its side
+        yield file
+
+
+def load_image(path: str | Path) -> Tensor:
+    """``[3, H, W]`` sRGB in [0, 1], upright as the file's EXIF tag says."""
+    with open_image(Path(path)) as file:
+        return _from_pillow(_upright(file))
 
 
 def load_depth(path: Path, size: tuple[int, int]) -> Tensor:
     """Metres, from a NumPy file or from a 16-bit PNG of 256 times them. Unknown depths become 0."""
-    with reading(path, "depth map", EOFError, SyntaxError, Image.DecompressionBombError):
-        if path.suffix.lower() == ".npy":
-            depth = np.load(path, allow_pickle=False).astype(np.float32)
-        else:
-            with Image.open(path) as file:
-                if not file.mode.startswith("I"):
-                    raise ValueError(f"it must be 16-bit grey, but its mode is {file.mode}")
-                depth = np.array(file, dtype=np.float32) / 256
-        if depth.shape != size:
-            raise ValueError(f"its shape is {list(depth.shape)}, but its image's is {list(size)}")
+    if path.suffix.lower() == ".npy":
+        with reading(path, "depth map", Exception):  # a damaged header can fail in any way
+            mapped = np.lib.format.open_memmap(path, "r")  # which trusts no size that it states
+            _check_depth_shape(mapped.shape, size)
+            depth = np.array(mapped).astype(np.float32, casting="same_kind")
+    else:
+        with open_image(path, "depth map") as file:
+            if not file.mode.startswith("I"):
+                raise ValueError(f"it must be 16-bit grey, but its mode is {file.mode}")
+            depth = np.array(_upright(file), dtype=np.float32) / np.float32(256)
+            _check_depth_shape(depth.shape, size)
     return torch.from_numpy(depth).nan_to_num(0, 0, 0).clamp(min=0)
+
+
+def _check_depth_shape(shape: tuple[int, ...], size: tuple[int, int]) -> None:
+    if shape != size:
+        raise ValueError(f"its shape is {list(shape)}, but its image's is {list(size)}")
+
+
+def _upright(image: Image.Image) -> Image.Image:
+    """The image as its EXIF tag says that it is to be shown. The given one is not changed."""
+    image.load()  # which turns a TIFF, and drops its tag
+    orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
+    if orientation == 1:
+        return image
+    bare = image.copy()
+    bare.info = {}  # Pillow would rewrite the other tags, which fails on files with odd ones
+    bare.getexif()[ExifTags.Base.Orientation] = orientation
+    ImageOps.exif_transpose(bare, in_place=True)
+    return bare
 
 
 def _from_pillow(image: Image.Image) -> Tensor:
@@ -70,7 +92,7 @@ def as_image(image: ImageLike) -> Tensor:
     if isinstance(image, str | Path):
         return load_image(image)
     if isinstance(image, Image.Image):
-        return _from_pillow(image)
+        return _from_pillow(_upright(image))
     if not isinstance(image, Tensor):
         raise InputError(
             f"an image must be a tensor, a Pillow image or a path, got {type(image).__name__}"

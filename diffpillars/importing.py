@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from diffpillars.errors import InputError
-from diffpillars.files import check_not_source
+from diffpillars.files import check_not_sources
 from diffpillars.locks import claim
 from diffpillars.models.base import Model
 from diffpillars.models.catalog import importers, load_model
@@ -38,7 +38,7 @@ def import_checkpoint(
         raise InputError(f"cannot import {name!r}: the releases are {', '.join(known)}")
     path, target = Path(checkpoint), None if out is None else Path(out)
     if target:
-        check_not_source(target, path, "checkpoint")
+        check_not_sources([target], [path])
     with claim(target.parent, [target], overwrite) if target else nullcontext():
         release = Release.load(path)
         try:

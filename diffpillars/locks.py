@@ -4,7 +4,7 @@ import errno
 import fcntl
 import os
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
@@ -12,7 +12,7 @@ from typing import IO
 
 from diffpillars.console import is_main_process, log
 from diffpillars.errors import InputError
-from diffpillars.files import PARTIAL, remove, writing
+from diffpillars.files import LOCKED_PARTIAL, check_not_sources, locked_folders, remove, writing
 
 LOCK = ".diffpillars-lock"
 
@@ -24,24 +24,31 @@ def _close_in_child() -> None:
     """A worker shares its parent's locks, and would keep them after the parent is killed."""
     for file in _open_locks:
         file.close()
+    locked_folders.clear()
 
 
 os.register_at_fork(after_in_child=_close_in_child)
 
 
 @contextmanager
-def claim(folder: Path, paths: Sequence[Path], overwrite: bool) -> Iterator[None]:
+def claim(
+    folder: Path, paths: Sequence[Path], overwrite: bool, sources: Iterable[object] = ()
+) -> Iterator[None]:
     """Locks the folder and those of `paths`, after checking that the paths may be written.
 
+    No path may be one of the `sources`, the files that the command reads, even with `overwrite`.
     Claims may nest: a folder that an enclosing claim holds is not locked again.
     """
     for path, count in Counter(paths).items():
         if count > 1:
             raise InputError(f"{count} inputs would all be written to {path}: rename them")
+    check_not_sources(paths, sources)
+    example_by_parent = {path.parent: path for path in reversed(paths)}
+    for path in example_by_parent.values():
         nearest = next(place for place in path.parents if place.exists())
         if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
             raise InputError(f"cannot write {path}: {nearest} is not a writable folder")
-    places = {place.resolve(): place for place in {folder: 0} | {path.parent: 0 for path in paths}}
+    places = {place.resolve(): place for place in (folder, *example_by_parent)}
     with ExitStack() as locks:
         for resolved, place in places.items():
             if is_main_process() and resolved not in _claimed.get():
@@ -59,7 +66,7 @@ def locked(folder: Path) -> Iterator[None]:
     """Creates and holds the folder, or raises at once if another command holds it.
 
     The system drops a lock when its process ends in any way, so the file that a killed command
-    leaves blocks nothing. The next holder removes it, and any files that were half written.
+    leaves blocks nothing. The next holder removes it, and what that command had half written.
     """
     created = [place for place in (folder, *folder.parents) if not place.exists()]
     with ExitStack() as cleanup:
@@ -71,7 +78,9 @@ def locked(folder: Path) -> Iterator[None]:
         cleanup.callback((folder / LOCK).unlink, missing_ok=True)
         _open_locks.add(file)
         cleanup.callback(_open_locks.discard, file)
-        for leftover in folder.glob(f"{PARTIAL}*"):
+        locked_folders.add(folder.resolve())
+        cleanup.callback(locked_folders.discard, folder.resolve())
+        for leftover in folder.glob(f"{LOCKED_PARTIAL}*"):
             remove(leftover)
         yield
 

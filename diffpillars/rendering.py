@@ -1,5 +1,6 @@
 """The pictures that the commands `render`, `sample` and `demo` draw with a `Renderer`."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cache
@@ -12,15 +13,17 @@ from torch import Tensor
 from diffpillars.console import progress_bar
 from diffpillars.editing import Edits, between
 from diffpillars.errors import InputError, error_context
-from diffpillars.files import ASSETS, check_not_source
+from diffpillars.files import ASSETS
 from diffpillars.images import MAX_PIXELS, ImageLike, as_image, save_animation, save_image
 from diffpillars.locks import claim
 from diffpillars.models.base import Model
 from diffpillars.models.catalog import as_model
 from diffpillars.models.scene_gan import SceneGan
+from diffpillars.staging import staging
 from diffpillars.structures import Camera, Renderer, Sample, Scene
 
 MAX_SAMPLES = 10**6
+SAMPLE_NAME = re.compile(r"sample_(\d{6,})\.(?:png|json)", re.IGNORECASE)
 MAX_FRAMES, MAX_ANIMATED_PIXELS = 1000, 2**29  # an animation is held in memory until it is saved
 DEMO_IMAGE, DEMO_CAMERA = ASSETS / "demo.png", ASSETS / "demo-camera.json"
 NO_EDITS = Edits()
@@ -64,24 +67,34 @@ def sample_files(
         raise InputError("--objects goes with --keep")
     renderer, kept = as_renderer(model), None
     prior = prior_of(renderer, prior)
-    pictures = {each: Path(out, f"sample_{each:06}.png") for each in range(seed, seed + scenes)}
-    scene_files = [path.with_suffix(".json") for path in pictures.values()]
     if keep is not None:
         kept = Scene.load(keep)
-        for path in scene_files:
-            check_not_source(path, keep, "scene file")
         with error_context(keep):
             kept = renderer.adopt(kept)
             for index in objects:
                 kept.object(index)
         if chosen := sorted({index % len(kept.objects) for index in objects}):
             kept = replace(kept, objects=tuple(map(kept.object, chosen)))
-    with claim(Path(out), [*pictures.values(), *scene_files], overwrite):
-        for each, path in progress_bar(pictures.items(), "sample", "scene"):
+    out = Path(out)
+    seeds = range(seed, seed + scenes)
+    sources = keep, renderer.weights_path, prior.weights_path
+    pictures = []
+    # The folder is listed once it is locked, which is quicker than asking for a million names.
+    with claim(out, [], overwrite), claim(out, _earlier_samples(out, seeds), overwrite, sources):
+        for each in progress_bar(seeds, "sample", "scene"):
             scene, image = renderer.sample(each, kept, prior=prior, **options)
-            save_image(image, path)
-            scene.save(path.with_suffix(".json"))
-    return [*pictures.values()]
+            stem = f"sample_{each:06}"
+            with staging(out) as staged:
+                save_image(image, staged / f"{stem}.png")
+                scene.save(staged / f"{stem}.json")
+            pictures.append(out / f"{stem}.png")
+    return pictures
+
+
+def _earlier_samples(folder: Path, seeds: range) -> list[Path]:
+    """The pictures and scene files of these seeds that the folder holds."""
+    matches = (SAMPLE_NAME.fullmatch(path.name) for path in sorted(folder.glob("*")))
+    return [folder / match[0] for match in matches if match and int(match[1]) in seeds]
 
 
 def run_demo(
@@ -101,17 +114,18 @@ def run_demo(
     if image is None:
         image, camera = DEMO_IMAGE, camera or DEMO_CAMERA
     figure, scene_file = Path(out, "demo.png"), Path(out, "scene.json")
-    if isinstance(image, str | Path):
-        check_not_source(figure, image, "image")
-    with claim(Path(out), [figure, scene_file], overwrite):
-        renderer = as_renderer(model)
+    renderer = as_renderer(model)
+    sources = image, camera, renderer.weights_path
+    with claim(Path(out), [figure, scene_file], overwrite, sources):
         options = renderer.inference_options(**sampling)
         image = as_image(image)
         camera = Camera.load(camera) if isinstance(camera, str | Path) else camera
         scene = renderer.reconstruct(image, camera, force=force, **options)
         sample = Sample.from_scene(image, Scene(scene.camera, (), ()))
-        save_image(renderer.visualize(sample, **options), figure)
-        scene.save(scene_file)
+        picture = renderer.visualize(sample, **options)
+        with staging(Path(out)) as staged:
+            save_image(picture, staged / figure.name)
+            scene.save(staged / scene_file.name)
     return scene
 
 
@@ -178,7 +192,8 @@ def render_files(
             yield torch.cat([torch.cat(row, dim=2) for row in rows], dim=1)
             progress.update()
 
-    with claim(Path(out), targets, overwrite):
+    sources = *scenes, *(path for path, _ in edits.add), *edits.pool, renderer.weights_path
+    with claim(Path(out), targets, overwrite, sources):
         plans = [plan(Path(path)) for path in scenes]
         with progress_bar(None, "render", "frame", total=len(plans) * frames) as progress:
             for (start, end), target in zip(plans, targets, strict=True):

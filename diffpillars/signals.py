@@ -40,6 +40,15 @@ def deferred_signals() -> Iterator[list[int]]:
         yield received
 
 
+@contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Any of the `stop_signals` that arrives within the block takes effect once it has ended."""
+    with deferred_signals() as received:
+        yield
+    if received:
+        signal.raise_signal(received[0])
+
+
 class _Terminated(SystemExit):
     """The exit that a signal asked for."""
 

@@ -2,24 +2,26 @@
 
 import os
 import shutil
-import tempfile
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from diffpillars.files import PARTIAL, REPLACED, remove, writing
-from diffpillars.signals import deferred_signals
+from diffpillars.files import PARTIAL, REPLACED, partial_path, remove, writing
+from diffpillars.signals import uninterrupted
 
 
 @contextmanager
-def staging(folder: Path, sets: Mapping[Path, str]) -> Iterator[Path]:
+def staging(folder: Path, sets: Mapping[Path, str] = {}) -> Iterator[Path]:
     """Yields a temporary folder, whose files `install` moves only if the block succeeds."""
+    staged = partial_path(folder)
     with writing(folder):
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=PARTIAL, dir=folder) as staged:
-            yield Path(staged)
-            install(Path(staged), folder, sets)
+        try:
+            staged.mkdir(parents=True)
+            yield staged
+            install(staged, folder, sets)
+        finally:
+            remove(staged)
 
 
 def install(staged: Path, folder: Path, sets: Mapping[Path, str] = {}) -> None:
@@ -33,38 +35,45 @@ def install(staged: Path, folder: Path, sets: Mapping[Path, str] = {}) -> None:
     folders whose names start with "replaced".
     """
     old, new = _changes(staged, folder, sets)
-    token = uuid.uuid4().hex[:8]
-    aside, scratch = f"{REPLACED}-{token}", f"{PARTIAL}{token}"
+    aside = f"{REPLACED}-{uuid.uuid4().hex[:8]}"
     places = {path.parent for path in (*old, *(folder / name for name in new))}
+    scratch = {place: partial_path(place) for place in places}
     renames = [(path, path.parent / aside / path.name) for path in old]
     with writing(folder):
         try:
             for place in places:
-                (place / scratch).mkdir(parents=True)
+                scratch[place].mkdir(parents=True)
             for name in new:
                 source, target = staged / name, folder / name
                 if source.stat().st_dev != target.parent.stat().st_dev:  # no rename can cross disks
-                    source = target.parent / scratch / target.name
+                    source = scratch[target.parent] / target.name
                     (shutil.copytree if (staged / name).is_dir() else shutil.copy)(
                         staged / name, source
                     )
                 renames.append((source, target))
-            with deferred_signals():
+            with uninterrupted():
                 _rename_all(renames)
                 for place in {path.parent for path in old}:
-                    (place / aside).rename(place / scratch / aside)
+                    (place / aside).rename(scratch[place] / aside)
         finally:
             for place in places:
-                remove(place / scratch)
+                remove(scratch[place])
                 with suppress(OSError):
                     (place / aside).rmdir()
 
 
+def staged_files(staged: Path) -> list[Path]:
+    """The names of the whole files under a folder, relative to it."""
+    paths = sorted(path for path in staged.rglob("*") if not path.name.startswith(PARTIAL))
+    return [path.relative_to(staged) for path in paths if path.is_file()]
+
+
 def _changes(staged: Path, folder: Path, sets: Mapping[Path, str]) -> tuple[list[Path], list[Path]]:
     """The paths that go, and the names of those that come. A set's folder moves whole if it can."""
-    files = [path.relative_to(staged) for path in sorted(staged.rglob("*")) if path.is_file()]
+    files = staged_files(staged)
     rest = [name for name in files if name.parent not in sets]
-    old, new = [folder / name for name in rest if (folder / name).exists()], list[Path]()
+    old = [folder / name for name in rest if (folder / name).is_file()]
+    new = list[Path]()
     for name, pattern in sets.items():
         target = folder / name
         own = {*target.glob(pattern)}

@@ -19,8 +19,8 @@ ROOT = Path(__file__).parents[1]
 LAYERS = [
     *("errors", "console", "seeding", "signals", "devices", "files", "locks", "staging", "images"),
     *("structures", "editing", "metrics", "viz", "datasets", "nn", "diffusion", "models"),
-    *("inference", "evaluation", "detection", "rendering", "importing", "exporting", "training"),
-    *("experiments", "studio", "cli", "__main__"),
+    *("inference", "evaluation", "provenance", "result_folder", "detection", "rendering"),
+    *("importing", "exporting", "training", "experiments", "studio", "cli", "__main__"),
 ]
 TABLES = "diffpillars.models.catalog", "diffpillars.datasets.catalog"
 

@@ -1,9 +1,14 @@
 from pathlib import Path
+from typing import Annotated
 
 import tyro
 
 import diffpillars
 from diffpillars.cli.options import Force, ModelOptions, Overwrite, command
+
+Intrinsics = Annotated[
+    tuple[float, float, float, float] | None, tyro.conf.arg(metavar="FX FY CX CY")
+]
 
 
 def detect(
@@ -14,6 +19,8 @@ def detect(
     data: Path | None = None,
     split: str = "val",
     camera: Path | None = None,
+    intrinsics: Intrinsics = None,
+    fov: float | None = None,
     pictures: bool = False,
     force: Force = False,
     resume: bool = False,
@@ -35,6 +42,8 @@ def detect(
         split: The split of --data.
         camera: The images' camera, as JSON, a scene file or KITTI's calibration (.txt). Without
             one, DiffusionPillars estimates it, and BAAM and GSNet assume their data set's.
+        intrinsics: In place of --camera, a level camera with these values of OpenCV's K.
+        fov: In place of --camera, a level camera that sees this many degrees from side to side.
         pictures: Also draw the boxes in the image and from above, and a --bca model's scores,
             as OUT/pictures/<image stem>.png.
         resume: Continue an interrupted command, and skip the images that have their results.
@@ -50,6 +59,8 @@ def detect(
             data=data,
             split=split,
             camera=camera,
+            intrinsics=intrinsics,
+            fov=fov,
             pictures=pictures,
             force=force,
             resume=resume,

@@ -96,6 +96,10 @@ class DetectionDataset(Dataset[Sample]):
         """The path of a sample's image, or else its index. Its stem names the sample's results."""
         return Path(self.paths[index]) if self.paths else Path(f"{index:06}")
 
+    def source_files(self) -> list[Path]:
+        """The files that hold its images and labels, which no command may write over."""
+        return [*map(Path, self.paths)]
+
     def read(self, index: int) -> Sample:
         """A sample for inference. It may leave out what only training needs, such as depth."""
         return self[index]

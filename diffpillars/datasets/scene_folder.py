@@ -8,8 +8,7 @@ from PIL import Image
 from diffpillars.datasets.base import DetectionDataset, split_name
 from diffpillars.datasets.fingerprint import fingerprint
 from diffpillars.errors import InputError
-from diffpillars.files import reading
-from diffpillars.images import load_image
+from diffpillars.images import load_image, open_image
 from diffpillars.structures import Instances, Sample, Scene
 
 EDITS = "edits"
@@ -26,7 +25,7 @@ def _labelled_images(folder: Path) -> dict[str, tuple[Path, Scene]]:
         if path.stem not in scenes:
             raise InputError(f"{path} has no scene file {path.stem}.json beside it")
         truth = Scene.load(scenes[path.stem])
-        with reading(path, "image"), Image.open(path) as header:  # EXIF may swap the sides
+        with open_image(path) as header:  # EXIF may swap the sides
             if sorted(header.size) != sorted(truth.camera.size):
                 raise ValueError(_mismatch(header.size, truth))
         found[path.stem] = path, truth
@@ -81,6 +80,9 @@ class SceneFolder(DetectionDataset):
 
     def annotations(self) -> list[Instances]:
         return [Instances.from_scene(truth, self.classes) for _, truth in self._images]
+
+    def source_files(self) -> list[Path]:
+        return [*self.paths, *self._scene_paths, *(path for path, _ in self._edits.values())]
 
     def fingerprint(self) -> str:
         edits = [path for path, _ in self._edits.values()]

@@ -4,6 +4,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from torch.utils.data import ConcatDataset, Subset
+
 from diffpillars.datasets.base import DetectionDataset, EvaluationOptions, Writer
 from diffpillars.datasets.fingerprint import make_fingerprint
 from diffpillars.datasets.landmarks import Landmarks
@@ -26,6 +28,16 @@ class WrappedDataset(DetectionDataset):
         with error_context(f"sample {index} of {self.name}"):
             require_type("it", sample := self.samples[index], Sample)
         return sample
+
+    def source_files(self) -> list[Path]:
+        """Those of the data sets within torch's `Subset` and `ConcatDataset`."""
+        parts = []
+        if isinstance(self.samples, ConcatDataset):
+            parts = self.samples.datasets
+        elif isinstance(self.samples, Subset):
+            parts = [self.samples.dataset]
+        wrapped = (x if isinstance(x, DetectionDataset) else WrappedDataset(x) for x in parts)
+        return [path for part in wrapped for path in part.source_files()]
 
 
 class DatasetSubset(DetectionDataset):
@@ -57,6 +69,9 @@ class DatasetSubset(DetectionDataset):
     def annotations(self) -> list[Instances]:
         every = self.whole.annotations()  # which may be only those of a few samples
         return [every[i] for i in self.indices] if len(every) == len(self.whole) else every
+
+    def source_files(self) -> list[Path]:
+        return self.whole.source_files()
 
     def fingerprint(self) -> str:
         labels, _, images = self.whole.fingerprint().partition(" ")

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from diffpillars.datasets.catalog import GENERATORS
+from diffpillars.datasets.catalog import GENERATORS, as_dataset
 from diffpillars.devices import choose_device
 from diffpillars.errors import InputError
 from diffpillars.experiments import scene_figures, scene_sources, tables
@@ -19,6 +19,7 @@ from diffpillars.metrics.generation import edit_locality, kernel_distance
 from diffpillars.models.catalog import load_model
 from diffpillars.nn.backbones import TAGS, imagenet_normalize
 from diffpillars.rendering import prior_of
+from diffpillars.staging import staging
 from diffpillars.training.folder import WEIGHTS
 from diffpillars.training.run import Run, make_run
 
@@ -84,8 +85,9 @@ def compare_generators(
     renderer = load_model(device=str(device))
     sampler, features = prior_of(renderer, prior), image_features(device)
     figures = [out / name for name in FIGURES]
+    data_files = [] if first.data is None else as_dataset(first.data, first.split).source_files()
     with (
-        claim(out, figures, first.resume or first.overwrite),
+        claim(out, figures, first.resume or first.overwrite, [prior, *data_files]),
         tables.train_all([*runs.values()], path) as is_main,
     ):
         if not is_main:
@@ -98,7 +100,7 @@ def compare_generators(
         real: Any = GENERATORS["clevr"](images, "val", first)
         others = GENERATORS["clevr"](images, "test", first)
         reference = scene_sources.from_tracer(real, moves[:0], device).images
-        scenes = sampler.sample_scenes(range(seed, seed + images))
+        scenes = sampler.sample_scenes(range(seed, seed + images), redraw=False)  # as the GANs
         gans: dict[str, tuple[Any, Tensor]] = {
             "BlobGAN": (blobgan, scene_sources.moves_in_image(moves, size)),
             "GIRAFFE": (giraffe, moves),
@@ -122,11 +124,11 @@ def compare_generators(
             scene_figures.prior_composition_figure(renderer, scenes, seed),
             scene_figures.field_composition_figure(giraffe, seed),
         )
-        for picture, file in zip(pictures, figures, strict=True):
-            save_image(picture, file)
-
         wanted = features(reference)
         results = {name: _scores(each, features, wanted) for name, each in drawn.items()}
+        with staging(out) as staged:
+            for picture, name in zip(pictures, FIGURES, strict=True):
+                save_image(picture, staged / name)
         return tables.write_table(
             path,
             [HEADER, *(_row(name, scores) for name, scores in results.items())],

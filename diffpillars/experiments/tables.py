@@ -10,11 +10,12 @@ from diffpillars.console import is_main_process, log
 from diffpillars.datasets.base import DetectionDataset
 from diffpillars.datasets.catalog import GENERATORS, as_dataset
 from diffpillars.errors import require_among
-from diffpillars.files import atomic, read_fields, reading, unused, write_json
+from diffpillars.files import check_not_sources, read_fields, reading, unused, write_json
 from diffpillars.locks import claim
 from diffpillars.models.base import Model
 from diffpillars.models.catalog import load_model
 from diffpillars.models.recipe import TrainConfig
+from diffpillars.staging import staging
 from diffpillars.training.folder import OUTDATED, WEIGHTS
 from diffpillars.training.run import Run, claim_run, execute
 
@@ -54,6 +55,7 @@ def table_path(out: Path, test_data: str) -> Path:
 def train_all(runs: Sequence[Run], table: Path) -> Iterator[bool]:
     """Trains the runs in turn, and keeps their folders locked. Yields whether to score them."""
     files, first = [table, table.with_suffix(".json")], runs[0]
+    check_not_sources([run.out / WEIGHTS for run in runs], [first.init])
     with ExitStack() as claims:
         claims.enter_context(claim(table.parent, files, first.resume or first.overwrite))
         for run in runs:
@@ -89,7 +91,7 @@ def write_table(path: Path, rows: Sequence[Sequence[object]], note: str, **recor
             missing = read_fields(json).get("results", {}).keys() - record["results"]
         for earlier in filter(Path.exists, (path, json) if missing else ()):
             log(f"The earlier table has other rows, and is now {earlier.rename(unused(earlier))}")
-    with atomic(path) as partial:
-        partial.write_text(markdown + "\n", encoding="utf-8")
-    write_json(json, {"format_version": FORMAT_VERSION, **record}, indent=1)
+    with staging(path.parent) as staged:
+        (staged / path.name).write_text(markdown + "\n", encoding="utf-8")
+        write_json(staged / json.name, {"format_version": FORMAT_VERSION, **record}, indent=1)
     return Table(markdown, record["results"])

@@ -75,6 +75,7 @@ def load_weights(path: Path, find_class: Callable[[str], Any], into: Any = None)
             raise ValueError("its tensors do not fit its config")
     model.load_state_dict({n: t.to(wanted[n].dtype) for n, t in tensors.items()}, assign=is_meta)
     model.fingerprint = metadata["fingerprint"]
+    model.weights_path = path.absolute()
     return to_preferred_layout(model)
 
 

@@ -1,7 +1,7 @@
 """An editable scene, and its JSON file."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -126,8 +126,9 @@ class Scene:
         objects = (replace(item, label=spelling(item.label, classes)) for item in self.objects)
         return self if {*self.labels} <= {*classes} else replace(self, objects=tuple(objects))
 
-    def save(self, path: str | Path) -> None:
-        write_json(Path(path), {"format_version": FORMAT_VERSION, **vars(self)}, indent=1)
+    def save(self, path: str | Path, extra: Mapping[str, Any] = {}) -> None:
+        """Writes its scene file, with any `extra` fields, which `load` passes over."""
+        write_json(Path(path), {"format_version": FORMAT_VERSION, **vars(self), **extra}, indent=1)
 
     @classmethod
     def load(cls, path: str | Path) -> Self:

@@ -270,8 +270,8 @@ def test_an_interrupted_detect_resumes_and_never_mixes_two_runs(replaces, cli, i
         cli("detect 0.png 1.png --out out --steps 2")
     before = contents()
 
-    def save(scene, path, plain=Scene.save):
-        plain(scene, path)
+    def save(scene, path, *extra, plain=Scene.save):
+        plain(scene, path, *extra)
         saved.append(path)
         if len(saved) == 4:
             signal.raise_signal(signal.SIGTERM)
@@ -289,15 +289,6 @@ def test_an_interrupted_detect_resumes_and_never_mixes_two_runs(replaces, cli, i
     if replaces:
         earlier = json.loads(before[Path("out/0.json")])["objects"]
         assert (torch.tensor([x["box"] for x in earlier]) - first.boxes).abs().max() > 1e-4
-
-    replace(Scene.load("out/0.json"), weights="0" * 16).save(Path("out/0.json"))
-    assert "by other weights" in cli(f"{line} --resume", fails=True)
-
-
-def test_detect_names_the_earlier_results_that_it_did_not_replace(cli, capsys):
-    cli("detect a.png --out out --pictures --steps 1")
-    assert main(shlex.split("detect a.png --out out --overwrite --steps 1")) == 0
-    assert "not replaced, such as out/pictures/a.png" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("layout", ["plain", "foreign file", "link", "other disk"])

@@ -147,7 +147,7 @@ def test_the_demo_takes_a_picture_of_your_own(cli):
     save_image(load_image("a.png")[:, :, 80:400], "mine.png")
     assert "one was estimated" in cli("demo mine.png --out shown")
     assert Scene.load("shown/scene.json").camera.size == (320, 320)
-    assert "replace the image" in cli("demo shown/demo.png --out shown --overwrite", fails=True)
+    assert "replace the input" in cli("demo shown/demo.png --out shown --overwrite", fails=True)
     save_image(torch.rand(3, 64, 96), "b.png")
     assert "pass --force" in cli("demo b.png --out noise", fails=True)
     assert not Path("noise/demo.png").exists()

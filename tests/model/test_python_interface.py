@@ -368,10 +368,6 @@ def sample(**changes):
         (lambda: sample(instances=Instances(torch.zeros(1, 7) / 0, torch.tensor([0]))), "finite"),
         (lambda: diffpillars.train(Loose(FinderConfig(None)), data=Crates(2)), "read back"),
         (lambda: diffpillars.evaluate(Nameless(), Crates(1)), "index the model's classes"),
-        (
-            lambda: diffpillars.detect(CrateFinder(), data=Crates(1), out="a", resume=True),
-            "a weights file",
-        ),
         (lambda: sample(classes=()), "must index its tuple of classes"),
         (lambda: sample(instances=Instances(torch.zeros(1, 6), torch.tensor([0]))), r"\[N, 7\]"),
         (lambda: diffpillars.evaluate(CrateFinder(), Crates(1), steps=2), "steps is not an option"),

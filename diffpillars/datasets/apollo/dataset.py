@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 
 import torch
@@ -122,6 +123,11 @@ class Apollo(CarDataset):
 
     def annotations(self) -> list[Instances]:
         return list(self._labels.values())
+
+    def source_files(self) -> list[Path]:
+        """The official pose files count even where the labels come from GSNet's COCO form."""
+        others = (self.folder.glob(f"{name}/*") for name in ("car_poses", "ignore_mask"))
+        return [*self.paths, *self._label_paths, *chain(*others)]
 
     def fingerprint(self) -> str:
         keypoints = [

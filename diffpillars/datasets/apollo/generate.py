@@ -50,5 +50,6 @@ def generate_streets(
                 save_image(sample.image, staged / split / "images" / name)
                 write_poses(sample.instances, staged / split / "car_poses" / f"{name.stem}.json")
             write_coco(labels, streets.camera, staged / coco)
-            write_templates(streets.templates, staged / TEMPLATES_FOLDER)
+            if not templates.exists():
+                write_templates(streets.templates, staged / TEMPLATES_FOLDER)
     return out

@@ -114,6 +114,10 @@ class Clevr(DetectionDataset):
     def annotations(self) -> list[Instances]:
         return [record.instances() for record in self.records]
 
+    def source_files(self) -> list[Path]:
+        edits = [self._edit_path(record.edit) for record in self.records if record.edit]
+        return [*self.paths, *self._record_paths, *edits]
+
     def fingerprint(self) -> str:
         edits = [self._edit_path(record.edit) for record in self.records if record.edit]
         depths = [*map(self._depth_path, range(len(self)))] if self.has_depth else []

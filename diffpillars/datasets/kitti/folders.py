@@ -18,6 +18,7 @@ class Folders(NamedTuple):
     results: KittiObjects
     are_same: bool  # the labels are their own results
     notes: list[str]  # on files that were passed over
+    paths: tuple[Path, ...]  # of the labels, the results and the split
 
 
 def read_folders(labels: Path, results: Path, split: Path | None) -> Folders:
@@ -49,7 +50,8 @@ def read_folders(labels: Path, results: Path, split: Path | None) -> Folders:
         if not files.keys().isdisjoint(frames)
         and not any(_folder(files).samefile(_folder(x)) for x in (label_files, result_files))
     ]
-    return Folders(len(frames), true, found, are_same, notes)
+    paths = *label_files.values(), *result_files.values(), *([split] if split else [])
+    return Folders(len(frames), true, found, are_same, notes, paths)
 
 
 def _places(folder: Path, *inner: str) -> list[Files]:

@@ -24,7 +24,6 @@ from diffpillars.datasets.kitti.labels import (
     class_key,
 )
 from diffpillars.errors import InputError
-from diffpillars.files import atomic
 from diffpillars.locks import claim
 from diffpillars.metrics.detection import (
     RECALL_POSITIONS,
@@ -33,6 +32,7 @@ from diffpillars.metrics.detection import (
     interpolated_precision,
     overlapping_pairs,
 )
+from diffpillars.staging import staging
 from dp_kernels import Role, box_iou_3d, box_iou_bev, match_detections
 from dp_kernels.convert import from_kitti_camera
 
@@ -72,6 +72,8 @@ class KittiScores:
     labels_as_results: bool = False
     notes: tuple[str, ...] = ()
     """What was left out of the figures and why, such as the classes that were not scored."""
+    sources: tuple[Path, ...] = ()
+    """The files that were read, which no plot may replace."""
 
     def figures(self) -> dict[str, Any]:
         """AP in percent, as ``figures["strict"]["Car"]["3d"]["R40"]["moderate"]``."""
@@ -105,12 +107,13 @@ class KittiScores:
         paths = {
             c.name: Path(folder, f"{c.name.lower().replace('/', '_')}.png") for c in self.curves
         }
-        with claim(Path(folder), [*paths.values()], overwrite):
+        with (
+            claim(Path(folder), [*paths.values()], overwrite, self.sources),
+            staging(Path(folder)) as staged,
+        ):
             for name, path in paths.items():
-                with atomic(path) as file:
-                    precision_recall_figure([c for c in self.curves if c.name == name]).savefig(
-                        file
-                    )
+                figure = precision_recall_figure([c for c in self.curves if c.name == name])
+                figure.savefig(staged / path.name)
 
 
 def score_kitti(
@@ -139,6 +142,8 @@ def score_kitti(
     """
     files = read_folders(Path(labels), Path(results), None if split is None else Path(split))
     true, found = files.labels, files.results
+    checks.check_camera_frame(true, "labels")
+    checks.check_camera_frame(found, "results")
     chosen = categories(classes) if classes else CLASSES
     if len(found.names):
         checks.check_detected(true, found, [*chosen])
@@ -147,7 +152,8 @@ def score_kitti(
     if not all_objects:
         checks.check_difficulties(true, [*chosen], found)
     scores = score_objects(true, found, files.frames, chosen, all_objects, check_results=True)
-    return replace(scores, labels_as_results=files.are_same, notes=(*files.notes, *scores.notes))
+    notes = *files.notes, *scores.notes
+    return replace(scores, labels_as_results=files.are_same, notes=notes, sources=files.paths)
 
 
 def categories(classes: Classes) -> dict[str, Category]:

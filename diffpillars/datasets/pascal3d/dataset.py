@@ -111,6 +111,9 @@ class Pascal3D(CarDataset):
     def annotations(self) -> list[Instances]:
         return [frame.cars for frame in self._frames]
 
+    def source_files(self) -> list[Path]:
+        return [*self.paths, *(frame.annotation for frame in self._frames)]
+
     def fingerprint(self) -> str:
         labels = [self.root / CAD_FILE, *(frame.annotation for frame in self._frames)]
         return fingerprint(labels, self.paths)
