@@ -1,15 +1,23 @@
+import gzip
+import io
+import json
+import pickle
 import resource
+import tracemalloc
+from functools import partial
 from itertools import product
 
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 from torch.testing import assert_close
 
 from diffpillars import InputError, load_image, save_image
+from diffpillars.datasets.apollo.labels import read_coco
+from diffpillars.datasets.apollo.mesh_files import read_mesh
 from diffpillars.files import atomic
-from diffpillars.images import as_image
+from diffpillars.images import as_image, load_depth
 
 GRAY = np.arange(24, dtype=np.uint8).reshape(4, 6) * 10
 WANT = torch.from_numpy(GRAY).expand(3, 4, 6) / 255
@@ -110,3 +118,102 @@ def test_a_full_disk_leaves_no_part_of_a_file(command, cli, tmp_path):
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert [path.name for path in tmp_path.rglob("*") if path.is_file()] == ["a.png"]
+
+
+@pytest.mark.parametrize("suffix", ["jpg", "png", "tiff", "webp"])
+@pytest.mark.parametrize("orientation", [2, 3, 6])
+def test_a_pillow_image_is_upright_as_its_file_is(suffix, orientation, tmp_path):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    Image.fromarray(GRAY).save(path := tmp_path / f"a.{suffix}", exif=exif)
+    want = load_image(path)
+    assert want.shape == ((3, 6, 4) if orientation == 6 else (3, 4, 6))
+    with Image.open(io.BytesIO(path.read_bytes())) as image:
+        for form in (image, image, image.convert("RGB"), ImageOps.exif_transpose(image)):
+            assert_close(as_image(form), want)
+
+
+def encoded_image(form):
+    Image.fromarray(GRAY).convert("RGB").save(file := io.BytesIO(), form)
+    return file.getvalue()
+
+
+def encoded_array(save, array):
+    save(file := io.BytesIO(), array)
+    return file.getvalue()
+
+
+TRIANGLE = {"vertices": np.eye(3), "faces": np.array([[1, 2, 3]])}
+COCO = json.dumps({"images": [{"id": 0, "file_name": "a.jpg"}], "annotations": []}).encode()
+read_depth = partial(load_depth, size=GRAY.shape)
+READERS = {  # a file's name, its content and its reader
+    "a.avif": (partial(encoded_image, "AVIF"), load_image),
+    "a.dds": (partial(encoded_image, "DDS"), load_image),
+    "a.npy": (partial(encoded_array, np.save, GRAY), read_depth),
+    "a.pkl": (partial(pickle.dumps, TRIANGLE, 5), read_mesh),
+    "a.json.gz": (partial(gzip.compress, COCO, mtime=0), read_coco),
+}
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", READERS)
+def test_a_damaged_file_is_read_or_refused_by_name(name, tmp_path):
+    (make, read), path, refused = READERS[name], tmp_path / name, 0
+    Image.init()
+    if read is load_image and path.suffix[1:].upper() not in Image.SAVE:
+        pytest.skip("this Pillow cannot write the format")
+    path.write_bytes(data := make())
+    read(path)
+    for position in range(0, len(data), 3):
+        flipped = data[:position] + bytes([data[position] ^ 0x80]) + data[position + 1 :]
+        for damaged in (flipped, data[:position], data[:position].ljust(len(data), b"\0")):
+            path.write_bytes(damaged)
+            try:
+                read(path)
+            except InputError as error:
+                refused += name in str(error)
+    assert refused > len(data) / 6
+
+
+@pytest.mark.parametrize(
+    ("save", "array"), [(np.savez, GRAY), (np.save, GRAY * 1j), (np.save, GRAY.T)]
+)
+def test_arrays_that_are_no_depth_map(save, array, tmp_path):
+    (tmp_path / "a.npy").write_bytes(encoded_array(save, array))
+    with pytest.raises(InputError, match="cannot read depth map"):
+        read_depth(tmp_path / "a.npy")
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        b"\x80\x02}r" + (2**23).to_bytes(4, "little") + b".",  # LONG_BINPUT
+        b"(dp8000000\n.",  # PUT
+        b"\x80\x05\x96" + (2**27).to_bytes(8, "little") + b".",  # BYTEARRAY8
+        pickle.dumps(TRIANGLE | {"vertices": [[0.0] * 2000] * 2000}),  # one row, named 2,000 times
+    ],
+    ids=["memo", "memo as text", "buffer", "shared rows"],
+)
+def test_a_small_pickle_takes_little_memory(data, tmp_path):
+    (tmp_path / "a.pkl").write_bytes(data)
+    tracemalloc.start()
+    try:
+        with pytest.raises(InputError, match="cannot read mesh"):
+            read_mesh(tmp_path / "a.pkl")
+        assert tracemalloc.get_traced_memory()[1] < 2**22
+    finally:
+        tracemalloc.stop()
+
+
+def test_an_obj_may_have_words_in_any_encoding_but_no_index_0(tmp_path):
+    path, three = tmp_path / "a.obj", b"v 0 0 0\nv 1 0 0\nv 0 1 0\n"
+    for words in ("# 创建的文件\n".encode("gbk"), "usemtl Matériau…\n".encode("cp1252")):
+        path.write_bytes(words + three + b"f 1 2 -1 " + b"#" + words)
+        assert read_mesh(path).faces.tolist() == [[0, 1, 2]]
+    for faces in (b"f 0 1 2\n", b"f -1 0 1\n", b"f 0/1 1/1 2/1\n"):
+        path.write_bytes(three + faces + three + b"f 3 4 5\n")
+        with pytest.raises(InputError, match="count the vertices from 1"):
+            read_mesh(path)
+    path.write_bytes(three + b"f 1 2 3\xe9\n")
+    with pytest.raises(InputError, match="line 4"):
+        read_mesh(path)

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import zlib
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -116,7 +117,7 @@ def _table(path: Path, columns: int = 0) -> np.ndarray:
 
 def read_coco(path: Path) -> tuple[dict[str, Instances], Camera | None]:
     """Each image's cars by its file's stem, and the camera if the file has one."""
-    with reading(path, "COCO file", EOFError):
+    with reading(path, "COCO file", EOFError, zlib.error):
         is_packed = path.suffix.lower() == ".gz"
         fields = json.loads(gzip.decompress(path.read_bytes())) if is_packed else read_json(path)
         coco = msgspec.convert(fields, _Coco, strict=False)

@@ -1,6 +1,8 @@
 """Mesh files: OBJ, and ApolloCar3D's car models, whose pickles are read without running them."""
 
+import io
 import pickle
+import struct
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -30,7 +32,12 @@ class _Recorded:
         self.state = state
 
 
-class _DataOnly(pickle.Unpickler):
+class _DataOnly(pickle._Unpickler):
+    """Python's own unpickler, since the one in C allocates any size that a file states."""
+
+    dispatch = pickle._Unpickler.dispatch.copy()
+    dispatch[pickle.BYTEARRAY8[0]] = dispatch[pickle.BINBYTES8[0]]  # a bytearray is allocated first
+
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) == ("collections", "OrderedDict"):
             return dict
@@ -50,9 +57,16 @@ class _DataOnly(pickle.Unpickler):
         )
 
 
+def _unpickled(data: bytes) -> Any:
+    try:
+        return _DataOnly(io.BytesIO(data), encoding="latin1").load()
+    except (EOFError, LookupError, struct.error) as error:  # whose own words explain nothing
+        raise ValueError("it is damaged or cut short, or is not a pickle") from error
+
+
 def _array(value: Any) -> np.ndarray:
     if not isinstance(value, _Recorded):
-        return np.array(msgspec.convert(value, list[list[float]]))
+        return np.array(msgspec.convert(value, list[tuple[float, float, float]]))
     if value.state:
         _, shape, dtype, is_fortran, data = value.state
     else:
@@ -80,15 +94,14 @@ def checked_mesh(vertices: np.ndarray, faces: np.ndarray) -> Mesh:
 
 def read_mesh(path: Path) -> Mesh:
     """An OBJ, or a pickle or JSON of `vertices` and `faces`, as it is stored."""
-    failures = pickle.UnpicklingError, EOFError, TypeError, AttributeError, IndexError, MemoryError
-    with reading(path, "mesh", *failures):
+    with reading(path, "mesh", Exception):  # a damaged pickle can fail in any way
         if path.suffix.lower() == ".obj":
-            return checked_mesh(*_obj(read_text(path)))
+            text = read_text(path, errors="replace")  # names and comments may be in any encoding
+            return checked_mesh(*_obj(text))
         if path.suffix.lower() == ".json":
             fields = read_fields(path)
         else:
-            with path.open("rb") as file:
-                fields = _DataOnly(file, encoding="latin1").load()
+            fields = _unpickled(path.read_bytes())
         if not (isinstance(fields, dict) and {"vertices", "faces"} <= fields.keys()):
             raise ValueError("it must hold `vertices` and `faces`")
         return checked_mesh(_array(fields["vertices"]), _array(fields["faces"]))
@@ -104,8 +117,8 @@ def _obj(text: str) -> tuple[np.ndarray, np.ndarray]:
                 vertices.append((x, y, z))
             elif kind == "f":
                 ring = [*map(int, [x.partition("/")[0] for x in fields] if "/" in line else fields)]
-                if min(ring) <= 0:  # counted back from the last vertex
-                    ring = [i if i > 0 else len(vertices) + 1 + i for i in ring]
+                if min(ring) < 0:  # counted back from the last vertex. A 0 stays, and is refused
+                    ring = [i if i >= 0 else len(vertices) + 1 + i for i in ring]
                 first, second, third, *rest = ring
                 faces.append((first, second, third))
                 if rest:
