@@ -83,4 +83,4 @@ def test_mistakes_are_named_and_replace_nothing(cli):
     build_model(preset("overfit-gupnet").model).save("w")
     assert "DiffusionPillars cannot be" in cli("export --weights pillars --out x", fails=True)
     assert "already exists" in cli("export --weights w --out pillars", fails=True)
-    assert "replace the weights" in cli("export --weights w --out w --overwrite", fails=True)
+    assert "replace the input" in cli("export --weights w --out w --overwrite", fails=True)

@@ -100,9 +100,7 @@ def test_the_weights_file_holds_every_bit_and_replaces_nothing(state, cli):
         "detect a.png --weights a.pth --out x", fails=True
     )
     assert "already exists" in cli("import gupnet a.pth --out w", fails=True)
-    assert "replace the checkpoint" in cli(
-        "import gupnet a.pth --out a.pth --overwrite", fails=True
-    )
+    assert "replace the input" in cli("import gupnet a.pth --out a.pth --overwrite", fails=True)
 
 
 @pytest.mark.parametrize("name", ["gupnet", "did-m3d"])
