@@ -83,6 +83,7 @@ def load_weights(path: Path, find_class: Callable[[str, str | None], Any], into:
     model.trained_in_bf16 = is_bundled or metadata.get("precision") == "bf16"
     model.load_state_dict({n: t.to(wanted[n].dtype) for n, t in tensors.items()}, assign=is_meta)
     model.fingerprint = metadata["fingerprint"]
+    model.weights_path = path.absolute()
     return to_preferred_layout(model)
 
 
