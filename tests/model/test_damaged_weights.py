@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.utils import serialization
 
 import diffpillars
 from diffpillars import InputError, Recipe, TrainConfig, load_model
@@ -141,14 +142,14 @@ def test_a_released_checkpoint_is_checked_without_a_digest(tensor, content, says
     assert Path("caddn", WEIGHTS).read_bytes() == weights
 
 
-def test_a_published_checkpoint_must_match_its_crc(tmp_path, monkeypatch):
+def test_a_published_checkpoint_must_match_its_crc(tmp_path):
     path = tmp_path / "a.pth"
     torch.save({"model_state": {"w": torch.ones(1000)}}, path)
     path.write_bytes(path.read_bytes().replace(torch.ones(9).numpy().tobytes(), bytes(36), 1))
     with pytest.raises(InputError, match=r"a\.pth: it is corrupt: its part a/data/0 fails its CRC"):
         Release.load(path)
 
-    monkeypatch.setattr("torch.utils.serialization.config.save.compute_crc32", False)
-    torch.save({"model_state": {"w": torch.ones(1000)}}, path)
+    with serialization.config.patch({"save.compute_crc32": False}):
+        torch.save({"model_state": {"w": torch.ones(1000)}}, path)
     assert zipfile.ZipFile(path).testzip()
     assert Release.load(path).take("w", 1000).all()
