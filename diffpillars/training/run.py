@@ -152,7 +152,9 @@ def execute(run: Run, stale_runs: Sequence[Path] = ()) -> Model[Any]:
             _borrowing(run.model, run.compile) if is_built else nullcontext(),
         ):
             state, dataset = _start(run, run.resume and exists, group, device)
-            _fit(run, state, dataset, RunFolder(run.out, run.overwrite and exists, stale_runs))
+            init = Path(run.init) if run.init else None
+            folder = RunFolder(run.out, run.overwrite and exists, stale_runs, init)
+            _fit(run, state, dataset, folder)
         if not is_built:
             model = load_weights(run.out / WEIGHTS, lambda name, module: type(state.model))
             return set_up_inference(model, device)

@@ -153,11 +153,23 @@ def test_a_run_that_starts_from_its_folders_weights_and_diverges_leaves_them(cli
     again = f"train {SHRUNK} --training.steps 4 --overwrite --init out/{WEIGHTS} --out out"
     assert "at step" in cli(f"{again} --training.learning-rate 1e30", fails=True)
     assert before.items() <= contents().items()
+    first_weights = Path("out", WEIGHTS).read_bytes()
     cli(again)
-    assert {path.name for path in Path("out").iterdir()} == {CHECKPOINT, WEIGHTS, LOGS}
-    assert not before.items() & contents().items()
+    assert {x.name for x in Path("out").iterdir()} == {CHECKPOINT, WEIGHTS, LOGS, "replaced-run-1"}
+    assert Path("out", WEIGHTS).read_bytes() != first_weights
+    assert Path("out/replaced-run-1", WEIGHTS).read_bytes() == first_weights
     log = EventAccumulator(f"out/{LOGS}").Reload()
     assert [event.step for event in log.Scalars("loss/total")] == [1, 2, 3, 4]
+
+
+def test_a_run_keeps_the_replaced_run_that_it_starts_from_and_no_other(cli):
+    cli(f"{TRAIN} --training.steps 1 --out out")
+    for name in ("replaced-run-1", "replaced-run-2"):
+        Path("out", name).mkdir()
+        shutil.copy(Path("out", WEIGHTS), Path("out", name))
+    init = f"out/replaced-run-2/{WEIGHTS}"
+    cli(f"train {SHRUNK} --training.steps 1 --overwrite --init {init} --out out")
+    assert [*map(str, Path("out").glob(f"*/{WEIGHTS}"))] == [init]
 
 
 def test_resuming_knows_data_by_its_content(cli):
