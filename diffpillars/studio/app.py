@@ -1,7 +1,7 @@
 """The studio's web application: the page's files, and the requests that the page makes."""
 
-import threading
 from functools import lru_cache, partial
+from pathlib import Path
 from typing import Any
 
 from flask import Flask, Response, abort, request
@@ -12,9 +12,11 @@ from diffpillars.errors import InputError, UnexplainedImage
 from diffpillars.images import resize, save_image
 from diffpillars.structures import Scene
 from diffpillars.studio.actions import apply_action
-from diffpillars.studio.files import file_content, open_upload
-from diffpillars.studio.history import History
-from diffpillars.studio.state import describe, render_id
+from diffpillars.studio.content import file_content
+from diffpillars.studio.draft_file import draft_content
+from diffpillars.studio.editor import Editor
+from diffpillars.studio.files import open_upload
+from diffpillars.studio.state import render_id
 from diffpillars.studio.worker import Worker
 
 MAX_UPLOAD = 2**28  # bytes
@@ -22,9 +24,9 @@ PREVIEW_SIDE = 960  # the longest side of a picture on the page, in pixels
 CACHED_RENDERS = 32
 
 
-def create_app(worker: Worker, history: History) -> Flask:
-    """All tabs share `history`. A request that is refused changes nothing."""
-    app, lock = Flask(__name__, static_folder="page"), threading.Lock()
+def create_app(worker: Worker, editor: Editor, out: Path) -> Flask:
+    """All tabs share `editor`. A request that is refused changes nothing."""
+    app = Flask(__name__, static_folder="page")
     app.config["MAX_CONTENT_LENGTH"] = MAX_UPLOAD
 
     @lru_cache(CACHED_RENDERS)
@@ -38,44 +40,39 @@ def create_app(worker: Worker, history: History) -> Flask:
 
     @app.get("/api/state")
     def state() -> dict[str, Any]:
-        with lock:
-            return describe(history)
+        return editor.state()
 
     @app.post("/api/edit")
     def edit() -> dict[str, Any]:
-        message = request.get_data()
-        with lock:
-            apply_action(worker, history, message)
-            return describe(history)
+        apply_action(worker, editor, request.get_data())
+        return editor.state()
 
     @app.post("/api/open")
     def upload() -> dict[str, Any]:
-        name, content, force = request.args["name"], request.get_data(), "force" in request.args
-        with lock:
-            history.change(open_upload(worker, history.draft, name, content, force))
-            return describe(history)
+        name = request.args["name"]
+        scene = request.args["scene"]
+        open_upload(worker, editor, out, name, request.get_data(), scene, "force" in request.args)
+        return editor.state()
 
     @app.get("/api/render")
     def render() -> Response:
-        scene = history.draft.shown
+        scene = editor.draft.shown
         return _picture(preview(scene), render_id(scene))
 
     @app.get("/api/photo")
     def photo() -> Response:
-        opened = history.draft.photo or abort(404)
+        opened = editor.draft.photo or abort(404)
         return _picture(
             _png(resize(opened.pixels, _preview_size(opened.found.camera.size))), opened.id
         )
 
     @app.get("/api/saved.json")
     def saved_scene() -> Response:
-        return Response(
-            file_content(history.draft.shown.save, ".json"), mimetype="application/json"
-        )
+        return Response(draft_content(editor.draft), mimetype="application/json")
 
     @app.get("/api/saved.png")
     def saved_picture() -> Response:
-        scene = history.draft.shown
+        scene = editor.draft.shown
         return _picture(_png(worker.render(scene, scene.camera)), render_id(scene))
 
     app.register_error_handler(InputError, _refusal)

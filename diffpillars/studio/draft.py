@@ -1,11 +1,14 @@
 """One state of the studio, and the edits that lead to the next."""
 
+import hashlib
+import re
 import uuid
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import count
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
+import msgspec
 from torch import Tensor
 
 from diffpillars import editing
@@ -14,25 +17,40 @@ from diffpillars.structures import Scene, SceneObject
 
 Coordinate = Literal["x", "y", "yaw"]
 COLUMNS: dict[Coordinate, int] = {"x": 0, "y": 1, "yaw": 6}  # of a box
+Angle = Annotated[float, msgspec.Meta(ge=-180, le=180)]  # in degrees
+Number = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
+PHOTO_ID = r"^image-[0-9a-f]{16}(\.[a-z0-9]{1,5})?$"
+
+
+def new_id() -> str:
+    return uuid.uuid4().hex
 
 
 @dataclass(frozen=True, eq=False)
 class Photo:
     """An opened image, and the scene that was found in it before any edit."""
 
+    id: str  # the name under which the file is kept
+    content: bytes
     pixels: Tensor
     found: Scene
-    id: str = field(default_factory=lambda: uuid.uuid4().hex)
+
+    @classmethod
+    def of(cls, content: bytes, suffix: str, pixels: Tensor, found: Scene) -> Self:
+        stem = f"image-{hashlib.sha256(content).hexdigest()[:16]}"
+        name = stem + suffix.lower()
+        return cls(name if re.fullmatch(PHOTO_ID, name) else stem, content, pixels, found)
 
 
 @dataclass(frozen=True)
 class Track:
     """What the studio remembers of an object through its edits."""
 
-    color: int  # unlike the object's number, this stays when another object is deleted
-    source: int | None  # its number, or its original's, in the opened scene. None if it was sampled
+    color: Number  # unlike the object's number, this stays when another object is deleted
+    source: Number | None  # its number, or its original's, in the opened scene. None if sampled
     is_copy: bool = False
     typed: frozenset[Coordinate] = frozenset()  # those that were typed, and not dragged since
+    id: str = field(default_factory=new_id)  # by which an edit names the object
 
 
 def free_color(tracks: Collection[Track]) -> int:
@@ -55,14 +73,15 @@ class Draft:
     photo: Photo | None
     scene: Scene  # with the camera before any orbit
     tracks: tuple[Track, ...]  # one for each object
-    selected: int = 0
+    selected: int = 0  # the object that was last edited. Each tab has a selection of its own
     orbit: float = 0.0
     elevation: float = 0.0
+    is_forced: bool = False  # its picture was refused, and was opened anyway
+    id: str = field(default_factory=new_id)  # by which an edit names the scene. Edits keep it
 
     @classmethod
-    def opened(cls, name: str, scene: Scene, pixels: Tensor | None = None) -> Self:
-        photo = None if pixels is None else Photo(pixels, scene)
-        return cls(name, photo, scene, tuple(Track(i, i) for i in range(len(scene.objects))))
+    def opened(cls, name: str, scene: Scene) -> Self:
+        return cls(name, None, scene, tuple(Track(i, i) for i in range(len(scene.objects))))
 
     @property
     def shown(self) -> Scene:
@@ -71,10 +90,27 @@ class Draft:
             return self.scene
         return replace(self.scene, camera=self.scene.camera.orbit(self.orbit, self.elevation))
 
-    def placed(self, place: Mapping[Coordinate, float], is_typed: bool = False) -> Self:
+    def named(self, scene_id: str) -> Self:
+        """The draft itself, if it is the one that an edit names."""
+        if scene_id != self.id:
+            raise InputError(
+                "that was meant for a scene that is no longer open, so nothing changed"
+            )
+        return self
+
+    def selecting(self, object_id: str) -> Self:
+        ids = [track.id for track in self.tracks]
+        if object_id not in ids:
+            raise InputError("that object is no longer in the scene, so nothing changed")
+        return replace(self, selected=ids.index(object_id))
+
+    def placed(self, place: Mapping[Coordinate, float], is_typed: bool | None = False) -> Self:
+        """If `is_typed` is None, each coordinate stays typed or dragged as it was."""
         item, track = self._selection()
-        typed = track.typed.union(place) if is_typed else track.typed.difference(place)
-        return self._spliced([with_coordinates(item, place)], [replace(track, typed=typed)])
+        if is_typed is not None:
+            typed = track.typed.union(place) if is_typed else track.typed.difference(place)
+            track = replace(track, typed=typed)
+        return self._spliced([with_coordinates(item, place)], [track])
 
     def copied(self) -> Self:
         """The copy stands in a free place, and is selected."""
@@ -83,20 +119,25 @@ class Draft:
         tracks = *self.tracks, Track(free_color(self.tracks), track.source, is_copy=True)
         return replace(self, scene=scene, tracks=tracks, selected=len(self.tracks))
 
-    def filled(self, scene: Scene) -> Self:
-        """The draft with a scene that has further objects after its own. The first is selected."""
+    def filled(self, given: Scene, filled: Scene) -> Self:
+        """The draft with the objects that `filled` has after those of `given`.
+
+        If the scene has been edited since it was `given`, each takes a free place where it must.
+        """
+        scene = self.scene
         tracks = self.tracks
-        while len(tracks) < len(scene.objects):
+        for index in range(len(given.objects), len(filled.objects)):
+            if self.scene == given:
+                scene = scene.add(filled.objects[index])
+            else:
+                scene = editing.borrow(scene, filled, index)
             tracks = *tracks, Track(free_color(tracks), None)
-        return replace(self, scene=scene, tracks=tracks, selected=len(self.tracks))
+        return replace(self, scene=scene, tracks=tracks)
 
     def deleted(self) -> Self:
-        self._selection()
         return replace(self._spliced([], []), selected=max(self.selected - 1, 0))
 
     def _selection(self) -> tuple[SceneObject, Track]:
-        if not self.tracks:
-            raise InputError("the scene has no objects")
         return self.scene.objects[self.selected], self.tracks[self.selected]
 
     def _spliced(self, objects: Sequence[SceneObject], tracks: Sequence[Track]) -> Self:

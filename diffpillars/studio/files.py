@@ -1,8 +1,8 @@
-"""The files that the studio opens, and the bytes of those that it sends."""
+"""The files that the studio opens."""
 
-import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 from PIL import UnidentifiedImageError
@@ -10,8 +10,11 @@ from PIL import UnidentifiedImageError
 from diffpillars.errors import InputError
 from diffpillars.files import read_fields, reading
 from diffpillars.images import load_image
-from diffpillars.structures import Camera, Scene
-from diffpillars.studio.draft import Draft
+from diffpillars.structures import Camera
+from diffpillars.studio.content import temporary_path
+from diffpillars.studio.draft import Draft, Photo
+from diffpillars.studio.draft_file import load_draft
+from diffpillars.studio.editor import Editor
 from diffpillars.studio.transfer import transfer_edits
 from diffpillars.studio.worker import Worker
 
@@ -22,34 +25,47 @@ def is_json(path: str | Path) -> bool:
     return Path(path).suffix.lower() == ".json"
 
 
-def open_file(worker: Worker, path: Path, name: str, camera: Camera | None, force: bool) -> Draft:
-    """The draft of a scene file or an image. `force` accepts an image that is not explained."""
+def open_file(
+    worker: Worker, path: Path, name: Path, out: Path, camera: Camera | None, force: bool
+) -> Draft:
+    """The draft of a scene file or an image, which the user knows by this `name`.
+
+    `force` accepts an image that is not explained. `out` holds the studios' folders.
+    """
     if is_json(path):
-        return Draft.opened(name, worker.adopt(Scene.load(path)))
+        return load_draft(path, name.stem, out, worker.adopt)
     pixels = load_image(path)
-    return Draft.opened(name, worker.reconstruct(pixels, camera, force), pixels)
+    scene, is_forced = worker.reconstruct(pixels, camera, force)
+    photo = Photo.of(path.read_bytes(), name.suffix, pixels, scene)
+    return replace(Draft.opened(name.stem, scene), photo=photo, is_forced=is_forced)
 
 
-def open_upload(worker: Worker, draft: Draft, name: str, content: bytes, force: bool) -> Draft:
-    """The draft that follows `draft` when an image, a scene or the image's camera is opened.
+def open_upload(
+    worker: Worker, editor: Editor, out: Path, name: str, content: bytes, scene: str, force: bool
+) -> None:
+    """Opens an image, a scene file, or the camera of the image in the `scene` with this id.
 
     An `InputError` says in plain words why the file was refused.
     """
-    with _temporary(".json" if is_json(name) else "") as path, _in_plain_words(path):
+    with temporary_path(".json" if is_json(name) else "") as path, _in_plain_words(path):
         path.write_bytes(content)
-        if not (is_json(path) and _is_camera(path)):
-            return open_file(worker, path, Path(name).stem, None, force)
-        if draft.photo is None:
-            raise InputError("a camera file goes with an image, so open the image first")
-        found = worker.reconstruct(draft.photo.pixels, Camera.load(path), force)
-        return transfer_edits(draft, draft.photo, found)
+        if is_json(path) and _is_camera(path):
+            _open_camera(worker, editor, Camera.load(path), scene, force)
+            return
+        draft = open_file(worker, path, Path(name), out, None, force)
+    with editor.changing() as history:
+        history.change(draft)
 
 
-def file_content(save: Callable[[Path], None], suffix: str) -> bytes:
-    """What `save` writes to a file with this suffix."""
-    with _temporary(suffix) as path:
-        save(path)
-        return path.read_bytes()
+def _open_camera(worker: Worker, editor: Editor, camera: Camera, scene: str, force: bool) -> None:
+    """The edits that are made while the objects are found again are carried over too."""
+    photo = editor.draft.named(scene).photo
+    if photo is None:
+        raise InputError("a camera file goes with an image, so open the image first")
+    found, is_forced = worker.reconstruct(photo.pixels, camera, force)
+    with editor.changing() as history:
+        draft = transfer_edits(history.draft.named(scene), photo, found)
+        history.change(replace(draft, is_forced=is_forced))
 
 
 def _is_camera(path: Path) -> bool:
@@ -62,12 +78,6 @@ def _is_camera(path: Path) -> bool:
     if not fields.keys() & {"focal", "format_version"}:
         raise InputError(UNKNOWN)
     return "focal" in fields
-
-
-@contextmanager
-def _temporary(suffix: str) -> Iterator[Path]:
-    with tempfile.TemporaryDirectory() as folder:
-        yield Path(folder, f"file{suffix}")
 
 
 @contextmanager

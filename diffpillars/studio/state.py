@@ -20,6 +20,7 @@ def describe(history: History) -> dict[str, Any]:
     photo, shown = draft.photo, draft.shown
     objects = [
         {
+            "id": track.id,
             "label": item.label,
             "box": item.box,
             "color": track.color,
@@ -31,12 +32,15 @@ def describe(history: History) -> dict[str, Any]:
         for item, track in zip(shown.objects, draft.tracks, strict=True)
     ]
     return {
+        "id": draft.id,
+        "revision": history.revision,
         "name": draft.name,
         "objects": objects,
         "selected": draft.selected,
         "orbit": draft.orbit,
         "elevation": draft.elevation,
         "estimated": shown.camera.estimated,
+        "isForced": draft.is_forced,
         "render": _picture(render_id(shown), shown.camera),
         "photo": photo and _picture(photo.id, photo.found.camera),
         "canUndo": bool(history.past),

@@ -14,6 +14,7 @@ from diffpillars.studio.draft import (
     Photo,
     Track,
     free_color,
+    new_id,
     with_coordinates,
 )
 
@@ -24,7 +25,7 @@ def transfer_edits(draft: Draft, old: Photo, found: Scene) -> Draft:
     Each object takes its newly found box and appearance, and is then moved and turned as before,
     as seen from the camera. Typed coordinates keep their values. Copies, deletions and sampled
     objects stay. An object that is no longer found stays only if it was edited, and a new one is
-    appended.
+    appended. The draft gets a new id, since a place in the old world means nothing in the new one.
     """
     matches, sources = _matches(old.found, found), list(found.objects)
     new = sorted({*range(len(sources))} - {*matches.values()})
@@ -60,7 +61,9 @@ def transfer_edits(draft: Draft, old: Photo, found: Scene) -> Draft:
         tracks.append(Track(free_color(tracks), source))
     photo = replace(old, found=replace(found, objects=tuple(sources)))
     scene = replace(found, objects=tuple(objects))
-    return replace(draft, photo=photo, scene=scene, tracks=tuple(tracks), selected=selected)
+    return replace(
+        draft, photo=photo, scene=scene, tracks=tuple(tracks), selected=selected, id=new_id()
+    )
 
 
 def _matches(old: Scene, new: Scene) -> dict[int, int]:

@@ -4,10 +4,11 @@ import base64
 import io
 import json
 import os
+import uuid
 from contextlib import closing
 from http.client import HTTPConnection
 from pathlib import Path
-from urllib.parse import urlencode, urlsplit
+from urllib.parse import parse_qs, urlencode, urlsplit
 
 import numpy as np
 from PIL import Image
@@ -18,7 +19,6 @@ PIXELS = """image => {
     canvas.getContext("2d").drawImage(image, 0, 0);
     return canvas.toDataURL();
 }"""
-OWN_PAGE = {"X-Studio": "1"}
 
 
 def png(pixels):
@@ -31,14 +31,25 @@ def pixels_of(content):
     return np.array(Image.open(io.BytesIO(content)).convert("RGB"))
 
 
+def look(state):
+    """What a state shows of its scene, without the ids and the history that each run has anew."""
+    objects = [
+        {name: value for name, value in item.items() if name != "id"} for item in state["objects"]
+    ]
+    names = "selected", "orbit", "elevation", "estimated", "isForced", "render", "photo"
+    return {"objects": objects} | {name: state[name] for name in names}
+
+
 class Client:
     """Makes the requests that the page makes."""
 
     def __init__(self, url):
         self.url = url
+        self.own_page = {"X-Studio": parse_qs(urlsplit(url).query)["token"][0]}
 
-    def request(self, path, body=None, headers=OWN_PAGE):
+    def request(self, path, body=None, headers=None):
         """The response's status and content."""
+        headers = self.own_page if headers is None else headers
         with closing(HTTPConnection(urlsplit(self.url).netloc)) as connection:
             connection.request("GET" if body is None else "POST", path, body, headers)
             response = connection.getresponse()
@@ -47,11 +58,27 @@ class Client:
     def json(self, path, body=None):
         return json.loads(self.request(path, body)[1])
 
-    def edit(self, kind, **fields):
-        return self.json("/api/edit", json.dumps({"type": kind, **fields}))
+    def message(self, kind, index=None, **fields):
+        """An edit of the scene as it is now, and of the object with this number."""
+        state = self.state
+        named = {"type": kind, "scene": state["id"], "revision": state["revision"]}
+        if index is not None:
+            named["object"] = state["objects"][index]["id"]
+        return json.dumps(named | fields)
 
-    def open(self, name, content):
-        return self.json(f"/api/open?{urlencode({'name': name})}", content)
+    def edit(self, kind, index=None, **fields):
+        return self.json("/api/edit", self.message(kind, index, **fields))
+
+    def move(self, index, **values):
+        return self.edit("Place", index, values=values, gesture=uuid.uuid4().hex)
+
+    def open(self, name, content, **options):
+        query = urlencode({"name": name, "scene": self.state["id"], **options})
+        return self.json(f"/api/open?{query}", content)
+
+    @property
+    def boxes(self):
+        return [item["box"] for item in self.state["objects"]]
 
     @property
     def state(self):
@@ -64,6 +91,7 @@ class User:
     def __init__(self, tab, client):
         self.tab, self.client = tab, client
         self.status, self.alert = tab.get_by_role("status"), tab.get_by_role("alert")
+        self.is_hurried = False  # then it looks at the page without waiting for running work
         self.work = tab.locator("[role=progressbar]")
 
     def wait(self):
@@ -77,7 +105,15 @@ class User:
 
     @property
     def boxes(self):
-        return [item["box"] for item in self.state["objects"]]
+        self.wait()
+        return self.client.boxes
+
+    @property
+    def selected(self):
+        """The number of the object that this tab has selected, or None."""
+        self.wait()
+        pressed = self.tab.locator("#objects [aria-pressed=true]").all_inner_texts()
+        return int(pressed[0].partition(":")[0]) if pressed else None
 
     def button(self, name):
         return self.tab.get_by_role("button", name=name, exact=True)
@@ -113,7 +149,8 @@ class User:
 
     def rectangle(self, selector):
         """The left, top, width and height of the first element that matches."""
-        self.wait()
+        if not self.is_hurried:
+            self.wait()
         script = "x => document.querySelector(x).getBoundingClientRect().toJSON()"
         found = self.tab.evaluate(script, selector)
         return np.array([found[name] for name in ("x", "y", "width", "height")])

@@ -8,18 +8,18 @@ from dataclasses import replace
 import pytest
 import torch
 
-from diffpillars import Camera, InputError, Scene, SceneObject
+from diffpillars import Camera, Scene, SceneObject
 from diffpillars.errors import UnexplainedImage
 from diffpillars.rendering import DEMO_CAMERA, DEMO_IMAGE
 from diffpillars.studio import app, open_studio
-from diffpillars.studio.draft import Draft
+from diffpillars.studio.draft import Draft, Photo
 from diffpillars.studio.history import History
 from diffpillars.studio.transfer import transfer_edits
-from tests.model.studio_user import OWN_PAGE, Client, pixels_of, png
+from tests.model.studio_model import QuickModel
+from tests.model.studio_user import Client, pixels_of, png
 
 CAMERA = Camera.load(DEMO_CAMERA)
 PLACES = [(-2.0, -2.0), (2.0, -2.0), (0.0, 0.0), (-2.0, 2.0), (2.0, 2.0)]
-DELETE = json.dumps({"type": "Command", "name": "delete"})
 
 
 def cubes(places, camera=CAMERA):
@@ -31,9 +31,19 @@ def camera_file(**changes):
     return json.dumps(json.loads(DEMO_CAMERA.read_text()) | changes).encode()
 
 
+def found_in_a_photo(scene):
+    photo = Photo.of(b"", ".png", torch.zeros(3, *CAMERA.size), scene)
+    return replace(Draft.opened("cubes", scene), photo=photo)
+
+
+@pytest.fixture(autouse=True)
+def _own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
 @pytest.fixture
 def draft():
-    return Draft.opened("cubes", cubes(PLACES), torch.zeros(3, *CAMERA.size))
+    return found_in_a_photo(cubes(PLACES))
 
 
 @pytest.fixture
@@ -54,34 +64,50 @@ def test_history(draft):
     assert history.draft is draft and len(history.future) == 2
     history.redo(), history.redo(), history.redo()
     assert history.draft is last
-    while history.draft.scene.objects:
-        history.change(history.draft.deleted())
-    with pytest.raises(InputError, match="no objects"):
-        history.draft.copied()
+
+
+def test_a_cancelled_gesture_goes_back_even_past_another_tabs_edit():
+    with open_studio(QuickModel(), port=0) as studio:
+        client = Client(studio.url)
+        before = client.boxes
+        client.edit("Place", 0, values={"x": 5}, gesture="typing")
+        client.edit("Delete", 6)
+        client.edit("Place", 0, values={"x": 55}, gesture="typing")
+        client.edit("Place", 0, values={"x": before[0][0]}, gesture="typing", cancels=True)
+        assert client.boxes == before[:6]
+
+
+def test_filled_in_objects_make_way_for_one_that_has_moved_meanwhile(draft):
+    filled = cubes([*PLACES, (0.0, 2.0)])
+    assert draft.filled(draft.scene, filled).scene == filled
+    moved = draft.placed({"x": 0.0, "y": 2.0})
+    *kept, added = moved.filled(draft.scene, filled).scene.objects
+    assert tuple(kept) == moved.scene.objects and math.dist(added.box[:2], (0, 2)) > 0.7
 
 
 def test_the_prior_draws_and_fills_scenes(client, bundled):
     start = client.state
-    while len(client.edit("Command", name="delete")["objects"]) > 2:
+    while len(client.edit("Delete", 0)["objects"]) > 2:
         pass
-    kept, filled = client.state["objects"], client.edit("Command", name="fill")
-    assert filled["objects"][:2] == kept and filled["selected"] == 2
+    kept, filled = client.state["objects"], client.edit("Fill")
+    assert filled["objects"][:2] == kept
     assert filled["photo"] == start["photo"] and filled["objects"][2]["found"] is None
     assert len({item["color"] for item in filled["objects"]}) == len(filled["objects"])
-    assert client.edit("Command", name="undo")["objects"] == kept
+    assert client.edit("Undo")["objects"] == kept
 
-    first, second = (client.edit("Command", name="sample") for _ in range(2))
+    first, second = (client.edit("Sample") for _ in range(2))
     assert first["objects"] != second["objects"] and second["photo"] is None
     (scene,) = bundled.scene_prior().sample_scenes([int(second["name"].removeprefix("sample_"))])
     assert [tuple(item["box"]) for item in second["objects"]] == [x.box for x in scene.objects]
 
-    while len(client.state["objects"]) < 10:
-        client.edit("Command", name="copy")
-    assert "10 objects full" in client.edit("Command", name="fill")["reason"]
+    for count in (10, 11):
+        while len(client.state["objects"]) < count:
+            client.edit("Copy", 0)
+        assert client.edit("Fill")["reason"].startswith("there is no room for another object")
 
 
 def test_sampled_objects_keep_their_look_under_another_camera(draft):
-    filled = draft.filled(cubes([*PLACES, (0.0, 2.0)]))
+    filled = draft.filled(draft.scene, cubes([*PLACES, (0.0, 2.0)]))
     found = cubes([(-y, x) for x, y in PLACES], CAMERA.orbit(90))
     moved = transfer_edits(filled, filled.photo, found)
     assert moved.scene.objects[5].box[:2] == pytest.approx((-2, 0), abs=1e-4)
@@ -121,7 +147,7 @@ def test_an_object_that_is_no_longer_found_stays_only_if_it_was_edited(draft):
     assert len({track.color for track in moved.tracks}) == 5
 
     assert len(transfer_edits(edited, edited.photo, cubes([])).tracks) == 1
-    empty = Draft.opened("empty", cubes([]), draft.photo.pixels)
+    empty = found_in_a_photo(cubes([]))
     assert transfer_edits(empty, empty.photo, draft.scene).scene == draft.scene
 
 
@@ -137,7 +163,8 @@ def test_a_refused_file_changes_nothing(client):
         ("camera.json", camera_file(width=9), "the image is 480 x 320, but its camera is 9 x 320"),
         ("camera.json", b'{"focal": 1}', "it cannot be used: it is not a diffpillars camera, as"),
         ("scene.json", json.dumps(scene | {"format_version": 9}), "it cannot be used: its format"),
-        ("scene.json", json.dumps(scene | {"weights": "0"}), "the scene was made by weights 0"),
+        ("scene.json", json.dumps(scene | {"weights": "0"}), "another model made this scene"),
+        ("scene.json", json.dumps(scene | {"studio": 1}), "it cannot be used: Expected `object"),
     ]:
         answer = client.open(name, content)
         assert answer["reason"].startswith(reason) and "canForce" not in answer
@@ -150,8 +177,9 @@ def test_a_refused_file_changes_nothing(client):
 def test_a_wrong_camera_is_refused_but_can_be_forced(client):
     before, wrong = client.state, camera_file(focal=[250, 250], position=[7.4, -6.7, 9])
     assert client.open("camera.json", wrong)["canForce"] and client.state == before
-    forced = client.json("/api/open?name=camera.json&force", wrong)
-    assert forced["render"]["focal"] == [250, 250]
+    forced = client.open("camera.json", wrong, force=True)
+    assert forced["render"]["focal"] == [250, 250] and forced["isForced"]
+    assert not client.open("camera.json", camera_file(), force=True)["isForced"]
 
 
 def test_a_starting_picture_that_is_not_explained_needs_force(bundled, cli, tmp_path):
@@ -173,11 +201,13 @@ def test_a_file_over_the_limit_is_refused(bundled, monkeypatch):
 def test_a_bad_edit_changes_nothing(client):
     before = client.state
     for kind, fields in [
-        ("Select", {"index": 7}),
-        ("Select", {"index": -1}),
-        ("Place", {"values": {"x": 1e12}, "gesture": "a"}),
+        ("Delete", {"object": "none"}),
+        ("Delete", {"index": 0, "scene": "another"}),
+        ("Fill", {"scene": "another"}),
+        ("Undo", {"revision": 7}),
+        ("Place", {"index": 1, "values": {"x": 1e12}, "gesture": "a"}),
         ("Swing", {"values": {"orbit": 1e308}, "gesture": "a"}),
-        ("Command", {"name": "close"}),
+        ("Close", {}),
     ]:
         assert "reason" in client.edit(kind, **fields) and client.state == before
 
@@ -191,19 +221,22 @@ def test_it_serves_only_its_own_files(client, tmp_path):
 
 def test_another_sites_page_cannot_drive_it(client):
     before = client.state
+    delete = client.message("Delete", 0)
     for headers in (
         {},
-        OWN_PAGE | {"Origin": "http://localhost.example"},
-        OWN_PAGE | {"Origin": "http://localhost:1"},
-        OWN_PAGE | {"Origin": "null"},
-        OWN_PAGE | {"Host": "localhost.example", "Origin": "http://localhost.example"},
-        OWN_PAGE | {"Host": "["},
+        {"X-Studio": "1"},
+        {"X-Studio": "é"},
+        client.own_page | {"Origin": "http://localhost.example"},
+        client.own_page | {"Origin": "http://localhost:1"},
+        client.own_page | {"Origin": "null"},
+        client.own_page | {"Host": "localhost.example", "Origin": "http://localhost.example"},
+        client.own_page | {"Host": "["},
     ):
-        assert client.request("/api/edit", DELETE, headers)[0] == 403
+        assert client.request("/api/edit", delete, headers)[0] == 403
         assert client.request("/api/saved.json", None, headers)[0] == 403
     assert client.state == before
-    forwarded = OWN_PAGE | {"Host": "localhost:9000", "Origin": "http://localhost:9000"}
-    assert client.request("/api/edit", DELETE, forwarded)[0] == 200
+    forwarded = client.own_page | {"Host": "localhost:9000", "Origin": "http://localhost:9000"}
+    assert client.request("/api/edit", delete, forwarded)[0] == 200
 
 
 def test_a_port_in_use_is_an_error(cli):

@@ -2,8 +2,10 @@
 
 import json
 import math
+import re
 import shutil
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from urllib.parse import urlsplit
 
 import numpy as np
 import pytest
@@ -13,7 +15,8 @@ from diffpillars import Scene
 from diffpillars.images import to_bytes
 from diffpillars.rendering import DEMO_CAMERA, DEMO_IMAGE
 from diffpillars.studio import open_studio
-from tests.model.studio_user import Client, User, pixels_of, png
+from tests.model.studio_model import QuickModel
+from tests.model.studio_user import Client, User, look, pixels_of, png
 
 PATIENCE = 60_000  # milliseconds
 PHOTO = pixels_of(DEMO_IMAGE.read_bytes())
@@ -38,16 +41,44 @@ def window(browser):
 
 
 @pytest.fixture
-def user(window, bundled):
-    """At the demo. The page may throw no error, and may ask nothing of any other address."""
-    with open_studio(bundled, port=0) as server, window.new_page() as tab:
-        asked, errors = [], []
+def model(request):
+    """The real one only where a test asks for `bundled` too."""
+    return request.getfixturevalue("bundled") if "bundled" in request.fixturenames else QuickModel()
+
+
+@pytest.fixture
+def running():
+    """Closing it stops the test's studio."""
+    with ExitStack() as stack:
+        yield stack
+
+
+@pytest.fixture
+def studio(running, model, tmp_path):
+    return running.enter_context(open_studio(model, port=0, out=tmp_path / "<b>kept"))
+
+
+@contextmanager
+def visit(window, url):
+    """A new tab. The page may throw no error, and may ask nothing of any other address."""
+    asked = []
+    errors = []
+    with window.new_page() as tab:
         tab.on("request", lambda request: asked.append(request.url))
         tab.on("pageerror", lambda error: errors.append(error))
-        tab.goto(server.url)
-        (user := User(tab, Client(server.url))).wait()
+        tab.goto(url)
+        user = User(tab, Client(url))
+        user.wait()
         yield user
-    assert not errors and all(url.removeprefix("blob:").startswith(server.url) for url in asked)
+    assert not errors
+    assert {urlsplit(x.removeprefix("blob:")).netloc for x in asked} == {urlsplit(url).netloc}
+
+
+@pytest.fixture
+def user(window, studio):
+    """At the demo."""
+    with visit(window, studio.url) as user:
+        yield user
 
 
 @contextmanager
@@ -55,10 +86,29 @@ def held(user, path):
     """Keeps the page's requests for this path from the server until the block ends."""
     routes, is_held = [], True
     user.tab.route(f"**/api/{path}*", lambda x: routes.append(x) if is_held else x.continue_())
-    yield
+    user.is_hurried = True
+    yield routes
+    user.is_hurried = False
     is_held = False
     for route in routes:
         route.continue_()
+
+
+@contextmanager
+def slow(user, model, start):
+    """The work that `start` asks of the model has begun, and goes on until the block ends."""
+    with model.slow() as wait_for_work:
+        with user.tab.expect_request(lambda request: request.method == "POST"):
+            start()
+        wait_for_work()
+        user.is_hurried = True
+        yield
+        user.is_hurried = False
+
+
+def edit_arrives(user):
+    """A block that ends once the server has answered an edit."""
+    return user.tab.expect_response("**/api/edit")
 
 
 def copy_three_times(user):
@@ -107,7 +157,7 @@ def test_a_handle_over_a_taller_box_moves_its_object(view, user):
     user.press("5: cylinder")
     before, tip = user.boxes, user.middle(f'#{view} .handle[data-part="x"] circle')
     handle, *under = filter(None, user.tab.evaluate(TOPMOST, tip.tolist()))
-    assert handle["part"] == "x" and {"index": f"{tall}", "part": "box"} in under
+    assert handle["part"] == "x" and f"{tall}" in [shape["index"] for shape in under]
     assert before[tall][5] > 1.5 * before[small][5]
 
     landmark = user.number(view, 6)
@@ -129,7 +179,7 @@ def test_objects_follow_the_mouse_and_the_ring_turns_them(user):
     moved = user.boxes
     assert (moved[1][6] - before[1][6]) % math.tau == pytest.approx(math.pi / 2, abs=0.1)
     user.tab.mouse.click(*user.middle('#photo .box[data-index="6"]'))
-    assert user.state["selected"] == 6 and user.boxes == moved
+    assert user.selected == 6 and user.boxes == moved
 
 
 def test_a_drag_from_a_low_camera_stays_in_hand(user):
@@ -163,7 +213,7 @@ def test_dragging_the_3d_view_moves_only_that_view(user):
     assert (user.number("stage", 6) == start).all()
 
 
-def test_edits_stay_when_the_camera_is_opened(user):
+def test_edits_stay_when_the_camera_is_opened(user, bundled):
     exact = user.boxes
     user.open("<b>mon image.PNG", DEMO_IMAGE.read_bytes())
     expect(user.status).to_contain_text("<b>mon image: 7 objects. The camera was estimated.")
@@ -189,7 +239,7 @@ def test_edits_stay_when_the_camera_is_opened(user):
     assert user.number("render", dragged) == pytest.approx(end, abs=25)
     assert sum(box in exact for box in boxes) == 4
     user.press("Undo")
-    assert user.state == edited | {"canRedo": True}
+    assert look(user.state) == look(edited)
 
 
 def test_each_drag_of_a_slider_is_one_step(user):
@@ -246,8 +296,6 @@ def test_a_text_file_gets_one_plain_refusal(user):
 def test_a_portrait_picture_leaves_the_controls_in_view(user):
     layout = user.layout()
     user.open("portrait.png", png(PHOTO[:, 165:355]))
-    if user.alert.is_visible():
-        user.press("Open anyway")
     assert user.render().shape == (320, 190, 3)
     user.screenshot("portrait")
     assert user.layout() == layout
@@ -256,7 +304,7 @@ def test_a_portrait_picture_leaves_the_controls_in_view(user):
 
 
 @pytest.mark.parametrize("picture", ["street", "blank"])
-def test_a_picture_that_the_weights_cannot_explain_is_refused(picture, user, request):
+def test_a_picture_that_the_model_cannot_explain_is_refused(picture, user, bundled, request):
     content = png(np.full_like(PHOTO, 255))
     if picture == "street":
         content = min(request.getfixturevalue("kitti").glob("training/image_2/*")).read_bytes()
@@ -270,10 +318,12 @@ def test_a_picture_that_the_weights_cannot_explain_is_refused(picture, user, req
 
     user.press("Open anyway")
     expect(user.alert).to_be_hidden()
-    assert user.state["name"] == picture
+    expect(user.status).to_contain_text(f"{picture}:")
+    expect(user.status).to_contain_text("its objects may be invented")
     user.screenshot(f"{picture}-forced")
     user.press("Undo")
-    assert user.state == before | {"canRedo": True}
+    assert look(user.state) == look(before)
+    expect(user.status).to_have_text("demo: 7 objects.")
 
 
 def test_the_keys_delete_undo_and_redo(user):
@@ -292,7 +342,9 @@ def test_the_keys_delete_undo_and_redo(user):
         keys.press(key)
         assert user.boxes == (before if has_it else before[:3] + before[4:])
     for _ in range(6):
-        keys.press("Delete")
+        user.tab.locator("#objects button").first.click()
+        keys.press("Backspace")
+        user.wait()
     expect(user.status).to_have_text("demo: 0 objects.")
     expect(user.button("Copy")).to_be_disabled()
 
@@ -322,21 +374,20 @@ def test_the_render_is_largest_and_objects_can_be_told_apart(user):
     listed = colors("#objects button")
     assert len({*listed.values()}) == 7
     for view in ("render", "photo", "plan", "stage"):
-        assert colors(f"#{view} .box") == colors(f"#{view} .number") == listed
-        expect(user.tab.locator(f"#{view} .box.selected")).to_have_attribute("data-index", "1")
+        assert colors(f"#{view} .body") == colors(f"#{view} .number") == listed
+        expect(user.tab.locator(f"#{view} .body.selected")).to_have_attribute("data-index", "1")
     unnamed = "all => all.filter(x => !(x.labels[0]?.innerText || x.ariaLabel || x.textContent))"
     assert user.tab.locator("input, button").evaluate_all(unnamed) == []
 
     user.press("Delete")
     assert colors("#objects button")["1"] == listed["2"]
+    assert not {"weights", "prior"} & {*re.findall(r"\w+", user.tab.content())}
 
 
-def test_the_priors_buttons_fill_in_and_draw_a_scene(user):
-    while len(user.boxes) > 3:
-        user.press("Delete")
+def test_the_buttons_fill_in_and_draw_a_scene(user):
     kept = user.boxes
     user.press("Fill in")
-    assert user.boxes[:3] == kept and len(user.boxes) > 3
+    assert user.boxes[:7] == kept and len(user.boxes) == 8
     user.screenshot("filled")
     user.press("New scene")
     assert user.boxes[0] != kept[0] and user.state["photo"] is None
@@ -370,7 +421,8 @@ def test_the_render_and_the_saved_files_show_the_edits(user, bundled, tmp_path):
     assert name == "demo-edited.png" and np.abs(want - first).mean() > 3
     assert np.abs(want - pixels_of(picture)).max() <= 2 and np.abs(want - user.render()).max() <= 2
 
-    user.open("saved.json", content)
+    scene.save(path)
+    user.open("saved.json", path.read_bytes())
     expect(user.tab.get_by_alt_text("Image")).to_be_hidden()
     user.screenshot("scene-file")
     for _ in range(3):
@@ -378,8 +430,251 @@ def test_the_render_and_the_saved_files_show_the_edits(user, bundled, tmp_path):
     assert (user.render() == first).all()
 
 
-def test_a_tab_follows_other_tabs_and_says_when_the_server_is_gone(user):
-    user.client.edit("Command", name="copy")
-    expect(user.status).to_have_text("demo: 8 objects.")
+def test_a_restart_brings_back_the_work_and_says_that_an_edit_was_dropped(user, running, studio):
+    user.open("mine.png", DEMO_IMAGE.read_bytes())
+    user.type("x", "2")
+    user.type("Orbit", "40")
+    before = user.state
+    expect(user.tab.locator("footer")).to_have_text(
+        f"Every edit is kept in {studio.folder / 'mine-1.json'}"
+    )
+    running.close()
+    expect(user.alert).to_contain_text("does not answer")
+    start = user.number("render", 1)
+    user.drag(start, start + 40)
+    user.wait()
+    user.screenshot("outage")
+
+    port = urlsplit(studio.url).port
+    running.enter_context(open_studio(QuickModel(), port=port, out=studio.folder.parent))
+    expect(user.status).to_contain_text("mine: 7 objects. This is where you left off.")
+    expect(user.alert).to_contain_text("The studio is back. Your last edit was dropped")
+    user.screenshot("back")
+    assert look(user.state) == look(before)
+    user.press("2: sphere")
+    user.press("Delete")
+    assert len(user.boxes) == 6
+    expect(user.alert).to_be_hidden()
+
+
+def test_the_banner_clears_by_itself_if_no_edit_was_dropped(user):
     user.tab.route("**/api/*", lambda route: route.abort())
-    expect(user.status).to_contain_text("does not answer")
+    user.press("Save scene")
+    expect(user.alert).to_contain_text("does not answer")
+    user.tab.unroute("**/api/*")
+    expect(user.alert).to_be_hidden()
+
+
+def test_the_page_says_when_edits_are_not_being_kept(user, studio):
+    shutil.rmtree(studio.folder)
+    studio.folder.touch()
+    user.type("x", "2")
+    expect(user.tab.locator("footer")).to_contain_text("not being kept, so press Save scene")
+    user.screenshot("not-kept")
+    studio.folder.unlink()
+    expect(user.tab.locator("footer")).to_contain_text("Every edit is kept")
+    assert Scene.load(studio.folder / "demo-1.json").objects[0].box[0] == 2
+
+
+def test_edits_during_fill_in_reach_their_own_object(user, model):
+    before = user.boxes
+    user.press("1: cube")
+    with slow(user, model, user.button("Fill in").click):
+        user.field("x").click()
+        with edit_arrives(user):
+            user.tab.keyboard.type("1")
+    user.wait()
+    user.tab.keyboard.type(".5")
+    filled = user.boxes
+    assert filled[:7] == [before[0], [1.5, *before[1][1:]], *before[2:]] and len(filled) == 8
+
+    with slow(user, model, user.button("Fill in").click):
+        user.tab.keyboard.press("Delete")
+    assert user.boxes[:7] == [filled[0], *filled[2:]] and len(user.boxes) == 8
+
+
+def test_edits_while_a_file_opens_never_reach_its_objects(user, model, studio):
+    before = user.boxes
+    with slow(user, model, lambda: user.choose("new.png", DEMO_IMAGE.read_bytes())):
+        user.field("x").click()
+        with edit_arrives(user):
+            user.tab.keyboard.type("1")
+    expect(user.alert).to_contain_text("the rest of your edit was not made")
+    user.tab.keyboard.type("2")
+    user.tab.keyboard.press("Backspace")
+    assert user.state["name"] == "new" and user.boxes == before
+    assert Scene.load(studio.folder / "demo-1.json").objects[0].box[0] == 1
+
+    user.press("1: cube")
+    with held(user, "edit"):
+        user.tab.keyboard.press("Delete")
+        user.client.open("newer.png", DEMO_IMAGE.read_bytes())
+    expect(user.alert).to_contain_text("meant for a scene that is no longer open")
+    assert user.boxes == before
+
+
+def test_two_tabs_never_edit_or_undo_what_they_have_not_seen(user, window, studio):
+    before = user.boxes
+    with visit(window, studio.url) as other:
+        user.press("3: cube")
+        other.press("1: cube")
+        with held(user, "edit"):
+            user.button("Delete").click()
+            other.press("Delete")
+        assert user.boxes == [before[0], before[2], *before[4:]]
+
+        expect(other.status).to_have_text("demo: 5 objects.")
+        user.press("0: sphere")
+        other.press("0: sphere")
+        with held(user, "edit"):
+            user.button("Delete").click()
+            other.press("Delete")
+        expect(user.alert).to_contain_text("That object is no longer in the scene")
+
+        with held(user, "edit"):
+            with user.tab.expect_request("**/api/edit"):
+                user.button("Undo").click()
+            other.press("0: sphere")
+            other.press("Delete")
+        expect(user.alert).to_contain_text("Undo did nothing")
+        assert user.boxes == before[4:]
+
+
+def test_a_drag_during_fill_in_outlasts_a_reload(user, model):
+    start = user.number("plan", 1)
+    end = start - np.array([0, 40])
+    with slow(user, model, user.button("Fill in").click):
+        user.drag(start, end)
+        user.tab.reload()
+    expect(user.status).to_have_text("demo: 8 objects.")
+    assert user.number("plan", 1) == pytest.approx(end, abs=1)
+
+
+def test_edits_that_wait_for_a_slow_server_outlast_a_reload(user):
+    start = user.number("plan", 1)
+    end = start - np.array([0, 40])
+    with held(user, "edit") as routes:
+        with user.tab.expect_request("**/api/edit"):
+            user.drag(start, end)
+        user.button("Copy").click()
+        user.tab.reload()
+        del routes[0]  # the request that was under way never arrives
+    expect(user.status).to_have_text("demo: 8 objects.")
+    assert user.number("plan", 1) == pytest.approx(end, abs=1)
+
+
+@pytest.mark.parametrize("boxes", ["hidden", "shown"])
+def test_a_drag_moves_the_object_that_is_seen_under_the_mouse(boxes, user):
+    sphere, cube = 0, 3
+    before = user.boxes
+    left, top, width, height = user.rectangle(f'#render .body[data-index="{cube}"]')
+    # The cube is seen there through the sphere's box, and under the sphere's `y` knob.
+    point = np.array([left + 0.2 * width, top + 0.58 * height])
+    if boxes == "hidden":
+        point = user.middle('#render .handle[data-part="y"] circle')
+    under = user.tab.evaluate(TOPMOST, point.tolist())
+    assert {"index": f"{sphere}", "part": "y" if boxes == "hidden" else "box"} in under
+    user.field("Show boxes").set_checked(boxes == "shown")
+    user.drag(point, point + 30)
+    assert [i for i, box in enumerate(user.boxes) if box != before[i]] == [cube]
+
+
+def test_the_address_without_its_secret_shows_nothing(window, studio):
+    with visit(window, studio.url[:-1]) as stranger:
+        expect(stranger.alert).to_contain_text("Use the whole address")
+        stranger.screenshot("stranger")
+        assert stranger.tab.locator("img[src], #objects button").count() == 0
+        for path in ("photo", "render", "state", "saved.json", "saved.png"):
+            assert stranger.client.request(f"/api/{path}")[0] == 403
+
+
+def test_a_saved_scene_opens_in_the_same_state(user):
+    user.press("Delete")
+    user.press("1: sphere")
+    user.press("Copy")
+    user.type("Orbit", "40")
+    user.type("Elevation", "30")
+    before = user.state
+    name, content = user.save("Save scene")
+    user.press("New scene")
+    user.open(name, content)
+    assert look(user.state) == look(before)
+    assert [user.field(x).input_value() for x in ("Orbit", "Elevation")] == ["40", "30"]
+    assert user.save("Save scene")[0] == name == "demo-edited.json"
+
+
+def test_only_a_deliberate_delete_removes_an_object_and_only_one(user):
+    keys = user.tab.keyboard
+    for key in ("Enter", "Escape"):
+        user.type("x", "2")
+        keys.press(key)
+        keys.press("Backspace")
+    user.field("Heading slider").click()
+    keys.press("Backspace")
+    keys.press("Delete")
+    before = user.boxes
+    assert len(before) == 7
+    user.tab.mouse.move(*user.middle("#delete"))
+    for count in (1, 2):  # a double click, within which the server answers
+        user.tab.mouse.down(click_count=count)
+        user.tab.mouse.up(click_count=count)
+        user.wait()
+    assert user.boxes == before[1:]
+    expect(user.alert).to_be_hidden()
+
+
+def test_escape_and_an_invalid_number_leave_no_trace(user):
+    keys = user.tab.keyboard
+    user.press("Copy")
+    user.press("Undo")
+    before = user.state
+    shown = user.field("x").input_value()
+
+    def assert_unchanged():
+        state = user.state
+        assert look(state) == look(before) and state["canRedo"] and not state["canUndo"]
+        assert user.field("x").input_value() == shown
+
+    for name, text, key in (("x", "25", "Escape"), ("x", "5x", "Enter"), ("Orbit", "9", "Escape")):
+        user.type(name, text)
+        keys.press(key)
+        assert_unchanged()
+    start = user.number("render", 0)
+    user.tab.mouse.move(*start)
+    user.tab.mouse.down()
+    user.tab.mouse.move(*start + 30)
+    assert user.boxes[0] != before["objects"][0]["box"]
+    keys.press("Escape")
+    user.tab.mouse.move(*start + 60)
+    user.tab.mouse.up()
+    assert_unchanged()
+
+
+@pytest.mark.parametrize("control", ["Orbit", "Orbit slider"])
+def test_a_run_of_arrow_keys_is_one_step(control, user):
+    user.field(control).focus()
+    for _ in range(3):
+        user.tab.keyboard.press("ArrowUp")
+        user.wait()
+    assert user.field("Orbit").input_value() == "3"
+    user.tab.keyboard.press("Control+z")
+    assert user.state["orbit"] == 0 and not user.state["canUndo"]
+
+
+def test_at_900_pixels_no_label_is_covered(user):
+    user.tab.set_viewport_size({"width": 900, "height": 700})
+    for name in ("x", "y", "Heading", "Orbit", "Elevation"):
+        user.field(name).click()
+        user.tab.keyboard.type("-2.345")
+    user.screenshot("narrow")
+    cut = "all => all.filter(x => x.scrollWidth > x.clientWidth).map(x => x.outerHTML)"
+    parts = user.tab.locator("header, fieldset, fieldset :is(label, div, input), .title")
+    assert parts.evaluate_all(cut) == []
+
+
+def test_spheres_and_cylinders_are_round_in_the_plan(user):
+    for index, is_round in ((2, True), (4, True), (1, False)):
+        left, top, width, height = user.rectangle(f'#plan .body[data-index="{index}"]')
+        corner = [left + 0.1 * width, top + 0.1 * height]
+        is_empty = not any(user.tab.evaluate(TOPMOST, corner))
+        assert is_empty == is_round and width == pytest.approx(height, rel=0.02)

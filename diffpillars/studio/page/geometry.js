@@ -2,6 +2,7 @@
 // A box is [x, y, z, dx, dy, dz, yaw], with z up.
 
 const NEAR = 0.01;
+const ROUND_SIDES = 32; // of the polygon that stands for a circle
 
 /** A box's top and its four sides, as corners that run counter-clockwise when seen from outside. */
 export const FACES = [
@@ -31,6 +32,29 @@ export function corners([x, y, z, dx, dy, dz, yaw]) {
   const corner = (height, [along, across]) =>
     step(step([x, y, height], (along * dx) / 2, yaw), (across * dy) / 2, yaw + Math.PI / 2);
   return [z - dz / 2, z + dz / 2].flatMap((height) => signs.map((sign) => corner(height, sign)));
+}
+
+/** Points around a level section of a round object, at a `height` from -1 to 1 of its box's. */
+export function section([x, y, z, dx, dy, dz, yaw], height, radius = 1) {
+  return Array.from({ length: ROUND_SIDES }, (_, i) => {
+    const angle = (2 * Math.PI * i) / ROUND_SIDES;
+    const along = step([x, y, z + (height * dz) / 2], (radius * dx * Math.cos(angle)) / 2, yaw);
+    return step(along, (radius * dy * Math.sin(angle)) / 2, yaw + Math.PI / 2);
+  });
+}
+
+/** The corners of the smallest convex polygon around some pixels, by Andrew's monotone chain. */
+export function hull(pixels) {
+  const sorted = pixels.toSorted((a, b) => a[0] - b[0] || a[1] - b[1]);
+  const half = (points) => {
+    const chain = [];
+    for (const point of points) {
+      while (chain.length > 1 && !isFacing([...chain.slice(-2), point])) chain.pop();
+      chain.push(point);
+    }
+    return chain.slice(0, -1);
+  };
+  return [...half(sorted), ...half(sorted.toReversed())];
 }
 
 export const topOf = ([x, y, z, , , dz]) => [x, y, z + dz / 2];

@@ -16,11 +16,11 @@ export class ObjectList {
   show(state, pictures) {
     const buttons = this.container.children;
     while (buttons.length > state.objects.length) this.container.lastChild.remove();
-    while (buttons.length < state.objects.length)
-      this.container.append(this.#button(buttons.length));
+    while (buttons.length < state.objects.length) this.container.append(this.#button());
     state.objects.forEach((object, index) => {
       const [canvas, name] = buttons[index].children;
       name.textContent = `${index}: ${object.label}`;
+      buttons[index].value = object.id;
       buttons[index].ariaPressed = index === state.selected;
       buttons[index].style.setProperty("--color", colorOf(object));
       const source = object.found ? "photo" : "render"; // in the photo, no edit hides an object
@@ -32,13 +32,13 @@ export class ObjectList {
     this.#selected = state.selected;
   }
 
-  #button(index) {
+  #button() {
     const [button, canvas, name] = ["button", "canvas", "span"].map((x) =>
       document.createElement(x),
     );
     canvas.width = canvas.height = THUMBNAIL_PIXELS;
     button.append(canvas, name);
-    button.addEventListener("click", () => this.store.edit({ type: "Select", index }));
+    button.addEventListener("click", () => this.store.select(button.value));
     return button;
   }
 

@@ -1,6 +1,6 @@
 // An <img> that follows one of the server's pictures.
 
-import { Refusal, request } from "./store.js";
+import { Refusal, request } from "./server.js";
 
 export class Picture {
   shownId = null;
@@ -15,7 +15,7 @@ export class Picture {
   /** Loads the newest picture, and skips those that came and went during the last load. */
   async follow(state) {
     const id = state[this.name]?.id;
-    if (!id || this.isLoading || !this.store.isConnected) return;
+    if (!id || this.isLoading || this.store.outage) return;
     if (id === this.shownId || id === this.#failedId) return;
     this.isLoading = true;
     this.#failedId = null;
@@ -33,10 +33,10 @@ export class Picture {
   }
 
   async #load() {
-    const response = await request(this.name);
+    const { headers, content } = await request(this.name);
     const old = this.image.src;
-    this.image.src = URL.createObjectURL(await response.blob());
-    this.shownId = response.headers.get("Picture-Id");
+    this.image.src = URL.createObjectURL(content);
+    this.shownId = headers.get("Picture-Id");
     await this.image.decode();
     URL.revokeObjectURL(old);
   }

@@ -1,7 +1,17 @@
-// The SVG shapes of the views: boxes, their numbers, and the handle of the selected one.
+// The SVG shapes of the views: boxes, the bodies in them, their numbers, and the handle of the selected one.
 // A shape that can be dragged has `data-index`, its object, and `data-part`, what the drag does.
 
-import { FACES, corners, isFacing, project, projectAll, step, topOf } from "./geometry.js";
+import {
+  corners,
+  FACES,
+  hull,
+  isFacing,
+  project,
+  projectAll,
+  section,
+  step,
+  topOf,
+} from "./geometry.js";
 
 const COLORS = [
   "#ff6b6b",
@@ -18,6 +28,7 @@ const COLORS = [
   "#9aa7b8",
 ];
 const SHADES = ["0%", "14%", "26%", "14%", "26%"]; // of each of FACES
+const LATITUDES = [-5, -4, -3, -2, -1, 0, 1, 2, 3, 4, 5].map((i) => (i * Math.PI) / 11);
 const RING_PIXELS = 22; // the least radius of the ring
 const ARROW_PIXELS = 20; // how far the arrows reach past the ring
 
@@ -44,7 +55,10 @@ export function line(projection, through, kind) {
 export const text = ([x, y], words, kind = "") =>
   element("text", { x, y, class: kind }, `${words}`);
 
-/** The objects from far to near. The selected one's `handles` lie over every other object. */
+/**
+ * The objects from far to near. Bodies lie over all boxes, so that a box's empty corner never takes
+ * a click from the object that is seen through it. The selected one's `handles` lie over the rest.
+ */
 export function objectShapes(projection, objects, selected, handles) {
   const seen = objects
     .map((object, index) => ({ ...object, index, isSelected: index === selected }))
@@ -55,6 +69,7 @@ export function objectShapes(projection, objects, selected, handles) {
   const others = seen.filter((object) => !object.isSelected);
   return [
     ...seen.map((object) => boxShape(projection, object)),
+    ...seen.map((object) => bodyShape(projection, object)),
     ...others.map((object) => numberShape(projection, object)),
     ...chosen.flatMap((object) => handleShapes(projection, object, handles)),
     ...chosen.map((object) => numberShape(projection, object)),
@@ -72,18 +87,39 @@ function objectGroup(kind, object, ...children) {
   return element("g", attributes, title, ...children);
 }
 
-/** A tick on the top points along the heading. */
+const polygon = (pixels, shade) => element("polygon", { points: points(pixels), "--shade": shade });
+
+function boxFaces(projection, box) {
+  const pixels = projectAll(projection, corners(box));
+  return FACES.map((face, i) => {
+    const outline = face.map((corner) => pixels[corner]);
+    return isFacing(outline) && polygon(outline, SHADES[i]);
+  });
+}
+
+/** A tick on the top, which points along the heading. */
+const front = (projection, box) =>
+  line(projection, [topOf(box), step(topOf(box), box[3] / 2, box[6])], "front");
+
 function boxShape(projection, object) {
   const { box } = object;
-  const pixels = projectAll(projection, corners(box));
-  const faces = FACES.map((face, i) => {
-    const outline = face.map((corner) => pixels[corner]);
-    return (
-      isFacing(outline) && element("polygon", { points: points(outline), "--shade": SHADES[i] })
-    );
-  });
-  const front = line(projection, [topOf(box), step(topOf(box), box[3] / 2, box[6])], "front");
-  return objectGroup("box", object, ...faces, front);
+  return objectGroup("box", object, ...boxFaces(projection, box), front(projection, box));
+}
+
+/** The object itself. Any but a sphere or a cylinder is taken to fill its box. */
+function bodyShape(projection, object) {
+  const { box, label } = object;
+  const outline = (sections) => hull(projectAll(projection, sections.flat()));
+  if (label === "sphere") {
+    const sections = LATITUDES.map((angle) => section(box, Math.sin(angle), Math.cos(angle)));
+    return objectGroup("body", object, polygon(outline(sections), SHADES[0]));
+  }
+  if (label === "cylinder") {
+    const top = section(box, 1);
+    const side = polygon(outline([section(box, -1), top]), SHADES[1]);
+    return objectGroup("body", object, side, polygon(outline([top]), SHADES[0]));
+  }
+  return objectGroup("body", object, ...boxFaces(projection, box), front(projection, box));
 }
 
 /** A disc, or for the selected object the square in the middle of its handle. */

@@ -1,8 +1,8 @@
 // What the views share: they draw the objects through a projection, and let the mouse edit them.
 
 import { project, topOf, unproject } from "./geometry.js";
+import { Gesture } from "./gesture.js";
 import { objectShapes } from "./shapes.js";
-import { newGesture } from "./store.js";
 
 const CLICK_PIXELS = 3; // a press that moves less than this only selects
 const MAX_RECESSION = 2.5; // near the horizon, a drag stops at this many times the object's depth
@@ -11,6 +11,7 @@ const MAX_RECESSION = 2.5; // near the horizon, a drag stops at this many times 
 export class View {
   handles = ["yaw", "x", "y"]; // a view without any only selects
   #drag = null; // while a button is held, a function of the pointer's pixel
+  #gesture = null; // that of the dragged object
   #projection = null;
 
   constructor(section, store) {
@@ -26,7 +27,19 @@ export class View {
   finish() {
     if (!this.isDragging) return;
     this.#drag = null;
+    this.#gesture = null;
     this.draw();
+  }
+
+  /** Ends a drag, and puts its object back. */
+  cancel() {
+    this.#gesture?.cancel();
+    this.finish();
+  }
+
+  /** Whether the dragged object has gone. */
+  get isOrphaned() {
+    return this.#gesture?.isOrphaned ?? false;
   }
 
   get isDragging() {
@@ -34,7 +47,7 @@ export class View {
   }
 
   /** The shapes under the objects. */
-  backdrop(projection, state) {
+  backdrop(_projection, _state) {
     return [];
   }
 
@@ -43,7 +56,7 @@ export class View {
   }
 
   /** What a drag that starts beside the objects does with each pixel, or null. */
-  dragBackdrop(start) {
+  dragBackdrop(_start) {
     return null;
   }
 
@@ -70,20 +83,24 @@ export class View {
       this.#drag = this.dragBackdrop(start);
       return;
     }
-    const index = Number(grabbed.index);
-    const { box } = this.store.state.objects[index];
+    const { id, box } = this.store.state.objects[Number(grabbed.index)];
+    this.store.select(id);
     this.#drag = this.handles.length ? this.#dragObject(box, grabbed.part, start) : null;
-    this.store.edit({ type: "Select", index });
   }
 
   #dragObject(box, part, start) {
-    const [pointAt, gesture] = [dragPlane(this.#projection, box, part), newGesture()];
+    this.#gesture = new Gesture(
+      this.store,
+      { type: "Place" },
+      { x: box[0], y: box[1], yaw: box[6] },
+    );
+    const pointAt = dragPlane(this.#projection, box, part);
     const from = pointAt(start);
     let hasMoved = false;
     return (pixel) => {
       hasMoved ||= Math.hypot(pixel[0] - start[0], pixel[1] - start[1]) >= CLICK_PIXELS;
       const to = hasMoved && from && pointAt(pixel);
-      if (to) this.store.edit({ type: "Place", values: dragged(box, part, from, to), gesture });
+      if (to) this.#gesture.set(dragged(box, part, from, to));
     };
   }
 }
@@ -93,7 +110,7 @@ export class View {
  * The plane is that of the grabbed part, or the box's base if the former is seen almost edge-on.
  */
 function dragPlane(projection, box, part) {
-  const grabbed = part === "box" ? box.slice(0, 3) : topOf(box);
+  const grabbed = part === "box" || part === "body" ? box.slice(0, 3) : topOf(box);
   const base = [box[0], box[1], box[2] - box[5] / 2];
   const [[u, v, depth], [baseU, baseV]] = [grabbed, base].map((x) => project(projection, x));
   const nearPoint = (pixel, z) => {

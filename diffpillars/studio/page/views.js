@@ -97,7 +97,7 @@ class GroundView extends View {
 export class PlanView extends GroundView {
   handles = ["yaw"]; // at this scale, arrows would hide the neighbours
 
-  projection(state, width, height) {
+  projection(_state, width, height) {
     const scale = Math.max(Math.min(width, height) / 2 - PLAN_MARGIN, 1) / this.reach;
     return [
       [scale, 0, 0, width / 2],
