@@ -52,11 +52,14 @@ rivals: $(INSTALLED)
 	$(BIN)/python -m benchmarks.rival_wheels
 	PATH="$(abspath $(BIN)):$$PATH" python -m benchmarks.mmcv_ops
 
+# Checks the studio's JavaScript and CSS. Node's npx fetches it once.
+BIOME := npx --yes @biomejs/biome@2.6.12
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	find csrc tests/null_gpu -name '*.[ch]*' -not -name '*.pyc' -type f | xargs $(BIN)/clang-format --dry-run --Werror
+	$(BIOME) ci --error-on-warnings
 
 install: $(INSTALLED)
 
