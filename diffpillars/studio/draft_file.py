@@ -60,7 +60,7 @@ def load_draft(path: Path, name: str, out: Path, adopt: Callable[[Scene], Scene]
     """
     draft = Draft.opened(name, adopt(Scene.load(path)))
     with reading(path, "scene file"):
-        notes = msgspec.convert(read_fields(path).get(FIELD), _Notes | None)
+        notes = msgspec.convert(read_fields(path).get(FIELD), _Notes | None, strict=False)
     if notes is None:
         return draft
     draft = replace(draft, is_forced=notes.is_forced)

@@ -187,6 +187,7 @@ export class Store {
   async #run(job, action) {
     job.isSent = true;
     try {
+      if (job.isPutAside) return undefined; // a page that is leaving still runs for a moment
       const before = JSON.stringify(this.state?.objects);
       const result = await job.run(job);
       const maySelect = job.selects && action === this.#actions;
@@ -207,6 +208,7 @@ export class Store {
   /** A gesture's edit may be sent twice, since it gives a place and not a step. */
   #putAside() {
     const jobs = this.#jobs.filter(({ action, isSent }) => action && (action.gesture || !isSent));
+    for (const job of jobs) job.isPutAside = true;
     sessionStorage.setItem(UNSENT, JSON.stringify(jobs.map(({ action }) => action)));
   }
 }
