@@ -14,6 +14,7 @@ import pytest
 import torch
 
 from benchmarks import report
+from benchmarks.candidates import kernel_suffix  # noqa: F401
 from benchmarks.measure import machine, size_of
 from benchmarks.race import OURS, RACES
 from benchmarks.row_printer import RowPrinter

@@ -13,6 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import dp_kernels
 from benchmarks.absent import UNABLE
+from benchmarks.candidates import each_kernel
 from benchmarks.measure import as_call
 from benchmarks.stock import window_attention
 from benchmarks.workloads import DEVICE, DTYPE, ON_GPU, both_directions, compiled, sized
@@ -91,7 +92,7 @@ def on_each_backend(function, inputs, also_compiled):
 
 
 @pytest.fixture
-def race_sdpa(race, precision, backward):
+def race_sdpa(race, precision, backward, kernel_suffix):
     """Races `ours` against `rival` on each back end. Each score takes `width` multiply-adds."""
     dtype, rival_dtype, suffix = precision
 
@@ -99,7 +100,7 @@ def race_sdpa(race, precision, backward):
         inputs = [t.to(dtype) for t in inputs]
         rival_inputs = [t.to(rival_dtype) for t in inputs]
         race(
-            title + suffix,
+            title + suffix + kernel_suffix,
             ours,
             on_each_backend(rival, rival_inputs, also_compiled),
             inputs,
@@ -113,7 +114,8 @@ def race_sdpa(race, precision, backward):
     return run
 
 
-@pytest.mark.headline_where(shape=HEADLINE_SHAPE, precision=PRECISIONS[0])
+@pytest.mark.headline_where(shape=HEADLINE_SHAPE, precision=PRECISIONS[0], kernels="chosen")
+@each_kernel
 @both_directions
 @each_precision
 @pytest.mark.parametrize(("shape", "keys", "lengths"), WORKLOADS, ids=str)
@@ -143,7 +145,8 @@ def test_attention(shape, keys, lengths, precision, backward, race_sdpa):
     )
 
 
-@pytest.mark.headline_where(sizes=WINDOWS[0], precision=PRECISIONS[0])
+@pytest.mark.headline_where(sizes=WINDOWS[0], precision=PRECISIONS[0], kernels="chosen")
+@each_kernel
 @both_directions
 @each_precision
 @pytest.mark.parametrize("sizes", WINDOWS, ids=str)

@@ -11,6 +11,7 @@ import torch
 
 import dp_kernels
 from benchmarks import factored
+from benchmarks.candidates import each_kernel
 from benchmarks.measure import as_call, deterministically
 from benchmarks.workloads import (
     DEVICE,
@@ -82,13 +83,14 @@ def bev_rivals(backward):
     return rivals
 
 
-@pytest.mark.headline_where(workload=clevr)
+@pytest.mark.headline_where(workload=clevr, kernels="chosen")
+@each_kernel
 @both_directions
 @pytest.mark.parametrize("workload", [clevr, kitti])
-def test_frustum_to_bev(workload, backward, race):
+def test_frustum_to_bev(workload, backward, kernel_suffix, race):
     problem = Problem(workload)
     race(
-        f"frustum_to_bev {problem.title}",
+        f"frustum_to_bev {problem.title}{kernel_suffix}",
         problem.bound(dp_kernels.frustum_to_bev),
         {name: problem.bound(rival) for name, rival in bev_rivals(backward).items()},
         [*problem.images, problem.weight],

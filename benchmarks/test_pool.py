@@ -12,6 +12,7 @@ import torch
 from torch.nn import functional as F
 
 import dp_kernels
+from benchmarks.candidates import each_kernel
 from benchmarks.measure import as_call, deterministically
 from benchmarks.workloads import DEVICE, ON_GPU, both_directions, sized, surround_cameras
 from dp_kernels import VoxelGrid, reference
@@ -70,15 +71,16 @@ def with_embedding_bag(features, depth, cells, grid):
     return as_voxels(sums, grid)
 
 
-@pytest.mark.headline_where(name="BEVFusion", degrees=5.4, backward=False)
+@pytest.mark.headline_where(name="BEVFusion", degrees=5.4, backward=False, kernels="chosen")
+@each_kernel
 @both_directions
 @pytest.mark.parametrize("degrees", [0, 5.4])
 @pytest.mark.parametrize("name", WORKLOADS)
-def test_bev_pool(name, degrees, backward, race):
+def test_bev_pool(name, degrees, backward, kernel_suffix, race):
     problem = Problem(name, degrees)
     rivals = {"sort + embedding_bag": with_embedding_bag, "index_add": with_index_add}
     race(
-        f"bev_pool {problem.title}",
+        f"bev_pool {problem.title}{kernel_suffix}",
         problem.bound(dp_kernels.bev_pool),
         {name: problem.bound(rival) for name, rival in rivals.items()},
         problem.images,

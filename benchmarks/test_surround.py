@@ -12,6 +12,7 @@ import torch
 from torch.nn import functional as F
 
 import dp_kernels
+from benchmarks.candidates import each_kernel
 from benchmarks.test_lift import bev_rivals
 from benchmarks.workloads import (
     DEVICE,
@@ -74,9 +75,10 @@ def test_six_cameras_without_depth(degrees, backward, race):
     )
 
 
-@pytest.mark.headline
+@pytest.mark.headline_where(kernels="chosen")
+@each_kernel
 @both_directions
-def test_frustum_to_bev_of_six_cameras(backward, race):
+def test_frustum_to_bev_of_six_cameras(backward, kernel_suffix, race):
     rig, features, projection = images(5.4, channels=32)
     bins = DepthBins(1, 60, 59, "uniform")
     depth = torch.randn(*features.shape[:2], 59, *features.shape[3:]).softmax(dim=2).to(features)
@@ -86,7 +88,7 @@ def test_frustum_to_bev_of_six_cameras(backward, race):
         return lambda f, d, w: op(f, d, projection, GRID, bins, w)
 
     race(
-        f"frustum_to_bev with depth, {rig}",
+        f"frustum_to_bev with depth, {rig}{kernel_suffix}",
         bound(dp_kernels.frustum_to_bev),
         {name: bound(rival) for name, rival in bev_rivals(backward).items()},
         [features, depth, weight],

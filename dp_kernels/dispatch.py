@@ -38,6 +38,7 @@ class Kernel:
 
     def __init__(self, fake: Callable[..., Any]) -> None:
         self.name = fake.__name__.lstrip("_")
+        self.family = fake.__module__.rpartition(".")[2]
         self.registered = self._register(fake)
         self._launchers: LayoutCache[Launcher] = LayoutCache()
         self._transformable: Callable[..., Any] = self.registered
@@ -53,6 +54,13 @@ class Kernel:
     def plan(self, *args: Any) -> Launcher:
         """Returns a function that launches the kernel on any arguments laid out as these."""
         raise NotImplementedError
+
+    def plan_cuda(self, *args: Any) -> Launcher | None:
+        """Returns the launcher in `dp_kernels.cuda`, if that has one for these arguments."""
+        module = f"dp_kernels.cuda.{self.family}"
+        if find_spec(module) is None or not hasattr(import_module(module), self.name):
+            return None
+        return getattr(import_module(module), self.name)(*args)
 
     def differentiable(self, save: Callable[..., None], backward: Callable[..., Any]) -> None:
         """Attaches a gradient formula, given as two functions like those of `autograd.Function`.
@@ -149,7 +157,9 @@ class CudaKernel(Kernel):
         return op
 
     def plan(self, *args: Any) -> Launcher:
-        return internals.direct_launcher(self.registered, "cuda" if args[0].is_cuda else "cpu")
+        if not args[0].is_cuda:
+            return internals.direct_launcher(self.registered, "cpu")
+        return self.plan_cuda(*args) or internals.direct_launcher(self.registered, "cuda")
 
 
 class TritonKernel(Kernel):
@@ -163,7 +173,6 @@ class TritonKernel(Kernel):
     gpu = TRITON
 
     def _register(self, fake: Callable[..., Any]) -> Any:
-        self.family = fake.__module__.rpartition(".")[2]
         self.cpu_launcher = getattr(import_module(f"dp_kernels.cpu.{self.family}"), self.name)
         schema = torch.library.infer_schema(fake, mutates_args=())
         _LIBRARY.define(self.name + schema, tags=(torch.Tag.pt2_compliant_tag,))
@@ -180,13 +189,6 @@ class TritonKernel(Kernel):
         if not args[0].is_cuda:
             return self.cpu_launcher
         return self.plan_cuda(*args) or self.plan_triton(*args)
-
-    def plan_cuda(self, *args: Any) -> Launcher | None:
-        """Returns the launcher in `dp_kernels.cuda`, if that has one for these arguments."""
-        module = f"dp_kernels.cuda.{self.family}"
-        if find_spec(module) is None or not hasattr(import_module(module), self.name):
-            return None
-        return getattr(import_module(module), self.name)(*args)
 
     def plan_triton(self, *args: Any) -> Launcher:
         """Returns the Triton launcher. Triton is not imported until this is first called."""

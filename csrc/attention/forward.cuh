@@ -12,26 +12,11 @@
 
 namespace dp::attention::gpu {
 
-#ifndef ROW_BLOCKS
-#define ROW_BLOCKS 2
-#endif
-#ifndef FWD_WARPS
-#define FWD_WARPS 8
-#endif
-#ifndef FWD_BLOCKS
-#define FWD_BLOCKS 2
-#endif
-#ifndef STEP_KEYS
-#define STEP_KEYS 16
-#endif
-#ifndef TILE_KEYS
-#define TILE_KEYS 128
-#endif
-constexpr int kQueryBlocks = ROW_BLOCKS;  // of 16 queries, in a warp
-constexpr int kForwardThreads = FWD_WARPS * kWarp;
+constexpr int kQueryBlocks = 2;  // of 16 queries, in a warp
+constexpr int kForwardThreads = 8 * kWarp;
 constexpr int kBlockQueries = kForwardThreads / kWarp * kQueryBlocks * 16;
-constexpr int kTileKeys = TILE_KEYS;  // which a thread block copies to shared memory at a time
-constexpr int kStepKeys = STEP_KEYS;
+constexpr int kTileKeys = 128;  // which a thread block copies to shared memory at a time
+constexpr int kStepKeys = 16;
 constexpr float kLargestWeight = 32768;  // which float16 holds
 
 struct KeyTile {
@@ -178,8 +163,7 @@ class Queries {
 
 // A thread block takes one of the `parts` of a sequence's queries.
 template <typename T>
-__global__ void __launch_bounds__(kForwardThreads, FWD_BLOCKS)
-    forward_kernel(Problem p, unsigned parts) {
+__global__ void __launch_bounds__(kForwardThreads, 2) forward_kernel(Problem p, unsigned parts) {
   __shared__ KeyTile tiles[2];
   const Sequence& sequence = Sequence::shared(p, blockIdx.x / parts);
   const int first_query = blockIdx.x % parts * kBlockQueries + warp_index() * kQueryBlocks * 16;

@@ -5,7 +5,7 @@
 
 namespace dp {
 
-#if __CUDA_ARCH__ >= 900 && CUDART_VERSION >= 12010 && !defined(NO_VECTOR)
+#if __CUDA_ARCH__ >= 900 && CUDART_VERSION >= 12010
 #define DP_HAS_VECTOR_ATOMICS 1
 #else
 #define DP_HAS_VECTOR_ATOMICS 0

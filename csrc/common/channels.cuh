@@ -52,6 +52,8 @@ struct Channels {
     return x;
   }
 
+  static DP_INLINE void prefetch(const Real*, int64_t) {}  // other warps hide the wait
+
   template <typename Stored>
   DP_INLINE void store(Stored* row, int count) const {
     DP_UNROLL

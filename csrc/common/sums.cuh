@@ -27,16 +27,23 @@ DP_INLINE void add_atomically(Real* row, Channels<Real, kUnits> x, int count) {
 
 template <typename Real>
 struct Sums {
-  enum Pass { kExponents, kIntegers };
+  enum Pass { kFloats, kExponents, kIntegers };
   static constexpr int kBias = 2048;  // which makes the exponent of any double positive
 
   Real* data;
-  Pass pass = kExponents;
+  Pass pass = kFloats;
   int* exponents = nullptr;  // each term is below 2^(exponent - kBias)
   unsigned long long* integers = nullptr;
   int bits = 0;  // each term becomes an integer of at most 2^bits
 
-  // For the two passes of deterministic mode. Otherwise a kernel adds to `data` itself.
+  // All of a group's threads must call this.
+  template <int kUnits>
+  DP_INLINE void add(int64_t offset, const Channels<Real, kUnits>& x, int count) const {
+    if (pass == kFloats) return add_atomically(data + offset, x, count);
+    add_repeatably(offset, x, count);
+  }
+
+  // For the two passes of deterministic mode.
   template <int kUnits>
   DP_INLINE void add_repeatably(int64_t offset, const Channels<Real, kUnits>& x, int count) const {
     DP_UNROLL

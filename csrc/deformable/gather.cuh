@@ -16,8 +16,7 @@ DP_INLINE void post(Board<T, Real>& board, const Of& of) {
 }
 
 template <typename Stored, typename Real = Widened<Stored>>
-__global__ void __launch_bounds__(kThreads<Real>, 1024 / TILE_THREADS)
-    forward_kernel(TiledProblem p) {
+__global__ void __launch_bounds__(kThreads<Real>, 4) forward_kernel(TiledProblem p) {
   __shared__ Board<int, Real> rows;
   __shared__ Board<Real, Real> scales;
   for (int64_t block = blockIdx.x; block < p.blocks; block += gridDim.x) {
@@ -70,8 +69,7 @@ DP_INLINE Four<Real> transposed_sums(int first, int end, const Parts& parts_of) 
 }
 
 template <typename Stored, typename Real = Widened<Stored>>
-__global__ void __launch_bounds__(kThreads<Real>, (TILE_THREADS == 256 ? 3 : 1024 / TILE_THREADS))
-    sample_gradients_kernel(TiledProblem p) {
+__global__ void __launch_bounds__(kThreads<Real>, 3) sample_gradients_kernel(TiledProblem p) {
   __shared__ Board<int, Real> rows;
   for (int64_t block = blockIdx.x; block < p.blocks; block += gridDim.x) {
     const Place<Stored> place(p, block);

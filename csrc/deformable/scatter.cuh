@@ -40,9 +40,6 @@ struct Taps {
   // levels have their own. Rows that share a bucket only make the runs shorter.
   DP_INLINE void sort(const Sample<Real>& own, int level) {
     const auto bucket = [&](int k) -> int& {
-#ifdef HASHED
-      return buckets[unsigned(own.row(k)) * 0x9e3779b1u / (0xffffffffu / kCount + 1)];
-#endif
       const unsigned position = (own.y.low + k / 2) * kWindowColumns + own.x.low + k % 2;
       return buckets[position % (kCount / 2) + level % 2 * (kCount / 2)];
     };
@@ -74,7 +71,7 @@ struct Taps {
 };
 
 template <bool kRepeatable, typename Stored, typename Real = Widened<Stored>>
-__global__ void __launch_bounds__(kThreads<Real>, 1024 / TILE_THREADS)
+__global__ void __launch_bounds__(kThreads<Real>, 4)
     value_gradient_kernel(TiledProblem p, Sums<Real> grad_value) {
   constexpr int kWidth = kGroupSize * kRowUnit;
   __shared__ Taps<Real> taps;

@@ -12,15 +12,11 @@ namespace dp::deformable::gpu {
 
 using namespace simd::gpu;
 
-#ifndef TILE_THREADS
-#define TILE_THREADS 256
-#endif
 template <typename Real>
-constexpr int kQueries = TILE_THREADS / 2 / sizeof(Real);  // in a tile
+constexpr int kQueries = 128 / sizeof(Real);  // in a tile
 template <typename Real>
 constexpr int kThreads = kQueries<Real> * kGroupSize;
-constexpr int kBand =
-    TILE_THREADS > 256 ? 8 : 4;  // the rows of pixels in a tile, if there is a query at each
+constexpr int kBand = 4;  // the rows of pixels in a tile, if there is a query at each
 
 // One value for each of a sample's pixels, which one instruction reads from shared memory.
 template <typename T>

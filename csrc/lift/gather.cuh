@@ -87,11 +87,7 @@ class Sampler {
   enum : unsigned { kHasRight = 1, kHasLower = 2, kIsSeen = 4, kFlags = 7 };
 
   // Neighbouring voxels load their two groups in opposite orders, and so use different banks.
-#ifdef NO_SWAP
-  static DP_DEVICE int swap() { return 0; }
-#else
   static DP_DEVICE int swap() { return lane_g() % kIn; }
-#endif
 
   const uint4* features_;
   unsigned pixel_bytes_, row_bytes_;
@@ -100,16 +96,9 @@ class Sampler {
       square_;  // the offset of the voxel's upper left pixel in bytes plus flags, or 0 if unseen
 };
 
-#ifndef FWD_BLOCKS
-#define FWD_BLOCKS 2
-#endif
-#ifndef FWD_ROWS
-#define FWD_ROWS 4
-#endif
-
 // `bev` is [B, Y, X, vectors]. A block takes one patch for kOut groups of outputs.
 template <typename T, int kIn, int kOut>
-__global__ void __launch_bounds__(kThreads, FWD_BLOCKS)
+__global__ void __launch_bounds__(kThreads, 2)
     forward_kernel(Problem p, Squares weight, uint4* bev, int vectors) {
   const unsigned parts = p.output_groups / kOut;
   const Tile tile(p, blockIdx.x / parts);
@@ -127,12 +116,9 @@ __global__ void __launch_bounds__(kThreads, FWD_BLOCKS)
         uint4 pixels[kTileRows][kIn][4];
         uint4 voxels[kIn][kTileRows];
         DP_UNROLL
-        for (int top = 0; top < kTileRows; top += FWD_ROWS) {
-          DP_UNROLL
-          for (int row = top; row < top + FWD_ROWS; ++row) sampler.load(pixels[row], row);
-          DP_UNROLL
-          for (int row = top; row < top + FWD_ROWS; ++row) sampler.blend(voxels, pixels[row], row);
-        }
+        for (int row = 0; row < kTileRows; ++row) sampler.load(pixels[row], row);
+        DP_UNROLL
+        for (int row = 0; row < kTileRows; ++row) sampler.blend(voxels, pixels[row], row);
         DP_UNROLL
         for (int i = 0; i < kIn; ++i) {
           const uint4* squares = weight.at(z, first + i, first_output);

@@ -6,6 +6,12 @@
 
 namespace dp::lift::gpu {
 
+constexpr int kLevelsInShare = 4;  // the most for a block of the images' gradients
+// A block of the weight's gradient ends with many atomic additions, so it takes up to this many
+// patches. It takes fewer while there would not be about kWeightBlocks blocks.
+constexpr int kPatchesInShare = 32;
+constexpr int kWeightBlocks = 256;
+
 // The backward's first kernel. Work item: packs one vector of the weight, or clears one of sums.
 struct Prepare {
   PackWeight pack;
@@ -226,11 +232,6 @@ Tensor frustum_to_bev(Tensor features, std::optional<Tensor> depth, Tensor proje
   return bev;
 }
 
-inline int env(const char* name, int otherwise) {
-  const char* x = getenv(name);
-  return x ? atoi(x) : otherwise;
-}
-
 std::tuple<Tensor, Tensor, Tensor> frustum_to_bev_backward(Tensor grad, Tensor features,
                                                            std::optional<Tensor> depth,
                                                            Tensor projection, Tensor weight,
@@ -264,13 +265,13 @@ std::tuple<Tensor, Tensor, Tensor> frustum_to_bev_backward(Tensor grad, Tensor f
 
   call.dispatch([&](auto value, auto kIn, auto kOut) {
     using T = decltype(value);
-    const unsigned level_shares = ceil_div(p.nz, env("LEVELS", 4));
+    const unsigned level_shares = ceil_div(p.nz, kLevelsInShare);
     cuda.launch_whole<kThreads>(image_gradients_kernel<T, kIn, kOut>,
                                 p.patches * (p.groups / kIn) * level_shares, p, in<uint4>(upstream),
                                 pack.squares, sums, level_shares);
     const int64_t parts = call.squares() / (kIn * kOut);
-    const unsigned patch_shares = clamp<int64_t>(
-        env("WBLOCKS", 256) / parts, ceil_div(p.patches, env("WPATCHES", 32)), p.patches);
+    const unsigned patch_shares =
+        clamp<int64_t>(kWeightBlocks / parts, ceil_div(p.patches, kPatchesInShare), p.patches);
     cuda.launch_whole<kThreads>(weight_gradient_kernel<T, kIn, kOut>, patch_shares * parts, p,
                                 in<uint4>(upstream), weight_sums, patch_shares);
     const Finish<T> finish{sums,

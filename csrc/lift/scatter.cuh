@@ -319,14 +319,10 @@ class Scatter {
   int summed_bins_;
 };
 
-#ifndef BWD_BLOCKS
-#define BWD_BLOCKS 2
-#endif
-
 // `weight` maps outputs to channels. A block takes kIn groups of one patch at every `shares`-th
 // level, since a tile next to a camera has so many pixels that it would finish last on its own.
 template <typename T, int kIn, int kOut>
-__global__ void __launch_bounds__(kThreads, BWD_BLOCKS)
+__global__ void __launch_bounds__(kThreads, 2)
     image_gradients_kernel(Problem p, const uint4* grad, Squares weight, ImageSums sums,
                            unsigned shares) {
   const unsigned parts = p.groups / kIn;

@@ -1,4 +1,7 @@
-// One column of an image, and bev_pool's gradients for its pixels, on the CPU and the GPU.
+// Pools one column of an image into voxels, and finds its gradients, on the CPU and the GPU.
+//
+// Down a column at one depth, neighbouring points mostly share a cell. So each run of equal cells
+// is summed in registers and added to its voxel once, and nothing is sorted.
 //
 // This header is compiled once for each instruction set, and for CUDA: see simd/for_each_isa.h and
 // common/channels.cuh.
@@ -24,6 +27,31 @@ struct Column {
   Points<const int> cells;
   int depths, height;
 };
+
+// Adds the points at depth d to their voxels, if their cells lie from `first_cell` up to
+// `end_cell`. The sample's first voxel is at `origin`.
+template <typename Stored, typename Real = Widened<Stored>>
+DP_INLINE void scatter(const Column<Stored> column, int d, int first_cell, int end_cell,
+                       const Sums<Real> voxels, int64_t origin) {
+  each_block<Real, kLongBlock>(column.channels, [=](auto zeros, int64_t first, int count) {
+    for (int v = 0; v < column.height;) {
+      const int cell = column.cells(d, v);
+      if (cell < first_cell || cell >= end_cell) {
+        ++v;
+        continue;
+      }
+      // A little further along the same ray, a run is likely to start in the same row.
+      const int ahead = column.cells(lesser(d + 2, column.depths - 1), v);
+      zeros.prefetch(voxels.data, origin + ahead * column.channels + first);
+      auto sum = zeros;
+      do {
+        const Stored* pixel = column.features + v * column.per_row + first;
+        sum = sum + zeros.load(pixel, count) * Real(column.depth(d, v));
+      } while (++v < column.height && column.cells(d, v) == cell);
+      voxels.add(origin + cell * column.channels + first, sum, count);
+    }
+  });
+}
 
 // Writes the gradients of the pixel in row v: those of its features, and of its weight at each
 // depth. `grad` holds the voxels' gradient.

@@ -1,6 +1,6 @@
-// bev_pool and frustum_cells for the GPU. In the backward, neighbouring groups of threads work on
-// the same image column, so they find its voxels' gradients in the first-level cache.
-#include "pool/forward.cuh"
+// bev_pool and frustum_cells for the GPU. Neighbouring groups of threads work on the same image
+// column, so they find its features, or its voxels' gradients, in the first-level cache.
+#include "pool/slabs.cuh"
 //
 #include "pool/pool.h"
 
@@ -35,6 +35,18 @@ struct Place {
   }
 };
 
+// Work item: one column at one depth.
+template <typename Stored>
+struct Forward {
+  Problem p;
+  Sums<Widened<Stored>> voxels;
+
+  DP_INLINE void operator()(int64_t i) const {
+    const Place<Stored> at(p, i / p.depths);
+    scatter(at.column, i % p.depths, 0, p.cell_count, voxels, at.b * p.cell_count * p.channels);
+  }
+};
+
 // Work item: one pixel.
 template <typename Stored>
 struct Backward {
@@ -64,20 +76,11 @@ struct Kernels {
   static void forward(Problem p, const Tensor& features, const Tensor& voxels, bool deterministic) {
     const Cuda cuda(voxels);
     const Tensor rows = pad(p, features);
-    const int64_t points = p.cameras * p.width * p.depths * p.height;
-    const int64_t blocks = Block::count(p);
+    const int64_t columns = p.cameras * p.width * p.depths;
     dispatch_floating(p.dtype, [&](auto stored) {
       using Stored = decltype(stored);
-      auto kernel =
-          deterministic ? forward_kernel<Stored, 1, true> : forward_kernel<Stored, 1, false>;
-      if constexpr (sizeof(Stored) < sizeof(double)) {
-        const int64_t units = ceil_div(p.channels, kGroupSize * kRowUnit);
-        if (!deterministic && units > 1) {
-          kernel = units % 3 ? forward_kernel<Stored, 2, false> : forward_kernel<Stored, 3, false>;
-        }
-      }
-      accumulate<Widened<Stored>>(cuda, voxels, points, deterministic, [&](auto sums) {
-        cuda.launch<kThreads>(kernel, blocks, p, blocks, sums);
+      accumulate<Widened<Stored>>(cuda, voxels, columns * p.height, deterministic, [&](auto sums) {
+        each_group(cuda, p.batch * columns, Forward<Stored>{p, sums});
       });
     });
   }
@@ -97,10 +100,38 @@ struct Kernels {
   }
 };
 
+// For float32 and the 16-bit dtypes, outside deterministic mode.
+struct SlabKernels : Kernels {
+  static void forward(Problem p, const Tensor& features, Tensor voxels, bool deterministic) {
+    STD_TORCH_CHECK(!deterministic && p.dtype != ScalarType::Double,
+                    "this kernel has neither a deterministic mode nor float64");
+    const Cuda cuda(voxels);
+    const Tensor rows = pad(p, features);
+    const int64_t units = ceil_div(p.channels, kGroupSize * kRowUnit);
+    const int64_t blocks = Block::count(p);
+    torch::stable::zero_(voxels);
+    const auto launch = [&](auto stored) {
+      using Stored = decltype(stored);
+      const auto kernel = units % 3 ? slabs_kernel<Stored, 2> : slabs_kernel<Stored, 3>;
+      cuda.launch<kThreads>(kernel, blocks, p, blocks, out<float>(voxels));
+    };
+    if (p.dtype == ScalarType::Float) return launch(float{});
+    dispatch_16_bit(p.dtype, launch);
+  }
+};
+
 }  // namespace dp::pool::gpu
+
+STABLE_TORCH_LIBRARY_FRAGMENT(dp_kernels, m) {
+  m.def(
+      "_cuda_bev_pool(Tensor features, Tensor depth, Tensor cells, int[] shape, bool "
+      "deterministic) "
+      "-> Tensor");
+}
 
 STABLE_TORCH_LIBRARY_IMPL(dp_kernels, CUDA, m) {
   m.impl("frustum_cells", TORCH_BOX(&dp::pool::frustum_cells<dp::Cuda>));
   m.impl("bev_pool", TORCH_BOX(&dp::pool::bev_pool<dp::pool::gpu::Kernels>));
+  m.impl("_cuda_bev_pool", TORCH_BOX(&dp::pool::bev_pool<dp::pool::gpu::SlabKernels>));
   m.impl("bev_pool_backward", TORCH_BOX(&dp::pool::bev_pool_backward<dp::pool::gpu::Kernels>));
 }

@@ -1,5 +1,5 @@
 // bev_pool's passes on the CPU. A thread copies a strip of image columns into its cache, so that
-// each column is contiguous, and then works on one column at a time.
+// each column is contiguous, and then runs pool/pool.h on each.
 //
 // This header is compiled once for each instruction set: see simd/for_each_isa.h.
 #include "simd/channels.h"
@@ -8,34 +8,6 @@
 #include "simd/copy.h"
 
 namespace dp::pool::DP_ISA_NAME {
-
-// Adds the points at depth d to their voxels, if their cells lie from `first_cell` up to
-// `end_cell`. The sample's first voxel is at `origin`.
-//
-// Down a column at one depth, neighbouring points mostly share a cell. So each run of equal cells
-// is summed in registers and added to its voxel once, and nothing is sorted.
-template <typename Stored, typename Real = Widened<Stored>>
-DP_INLINE void scatter(const Column<Stored> column, int d, int first_cell, int end_cell,
-                       const Sums<Real> voxels, int64_t origin) {
-  each_block<Real, kLongBlock>(column.channels, [=](auto zeros, int64_t first, int count) {
-    for (int v = 0; v < column.height;) {
-      const int cell = column.cells(d, v);
-      if (cell < first_cell || cell >= end_cell) {
-        ++v;
-        continue;
-      }
-      // A little further along the same ray, a run is likely to start in the same row.
-      const int ahead = column.cells(lesser(d + 2, column.depths - 1), v);
-      zeros.prefetch(voxels.data, origin + ahead * column.channels + first);
-      auto sum = zeros;
-      do {
-        const Stored* pixel = column.features + v * column.per_row + first;
-        sum = sum + zeros.load(pixel, count) * Real(column.depth(d, v));
-      } while (++v < column.height && column.cells(d, v) == cell);
-      voxels.add(origin + cell * column.channels + first, sum, count);
-    }
-  });
-}
 
 template <typename Stored>
 class Strip {

@@ -1,5 +1,5 @@
-"""CUDA kernels on tensor cores, which take the place of Triton's for the usual 16-bit inputs.
+"""CUDA kernels for the usual inputs, which run in place of an op's general one if its table says so.
 
 A function here has a kernel's name and arguments. It returns a launcher for arguments of that
-layout, or None if Triton's kernel should run.
+layout, or None if the general kernel should run.
 """

@@ -1,4 +1,4 @@
-"""Says whether a CUDA kernel on tensor cores should run, and finds it."""
+"""Says whether the build has CUDA kernels on tensor cores, and finds a CUDA kernel."""
 
 from torch import Tensor
 

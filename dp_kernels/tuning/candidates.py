@@ -42,6 +42,8 @@ def candidates(entry: str, default: Choice) -> list[Choice]:
     others: list[Choice]
     if subject.startswith("plain_attention"):
         others = ["ours", "sdpa"]
+    elif subject == "bev_pool":
+        others = ["columns", "slabs"]
     elif isinstance(default, str):
         others = ["cuda", "triton"]
     else:

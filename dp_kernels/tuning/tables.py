@@ -34,9 +34,12 @@ def architecture_of(device: torch.device) -> int:
 
 @cache
 def defaults(architecture: int) -> dict[str, Choice]:
-    """Returns the table for this compute capability, such as 89, or the nearest earlier one."""
+    """Returns the table for this compute capability, such as 89, or the nearest earlier one.
+
+    A GPU that is older than all tables takes the first, for the ops that it can run.
+    """
     known = [int(path.stem.removeprefix("sm_")) for path in FOLDER.glob("sm_*.json")]
-    nearest = max(number for number in known if number <= architecture)
+    nearest = max((number for number in known if number <= architecture), default=min(known))
     return json.loads((FOLDER / f"sm_{nearest}.json").read_text())["entries"]
 
 

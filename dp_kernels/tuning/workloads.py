@@ -13,17 +13,19 @@ from torch import Tensor
 
 from dp_kernels.examples import look_at_cameras
 from dp_kernels.ops import OPS
+from dp_kernels.pool import frustum_cells
 from dp_kernels.structures import DepthBins, VoxelGrid
 from dp_kernels.tuning.candidates import Choice
 
 Passes = Literal["forward", "backward", "both"]
-CONSTANTS = "projection", "key_lengths"  # the arguments that get no gradient
+CONSTANTS = "projection", "key_lengths", "cells"  # the arguments that get no gradient
 REFERENCE_VALUES = 2**18  # the reference takes about this many of a result's values at a time
 
 # The op that runs each kernel, by the start of the kernel's name. The first that fits counts.
 OP_OF = {
     "plain_attention": "attention",
     "attention": "attention",
+    "bev_pool": "bev_pool",
     "norm": "group_norm_silu",
     "collapse": "bev_collapse",
     "to_voxel": "frustum_to_voxel",
@@ -131,6 +133,8 @@ def workloads(entry: str, device: torch.device) -> list[Workload]:
         return _attention(subject, passes, make, int(width[0]))
     if subject == "norm":
         return _norm(make)
+    if subject == "bev_pool":
+        return _pool(make)
     return _lift(op_of(entry), passes, make)
 
 
@@ -164,6 +168,27 @@ def _norm(make: _Random) -> list[Workload]:
     return [workload(make.image(12, 128, 96, 96)), workload(make.image(4, 32, 40, 48))]
 
 
+def _around(size: tuple[int, int]) -> Tensor:
+    """A batch of four samples, each with four nearly level cameras that look in all directions."""
+    eyes = (3, 1, 0.2), (-1, 3, 0.2), (-3, -1, 0.2), (1, -3, 0.2)
+    return look_at_cameras(size, eyes).repeat(4, 1, 1, 1)
+
+
+def _pool(make: _Random) -> list[Workload]:
+    def workload(channels: int, size: tuple[int, int], depths: int, side: int) -> Workload:
+        grid = VoxelGrid((-50, -50, -6), (50, 50, 6), (side, side, 1))
+        distances = torch.linspace(1, 55, depths, device=make.device)
+        cells = frustum_cells(_around(size).to(make.device), distances, size, grid)
+        batched = {
+            "features": make.tensor(4, 4, *size, channels).movedim(-1, 2),
+            "depth": make.tensor(*cells.shape).softmax(dim=2),
+            "cells": cells,
+        }
+        return Workload("bev_pool", "forward", batched, {}, {"grid": grid})
+
+    return [workload(96, (24, 72), 80, 240), workload(64, (20, 56), 48, 112)]
+
+
 def _lift(op: str, passes: Passes, make: _Random) -> list[Workload]:
     def workload(projection: Tensor, size: tuple[int, int], **space: Any) -> Workload:
         nx, ny, nz = space["grid"].shape
@@ -182,8 +207,7 @@ def _lift(op: str, passes: Passes, make: _Random) -> list[Workload]:
     table = VoxelGrid((-4, -4, 0), (4, 4, 2), (96, 80, 6))
     street = VoxelGrid((-40, -40, -1), (40, 40, 3), (144, 160, 6))
     from_above = look_at_cameras((48, 80)).repeat(4, 1, 1)
-    around = look_at_cameras((36, 96), [(3, 1, 0.2), (-1, 3, 0.2), (-3, -1, 0.2), (1, -3, 0.2)])
     return [
         workload(from_above, (48, 80), grid=table, bins=DepthBins(3, 18, 48)),
-        workload(around.repeat(4, 1, 1, 1), (36, 96), grid=street, bins=DepthBins(0, 50, 48)),
+        workload(_around((36, 96)), (36, 96), grid=street, bins=DepthBins(0, 50, 48)),
     ]

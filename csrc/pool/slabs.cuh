@@ -1,5 +1,5 @@
-// bev_pool's forward pass on the GPU. As on the CPU, each run of equal cells down an image
-// column is summed in registers, and added to its voxel once.
+// A second forward pass of bev_pool for the GPU, which reads less than that of pool/pool.h. It too
+// sums each run of equal cells down an image column in registers, and adds it to its voxel once.
 //
 // A warp takes one column at 16 depths, and each group of its threads uses a pixel's features for
 // four of them. A column's points lie far apart in memory. So a thread block takes neighbouring
@@ -13,13 +13,7 @@ namespace dp::pool::gpu {
 
 using namespace simd::gpu;
 
-#ifndef COLUMNS
-#define COLUMNS 4
-#endif
-#ifndef POOL_BLOCKS
-#define POOL_BLOCKS 3
-#endif
-constexpr int kColumns = COLUMNS;
+constexpr int kColumns = 4;
 constexpr int kThreads = kColumns * kWarp;
 constexpr int kGroupDepths = 4;
 constexpr int kDepths = kWarp / kGroupSize * kGroupDepths;
@@ -91,27 +85,22 @@ struct Slab {
 };
 
 // It takes kUnits times 32 channels at a time.
-template <typename Stored, int kUnits, bool kRepeatable, typename Real = Widened<Stored>>
-__global__ void __launch_bounds__(kThreads, POOL_BLOCKS)
-    forward_kernel(Problem p, int64_t blocks, Sums<Real> voxels) {
+template <typename Stored, int kUnits, typename Real = Widened<Stored>>
+__global__ void __launch_bounds__(kThreads, 3)
+    slabs_kernel(Problem p, int64_t blocks, Real* voxels) {
   __shared__ Slab<Stored> slab;
   const int column = threadIdx.x / kWarp;
   for (int64_t index = blockIdx.x; index < blocks; index += gridDim.x) {
     const Block block(p, index);
     each_block<Real, kUnits>(p.channels, [&](auto zeros, int64_t first, int count) {
-      const int64_t origin = block.b * p.cell_count * p.channels + first;
+      Real* const first_voxel = voxels + (block.b * p.cell_count * p.channels + first);
       decltype(zeros) sums[kGroupDepths] = {};
       AtDepths<int> runs = {{kNoCell, kNoCell, kNoCell, kNoCell}};
-      const auto add_run = [&](int cell, const auto& sum) {
-        if constexpr (kRepeatable) {
-          voxels.add_repeatably(origin + cell * p.channels, sum, count);
-        } else {
-          add_atomically(advanced(voxels.data + origin, cell, p.channels * sizeof(Real)), sum,
-                         count);
-        }
-      };
       const auto start_run = [&](int k, int cell) {
-        if (runs.of[k] != kNoCell) add_run(runs.of[k], sums[k]);
+        if (runs.of[k] != kNoCell) {
+          Real* voxel = advanced(first_voxel, runs.of[k], p.channels * sizeof(Real));
+          add_atomically(voxel, sums[k], count);
+        }
         runs.of[k] = cell;
         sums[k] = zeros;
       };
