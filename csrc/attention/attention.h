@@ -28,8 +28,9 @@ void run_pass(const Problem& problem, TaskQueue& tasks) {
 inline void forward(const Problem& problem, TaskQueue& tasks) {
   dispatch_dtype(problem.dtype, [&](auto stored) {
     using Stored = decltype(stored);
-    if (FewQueries<Stored>::suits(problem)) return run_pass<FewQueries<Stored>>(problem, tasks);
-    run_pass<Forward<Widened<Stored>>>(problem, tasks);
+    using T = Widened<Stored>;
+    if (has_few_queries<T>(problem)) return run_pass<FewQueries<Stored>>(problem, tasks);
+    run_pass<Forward<T>>(problem, tasks);
   });
 }
 

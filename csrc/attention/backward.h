@@ -85,14 +85,22 @@ class Backward : public BlockLoop<T, Backward<T>> {
     // This is the left operand of the two products that sum over the queries.
     const Left<T> by_query = rows_of(kPerWord == 2 ? narrow_scores : scores);
 
-    multiply(Base::token_rows(p.k, keys, step), queries_t, key_count, count, dim, prefetcher,
-             [this, factor = Base::log2_scale](int64_t i, int64_t j, V upper, V lower) {
-               // `FewQueries` rounds its scores differently, so one may exceed the lse.
-               upper = Base::weight(min(lse[j], upper), lse[j], factor);
-               lower = Base::weight(min(lse[j], lower), lse[j], factor);
-               scores.vectors(i)[j] = upper, scores.vectors(i + 1)[j] = lower;
-               store_narrow(i, j, upper, lower);
-             });
+    const auto weigh = [this, factor = Base::log2_scale](int64_t i, int64_t j, V upper, V lower) {
+      // A score may exceed the lse if a hook gave the saved tensors other strides.
+      upper = Base::weight(min(lse[j], upper), lse[j], factor);
+      lower = Base::weight(min(lse[j], lower), lse[j], factor);
+      scores.vectors(i)[j] = upper, scores.vectors(i + 1)[j] = lower;
+      store_narrow(i, j, upper, lower);
+    };
+    if (follows_few_queries) {
+      find_scores_of_few_queries(step.keys);
+      for (int64_t i = 0; i < round_up(key_count, kRowUnit); i += 2) {
+        weigh(i, 0, scores.vectors(i)[0], scores.vectors(i + 1)[0]);
+      }
+    } else {
+      multiply(Base::token_rows(p.k, keys, step), queries_t, key_count, count, dim, prefetcher,
+               weigh);
+    }
     multiply(by_query, grad_out.by_token(), key_count, dim, count, prefetcher,
              Accumulate{grad_values, slot, step.is_first});
 
@@ -115,6 +123,21 @@ class Backward : public BlockLoop<T, Backward<T>> {
       T* to = partial(task_, step.keys.first + i);
       std::copy_n(grad_values.row(slot + i), dim, std::copy_n(grad_keys.row(slot + i), dim, to));
     }
+  }
+
+  // Fills `scores` with the very numbers that `FewQueries` found the lse from. `multiply` sums in
+  // another order, and the last bit of a huge score is a large factor on its weight.
+  void find_scores_of_few_queries(Block block) const {
+    const int64_t rows = round_up(block.count, kRowUnit);
+    for (int64_t i = 0; i < rows; ++i) scores.vectors(i)[0] = V{};
+    dispatch_dtype(p.dtype, [&](auto stored) {
+      using Stored = decltype(stored);
+      for (int64_t query = 0; query < io.sequence.queries; ++query) {
+        Widened<Stored> column[kKeyBlock];
+        FewQueries<Stored>::find_scores(p, io.sequence, query, block, column);
+        for (int64_t i = 0; i < rows; ++i) scores.row(i)[query] = column[i];
+      }
+    });
   }
 
   void end_queries(Block block) const { Base::write_sums(p.grad_q, block, p.scale); }
@@ -157,6 +180,7 @@ class Backward : public BlockLoop<T, Backward<T>> {
   };
 
   int64_t task_ = 0;
+  const bool follows_few_queries = has_few_queries<T>(p);
   const TokenMatrix<T> grad_out{kQueryBlock, dim};
   const Matrix<T> grad_out_t{words, kQueryBlock};
   const Matrix<T> narrow_scores{kPerWord == 2 ? kKeyBlock : 0, kQueryBlock / 2};

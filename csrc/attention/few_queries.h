@@ -7,6 +7,13 @@
 
 namespace dp::attention::DP_ISA_NAME {
 
+// Whether `FewQueries` runs the forward pass of a problem whose arithmetic is in T.
+template <typename T>
+bool has_few_queries(const Problem& p) {
+  return p.queries <= kLanes<T> / 4 && p.keys >= kLanes<T> && !p.window && p.q.per_channel == 1 &&
+         p.k.per_channel == 1 && p.v.per_channel == 1;
+}
+
 template <typename Stored>
 class FewQueries {
   using T = Widened<Stored>;
@@ -14,20 +21,15 @@ class FewQueries {
   static constexpr int64_t L = kLanes<T>;
 
  public:
-  static bool suits(const Problem& p) {
-    return p.queries <= L / 4 && p.keys >= L && !p.window && p.q.per_channel == 1 &&
-           p.k.per_channel == 1 && p.v.per_channel == 1;
-  }
-
   explicit FewQueries(const Problem& problem) : p(problem) {}
 
   // Runs one sequence. Without keys, the output and the lse are zero.
   void run(int64_t number) {
     const Sequence s = p.sequence(number);
     const int64_t count = s.valid_keys;
-    const Stored *keys = token<Stored>(p.k, s, 0), *values = token<Stored>(p.v, s, 0);
+    const Stored* values = token<Stored>(p.v, s, 0);
     for (int64_t i = 0; i < s.queries; ++i) {
-      const T top = find_scores(token<Stored>(p.q, s, i), keys, count);
+      const T top = find_scores(p, s, i, {0, count}, scores);
       const T total = add_values(values, count, top), inverse = count ? 1 / total : 0;
       Stored* out = token<Stored>(p.out, s, i);
       for (int64_t c = 0; c < dim; c += L) {
@@ -37,14 +39,14 @@ class FewQueries {
     }
   }
 
- private:
-  template <typename Value>
-  static Value* token(const Operand& operand, const Sequence& s, int64_t i) {
-    return static_cast<Value*>(operand.data) + TokenCursor(operand, s, i).next();
-  }
-
-  // Fills `scores`, and returns their maximum. The last key is repeated to fill a vector.
-  T find_scores(const Stored* query, const Stored* keys, int64_t count) const {
+  // Fills `scores` with those of one query and a block of keys, and returns their maximum. The last
+  // key is repeated to fill a vector. It is not inlined, so that the backward pass rounds alike.
+  [[gnu::noinline]] static T find_scores(const Problem& p, const Sequence& s, int64_t query_index,
+                                         Block block, T* scores) {
+    const Stored* query = token<Stored>(p.q, s, query_index);
+    const Stored* keys = token<Stored>(p.k, s, block.first);
+    const int64_t count = block.count;
+    const int64_t dim = p.head_dim;
     const int64_t stride = p.k.per_column;
     V top = splat(std::numeric_limits<T>::lowest());
     for (int64_t first = 0; first < count; first += L) {
@@ -70,6 +72,12 @@ class FewQueries {
     T largest = top[0];
     for (int64_t i = 1; i < L; ++i) largest = greater<T>(largest, top[i]);
     return largest;
+  }
+
+ private:
+  template <typename Value>
+  static Value* token(const Operand& operand, const Sequence& s, int64_t i) {
+    return static_cast<Value*>(operand.data) + TokenCursor(operand, s, i).next();
   }
 
   // Fills `sums` with the weighted sum of the values, and returns the sum of the weights.

@@ -315,6 +315,19 @@ def test_huge_scores_of_single_queries_keep_the_gradients_finite(isa):
     assert all(t.isfinite().all() for t in got)
 
 
+@each_dtype
+@pytest.mark.parametrize("queries", [1, 2, 4, 5])
+def test_the_weights_of_huge_scores_still_sum_to_one_in_the_backward(queries, dtype, isa):
+    """Each query's output is one value, so the gradient of v counts the queries that chose it."""
+    q, k, v = (t.to(dtype) for t in operands(2, 4, queries, 131, 40))
+    lengths, v = torch.tensor([131, 70]), v.requires_grad_()
+    got, want = (
+        torch.autograd.grad(ops.attention(*given, scale=1e17, key_lengths=lengths).sum(), v)
+        for ops, given in ((dp_kernels, (q, k, v)), (reference, (t.double() for t in (q, k, v))))
+    )
+    assert_close(got, want)
+
+
 @pytest.mark.parametrize("queries", [1, 37])
 def test_a_first_block_of_infinitely_low_scores_is_ignored(queries, isa):
     q, k, v = operands(1, 1, queries, 150)
