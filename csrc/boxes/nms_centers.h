@@ -1,15 +1,17 @@
-// Greedy NMS of centres on one CPU thread, for when no more than a few thousand are kept.
-//
-// Comparing two centres takes a few instructions, so it is quickest to compare each with all those
-// kept so far, a vector at a time.
+// The parts of the CPU's greedy NMS that serve only centres.
 #pragma once
 
 #include <vector>
 
+#include "boxes/bvh_bounds.h"
 #include "boxes/nms.h"
 
 namespace dp::boxes {
 
+// Greedy NMS on one thread, for when no more than a few thousand centres are kept.
+//
+// Comparing two centres takes a few instructions, so it is quickest to compare each with all those
+// kept so far, a vector at a time.
 template <typename Rule>
 class CenterScan {
  public:
@@ -59,5 +61,33 @@ class CenterScan {
   };
   std::vector<Center> kept_;
 };
+
+// An axis decides nothing if all the centres lie within the window's side of each other along it.
+// This moves their boxes to 0 on such an axis, and makes them no longer than they are wide. The
+// same ones are then kept, but a search can rule boxes out, which it cannot do with endless strips.
+template <typename T>
+void drop_spanned_axes(Window<T> window, RankedBox* boxes, int64_t count) {
+  Vec3<double> low{HUGE_VAL, HUGE_VAL, 0};
+  Vec3<double> high = -low;
+  bool spans_x = true;
+  bool spans_y = true;
+  for (int64_t i = 0; i < count; ++i) {
+    if (boxes[i].box.is_empty()) continue;
+    const Vec3<double> center{boxes[i].box.circle.x, boxes[i].box.circle.y, 0};
+    low = elementwise_min(low, center);
+    high = elementwise_max(high, center);
+    spans_x = T(high.x - low.x) < window.x;
+    spans_y = T(high.y - low.y) < window.y;
+    if (!spans_x && !spans_y) return;
+  }
+  const T shorter = lesser(window.x, window.y);
+  const CenterRule<T, Window<T>> rule{{spans_x ? shorter : window.x, spans_y ? shorter : window.y}};
+  for (int64_t i = 0; i < count; ++i) {
+    RotatedBox64& box = boxes[i].box;
+    if (box.is_empty()) continue;
+    const T center[2] = {spans_x ? 0 : T(box.circle.x), spans_y ? 0 : T(box.circle.y)};
+    box = rule.template load<double>(center);
+  }
+}
 
 }  // namespace dp::boxes

@@ -111,6 +111,10 @@ struct CpuKernels : Cpu {
           prefer_huge_pages(boxes.get(), groups.largest * sizeof(RankedBox));
         }
         load_group(problem, rule, b, groups, g, boxes.get());
+        using T = typename Rule::Stored;
+        if constexpr (std::is_same_v<Rule, CenterRule<T, Window<T>>>) {
+          drop_spanned_axes(rule.region, boxes.get(), groups.length(g));
+        }
         nms->run(boxes.get(), groups.length(g), problem.max_keep, is_kept.data());
       }
     });

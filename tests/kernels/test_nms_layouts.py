@@ -90,6 +90,29 @@ def test_centres(window, offset, farthest):
     assert dp_kernels.nms_center(centers, scores, window).tolist() == greedy_nms(suppresses, scores)
 
 
+@pytest.mark.parametrize("side", [math.inf, 1e30, 5000, 4999])
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_window_that_spans_the_centres_along_one_axis_or_just_fails_to(side, axis):
+    """Over 2,048 float64 centres are kept, so the scan gives up."""
+    along, across = 4999.0 * torch.randint(2, (3000,)), 9000 * torch.rand(3000)
+    along[:2] = torch.tensor([math.nan, math.inf])
+    centers, scores = torch.stack([along, across], dim=1).double(), torch.rand(3000)
+    x, y = centers.T
+    want = greedy_nms(((x[:, None] - x).abs() < side) & ((y[:, None] - y).abs() < 1), scores)
+    window = (1, side) if axis else (side, 1)
+    assert dp_kernels.nms_center(centers.roll(axis, 1), scores, window).tolist() == want
+    assert len(want) > 2100
+
+
+@pytest.mark.parametrize("window", [(1, math.inf), (1e30, 1)])
+def test_a_million_centres_with_an_endless_window(window):
+    """To compare every pair would take an hour."""
+    places = torch.arange(1_000_000)
+    centers = torch.stack([0.75 * places, 1e6 * torch.rand(1_000_000)], dim=1)
+    kept = dp_kernels.nms_center(centers.roll(window.index(1), 1), -places.float(), window)
+    assert torch.equal(kept, places[::2])
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_bounds_never_hide_an_iou_just_above_the_threshold(kind):
     """A hundred copies of each box fill whole leaves, whose bounds are then as tight as can be."""
