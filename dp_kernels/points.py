@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dp_kernels.calls import checked
+from dp_kernels.calls import Call, checked
 from dp_kernels.checks import Arguments, as_real
 from dp_kernels.dispatch import CudaKernel
 from dp_kernels.examples import Examples
@@ -50,10 +50,24 @@ def points_to_boxes(points: Tensor, boxes: Tensor) -> Tensor:
 
 def _locate(op: str, points: Tensor, boxes: Tensor) -> Tensor:
     call = _check(op, points, boxes)
-    if call.derived is not None:
-        points, boxes = points.expand(*call.derived, -1, 3), boxes.expand(*call.derived, -1, 7)
+    if call.derived is None:
+        return _run(call, points, boxes)
+
+    # The samples that share their boxes become one cloud, so that no box is indexed twice.
+    last = len(call.derived)
+    boxes = boxes[(None,) * (last + 2 - boxes.dim())]
+    shared = [axis for axis in range(last) if boxes.shape[axis] == 1]
+    first = last - len(shared)
+    moved = [*range(first, last)]
+    points = points.expand(*call.derived, -1, 3).movedim(shared, moved)
+    boxes = boxes.movedim(shared, moved).flatten(first, last)
+    result = _run(call, points.flatten(first, last), boxes)
+    return result.unflatten(first, points.shape[first:-1]).movedim(moved, shared).contiguous()
+
+
+def _run(call: Call, points: Tensor, boxes: Tensor) -> Tensor:
     given = as_real(points.detach()), as_real(boxes.detach())
-    return call.run(_locate_points, *given, op == "points_in_boxes")
+    return call.run(_locate_points, *given, call.op == "points_in_boxes")
 
 
 @checked

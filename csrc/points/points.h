@@ -9,27 +9,30 @@
 
 namespace dp::points {
 
-constexpr int kGroup = 64, kBins = 256;
+constexpr int kGroup = 64;
+
+// The number of bins along each axis of a group. A sample with few points and boxes has few, so
+// that its index is never many times as large as the sample itself.
+inline int bins_for(int64_t points, int64_t boxes) {
+  return lesser<int64_t>(4 + points / 4 + 4 * boxes, 256);
+}
 
 // The bin of a coordinate. It never falls as the coordinate grows, so a point's bin lies between
 // those of its box's ends.
 struct Bins {
   double low, scale;
 
-  DP_HD int operator()(double x) const {
-    return int(clamp((x - low) * scale, 0., kBins - 1.));  // NaN gives 0
+  DP_HD int operator()(double x, double last) const {
+    return int(clamp((x - low) * scale, 0., last));  // NaN gives 0
   }
-};
-
-struct AxisIndex {
-  Bins bins;
-  uint64_t masks[kBins];
 };
 
 struct Index {
   const Box<double>* boxes;  // [batch, count]
-  AxisIndex* axes;           // [batch, groups, 2]
+  Bins* axes;                // [batch, groups, 2]
+  uint64_t* masks;           // [batch, groups, 2, bin_count]
   int64_t count, groups;
+  int bin_count;
 
   // Work item: builds one axis of one group. Each lane owns every `lanes`-th bin.
   DP_HD void operator()(int64_t i, int lane, int lanes) const {
@@ -49,16 +52,16 @@ struct Index {
     each_extent(
         [&](int, double from, double to) { low = lesser(low, from), high = greater(high, to); });
     // The first and the last bin stay empty, for the points beyond the range.
-    const double scale = (kBins - 3) / (high - low);
+    const double scale = (bin_count - 3) / (high - low);
     const Bins bins{low - 1.5 / scale, scale};
 
-    AxisIndex& axis = axes[i];
-    if (lane == 0) axis.bins = bins;
-    for (int bin = lane; bin < kBins; bin += lanes) axis.masks[bin] = 0;
+    uint64_t* const own_masks = masks + i * bin_count;
+    if (lane == 0) axes[i] = bins;
+    for (int bin = lane; bin < bin_count; bin += lanes) own_masks[bin] = 0;
     each_extent([&](int j, double from, double to) {
-      const int start = bins(from), last = bins(to);
+      const int start = bins(from, bin_count - 1), last = bins(to, bin_count - 1);
       for (int bin = start + (lane - start % lanes + lanes) % lanes; bin <= last; bin += lanes) {
-        axis.masks[bin] |= uint64_t(1) << j;
+        own_masks[bin] |= uint64_t(1) << j;
       }
     });
   }
@@ -84,13 +87,16 @@ struct Locate {
     for (int64_t i = 0; i < count; ++i) x[i] = own[3 * i], y[i] = own[3 * i + 1];
     for (int i = 0; lowest && i < count; ++i) lowest[first + i] = -1;
 
-    const AxisIndex* axes = index.axes + 2 * sample * index.groups;
-    for (int64_t base = 0; base < boxes; base += kGroup, axes += 2) {
+    const double last = index.bin_count - 1;
+    int64_t axis = 2 * sample * index.groups;
+    for (int64_t base = 0; base < boxes; base += kGroup, axis += 2) {
       int column[kCount], row[kCount];
-      const Bins across = axes[0].bins, down = axes[1].bins;
+      const Bins across = index.axes[axis], down = index.axes[axis + 1];
+      const uint64_t* const column_masks = index.masks + axis * index.bin_count;
+      const uint64_t* const row_masks = column_masks + index.bin_count;
       DP_VECTORISE
-      for (int i = 0; i < count; ++i) column[i] = across(x[i]), row[i] = down(y[i]);
-      const auto near = [&](int i) { return axes[0].masks[column[i]] & axes[1].masks[row[i]]; };
+      for (int i = 0; i < count; ++i) column[i] = across(x[i], last), row[i] = down(y[i], last);
+      const auto near = [&](int i) { return column_masks[column[i]] & row_masks[row[i]]; };
       uint64_t candidates = 0;
       for (int i = count; i-- > 0;) candidates = 2 * candidates + (near(i) != 0);
       for (; candidates; candidates &= candidates - 1) {
@@ -138,9 +144,14 @@ Tensor locate_points(Tensor points, Tensor boxes, bool all) {
   Tensor unpacked = boxes;
   dispatch_real(
       boxes, [&](auto real) { unpacked = unpack<Box<double>, decltype(real)>(backend, boxes, 7); });
-  const Tensor axes = empty(points, {2 * batch * groups, sizeof(AxisIndex)}, ScalarType::Byte);
-  const Index index{in<Box<double>>(unpacked), out<AxisIndex>(axes), N, groups};
-  backend.each_row(2 * batch * groups, 16, index);
+  const int64_t axis_count = 2 * batch * groups;
+  const int bin_count = bins_for(P, N);
+  const int64_t axis_bytes = sizeof(Bins) + bin_count * sizeof(uint64_t);
+  const Tensor memory = empty(points, {axis_count, axis_bytes}, ScalarType::Byte);
+  Bins* const axes = out<Bins>(memory);
+  uint64_t* const masks = reinterpret_cast<uint64_t*>(axes + axis_count);
+  const Index index{in<Box<double>>(unpacked), axes, masks, N, groups, bin_count};
+  backend.each_row(axis_count, 16, index);
   dispatch_real(points, [&](auto real) {
     using T = decltype(real);
     constexpr int kCount = Backend::kPoints;

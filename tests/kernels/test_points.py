@@ -5,6 +5,7 @@ import shapely
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.profiler import ProfilerActivity
 
 from dp_kernels import points_in_boxes, points_to_boxes, reference
 from tests.kernels.helpers import footprint, random_boxes, require_memory
@@ -34,11 +35,29 @@ def test_against_shapely(target):
 
 @pytest.mark.parametrize(
     ("points", "boxes"),
-    [((2, 300), (2, 65)), ((3, 1, 9), (2, 4)), ((0,), (3,)), ((5,), (0,)), ((0, 5), (0, 2))],
+    [
+        ((2, 300), (2, 65)),
+        ((3, 1, 9), (2, 4)),
+        ((2, 3, 4, 9), (1, 3, 1, 5)),
+        ((40, 2), (40, 1)),
+        ((0,), (3,)),
+        ((5,), (0,)),
+        ((0, 5), (0, 2)),
+        ((0, 5), (2,)),
+    ],
 )
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.float16])
 def test_shapes_and_dtypes(points, boxes, dtype, target):
     assert_is_reference(torch.randn(*points, 3, dtype=dtype), random_boxes(*boxes), target)
+
+
+@pytest.mark.parametrize("boxes", [(2000, 1), (100,)], ids=["a box for each", "shared boxes"])
+def test_many_small_samples_take_memory_in_proportion_to_their_size(boxes):
+    given = torch.randn(2000, 4, 3), random_boxes(*boxes).float()
+    with torch.profiler.profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profile:
+        points_to_boxes(*given)
+    largest = max(event.cpu_memory_usage for event in profile.events())
+    assert 0 < largest < 5 * sum(t.nbytes for t in given)
 
 
 def test_a_face_counts_as_inside_and_the_next_number_does_not(target):
