@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from dp_kernels import rotations
+from dp_kernels import corner_order, internals, polyhedra, rotations
 from dp_kernels.checks import Arguments
 
 # KITTI's camera has x right, y down and z forward. Without a calibration, boxes are in the frame
@@ -80,8 +80,13 @@ def from_corners(corners: Tensor) -> Tensor:
     This is the inverse of `to_corners`, and the boxes must be upright. Corners 0 to 3 go round the
     bottom or the top face in either direction, and 4 to 7 follow them on the other face. The
     heading points from corner 1 to corner 0. Parallel edges are averaged.
+
+    A box whose corners are in any other order raises a ValueError, or in a graph becomes NaN.
     """
     _check("from_corners", corners, "... 8 3", "corners")
+    is_misordered = corner_order.is_misordered(corners, upright=True)
+    order = "corners 0 to 3 must go round the bottom or the top, with z up, and 4 to 7 follow them"
+    corners = _without_misordered("from_corners", corners, is_misordered, order)
     ring = (corners[..., :4, :2] + corners[..., 4:, :2]) / 2
     front_left, back_left, back_right, front_right = ring.unbind(-2)
     forward = ((front_left - back_left) + (front_right - back_right)) / 2
@@ -201,21 +206,26 @@ def oriented_from_corners(corners: Tensor) -> Tensor:
     """The inverse of `oriented_to_corners`. The corners may also be in a mirror image of its order.
 
     Parallel edges are averaged. The longest gives its direction first, as it is the least rounded.
+    A box whose corners are in any other order raises a ValueError, or in a graph becomes NaN.
     """
     _check("oriented_from_corners", corners, "... 8 3", "corners")
-    lower, upper = (corners - corners[..., :1, :]).split(4, dim=-2)
-    a, b, c, d = (lower + upper).unbind(-2)
-    edges = torch.stack([b - a + c - d, d - a + c - b, (upper - lower).sum(-2)], dim=-2) / 4
-    order = edges.norm(dim=-1).argsort(dim=-1, descending=True)[..., None]
-    longest, middle, _ = edges.take_along_dim(order, dim=-2).unbind(-2)
-    tiny = torch.finfo(corners.dtype).tiny  # keeps an edge of length 0 from giving NaN
-    first = F.normalize(longest, dim=-1, eps=tiny)
-    third = F.normalize(torch.linalg.cross(first, middle), dim=-1, eps=tiny)
-    axes = torch.stack([first, torch.linalg.cross(third, first), third], dim=-2)
-    axes = axes.take_along_dim(order.argsort(dim=-2), dim=-2)
-    lengths = (axes * edges).sum(-1)
-    axes = axes.where(lengths[..., None] >= 0, -axes)
-    return oriented_from_matrix(corners.mean(-2), lengths.abs(), axes.mT)
+    is_misordered = corner_order.is_misordered(corners)
+    order = "corners 0 to 3 must go round one face, and 4 to 7 follow them on the opposite one"
+    corners = _without_misordered("oriented_from_corners", corners, is_misordered, order)
+    return oriented_from_matrix(*polyhedra.fitted_box(corners))
+
+
+def _without_misordered(function: str, corners: Tensor, is_wrong: Tensor, order: str) -> Tensor:
+    """Raises if any box is wrong. A graph or a transform cannot, so there its corners are NaN."""
+    is_traced = torch.compiler.is_compiling() or internals.is_transformed() or corners.is_meta
+    if is_traced or (corners.is_cuda and torch.cuda.is_current_stream_capturing()):
+        return corners.masked_fill(is_wrong[..., None, None], math.nan)
+    if is_wrong.any():
+        raise ValueError(
+            f"convert.{function}: {order}, but got a box in another order: "
+            f"{corners[is_wrong][0].tolist()}"
+        )
+    return corners
 
 
 def _check(function: str, value: Tensor, layout: str, name: str = "boxes") -> Arguments:

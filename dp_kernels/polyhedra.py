@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 Plane = Sequence[float]  # (a, b, c, d), for the function a·x + b·y + c·z + d
 
@@ -22,6 +23,23 @@ def faces_of(corners: Tensor) -> Tensor:
     return torch.stack([corners[..., i, :] for face in FACES for i in face], -2).unflatten(
         -2, (6, 4)
     )
+
+
+def fitted_box(corners: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns the centre, size and rotation of the box that has each solid's mean edges."""
+    lower, upper = (corners - corners[..., :1, :]).split(4, dim=-2)
+    a, b, c, d = (lower + upper).unbind(-2)
+    edges = torch.stack([b - a + c - d, d - a + c - b, (upper - lower).sum(-2)], dim=-2) / 4
+    order = edges.norm(dim=-1).argsort(dim=-1, descending=True)[..., None]
+    longest, middle, _ = edges.take_along_dim(order, dim=-2).unbind(-2)
+    tiny = torch.finfo(corners.dtype).tiny  # keeps an edge of length 0 from giving NaN
+    first = F.normalize(longest, dim=-1, eps=tiny)
+    third = F.normalize(torch.linalg.cross(first, middle), dim=-1, eps=tiny)
+    axes = torch.stack([first, torch.linalg.cross(third, first), third], dim=-2)
+    axes = axes.take_along_dim(order.argsort(dim=-2), dim=-2)
+    lengths = (axes * edges).sum(-1)
+    axes = axes.where(lengths[..., None] >= 0, -axes)
+    return corners.mean(-2), lengths.abs(), axes.mT
 
 
 def _at(points: Tensor, plane: Plane) -> Tensor:

@@ -6,11 +6,15 @@ from torch.nn import functional as F
 
 from dp_kernels import oriented_box_iou, polyhedra
 from dp_kernels.checks import Arguments, widened
-from dp_kernels.convert import oriented_from_corners, oriented_to_corners
+from dp_kernels.convert import oriented_from_matrix, oriented_to_corners
 
 __all__ = ["box3d_overlap"]
 
 PAIRS_AT_ONCE = 4096  # of solids that are not boxes
+ORDER = (
+    "the corners must be in PyTorch3D's order, in which 0 to 3 go round one face, and 4 to 7 "
+    "follow them on the opposite one"
+)
 
 
 def box3d_overlap(boxes1: Tensor, boxes2: Tensor, eps: float = 1e-4) -> tuple[Tensor, Tensor]:
@@ -19,13 +23,14 @@ def box3d_overlap(boxes1: Tensor, boxes2: Tensor, eps: float = 1e-4) -> tuple[Te
     As PyTorch3D does, it raises if a face is not flat within `eps` or half a face has an area below
     `eps`, and it accepts convex solids that are not boxes. Those take a far slower method.
     Corners within 2·`eps` of a box's, and within 0.1% of its shortest side, count as that box.
+    It also raises for corners that are in another order than PyTorch3D's.
     """
     check = Arguments("box3d_overlap")
     check.tensor("boxes1", boxes1, "N 8 3")
     check.tensor("boxes2", boxes2, "M 8 3")
     given, counts = torch.cat([boxes1, boxes2]), [len(boxes1), len(boxes2)]
     corners, dtype = given.double(), widened(given.dtype)
-    boxes = oriented_from_corners(corners)
+    boxes = oriented_from_matrix(*polyhedra.fitted_box(corners))
     is_box = _are_boxes(corners.detach(), boxes.detach(), eps)
     _check_faces(corners.detach(), boxes.detach(), is_box, eps)
 
@@ -63,15 +68,21 @@ def _other_pairs(corners: Tensor, boxes: Tensor, is_box: Tensor, count: int) -> 
 
 
 def _check_faces(corners: Tensor, boxes: Tensor, is_box: Tensor, eps: float) -> None:
-    """Users catch these two errors by PyTorch3D's words, so the messages include them."""
+    """Users catch two of these errors by PyTorch3D's words, so the messages include them."""
     smallest = (boxes[:, 3:6] * boxes[:, 3:6].roll(1, dims=1)).amin(dim=1)
     if not is_box.all():
         first, *others = polyhedra.faces_of(corners).unbind(dim=2)
         edges = [corner - first for corner in others]
         halves = torch.linalg.cross(edges[0], edges[1]), torch.linalg.cross(edges[1], edges[2])
-        gaps = (F.normalize(halves[0], dim=-1) * edges[2]).sum(dim=-1).abs().amax(dim=1)
+        normals = F.normalize(halves[0], dim=-1)
+        gaps = (normals * edges[2]).sum(dim=-1).abs().amax(dim=1)
         if not (is_box | (gaps < eps)).all():
-            raise ValueError(f"box3d_overlap: Plane vertices are not coplanar within eps={eps}")
+            raise ValueError(
+                f"box3d_overlap: Plane vertices are not coplanar within eps={eps}; {ORDER}"
+            )
+        is_folded = ((normals * halves[1]).sum(dim=-1) < -eps).any(dim=1)
+        if (~is_box & is_folded).any():
+            raise ValueError(f"box3d_overlap: a face is not convex; {ORDER}")
         smallest = torch.cat(halves, dim=1).norm(dim=-1).amin(dim=1)
     if (smallest / 2 < eps).any():
         raise ValueError(f"box3d_overlap: Planes have zero areas, which means below eps={eps}")

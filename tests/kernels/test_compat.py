@@ -266,6 +266,16 @@ def test_box3d_overlap_of_other_solids_that_are_equal_or_far_apart():
     assert iou.max() <= 1 and not pytorch3d.box3d_overlap(corners[:1], corners[1:])[0].any()
 
 
+@pytest.mark.parametrize("taper", [0, 0.8])
+@pytest.mark.parametrize(
+    "order", [[0, 4, 3, 7, 1, 5, 2, 6], [0, 1, 3, 2, 4, 5, 7, 6], [0, 1, 2, 3, 5, 6, 7, 4]]
+)
+def test_box3d_overlap_refuses_corners_in_another_order(order, taper):
+    corners = solids(2, taper)
+    with pytest.raises(ValueError, match="the corners must be in PyTorch3D's order"):
+        pytorch3d.box3d_overlap(corners, corners[:, order])
+
+
 def test_box3d_overlap_has_gradients():
     a, b = solids(2), solids(2)
     moved = (

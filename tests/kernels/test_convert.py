@@ -1,4 +1,5 @@
 import math
+from itertools import permutations
 
 import pytest
 import torch
@@ -6,7 +7,7 @@ import torchvision
 from packaging.version import Version
 from torch.testing import assert_close
 
-from dp_kernels import box_iou_3d, box_iou_bev, convert
+from dp_kernels import box_iou_3d, box_iou_bev, convert, corner_order
 from tests.kernels.helpers import random_boxes
 
 # R0_rect @ Tr_velo_to_cam, rounded, as on KITTI's car: the axes are within a degree of aligned.
@@ -40,6 +41,45 @@ def test_corners_go_there_and_back_with_gradients(device):
 def test_a_kitti_car_that_faces_away_has_no_yaw():
     label = torch.tensor([1.5, 1.6, 3.9, 2, 1.7, 30, -math.pi / 2])
     assert_close(convert.from_kitti_camera(label), torch.tensor([30, -2, -0.95, 3.9, 1.6, 1.5, 0]))
+
+
+@pytest.mark.parametrize("noise", [0, 0.003])
+def test_only_the_orders_that_a_cube_can_be_turned_or_mirrored_into_are_taken(noise):
+    corners = convert.to_corners(torch.tensor([30, 5, 1, 4, 2, 1.5, 0.3]))
+    corners = (corners + noise * torch.randn(8, 3))[torch.tensor([*permutations(range(8))])]
+    for function, upright, count in (
+        (convert.oriented_from_corners, False, 48),
+        (convert.from_corners, True, 16),
+    ):
+        taken = corners[~corner_order.is_misordered(corners, upright=upright)]
+        assert_close(function(taken)[:, 3:6].prod(1), torch.full((count,), 12.0), rtol=0.02, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("function", "order"),
+    [
+        (convert.oriented_from_corners, [2, 6, 1, 5, 3, 7, 0, 4]),
+        (convert.from_corners, [2, 6, 1, 5, 3, 7, 0, 4]),
+        (convert.from_corners, [4, 7, 3, 0, 5, 6, 2, 1]),
+    ],
+    ids=["oriented, counting", "counting", "the front face first"],
+)
+def test_corners_in_another_order_are_refused_or_in_a_graph_give_nan(function, order):
+    corners = convert.to_corners(random_boxes(2))
+    corners[1] = corners[1, order]
+    with pytest.raises(ValueError, match=r"corners 0 to 3 must go round .* in another order"):
+        function(corners)
+    for form in torch.vmap(function), torch.compile(function, fullgraph=True, backend="eager"):
+        right, wrong = form(corners)
+        assert_close(right, function(corners[0]))
+        assert wrong.isnan().all()
+
+
+def test_inexact_corners_are_not_taken_for_misordered():
+    corners = convert.to_corners(random_boxes(5000).float())
+    noise = torch.randn_like(corners)
+    for inexact in noise, corners + 0.3 * noise, corners.round(decimals=1), corners.bfloat16():
+        assert convert.from_corners(inexact).isfinite().all()
 
 
 def test_kitti_corners_are_where_the_devkit_puts_them():
