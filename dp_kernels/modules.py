@@ -71,17 +71,27 @@ class BEVPool(nn.Module):
 
     def __init__(self, grid: VoxelGrid, depths: Tensor | Sequence[float]) -> None:
         super().__init__()
-        check, exact = Arguments("BEVPool"), torch.as_tensor(depths, dtype=torch.float64)
+        check = Arguments("BEVPool")
         check.instance("grid", grid, VoxelGrid)
+        if isinstance(depths, Tensor) and depths.is_meta:
+            raise ValueError(
+                "BEVPool: depths is on the meta device and has no values, which no state dict "
+                'restores; pass a list, or make the tensor with device="cpu"'
+            )
+        exact = torch.as_tensor(depths, dtype=torch.float64, device="cpu").detach()
         check.tensor("depths", exact, "D")
-        self.grid, self.given = grid, exact.tolist()
-        self.depths = exact.detach().clone()
+        self.grid = grid
+        self.depths = exact.clone()
+        self._move_depths(torch.as_tensor(depths).device)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """The depths follow the module's device. As a buffer, `half()` would also round them."""
-        device = fn(self.depths).device
-        self.depths = torch.tensor(self.given, dtype=torch.float64, device=device)
+        self._move_depths(fn(self.depths).device)
         return self
+
+    def _move_depths(self, device: torch.device) -> None:
+        if device.type != "meta":  # where they would lose their values
+            self.depths = self.depths.to(device)
 
     def forward(self, features: Tensor, depth: Tensor, projection: Tensor) -> Tensor:
         """Returns ``[B, C, Z, Y, X]``. The two functions describe the arguments."""
@@ -145,7 +155,7 @@ class DeformableAttention(nn.Module):
             query: ``[B, Q, channels]``.
             reference: ``[B, Q, L, 2]``, the (x, y) on each level around which a query samples, from
                 0 to 1. Or ``[B, Q, L, 4]``, boxes (x, y, width, height) that also scale the
-                offsets.
+                offsets. B or L may be 1, for a reference that all samples or levels share.
             value: ``[B, S, channels]``, the levels' maps flattened and joined.
             shapes: each level's (H, W).
             padding_mask: bool ``[B, S]``, true at the pixels that are to count as zeros.
@@ -153,7 +163,10 @@ class DeformableAttention(nn.Module):
         (heads, levels, points), check = self.samples, Arguments("DeformableAttention")
         is_box = getattr(reference, "shape", ())[-1:] == (4,)
         check.tensor("query", query, f"B Q {self.value_proj.in_features}")
-        check.tensor("reference", reference, f"B Q {levels} {4 if is_box else 2}")
+        given = getattr(reference, "shape", ())
+        batch_axis = 1 if given[:1] == (1,) else "B"
+        level_axis = 1 if given[2:3] == (1,) else levels
+        check.tensor("reference", reference, f"{batch_axis} Q {level_axis} {4 if is_box else 2}")
         check.tensor("value", value, f"B S {self.value_proj.in_features}")
         if len(shapes) != levels:
             raise ValueError(f"{check.op}: shapes must list {levels} levels, got {len(shapes)}")

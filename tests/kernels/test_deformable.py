@@ -225,3 +225,13 @@ def test_the_layer(coordinates):
         layer(*tensors, shapes[:1])
     with torch.autocast("cpu", torch.bfloat16):
         assert_close(layer(*given), want.bfloat16(), rtol=0.05, atol=0.05)
+
+
+@pytest.mark.parametrize("coordinates", [2, 4])
+@pytest.mark.parametrize("shape", [(2, 7, 1), (1, 7, 3), (1, 7, 1)])
+def test_the_layer_takes_a_reference_that_levels_or_samples_share(shape, coordinates):
+    layer, around = DeformableAttention(8, 2, 3, 2), torch.rand(*shape, coordinates)
+    query, rest = torch.randn(2, 7, 8), (torch.randn(2, 84, 8), [(8, 8), (4, 4), (2, 2)])
+    assert torch.equal(layer(query, around, *rest), layer(query, around.expand(2, 7, 3, -1), *rest))
+    with pytest.raises(ValueError, match=r"reference must have shape \[B=2, Q=7, 3,"):
+        layer(query, torch.rand(2, 7, 2, coordinates), *rest)

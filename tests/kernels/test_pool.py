@@ -228,3 +228,16 @@ def test_the_module_keeps_its_depths_exact_in_half_precision():
     assert not pool.state_dict()
     with pytest.raises(ValueError, match=r"BEVPool: depth must have shape \[B=1, N=6, 8,"):
         pool(features, depth[:, :, :7], projection)
+
+
+def test_the_module_can_be_built_on_the_meta_device():
+    depths = [5.1, 7.2]
+    with torch.device("meta"):
+        pools = [dp_kernels.BEVPool(GRID, depths) for _ in range(2)]
+        with pytest.raises(ValueError, match="depths is on the meta device and has no values"):
+            dp_kernels.BEVPool(GRID, torch.tensor(depths))
+    pools[0].to_empty(device="cpu")
+    pools[1].load_state_dict({}, assign=True)
+    given = *torch.rand(2, 1, 6, 2, 4, 11), nominal_rig().projection(64)[None] * 2
+    want = dp_kernels.BEVPool(GRID, depths)(*given)
+    assert want.any() and all(torch.equal(pool(*given), want) for pool in pools)
