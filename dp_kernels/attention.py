@@ -172,10 +172,10 @@ def _check_sequences(
     check.tensor("q", q, "B heads N d")
     check.tensor("k", k, "B heads M d")
     check.tensor("v", v, "B heads M d")
-    _check_width(check, q, q.shape[3])
+    width = _check_width(check, q, q.shape[3])
     if key_lengths is not None:
         check.tensor("key_lengths", key_lengths, "B", INTEGERS)
-    scale = q.shape[3] ** -0.5 if scale is None else scale
+    scale = width**-0.5 if scale is None else scale
     check.number("scale", scale)
     check.one_dtype(q=q, k=k, v=v)
     dtype = check.autocast_dtype or q.dtype
@@ -197,9 +197,10 @@ def _check_windows(check: Arguments, qkv: Tensor, heads: int, window: int) -> tu
     return heads, window
 
 
-def _check_width(check: Arguments, like: Tensor, width: int) -> None:
-    check.count("the head width d", width, least=1)
+def _check_width(check: Arguments, like: Tensor, width: int) -> int:
+    width = check.count("the head width d", width, least=1)
     if like.is_cuda and width > MAX_GPU_HEAD_WIDTH:
         raise ValueError(
             f"{check.op}: d must be at most {MAX_GPU_HEAD_WIDTH} on a GPU, got {width}"
         )
+    return width

@@ -64,6 +64,8 @@ class Arguments:
 
     def count(self, name: str, value: Any, least: int) -> Any:
         """Checks for an integer of at least `least`. Returns it, converted if it is NumPy's."""
+        if isinstance(value, Tensor) and torch.jit.is_tracing():  # which makes sizes tensors
+            value = value.tolist()
         if not isinstance(value, int | np.integer | torch.SymInt):
             raise TypeError(f"{self.op}: {name} must be an integer, got {value!r}")
         if value < least:

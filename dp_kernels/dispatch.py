@@ -122,6 +122,11 @@ class Kernel:
 
     def _vmap_rule(self, info: Any, axes: Sequence[Any], *args: Any) -> tuple[Any, Any]:
         """The rule for `torch.vmap`, which `jacrev` needs. It calls the op once for each item."""
+        if info.batch_size == 0:  # The sum of no items is zeros, whose results have the shapes.
+            pairs = zip(args, axes, strict=True)
+            zeros = (x.sum(axis, dtype=x.dtype) if type(axis) is int else x for x, axis in pairs)
+            results = map_tensors(lambda t: t[None][:0], self.registered(*zeros))
+            return results, map_tensors(lambda _: 0, results)
 
         def item(i: int) -> Any:
             pairs = zip(args, axes, strict=True)

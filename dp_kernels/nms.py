@@ -302,6 +302,8 @@ def _kernel_inputs(
 
 
 def _without_padding(kept: Tensor, counts: Tensor) -> Tensor:
+    if torch.jit.is_tracing():  # its graph must not keep the example's count
+        return kept[kept >= 0]
     count = counts.item()
     require(  # this also bounds the count for torch.compile
         count >= 0,

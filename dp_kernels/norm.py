@@ -17,6 +17,7 @@ which are these numbers for each sample and channel:
 import math
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from dp_kernels.calls import checked
@@ -64,6 +65,30 @@ def _group_norm_backward(
     """Returns the gradient of x, then those of the parameters that are not None."""
     given = [t for t in (input_bias, weight, bias, scale, shift) if t is not None]
     return [empty_in_layout(x, channels_first), *(t.new_empty(t.shape) for t in given)]
+
+
+# `jacobian(vectorize=True)` and `grad(is_grads_batched=True)` use an older vmap than `torch.vmap`.
+# It maps only ops that return a fixed number of tensors, so it gets this one with a padded list.
+_LIBRARY = torch.library.Library("dp_kernels", "FRAGMENT")
+_LIBRARY.define(
+    "group_norm_backward_padded(Tensor grad, Tensor stats, Tensor x, Tensor? input_bias, "
+    "Tensor? weight, Tensor? bias, Tensor? scale, Tensor? shift, bool channels_first, bool silu, "
+    "int groups) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)"
+)
+
+
+def _padded_backward(grad: Tensor, *args: Any) -> tuple[Tensor, ...]:
+    grads = _group_norm_backward.registered(grad, *args)
+    return *grads, *(grad.new_empty(0) for _ in range(6 - len(grads)))
+
+
+def _batched_backward(grad: Tensor, stats: Tensor, *args: Any) -> list[Tensor]:
+    count = sum(isinstance(value, Tensor) for value in args)
+    return [*torch.ops.dp_kernels.group_norm_backward_padded(grad, stats, *args)[:count]]
+
+
+_LIBRARY.impl("group_norm_backward_padded", _padded_backward, "CompositeImplicitAutograd")
+_LIBRARY.impl("group_norm_backward", _batched_backward, "Batched")
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:

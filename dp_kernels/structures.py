@@ -2,13 +2,19 @@
 
 import math
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 SPACINGS = ("lid", "uniform", "sid")
 UNALIGNED = 4  # The kernels take an index into SPACINGS, plus this without `align_corners`.
+
+
+def _plain(value: Any) -> Any:
+    """Returns a number of NumPy's or torch's as Python's own, and any other value as it is."""
+    return value.tolist() if isinstance(value, np.generic | np.ndarray | Tensor) else value
 
 
 @dataclass(frozen=True)
@@ -23,7 +29,7 @@ class VoxelGrid:
         if not len(self.lower) == len(self.upper) == len(self.shape) == 3:
             raise ValueError(f"VoxelGrid: lower, upper and shape must each be (x, y, z): {self}")
         for name in ("lower", "upper", "shape"):  # a grid is hashable, even if made from lists
-            object.__setattr__(self, name, tuple(getattr(self, name)))
+            object.__setattr__(self, name, tuple(_plain(x) for x in getattr(self, name)))
         if not all(isinstance(n, int) and n > 0 for n in self.shape):
             raise ValueError(f"VoxelGrid: shape must hold positive integers, got {self.shape}")
         if not all(0 < step < math.inf for step in self.cell_size):
@@ -63,6 +69,8 @@ class DepthBins:
     align_corners: bool = True
 
     def __post_init__(self) -> None:
+        for name in ("near", "far", "count"):
+            object.__setattr__(self, name, _plain(getattr(self, name)))
         if not 0 <= self.near < self.far < math.inf:
             raise ValueError(f"DepthBins: needs 0 <= near < far, got {self.near} and {self.far}")
         if not isinstance(self.count, int) or self.count < 1:

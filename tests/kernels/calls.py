@@ -1,6 +1,7 @@
 """Each op's example call, and the registered ops behind it."""
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from dp_kernels.examples import Examples
 from dp_kernels.ops import OPS
@@ -9,6 +10,17 @@ from dp_kernels.ops import OPS
 def example(op, device="cpu", seed=0):
     """Keyword arguments. The differentiable tensors require gradients."""
     return OPS[op].example(Examples(device, seed))
+
+
+def example_call(op, seed):
+    """The op's example as a function of its tensors, and those tensors."""
+    arguments = example(op, seed=seed)
+    tensors = {name: x.detach() for name, x in arguments.items() if isinstance(x, torch.Tensor)}
+
+    def function(*inputs):
+        return tree_leaves(OPS[op].function(**arguments | dict(zip(tensors, inputs, strict=True))))
+
+    return function, [*tensors.values()]
 
 
 class RecordedOps(torch.utils._python_dispatch.TorchDispatchMode):

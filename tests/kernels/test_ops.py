@@ -5,6 +5,7 @@ import subprocess
 import sys
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from torch.testing import assert_close
@@ -15,7 +16,7 @@ from dp_kernels import DepthBins, VoxelGrid
 from dp_kernels.dispatch import KERNELS, CudaKernel
 from dp_kernels.native import CUDA, TRITON, compiled_op
 from dp_kernels.ops import OPS
-from tests.kernels.calls import Call, example, first, registered_calls
+from tests.kernels.calls import Call, example, example_call, first, registered_calls
 
 CALLS = {op: example(op) for op in OPS}
 DIFFERENTIABLE = [
@@ -65,6 +66,21 @@ def test_torch_export_keeps_the_op(op):
     assert_close(program.module()(tensors), module(tensors))
 
 
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:`torch.jit.trace")
+@pytest.mark.parametrize("op", OPS)
+def test_a_jit_trace_serves_other_values(op):
+    (function, inputs), others = example_call(op, seed=0), example_call(op, seed=1)[1]
+    traced = torch.jit.trace(lambda *given: tuple(function(*given)), inputs, check_trace=False)
+    assert_close(traced(*others), function(*others), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("op", [op for op in OPS if not op.startswith("nms_")])
+def test_vmap_over_no_items(op):
+    function, inputs = example_call(op, seed=0)
+    got = torch.vmap(function)(*(x[None][:0] for x in inputs))
+    assert_close(got, [result[None][:0] for result in function(*inputs)])
+
+
 @pytest.mark.parametrize("op", OPS)
 def test_autocast_lowers_products_and_leaves_geometry(op, device):
     function, arguments = getattr(dp_kernels, op), example(op, device)
@@ -98,6 +114,17 @@ def test_torch_func_gives_the_references_derivatives(op, device):
         }
 
     assert_close(derivatives(dp_kernels), derivatives(dp_kernels.reference), rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("op", DIFFERENTIABLE)
+def test_batched_gradients_as_a_vectorized_jacobian_asks_for_them(op, device):
+    arguments = example(op, device)
+    leaves = [x for x in arguments.values() if getattr(x, "requires_grad", False)]
+    result = first(getattr(dp_kernels, op)(**arguments))
+    grads = torch.rand(2, *result.shape, device=device)
+    rows = [torch.autograd.grad(result, leaves, grad, retain_graph=True) for grad in grads]
+    got = torch.autograd.grad(result, leaves, grads, is_grads_batched=True)
+    assert_close(got, [torch.stack(parts) for parts in zip(*rows, strict=True)])
 
 
 @pytest.mark.parametrize("op", DIFFERENTIABLE)
@@ -222,6 +249,13 @@ def test_arguments_that_disagree(op, change, says):
 def test_invalid_grids_and_bins(kind, fields):
     with pytest.raises(ValueError, match=kind.__name__):
         kind(*fields)
+
+
+@pytest.mark.parametrize("array", [np.array, torch.tensor])
+def test_grids_and_bins_hold_the_numbers_of_arrays_as_pythons_own(array):
+    fields = (0.5, 0.0, 0.0), (1.0, 2.0, 3.0), (4, 4, 1)
+    assert repr(VoxelGrid(*map(array, fields))) == repr(VoxelGrid(*fields))
+    assert repr(DepthBins(*array([1, 5, 8]))) == repr(DepthBins(1, 5, 8))
 
 
 def test_a_gpu_without_a_kernel_is_an_error(monkeypatch):
