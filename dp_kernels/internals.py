@@ -131,6 +131,14 @@ def call_while_tracing(function: Callable[[], Value]) -> Callable[[], Value]:
     return function
 
 
+# Dynamo traces the bodies of `torch.cond` and `torch.while_loop`, and would take
+# `is_in_onnx_export` for False there.
+@call_while_tracing
+def is_exporting() -> bool:
+    """Whether `torch.onnx.export` is running."""
+    return torch.onnx.is_in_onnx_export()
+
+
 def _multiply_for(cycles: int) -> None:
     matrix = torch.ones(4096, 4096, device="cuda")
     for _ in range(cycles // 1_000_000 + 1):  # one product takes at least that many on any GPU

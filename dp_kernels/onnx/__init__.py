@@ -7,9 +7,7 @@ that exports and is affordable. A result that only a backward pass needs is retu
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
-from dp_kernels.internals import call_while_tracing
+from dp_kernels.internals import is_exporting as is_exporting
 from dp_kernels.onnx import attention, boxes, lift, nms, norm, pool
 
 FORMS: dict[str, Callable[..., Any]] = {
@@ -30,14 +28,6 @@ FORMS: dict[str, Callable[..., Any]] = {
     "pairwise_iou": boxes.pairwise_iou,
     "window_attention": attention.window_attention,
 }
-
-
-# Dynamo traces the bodies of `torch.cond` and `torch.while_loop`, and would take
-# `is_in_onnx_export` for False there.
-@call_while_tracing
-def is_exporting() -> bool:
-    """Whether `torch.onnx.export` is running."""
-    return torch.onnx.is_in_onnx_export()
 
 
 def run(op: str, kernel: str, *args: Any) -> Any:

@@ -18,20 +18,35 @@ METRICS = (
     reference.box_intersection_bev,
     reference.box_intersection_3d,
 )
-# Clipping leaves a rounding error of about 1e-16 for boxes that are apart, where the kernels give
-# exactly 0. Smaller overlaps than this become 0, so that a test for `overlap > 0` still works.
-SMALLEST_OVERLAP = 1e-12
+# For boxes that are apart, clipping leaves a rounding error where the kernels give exactly 0. It is
+# about 1e-16 of the smaller box, times the ratio of the pair's longest side to its shortest. What
+# is within this margin of that becomes 0, so that a test for `overlap > 0` still works.
+NOISE = 1e-14
+LARGEST_NOISE = 1e-3
 
 
-def _without_noise(overlaps: Tensor) -> Tensor:
-    return overlaps.masked_fill(overlaps.abs() < SMALLEST_OVERLAP, 0)
+def _overlap(function: Callable[..., Tensor], a: Tensor, b: Tensor, axes: int, iou: bool) -> Tensor:
+    """Returns an aligned IoU, or else an intersection, of boxes with this many sizes that count."""
+    dtype = a.dtype
+    a, b = a.double(), b.double()
+    sides = a[..., 3 : 3 + axes], b[..., 3 : 3 + axes]
+    of_a, of_b = (own.prod(-1) for own in sides)
+    # The references work in the frame of their first box. In a huge one's, the other vanishes.
+    is_first = (of_a <= of_b)[..., None]
+    overlaps = function(a.where(is_first, b), b.where(is_first, a), aligned=True)
+    ratio = torch.maximum(*sides).amax(-1) / torch.minimum(*sides).amin(-1)
+    noise = (NOISE * ratio).clamp(max=LARGEST_NOISE) * of_a.minimum(of_b)
+    if iou:
+        noise = noise / of_a.maximum(of_b)
+    return overlaps.masked_fill(overlaps < noise, 0).to(dtype)
 
 
 def aligned_iou(a: Tensor, b: Tensor, metric: int) -> Tensor:
     function = METRICS[metric]
-    is_always_aligned = function in (reference.box_giou_3d, reference.box_diou_3d)
-    options = {} if is_always_aligned else {"aligned": True}
-    return _without_noise(function(a.double(), b.double(), **options)).to(a.dtype)
+    if function in (reference.box_giou_3d, reference.box_diou_3d):
+        return function(a.double(), b.double()).to(a.dtype)
+    axes = 2 if function in (reference.box_iou_bev, reference.box_intersection_bev) else 3
+    return _overlap(function, a, b, axes, function in (reference.box_iou_bev, reference.box_iou_3d))
 
 
 def pairwise_iou(a: Tensor, b: Tensor, metric: int, wanted: Tensor | None = None) -> Tensor:
@@ -44,13 +59,13 @@ def pairwise_iou(a: Tensor, b: Tensor, metric: int, wanted: Tensor | None = None
 def oriented_iou(a: Tensor, b: Tensor, aligned: bool) -> Tensor:
     if not aligned:
         return _on_pairs(partial(oriented_iou, aligned=True), a, b, _are_near(a, b, axes=3))
-    overlaps = reference.oriented_box_iou(a.double(), b.double(), aligned=True)
-    return _without_noise(overlaps).to(a.dtype)
+    return _overlap(reference.oriented_box_iou, a, b, axes=3, iou=True)
 
 
 def _are_near(a: Tensor, b: Tensor, axes: int) -> Tensor:
     """Returns whether the boxes' bounding circles or spheres meet, as ``[..., N, M]``."""
-    first, second = a.mT[..., None], b.mT[..., None, :]
+    # In float32, the square of a very large or a very small length would be infinite or 0.
+    first, second = a.double().mT[..., None], b.double().mT[..., None, :]
     gaps = first[..., :axes, :, :] - second[..., :axes, :, :]
     sizes = (t[..., 3 : 3 + axes, :, :] for t in (first, second))
     one, other = ((size * size).sum(-3).sqrt() for size in sizes)

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from dp_kernels.checks import widened
 from dp_kernels.onnx.loop import while_loop
@@ -20,13 +21,14 @@ OUTSIDE = -2  # a coordinate whose taps both miss the axis
 def _taps(x: Tensor, size: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """Returns the indices and the weights ``[2, ...]`` of a linear interpolation at `x`.
 
-    A tap outside the axis has a valid index and a weight of zero.
+    A tap outside the axis has the index `size`, where the maps have a zero. A weight of zero would
+    not do, since the value that it multiplies may be infinite.
     """
     low = x.floor()
     above, first = (x - low).to(dtype), low.long()
     wanted = torch.stack([first, first + 1])
-    indices = wanted.clamp(0, size - 1)
-    return indices, torch.stack([1 - above, above]) * (indices == wanted)
+    indices = wanted.masked_fill((wanted < 0) | (wanted >= size), size)
+    return indices, torch.stack([1 - above, above])
 
 
 def _bin_terms(near: float, far: float, count: int, spacing: int) -> list[float]:
@@ -46,7 +48,10 @@ def _bin_terms(near: float, far: float, count: int, spacing: int) -> list[float]
 
 
 class _Frustum:
-    """A lift's settings, and its `tensors`, which have an axis of cameras and channels last."""
+    """A lift's settings, and its `tensors`, which have an axis of cameras and channels last.
+
+    The maps end with a row and a column of zeros, and the depths also with a bin of zeros.
+    """
 
     def __init__(
         self,
@@ -66,12 +71,13 @@ class _Frustum:
         to_metres = [[dx, 0, 0, x], [0, dy, 0, y], [0, 0, dz, z], [0, 0, 0, 1]]
         projection = projection.detach().double()
         projection = projection @ projection.new_tensor(to_metres)  # of a voxel's indices
-        # A loop refuses inputs that share memory, as two slices of one layer's output do.
-        self.tensors = [features.detach().to(exact).movedim(2, -1).clone(), projection]
+        features = F.pad(features.detach().to(exact).movedim(2, -1), (0, 0, 0, 1, 0, 1))
+        self.tensors = [features, projection]
         if depth is not None:
             self.bins = int(depth.shape[-3])
             terms = projection.new_tensor(_bin_terms(near, far, self.bins, spacing))
-            self.tensors += depth.detach().to(exact).movedim(-3, -1).flatten(), terms
+            depth = F.pad(depth.detach().to(exact).movedim(-3, -1), (0, 1, 0, 1, 0, 1))
+            self.tensors += depth.flatten(), terms
 
     def _bin_at(self, w: Tensor, terms: Tensor) -> Tensor:
         a, b, c, d = terms.unbind()
@@ -84,23 +90,29 @@ class _Frustum:
 
         The other arguments are `tensors`, or what stands for them within a loop.
         """
-        (batch, cameras, height, width, _), dtype = features.shape, features.dtype
+        (batch, cameras, padded_height, padded_width, _), dtype = features.shape, features.dtype
+        height = padded_height - 1
+        width = padded_width - 1
         x, y = (torch.arange(n, device=levels.device) for n in self.shape[:2])
         per_x, per_y, per_z, origin = projection[..., None, None, None].unbind(3)
         points = origin + per_z * levels[:, None, None] + per_y * y[:, None] + per_x * x
         uw, vw, w = points.unbind(2)
         u, v = uw / w, vw / w
         sees = (w > 0) & (w < math.inf) & (u > -1) & (u < width) & (v > -1) & (v < height)
-        columns, across = _taps(u.where(sees, OUTSIDE), width, dtype)
-        rows, down = _taps(v.where(sees, OUTSIDE), height, dtype)
-
-        image = torch.arange(batch * cameras, device=u.device).view(batch, cameras, 1, 1, 1)
-        pixels = (((image * height + rows) * width)[:, None] + columns).flatten(0, 1)
-        scales = (down[:, None] * across).flatten(0, 1)  # [4, B, N, Z, Y, X], as `pixels` is
+        reads = sees
         if rest:
             depth, terms = rest
-            bins, shares = _taps(self._bin_at(w, terms), self.bins, dtype)
-            entries = pixels * self.bins + bins[:, None]
+            bin_at = self._bin_at(w, terms)
+            reads = sees & (bin_at > OUTSIDE)
+        columns, across = _taps(u.where(reads, OUTSIDE), width, dtype)
+        rows, down = _taps(v.where(reads, OUTSIDE), height, dtype)
+
+        image = torch.arange(batch * cameras, device=u.device).view(batch, cameras, 1, 1, 1)
+        pixels = (((image * padded_height + rows) * padded_width)[:, None] + columns).flatten(0, 1)
+        scales = (down[:, None] * across).flatten(0, 1)  # [4, B, N, Z, Y, X], as `pixels` is
+        if rest:
+            bins, shares = _taps(bin_at, self.bins, dtype)
+            entries = pixels * (self.bins + 1) + bins[:, None]
             depths = depth.gather(0, entries.flatten()).view(entries.shape)
             scales = scales * (depths * shares[:, None]).sum(0)
         if self.mean:
@@ -132,5 +144,6 @@ def frustum_to_bev(
 
     bev = weights.new_zeros(features.shape[0], ny, nx, weight.shape[0])
     start = bev.new_zeros(1, dtype=torch.int64), bev
-    bev = while_loop(lambda z, bev: z[0] < nz, add_level, start, (weights, *frustum.tensors))[1]
+    constants = weights, *frustum.tensors
+    bev = while_loop(lambda z, bev: z[0] < nz, add_level, start, constants, nz)[1]
     return bev.movedim(-1, 1).to(features.dtype)

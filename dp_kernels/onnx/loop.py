@@ -1,9 +1,12 @@
-"""A loop that exports as one ONNX Loop."""
+"""A loop that exports as one ONNX Loop, or on torch 2.10 as one Scan."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
+
+EXPORTS_WHILE_LOOP = torch.__version__ >= "2.11"
 
 
 def while_loop(
@@ -11,21 +14,59 @@ def while_loop(
     body: Callable[..., tuple[Tensor, ...]],
     start: Sequence[Tensor],
     constants: Sequence[Tensor],
+    most_steps: int,
 ) -> tuple[Tensor, ...]:
     """Repeats ``state = body(*state, *constants)`` while ``condition(*state)``. Returns the state.
 
     The functions must take all their tensors and dynamic sizes from their arguments, and cannot
-    make a tensor from a list.
+    make a tensor from a list. The condition must fail after at most `most_steps` steps.
 
     This calls the operator behind `torch.while_loop`. That function goes through Dynamo, whose
     cached graphs from an earlier call can fix this call's dynamic sizes.
     """
+    # The tracer may read a dynamic size from an input's stride, which ONNX lacks. So the tensors
+    # enter flat, and the sizes that restore their shapes are inputs too.
     tensors = *start, *constants
-    # Unless a dynamic size is an input, the tracer may read it from a stride, which ONNX lacks.
     sizes = {str(n): n for t in tensors for n in t.shape if isinstance(n, torch.SymInt)}
-    return torch.ops.higher_order.while_loop(
-        lambda *given: condition(*given[: len(start)]),
-        lambda *given: body(*given[: len(tensors)]),
-        (*start,),
-        (*constants, *sizes.values()),
-    )
+
+    def restored(given: Sequence[Any]) -> list[Tensor]:
+        own = dict(zip(sizes, given[len(tensors) :], strict=True))
+        shapes = ([own.get(str(n), n) for n in t.shape] for t in tensors)
+        return [flat.view(shape) for shape, flat in zip(shapes, given, strict=False)]
+
+    def goes_on(*given: Any) -> Tensor:
+        return condition(*restored(given)[: len(start)])
+
+    def step(*given: Any) -> tuple[Tensor, ...]:
+        return _flat(body(*restored(given)))
+
+    extras = *_flat(constants), *sizes.values()
+    if EXPORTS_WHILE_LOOP:
+        state = torch.ops.higher_order.while_loop(goes_on, step, _flat(start), extras)
+    else:
+        state = _scan(goes_on, step, _flat(start), extras, most_steps)
+    return tuple(flat.view(t.shape) for flat, t in zip(state, start, strict=True))
+
+
+def _flat(tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    return tuple(t.flatten() for t in tensors)
+
+
+def _scan(
+    goes_on: Callable[..., Tensor],
+    step: Callable[..., tuple[Tensor, ...]],
+    start: Sequence[Tensor],
+    extras: Sequence[Any],
+    steps: int,
+) -> Sequence[Tensor]:
+    """Takes a fixed number of steps, which leave the state as it is once the condition fails."""
+
+    def stay(*given: Any) -> tuple[Tensor, ...]:
+        return tuple(t.clone() for t in given[: len(start)])
+
+    def step_or_stay(*given: Any) -> list[Tensor]:
+        operands = *given[: len(start)], *given[len(start) + 1 :]  # without the step's number
+        return [*torch.ops.higher_order.cond(goes_on(*operands), step, stay, operands)]
+
+    numbers = torch.arange(steps + 1, device=start[0].device)  # a Scan must take at least one
+    return torch.ops.higher_order.scan(step_or_stay, [*start], [numbers], extras)

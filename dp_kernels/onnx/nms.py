@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from dp_kernels import reference
 from dp_kernels.onnx.boxes import METRICS, pairwise_iou
@@ -68,14 +69,15 @@ def nms_by_circle(
     return _greedy(centers, is_finite, scores, labels, max_keep, table, per_label, rule)
 
 
-def _ranking(scores: Tensor) -> Tensor:
-    """Returns the indices by descending score. ONNX's TopK puts the lower index first in a tie.
+def _ranking_keys(scores: Tensor) -> Tensor:
+    """Returns keys above -inf, in the order of the scores.
 
-    TopK leaves the place of NaN open, so NaN becomes infinity, and infinity the largest number.
+    ONNX's ArgMax and TopK put the lower index first in a tie. They leave the place of NaN open, so
+    NaN becomes infinity, and the infinities become the furthest finite numbers.
     """
     exact = scores.double()
-    keys = exact.minimum(exact.new_tensor(torch.finfo(torch.float64).max))
-    return keys.masked_fill(exact.isnan(), math.inf).argsort(dim=1, descending=True)
+    largest = exact.new_tensor(torch.finfo(torch.float64).max)
+    return exact.minimum(largest).maximum(-largest).masked_fill(exact.isnan(), math.inf)
 
 
 def _rows(tensor: Tensor, indices: Tensor) -> Tensor:
@@ -94,32 +96,33 @@ def _greedy(
 ) -> tuple[Tensor, Tensor]:
     """Returns the kept indices and their counts. `table` has a row of limits for each label.
 
-    A detection that does not take part, such as padding, is kept and costs no step.
+    A detection that does not take part, such as padding, is kept and costs no step. Only those that
+    are kept are sorted, since TensorRT's TopK returns at most 3,840.
     """
-    order = _ranking(scores)
-    detections, takes_part = _rows(detections, order), takes_part.gather(1, order)
-    groups = torch.zeros_like(order) if labels is None else labels.gather(1, order)
-    rows = groups if per_label else torch.zeros_like(order)
+    keys = _ranking_keys(scores)
+    groups = torch.zeros_like(scores, dtype=torch.int64) if labels is None else labels
+    rows = groups if per_label else torch.zeros_like(groups)
     known = rows.clamp(0, table.shape[0] - 1)
 
     def is_unfinished(room: Tensor, waiting: Tensor, survives: Tensor) -> Tensor:
         return (waiting.sum() > 0) & (room[0] > 0)
 
     def keep_best(*given: Tensor) -> tuple[Tensor, ...]:
-        room, waiting, survives, detections, groups, limits = given
-        best = waiting.int().argmax(dim=1, keepdim=True)
+        room, waiting, survives, keys, detections, groups, limits = given
+        best = keys.where(waiting, -math.inf).argmax(dim=1, keepdim=True)
         waiting = waiting & (torch.arange(waiting.shape[1], device=best.device) != best)
         rivals = waiting if labels is None else waiting & (groups == groups.gather(1, best))
         spared = ~rule(_rows(detections, best), detections, _rows(limits, best), rivals)
         return room - 1, waiting & spared, survives & spared
 
-    start = order.new_full((1,), max_keep), takes_part, torch.ones_like(takes_part)
-    survives = while_loop(is_unfinished, keep_best, start, (detections, groups, table[known]))[2]
+    start = groups.new_full((1,), max_keep), takes_part, torch.ones_like(takes_part)
+    constants = keys, detections, groups, table[known]
+    survives = while_loop(is_unfinished, keep_best, start, constants, max_keep)[2]
 
-    # Those that still wait rank behind `max_keep` kept ones. A spare last column takes the rest.
-    places = survives.long().cumsum(1) - 1
-    places = places.masked_fill(~survives | (places > max_keep), max_keep)
-    kept = order.new_full((order.shape[0], max_keep + 1), -1).scatter(1, places, order)[:, :-1]
+    # Those that still wait rank behind `max_keep` kept ones.
+    keys = F.pad(keys.where(survives, -math.inf), (0, max_keep), value=-math.inf)
+    best_keys, order = keys.topk(max_keep, dim=1)
+    kept = order.masked_fill(best_keys == -math.inf, -1)
     has_unknown_label = (rows != known).sum(1) > 0
     kept = kept.masked_fill(has_unknown_label[:, None], -1)
     return kept, (kept >= 0).sum(1).masked_fill(has_unknown_label, -1)

@@ -7,6 +7,8 @@ list. So the IoU makes none.
 import torch
 from torch import Tensor
 
+from dp_kernels.reference.angles import cos_and_sin
+
 
 def _corners(boxes: Tensor) -> Tensor:
     """Returns the footprints' corners ``[..., 4, 2]``, counter-clockwise in each box's frame."""
@@ -16,7 +18,7 @@ def _corners(boxes: Tensor) -> Tensor:
 
 def _rotated(points: Tensor, angle: Tensor) -> Tensor:
     x, y = points.unbind(-1)
-    cos, sin = angle.cos()[..., None], angle.sin()[..., None]
+    cos, sin = cos_and_sin(angle[..., None])
     return torch.stack([cos * x - sin * y, sin * x + cos * y], dim=-1)
 
 

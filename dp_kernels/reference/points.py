@@ -3,11 +3,14 @@
 import torch
 from torch import Tensor
 
+from dp_kernels.reference.angles import cos_and_sin
+
 
 def points_in_boxes(points: Tensor, boxes: Tensor) -> Tensor:
     x, y, z = (points[..., :, None, :] - boxes[..., None, :, :3]).unbind(-1)
     dx, dy, dz, yaw = boxes[..., None, :, 3:].unbind(-1)
-    along, across = x * yaw.cos() + y * yaw.sin(), y * yaw.cos() - x * yaw.sin()
+    cos, sin = cos_and_sin(yaw)
+    along, across = x * cos + y * sin, y * cos - x * sin
     is_solid = boxes.isfinite().all(-1) & (boxes[..., 3:6] > 0).all(-1)
     is_inside = (along.abs() <= dx / 2) & (across.abs() <= dy / 2) & (z.abs() <= dz / 2)
     return is_inside & is_solid[..., None, :]

@@ -1,6 +1,7 @@
 """Exported models hold only standard operators, and ONNX Runtime matches the kernels on them."""
 
 import math
+from itertools import product
 
 import pytest
 import torch
@@ -11,9 +12,12 @@ from torch.utils._pytree import tree_leaves
 import dp_kernels
 from dp_kernels import DepthBins
 from dp_kernels.examples import Examples, look_at_cameras
+from dp_kernels.onnx import loop
 from dp_kernels.ops import OPS
-from tests.kernels.calls import Call, example
+from dp_kernels.reference.angles import cos_and_sin
+from tests.kernels.calls import Call, example_call
 from tests.kernels.helpers import BINS, GRID
+from tests.onnx_limits import assert_is_portable
 
 onnxruntime = pytest.importorskip("onnxruntime")
 checker = pytest.importorskip("onnx.checker")
@@ -34,6 +38,7 @@ class Exported:
         checker.check_model(proto := program.model_proto)
         self.nodes = list(program.model.graph.all_nodes())
         assert {node.domain for node in self.nodes} == {""} and not proto.functions
+        assert_is_portable(proto)
         self.session = onnxruntime.InferenceSession(proto.SerializeToString())
 
     def check(self, *inputs, **tolerance):
@@ -43,17 +48,6 @@ class Exported:
         with torch.no_grad():
             assert_close(results, tree_leaves(self.module(*inputs)), **tolerance)
         return results
-
-
-def example_call(op, seed):
-    """The op's example as a function of its tensors, and those tensors."""
-    arguments = example(op, seed=seed)
-    tensors = {name: x.detach() for name, x in arguments.items() if isinstance(x, torch.Tensor)}
-
-    def function(*inputs):
-        return tree_leaves(OPS[op].function(**arguments | dict(zip(tensors, inputs, strict=True))))
-
-    return function, [*tensors.values()]
 
 
 @pytest.mark.parametrize(
@@ -119,14 +113,36 @@ class Transforms(torch.nn.Module):
         return self.lift(features, depth, projection), self.pool(features, depth, projection)
 
 
-def test_the_view_transforms_take_any_batch_and_image_size():
+@pytest.fixture(params=["Loop", "Scan"])
+def loop_node(request, monkeypatch):
+    """The operator that a loop becomes. The exporter of torch 2.10 can write only Scan."""
+    if request.param == "Loop" and not loop.EXPORTS_WHILE_LOOP:
+        pytest.skip("this torch cannot export a while_loop")
+    monkeypatch.setattr(loop, "EXPORTS_WHILE_LOOP", request.param == "Loop")
+    return request.param
+
+
+def loops_in(model):
+    return [node.op_type for node in model.nodes if node.op_type in ("Loop", "Scan")]
+
+
+@pytest.mark.parametrize(
+    "loop_node", ["Loop", pytest.param("Scan", marks=pytest.mark.slow)], indirect=True
+)
+def test_the_view_transforms_take_any_batch_and_image_size(loop_node):
     model = Exported(Transforms(), rig(0, 2, (5, 8)), [(0, 3, 4), (0,)])
-    assert [node.op_type for node in model.nodes].count("Loop") == 1
+    assert loops_in(model) == [loop_node]
     for batch, size in (1, (9, 6)), (3, (1, 13)):
         assert all(result.std() > 0.01 for result in model.check(*rig(1, batch, size)))
     maps, projection = rig(2, 2, (5, 8))
     projection[0, 0], projection[0, 1, 0, 0], projection[1, 1, 2, 3] = 0, math.nan, math.inf
     model.check(maps, projection)
+
+    # What is not finite, in a feature or a depth on any border, reaches only those that read it.
+    for channel, row, column in product((0, 4, 9), (0, 2, 4), (0, 3, 7)):
+        maps, projection = rig(2, 2, (5, 8))
+        maps[:, :, channel, row, column] = math.nan
+        model.check(maps, projection, equal_nan=True)
 
 
 @pytest.mark.slow
@@ -212,6 +228,9 @@ def test_the_deformable_layer_takes_any_map_size(as_tensor):
     axes = [(1,), (1,), (1, 2), (1, 2), ()]
     model = Exported(Layer(8, 2, 2, 3), inputs(5, (6, 9), (3, 4)), axes)
     model.check(*inputs(7, (11, 5), (4, 2)))
+    query, reference, fine, *rest = inputs(7, (11, 5), (4, 2))
+    fine[:, 0, 0] = math.nan
+    model.check(query, 3 * reference - 1, fine, *rest, equal_nan=True)
 
 
 def test_group_norm_of_half_precision_with_single_precision_parameters():
@@ -257,6 +276,31 @@ def test_overlaps_and_points_take_any_count_and_empty_boxes():
     model.check(a, b[:, :0])
 
 
+def scaled(boxes, scale):
+    return torch.cat([boxes[..., :6] * scale, boxes[..., 6:]], dim=-1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("op", ["box_iou_3d", "box_intersection_bev", "oriented_box_iou"])
+def test_overlaps_of_any_scale_and_of_very_different_sizes(op):
+    def function(a, b):
+        given = map(dp_kernels.convert.to_oriented, (a, b)) if "oriented" in op else (a, b)
+        return getattr(dp_kernels, op)(*given)
+
+    a, b = scene(1, 2, 40)[0], scene(2, 2, 30)[0]
+    model = Exported(function, [a, b])
+    pairs = [(scaled(a, scale), scaled(b, scale)) for scale in (1e-15, 1e15)]
+    specks = torch.cat([a[..., :3], a[..., 3:6] * 1e-7, a[..., 6:]], dim=-1)
+    for pair in *pairs, (specks, b), (a, specks[:, :30]):
+        assert model.check(*pair, rtol=1e-3, atol=0)[0].count_nonzero() > 3
+
+
+def test_the_cosine_that_is_made_of_sines():
+    angles = torch.cat([torch.arange(-64, 65) / 16, torch.tensor([1e-9, 1e9, 3e38])]).double()
+    angles = math.pi * angles
+    Exported(cos_and_sin, [angles]).check(angles, rtol=0, atol=1e-15)
+
+
 @pytest.mark.slow
 def test_oriented_overlaps_take_any_count_and_empty_boxes():
     def turned(boxes):
@@ -277,6 +321,9 @@ def check_nms(function):
     boxes, scores, labels = unusual_scene()
     model.check(boxes, scores, labels)
     model.check(torch.zeros_like(boxes), scores, labels)
+    boxes, scores, labels = scene(5, 2, 60)
+    for scale in 1e-25, 1e25, 10.0 ** torch.randint(-6, 7, (2, 60, 1)):
+        model.check(scaled(boxes, scale), scores, labels)
     return model
 
 
@@ -312,6 +359,16 @@ def test_nms_of_the_boxes_that_pass_a_score_threshold():
     boxes, scores, _ = (x[0] for x in scene(1, 1, 90))
     assert 10 < len(model.check(boxes, scores)[0]) < (scores > 0.5).sum()
     assert len(model.check(boxes, scores / 2)[0]) == 0
+
+
+@pytest.mark.parametrize("loop_node", ["Scan"], indirect=True)
+def test_nms_of_thousands_without_a_while_loop_or_a_long_sort(loop_node):
+    def function(boxes, scores):
+        return dp_kernels.batched_nms_circle(boxes[..., :2], scores, 3, 99)
+
+    model = Exported(function, scene(0, 2, 4000)[:2])
+    assert loops_in(model) == [loop_node]
+    assert 1 < model.check(*scene(1, 2, 4000)[:2])[1].max() < 99
 
 
 def test_an_earlier_export_does_not_fix_a_dynamic_size():
