@@ -14,6 +14,7 @@ from diffpillars.locks import claim
 from diffpillars.models.base import Model
 from diffpillars.models.catalog import load_model
 from diffpillars.models.detector import Detector
+from diffpillars.models.ranking import best_indices
 from diffpillars.structures import Camera, Instances
 
 
@@ -25,7 +26,7 @@ class _Graph(nn.Module):
     def forward(self, images: Tensor, projections: Tensor) -> dict[str, Tensor]:
         found = self.detector.predict(images, projections)
         found = Instances(*found) if isinstance(found, tuple) else found
-        order = found.scores.masked_fill(found.labels < 0, -1).topk(found.count).indices
+        order = best_indices(found.scores.masked_fill(found.labels < 0, -1), found.count)
         return found.gather(order).fields()
 
 

@@ -17,6 +17,7 @@ from diffpillars.datasets.clevr.synthetic import SyntheticClevr
 from diffpillars.models.dd3d import assignment, network
 from diffpillars.models.dd3d.losses import loss_terms as dd3d_losses
 from diffpillars.models.monoflex import border, coding, heads, targets
+from diffpillars.models.monoflex.framing import Framing
 from diffpillars.models.monoflex.losses import loss_terms as monoflex_losses
 from diffpillars.nn.losses import giou_loss
 from diffpillars.structures import boxes_2d
@@ -260,7 +261,9 @@ def test_monoflex_trains_on_the_input_that_it_detects_on(painted):
     views = [sample.resized(size) for size in ((370, 1225), (96, 192), (900, 1000))]
     batch = model.collate(views)
     for b, view in enumerate(v.resized(model.size_for(v.camera)) for v in views):
-        got = border.centered(view.image[None], view.camera.projection()[None], (1280, 384))
+        images, projections = view.image[None], view.camera.projection()[None]
+        framing = Framing.of(images, (1280, 384))
+        got = framing.images(images), framing.projections(projections), framing.windows(1)
         want = batch.images, batch.projections, batch.windows
         assert_close(got, tuple(x[b, None] for x in want))
     assert batch.windows[0].tolist() == [27, 7, 1251, 376] and batch.windows[2, 3] == 383

@@ -7,9 +7,20 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from diffpillars import Kitti, build_model, export_onnx, import_checkpoint, load_model, preset
+from diffpillars import (
+    Camera,
+    Kitti,
+    build_model,
+    export_onnx,
+    import_checkpoint,
+    load_model,
+    preset,
+)
 from diffpillars.datasets.clevr.synthetic import SyntheticClevr
+from diffpillars.models.ranking import best_indices
+from tests.kernels.calls import Call
 from tests.model.stand_ins import RELEASES
+from tests.onnx_limits import assert_is_portable
 
 onnx, onnxruntime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
 
@@ -17,6 +28,7 @@ onnx, onnxruntime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntim
 def assert_matches(path, model, samples):
     graph, session = onnx.load(path), onnxruntime.InferenceSession(path)
     assert {node.domain for node in graph.graph.node} == {""} and not graph.functions
+    assert_is_portable(graph)
     assert json.loads(session.get_modelmeta().custom_metadata_map["classes"]) == [*model.classes]
     for sample in samples:
         images, projections = model.inputs([sample.image], [sample.camera])
@@ -29,6 +41,25 @@ def assert_matches(path, model, samples):
         want = want.gather(want.scores.argsort(descending=True, stable=True))
         assert (want.labels >= 0).sum() >= 3
         assert_close(got, want.fields(), rtol=0, atol=1e-3)
+
+
+def noise(size):
+    """A picture of (height, width) in which no two places score alike, and its camera."""
+    camera = Camera.look_at((0, 0, 0), (1, 0, 0), focal=200, width=size[1], height=size[0])
+    return torch.rand(3, *size), camera
+
+
+def small_monoflex():
+    """A published MonoFlex whose random weights respond to the picture."""
+    changes = {"image_size": (96, 64), "min_score": 0, "max_objects": 4, "published": True}
+    config = replace(preset("overfit-monoflex").model, confidence="exponential", **changes)
+    model = build_model(config).requires_grad_(False)
+    for module in model.modules():
+        if isinstance(module, torch.nn.BatchNorm2d):
+            module.momentum = 1
+    model.predict(torch.rand(2, 3, 64, 96), torch.eye(3, 4).double().expand(2, 3, 4))
+    model.heatmap.output.weight.mul_(300)  # so that no two peaks are nearly equal
+    return model.eval()
 
 
 @pytest.mark.slow
@@ -76,6 +107,50 @@ def test_a_small_dense_detector(name, tmp_path):
             weight.add_(0.01 * torch.randn_like(weight) * ("shifts" in layer))
     export_onnx(model, tmp_path / "a.onnx")
     assert_matches(tmp_path / "a.onnx", model.eval(), [scenes[0], scenes[1]])
+
+
+def test_thousands_of_candidates_are_ranked_in_parts():
+    module, scores = Call(lambda x: best_indices(x, 8000)), torch.randperm(18_000).view(2, -1) / 9
+    graph = torch.onnx.export(module.eval(), (scores,), verbose=False).model_proto
+    assert_is_portable(graph)
+    session = onnxruntime.InferenceSession(graph.SerializeToString())
+    (got,) = session.run(None, {session.get_inputs()[0].name: scores.numpy()})
+    assert torch.equal(torch.from_numpy(got), scores.topk(8000).indices)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("candidates", [4096, 2**20])
+def test_a_small_caddn_with_more_anchors_than_tensorrt_sorts(candidates, tmp_path):
+    changes = {"image_size": (96, 64), "min_score": 0, "max_objects": 5, "candidates": candidates}
+    model = build_model(replace(preset("clevr-caddn").model, **changes))
+    scenes = SyntheticClevr(2, size=(96, 64), samples=1)
+    for _ in range(30):  # which gives BatchNorm some statistics
+        model.predict(*model.inputs([scenes[0].image], [scenes[0].camera]))
+    export_onnx(model, tmp_path / "a.onnx")
+    assert_matches(tmp_path / "a.onnx", model.eval(), [scenes[0], scenes[1]])
+
+
+@pytest.mark.slow
+def test_a_published_monoflex_shrinks_a_large_photo_as_detect_does(tmp_path):
+    model = small_monoflex()
+    export_onnx(model, tmp_path / "a.onnx")
+    session = onnxruntime.InferenceSession(tmp_path / "a.onnx")
+    for image, camera in map(noise, [(50, 90), (150, 400), (300, 200)]):
+        feed = {"images": image[None], "projections": camera.projection()[None]}
+        names = ["boxes", "labels", "scores", "boxes_2d"]
+        got = session.run(names, {name: x.numpy() for name, x in feed.items()})
+        want = model.predict_images([image], camera)[0].instances.fields()
+        got = {name: torch.from_numpy(x[0]) for name, x in zip(names, got, strict=True)}
+        assert_close(got, want, rtol=0, atol=1e-3)
+
+
+def test_monoflexs_predict_shrinks_a_large_photo_as_detect_does():
+    model = small_monoflex()
+    for image, camera in map(noise, [(150, 400), (300, 200)]):
+        got = model.predict(image[None], camera.projection()[None])
+        got = got.select(0, got.scores[0].argsort(descending=True))
+        want = model.predict_images([image], camera)[0].instances
+        assert_close(got.fields(), want.fields(), rtol=0, atol=1e-3)
 
 
 def test_mistakes_are_named_and_replace_nothing(cli):

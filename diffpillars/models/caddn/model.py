@@ -19,6 +19,7 @@ from diffpillars.models.caddn.anchors import ROTATIONS, Anchors, check_anchor_sp
 from diffpillars.models.caddn.config import CaDDNConfig
 from diffpillars.models.caddn.losses import WEIGHTS, anchor_losses, depth_loss
 from diffpillars.models.detector import Detector
+from diffpillars.models.ranking import best_indices
 from diffpillars.nn.bev_encoder import BEVEncoder
 from diffpillars.nn.layers import LinearFP32, cat_channels, conv_bn_relu
 from diffpillars.structures import Batch, Camera, Instances, Prediction, Sample, collate
@@ -183,7 +184,8 @@ class CaDDN(Detector[CaDDNConfig]):
         logits, residuals, directions = self._per_anchor(self.encoder(images, projections)[0])
         scores, labels = logits.sigmoid().max(dim=-1)
         found = Instances(anchors.decode(residuals, directions.argmax(dim=-1)), labels, scores)
-        found = found.gather(scores.topk(min(config.candidates, scores.shape[1])).indices)
+        if config.candidates < found.count:
+            found = found.gather(best_indices(scores, config.candidates))
         found = found.where(found.scores > config.min_score)
         kept, _ = dp_kernels.batched_nms_bev(
             found.boxes, found.scores, config.nms_iou, config.max_objects

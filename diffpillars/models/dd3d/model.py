@@ -10,6 +10,7 @@ from diffpillars.models.dd3d.config import DD3DConfig
 from diffpillars.models.dd3d.losses import loss_terms
 from diffpillars.models.dd3d.network import FPN, Head, HeadOutputs
 from diffpillars.models.dense import DenseDetector, GroundEmbedding, whole_window
+from diffpillars.models.ranking import best_indices
 from diffpillars.nn.backbones import imagenet_normalize
 from diffpillars.structures import Batch, Instances, boxes_2d
 
@@ -47,7 +48,8 @@ class DD3D(DenseDetector[DD3DConfig]):
         candidates = []
         for out, points in zip(*levels, strict=True):
             scores = (out.logits.sigmoid() * out.centerness.sigmoid()[..., None]).flatten(1)
-            scores, index = scores.topk(min(config.candidates, scores.shape[1]))
+            index = best_indices(scores, config.candidates)
+            scores = scores.gather(1, index)
             at, labels = index // len(self.classes), index % len(self.classes)
             candidates.append(
                 (scores, labels, points[at], out.sides[rows, at], out.codes[rows, at, labels])

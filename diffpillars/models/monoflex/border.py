@@ -1,14 +1,12 @@
-"""Where an image lies in the padded input, and the ring of cells along its border.
+"""The ring of cells along the border of an image that lies in a padded input.
 
 A window is the image's 2D box in the input, from its first pixel to its last.
 """
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from diffpillars.nn.backbones import STRIDE
 
@@ -21,24 +19,6 @@ class Ring(NamedTuple):
 
     indices: Tensor  # [B, K], into the flattened map
     is_first_lap: Tensor  # [B, K]
-
-
-def centered_window(shape: Sequence[int], size: tuple[int, int]) -> tuple[int, int, int, int]:
-    """The window of an image of (height, width), in the middle of an input of (width, height)."""
-    left, top = (size[0] - shape[1]) // 2, (size[1] - shape[0]) // 2
-    return left, top, left + shape[1] - 1, top + shape[0] - 1
-
-
-def centered(images: Tensor, projections: Tensor, size: tuple[int, int]) -> tuple[Tensor, ...]:
-    """The images amid black of (width, height), with their projections and their windows."""
-    left, top, right, bottom = ends = centered_window(images.shape[2:], size)
-    window = torch.stack([images.new_full((), end) for end in ends])
-    rows, depth = projections.split([2, 1], dim=1)
-    return (
-        F.pad(images, (left, size[0] - 1 - right, top, size[1] - 1 - bottom)),
-        torch.cat([rows + window[:2, None] * depth, depth], dim=1),
-        window.expand(images.shape[0], -1),
-    )
 
 
 def cell_range(windows: Tensor) -> tuple[Tensor, Tensor]:

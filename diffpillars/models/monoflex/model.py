@@ -11,6 +11,7 @@ from diffpillars.datasets.augment import cropped
 from diffpillars.models.dense import DenseDetector, GroundEmbedding, whole_window
 from diffpillars.models.monoflex import border, coding, targets
 from diffpillars.models.monoflex.config import MonoFlexConfig
+from diffpillars.models.monoflex.framing import Framing, centered_window
 from diffpillars.models.monoflex.heads import PEAK_PRIOR, BoxHeads, Head
 from diffpillars.models.monoflex.losses import loss_terms
 from diffpillars.nn.backbones import STRIDE, imagenet_normalize
@@ -66,7 +67,7 @@ class MonoFlex(DenseDetector[MonoFlexConfig]):
         padded, windows, size = [], [], self.config.image_size
         for sample in samples:
             sample = replace(sample, edit=None).resized(self.size_for(sample.camera))
-            windows.append(window := border.centered_window(sample.camera.size, size))
+            windows.append(window := centered_window(sample.camera.size, size))
             padded.append(cropped(sample, -window[0], -window[1], *size))
         return super().collate(padded)._replace(windows=torch.tensor(windows).float())
 
@@ -84,8 +85,10 @@ class MonoFlex(DenseDetector[MonoFlexConfig]):
     def predict(self, images: Tensor, projections: Tensor) -> Instances:
         """`min_score` cuts the heatmap's peaks, before the depth's confidence scales them."""
         config = self.config
-        if config.published:
-            images, projections, windows = border.centered(images, projections, config.image_size)
+        framing = Framing.of(images, config.image_size) if config.published else None
+        if framing:
+            windows = framing.windows(images.shape[0])
+            images, projections = framing.images(images), framing.projections(projections)
         else:
             windows = whole_window(images)
         features, ring, heatmap = self._maps(images, projections, windows)
@@ -96,9 +99,9 @@ class MonoFlex(DenseDetector[MonoFlexConfig]):
         )
         _, sigma = depths.fused(config.ensemble)
         confidence = 1 - sigma.clamp(0.01, 1.0) if config.confidence == "linear" else (-sigma).exp()
-        pixels = STRIDE * slots.cells - windows[:, None, :2]
-        outlines = boxes_2d.from_sides(STRIDE * out.box_2d.relu(), pixels)
-        outlines = boxes_2d.clipped(outlines, whole_window(images)[:, None])
+        outlines = boxes_2d.from_sides(STRIDE * out.box_2d.relu(), STRIDE * slots.cells)
+        outlines = boxes_2d.clipped(outlines, windows[:, None])
+        outlines = framing.restored(outlines) if framing else outlines
         return Instances(boxes, slots.labels, peaks * confidence, outlines).where(slots.exists)
 
     def _maps(
