@@ -76,8 +76,17 @@ class Backward : public BlockLoop<T, Backward<T>> {
     for (int64_t i = 0; i < block.count; ++i) {
       lse[i / L][i % L] = static_cast<const T*>(p.lse.data)[cursor.next()];
     }
+    follows_few_queries = has_few_queries<T>(p) && has_large_scores(block.count);
     Base::read_block(p.q, block, queries, queries_t);
     queries.pair_tokens(0, block.count), grad_out.pair_tokens(0, block.count);
+  }
+
+  // Whether the last bit of a score may change its weight by more than some tens of roundings.
+  bool has_large_scores(int64_t count) const {
+    for (int64_t i = 0; i < count; ++i) {
+      if (std::fabs(lse[i / L][i % L]) * Base::log2_scale > 32) return true;
+    }
+    return false;
   }
 
   void add_keys(const Step& step) {
@@ -86,7 +95,7 @@ class Backward : public BlockLoop<T, Backward<T>> {
     const Left<T> by_query = rows_of(kPerWord == 2 ? narrow_scores : scores);
 
     const auto weigh = [this, factor = Base::log2_scale](int64_t i, int64_t j, V upper, V lower) {
-      // A score may exceed the lse if a hook gave the saved tensors other strides.
+      // `FewQueries` rounds its scores differently, so one may exceed the lse.
       upper = Base::weight(min(lse[j], upper), lse[j], factor);
       lower = Base::weight(min(lse[j], lower), lse[j], factor);
       scores.vectors(i)[j] = upper, scores.vectors(i + 1)[j] = lower;
@@ -125,8 +134,8 @@ class Backward : public BlockLoop<T, Backward<T>> {
     }
   }
 
-  // Fills `scores` with the very numbers that `FewQueries` found the lse from. `multiply` sums in
-  // another order, and the last bit of a huge score is a large factor on its weight.
+  // Fills `scores` with the very numbers that `FewQueries` found the lse from. `multiply` is
+  // quicker, but sums in another order.
   void find_scores_of_few_queries(Block block) const {
     const int64_t rows = round_up(block.count, kRowUnit);
     for (int64_t i = 0; i < rows; ++i) scores.vectors(i)[0] = V{};
@@ -180,7 +189,7 @@ class Backward : public BlockLoop<T, Backward<T>> {
   };
 
   int64_t task_ = 0;
-  const bool follows_few_queries = has_few_queries<T>(p);
+  bool follows_few_queries = false;  // Whether this block's scores must be those of `FewQueries`.
   const TokenMatrix<T> grad_out{kQueryBlock, dim};
   const Matrix<T> grad_out_t{words, kQueryBlock};
   const Matrix<T> narrow_scores{kPerWord == 2 ? kKeyBlock : 0, kQueryBlock / 2};

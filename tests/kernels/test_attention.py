@@ -328,6 +328,14 @@ def test_the_weights_of_huge_scores_still_sum_to_one_in_the_backward(queries, dt
     assert_close(got, want)
 
 
+@pytest.mark.parametrize("scale", [0.1, 1, 10, 1e3, 1e5])
+def test_a_single_querys_weights_are_accurate_at_any_scale(scale, isa):
+    q, k, v = operands(4, 4, 1, 131, 40)
+    out = dp_kernels.attention(q, k, v.requires_grad_(), scale=scale)
+    sums = torch.autograd.grad(out.sum(), v)[0].sum(dim=2)
+    assert_close(sums, torch.ones_like(sums), rtol=0, atol=1e-4)
+
+
 @pytest.mark.parametrize("queries", [1, 37])
 def test_a_first_block_of_infinitely_low_scores_is_ignored(queries, isa):
     q, k, v = operands(1, 1, queries, 150)
