@@ -100,7 +100,9 @@ class MonoFlex(DenseDetector[MonoFlexConfig]):
         _, sigma = depths.fused(config.ensemble)
         confidence = 1 - sigma.clamp(0.01, 1.0) if config.confidence == "linear" else (-sigma).exp()
         outlines = boxes_2d.from_sides(STRIDE * out.box_2d.relu(), STRIDE * slots.cells)
-        outlines = boxes_2d.clipped(outlines, windows[:, None])
+        # As in the release, they end at the input's size, counted from the image's first pixel.
+        limits = whole_window(images) + windows[:, :2].repeat(1, 2)
+        outlines = boxes_2d.clipped(outlines, limits[:, None])
         outlines = framing.restored(outlines) if framing else outlines
         return Instances(boxes, slots.labels, peaks * confidence, outlines).where(slots.exists)
 
