@@ -5,6 +5,7 @@ from functools import partial
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from dp_kernels import reference
 from dp_kernels.internals import require
@@ -25,6 +26,14 @@ NOISE = 1e-14
 LARGEST_NOISE = 1e-3
 
 
+def _with_spare_row(rows: Tensor) -> Tensor:
+    """Returns rows that are never empty, and end with zeros whose result is to be dropped.
+
+    ONNX Runtime 1.24 does not reduce an empty tensor along an axis that is counted from the end.
+    """
+    return F.pad(rows, (0, 0, 0, 1))
+
+
 def _overlap(function: Callable[..., Tensor], a: Tensor, b: Tensor, axes: int, iou: bool) -> Tensor:
     """Returns an aligned IoU, or else an intersection, of boxes with this many sizes that count."""
     dtype = a.dtype
@@ -41,7 +50,7 @@ def _overlap(function: Callable[..., Tensor], a: Tensor, b: Tensor, axes: int, i
     return overlaps.masked_fill(overlaps < noise, 0).to(dtype)
 
 
-def aligned_iou(a: Tensor, b: Tensor, metric: int) -> Tensor:
+def _metric(a: Tensor, b: Tensor, metric: int) -> Tensor:
     function = METRICS[metric]
     if function in (reference.box_giou_3d, reference.box_diou_3d):
         return function(a.double(), b.double()).to(a.dtype)
@@ -49,17 +58,27 @@ def aligned_iou(a: Tensor, b: Tensor, metric: int) -> Tensor:
     return _overlap(function, a, b, axes, function in (reference.box_iou_bev, reference.box_iou_3d))
 
 
-def pairwise_iou(a: Tensor, b: Tensor, metric: int, wanted: Tensor | None = None) -> Tensor:
+def aligned_iou(a: Tensor, b: Tensor, metric: int) -> Tensor:
+    return _metric(_with_spare_row(a), _with_spare_row(b), metric)[..., :-1]
+
+
+def pairwise_iou(a: Tensor, b: Tensor, metric: int) -> Tensor:
+    return pairwise_metric(_with_spare_row(a), _with_spare_row(b), metric)[..., :-1, :-1]
+
+
+def pairwise_metric(a: Tensor, b: Tensor, metric: int, wanted: Tensor | None = None) -> Tensor:
     """`wanted` is a mask of the pairs to compute. The results for the others are unspecified."""
     is_near = _are_near(a, b, axes=2)
     chosen = is_near if wanted is None else is_near & wanted
-    return _on_pairs(partial(aligned_iou, metric=metric), a, b, chosen)
+    return _on_pairs(partial(_metric, metric=metric), a, b, chosen)
 
 
 def oriented_iou(a: Tensor, b: Tensor, aligned: bool) -> Tensor:
-    if not aligned:
-        return _on_pairs(partial(oriented_iou, aligned=True), a, b, _are_near(a, b, axes=3))
-    return _overlap(reference.oriented_box_iou, a, b, axes=3, iou=True)
+    a, b = _with_spare_row(a), _with_spare_row(b)
+    iou = partial(_overlap, reference.oriented_box_iou, axes=3, iou=True)
+    if aligned:
+        return iou(a, b)[..., :-1]
+    return _on_pairs(iou, a, b, _are_near(a, b, axes=3))[..., :-1, :-1]
 
 
 def _are_near(a: Tensor, b: Tensor, axes: int) -> Tensor:
@@ -69,7 +88,8 @@ def _are_near(a: Tensor, b: Tensor, axes: int) -> Tensor:
     gaps = first[..., :axes, :, :] - second[..., :axes, :, :]
     sizes = (t[..., 3 : 3 + axes, :, :] for t in (first, second))
     one, other = ((size * size).sum(-3).sqrt() for size in sizes)
-    return (gaps * gaps).sum(-3).sqrt() < 0.501 * (one + other)  # with a margin for rounding
+    distances = (gaps * gaps).sum(-3).sqrt()
+    return distances < 0.501 * (one + other)  # with a margin for rounding
 
 
 def _on_pairs(
@@ -87,5 +107,7 @@ def _on_pairs(
 
 
 def locate_points(points: Tensor, boxes: Tensor, all: bool) -> Tensor:
-    function = reference.points_in_boxes if all else reference.points_to_boxes
-    return function(points.double(), boxes.double())
+    points, boxes = _with_spare_row(points).double(), _with_spare_row(boxes).double()
+    if all:
+        return reference.points_in_boxes(points, boxes)[..., :-1, :-1]
+    return reference.points_to_boxes(points, boxes)[..., :-1]

@@ -14,12 +14,15 @@ def while_loop(
     body: Callable[..., tuple[Tensor, ...]],
     start: Sequence[Tensor],
     constants: Sequence[Tensor],
-    most_steps: int,
+    steps: int,
 ) -> tuple[Tensor, ...]:
     """Repeats ``state = body(*state, *constants)`` while ``condition(*state)``. Returns the state.
 
     The functions must take all their tensors and dynamic sizes from their arguments, and cannot
-    make a tensor from a list. The condition must fail after at most `most_steps` steps.
+    make a tensor from a list.
+
+    The exporter of torch 2.10 has only loops of a fixed length. There the body runs `steps` times
+    whatever the condition is, so that must be at least 1 and give the same result.
 
     This calls the operator behind `torch.while_loop`. That function goes through Dynamo, whose
     cached graphs from an earlier call can fix this call's dynamic sizes.
@@ -40,33 +43,17 @@ def while_loop(
     def step(*given: Any) -> tuple[Tensor, ...]:
         return _flat(body(*restored(given)))
 
+    def numbered_step(*given: Any) -> list[Tensor]:
+        return [*step(*given[: len(start)], *given[len(start) + 1 :])]
+
     extras = *_flat(constants), *sizes.values()
     if EXPORTS_WHILE_LOOP:
         state = torch.ops.higher_order.while_loop(goes_on, step, _flat(start), extras)
     else:
-        state = _scan(goes_on, step, _flat(start), extras, most_steps)
+        numbers = torch.arange(steps, device=start[0].device)
+        state = torch.ops.higher_order.scan(numbered_step, [*_flat(start)], [numbers], extras)
     return tuple(flat.view(t.shape) for flat, t in zip(state, start, strict=True))
 
 
 def _flat(tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
     return tuple(t.flatten() for t in tensors)
-
-
-def _scan(
-    goes_on: Callable[..., Tensor],
-    step: Callable[..., tuple[Tensor, ...]],
-    start: Sequence[Tensor],
-    extras: Sequence[Any],
-    steps: int,
-) -> Sequence[Tensor]:
-    """Takes a fixed number of steps, which leave the state as it is once the condition fails."""
-
-    def stay(*given: Any) -> tuple[Tensor, ...]:
-        return tuple(t.clone() for t in given[: len(start)])
-
-    def step_or_stay(*given: Any) -> list[Tensor]:
-        operands = *given[: len(start)], *given[len(start) + 1 :]  # without the step's number
-        return [*torch.ops.higher_order.cond(goes_on(*operands), step, stay, operands)]
-
-    numbers = torch.arange(steps + 1, device=start[0].device)  # a Scan must take at least one
-    return torch.ops.higher_order.scan(step_or_stay, [*start], [numbers], extras)

@@ -1,4 +1,8 @@
-"""Greedy NMS as one ONNX Loop, which takes a step for each detection that it keeps."""
+"""Greedy NMS as one ONNX Loop, which takes a step for each detection that it keeps.
+
+Outside the loop, axes count from the front. ONNX Runtime 1.24 does not reduce an empty tensor along
+one that is counted from the end.
+"""
 
 import math
 from collections.abc import Callable
@@ -8,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from dp_kernels import reference
-from dp_kernels.onnx.boxes import METRICS, pairwise_iou
+from dp_kernels.onnx.boxes import METRICS, pairwise_metric
 from dp_kernels.onnx.loop import while_loop
 
 # It takes each sample's best detection [B, 1, width], all detections [B, N, width], the best one's
@@ -28,12 +32,12 @@ def nms_by_overlap(
     metric = METRICS.index(reference.box_iou_3d if in_3d else reference.box_iou_bev)
 
     def rule(best: Tensor, boxes: Tensor, threshold: Tensor, rivals: Tensor) -> Tensor:
-        overlaps = pairwise_iou(best, boxes, metric, wanted=rivals[:, None])
+        overlaps = pairwise_metric(best, boxes, metric, wanted=rivals[:, None])
         return rivals & (overlaps > threshold)[:, 0]
 
     read = boxes if in_3d else torch.cat([boxes[..., :2], boxes[..., 3:5], boxes[..., 6:]], dim=-1)
     sizes = boxes[..., 3 : 6 if in_3d else 5]
-    is_solid = read.isfinite().all(-1) & (sizes > 0).all(-1)
+    is_solid = read.isfinite().all(2) & (sizes > 0).all(2)
     table = boxes.new_tensor(limits).view(-1, 1)
     return _greedy(boxes, is_solid, scores, labels, max_keep, table, per_label, rule)
 
@@ -49,7 +53,7 @@ def nms_by_center(
     def rule(best: Tensor, centers: Tensor, window: Tensor, rivals: Tensor) -> Tensor:
         return rivals & ((centers - best).abs() < window).all(-1)
 
-    is_finite, table = centers.isfinite().all(-1), centers.new_tensor(limits).view(-1, 2)
+    is_finite, table = centers.isfinite().all(2), centers.new_tensor(limits).view(-1, 2)
     return _greedy(centers, is_finite, scores, labels, max_keep, table, per_label, rule)
 
 
@@ -65,7 +69,7 @@ def nms_by_circle(
         x, y = (centers - best).unbind(-1)
         return rivals & ((x * x + y * y).sqrt() <= radius[..., 0])
 
-    is_finite, table = centers.isfinite().all(-1), centers.new_tensor(limits).view(-1, 1)
+    is_finite, table = centers.isfinite().all(2), centers.new_tensor(limits).view(-1, 1)
     return _greedy(centers, is_finite, scores, labels, max_keep, table, per_label, rule)
 
 
@@ -99,8 +103,11 @@ def _greedy(
     A detection that does not take part, such as padding, is kept and costs no step. Only those that
     are kept are sorted, since TensorRT's TopK returns at most 3,840.
     """
-    keys = _ranking_keys(scores)
-    groups = torch.zeros_like(scores, dtype=torch.int64) if labels is None else labels
+    # A spare last detection, which is never kept, lets a step run even if there are no others.
+    keys = F.pad(_ranking_keys(scores), (0, 1), value=-math.inf)
+    detections = F.pad(detections, (0, 0, 0, 1))
+    takes_part = F.pad(takes_part.long(), (0, 1)) > 0
+    groups = torch.zeros_like(keys, dtype=torch.int64) if labels is None else F.pad(labels, (0, 1))
     rows = groups if per_label else torch.zeros_like(groups)
     known = rows.clamp(0, table.shape[0] - 1)
 
@@ -117,7 +124,7 @@ def _greedy(
 
     start = groups.new_full((1,), max_keep), takes_part, torch.ones_like(takes_part)
     constants = keys, detections, groups, table[known]
-    survives = while_loop(is_unfinished, keep_best, start, constants, max_keep)[2]
+    survives = while_loop(is_unfinished, keep_best, start, constants, max_keep + 1)[2]
 
     # Those that still wait rank behind `max_keep` kept ones.
     keys = F.pad(keys.where(survives, -math.inf), (0, max_keep), value=-math.inf)
