@@ -5,6 +5,7 @@ from functools import partial
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from dp_kernels import reference
 from dp_kernels.internals import require
@@ -18,43 +19,77 @@ METRICS = (
     reference.box_intersection_bev,
     reference.box_intersection_3d,
 )
-# Clipping leaves a rounding error of about 1e-16 for boxes that are apart, where the kernels give
-# exactly 0. Smaller overlaps than this become 0, so that a test for `overlap > 0` still works.
-SMALLEST_OVERLAP = 1e-12
+# For boxes that are apart, clipping leaves a rounding error where the kernels give exactly 0. It is
+# about 1e-16 of the smaller box, times the ratio of the pair's longest side to its shortest. What
+# is within this margin of that becomes 0, so that a test for `overlap > 0` still works.
+NOISE = 1e-14
+LARGEST_NOISE = 1e-3
 
 
-def _without_noise(overlaps: Tensor) -> Tensor:
-    return overlaps.masked_fill(overlaps.abs() < SMALLEST_OVERLAP, 0)
+def _with_spare_row(rows: Tensor) -> Tensor:
+    """Returns rows that are never empty, and end with zeros whose result is to be dropped.
+
+    ONNX Runtime 1.24 does not reduce an empty tensor along an axis that is counted from the end.
+    """
+    return F.pad(rows, (0, 0, 0, 1))
+
+
+def _overlap(function: Callable[..., Tensor], a: Tensor, b: Tensor, axes: int, iou: bool) -> Tensor:
+    """Returns an aligned IoU, or else an intersection, of boxes with this many sizes that count."""
+    dtype = a.dtype
+    a, b = a.double(), b.double()
+    sides = a[..., 3 : 3 + axes], b[..., 3 : 3 + axes]
+    of_a, of_b = (own.prod(-1) for own in sides)
+    # The references work in the frame of their first box. In a huge one's, the other vanishes.
+    is_first = (of_a <= of_b)[..., None]
+    overlaps = function(a.where(is_first, b), b.where(is_first, a), aligned=True)
+    ratio = torch.maximum(*sides).amax(-1) / torch.minimum(*sides).amin(-1)
+    noise = (NOISE * ratio).clamp(max=LARGEST_NOISE) * of_a.minimum(of_b)
+    if iou:
+        noise = noise / of_a.maximum(of_b)
+    return overlaps.masked_fill(overlaps < noise, 0).to(dtype)
+
+
+def _metric(a: Tensor, b: Tensor, metric: int) -> Tensor:
+    function = METRICS[metric]
+    if function in (reference.box_giou_3d, reference.box_diou_3d):
+        return function(a.double(), b.double()).to(a.dtype)
+    axes = 2 if function in (reference.box_iou_bev, reference.box_intersection_bev) else 3
+    return _overlap(function, a, b, axes, function in (reference.box_iou_bev, reference.box_iou_3d))
 
 
 def aligned_iou(a: Tensor, b: Tensor, metric: int) -> Tensor:
-    function = METRICS[metric]
-    is_always_aligned = function in (reference.box_giou_3d, reference.box_diou_3d)
-    options = {} if is_always_aligned else {"aligned": True}
-    return _without_noise(function(a.double(), b.double(), **options)).to(a.dtype)
+    return _metric(_with_spare_row(a), _with_spare_row(b), metric)[..., :-1]
 
 
-def pairwise_iou(a: Tensor, b: Tensor, metric: int, wanted: Tensor | None = None) -> Tensor:
+def pairwise_iou(a: Tensor, b: Tensor, metric: int) -> Tensor:
+    return pairwise_metric(_with_spare_row(a), _with_spare_row(b), metric)[..., :-1, :-1]
+
+
+def pairwise_metric(a: Tensor, b: Tensor, metric: int, wanted: Tensor | None = None) -> Tensor:
     """`wanted` is a mask of the pairs to compute. The results for the others are unspecified."""
     is_near = _are_near(a, b, axes=2)
     chosen = is_near if wanted is None else is_near & wanted
-    return _on_pairs(partial(aligned_iou, metric=metric), a, b, chosen)
+    return _on_pairs(partial(_metric, metric=metric), a, b, chosen)
 
 
 def oriented_iou(a: Tensor, b: Tensor, aligned: bool) -> Tensor:
-    if not aligned:
-        return _on_pairs(partial(oriented_iou, aligned=True), a, b, _are_near(a, b, axes=3))
-    overlaps = reference.oriented_box_iou(a.double(), b.double(), aligned=True)
-    return _without_noise(overlaps).to(a.dtype)
+    a, b = _with_spare_row(a), _with_spare_row(b)
+    iou = partial(_overlap, reference.oriented_box_iou, axes=3, iou=True)
+    if aligned:
+        return iou(a, b)[..., :-1]
+    return _on_pairs(iou, a, b, _are_near(a, b, axes=3))[..., :-1, :-1]
 
 
 def _are_near(a: Tensor, b: Tensor, axes: int) -> Tensor:
     """Returns whether the boxes' bounding circles or spheres meet, as ``[..., N, M]``."""
-    first, second = a.mT[..., None], b.mT[..., None, :]
+    # In float32, the square of a very large or a very small length would be infinite or 0.
+    first, second = a.double().mT[..., None], b.double().mT[..., None, :]
     gaps = first[..., :axes, :, :] - second[..., :axes, :, :]
     sizes = (t[..., 3 : 3 + axes, :, :] for t in (first, second))
     one, other = ((size * size).sum(-3).sqrt() for size in sizes)
-    return (gaps * gaps).sum(-3).sqrt() < 0.501 * (one + other)  # with a margin for rounding
+    distances = (gaps * gaps).sum(-3).sqrt()
+    return distances < 0.501 * (one + other)  # with a margin for rounding
 
 
 def _on_pairs(
@@ -72,5 +107,7 @@ def _on_pairs(
 
 
 def locate_points(points: Tensor, boxes: Tensor, all: bool) -> Tensor:
-    function = reference.points_in_boxes if all else reference.points_to_boxes
-    return function(points.double(), boxes.double())
+    points, boxes = _with_spare_row(points).double(), _with_spare_row(boxes).double()
+    if all:
+        return reference.points_in_boxes(points, boxes)[..., :-1, :-1]
+    return reference.points_to_boxes(points, boxes)[..., :-1]
