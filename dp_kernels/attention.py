@@ -112,8 +112,8 @@ def attention(
     """Computes softmax(scale·q kᵀ) v without storing the scores.
 
     Gradients flow to q, k and v. On a GPU they are deterministic only under
-    ``torch.use_deterministic_algorithms(True)``. Where PyTorch's `scaled_dot_product_attention` is
-    faster on that GPU, an eager call without `key_lengths` runs it.
+    ``torch.use_deterministic_algorithms(True)``. An eager call without `key_lengths` runs
+    PyTorch's `scaled_dot_product_attention`, where that GPU's table says so.
 
     Args:
         q: The queries, ``[B, heads, N, d]``, with any strides. On a GPU, d is at most 128.
