@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import dp_kernels
-from dp_kernels.layouts import clear_layout_caches
+from dp_kernels._core.layouts import clear_layout_caches
 from tests import null_gpu
 
 pytest_plugins = ["tests.gpu_faults"]

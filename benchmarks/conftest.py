@@ -20,7 +20,7 @@ from benchmarks.race import OURS, RACES
 from benchmarks.row_printer import RowPrinter
 from benchmarks.selection import Selection
 from benchmarks.workloads import IS_SMALL, ON_GPU
-from diffpillars.devices import use_fastest_convolutions
+from diffpillars.runtime.devices import use_fastest_convolutions
 from tests import null_gpu
 
 ROWS = []

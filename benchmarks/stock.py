@@ -14,7 +14,7 @@ from benchmarks import factored
 from benchmarks.workloads import compiler_settings
 from diffpillars.diffusion import denoiser
 from diffpillars.nn import layers, unet
-from diffpillars.seeding import derive_seed
+from diffpillars.runtime.seeding import derive_seed
 from diffpillars.training import muon
 from dp_kernels import reference
 from tests.cuda.waits import forbidding_waits

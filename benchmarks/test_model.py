@@ -23,7 +23,7 @@ from benchmarks.stock import (
 from benchmarks.workloads import DEVICE, ON_GPU, clevr_scenes, sized
 from diffpillars import DiffusionPillars
 from diffpillars.datasets.clevr.synthetic import TRAINING_SAMPLES, SyntheticClevr
-from diffpillars.models.diffusion_pillars import PRESETS
+from diffpillars.models.scenes.diffusion_pillars import PRESETS
 from diffpillars.training.batches import Batches
 from diffpillars.training.prefetch import default_workers, prefetched
 from diffpillars.training.state import TrainState

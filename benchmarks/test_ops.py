@@ -4,7 +4,7 @@ import pytest
 from torch.utils._pytree import tree_leaves
 
 from benchmarks.workloads import DEVICE, sized
-from dp_kernels.examples import Examples
+from dp_kernels._core.examples import Examples
 from dp_kernels.ops import OPS
 from tests import null_gpu
 

@@ -1,25 +1,25 @@
 from . import editing, experiments, models
+from .api.detection import detect
+from .api.evaluation import evaluate
+from .api.exporting import export_onnx
+from .api.importing import import_checkpoint
+from .api.rendering import render_files, run_demo, sample_files
 from .datasets.apollo import Apollo, Streets, generate_streets, score_a3dp
 from .datasets.base import DetectionDataset
 from .datasets.catalog import open_dataset
 from .datasets.clevr import Clevr, SyntheticClevr, generate_clevr
 from .datasets.kitti import Kitti, score_kitti
 from .datasets.pascal3d import Pascal3D
-from .detection import detect
 from .errors import InputError, TrainingStopped, UnexplainedImage
-from .evaluation import evaluate
-from .exporting import export_onnx
 from .images import load_image, save_animation, save_image
-from .importing import import_checkpoint
 from .metrics.evaluator import Evaluator
 from .models.base import Model, Objective
 from .models.catalog import build_model, load_model, preset
 from .models.detector import Detector, DetectorConfig
-from .models.diffusion_pillars import DiffusionPillars
 from .models.recipe import Recipe, TrainConfig
-from .models.scene_prior import ScenePrior
+from .models.scenes.diffusion_pillars import DiffusionPillars
+from .models.scenes.prior import ScenePrior
 from .nn.bca import BCA, GlobalTokens
-from .rendering import render_files, run_demo, sample_files
 from .structures import Batch, Camera, Instances, Prediction, Sample, Scene, SceneObject
 from .training.run import train
 

@@ -6,6 +6,8 @@ metric depth and pixel centres lie at integer (u, v). The tensors' device choose
 """
 
 from dp_kernels import convert, reference
+from dp_kernels._core.gpus import gpu_obstacle
+from dp_kernels._core.verify import OpCheck, check_ops
 from dp_kernels.attention import attention, window_attention
 from dp_kernels.boxes import (
     box_diou_3d,
@@ -16,7 +18,6 @@ from dp_kernels.boxes import (
     box_iou_bev,
 )
 from dp_kernels.deformable import deformable_attention
-from dp_kernels.gpus import gpu_obstacle
 from dp_kernels.lift import bev_collapse, frustum_to_bev, frustum_to_voxel
 from dp_kernels.matching import Candidates, Role, Tallies, match_detections
 from dp_kernels.mesh import rasterize_meshes
@@ -51,7 +52,6 @@ from dp_kernels.structures import (
 from dp_kernels.trace import trace_scenes, trace_surfaces
 from dp_kernels.tuning.search import Trial, Tuned, tune
 from dp_kernels.tuning.tables import tuned_choices
-from dp_kernels.verify import OpCheck, check_ops
 
 __all__ = [
     "BEVPool",

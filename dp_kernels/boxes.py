@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dp_kernels._core.examples import Examples
 from dp_kernels.calls import Call, checked
 from dp_kernels.checks import Arguments, widened
 from dp_kernels.dispatch import CudaKernel
-from dp_kernels.examples import Examples
 from dp_kernels.ops import declare
 
 # The numbers of the enum `Metric` in csrc/boxes/metrics.h.

@@ -11,10 +11,11 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from dp_kernels import internals, onnx
+from dp_kernels import onnx
+from dp_kernels._core import internals
+from dp_kernels._core.layouts import LayoutCache, layout_key
 from dp_kernels.checks import Arguments
 from dp_kernels.dispatch import Kernel, Launcher
-from dp_kernels.layouts import LayoutCache, layout_key
 from dp_kernels.ops import OPS
 
 

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dp_kernels._core.examples import Examples
 from dp_kernels.calls import checked
 from dp_kernels.checks import INTEGERS, Arguments, widened
 from dp_kernels.dispatch import CudaKernel
-from dp_kernels.examples import Examples
 from dp_kernels.ops import declare
 
 MAX_LEVELS, MAX_SIDE = 64, 2**22  # as in csrc/deformable/binding.h

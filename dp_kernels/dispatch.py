@@ -19,10 +19,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dp_kernels import internals
-from dp_kernels.layouts import LayoutCache, layout_key
-from dp_kernels.native import CUDA, REBUILD, TRITON, GpuBackend, compiled_op
-from dp_kernels.nested import map_tensors
+from dp_kernels._core import internals
+from dp_kernels._core.layouts import LayoutCache, layout_key
+from dp_kernels._core.native import CUDA, REBUILD, TRITON, GpuBackend, compiled_op
+from dp_kernels._core.nested import map_tensors
 
 Launcher = Callable[..., Any]  # takes a kernel's arguments, and returns its results
 KERNELS: dict[str, "Kernel"] = {}

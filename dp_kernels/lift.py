@@ -8,11 +8,11 @@ from typing import Any, Literal
 
 from torch import Tensor
 
+from dp_kernels._core.examples import Examples
+from dp_kernels._core.layouts import empty_channels_last, empty_image_gradient
 from dp_kernels.calls import checked
 from dp_kernels.checks import Arguments
 from dp_kernels.dispatch import TritonKernel
-from dp_kernels.examples import Examples
-from dp_kernels.layouts import empty_channels_last, empty_image_gradient
 from dp_kernels.ops import declare
 from dp_kernels.structures import SPACINGS, UNALIGNED, DepthBins, VoxelGrid
 

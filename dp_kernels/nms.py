@@ -17,11 +17,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dp_kernels._core.examples import Examples
+from dp_kernels._core.internals import require
 from dp_kernels.calls import Call, checked
 from dp_kernels.checks import INTEGERS, Arguments, as_real
 from dp_kernels.dispatch import CudaKernel
-from dp_kernels.examples import Examples
-from dp_kernels.internals import require
 from dp_kernels.ops import declare
 
 Pair = tuple[float, float]

@@ -20,11 +20,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dp_kernels._core.examples import Examples
+from dp_kernels._core.layouts import empty_in_layout
 from dp_kernels.calls import checked
 from dp_kernels.checks import Arguments, widened
 from dp_kernels.dispatch import TritonKernel
-from dp_kernels.examples import Examples
-from dp_kernels.layouts import empty_in_layout
 from dp_kernels.ops import declare
 
 STATISTICS = 6

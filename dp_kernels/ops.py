@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, TypeVar
 
 from dp_kernels import reference
+from dp_kernels._core.examples import Examples
 from dp_kernels.dispatch import Kernel
-from dp_kernels.examples import Examples
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dp_kernels._core.examples import Examples
 from dp_kernels.boxes import checked_pair
 from dp_kernels.dispatch import CudaKernel
-from dp_kernels.examples import Examples
 from dp_kernels.ops import declare
 
 

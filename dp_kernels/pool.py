@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dp_kernels._core.examples import Examples
+from dp_kernels._core.layouts import empty_channels_last, empty_image_gradient
 from dp_kernels.calls import checked
 from dp_kernels.checks import FLOATS, INTEGERS, Arguments
 from dp_kernels.dispatch import CudaKernel
-from dp_kernels.examples import Examples
-from dp_kernels.layouts import empty_channels_last, empty_image_gradient
 from dp_kernels.ops import declare
 from dp_kernels.structures import VoxelGrid
 

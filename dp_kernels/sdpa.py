@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.backends.cuda import flash_sdp_enabled, mem_efficient_sdp_enabled
 from torch.nn import functional as F
 
-from dp_kernels import internals
+from dp_kernels._core import internals
 from dp_kernels.tuning.tables import choice_of, entry_name
 
 WIDTHS = 32, 64, 128  # which have entries in the tables

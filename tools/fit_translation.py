@@ -11,7 +11,11 @@ import dp_kernels
 from diffpillars import DiffusionPillars
 from diffpillars.datasets.catalog import open_dataset
 from diffpillars.files import write_tensors
-from diffpillars.models.diffusion_pillars.scene_migration import FOLDER, FORMAT_VERSION, Translator
+from diffpillars.models.scenes.diffusion_pillars.scene_migration import (
+    FOLDER,
+    FORMAT_VERSION,
+    Translator,
+)
 
 STEPS, BATCH, RATE = 4000, 256, 3e-3
 

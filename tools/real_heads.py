@@ -15,15 +15,15 @@ from torch import Tensor
 from diffpillars.datasets.apollo.dataset import CAMERA, MAX_DEPTH
 from diffpillars.datasets.apollo.labels import KEYPOINT_FLIP, read_coco
 from diffpillars.datasets.apollo.mesh_files import read_templates
-from diffpillars.datasets.augment import mirrored
-from diffpillars.models.baam.config import BaamConfig
-from diffpillars.models.baam.heads import Heads, PoseAndShape
-from diffpillars.models.baam.model import LOSS_WEIGHTS_3D
-from diffpillars.models.mesh_detector.config import RcnnConfig
-from diffpillars.models.mesh_detector.rcnn import Detections2D
+from diffpillars.models.meshes.baam.config import BaamConfig
+from diffpillars.models.meshes.baam.heads import Heads, PoseAndShape
+from diffpillars.models.meshes.baam.model import LOSS_WEIGHTS_3D
+from diffpillars.models.meshes.rcnn.config import RcnnConfig
+from diffpillars.models.meshes.rcnn.rcnn import Detections2D
 from diffpillars.structures import Instances, geometry
 from diffpillars.structures.boxes_2d import center_and_size
 from diffpillars.structures.meshes import Mesh, at_origin
+from diffpillars.transforms.augment import mirrored
 
 TRAINING_IMAGES, BATCH, LEARNING_RATE = 100, 4, 1e-3
 PROJECTION = at_origin(CAMERA).projection()[None]

@@ -5,9 +5,9 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
-from diffpillars.console import log
 from diffpillars.errors import CheckFailed, InputError, TrainingStopped
-from diffpillars.signals import orderly_termination
+from diffpillars.runtime.console import log
+from diffpillars.runtime.signals import orderly_termination
 
 COMMANDS = {
     "demo": "reconstruct, edit and re-render a bundled image, or your own",

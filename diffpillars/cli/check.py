@@ -7,8 +7,8 @@ import torch
 
 import dp_kernels
 from diffpillars.cli.options import Json, command
-from diffpillars.devices import require_device
 from diffpillars.errors import CheckFailed, require_among
+from diffpillars.runtime.devices import require_device
 
 HEADER = "Op", "Device", "Dtype", "Result", "Error", "Limit", "Seconds"
 WIDTHS = 18, 7, 8, 11, 7, 7, 7

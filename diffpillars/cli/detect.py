@@ -48,7 +48,7 @@ def detect(
             as OUT/pictures/<image stem>.png.
         resume: Continue an interrupted command, and skip the images that have their results.
     """
-    from diffpillars.detection import ImagesFailed  # so that --help does not load PyTorch
+    from diffpillars.api.detection import ImagesFailed  # so that --help does not load PyTorch
 
     failure = None
     try:

@@ -6,9 +6,9 @@ import torch
 
 import dp_kernels
 from diffpillars.cli.options import Json, command
-from diffpillars.devices import choose_device
 from diffpillars.errors import InputError
 from diffpillars.models.catalog import load_model
+from diffpillars.runtime.devices import choose_device
 
 
 def info(json: Json = False) -> None:

@@ -2,7 +2,7 @@ from pathlib import Path
 
 from diffpillars import experiments
 from diffpillars.cli.options import ExperimentOptions, command
-from diffpillars.models.schedules import OVERFITTING
+from diffpillars.models.detectors.schedules import OVERFITTING
 
 
 def overfit(

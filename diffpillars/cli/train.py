@@ -3,8 +3,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from diffpillars.cli.options import parse_run
-from diffpillars.console import is_main_process
 from diffpillars.models.catalog import presets
+from diffpillars.runtime.console import is_main_process
 from diffpillars.training.folder import WEIGHTS
 from diffpillars.training.run import Run, execute
 

@@ -3,9 +3,9 @@ from json import dumps
 
 import dp_kernels
 from diffpillars.cli.options import Json, command
-from diffpillars.console import log
-from diffpillars.devices import choose_device
 from diffpillars.errors import CheckFailed, InputError, require_among
+from diffpillars.runtime.console import log
+from diffpillars.runtime.devices import choose_device
 
 HEADER = "Entry", "Chosen", "Default µs", "Chosen µs"
 WIDTHS = 42, 24, 10, 10

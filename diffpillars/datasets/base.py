@@ -19,7 +19,7 @@ from diffpillars.images import as_image
 from diffpillars.metrics.evaluator import Evaluator
 from diffpillars.metrics.images import box_filtered
 from diffpillars.metrics.scenes import SceneEvaluator
-from diffpillars.seeding import preserving_random_state, seed_everything
+from diffpillars.runtime.seeding import preserving_random_state, seed_everything
 from diffpillars.structures import Instances, Prediction, Predictor, Renderer, Sample
 from diffpillars.structures.meshes import Mesh
 from diffpillars.structures.scene import MAX_OBJECTS, spelling

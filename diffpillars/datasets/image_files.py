@@ -5,12 +5,12 @@ from pathlib import Path
 
 from torch import Tensor
 
-from diffpillars.console import log
 from diffpillars.datasets.base import DetectionDataset
 from diffpillars.datasets.kitti import RESULT_FILES, Calibration
 from diffpillars.datasets.kitti.calibration import camera_number
 from diffpillars.errors import InputError, error_context
 from diffpillars.images import load_image
+from diffpillars.runtime.console import log
 from diffpillars.structures import Camera, Sample, Scene
 
 

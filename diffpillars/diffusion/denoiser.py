@@ -7,11 +7,11 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from diffpillars.devices import autocast_dtype, cached_tensors, cuda_graphed
 from diffpillars.diffusion.samplers import SAMPLERS, Sampler, seeded_noise, timesteps
 from diffpillars.diffusion.schedule import T, cosine_alpha_bars, diffuse, posterior
 from diffpillars.errors import InputError, require_range
 from diffpillars.nn.unet import UNet, UNetConfig
+from diffpillars.runtime.devices import autocast_dtype, cached_tensors, cuda_graphed
 
 GRAPH_STEPS = 8  # from this many sampling steps, a GPU replays the UNet; recording takes two calls
 MIN_SIGMA = 0.1  # below this noise level, the weight of the velocity's loss stops growing

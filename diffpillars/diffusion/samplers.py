@@ -7,9 +7,9 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from diffpillars.devices import upload
 from diffpillars.diffusion.schedule import T, diffuse, posterior
 from diffpillars.errors import InputError
+from diffpillars.runtime.devices import upload
 
 Denoise = Callable[[Tensor, int], Tensor]  # x_t and t to an estimate of x_0
 Noise = Callable[[], Tensor]

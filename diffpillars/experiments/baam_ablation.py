@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from diffpillars.evaluation import evaluate
+from diffpillars.api.evaluation import evaluate
 from diffpillars.experiments import tables
 from diffpillars.metrics.a3dp import LOOSE, STRICT
 from diffpillars.models.recipe import Recipe

@@ -5,8 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from diffpillars.api.evaluation import evaluate
 from diffpillars.errors import require_among
-from diffpillars.evaluation import evaluate
 from diffpillars.experiments import tables
 from diffpillars.metrics.a3dp import LOOSE, STRICT
 from diffpillars.models.catalog import preset

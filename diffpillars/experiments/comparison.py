@@ -5,11 +5,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from diffpillars.api.evaluation import evaluate
 from diffpillars.datasets.catalog import as_dataset
-from diffpillars.evaluation import evaluate
 from diffpillars.experiments import tables
 from diffpillars.models.catalog import preset
-from diffpillars.models.schedules import COMPARISON
+from diffpillars.models.detectors.schedules import COMPARISON
 from diffpillars.training.run import make_run
 
 HEADER = "Model", "AP BEV", "AP 3D", "AP 3D at IoU 0.9", "Paper's AP BEV", "Paper's AP 3D"

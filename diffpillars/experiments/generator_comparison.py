@@ -8,18 +8,18 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from diffpillars.api.rendering import prior_of
 from diffpillars.datasets.catalog import GENERATORS, as_dataset
-from diffpillars.devices import choose_device, running_on
 from diffpillars.errors import InputError
 from diffpillars.experiments import scene_figures, scene_sources, tables
 from diffpillars.experiments.scene_figures import COLUMNS
 from diffpillars.images import save_image, to_bytes
-from diffpillars.locks import claim
+from diffpillars.io.locks import claim
+from diffpillars.io.staging import staging
 from diffpillars.metrics.generation import edit_locality, kernel_distance
 from diffpillars.models.catalog import load_model
 from diffpillars.nn.backbones import TAGS, imagenet_normalize
-from diffpillars.rendering import prior_of
-from diffpillars.staging import staging
+from diffpillars.runtime.devices import choose_device, running_on
 from diffpillars.training.folder import WEIGHTS
 from diffpillars.training.run import Run, make_run
 

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from diffpillars.api.evaluation import evaluate
 from diffpillars.datasets.catalog import as_dataset
 from diffpillars.errors import InputError
-from diffpillars.evaluation import evaluate
 from diffpillars.experiments import tables
 from diffpillars.models.recipe import Recipe
 from diffpillars.training.run import make_run

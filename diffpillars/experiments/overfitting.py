@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from diffpillars.api.evaluation import evaluate
 from diffpillars.datasets.catalog import open_dataset
 from diffpillars.datasets.kitti.evaluation import count_moderate_cars, moderate_car_matches
 from diffpillars.errors import InputError
-from diffpillars.evaluation import evaluate
 from diffpillars.experiments import tables
 from diffpillars.models.catalog import presets
 from diffpillars.training.run import make_run

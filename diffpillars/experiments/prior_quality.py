@@ -5,7 +5,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from diffpillars.console import progress_bar
+from diffpillars.api.rendering import as_renderer, prior_of
 from diffpillars.datasets.catalog import GENERATORS
 from diffpillars.datasets.clevr.layouts import CLEVR_COUNTS
 from diffpillars.errors import InputError
@@ -19,7 +19,7 @@ from diffpillars.metrics.layouts import (
 from diffpillars.metrics.scenes import APS
 from diffpillars.models.base import Model
 from diffpillars.models.recipe import Recipe, TrainConfig
-from diffpillars.rendering import as_renderer, prior_of
+from diffpillars.runtime.console import progress_bar
 from diffpillars.structures import Scene
 
 COPY_DISTANCE = 0.1  # a layout whose every object lies this near to another's is a copy of it

@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.nn import functional as F
 
 import dp_kernels
-from diffpillars.console import progress_bar
 from diffpillars.datasets.clevr.records import NOMINAL_EYE, camera_at
 from diffpillars.datasets.clevr.tracing import TraceInput, trace
+from diffpillars.runtime.console import progress_bar
 from diffpillars.structures import Scene
 from diffpillars.structures.latents import Latents
 

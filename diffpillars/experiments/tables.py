@@ -6,16 +6,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from diffpillars.console import is_main_process, log
 from diffpillars.datasets.base import DetectionDataset
 from diffpillars.datasets.catalog import GENERATORS, as_dataset
 from diffpillars.errors import require_among
 from diffpillars.files import check_not_sources, read_fields, reading, unused, write_json
-from diffpillars.locks import claim
+from diffpillars.io.locks import claim
+from diffpillars.io.staging import staging
 from diffpillars.models.base import Model
 from diffpillars.models.catalog import load_model
 from diffpillars.models.recipe import TrainConfig
-from diffpillars.staging import staging
+from diffpillars.runtime.console import is_main_process, log
 from diffpillars.training.folder import OUTDATED, WEIGHTS
 from diffpillars.training.run import Run, claim_run, execute
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from diffpillars.errors import InputError
-from diffpillars.seeding import preserving_random_state
+from diffpillars.runtime.seeding import preserving_random_state
 
 KID_SUBSETS = 100
 

@@ -8,11 +8,11 @@ from typing import Any
 from torch import Tensor
 
 import dp_kernels
-from diffpillars.console import log
 from diffpillars.errors import InputError
 from diffpillars.metrics.detection import RECALL_POSITIONS, average_precision
 from diffpillars.metrics.evaluator import Evaluator
 from diffpillars.metrics.images import Quality, mean_quality, quality
+from diffpillars.runtime.console import log
 from diffpillars.structures import Prediction, Predictor, Renderer, Sample, Scene
 
 MIN_IOU, STRICT_IOU = 0.7, 0.9

@@ -10,14 +10,14 @@ from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar, cast
 import torch
 from torch import Tensor, nn
 
-from diffpillars.console import log
 from diffpillars.datasets.base import DetectionDataset, Writer
 from diffpillars.datasets.catalog import as_dataset
-from diffpillars.devices import running_on
 from diffpillars.errors import InputError, UnexplainedImage, require_type
 from diffpillars.images import ImageLike, as_image, resize, save_image
+from diffpillars.io.weights import load_weights, save_weights
 from diffpillars.models.recipe import TrainConfig
-from diffpillars.models.weights import load_weights, save_weights
+from diffpillars.runtime.console import log
+from diffpillars.runtime.devices import running_on
 from diffpillars.structures import Batch, Camera, Instances, Prediction, Sample, Scene, collate
 from diffpillars.structures.camera import LEVEL_CAMERAS
 from diffpillars.structures.meshes import Mesh

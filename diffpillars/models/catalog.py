@@ -11,28 +11,28 @@ from typing import Any, Literal
 
 import torch
 
-from diffpillars.devices import choose_device
 from diffpillars.errors import InputError
-from diffpillars.models.base import Model
-from diffpillars.models.recipe import Recipe
-from diffpillars.models.weights import (
+from diffpillars.io.weights import (
     BUNDLED_WEIGHTS,
     is_packaged,
     load_weights,
     to_preferred_layout,
 )
+from diffpillars.models.base import Model
+from diffpillars.models.recipe import Recipe
+from diffpillars.runtime.devices import choose_device
 
 MODELS = {  # each class's name, and its folder
-    "DiffusionPillars": "diffusion_pillars",
-    "ScenePrior": "scene_prior",
-    "CaDDN": "caddn",
-    "RoiDetector": "roi",
-    "DD3D": "dd3d",
-    "MonoFlex": "monoflex",
-    "Baam": "baam",
-    "Gsnet": "gsnet",
-    "BlobGan": "blobgan",
-    "Giraffe": "giraffe",
+    "DiffusionPillars": "scenes.diffusion_pillars",
+    "ScenePrior": "scenes.prior",
+    "CaDDN": "detectors.caddn",
+    "RoiDetector": "detectors.roi",
+    "DD3D": "detectors.dd3d",
+    "MonoFlex": "detectors.monoflex",
+    "Baam": "meshes.baam",
+    "Gsnet": "meshes.gsnet",
+    "BlobGan": "gans.blobgan",
+    "Giraffe": "gans.giraffe",
 }
 
 Precision = Literal["auto", "bf16", "fp32"]

@@ -12,10 +12,10 @@ from torch.nn import functional as F
 import dp_kernels
 from diffpillars.datasets.base import DetectionDataset
 from diffpillars.datasets.fingerprint import evenly_spaced
-from diffpillars.devices import constant
 from diffpillars.errors import InputError, require_range
 from diffpillars.models.base import Model
 from diffpillars.nn.backbones import STRIDE
+from diffpillars.runtime.devices import constant
 from diffpillars.structures import Batch, Instances
 from diffpillars.structures.scene import MAX_OBJECTS, spelling
 

@@ -8,8 +8,8 @@ from typing import Any, Literal, Self, get_args, get_origin, get_type_hints
 import msgspec
 import torch
 
-from diffpillars.devices import has_fast_bf16
 from diffpillars.errors import InputError, require_range
+from diffpillars.runtime.devices import has_fast_bf16
 
 
 @dataclass(frozen=True)

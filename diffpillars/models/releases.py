@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from diffpillars.files import reading
+from diffpillars.io.weights import to_preferred_layout
 from diffpillars.models.base import Model
-from diffpillars.models.weights import to_preferred_layout
 
 # A checkpoint may keep NumPy's scalars beside its tensors, as OpenPCDet's learning rates are.
 _NUMPY = "numpy.core.multiarray.scalar", "numpy._core.multiarray.scalar", "numpy.dtype"

@@ -6,10 +6,10 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from diffpillars.devices import constant
 from diffpillars.errors import InputError, require_range
 from diffpillars.nn.deformable import make_deformable
 from diffpillars.nn.steerable import ScaleEquivariant
+from diffpillars.runtime.devices import constant
 
 STRIDE = 4  # of the first map. Its cell i is centred on pixel 4·i
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)

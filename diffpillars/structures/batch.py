@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from diffpillars.devices import upload
 from diffpillars.errors import require_type
+from diffpillars.runtime.devices import upload
 from diffpillars.structures.geometry import project_boxes
 from diffpillars.structures.instances import Instances
 from diffpillars.structures.sample import Sample

@@ -5,8 +5,8 @@ from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from diffpillars.api.rendering import DEMO_CAMERA, DEMO_IMAGE, as_renderer
 from diffpillars.errors import InputError
-from diffpillars.rendering import DEMO_CAMERA, DEMO_IMAGE, as_renderer
 from diffpillars.structures import Camera
 from diffpillars.studio.app import create_app
 from diffpillars.studio.editor import Editor

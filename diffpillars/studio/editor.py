@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from diffpillars.console import log
 from diffpillars.errors import InputError
+from diffpillars.runtime.console import log
 from diffpillars.studio.draft import Draft, new_id
 from diffpillars.studio.folder import WorkFolder
 from diffpillars.studio.history import History

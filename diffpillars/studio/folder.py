@@ -22,10 +22,10 @@ from typing import Any, Self
 
 import msgspec
 
-from diffpillars.console import log
 from diffpillars.errors import InputError
 from diffpillars.files import atomic, reading, unused, writing
-from diffpillars.locks import locked
+from diffpillars.io.locks import locked
+from diffpillars.runtime.console import log
 from diffpillars.structures import Camera, Scene
 from diffpillars.studio.draft import Draft
 from diffpillars.studio.draft_file import draft_content, load_draft

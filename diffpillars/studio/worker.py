@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import Tensor
 
+from diffpillars.api.rendering import prior_of
 from diffpillars.errors import InputError, UnexplainedImage
-from diffpillars.rendering import prior_of
 from diffpillars.structures import Camera, Scene
 
 FILL_TRIES = 32  # the prior may find a scene complete, so several are drawn at once

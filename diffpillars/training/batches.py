@@ -11,16 +11,16 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from diffpillars.datasets.augment import flipped, randomly_cropped
 from diffpillars.datasets.base import DetectionDataset
-from diffpillars.devices import constant, upload
 from diffpillars.errors import InputError
 from diffpillars.models.base import Model
 from diffpillars.models.recipe import TrainConfig
-from diffpillars.seeding import derive_seed, seed_everything
+from diffpillars.runtime.devices import constant, upload
+from diffpillars.runtime.seeding import derive_seed, seed_everything
 from diffpillars.structures import Batch, Sample
 from diffpillars.training.distributed import SINGLE_PROCESS, ProcessGroup
 from diffpillars.training.sampling import with_repeats
+from diffpillars.transforms.augment import flipped, randomly_cropped
 
 MAX_CACHED = 16  # a static data set of so few samples is read only once
 LUMA = 0.299, 0.587, 0.114  # each colour's share of grey, by ITU-R BT.601

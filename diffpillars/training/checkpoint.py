@@ -13,8 +13,8 @@ from torch import Tensor
 
 from diffpillars.errors import InputError, error_context
 from diffpillars.files import read_tensors, reading, write_tensors
+from diffpillars.io.weights import misfit, renamed
 from diffpillars.models.base import Model
-from diffpillars.models.weights import misfit, renamed
 from diffpillars.training.damage import signs_of_damage
 from diffpillars.training.state import TrainState
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from torch import Tensor
 
 from diffpillars.errors import InputError
-from diffpillars.models.weights import is_packaged
+from diffpillars.io.weights import is_packaged
 from diffpillars.training.state import TrainState
 
 MIN_ZEROS = 16  # in one tensor. Rounding makes a trained value zero about once in ten million

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, distributed
 
-from diffpillars.devices import choose_device
 from diffpillars.errors import InputError
+from diffpillars.runtime.devices import choose_device
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from diffpillars.console import log
 from diffpillars.files import REPLACED, atomic, remove, unused, writing
+from diffpillars.runtime.console import log
 from diffpillars.training.checkpoint import save_checkpoint
 from diffpillars.training.log import Log
 from diffpillars.training.state import TrainState

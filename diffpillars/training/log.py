@@ -11,7 +11,7 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 from torch import Tensor
 from torch.utils.tensorboard import summary
 
-from diffpillars.console import log
+from diffpillars.runtime.console import log
 
 
 class Log:

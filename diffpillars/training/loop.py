@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from diffpillars.console import log, progress_bar
+from diffpillars.runtime.console import log, progress_bar
 from diffpillars.structures import Batch, Sample
 from diffpillars.training.folder import RunFolder
 from diffpillars.training.state import TrainState

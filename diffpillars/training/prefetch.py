@@ -11,9 +11,9 @@ import torch
 from torch.utils._pytree import tree_map_only
 from torch.utils.data import DataLoader, Dataset
 
-from diffpillars.console import log
 from diffpillars.errors import InputError
-from diffpillars.signals import stop_signals
+from diffpillars.runtime.console import log
+from diffpillars.runtime.signals import stop_signals
 from diffpillars.structures import Batch
 from diffpillars.training.batches import Batches, HostBatch
 

@@ -9,19 +9,19 @@ from typing import Any
 
 import torch
 
-from diffpillars.console import log
 from diffpillars.datasets.base import DetectionDataset
 from diffpillars.datasets.catalog import GENERATORS, as_dataset
-from diffpillars.devices import CaptureError, running_on
 from diffpillars.errors import InputError, TrainingStopped
 from diffpillars.files import WriteError
-from diffpillars.locks import claim
+from diffpillars.io.locks import claim
+from diffpillars.io.weights import check_config, is_packaged, load_weights, to_preferred_layout
 from diffpillars.models.base import Model
 from diffpillars.models.catalog import build_model, load_model, preset, set_up_inference
 from diffpillars.models.recipe import Recipe, TrainConfig
-from diffpillars.models.weights import check_config, is_packaged, load_weights, to_preferred_layout
-from diffpillars.seeding import preserving_random_state
-from diffpillars.signals import deferred_signals
+from diffpillars.runtime.console import log
+from diffpillars.runtime.devices import CaptureError, running_on
+from diffpillars.runtime.seeding import preserving_random_state
+from diffpillars.runtime.signals import deferred_signals
 from diffpillars.training.batches import Batches
 from diffpillars.training.checkpoint import load_checkpoint, saved_config
 from diffpillars.training.distributed import ProcessGroup, join_processes

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from diffpillars.console import log
-from diffpillars.devices import CaptureError, capture_graph
 from diffpillars.errors import InputError
-from diffpillars.seeding import derive_seed, seed_everything
+from diffpillars.runtime.console import log
+from diffpillars.runtime.devices import CaptureError, capture_graph
+from diffpillars.runtime.seeding import derive_seed, seed_everything
 from diffpillars.structures import Batch
 from diffpillars.training.convolutions import narrow_gradients_in_float32
 from diffpillars.training.state import TrainState

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from dp_kernels.internals import direct_launcher
-from dp_kernels.native import compiled_op
+from dp_kernels._core.internals import direct_launcher
+from dp_kernels._core.native import compiled_op
 
 
 class Isa(IntEnum):

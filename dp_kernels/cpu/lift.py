@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dp_kernels._core.layouts import empty_channels_last, weight_by_level, weight_from_levels
+from dp_kernels._core.native import compiled_op
 from dp_kernels.checks import widened
-from dp_kernels.layouts import empty_channels_last, weight_by_level, weight_from_levels
-from dp_kernels.native import compiled_op
 
 # The vector width that torch's own kernels use, so that ATEN_CPU_CAPABILITY limits ours too.
 VECTOR_BYTES = {"AVX512": 64, "AVX2": 32}.get(torch.backends.cpu.get_cpu_capability(), 16)

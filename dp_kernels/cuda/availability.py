@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
+from dp_kernels._core.internals import direct_launcher
+from dp_kernels._core.native import CUDA, compiled_op
 from dp_kernels.dispatch import Launcher
-from dp_kernels.internals import direct_launcher
-from dp_kernels.native import CUDA, compiled_op
 from dp_kernels.tuning.tables import architecture_of
 
 LEAST_ARCHITECTURE = 80

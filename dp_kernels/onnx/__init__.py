@@ -7,7 +7,7 @@ that exports and is affordable. A result that only a backward pass needs is retu
 from collections.abc import Callable
 from typing import Any
 
-from dp_kernels.internals import is_exporting as is_exporting
+from dp_kernels._core.internals import is_exporting as is_exporting
 from dp_kernels.onnx import attention, boxes, lift, nms, norm, pool
 
 FORMS: dict[str, Callable[..., Any]] = {

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from dp_kernels import reference
-from dp_kernels.internals import require
+from dp_kernels._core.internals import require
 
 # In the order of the enum `Metric` in csrc/boxes/metrics.h.
 METRICS = (

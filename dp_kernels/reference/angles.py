@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from dp_kernels.internals import is_exporting
+from dp_kernels._core.internals import is_exporting
 
 
 def cos_and_sin(angle: Tensor) -> tuple[Tensor, Tensor]:

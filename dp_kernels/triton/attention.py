@@ -12,8 +12,8 @@ import triton.language as tl
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
+from dp_kernels._core.layouts import TOKENS_FIRST, channels_last, dense_strides
 from dp_kernels.dispatch import Launcher
-from dp_kernels.layouts import TOKENS_FIRST, channels_last, dense_strides
 from dp_kernels.triton import attention_kernels as kernels
 from dp_kernels.triton.attention_indexing import Tiling
 from dp_kernels.triton.launch import Launch, allocator, densifier

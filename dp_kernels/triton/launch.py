@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dp_kernels.internals import Relaunch, triton_relauncher
-from dp_kernels.layouts import dense_strides
+from dp_kernels._core.internals import Relaunch, triton_relauncher
+from dp_kernels._core.layouts import dense_strides
 
 
 class Launch:

@@ -15,8 +15,8 @@ import triton.language as tl
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
+from dp_kernels._core.layouts import channels_last, image_order, weight_by_level, weight_from_levels
 from dp_kernels.dispatch import Launcher
-from dp_kernels.layouts import channels_last, image_order, weight_by_level, weight_from_levels
 from dp_kernels.structures import UNALIGNED
 from dp_kernels.triton import collapse_kernels, gather_kernels, lift_kernels
 from dp_kernels.triton.frustum import Frustum

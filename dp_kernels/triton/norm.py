@@ -12,8 +12,8 @@ import triton.language as tl
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
+from dp_kernels._core.layouts import channels_last
 from dp_kernels.dispatch import Launcher
-from dp_kernels.layouts import channels_last
 from dp_kernels.norm import STATISTICS
 from dp_kernels.triton import norm_kernels as kernels
 from dp_kernels.triton import norm_reduce_kernels as reduce_kernels

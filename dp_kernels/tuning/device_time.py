@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from dp_kernels.internals import keep_gpu_busy
+from dp_kernels._core.internals import keep_gpu_busy
 
 CYCLES_PER_MILLISECOND = 3_000_000  # about the fastest clock of any GPU
 

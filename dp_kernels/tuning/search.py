@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 import torch
 
-from dp_kernels.gpus import gpu_obstacle
+from dp_kernels._core.gpus import gpu_obstacle
+from dp_kernels._core.verify import HALF_TOLERANCE, relative_error
 from dp_kernels.ops import OPS, chosen_ops
 from dp_kernels.tuning import saved, tables
 from dp_kernels.tuning.candidates import Choice, candidates
 from dp_kernels.tuning.device_time import time_on_gpu
 from dp_kernels.tuning.workloads import Workload, op_of, preconditions, workloads
-from dp_kernels.verify import HALF_TOLERANCE, relative_error
 
 GAIN = 1.05  # a candidate must be this much faster than the default, or noise would choose
 ROUNDS = 7

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dp_kernels.layouts import clear_layout_caches
+from dp_kernels._core.layouts import clear_layout_caches
 from dp_kernels.tuning import saved
 from dp_kernels.tuning.candidates import Choice, candidates
 

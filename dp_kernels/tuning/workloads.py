@@ -11,7 +11,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from dp_kernels.examples import look_at_cameras
+from dp_kernels._core.examples import look_at_cameras
 from dp_kernels.ops import OPS
 from dp_kernels.pool import frustum_cells
 from dp_kernels.structures import DepthBins, VoxelGrid

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import dp_kernels
-from dp_kernels import gpus
+from dp_kernels._core import gpus
 
 pytestmark = pytest.mark.gpu
 

@@ -11,8 +11,8 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 from diffpillars import DiffusionPillars
-from diffpillars.devices import CaptureError, cached_tensors, capture_graph
 from diffpillars.diffusion import denoiser
+from diffpillars.runtime.devices import CaptureError, cached_tensors, capture_graph
 from diffpillars.training.folder import CHECKPOINT, UNREADABLE
 from diffpillars.training.state import TrainState
 from diffpillars.training.step import GraphedStep, train_step

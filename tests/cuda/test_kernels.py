@@ -11,8 +11,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import dp_kernels
 from dp_kernels import convert
-from dp_kernels.examples import Examples
-from dp_kernels.native import TRITON
+from dp_kernels._core.examples import Examples
+from dp_kernels._core.native import TRITON
 from dp_kernels.ops import OPS
 from tests import null_gpu
 from tests.cuda.waits import forbidding_waits

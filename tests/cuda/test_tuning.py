@@ -8,8 +8,8 @@ import torch
 
 import dp_kernels
 from diffpillars.cli import main
+from dp_kernels._core.layouts import clear_layout_caches
 from dp_kernels.dispatch import TritonKernel
-from dp_kernels.layouts import clear_layout_caches
 from dp_kernels.tuning import compiling, saved, search, tables
 from dp_kernels.tuning.candidates import candidates
 from dp_kernels.tuning.workloads import Workload

@@ -3,7 +3,7 @@
 import torch
 from torch.utils._pytree import tree_leaves
 
-from dp_kernels.examples import Examples
+from dp_kernels._core.examples import Examples
 from dp_kernels.ops import OPS
 
 

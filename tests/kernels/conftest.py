@@ -7,10 +7,10 @@ import pytest
 import torch
 from packaging.version import Version
 
+from dp_kernels._core.layouts import clear_layout_caches
 from dp_kernels.cpu.isa import Isa, set_limit
 from dp_kernels.cuda import availability
 from dp_kernels.dispatch import TritonKernel
-from dp_kernels.layouts import clear_layout_caches
 from tests.kernels import emulator
 from tests.kernels.helpers import choosing
 from tests.kernels.isa import skip_without

@@ -10,7 +10,8 @@ from torch.testing import assert_close
 from torch.utils._pytree import tree_map_only
 
 import dp_kernels
-from dp_kernels import layouts, reference
+from dp_kernels import reference
+from dp_kernels._core import layouts
 from dp_kernels.checks import Arguments
 from dp_kernels.ops import OPS
 from tests.kernels.calls import example, first

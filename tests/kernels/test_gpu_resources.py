@@ -121,7 +121,7 @@ def test_no_cuda_kernel_tests_for_nan_in_the_way_that_the_assembler_drops():
 def test_a_t4_runs_the_cuda_ops_and_is_told_why_not_the_others():
     script = """
 import json, dp_kernels
-from dp_kernels.examples import Examples
+from dp_kernels._core.examples import Examples
 from dp_kernels.ops import OPS
 
 def outcome(op):

@@ -5,8 +5,8 @@ import torch
 from torch.testing import assert_close
 
 import dp_kernels
-from dp_kernels.examples import Examples
-from dp_kernels.native import CUDA, TRITON
+from dp_kernels._core.examples import Examples
+from dp_kernels._core.native import CUDA, TRITON
 from dp_kernels.ops import OPS
 from tests.kernels.calls import example, registered_calls
 

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 import dp_kernels
 from dp_kernels import DepthBins, VoxelGrid, reference
-from dp_kernels.examples import look_at_cameras
+from dp_kernels._core.examples import look_at_cameras
 from dp_kernels.reference.lift import frustum_coordinates
 from dp_kernels.structures import SPACINGS
 from tests.kernels.helpers import (

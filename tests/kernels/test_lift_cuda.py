@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 import dp_kernels
 from dp_kernels import DepthBins, VoxelGrid, reference
-from dp_kernels.examples import look_at_cameras
+from dp_kernels._core.examples import look_at_cameras
 from tests.kernels.helpers import BINS, GRID, assert_matches_reference, with_gradients
 from tests.kernels.test_lift import CASES, problem
 

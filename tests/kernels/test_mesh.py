@@ -6,7 +6,7 @@ from scipy.spatial import ConvexHull
 from torch.testing import assert_close
 
 from dp_kernels import rasterize_meshes, reference
-from dp_kernels.examples import look_at_cameras
+from dp_kernels._core.examples import look_at_cameras
 
 LEVEL = torch.eye(4)[None, :3]  # (x, y, z) is seen at (x / z, y / z)
 

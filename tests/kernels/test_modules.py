@@ -5,7 +5,7 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 
 from dp_kernels import DepthBins, FrustumToBEV, VoxelGrid, feature_projection
-from dp_kernels.examples import look_at_cameras
+from dp_kernels._core.examples import look_at_cameras
 from tests.kernels.helpers import BINS, GRID
 
 P2 = torch.tensor(

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 import dp_kernels
 from dp_kernels import DepthBins
-from dp_kernels.examples import Examples, look_at_cameras
+from dp_kernels._core.examples import Examples, look_at_cameras
 from dp_kernels.onnx import loop
 from dp_kernels.ops import OPS
 from dp_kernels.reference.angles import cos_and_sin

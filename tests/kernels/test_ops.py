@@ -13,8 +13,8 @@ from torch.utils._pytree import tree_leaves
 
 import dp_kernels
 from dp_kernels import DepthBins, VoxelGrid
+from dp_kernels._core.native import CUDA, TRITON, compiled_op
 from dp_kernels.dispatch import KERNELS, CudaKernel
-from dp_kernels.native import CUDA, TRITON, compiled_op
 from dp_kernels.ops import OPS
 from tests.kernels.calls import Call, example, example_call, first, registered_calls
 

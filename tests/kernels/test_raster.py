@@ -4,7 +4,7 @@ from torch.testing import assert_close
 
 import dp_kernels
 from dp_kernels import reference
-from dp_kernels.examples import look_at_cameras
+from dp_kernels._core.examples import look_at_cameras
 from tests.kernels.helpers import assert_matches_reference, random_boxes
 
 SIZE = (23, 31)

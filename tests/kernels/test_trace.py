@@ -7,7 +7,7 @@ import torch
 from torch.testing import assert_close
 
 from dp_kernels import Ground, Lamps, Materials, Shapes, reference, trace_scenes, trace_surfaces
-from dp_kernels.examples import look_at_cameras
+from dp_kernels._core.examples import look_at_cameras
 from tests.kernels.helpers import random_boxes
 
 SIZE = (48, 64)

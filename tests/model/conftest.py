@@ -6,8 +6,8 @@ from importlib.util import find_spec
 import pytest
 
 from diffpillars import DiffusionPillars
+from diffpillars.api.rendering import DEMO_IMAGE
 from diffpillars.cli import main
-from diffpillars.rendering import DEMO_IMAGE
 from tests.model.built_pascal import write_pascal
 from tests.model.painted_kitti import write_painted_kitti
 from tests.model.stand_ins import write_stand_in

@@ -8,7 +8,7 @@ from torch.utils._pytree import tree_flatten
 from diffpillars import Prediction, Sample, build_model
 from diffpillars.cli import main
 from diffpillars.datasets.clevr.synthetic import SyntheticClevr
-from diffpillars.models.diffusion_pillars import PRESETS, DiffusionPillars
+from diffpillars.models.scenes.diffusion_pillars import PRESETS, DiffusionPillars
 from diffpillars.nn.unet import UNetConfig
 from diffpillars.training.batches import Batches
 from diffpillars.training.state import TrainState

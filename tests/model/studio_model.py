@@ -7,8 +7,8 @@ from dataclasses import replace
 import torch
 
 from diffpillars import Camera, Model, Scene, SceneObject
+from diffpillars.api.rendering import DEMO_CAMERA
 from diffpillars.errors import UnexplainedImage
-from diffpillars.rendering import DEMO_CAMERA
 
 PATIENCE = 60  # seconds
 DEMO_OBJECTS = [  # a label, x, y, the size and the yaw of each, as they stand in the demo's image

@@ -16,9 +16,9 @@ from diffpillars.datasets.apollo.dataset import CAMERA
 from diffpillars.datasets.apollo.labels import KEYPOINT_FLIP, read_coco, write_poses
 from diffpillars.datasets.apollo.mesh_files import read_car_meshes, read_mesh, read_templates
 from diffpillars.datasets.apollo.streets import Streets
-from diffpillars.datasets.augment import cropped, flipped
 from diffpillars.metrics.silhouettes import Silhouettes
 from diffpillars.structures import Instances, meshes
+from diffpillars.transforms.augment import cropped, flipped
 from tests.model.helpers import assert_close
 
 

@@ -27,9 +27,9 @@ from diffpillars.datasets.apollo.car_templates import procedural_templates
 from diffpillars.datasets.apollo.evaluation import A3dpEvaluator
 from diffpillars.datasets.apollo.mesh_files import write_templates
 from diffpillars.datasets.apollo.streets import Streets
-from diffpillars.models.baam import PRESETS, Baam
-from diffpillars.models.baam.heads import Heads, PoseAndShape
-from diffpillars.models.mesh_detector import rpn, shapes
+from diffpillars.models.meshes.baam import PRESETS, Baam
+from diffpillars.models.meshes.baam.heads import Heads, PoseAndShape
+from diffpillars.models.meshes.rcnn import rpn, shapes
 from diffpillars.nn.deformable import DeformableConv
 from diffpillars.structures import Instances
 from diffpillars.structures.meshes import Mesh, upright_boxes

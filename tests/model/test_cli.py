@@ -7,13 +7,13 @@ import pytest
 import torch
 
 from diffpillars import Prediction, Scene, load_image
+from diffpillars.api.rendering import DEMO_IMAGE
 from diffpillars.cli import COMMANDS, main
 from diffpillars.datasets.clevr.dataset import Clevr
-from diffpillars.devices import choose_device
+from diffpillars.io.weights import BUNDLED_WEIGHTS
 from diffpillars.metrics.scenes import SceneEvaluator
-from diffpillars.models.weights import BUNDLED_WEIGHTS
-from diffpillars.rendering import DEMO_IMAGE
-from dp_kernels.native import CUDA
+from diffpillars.runtime.devices import choose_device
+from dp_kernels._core.native import CUDA
 from tests.kernels.calls import RecordedOps
 
 TRAIN = "train clevr-tiny --no-imagenet --model.image-size 48 32 --training.batch-size 2"

@@ -8,12 +8,12 @@ import torch
 
 import dp_kernels
 from diffpillars import Apollo, Camera, Instances, Kitti, Scene, SceneObject, load_model
-from diffpillars.models.caddn.anchors import Anchors
 from diffpillars.models.catalog import build_model
 from diffpillars.models.catalog import preset as make_preset
-from diffpillars.models.diffusion_pillars.layout import Layout, LayoutConfig
-from diffpillars.models.diffusion_pillars.model import BEVMaps
-from diffpillars.models.roi import coding
+from diffpillars.models.detectors.caddn.anchors import Anchors
+from diffpillars.models.detectors.roi import coding
+from diffpillars.models.scenes.diffusion_pillars.layout import Layout, LayoutConfig
+from diffpillars.models.scenes.diffusion_pillars.model import BEVMaps
 from diffpillars.structures import Sample, collate
 from diffpillars.structures.scene import MAX_OBJECTS
 from diffpillars.training.checkpoint import load_checkpoint, save_checkpoint

@@ -12,15 +12,15 @@ from torchvision import ops
 
 import dp_kernels
 from diffpillars import Camera, InputError, Instances, Kitti, Sample, build_model, preset
-from diffpillars.datasets.augment import cropped, flipped, randomly_cropped
 from diffpillars.datasets.clevr.synthetic import SyntheticClevr
-from diffpillars.models.dd3d import assignment, network
-from diffpillars.models.dd3d.losses import loss_terms as dd3d_losses
-from diffpillars.models.monoflex import border, coding, heads, targets
-from diffpillars.models.monoflex.framing import Framing
-from diffpillars.models.monoflex.losses import loss_terms as monoflex_losses
+from diffpillars.models.detectors.dd3d import assignment, network
+from diffpillars.models.detectors.dd3d.losses import loss_terms as dd3d_losses
+from diffpillars.models.detectors.monoflex import border, coding, heads, targets
+from diffpillars.models.detectors.monoflex.framing import Framing
+from diffpillars.models.detectors.monoflex.losses import loss_terms as monoflex_losses
 from diffpillars.nn.losses import giou_loss
 from diffpillars.structures import boxes_2d
+from diffpillars.transforms.augment import cropped, flipped, randomly_cropped
 from dp_kernels.convert import to_corners
 
 CHANGES = "none", "flip", "flip and crop", "cut"

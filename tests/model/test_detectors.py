@@ -10,20 +10,20 @@ import torch
 
 import dp_kernels
 from diffpillars import Kitti, load_image, load_model, score_kitti
-from diffpillars.datasets.augment import flipped, randomly_cropped
 from diffpillars.datasets.catalog import open_dataset
 from diffpillars.datasets.clevr.synthetic import SyntheticClevr
-from diffpillars.models.caddn.anchors import Anchors
-from diffpillars.models.caddn.losses import depth_bins
 from diffpillars.models.catalog import build_model
 from diffpillars.models.catalog import preset as make_preset
-from diffpillars.models.roi import coding
-from diffpillars.models.roi.losses import PREREQUISITES, TaskWeights
+from diffpillars.models.detectors.caddn.anchors import Anchors
+from diffpillars.models.detectors.caddn.losses import depth_bins
+from diffpillars.models.detectors.roi import coding
+from diffpillars.models.detectors.roi.losses import PREREQUISITES, TaskWeights
 from diffpillars.nn.heatmaps import top_peaks
 from diffpillars.structures import collate
 from diffpillars.training.batches import Batches
 from diffpillars.training.state import TrainState
 from diffpillars.training.step import train_step
+from diffpillars.transforms.augment import flipped, randomly_cropped
 
 NAMES = "caddn", "gupnet", "deviant", "did-m3d"
 DENSE = "dd3d", "monoflex"  # whose targets have a file of their own

@@ -11,13 +11,13 @@ from torch import nn
 from torch.testing import assert_close
 
 from diffpillars import InputError, SyntheticClevr, build_model, preset, train
+from diffpillars.api.rendering import as_renderer
 from diffpillars.datasets.clevr.records import NOMINAL_EYE, camera_at
-from diffpillars.models.blobgan import blobs
-from diffpillars.models.blobgan import model as blobgan
-from diffpillars.models.giraffe.generator import SCALE
-from diffpillars.models.giraffe.volume import box_crossings, compose, ray_weights, strata
+from diffpillars.models.gans.blobgan import blobs
+from diffpillars.models.gans.blobgan import model as blobgan
+from diffpillars.models.gans.giraffe.generator import SCALE
+from diffpillars.models.gans.giraffe.volume import box_crossings, compose, ray_weights, strata
 from diffpillars.nn.stylegan import blur, minibatch_deviation
-from diffpillars.rendering import as_renderer
 from diffpillars.structures.latents import Latents
 from diffpillars.training.step import train_step
 from tests.model.helpers import prepared

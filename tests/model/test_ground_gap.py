@@ -7,8 +7,8 @@ import torch
 from torch.testing import assert_close
 
 from diffpillars import Camera, SyntheticClevr, build_model, preset, train
-from diffpillars.models.roi import coding, rois
-from diffpillars.models.roi.depth import Estimate, ProjectedDepth
+from diffpillars.models.detectors.roi import coding, rois
+from diffpillars.models.detectors.roi.depth import Estimate, ProjectedDepth
 from diffpillars.structures import collate, geometry
 
 CONFIG = replace(preset("clevr-gupnet").model, max_objects=4, min_score=0, task_periods=0)

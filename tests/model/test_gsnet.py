@@ -23,15 +23,15 @@ from diffpillars import (
 from diffpillars.datasets.apollo.dataset import CAMERA, MAX_DEPTH
 from diffpillars.datasets.apollo.labels import KEYPOINT_FLIP, WHEELS, read_coco
 from diffpillars.datasets.apollo.mesh_files import read_templates
-from diffpillars.datasets.augment import cropped, flipped
 from diffpillars.datasets.landmarks import Landmarks, vote_landmarks
-from diffpillars.models.gsnet.heads import HeadOutputs, Heads
-from diffpillars.models.gsnet.losses import draw_four_cars, hybrid_losses
-from diffpillars.models.mesh_detector.heads import normalized_geometry
-from diffpillars.models.mesh_detector.rcnn import Detections2D, decode_keypoints, encode_keypoints
+from diffpillars.models.meshes.gsnet.heads import HeadOutputs, Heads
+from diffpillars.models.meshes.gsnet.losses import draw_four_cars, hybrid_losses
+from diffpillars.models.meshes.rcnn.heads import normalized_geometry
+from diffpillars.models.meshes.rcnn.rcnn import Detections2D, decode_keypoints, encode_keypoints
 from diffpillars.structures import collate
 from diffpillars.structures.meshes import Mesh, apply_poses, at_origin, rotation_matrices
 from diffpillars.training.step import train_step
+from diffpillars.transforms.augment import cropped, flipped
 from tests.model.helpers import prepared
 
 TINY = preset("streets-gsnet")

@@ -10,8 +10,8 @@ from torch.testing import assert_close
 
 from diffpillars import InputError, Kitti, build_model, import_checkpoint, load_model, preset, train
 from diffpillars.models.catalog import importers
+from diffpillars.models.detectors.roi.release import import_release
 from diffpillars.models.releases import Release
-from diffpillars.models.roi.release import import_release
 from tests.model.stand_ins import stand_in_state, write_stand_in
 
 pytestmark = pytest.mark.xdist_group("gigabytes")

@@ -22,11 +22,11 @@ from diffpillars import (
     sample_files,
     save_image,
 )
+from diffpillars.api.rendering import DEMO_CAMERA
 from diffpillars.cli import main
 from diffpillars.files import atomic
-from diffpillars.locks import locked
-from diffpillars.models.weights import BUNDLED_PRIOR, BUNDLED_WEIGHTS
-from diffpillars.rendering import DEMO_CAMERA
+from diffpillars.io.locks import locked
+from diffpillars.io.weights import BUNDLED_PRIOR, BUNDLED_WEIGHTS
 from tests.model.test_lost_work import contents
 
 ABLATE = "ablate streets-baam --training.steps 1 --variants baam --init"

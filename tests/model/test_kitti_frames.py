@@ -6,10 +6,10 @@ import torch
 from PIL import Image
 
 from diffpillars import InputError, Kitti, score_kitti
-from diffpillars.datasets.augment import cropped, flipped, randomly_cropped
 from diffpillars.datasets.kitti.evaluation import as_results
 from diffpillars.datasets.kitti.labels import read_objects, write_results
 from diffpillars.structures import geometry
+from diffpillars.transforms.augment import cropped, flipped, randomly_cropped
 from dp_kernels import rasterize_pillars
 
 

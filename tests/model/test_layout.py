@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from diffpillars.models.diffusion_pillars.layout import Layout, LayoutConfig
-from diffpillars.models.diffusion_pillars.losses import LossConfig, detection_losses
+from diffpillars.models.scenes.diffusion_pillars.layout import Layout, LayoutConfig
+from diffpillars.models.scenes.diffusion_pillars.losses import LossConfig, detection_losses
 from dp_kernels import VoxelGrid, box_iou_3d
 
 GRID = VoxelGrid((-4, -5, 0), (4, 5, 1.6), (32, 40, 4))

@@ -21,16 +21,16 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from diffpillars import Apollo, Camera, Kitti, Scene, load_image, load_model
+from diffpillars.api.rendering import DEMO_CAMERA
 from diffpillars.cli import main
 from diffpillars.datasets.clevr.dataset import Clevr
-from diffpillars.devices import constant
 from diffpillars.files import read_tensors, write_tensors
-from diffpillars.locks import LOCK, locked
+from diffpillars.io.locks import LOCK, locked
+from diffpillars.io.staging import staging
 from diffpillars.models.catalog import build_model
 from diffpillars.models.catalog import preset as make_preset
-from diffpillars.rendering import DEMO_CAMERA
-from diffpillars.signals import orderly_termination
-from diffpillars.staging import staging
+from diffpillars.runtime.devices import constant
+from diffpillars.runtime.signals import orderly_termination
 from diffpillars.training.batches import _shuffled
 from diffpillars.training.folder import CHECKPOINT, LOGS, WEIGHTS
 from tests.model.helpers import forked
@@ -132,7 +132,7 @@ def test_a_signal_that_lands_in_a_finaliser_still_stops_and_spares_the_cleanup(m
 
     dropped = []  # an error reporter may keep what Python drops, as pytest does
     monkeypatch.setattr("sys.unraisablehook", lambda report: dropped.append(report.exc_value))
-    monkeypatch.setattr("diffpillars.signals.REPEAT_SECONDS", 0.01)
+    monkeypatch.setattr("diffpillars.runtime.signals.REPEAT_SECONDS", 0.01)
     with pytest.raises(SystemExit, match="143"), orderly_termination():
         try:
             Garbage()

@@ -12,9 +12,9 @@ import pytest
 import tyro
 
 from diffpillars import Camera, evaluate, load_model
+from diffpillars.api.rendering import DEMO_CAMERA, DEMO_IMAGE
 from diffpillars.cli import main
 from diffpillars.datasets import catalog
-from diffpillars.rendering import DEMO_CAMERA, DEMO_IMAGE
 from diffpillars.training import run
 
 ROOT = Path(__file__).parents[2]

@@ -30,7 +30,6 @@ from diffpillars import (
 from diffpillars.datasets.apollo.car_templates import procedural_templates
 from diffpillars.datasets.apollo.evaluation import A3dpEvaluator
 from diffpillars.datasets.apollo.mesh_files import read_mesh
-from diffpillars.datasets.augment import cropped, flipped
 from diffpillars.datasets.pascal3d import Viewpoint
 from diffpillars.datasets.pascal3d.mat_files import KEYPOINTS, CadModel, read_annotation
 from diffpillars.datasets.pascal3d.templates import make_templates
@@ -38,6 +37,7 @@ from diffpillars.images import resize
 from diffpillars.metrics.silhouettes import TOOLKIT_VIEWS, Silhouettes
 from diffpillars.structures import meshes
 from diffpillars.structures.meshes import Mesh
+from diffpillars.transforms.augment import cropped, flipped
 from tests.model import built_pascal as built
 from tests.model.built_pascal import EMPTY, car, viewpoint, write_annotation
 

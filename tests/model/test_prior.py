@@ -15,12 +15,12 @@ from torch.testing import assert_close
 
 import diffpillars
 from diffpillars import InputError, Scene, SceneObject, ScenePrior, SyntheticClevr, load_image
+from diffpillars.api.rendering import DEMO_CAMERA, DEMO_IMAGE
 from diffpillars.experiments import score_prior
 from diffpillars.experiments.prior_quality import round_trip_ap, valid_percentage
+from diffpillars.io.weights import BUNDLED_PRIOR, BUNDLED_WEIGHTS
 from diffpillars.metrics.layouts import compare_layouts, interpenetrates, nearest_layouts
-from diffpillars.models.scene_prior.found import FoundScenes
-from diffpillars.models.weights import BUNDLED_PRIOR, BUNDLED_WEIGHTS
-from diffpillars.rendering import DEMO_CAMERA, DEMO_IMAGE
+from diffpillars.models.scenes.prior.found import FoundScenes
 from diffpillars.structures import Camera
 
 CAMERA, ROUND = Camera.load(DEMO_CAMERA), ("sphere", "cylinder")

@@ -13,16 +13,16 @@ from torch.testing import assert_close
 
 import dp_kernels
 from diffpillars import Camera, Kitti, build_model, import_checkpoint, load_image, preset
-from diffpillars.datasets.augment import flipped, randomly_cropped
 from diffpillars.datasets.kitti import Calibration
 from diffpillars.datasets.kitti.labels import read_objects
-from diffpillars.models.caddn import lidar
-from diffpillars.models.caddn.anchors import Anchors
-from diffpillars.models.monoflex.border import ring
-from diffpillars.models.monoflex.release import KEYPOINTS, SIDES
-from diffpillars.models.roi.framing import Framing
-from diffpillars.models.roi.release import BINS, CLASSES
+from diffpillars.models.detectors.caddn import lidar
+from diffpillars.models.detectors.caddn.anchors import Anchors
+from diffpillars.models.detectors.monoflex.border import ring
+from diffpillars.models.detectors.monoflex.release import KEYPOINTS, SIDES
+from diffpillars.models.detectors.roi.framing import Framing
+from diffpillars.models.detectors.roi.release import BINS, CLASSES
 from diffpillars.structures.geometry import project_boxes
+from diffpillars.transforms.augment import flipped, randomly_cropped
 from dp_kernels.convert import from_kitti_camera
 from tests.model.stand_ins import FOLDER
 

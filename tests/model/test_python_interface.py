@@ -30,9 +30,9 @@ from diffpillars import (
     load_image,
     load_model,
 )
+from diffpillars.api.rendering import DEMO_CAMERA, DEMO_IMAGE
 from diffpillars.datasets import catalog
-from diffpillars.rendering import DEMO_CAMERA, DEMO_IMAGE
-from diffpillars.seeding import seed_everything
+from diffpillars.runtime.seeding import seed_everything
 from tests.model.helpers import assert_close, miniature
 from tests.model.own_classes import CAMERA, CrateFinder, Crates, FinderConfig, TinyGan
 

@@ -18,8 +18,8 @@ from torch.testing import assert_close
 from diffpillars import Apollo, Clevr, Sample, Scene, build_model, load_image, load_model, preset
 from diffpillars.datasets.apollo.mesh_files import read_mesh
 from diffpillars.files import read_tensors
+from diffpillars.io.weights import renamed
 from diffpillars.metrics.images import quality
-from diffpillars.models.weights import renamed
 from diffpillars.structures.scene import MAX_OBJECTS
 from diffpillars.training.checkpoint import load_checkpoint
 from diffpillars.training.folder import CHECKPOINT, WEIGHTS

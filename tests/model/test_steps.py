@@ -9,10 +9,10 @@ from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
 
 from diffpillars import Camera, load_model
+from diffpillars.api.rendering import DEMO_CAMERA, DEMO_IMAGE
 from diffpillars.diffusion.samplers import SAMPLERS
-from diffpillars.models.diffusion_pillars import PRESETS
+from diffpillars.models.scenes.diffusion_pillars import PRESETS
 from diffpillars.nn.layers import Pointwise
-from diffpillars.rendering import DEMO_CAMERA, DEMO_IMAGE
 from diffpillars.training.step import train_step
 from tests.model.helpers import miniature, start
 

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from diffpillars import Camera, Scene, SceneObject
+from diffpillars.api.rendering import DEMO_CAMERA, DEMO_IMAGE
 from diffpillars.errors import UnexplainedImage
-from diffpillars.rendering import DEMO_CAMERA, DEMO_IMAGE
 from diffpillars.studio import app, open_studio
 from diffpillars.studio.draft import Draft, Photo
 from diffpillars.studio.history import History

@@ -12,8 +12,8 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from diffpillars import Scene
+from diffpillars.api.rendering import DEMO_CAMERA, DEMO_IMAGE
 from diffpillars.images import to_bytes
-from diffpillars.rendering import DEMO_CAMERA, DEMO_IMAGE
 from diffpillars.studio import open_studio
 from tests.model.studio_model import QuickModel
 from tests.model.studio_user import Client, User, look, pixels_of, png

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 import dp_kernels
 from diffpillars import DiffusionPillars, InputError
 from diffpillars.files import read_tensors, write_tensors
-from diffpillars.models.diffusion_pillars import PRESETS
+from diffpillars.models.scenes.diffusion_pillars import PRESETS
 from diffpillars.training.checkpoint import load_checkpoint, save_checkpoint
 from diffpillars.training.folder import CHECKPOINT, LOGS, WEIGHTS, RunFolder
 from diffpillars.training.loop import train_loop

@@ -15,7 +15,8 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map
 
-from dp_kernels import dispatch, internals
+from dp_kernels import dispatch
+from dp_kernels._core import internals
 from dp_kernels.triton.launch import Launch
 from tests import null_gpu
 

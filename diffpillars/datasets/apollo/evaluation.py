@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from diffpillars.console import progress_bar
 from diffpillars.datasets.apollo.labels import read_poses, read_similarities, write_poses
 from diffpillars.datasets.apollo.mesh_files import read_car_meshes, read_mesh, write_obj
 from diffpillars.errors import InputError, error_context
@@ -17,6 +16,7 @@ from diffpillars.files import files_by_stem, read_json, reading
 from diffpillars.metrics.a3dp import A3dp, Similarity, SimilarityTable
 from diffpillars.metrics.evaluator import Evaluator
 from diffpillars.metrics.silhouettes import TOOLKIT_VIEWS, Silhouettes
+from diffpillars.runtime.console import progress_bar
 from diffpillars.structures import Instances, Prediction, Sample
 from diffpillars.structures.meshes import Mesh, apply_poses, undo_poses
 

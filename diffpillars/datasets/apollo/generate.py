@@ -2,15 +2,15 @@
 
 from pathlib import Path
 
-from diffpillars.console import progress_bar
 from diffpillars.datasets.apollo.labels import write_coco, write_poses
 from diffpillars.datasets.apollo.mesh_files import TEMPLATES_FOLDER, read_templates, write_templates
 from diffpillars.datasets.apollo.streets import SIZE, Streets
 from diffpillars.errors import InputError
 from diffpillars.files import check_split_name
 from diffpillars.images import save_image
-from diffpillars.locks import claim
-from diffpillars.staging import staging
+from diffpillars.io.locks import claim
+from diffpillars.io.staging import staging
+from diffpillars.runtime.console import progress_bar
 
 
 def generate_streets(

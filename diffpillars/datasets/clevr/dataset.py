@@ -7,7 +7,6 @@ from typing import Self
 
 import msgspec
 
-from diffpillars.console import log
 from diffpillars.datasets.base import DetectionDataset, EvaluationOptions, split_name
 from diffpillars.datasets.clevr.evaluation import ClevrEvaluator
 from diffpillars.datasets.clevr.records import (
@@ -22,6 +21,7 @@ from diffpillars.datasets.fingerprint import fingerprint
 from diffpillars.errors import InputError
 from diffpillars.files import read_text, reading
 from diffpillars.images import load_depth, load_image
+from diffpillars.runtime.console import log
 from diffpillars.structures import Instances, Predictor, Sample
 
 

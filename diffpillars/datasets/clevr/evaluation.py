@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 import dp_kernels
-from diffpillars.console import log
 from diffpillars.datasets.clevr.layouts import random_layout
 from diffpillars.datasets.clevr.records import SceneRecord
 from diffpillars.datasets.clevr.tracing import TraceInput, trace
 from diffpillars.metrics.images import HEIGHT, WIDTH
 from diffpillars.metrics.scenes import SceneEvaluator
+from diffpillars.runtime.console import log
 from diffpillars.structures import Sample, Scene
 
 ORBIT_DEGREES = 30

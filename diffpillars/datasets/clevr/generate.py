@@ -7,7 +7,6 @@ import msgspec
 import numpy as np
 from PIL import Image
 
-from diffpillars.console import progress_bar
 from diffpillars.datasets.clevr.layouts import CLEVR_COUNTS, DIRECTIONS, offset_along
 from diffpillars.datasets.clevr.records import (
     FORMAT_VERSION,
@@ -17,11 +16,12 @@ from diffpillars.datasets.clevr.records import (
 )
 from diffpillars.datasets.clevr.synthetic import SyntheticClevr
 from diffpillars.datasets.clevr.tracing import trace
-from diffpillars.devices import choose_device
 from diffpillars.files import atomic, check_split_name, write_json
 from diffpillars.images import save_image
-from diffpillars.locks import claim
-from diffpillars.staging import staging
+from diffpillars.io.locks import claim
+from diffpillars.io.staging import staging
+from diffpillars.runtime.console import progress_bar
+from diffpillars.runtime.devices import choose_device
 
 FOLDERS = ("images", "edits", "depth", "masks")
 RELATION_MARGIN = 0.2  # how far to one side an object must be to count as "left of" another

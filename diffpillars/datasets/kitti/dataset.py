@@ -12,7 +12,6 @@ from typing import Self
 import numpy as np
 import torch
 
-from diffpillars.console import log
 from diffpillars.datasets.base import DetectionDataset, EvaluationOptions, split_name
 from diffpillars.datasets.fingerprint import fingerprint
 from diffpillars.datasets.kitti.calibration import WAYMO, Calibration
@@ -30,6 +29,7 @@ from diffpillars.datasets.text_rows import read_split
 from diffpillars.errors import InputError, error_context
 from diffpillars.files import files_by_stem
 from diffpillars.images import load_depth, load_image
+from diffpillars.runtime.console import log
 from diffpillars.structures import Instances, Predictor, Sample
 from diffpillars.structures.geometry import project_boxes
 from dp_kernels.convert import from_kitti_camera

@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from diffpillars.console import log
 from diffpillars.datasets.base import EvaluationOptions
 from diffpillars.datasets.kitti.checks import check_difficulties, check_labelled
 from diffpillars.datasets.kitti.labels import (
@@ -22,6 +21,7 @@ from diffpillars.datasets.kitti.labels import (
 from diffpillars.datasets.kitti.scoring import KittiScores, categories, score_objects
 from diffpillars.errors import InputError, error_context
 from diffpillars.metrics.evaluator import Evaluator
+from diffpillars.runtime.console import log
 from diffpillars.structures import Prediction, Predictor, Sample, Scene
 from diffpillars.structures.geometry import project_boxes, wrapped
 from dp_kernels.convert import to_kitti_camera

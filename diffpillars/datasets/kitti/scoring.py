@@ -24,7 +24,8 @@ from diffpillars.datasets.kitti.labels import (
     class_key,
 )
 from diffpillars.errors import InputError
-from diffpillars.locks import claim
+from diffpillars.io.locks import claim
+from diffpillars.io.staging import staging
 from diffpillars.metrics.detection import (
     RECALL_POSITIONS,
     above,
@@ -32,7 +33,6 @@ from diffpillars.metrics.detection import (
     interpolated_precision,
     overlapping_pairs,
 )
-from diffpillars.staging import staging
 from dp_kernels import Role, box_iou_3d, box_iou_bev, match_detections
 from dp_kernels.convert import from_kitti_camera
 

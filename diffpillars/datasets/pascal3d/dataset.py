@@ -9,7 +9,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from diffpillars.console import progress_bar
 from diffpillars.datasets.apollo.base import IMAGE_SUFFIXES, CarDataset, image_paths
 from diffpillars.datasets.apollo.evaluation import A3dpEvaluator, skipped_text
 from diffpillars.datasets.base import EvaluationOptions, split_name
@@ -23,6 +22,7 @@ from diffpillars.datasets.text_rows import read_split
 from diffpillars.errors import InputError, require_among
 from diffpillars.files import files_by_stem
 from diffpillars.images import load_image
+from diffpillars.runtime.console import progress_bar
 from diffpillars.structures import Camera, Instances, Prediction, Predictor, Sample
 from diffpillars.structures.meshes import Mesh
 

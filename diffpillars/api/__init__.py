@@ -1,0 +1,1 @@
+"""The functions that users call, and that the commands wrap."""

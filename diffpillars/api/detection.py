@@ -1,0 +1,118 @@
+"""`detect`: runs a model over images, and writes a scene file and any result files for each."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from diffpillars.api.inference import predict_dataset
+from diffpillars.api.result_folder import ResultFolder
+from diffpillars.datasets.base import DetectionDataset
+from diffpillars.datasets.catalog import as_dataset, dataset_class
+from diffpillars.datasets.image_files import ImageFiles
+from diffpillars.errors import InputError
+from diffpillars.models.base import Model
+from diffpillars.models.catalog import as_model
+from diffpillars.runtime.console import progress_bar
+from diffpillars.structures import Camera, Scene
+
+
+class DetectionSummary(NamedTuple):
+    scenes: list[Path]  # the scene files
+    objects: int  # in all of them
+    folders: list[Path]  # the subfolders that hold result files and pictures
+    assumed_camera: bool  # whether any image got the model's nominal camera
+    estimated_camera: bool  # whether any got one that the model estimated
+
+
+class ImagesFailed(InputError):
+    """Some images have no result. Those of the others were written, as `summary` says."""
+
+    def __init__(
+        self, failures: Sequence[InputError], count: int, summary: DetectionSummary
+    ) -> None:
+        lead = [f"{len(failures)} of {count} images failed, and have no new result:"] * (count > 1)
+        super().__init__("\n  ".join([*lead, *map(str, failures)]))
+        self.summary = summary
+
+
+def detect(
+    model: Model[Any] | str | Path | None,
+    images: Sequence[str | Path] = (),
+    *,
+    out: str | Path,
+    data: Any = None,
+    split: str = "val",
+    camera: Camera | str | Path | None = None,
+    intrinsics: Sequence[float] | None = None,
+    fov: float | None = None,
+    pictures: bool = False,
+    force: bool = False,
+    resume: bool = False,
+    overwrite: bool = False,
+    **sampling: Any,
+) -> DetectionSummary:
+    """Writes ``out/<image stem>.json`` for each image, and the data set's official result files.
+
+    The arguments are the options of `diffpillars detect`. `model` may be a weights file, or None
+    for the bundled weights. `data` may be a folder or any `Dataset` of `Sample`s.
+
+    Raises:
+        InputError: if an option cannot be used, or at the end if any image could not be read,
+            or if an image file is one that the model cannot explain.
+    """
+    if resume and overwrite:
+        raise InputError("pass --resume or --overwrite, not both")
+    if bool(images) == (data is not None):
+        raise InputError("give either image files or --data")
+    for name, value in {"--camera": camera, "--intrinsics": intrinsics, "--fov": fov}.items():
+        if data is not None and value is not None:
+            raise InputError(f"{name} goes with image files: --data brings its own cameras")
+    model, out = as_model(model), Path(out)
+    options = model.inference_options(**sampling)
+    paths = [images] if isinstance(images, str | Path) else images or _unlabelled(data, split)
+    if paths:
+        files = [*map(Path, paths)]
+        dataset: DetectionDataset = ImageFiles(files, camera, model.camera_for, intrinsics, fov)
+    else:
+        dataset = as_dataset(data, split, model.classes)
+    writers = {**dataset.writers(model), **model.writers(pictures)}
+    sources = [*dataset.source_files(), camera, model.weights_path]
+    folder = ResultFolder(out, dataset, writers, sources, model, options)
+
+    with folder.writing(resume, overwrite):
+        done = {index: _brief(scene) for index, scene in folder.finished()} if resume else {}
+        waiting = [index for index in range(len(dataset)) if index not in done]
+        failures = {}
+        results = predict_dataset(
+            model, dataset, waiting, options, checks=bool(paths) and not force
+        )
+        for index, result in progress_bar(results, "detect", "image", total=len(waiting)):
+            if isinstance(result, InputError):
+                failures[index] = result
+                continue
+            sample, prediction = result
+            folder.write(index, sample, prediction)
+            done[index] = _brief(prediction.scene)
+
+    summary = DetectionSummary(
+        [folder.scene_path(index) for index in sorted(done)],
+        sum(count for count, _ in done.values()),
+        [(out / pattern).parent for pattern in writers],
+        any(camera.nominal for _, camera in done.values()),
+        any(camera.estimated for _, camera in done.values()),
+    )
+    if failures:
+        raise ImagesFailed([failures[index] for index in sorted(failures)], len(dataset), summary)
+    return summary
+
+
+def _unlabelled(data: Any, split: str) -> list[Path]:
+    """The images of a folder that has ``images/<split>`` but no labels, as CLEVR's test split."""
+    if not isinstance(data, str | Path) or dataset_class(Path(data), split):
+        return []
+    return sorted(Path(data, "images", split).glob("*.[pP][nN][gG]"))
+
+
+def _brief(scene: Scene) -> tuple[int, Camera]:
+    """The number of objects, and the camera."""
+    return len(scene.objects), scene.camera

@@ -1,0 +1,95 @@
+"""`evaluate`: runs a model over a labelled split, and scores it by that data set's rules."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from diffpillars.api.inference import predict_dataset
+from diffpillars.datasets.base import EvaluationOptions
+from diffpillars.datasets.catalog import as_dataset
+from diffpillars.errors import InputError
+from diffpillars.metrics.evaluator import Evaluator
+from diffpillars.models.base import Model
+from diffpillars.models.catalog import as_model
+from diffpillars.runtime.console import progress_bar
+from diffpillars.structures import Camera, Prediction
+from diffpillars.structures.geometry import rotate_z
+
+
+class Metrics(dict[str, Any]):
+    """An evaluator's results, as a dictionary that JSON can hold."""
+
+    def __init__(self, evaluator: Evaluator) -> None:
+        super().__init__(evaluator.compute())
+        self.evaluator = evaluator
+
+    def table(self) -> str:
+        """The metrics as text for a terminal."""
+        return self.evaluator.format(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Copies and pickles are plain dictionaries, as the evaluator holds the model."""
+        return dict, (dict(self),)
+
+
+def evaluate(
+    model: Model[Any] | str | Path | None,
+    data: Any,
+    split: str = "val",
+    *,
+    limit: int | None = None,
+    render: bool = True,
+    edits: int = 50,
+    classes: Mapping[str, float | None] | Sequence[str] = (),
+    all_objects: bool = False,
+    cameras: bool = True,
+    **sampling: Any,
+) -> Metrics:
+    """Scores a model on labelled images. Returns what `diffpillars evaluate --json` prints.
+
+    Args:
+        model: A model, a weights file, or None for the bundled weights.
+        data: A data set's folder, or any `Dataset` of `Sample`s.
+        split: The split, if `data` is a folder.
+        limit: Score only this many images, from the first.
+        render: Also score the model's pictures, if it can render.
+        edits: In generated data, the number of scenes whose edits are scored.
+        classes: For KITTI's layout, the classes to score, as `score_kitti` takes them.
+        all_objects: For KITTI's layout, count every object, with no difficulty rule.
+        cameras: False hides the images' cameras from the model, and scores its boxes alone. A scene
+            with an estimated camera is first turned about the origin to the true camera's azimuth.
+        sampling: For a diffusion model, steps, sampler and seed.
+    """
+    if limit is not None and limit < 1:
+        raise InputError(f"--limit must be at least 1, got {limit}")
+    if edits < 0:
+        raise InputError(f"--edits must be at least 0, got {edits}")
+    model = as_model(model)
+    dataset, options = as_dataset(data, split, model.classes), model.inference_options(**sampling)
+    count = min(len(dataset), limit or len(dataset))
+    evaluator = dataset.evaluator(
+        model,
+        EvaluationOptions(range(count), render and cameras, edits, classes, all_objects, options),
+    )
+    results = predict_dataset(model, dataset, range(count), options, hides_cameras=not cameras)
+    for _, result in progress_bar(results, "evaluate", "image", total=count):
+        if isinstance(result, InputError):
+            raise result
+        sample, found = result
+        evaluator.update(sample, found if cameras else _turned(found, sample.camera))
+    return Metrics(evaluator)
+
+
+def _turned(found: Prediction, true: Camera) -> Prediction:
+    """The prediction in a world that is turned until an estimated camera has the true heading."""
+    scene, boxes = found.scene, found.instances.boxes
+    if not scene.camera.estimated:
+        return found
+    angle = torch.tensor(true.heading - scene.camera.heading)
+    boxes = torch.cat([rotate_z(boxes[:, :3], angle), boxes[:, 3:6], boxes[:, 6:] + angle], dim=1)
+    turned = replace(scene, camera=scene.camera.orbit(math.degrees(angle)))
+    return found._replace(scene=turned).with_boxes(boxes)

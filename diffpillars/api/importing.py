@@ -1,0 +1,51 @@
+"""`import_checkpoint`: turns a checkpoint that a paper's authors published into our weights."""
+
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any, Literal
+
+from diffpillars.errors import InputError
+from diffpillars.files import check_not_sources
+from diffpillars.io.locks import claim
+from diffpillars.models.base import Model
+from diffpillars.models.catalog import importers, load_model
+from diffpillars.models.releases import Release
+
+
+def import_checkpoint(
+    name: str,
+    checkpoint: str | Path,
+    out: str | Path | None = None,
+    *,
+    sampling: Literal["2021", "aligned"] | None = None,
+    overwrite: bool = False,
+) -> Model[Any]:
+    """The published model with a checkpoint's tensors, on the CPU and in evaluation mode.
+
+    Args:
+        name: A release, such as "gupnet" or "monoflex", or the name of its `kitti-` preset.
+        checkpoint: The release's .pth file. No code that it names is run.
+        out: The weights file to write, if any.
+        sampling: For CaDDN, how its code sampled the frustum in training. The default, "2021",
+            suits the published file. "aligned" suits weights that today's OpenPCDet trained.
+        overwrite: Whether `out` may replace a file.
+
+    Raises:
+        InputError: if the file cannot be read, or one of its tensors does not fit.
+    """
+    known, key = importers(), name.lower().removeprefix("kitti-")
+    if key not in known:
+        raise InputError(f"cannot import {name!r}: the releases are {', '.join(known)}")
+    path, target = Path(checkpoint), None if out is None else Path(out)
+    if target:
+        check_not_sources([target], [path])
+    with claim(target.parent, [target], overwrite) if target else nullcontext():
+        release = Release.load(path)
+        try:
+            model = known[key](release, sampling)
+        except ValueError as error:
+            raise InputError(f"cannot import {path} as {key}: {error}") from error
+        if target is None:
+            return model
+        model.save(target)
+        return load_model(target)

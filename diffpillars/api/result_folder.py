@@ -1,0 +1,166 @@
+"""The folder that `detect` writes, in which no earlier result is lost or passes for a new one."""
+
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from diffpillars.api import provenance
+from diffpillars.api.provenance import Provenance, input_digests, model_digests
+from diffpillars.datasets.base import DetectionDataset, Writer
+from diffpillars.datasets.catalog import DATASETS
+from diffpillars.errors import InputError
+from diffpillars.files import REPLACED, atomic, check_not_sources, remove, unused, writing
+from diffpillars.io.locks import claim
+from diffpillars.io.staging import install, staged_files
+from diffpillars.models.base import Model
+from diffpillars.runtime.console import log
+from diffpillars.runtime.signals import uninterrupted
+from diffpillars.structures import Prediction, Sample, Scene
+
+SCENE = "{}.json"
+UNFINISHED = "unfinished-results"  # holds new results until they can replace the earlier ones
+SET_ASIDE = f"{REPLACED}-results"  # with a number, keeps the earlier results that none replaced
+START_AGAIN = "choose another --out, or pass --overwrite instead"
+
+
+class ResultFolder:
+    """Writes each image's scene file, and then a file for each of the `writers`' patterns.
+
+    It neither replaces nor moves any of the `sources`, which are the files that the run reads.
+    """
+
+    def __init__(
+        self,
+        out: Path,
+        dataset: DetectionDataset,
+        writers: Mapping[str, Writer],
+        sources: Sequence[object],
+        model: Model[Any],
+        options: Mapping[str, Any],
+    ) -> None:
+        self._out = out
+        self._dataset = dataset
+        self._writers = writers
+        self._sources = sources
+        self._made_by = model_digests(model, options)
+        self._stems = [dataset.source(index).stem for index in range(len(dataset))]
+        self._usual_patterns = {SCENE, *model.writers(True)}
+        self._usual_patterns.update(*(kind.result_files for kind in DATASETS))
+        self._place = out  # where new results go first
+
+    def scene_path(self, index: int) -> Path:
+        return self._out / SCENE.format(self._stems[index])
+
+    @contextmanager
+    def writing(self, resume: bool, overwrite: bool) -> Iterator[None]:
+        """Locks the folder. Earlier results are replaced only once the block has succeeded."""
+        targets = [self._out / name for stem in self._stems for name in self._names(stem)]
+        unfinished = self._out / UNFINISHED
+        with claim(self._out, targets, overwrite or resume, self._sources):
+            if overwrite or resume:
+                check_not_sources(unfinished.rglob("*"), self._sources)
+            if resume and unfinished.exists():
+                self._check_same_command(unfinished, targets)
+            if overwrite:
+                remove(unfinished)
+            replaces = unfinished.exists() if resume else overwrite
+            earlier = self._earlier_results(targets) if replaces else []
+            if earlier or (resume and replaces):
+                self._place = unfinished
+            yield
+            if self._place == unfinished and unfinished.exists():
+                self._replace(earlier)
+
+    def finished(self) -> Iterator[tuple[int, Scene]]:
+        """The index and the scene of each image that an interrupted run finished.
+
+        Raises:
+            InputError: if a file that this run would write is not an interrupted run's.
+        """
+        for index, stem in enumerate(self._stems):
+            names = self._names(stem)
+            path = self._place / names[0]
+            own = self._checked_provenance(index, path).files if path.exists() else ()
+            present = [name for name in names if (self._place / name).exists()]
+            foreign = [name for name in present if name not in own]
+            if foreign and self._place == self._out:
+                raise InputError(f"{self._out / foreign[0]} is not this run's: {START_AGAIN}")
+            if len(present) == len(names):
+                yield index, Scene.load(path)
+
+    def write(self, index: int, sample: Sample, prediction: Prediction) -> None:
+        """The scene file comes first, so that `finished` knows whose the other files are."""
+        names = self._names(self._stems[index])
+        record = Provenance(*input_digests(self._dataset, index, sample), *self._made_by, names)
+        with atomic(self._place / names[0]) as partial:
+            prediction.scene.save(partial, {provenance.FIELD: record})
+        for name, write in zip(names[1:], self._writers.values(), strict=True):
+            with atomic(self._place / name) as partial:
+                write(sample, prediction, partial)
+
+    def _names(self, stem: str) -> tuple[str, ...]:
+        return tuple(pattern.format(stem) for pattern in (SCENE, *self._writers))
+
+    def _checked_provenance(self, index: int, path: Path) -> Provenance:
+        """That of a scene file, which must be the one that this run would write for the image."""
+        found = Provenance.load(path)
+        if found is None:
+            raise InputError(f"{path} does not say what it was detected from: {START_AGAIN}")
+        image, camera = input_digests(self._dataset, index)
+        weights, options = self._made_by
+        differences = {
+            "by other weights": found.weights != weights,
+            "by other options or another config": found.options != options,
+            f"of another picture than {self._dataset.source(index)}": found.image != image,
+            "for another camera": found.camera != camera,
+        }
+        for difference, differs in differences.items():
+            if differs:
+                raise InputError(f"{path} is {difference}: {START_AGAIN}")
+        return found
+
+    def _check_same_command(self, unfinished: Path, targets: Sequence[Path]) -> None:
+        """Raises if an interrupted --overwrite left results that this run would not write."""
+        others = {self._out / name for name in staged_files(unfinished)} - {*targets}
+        if others:
+            raise InputError(
+                f"the interrupted command also wrote {min(others).relative_to(self._out)} in "
+                f"{unfinished}: resume with its images and options, or {START_AGAIN}"
+            )
+
+    def _earlier_results(self, targets: Sequence[Path]) -> list[Path]:
+        """The files that must not stay beside the new results, with the scene files last.
+
+        They are all results for this run's images, and those of other weights or options for any.
+        """
+        own_scenes = {SCENE.format(stem) for stem in self._stems}
+        names = set[str]()
+        for path in self._out.glob(SCENE.format("*")):
+            found = Provenance.load(path)
+            if found is None:
+                if path.name in own_scenes:
+                    names.update(pattern.format(path.stem) for pattern in self._usual_patterns)
+            elif path.name in own_scenes or (found.weights, found.options) != self._made_by:
+                names.update(found.files)
+        paths = [path for path in {*targets, *(self._out / x for x in names)} if path.is_file()]
+        check_not_sources(paths, self._sources)
+        return sorted(paths, key=lambda path: (path.parent == self._out, path))
+
+    def _replace(self, earlier: Sequence[Path]) -> None:
+        """Installs the new results, and sets aside the `earlier` ones that they do not replace."""
+        new = {self._out / name for name in staged_files(self._place)}
+        stale = [path for path in earlier if path not in new]
+        aside = unused(self._out / SET_ASIDE)
+        with uninterrupted(), writing(self._out):
+            for path in stale:
+                target = aside / path.relative_to(self._out)
+                target.parent.mkdir(parents=True, exist_ok=True)
+                shutil.move(path, target)
+            install(self._place, self._out)
+            remove(self._place)
+            if stale:
+                log(
+                    f"{len(stale)} file(s) of an earlier run have no new result, and are in {aside}"
+                )

@@ -1,0 +1,1 @@
+"""Stored files: weights, migrations of older formats, locks and staged writes."""

@@ -1,0 +1,1 @@
+"""The models that find 3D boxes, and nothing else."""

@@ -1,0 +1,47 @@
+"""FCOS's three loss terms, DD3D's disentangled corner loss, and its confidence."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from diffpillars.models.detectors.dd3d import coding
+from diffpillars.models.detectors.dd3d.assignment import assign, pyramid_locations
+from diffpillars.models.detectors.dd3d.config import DD3DConfig
+from diffpillars.models.detectors.dd3d.network import HeadOutputs
+from diffpillars.nn.losses import giou_loss, masked_mean, sigmoid_focal_loss
+from diffpillars.structures import Batch
+
+CORNER_WEIGHT, CORNER_BETA = 2, 0.05
+
+
+def loss_terms(out: HeadOutputs, batch: Batch, config: DD3DConfig) -> dict[str, Tensor]:
+    """The weighted terms, for the outputs at all the locations of the pyramid."""
+    positives = assign(batch, config)
+    rows = torch.arange(len(batch.images), device=batch.images.device)[:, None]
+    at, matched = (rows, positives.indices), (rows, positives.matched_idxs)
+    labels, boxes = batch.instances.labels[matched].clamp(min=0), batch.instances.boxes[matched]
+    exists, centerness = positives.exists, positives.centerness
+
+    def central_mean(values: Tensor) -> Tensor:
+        return (values * centerness).sum() / centerness.sum().clamp(min=1e-6)
+
+    classes = torch.zeros_like(out.logits).index_put_((*at, labels), exists.float())
+    errors = F.binary_cross_entropy_with_logits(out.centerness[at], centerness, reduction="none")
+    terms = {
+        "class": sigmoid_focal_loss(out.logits, classes).sum() / exists.sum().clamp(min=1),
+        "box_2d": central_mean(giou_loss(out.sides[at], positives.sides)),
+        "centerness": masked_mean(errors, exists),
+    }
+
+    points = torch.cat(pyramid_locations(batch.images, config))[positives.indices]
+    codes = out.codes[(*at, labels)]
+    found, confidence = coding.decode(codes, points, labels, batch.projections, config)
+    true = coding.encode(config.nearest_pose(boxes, found.yaw, labels), batch.projections)
+    corners = true.corners()
+    for name, group in found._asdict().items():
+        mixed = true._replace(**{name: group}).corners()
+        errors = F.smooth_l1_loss(mixed, corners, reduction="none", beta=CORNER_BETA)
+        terms[name] = CORNER_WEIGHT * central_mean(errors.mean(dim=(2, 3)))
+    quality = (-(found.corners().detach() - corners).abs().mean(dim=(2, 3))).exp()
+    errors = F.binary_cross_entropy_with_logits(confidence, quality, reduction="none")
+    return terms | {"confidence": central_mean(errors)}

@@ -1,0 +1,95 @@
+"""Encodes true boxes as MonoFlex's targets. 2D lengths are in stride-4 cells."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from diffpillars.models.detectors.dense import corner_offsets, whole_window
+from diffpillars.models.detectors.monoflex import border, coding
+from diffpillars.models.detectors.monoflex.config import MonoFlexConfig
+from diffpillars.nn.backbones import STRIDE
+from diffpillars.nn.heatmaps import gaussian_radius, gaussians
+from diffpillars.structures import Batch, boxes_2d, geometry
+
+# An object is dropped if this share of it is cut off and a side has this many of KITTI's pixels.
+MAX_TRUNCATION, MIN_TRUNCATED_SIDE = 0.9, 20
+
+
+class Targets(NamedTuple):
+    """Tensors ``[B, N, ...]``, in the order of the batch's objects."""
+
+    exists: Tensor  # whether the object is learned
+    is_outside: Tensor  # whether its projected centre is outside the image
+    labels: Tensor
+    cells: Tensor  # the column and row of its peak
+    radii: Tensor  # of its Gaussian, across and down
+    sides: Tensor  # from the cell to the 2D box's left, top, right and bottom
+    offset: Tensor  # from the cell to the projected 3D centre
+    depth: Tensor
+
+    def heatmap(self, shape: Sequence[int]) -> Tensor:
+        return gaussians(self.cells, self.labels, self.radii, self.exists, shape)
+
+
+def windows_of(batch: Batch) -> Tensor:
+    return whole_window(batch.images) if batch.windows is None else batch.windows
+
+
+def keypoints_3d(boxes: Tensor) -> Tensor:
+    """``[B, N, 10, 3]``: the eight corners, the bottom's centre and the top's."""
+    corners = corner_offsets(boxes[..., 3:6])
+    offsets = torch.cat([corners, F.pad(corners[..., ::4, 2:], (2, 0))], dim=-2)
+    return boxes[..., None, :3] + geometry.rotate_z(offsets, boxes[..., 6:].expand(-1, -1, 10))
+
+
+def projected(points: Tensor, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
+    """For points ``[B, ..., 3]``, their pixels, their depths, and whether they are in the image."""
+    seen = geometry.project_points(points.flatten(1, -2), batch.projections)
+    pixels, depth = seen[..., :2] / seen[..., 2:].clamp(min=geometry.NEAR), seen[..., 2]
+    is_inside = (boxes_2d.to_sides(windows_of(batch)[:, None], pixels) >= 0).all(dim=-1)
+    parts = pixels, depth, is_inside & (depth > geometry.NEAR)
+    pixels, depth, is_inside = (x.unflatten(1, points.shape[1:-1]) for x in parts)
+    return pixels, depth, is_inside
+
+
+def encode(batch: Batch, config: MonoFlexConfig) -> Targets:
+    """An object that is centred outside the image gets its peak on the image's border."""
+    true, windows = batch.instances, windows_of(batch)[:, None]
+    center, depth, is_inside = projected(true.boxes[..., :3], batch)
+    corners, _, is_seen = projected(keypoints_3d(true.boxes), batch)
+    outline = torch.cat(corners.aminmax(dim=2), dim=-1)
+    box = outline.where(is_seen.all(dim=-1, keepdim=True), boxes_2d.clipped(true.boxes_2d, windows))
+    middle, size = boxes_2d.center_and_size(box)
+
+    whole, shown = (
+        boxes_2d.center_and_size(x)[1].prod(dim=-1)
+        for x in (outline, boxes_2d.clipped(outline, windows))
+    )
+    narrowest = size.amin(dim=-1)
+    is_sliver = narrowest <= MIN_TRUNCATED_SIDE * coding.zooms(batch.projections, config)
+    is_sliver &= shown <= (1 - MAX_TRUNCATION) * whole
+    exists = (true.labels >= 0) & (depth > geometry.NEAR) & (narrowest > 0) & ~is_sliver
+
+    # The share of the way from the 2D box's middle to the centre at which each axis leaves.
+    nearest = center.clamp(windows[..., :2], windows[..., 2:])
+    shares = ((nearest - middle) / (center - middle)).where(nearest != center, 1)
+    share = shares.amin(dim=-1, keepdim=True)
+    cells = (middle.lerp(center, share) / STRIDE).round().clamp(*border.cell_range(windows[:, 0]))
+    sides = boxes_2d.to_sides(box / STRIDE, cells)
+    along_border = (sides[..., :2].minimum(sides[..., 2:]) / 2).floor().clamp(min=0)
+    radii = gaussian_radius(size / STRIDE).where(
+        is_inside[..., None], along_border * (shares > share)
+    )
+    return Targets(
+        exists,
+        exists & ~is_inside,
+        true.labels.clamp(min=0),
+        cells.long(),
+        radii,
+        sides,
+        center / STRIDE - cells,
+        depth,
+    )

@@ -1,0 +1,1 @@
+"""The GANs that generate scenes of separate objects."""

@@ -1,0 +1,111 @@
+"""BlobGAN's layout network, and its StyleGAN2 generator with a style for each pixel."""
+
+import math
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from diffpillars.models.gans.blobgan.blobs import GEOMETRY, composite, opacities, raw_width, splat
+from diffpillars.models.gans.blobgan.config import BlobGanConfig
+from diffpillars.nn.stylegan import EqualizedLinear, blur, scaled_leaky_relu, unit_rms
+from diffpillars.structures.latents import Latents
+
+INPUT_SIZE = 3, 4  # of the learned map, which would paint objects of its own if it were finer
+
+
+class LayoutNetwork(nn.Module):
+    def __init__(self, config: BlobGanConfig) -> None:
+        super().__init__()
+        widths = config.noise, *[config.layout_width] * (config.layout_layers - 1)
+        self.layers = nn.ModuleList(
+            EqualizedLinear(*pair, config.layout_rate)
+            for pair in pairwise((*widths, raw_width(config)))
+        )
+
+    def forward(self, noise: Tensor) -> Tensor:
+        x, (*hidden, last) = unit_rms(noise), self.layers
+        for layer in hidden:
+            x = scaled_leaky_relu(layer(x))
+        return last(x)
+
+
+class StyledConv(nn.Module):
+    """A 3 × 3 layer whose output has this (width, height). Out of training, its noise is fixed."""
+
+    noise: Tensor
+
+    def __init__(
+        self, inputs: int, outputs: int, style: int, size: tuple[int, ...], doubles: bool = False
+    ) -> None:
+        super().__init__()
+        self.doubles, self.style = doubles, EqualizedLinear(style, inputs, bias=1.0)
+        self.weight = nn.Parameter(torch.randn(outputs, inputs, 3, 3))
+        self.bias = nn.Parameter(torch.zeros(outputs))
+        self.noise_gain = nn.Parameter(torch.zeros(1))
+        self.register_buffer("noise", torch.randn(size[::-1]))
+
+    def forward(self, x: Tensor, styles: Tensor, weights: Tensor) -> Tensor:
+        x = x * unit_rms(splat(self.style(styles), weights), dim=1)
+        filters = F.normalize(self.weight, dim=(1, 2, 3))  # type: ignore[arg-type]
+        if self.doubles:
+            x = blur(F.conv_transpose2d(x, 4 * filters.transpose(0, 1), stride=2), padding=1)
+        else:
+            x = F.conv2d(x, filters, padding=1)
+        noise = torch.randn_like(x[:, :1]) if self.training else self.noise
+        return scaled_leaky_relu(x + self.noise_gain * noise + self.bias[:, None, None])
+
+
+class ToRgb(nn.Module):
+    def __init__(self, inputs: int, style: int) -> None:
+        super().__init__()
+        self.style = EqualizedLinear(style, inputs, bias=1.0)
+        self.weight = nn.Parameter(torch.randn(3, inputs, 1, 1))
+        self.bias = nn.Parameter(torch.zeros(3))
+
+    def forward(self, x: Tensor, styles: Tensor, weights: Tensor) -> Tensor:
+        x = x * splat(self.style(styles), weights)
+        return F.conv2d(x, self.weight / math.sqrt(x.shape[1]), self.bias)
+
+
+class Generator(nn.Module):
+    """Draws blobs. It also holds the layout network, which is trained with it."""
+
+    def __init__(self, config: BlobGanConfig) -> None:
+        super().__init__()
+        self.config, widths, style = config, config.widths, config.style
+        sizes = [tuple(x >> i for x in config.image_size) for i in reversed(range(len(widths)))]
+        self.layout = LayoutNetwork(config)
+        blank = torch.zeros(1, config.structure, *INPUT_SIZE)
+        self.input = nn.Parameter(blank) if config.learned_input else None
+        self.doubling = nn.ModuleList(
+            StyledConv(*pair, style, size, doubles=True)
+            for pair, size in zip(pairwise(widths), sizes[1:], strict=True)
+        )
+        self.plain = nn.ModuleList(
+            StyledConv(inputs, outputs, style, size)
+            for inputs, outputs, size in zip(
+                (config.structure, *widths[1:]), widths, sizes, strict=True
+            )
+        )
+        self.to_rgb = nn.ModuleList(ToRgb(width, style) for width in widths)
+
+    def forward(self, blobs: Latents) -> Tensor:
+        config = self.config
+        pyramid = [composite(opacities(blobs, config.variance, config.image_size))]
+        for _ in self.doubling:
+            pyramid.insert(0, F.avg_pool2d(pyramid[0], 2))  # which is bilinear halving
+        vectors = torch.cat([blobs.background[:, None], blobs.objects[..., GEOMETRY:]], dim=1)
+        structure, styles = vectors.split([config.structure, config.style], dim=-1)
+
+        x = splat(structure, pyramid[0])
+        if self.input is not None:
+            smooth = F.interpolate(self.input, x.shape[2:], mode="bilinear", align_corners=True)
+            x = x + smooth * pyramid[0][:, :1]
+        x = self.plain[0](x, styles, pyramid[0])
+        rgb = self.to_rgb[0](x, styles, pyramid[0])
+        for i, (coarse, fine) in enumerate(pairwise(pyramid), 1):
+            x = self.plain[i](self.doubling[i - 1](x, styles, coarse), styles, fine)
+            rgb = blur(rgb, padding=1, upsample=True) + self.to_rgb[i](x, styles, fine)
+        return (rgb + 1) / 2

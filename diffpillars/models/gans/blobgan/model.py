@@ -1,0 +1,157 @@
+"""BlobGAN as a model: its random layouts, and the encoder that finds the blobs of an image."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from diffpillars.errors import InputError
+from diffpillars.images import ImageLike, as_image, resize
+from diffpillars.models.base import Model, Objective, inference
+from diffpillars.models.gans.base import SceneGan, StridedDiscriminator
+from diffpillars.models.gans.blobgan import blobs
+from diffpillars.models.gans.blobgan.config import BlobGanConfig
+from diffpillars.models.gans.blobgan.generator import Generator
+from diffpillars.models.recipe import TrainConfig
+from diffpillars.nn.stylegan import ResidualDiscriminator
+from diffpillars.structures import Batch
+from diffpillars.structures.latents import Latents
+
+NEEDS_GAN = "the encoder inverts a trained BlobGAN: give that run's weights as --init"
+
+
+@cache
+def _lpips(device: torch.device) -> nn.Module:
+    from torchmetrics.image import LearnedPerceptualImagePatchSimilarity  # slow to import
+
+    try:
+        network = LearnedPerceptualImagePatchSimilarity("vgg").net
+    except OSError as error:
+        raise InputError(
+            f"cannot fetch VGG-16 for LPIPS ({error}); --model.no-lpips trains without it"
+        ) from error
+    return network.requires_grad_(False).to(device)
+
+
+class BlobGan(SceneGan[BlobGanConfig]):
+    """Its positions are shares of the image's width and height. Of labels, it reads only counts."""
+
+    schema = BlobGanConfig
+    channels_last = True
+    generator: Generator
+
+    def __init__(self, config: BlobGanConfig) -> None:
+        super().__init__(config)
+        size, widths = config.image_size, config.discriminator_widths
+        self.generator = Generator(config)
+        self.discriminator = (
+            StridedDiscriminator(widths, size, bias=True)
+            if config.strided_discriminator
+            else ResidualDiscriminator(widths, size, outputs=1, deviation=True)
+        )
+        if config.inverts:
+            outputs = blobs.raw_width(config)
+            self.encoder = ResidualDiscriminator(config.encoder_widths, size, outputs, False)
+            self.generator.requires_grad_(False)
+
+    def draw_latents(
+        self, count: int, rng: torch.Generator | None, counts: Tensor | None = None
+    ) -> Latents:
+        """`counts` is the number of blobs in each scene. By default, it is drawn uniformly."""
+        config, options = self.config, dict[str, Any](generator=rng, device=self.device)
+        raw = self.generator.layout(torch.randn(count, config.noise, **options))
+        if counts is None:
+            counts = torch.randint(config.fewest_blobs, config.slots + 1, (count,), **options)
+        return blobs.decode(raw, counts, config)
+
+    def fakes(self, batch: Batch) -> Tensor:
+        layout = self.draw_latents(len(batch.images), None, _counts(batch))
+        return self.generator(blobs.jittered(layout, self.config.jitter))
+
+    def opacities(self, latents: Latents) -> Tensor:
+        """Each blob's opacity at each pixel, ``[B, N, H, W]``."""
+        return blobs.opacities(latents, self.config.variance, self.config.image_size)
+
+    def outlines(self, latents: Latents) -> Tensor:
+        """The pixels where a blob's opacity is above a tenth."""
+        return self.opacities(latents) > 0.1
+
+    def layout_picture(self, latents: Latents, colors: Tensor) -> Tensor:
+        """The blobs on white, ``[B, 3, H, W]``, in a colour ``[N, 3]`` for each slot."""
+        colors = F.pad(colors.to(latents.objects), (0, 0, 1, 0), value=1.0)
+        return blobs.splat(colors[None], blobs.composite(self.opacities(latents)))
+
+    @inference
+    def invert(self, images: Sequence[ImageLike] | Tensor, counts: Sequence[int]) -> Latents:
+        """The blobs that the encoder finds in each image, given its number of objects."""
+        config = self.config
+        if not config.inverts:
+            raise InputError("these weights have no encoder: train one from them, with --init")
+        if not 0 < len(images) == len(counts) or not all(0 <= x <= config.slots for x in counts):
+            raise InputError(
+                f"each image needs a count from 0 to {config.slots}, got {len(images)} images and "
+                f"the counts {[*counts]}"
+            )
+        pixels = torch.stack([resize(as_image(x), config.image_size[::-1]) for x in images])
+        return self._encode(pixels.to(self.device), torch.tensor([*counts], device=self.device))
+
+    def config_after(self, earlier: BlobGanConfig) -> BlobGanConfig:
+        """An encoder inverts the earlier GAN as it is, so only its own options stay."""
+        own = self.config
+        if not own.inverts:
+            return own
+        return replace(earlier, inverts=True, lpips=own.lpips, encoder_widths=own.encoder_widths)
+
+    def check_new_start(self) -> None:
+        if self.config.inverts:
+            raise InputError(NEEDS_GAN)
+
+    def load_matching(self, source: Model[Any]) -> list[str]:
+        fresh = super().load_matching(source)
+        if self.config.inverts and (lost := [x for x in fresh if x.startswith("generator.")]):
+            raise InputError(f"{NEEDS_GAN}. These have no {lost[0]} of this preset's shape")
+        return fresh
+
+    def objectives(self, training: TrainConfig) -> dict[str, Objective]:
+        if self.config.inverts:
+            return {"encoder": Objective(self.encoder, self.encoder_losses, training)}
+        return super().objectives(training)
+
+    def encoder_losses(self, batch: Batch, progress: float) -> dict[str, Tensor]:
+        """The errors of real and generated images' reconstructions, and of the latter's blobs."""
+        counts, terms = _counts(batch), {}
+        with torch.no_grad():
+            generated = self.generator(truth := self.draw_latents(len(counts), None, counts))
+        for name, images in {"real": batch.images, "generated": generated}.items():
+            found = self._encode(images, counts)
+            pair = 2 * self.generator(found).float() - 1, 2 * images.float() - 1
+            terms[f"{name}_mse"] = F.mse_loss(*pair)
+            if self.config.lpips:
+                terms[f"{name}_lpips"] = _lpips(self.device)(*pair).mean()
+        return terms | {"layout": self.layout_error(found, truth)}
+
+    def layout_error(self, found: Latents, truth: Latents) -> Tensor:
+        """The mean of the MSEs of x, y, covariance, size, structure and style, over true blobs."""
+
+        def fields(each: Latents) -> list[Tensor]:
+            shape = blobs.covariances(each, self.config.variance), each.objects[..., :1]
+            rows = each.background[:, None], each.objects[..., blobs.GEOMETRY :]
+            vectors = torch.cat(rows, dim=1).tensor_split([self.config.structure], dim=-1)
+            return [*each.positions.split(1, dim=-1), *shape, *vectors]
+
+        counted, errors = F.pad(truth.present.float(), (1, 0), value=1.0), []
+        for a, b in zip(fields(found), fields(truth), strict=True):
+            mask = counted[:, -a.shape[1] :]  # only the vectors have a row for the background
+            errors.append(((a - b).square().mean(dim=-1) * mask).sum() / mask.sum().clamp(min=1))
+        return torch.stack(errors).mean()
+
+    def _encode(self, images: Tensor, counts: Tensor) -> Latents:
+        return blobs.decode(self.encoder(2 * images - 1), counts, self.config)
+
+
+def _counts(batch: Batch) -> Tensor:
+    return (batch.instances.labels >= 0).sum(dim=1)

@@ -1,7 +1,0 @@
-"""GSNet (Ke et al., ECCV 2020): poses and meshes, with geometrical and scene-aware supervision."""
-
-from diffpillars.models.gsnet.config import GsnetConfig
-from diffpillars.models.gsnet.model import Gsnet
-from diffpillars.models.gsnet.presets import PRESETS
-
-__all__ = ["PRESETS", "Gsnet", "GsnetConfig"]

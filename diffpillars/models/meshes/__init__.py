@@ -1,0 +1,1 @@
+"""The models that find each object's pose and mesh."""

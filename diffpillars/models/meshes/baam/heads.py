@@ -1,0 +1,92 @@
+"""The 3D heads and their losses: from boxes, keypoints and features to poses and meshes."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from diffpillars.models.meshes.baam.config import BaamConfig
+from diffpillars.models.meshes.baam.shapes import feature_mlp, mlp, shape_head
+from diffpillars.models.meshes.rcnn.heads import MeshHeads, normalized_geometry, rotation_loss
+from diffpillars.models.meshes.rcnn.rcnn import Detections2D
+from diffpillars.nn.bca import BCA, WIDTH, GlobalTokens
+from diffpillars.nn.losses import laplace_nll, masked_mean
+from diffpillars.runtime.devices import no_autocast
+from diffpillars.structures import Instances
+from diffpillars.structures.meshes import rotation_matrices
+
+APPEARANCE, BOX, POINTS = 128, 128, 300
+FEATURES = APPEARANCE + BOX + POINTS
+
+
+class PoseAndShape(NamedTuple):
+    poses: Tensor  # [B, N, 6]
+    log_variance: Tensor  # [B, N]: of the depth
+    vertices: Tensor  # [B, N, V, 3]
+
+
+class Heads(MeshHeads):
+    def __init__(self, config: BaamConfig) -> None:
+        super().__init__(config)
+        channels, keypoints = config.rcnn.width, config.keypoints
+        hidden = (
+            (nn.Conv2d(inputs, WIDTH, 3, 2, 1), nn.GroupNorm(16, WIDTH), nn.GELU())
+            for inputs in (channels, WIDTH)
+        )
+        self.appearance = nn.Sequential(
+            *(layer for triple in hidden for layer in triple),
+            nn.Conv2d(WIDTH, APPEARANCE, 3, 2, 1),
+            nn.Flatten(),
+        )
+        self.box, self.keypoints = mlp(4, BOX, BOX), mlp(2 * keypoints, POINTS, POINTS)
+        self.keypoint_gate = mlp(keypoints, POINTS, POINTS)
+        self.tokens, self.bca = GlobalTokens(channels), BCA()
+        self.translation_features, self.translation = feature_mlp(FEATURES), nn.Linear(WIDTH, 4)
+        self.rotation_features = feature_mlp(FEATURES) if config.rotation_from == "object" else None
+        self.rotation, self.shape = nn.Linear(WIDTH, 3), shape_head(FEATURES, config)
+        for layer in (self.translation, self.rotation):
+            nn.init.xavier_normal_(layer.weight)
+
+    def forward(self, found: Detections2D, projections: Tensor) -> PoseAndShape:
+        boxes, points, confidence = (
+            x.flatten(0, 1) for x in normalized_geometry(found, projections)
+        )
+        appearance, tokens = (
+            self.appearance(found.roi_features.flatten(0, 1)),
+            self.tokens(found.coarse),
+        )
+
+        with no_autocast(boxes.device):
+            gate = self.keypoint_gate(confidence.flatten(1)).sigmoid()
+            parts = (
+                appearance.float(),
+                self.box(boxes),
+                self.keypoints(points.flatten(1)) * gate,
+            )
+            x, slots = torch.cat(parts, dim=1), found.boxes_2d.shape[:2]
+            context = self.bca(
+                self.translation_features(x).unflatten(0, slots), found.counts, tokens.float()
+            )
+            place = self.translation(context)
+            angles = self.rotation(
+                self.rotation_features(x).unflatten(0, slots) if self.rotation_features else context
+            )
+            vertices = self.shape(x, self.templates.flatten(1)).view(*slots, -1, 3)
+        return PoseAndShape(torch.cat([angles, place[..., :3]], dim=-1), place[..., 3], vertices)
+
+    def losses(self, found: PoseAndShape, true: Instances, exists: Tensor) -> dict[str, Tensor]:
+        """The unweighted terms. Unlike in BAAM's release, posed meshes also train the rotation."""
+        shift, mesh = found.poses[..., 3:] - true.poses[..., 3:], self.templates[true.ids]
+        with no_autocast(mesh.device):
+            turned = found.vertices @ rotation_matrices(found.poses[..., :3]).mT
+            turned = turned - mesh @ rotation_matrices(true.poses[..., :3]).mT
+        offsets = {"mesh": found.vertices - mesh, "rotated": turned}
+        offsets |= {
+            "translated": offsets["mesh"] + shift[:, :, None],
+            "posed": turned + shift[:, :, None],
+        }
+        terms = {name: (x.square().sum(dim=-1) + 1e-12).sqrt() for name, x in offsets.items()}
+        depth = laplace_nll(shift[..., 2], found.log_variance)
+        terms["translation"] = (2 * shift[..., :2].abs().sum(dim=-1) + depth) / 3
+        terms["rotation"] = rotation_loss(found.poses[..., :3], true.poses[..., :3])
+        return {name: masked_mean(term, exists) for name, term in terms.items()}

@@ -1,0 +1,46 @@
+"""The whole model: a Keypoint R-CNN, the 3D heads, and NMS on the ground plane."""
+
+from torch import Tensor
+
+import dp_kernels
+from diffpillars.models.meshes.baam.config import BaamConfig
+from diffpillars.models.meshes.baam.heads import Heads
+from diffpillars.models.meshes.rcnn.model import MeshDetector
+from diffpillars.models.meshes.rcnn.rcnn import Detections2D
+from diffpillars.structures import Instances
+
+# BAAM weighs the mesh by 3 and the rotated mesh by 0.1, on templates that are 2.85 times too small.
+LOSS_WEIGHTS_3D = {"translation": 0.5, "rotation": 1.0, "mesh": 3 / 2.85, "rotated": 0.1 / 2.85}
+LOSS_WEIGHTS_3D |= {"translated": 0.01, "posed": 0.01}
+
+
+class Baam(MeshDetector[BaamConfig]):
+    schema, title, keypoint_weight = BaamConfig, "BAAM", 0.1
+    heads: Heads
+    version_1_names = {  # noqa: RUF012
+        "proposer": "rpn",
+        "points": "keypoints",
+        "trust": "keypoint_gate",
+        "placing": "translation_features",
+        "turning": "rotation_features",
+        "shares": "fusion_weights",
+    }
+
+    def __init__(self, config: BaamConfig) -> None:
+        super().__init__(config, Heads)
+
+    def losses_3d(
+        self, found: Detections2D, true: Instances, projections: Tensor
+    ) -> dict[str, Tensor]:
+        terms = self.heads.losses(self.heads(found, projections), true, found.exists)
+        return {name: terms[name] * weight for name, weight in LOSS_WEIGHTS_3D.items()}
+
+    def estimate(self, found: Detections2D, projections: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """A score falls as the uncertainty of its depth grows."""
+        poses, log_variance, vertices = self.heads(found, projections)
+        return poses, vertices, (-(log_variance / 2).exp()).exp()
+
+    def suppress(self, cars: Instances) -> Tensor:
+        if self.config.nms == "2d":
+            return super().suppress(cars)
+        return dp_kernels.nms_center(cars.poses[:, 3::2], cars.scores, self.config.nms_window)

@@ -1,0 +1,196 @@
+"""The Keypoint R-CNN that gives the 3D heads their boxes, keypoints and features."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torchvision.models.detection.faster_rcnn import TwoMLPHead
+from torchvision.models.detection.keypoint_rcnn import KeypointRCNNHeads, KeypointRCNNPredictor
+from torchvision.ops import FeaturePyramidNetwork
+
+from diffpillars.models.meshes.rcnn import rpn
+from diffpillars.models.meshes.rcnn.config import MeshDetectorConfig
+from diffpillars.models.meshes.rcnn.rpn import RegionProposalNetwork, gather
+from diffpillars.nn.backbones import imagenet_normalize
+from diffpillars.nn.bifpn import BiFPN
+from diffpillars.nn.layers import LinearFP32, valid_mask
+from diffpillars.nn.losses import masked_mean
+from diffpillars.nn.pyramid_pool import pyramid_roi_align
+from diffpillars.runtime.devices import constant
+from diffpillars.structures import Instances
+from diffpillars.structures.boxes_2d import center_and_size, nms
+
+SIDE, FG_IOU_THRESH, BOX_BETA = 7, 0.5, 0.5
+DELTA_STDS = 0.1, 0.1, 0.2, 0.2
+
+
+class Detections2D(NamedTuple):
+    """The 3D heads' inputs. Image b has ``counts[b]`` of N. Boxes and keypoints are detached."""
+
+    counts: Tensor  # [B]
+    boxes_2d: Tensor  # [B, N, 4]
+    keypoints: Tensor  # [B, N, K, 3]: u, v and a confidence
+    roi_features: Tensor  # [B, N, C, 7, 7]
+    coarse: Tensor  # [B, C, h, w]
+    heatmaps: Tensor  # [B, N, K, S, S]: the keypoints' logits
+
+    @property
+    def exists(self) -> Tensor:
+        return valid_mask(self.counts, self.boxes_2d.shape[1])
+
+
+class _Fpn(nn.Module):
+    """torchvision's FPN on a list of maps. Each further level subsamples the one before it."""
+
+    def __init__(self, widths: Sequence[int], width: int, levels: int) -> None:
+        super().__init__()
+        self.levels, self.fpn = levels, FeaturePyramidNetwork([*widths], width)
+
+    def forward(self, given: Sequence[Tensor]) -> list[Tensor]:
+        maps = [*self.fpn({str(i): x for i, x in enumerate(given)}).values()]
+        while len(maps) < self.levels:
+            maps.append(F.max_pool2d(maps[-1], 1, 2))
+        return maps
+
+
+class KeypointRcnn(nn.Module):
+    def __init__(self, model: MeshDetectorConfig) -> None:
+        super().__init__()
+        self.config, self.size = (config := model.rcnn), model.image_size
+        width, levels = config.width, len(config.anchors)
+        self.backbone = config.backbone.build()
+        inputs = config.backbone.widths[-config.pooled_levels :]
+        self.pyramid = (
+            BiFPN(inputs, width, levels, config.pyramid_layers)
+            if config.pyramid == "bifpn"
+            else _Fpn(inputs, width, levels)
+        )
+        self.rpn = RegionProposalNetwork(config)
+        self.box_head = TwoMLPHead(width * SIDE**2, config.box_width)
+        classes = model.templates[0] if config.classify else 1
+        self.box_out = LinearFP32(config.box_width, 4 + 1 + classes)  # deltas, background, classes
+        nn.init.normal_(self.box_out.weight, std=1e-3)
+        self.keypoint_head = nn.Sequential(
+            KeypointRCNNHeads(width, [config.keypoint_width] * config.keypoint_layers),
+            KeypointRCNNPredictor(config.keypoint_width, model.keypoints),
+        )
+
+    def losses(
+        self, images: Tensor, true: Instances
+    ) -> tuple[Detections2D, Instances, dict[str, Tensor]]:
+        """Returns the sampled proposals that are cars, each one's true car, and the 2D losses."""
+        images, maps = self._maps(images)
+        boxes, losses = self.rpn(images, maps, self.size, true.boxes_2d)
+        boxes = torch.cat([boxes, true.boxes_2d], dim=1)
+        iou, matched_idxs = rpn.box_iou(true.boxes_2d, boxes).max(dim=1)
+        is_real = center_and_size(boxes)[1].amin(dim=-1) > 0
+        index = rpn.sample_balanced(
+            iou >= FG_IOU_THRESH, is_real & (iou < FG_IOU_THRESH), self.config.rois
+        )
+        boxes, is_car = gather(boxes, index), gather(iou, index) >= FG_IOU_THRESH
+        rows, matched_idxs = (
+            torch.arange(len(boxes), device=boxes.device)[:, None],
+            gather(matched_idxs, index),
+        )
+
+        pyramid = self._pooled_levels(maps)
+        deltas, logits = self._boxes(pyramid, boxes)
+        classes = (1 + true.ids[rows, matched_idxs] * self.config.classify) * is_car
+        losses["class"] = masked_mean(
+            F.cross_entropy(logits.mT, classes, reduction="none"), index >= 0
+        )
+        stds = constant(DELTA_STDS, boxes.device)
+        wanted = rpn.encode(true.boxes_2d[rows, matched_idxs], boxes) / stds
+        errors = F.smooth_l1_loss(deltas, wanted, reduction="none", beta=BOX_BETA).sum(dim=-1)
+        losses["box"] = masked_mean(errors * is_car, index >= 0)
+
+        counts = is_car.sum(dim=1)
+        # The cars come first, and are at most half. A GPU takes that many, as counting would wait.
+        cars = slice(max(int(counts.max()) if counts.is_cpu else index.shape[1] // 2, 1))
+        boxes = rpn.decode(deltas[:, cars] * stds, boxes[:, cars], self.size)
+        found, log_probabilities = self._keypoints(pyramid, boxes, counts, maps[-1])
+        true = true.select(rows, matched_idxs[:, cars])
+        losses["keypoints"] = _keypoint_loss(log_probabilities, true.keypoints, found)
+        return found, true, losses
+
+    def forward(self, images: Tensor) -> tuple[Detections2D, Tensor, Tensor]:
+        """Returns the best detections, with each one's class and probability ``[B, N]``."""
+        config, (images, maps) = self.config, self._maps(images)
+        pyramid, (proposals, _) = self._pooled_levels(maps), self.rpn(images, maps, self.size)
+        deltas, logits = self._boxes(pyramid, proposals)
+        boxes = rpn.decode(deltas * constant(DELTA_STDS, proposals.device), proposals, self.size)
+        scores = (
+            logits.softmax(dim=-1)[..., 1:] * (center_and_size(boxes)[1].amin(-1, True) > 0)
+        ).mT
+
+        (batch, classes, count), by_class = scores.shape, scores.flatten(0, 1)
+        kept = nms(boxes.repeat_interleave(classes, 0), by_class, rpn.NMS_IOU, count)
+        scores, pairs = (
+            gather(by_class, kept).view(batch, -1).topk(min(config.candidates, classes * count))
+        )
+        counts = (scores > config.min_probability).sum(dim=1)
+        scores, pairs = (x[:, : max(int(counts.max()), 1)] for x in (scores, pairs))
+        boxes = gather(boxes, kept.view(batch, -1).gather(1, pairs))
+        return self._keypoints(pyramid, boxes, counts, maps[-1])[0], pairs // count, scores
+
+    def _maps(self, images: Tensor) -> tuple[Tensor, list[Tensor]]:
+        right, below = (-side % self.config.coarsest_stride for side in self.size)
+        images = F.pad(imagenet_normalize(images), (0, right, 0, below))
+        return images, self.pyramid(self.backbone(images)[-self.config.pooled_levels :])
+
+    def _pooled_levels(self, maps: list[Tensor]) -> list[Tensor]:
+        """The levels that RoIAlign reads, in contiguous float32, so that it converts none."""
+        levels = maps[: self.config.pooled_levels]
+        return [x.to(torch.float32, memory_format=torch.contiguous_format) for x in levels]
+
+    def _boxes(self, pyramid: list[Tensor], boxes: Tensor) -> tuple[Tensor, Tensor]:
+        out = self.box_out(
+            self.box_head(pyramid_roi_align(pyramid, self.config.finest_stride, boxes, SIDE))
+        )
+        out = out.unflatten(0, boxes.shape[:2])
+        return out[..., :4], out[..., 4:]
+
+    def _keypoints(
+        self,
+        pyramid: list[Tensor],
+        boxes: Tensor,
+        counts: Tensor,
+        coarse: Tensor,
+    ) -> tuple[Detections2D, Tensor]:
+        """Returns the detections, and the keypoints' log-probabilities ``[B, N, K, S, S]``."""
+        roi_features = detail = pyramid_roi_align(pyramid, self.config.finest_stride, boxes, SIDE)
+        if self.config.keypoint_side != SIDE:
+            detail = pyramid_roi_align(
+                pyramid, self.config.finest_stride, boxes, self.config.keypoint_side
+            )
+        logits = self.keypoint_head(detail).unflatten(0, boxes.shape[:2])
+        heatmaps = logits.float().flatten(3).log_softmax(dim=-1).view(logits.shape)
+        keypoints = decode_keypoints(heatmaps.detach(), boxes)
+        roi_features = roi_features.unflatten(0, boxes.shape[:2])
+        return Detections2D(counts, boxes, keypoints, roi_features, coarse, logits), heatmaps
+
+
+def encode_keypoints(keypoints: Tensor, boxes: Tensor, side: int) -> tuple[Tensor, Tensor]:
+    """Each keypoint's heatmap cell ``[B, N, K]``, and whether it is visible and within its box."""
+    boxes = boxes[:, :, None]
+    place = (keypoints[..., :2] - boxes[..., :2]) / center_and_size(boxes)[1].clamp(min=0.01)
+    cells = (place * side).floor().long()
+    counted = (keypoints[..., 2] > 0) & ((cells >= 0) & (cells < side)).all(-1)
+    return (cells[..., 1] * side + cells[..., 0]) * counted, counted
+
+
+def decode_keypoints(log_probabilities: Tensor, boxes: Tensor) -> Tensor:
+    """``[B, N, K, 3]``: the pixel and the probability of each heatmap's peak."""
+    (best, cell), side = log_probabilities.flatten(3).max(dim=-1), log_probabilities.shape[-1]
+    place = (torch.stack([cell % side, cell // side], dim=-1) + 0.5) / side
+    pixels = boxes[:, :, None, :2].lerp(boxes[:, :, None, 2:], place)
+    return torch.cat([pixels, best.exp()[..., None]], dim=-1)
+
+
+def _keypoint_loss(log_probabilities: Tensor, true: Tensor, found: Detections2D) -> Tensor:
+    """Cross-entropy, for the visible keypoints that lie within their box."""
+    cell, counted = encode_keypoints(true, found.boxes_2d, log_probabilities.shape[-1])
+    chosen = log_probabilities.flatten(3).gather(3, cell[..., None])[..., 0]
+    return masked_mean(-chosen, counted & found.exists[..., None])

@@ -1,0 +1,1 @@
+"""DiffusionPillars, which finds and renders scenes, and its prior over scenes."""

@@ -1,0 +1,1 @@
+"""What surrounds a computation: devices, seeds, signals and messages."""

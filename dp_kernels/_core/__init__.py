@@ -1,0 +1,1 @@
+"""The machinery that all ops share. Nothing in it is public."""
