@@ -38,7 +38,8 @@ def scatter(
         raise InputError(f"the distance must be finite and at least 0, got {distance}")
     generator = _generator(seed)
     for index in range(len(scene.objects)) if indices is None else indices:
-        others, item = scene.remove(index), scene.objects[index]
+        others = scene.remove(index)
+        item = scene.objects[index]
         share, turn = torch.rand(2, TRIES, generator=generator)
         center = torch.tensor(item.box[:2])
         longest = min(distance, 3 * max(REACH, float(center.norm())))
@@ -66,7 +67,8 @@ def populate(scene: Scene, count: int, donors: Sequence[Scene] = (), *, seed: in
     if missing > 0 and not pool:
         raise InputError("there is no object to copy")
     random.Random(seed).shuffle(pool)
-    scene, generator = replace(scene, objects=scene.objects[:count]), _generator(seed)
+    scene = replace(scene, objects=scene.objects[:count])
+    generator = _generator(seed)
     for i in range(missing):
         scene = _placed(scene, pool[i % len(pool)], generator, stays=False)
     return scene
@@ -110,7 +112,8 @@ class Edits:
         for index in self.remove:
             scene.object(index)
         for index in sorted({index % len(scene.objects) for index in self.remove}, reverse=True):
-            scene, end = scene.remove(index), end.remove(index)
+            scene = scene.remove(index)
+            end = end.remove(index)
         for path, index in self.add:
             donor = load(path)
             with error_context(path):

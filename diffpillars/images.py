@@ -134,7 +134,8 @@ def save_image(image: Tensor, path: str | Path) -> None:
 
 def save_animation(frames: Iterable[Tensor], path: str | Path, fps: float = 20) -> None:
     """Writes images of one size as a looping GIF, WebP or PNG, by the file's suffix."""
-    path, options = Path(path), {".gif": {}, ".png": {}, ".webp": {"quality": 95}}
+    path = Path(path)
+    options = {".gif": {}, ".png": {}, ".webp": {"quality": 95}}
     if (suffix := path.suffix.lower()) not in options:
         raise InputError(f"an animation's name must end in {', '.join(options)}, got {path.name}")
     if not 0.1 <= fps <= 50:

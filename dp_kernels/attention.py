@@ -132,7 +132,8 @@ def attention(
     call = _check_sequences("attention", q, k, v, key_lengths, scale)
     scale, uses_sdpa = call.derived
     if scale <= 0:  # The kernels take a row's maximum before scaling, so they need scale > 0.
-        q, scale = q * (-1 if scale else 0), -scale or 1.0
+        q = q * (-1 if scale else 0)
+        scale = -scale or 1.0
     if uses_sdpa:
         return sdpa.attention(q, k, v, scale)
     return call.run(_attention, *call.autocast(q, k, v), key_lengths, scale)[0]
@@ -186,7 +187,8 @@ def _check_sequences(
 def _check_windows(check: Arguments, qkv: Tensor, heads: int, window: int) -> tuple[int, int]:
     """Checks the arguments of `window_attention`, and returns `heads` and `window` as ints."""
     check.tensor("qkv", qkv, "B 3·heads·d H W")
-    heads, window = check.count("heads", heads, least=1), check.count("window", window, least=1)
+    heads = check.count("heads", heads, least=1)
+    window = check.count("window", window, least=1)
     channels = qkv.shape[1]
     if channels % (3 * heads):
         raise ValueError(

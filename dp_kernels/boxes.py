@@ -148,9 +148,11 @@ def checked_pair(
     call = _check(op, a, b, aligned, width)
     batch, dtype = call.derived
     if batch is not None:
-        a, b = a.expand(*batch, -1, width), b.expand(*batch, -1, width)
+        a = a.expand(*batch, -1, width)
+        b = b.expand(*batch, -1, width)
     if a.dtype != dtype or b.dtype != dtype:
-        a, b = a.to(dtype), b.to(dtype)
+        a = a.to(dtype)
+        b = b.to(dtype)
     return call, a.contiguous(), b.contiguous()
 
 

@@ -23,7 +23,8 @@ class Call:
     """A call whose arguments have passed their checks. It runs through torch's dispatcher."""
 
     def __init__(self, op: str, checker: Callable[..., Any], args: tuple[Any, ...]) -> None:
-        self.op, check = op, Arguments(op, OPS[op].kernel.gpu)
+        self.op = op
+        check = Arguments(op, OPS[op].kernel.gpu)
         self.derived = checker(check, *args)  # the checker's return value
         self.autocast_dtype = check.autocast_dtype
 

@@ -20,7 +20,8 @@ class Arguments:
 
     def __init__(self, op: str, gpu: GpuBackend | None = None) -> None:
         """`op` is the name for error messages. `gpu` is None for a function in plain PyTorch."""
-        self.op, self.gpu = op, gpu
+        self.op = op
+        self.gpu = gpu
         self.autocast_dtype: torch.dtype | None = None
         self.sizes: dict[str, int] = {}
         self.first: tuple[str, torch.device] | None = None
@@ -49,11 +50,14 @@ class Arguments:
                 f"{self.op}: {name} is on {value.device}, but {self.first[0]} is on {self.first[1]}"
             )
 
-        axes, shape, sizes = layout.split(), value.shape, self.sizes.copy()
+        axes = layout.split()
+        shape = value.shape
+        sizes = self.sizes.copy()
         leads = axes[0] == "..."
         fits = len(shape) >= len(axes) - 1 if leads else len(shape) == len(axes)
         for back in range(-1, leads - len(axes) - 1, -1) if fits else ():
-            axis, size = axes[back], shape[back]
+            axis = axes[back]
+            size = shape[back]
             fits = fits and size == (int(axis) if axis.isdigit() else sizes.setdefault(axis, size))
         if not fits:
             known = [f"{a}={self.sizes[a]}" if a in self.sizes else a for a in axes]
@@ -115,7 +119,8 @@ class Arguments:
         """Checks that the operands of a matrix product have one dtype, or will under autocast."""
         tensors = {name: t for name, t in given.items() if t is not None}
         values = list(tensors.values())
-        device, dtypes = values[0].device.type, [t.dtype for t in values]
+        device = values[0].device.type
+        dtypes = [t.dtype for t in values]
         is_lowered = device != "meta" and torch.is_autocast_enabled(device)
         if is_lowered and torch.float64 not in dtypes:
             low = torch.get_autocast_dtype(device)

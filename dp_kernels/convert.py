@@ -71,7 +71,8 @@ def to_corners(boxes: Tensor) -> Tensor:
     _check("to_corners", boxes, "... 7")
     signs = [[x, y, z] for z in (-1, 1) for x, y in ((1, 1), (-1, 1), (-1, -1), (1, -1))]
     x, y, z = (boxes.new_tensor(signs) * boxes[..., None, 3:6] / 2).unbind(-1)
-    cos, sin = boxes[..., 6:].cos(), boxes[..., 6:].sin()
+    cos = boxes[..., 6:].cos()
+    sin = boxes[..., 6:].sin()
     return boxes[..., None, :3] + torch.stack([cos * x - sin * y, sin * x + cos * y, z], dim=-1)
 
 

@@ -12,7 +12,8 @@ from dp_kernels.checks import INTEGERS, Arguments, widened
 from dp_kernels.dispatch import CudaKernel
 from dp_kernels.ops import declare
 
-MAX_LEVELS, MAX_SIDE = 64, 2**22  # as in csrc/deformable/binding.h
+MAX_LEVELS = 64
+MAX_SIDE = 2**22  # as in csrc/deformable/binding.h
 
 
 @CudaKernel
@@ -101,7 +102,8 @@ def _check(
     check.tensor("value", value, "B S heads d")
     check.tensor("locations", locations, "B Q heads L P 2")
     check.tensor("weights", weights, "B Q heads L P")
-    pixels, levels = value.shape[1], weights.shape[3]
+    pixels = value.shape[1]
+    levels = weights.shape[3]
     if levels > MAX_LEVELS or pixels * value.shape[2] >= 2**31:
         raise ValueError(
             f"{check.op}: takes up to {MAX_LEVELS} levels, and S·heads below 2³¹, got {levels} "

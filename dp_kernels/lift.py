@@ -95,7 +95,8 @@ def _frustum_to_bev_backward(
 
 def _save_frustum(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.save_for_backward(*inputs[:-4])
-    ctx.geometry, ctx.has_depth = inputs[-4:], inputs[1] is not None
+    ctx.geometry = inputs[-4:]
+    ctx.has_depth = inputs[1] is not None
 
 
 def _voxel_gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

@@ -42,9 +42,13 @@ class FrustumToBEV(nn.Module):
         check_reduce(check, reduce)
         if bins is not None:
             check.instance("bins", bins, DepthBins)
-        self.in_channels, self.grid, self.bins, self.reduce = in_channels, grid, bins, reduce
+        self.in_channels = in_channels
+        self.grid = grid
+        self.bins = bins
+        self.reduce = reduce
         collapse = nn.Conv2d(in_channels * grid.shape[2], out_channels, 1, bias=bias)
-        self.weight, self.bias = collapse.weight, collapse.bias
+        self.weight = collapse.weight
+        self.bias = collapse.bias
 
     def forward(self, features: Tensor, depth: Tensor | None, projection: Tensor) -> Tensor:
         """Returns ``[B, out_channels, Y, X]``. `frustum_to_voxel` describes the arguments."""
@@ -99,7 +103,8 @@ class BEVPool(nn.Module):
         check.tensor("features", features, "B N C H W")
         check.tensor("depth", depth, f"B N {len(self.depths)} H W")
         check.tensor("projection", projection, "B N 3 4")
-        size, depths = (features.shape[3], features.shape[4]), self.depths.to(projection.device)
+        size = (features.shape[3], features.shape[4])
+        depths = self.depths.to(projection.device)
         cells = frustum_cells(projection, depths, size, self.grid)
         return bev_pool(features, depth, cells, self.grid)
 
@@ -116,7 +121,8 @@ class DeformableAttention(nn.Module):
 
     def __init__(self, channels: int, heads: int = 8, levels: int = 4, points: int = 4) -> None:
         super().__init__()
-        check, self.samples = Arguments("DeformableAttention"), (heads, levels, points)
+        check = Arguments("DeformableAttention")
+        self.samples = (heads, levels, points)
         for name, size in zip(
             ("channels", "heads", "levels", "points"), (channels, *self.samples), strict=True
         ):
@@ -160,7 +166,8 @@ class DeformableAttention(nn.Module):
             shapes: each level's (H, W).
             padding_mask: bool ``[B, S]``, true at the pixels that are to count as zeros.
         """
-        (heads, levels, points), check = self.samples, Arguments("DeformableAttention")
+        heads, levels, points = self.samples
+        check = Arguments("DeformableAttention")
         is_box = getattr(reference, "shape", ())[-1:] == (4,)
         check.tensor("query", query, f"B Q {self.value_proj.in_features}")
         given = getattr(reference, "shape", ())
@@ -216,12 +223,14 @@ def feature_projection(
     check = Arguments("feature_projection")
     columns = 4 if getattr(intrinsics, "shape", ())[-1:] == (4,) else 3
     check.tensor("intrinsics", intrinsics, f"... 3 {columns}")
-    strides, offsets = _pair(check, "stride", stride), _pair(check, "offset", offset)
+    strides = _pair(check, "stride", stride)
+    offsets = _pair(check, "offset", offset)
     if strides[0] <= 0 or strides[1] <= 0:
         raise ValueError(f"feature_projection: stride must be positive, got {stride}")
 
     # Neither autocast nor TF32 reduces the precision of float64.
-    matrix, dtype = nn.functional.pad(intrinsics.double(), (0, 4 - columns)), intrinsics.dtype
+    matrix = nn.functional.pad(intrinsics.double(), (0, 4 - columns))
+    dtype = intrinsics.dtype
     if extrinsics is not None:
         rows = 4 if getattr(extrinsics, "shape", ())[-2:] == (4, 4) else 3
         check.tensor("extrinsics", extrinsics, f"... {rows} 4")

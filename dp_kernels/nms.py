@@ -295,7 +295,8 @@ def _kernel_inputs(
 ) -> tuple[Tensor, Tensor, Tensor | None, int]:
     """Returns the kernels' first arguments: batched detections, scores, labels, max_keep."""
     if scores.dim() == 1:
-        detections, scores = detections[None], scores[None]
+        detections = detections[None]
+        scores = scores[None]
         labels = None if labels is None else labels[None]
     labels = None if labels is None else labels.long().contiguous()
     return as_real(detections.detach()), as_real(scores.detach()), labels, call.derived

@@ -28,7 +28,8 @@ def _save(ctx: Any, inputs: tuple[Tensor, Tensor, bool], output: Tensor) -> None
 
 
 def _gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    (a, b), aligned = (t.contiguous() for t in ctx.saved_tensors), ctx.aligned
+    a, b = (t.contiguous() for t in ctx.saved_tensors)
+    aligned = ctx.aligned
     grad_a = grad_b = None
     if ctx.needs_input_grad[0]:
         grad_a = _oriented_iou_backward(grad, a, b, aligned)

@@ -52,7 +52,8 @@ def _clipped(polygons: Tensor, plane: Plane) -> Tensor:
 
     The result has K + 2 vertices, of which those to spare repeat the first.
     """
-    here, following = _at(polygons, plane), polygons.roll(-1, dims=-2)
+    here = _at(polygons, plane)
+    following = polygons.roll(-1, dims=-2)
     there = here.roll(-1, dims=-1)
     crosses = (here >= 0) != (there >= 0)
     share = here / (here - there).where(crosses, 1)
@@ -97,8 +98,10 @@ def volume_in_cube(corners: Tensor) -> Tensor:
 
 def shared_volume(a: Tensor, b: Tensor) -> Tensor:
     """Returns the volume that pairs of convex solids ``[..., 8, 3]`` with flat faces share."""
-    total, sides = torch.zeros_like(a[..., 0, 0]), [(0, 1, 0, 0), (0, 0, 1, 0), (0, -1, -1, 1)]
-    a, b = a - b[..., :1, :], b - b[..., :1, :]
+    total = torch.zeros_like(a[..., 0, 0])
+    sides = [(0, 1, 0, 0), (0, 0, 1, 0), (0, -1, -1, 1)]
+    a = a - b[..., :1, :]
+    b = b - b[..., :1, :]
     for edge in _RING:  # In a tetrahedron's own coordinates, it is x, y, z >= 0, x + y + z <= 1.
         axes = b[..., [6, *edge], :]
         part = _volume_within(a @ axes.inverse(), sides, (1, 0, 0, 0), (1, 1, 1, -1))

@@ -126,7 +126,8 @@ def _check_cells(
     check.tensor("depths", depths, "D", (*FLOATS, *INTEGERS))
     check.constant("projection", projection)
     check.constant("depths", depths)
-    sides, shape = check.image_size(size), _check_grid(check, grid)
+    sides = check.image_size(size)
+    shape = _check_grid(check, grid)
     return *sides, [*map(float, (*grid.lower, *grid.cell_size))], shape
 
 

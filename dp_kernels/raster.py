@@ -72,7 +72,8 @@ def rasterize_pillars(
     """
     call = _check("rasterize_pillars", boxes, features, background, projection, size)
     table = torch.cat([as_real(background)[:, None], as_real(features)], dim=1)
-    boxes, projection = boxes.double().contiguous(), projection.double().contiguous()
+    boxes = boxes.double().contiguous()
+    projection = projection.double().contiguous()
     image, depth, mask = call.run(_rasterize_pillars, boxes, table, projection, *size)
     return Raster(image.to(features.dtype).permute(0, 3, 1, 2), depth, mask)
 

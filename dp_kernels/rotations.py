@@ -50,10 +50,13 @@ def _fixed_axes(order: str) -> list[int]:
 
 
 def euler_to_quaternion(angles: Tensor, order: str) -> Tensor:
-    axes, halves = _fixed_axes(order), (angles if order.islower() else angles.flip(-1)) / 2
-    w, v = torch.ones_like(angles[..., 0]), [torch.zeros_like(angles[..., 0])] * 3
+    axes = _fixed_axes(order)
+    halves = (angles if order.islower() else angles.flip(-1)) / 2
+    w = torch.ones_like(angles[..., 0])
+    v = [torch.zeros_like(angles[..., 0])] * 3
     for i, c, s in zip(axes, halves.cos().unbind(-1), halves.sin().unbind(-1), strict=True):
-        j, k = (i + 1) % 3, (i + 2) % 3
+        j = (i + 1) % 3
+        k = (i + 2) % 3
         w, v[i] = c * w - s * v[i], c * v[i] + s * w
         v[j], v[k] = c * v[j] - s * v[k], c * v[k] + s * v[j]
     return torch.stack([w, *v], dim=-1)
@@ -64,10 +67,15 @@ def quaternion_to_euler(quaternion: Tensor, order: str) -> Tensor:
 
     In gimbal lock they are one of the many sets that give the rotation.
     """
-    (i, j, k), (w, *v) = _fixed_axes(order), quaternion.unbind(-1)
-    repeats, k = i == k, 3 - i - j
+    i, j, k = _fixed_axes(order)
+    w, *v = quaternion.unbind(-1)
+    repeats = i == k
+    k = 3 - i - j
     sign = (i - j) * (j - k) * (k - i) // 2
-    a, b, c, d = w, v[i], v[j], sign * v[k]
+    a = w
+    b = v[i]
+    c = v[j]
+    d = sign * v[k]
     if not repeats:
         a, b, c, d = a - c, b + d, c + a, d - b
     lengths = torch.stack([c, d, a, b], dim=-1).unflatten(-1, (2, 2)).norm(dim=-1)

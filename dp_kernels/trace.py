@@ -49,9 +49,12 @@ def _trace_surfaces(
 
 
 def _surfaces_example(make: Examples) -> dict[str, Any]:
-    boxes, size = make.boxes(2, 3), make.sizes((5, 8), (18, 27))
+    boxes = make.boxes(2, 3)
+    size = make.sizes((5, 8), (18, 27))
     boxes[..., 4] = boxes[..., 3]  # as a cylinder needs
-    position, side, power = make.constant(2, 2, 3), make.constant(2, 2), make.constant(2, 2, 3)
+    position = make.constant(2, 2, 3)
+    side = make.constant(2, 2)
+    power = make.constant(2, 2, 3)
     return {
         "shapes": Shapes(boxes, make.constant(2, 3) > 0.5, make.constant(2, 3) / 4),
         "lamps": Lamps(position + 4, side + 1, power * 99),
@@ -63,7 +66,9 @@ def _surfaces_example(make: Examples) -> dict[str, Any]:
 
 def _scenes_example(make: Examples) -> dict[str, Any]:
     diffuse, rough, sharp = make.constant(3, 2, 3, 3) / 3
-    alpha, sheen, stretch = make.constant(2, 3, 2), make.constant(2, 3), make.constant(2, 3)
+    alpha = make.constant(2, 3, 2)
+    sheen = make.constant(2, 3)
+    stretch = make.constant(2, 3)
     materials = Materials(diffuse, rough, sharp, alpha + 0.01, sheen, stretch + 0.5)
     return _surfaces_example(make) | {"materials": materials, "seeds": make.tensor([0, 1])}
 

@@ -33,7 +33,8 @@ def resources_of(compiled: Any) -> Resources:
         (binary := Path(folder, "kernel.cubin")).write_bytes(compiled.asm["cubin"])
         command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", binary]
         usage = dict(re.findall(r"(\w+):(\d+)", subprocess.check_output(command, text=True)))
-    spilled, shared = int(usage["STACK"]) + int(usage["LOCAL"]), compiled.metadata.shared
+    spilled = int(usage["STACK"]) + int(usage["LOCAL"])
+    shared = compiled.metadata.shared
     return Resources(compiled.name, int(usage["REG"]), spilled, shared)
 
 

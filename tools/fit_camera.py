@@ -19,7 +19,8 @@ from diffpillars.runtime.devices import has_fast_bf16
 
 FRAME = 240, 160  # the width and height at which the whole frame is traced
 BATCH_SIZE = 64
-WHOLE_SHARE, LEAST_AREA = 0.2, 0.35  # of the pictures that are not cropped, and of a crop
+WHOLE_SHARE = 0.2
+LEAST_AREA = 0.35  # of the pictures that are not cropped, and of a crop
 
 Traced = tuple[Tensor, tuple[float, float]]  # a uint8 picture, and the first two of `SPREADS`
 
@@ -49,7 +50,8 @@ def example(scene: Traced, rng: random.Random) -> tuple[Tensor, Tensor]:
     width, height = (
         round(share * side) for share, side in zip(shares, whole.tolist(), strict=True)
     )
-    left, top = rng.randint(0, int(whole[0]) - width), rng.randint(0, int(whole[1]) - height)
+    left = rng.randint(0, int(whole[0]) - width)
+    top = rng.randint(0, int(whole[1]) - height)
     window = image[..., top : top + height, left : left + width]
     offset = (torch.tensor([left + width / 2, top + height / 2]) - whole / 2) / FRAME[0]
     return (
@@ -71,7 +73,9 @@ def batch(scenes: list[Traced], rng: random.Random) -> tuple[Tensor, Tensor]:
 
 def main(out: Path = camera_network.WEIGHTS, scenes: int = 20_000, steps: int = 12_000) -> None:
     torch.manual_seed(0)
-    rng, train, val = random.Random(0), traced(scenes, "camera"), traced(scenes // 40 + 1, "val")
+    rng = random.Random(0)
+    train = traced(scenes, "camera")
+    val = traced(scenes // 40 + 1, "val")
     network = camera_network.CameraNetwork()
     optimizer = torch.optim.AdamW(network.parameters(), weight_decay=0.1, fused=True)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 3e-3, steps, pct_start=0.05)

@@ -17,14 +17,18 @@ from diffpillars.models.scenes.diffusion_pillars.scene_migration import (
     Translator,
 )
 
-STEPS, BATCH, RATE = 4000, 256, 3e-3
+STEPS = 4000
+BATCH = 256
+RATE = 3e-3
 
 
 def fit(network: nn.Sequential, pairs: list[tuple[list[float], list[float]]]) -> None:
     """Least squares on standardised values, whose scaling is then folded into the outer layers."""
     x, y = (torch.tensor(column) for column in zip(*pairs, strict=True))
-    (x_std, x_mean), (y_std, y_mean) = torch.std_mean(x, dim=0), torch.std_mean(y, dim=0)
-    x, y = (x - x_mean) / x_std, (y - y_mean) / y_std
+    x_std, x_mean = torch.std_mean(x, dim=0)
+    y_std, y_mean = torch.std_mean(y, dim=0)
+    x = (x - x_mean) / x_std
+    y = (y - y_mean) / y_std
     optimizer = torch.optim.AdamW(network.parameters(), RATE, weight_decay=0.1)
     for step in range(STEPS):
         optimizer.param_groups[0]["lr"] = RATE * (1 - step / STEPS)
@@ -45,7 +49,9 @@ def main(earlier: Path, data: Path, split: str = "train", count: int = 1000) -> 
     """Reads generated images with both weights, and learns each new vector from the old one."""
     torch.manual_seed(0)
     models = DiffusionPillars.from_pretrained(earlier), DiffusionPillars.from_pretrained()
-    dataset, objects, backgrounds = open_dataset(data, split), [], []
+    dataset = open_dataset(data, split)
+    objects = []
+    backgrounds = []
     for index in trange(min(count, len(dataset)), disable=None):
         view = dataset.read(index)
         old, new = (model.reconstruct(view.image, view.camera) for model in models)
@@ -58,10 +64,8 @@ def main(earlier: Path, data: Path, split: str = "train", count: int = 1000) -> 
     translator = Translator(**sizes)
     fit(translator.objects, objects)
     fit(translator.background, backgrounds)
-    path, names = (
-        FOLDER / f"{old.weights}.safetensors",
-        {"source": old.weights, "target": new.weights},
-    )
+    path = FOLDER / f"{old.weights}.safetensors"
+    names = {"source": old.weights, "target": new.weights}
     write_tensors(path, translator.state_dict(), format_version=FORMAT_VERSION, **sizes, **names)
     print(f"Wrote {path}, from {len(objects)} objects")
 

@@ -25,7 +25,9 @@ from diffpillars.structures.boxes_2d import center_and_size
 from diffpillars.structures.meshes import Mesh, at_origin
 from diffpillars.transforms.augment import mirrored
 
-TRAINING_IMAGES, BATCH, LEARNING_RATE = 100, 4, 1e-3
+TRAINING_IMAGES = 100
+BATCH = 4
+LEARNING_RATE = 1e-3
 PROJECTION = at_origin(CAMERA).projection()[None]
 
 
@@ -47,7 +49,8 @@ def trained_heads(images: list[Instances], templates: Mesh, steps: int) -> Heads
     optimizer = torch.optim.AdamW(heads.parameters(), fused=True)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, LEARNING_RATE, steps, pct_start=0.1)
     for _ in range(steps):
-        flips, chosen = torch.randint(2, (BATCH,)), torch.randint(len(images), (BATCH,))
+        flips = torch.randint(2, (BATCH,))
+        chosen = torch.randint(len(images), (BATCH,))
         true = Instances.stack([views[flip][i] for flip, i in zip(flips, chosen, strict=True)])
         terms = heads.losses(_read(heads, true, projections[flips]), true, true.ids >= 0)
         torch.stack([LOSS_WEIGHTS_3D[name] * term for name, term in terms.items()]).sum().backward()
@@ -73,10 +76,8 @@ def translation_errors(
         cars.select(cars.poses[:, 5] <= MAX_DEPTH)
         for _, cars in sorted(read_coco(labels)[0].items())
     ]
-    train, test = (
-        Instances.stack(images[:TRAINING_IMAGES]),
-        Instances.stack(images[TRAINING_IMAGES:]),
-    )
+    train = Instances.stack(images[:TRAINING_IMAGES])
+    test = Instances.stack(images[TRAINING_IMAGES:])
 
     def errors(places: Tensor, true: Instances) -> Tensor:
         return (places - true.poses[..., 3:]).norm(dim=-1)[true.ids >= 0]
@@ -91,7 +92,8 @@ def translation_errors(
 
 def main(labels: Path, templates: Path, /, steps: int = 1500, seed: int = 0) -> None:
     for name, errors in translation_errors(labels, templates, steps, seed).items():
-        mean, median = errors.mean(), errors.median()
+        mean = errors.mean()
+        median = errors.median()
         print(f"{name}: mean {mean:.2f} m, median {median:.2f} m, of {len(errors)} cars")
 
 

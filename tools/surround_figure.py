@@ -10,10 +10,8 @@ import dp_kernels
 from dp_kernels import DepthBins, VoxelGrid
 from tests.kernels.rigs import IMAGE, nominal_rig
 
-GRID, BINS = (
-    VoxelGrid((-24, -24, -0.4), (24, 24, 2), (160, 160, 3)),
-    DepthBins(1, 36, 70, "uniform"),
-)
+GRID = VoxelGrid((-24, -24, -0.4), (24, 24, 2), (160, 160, 3))
+BINS = DepthBins(1, 36, 70, "uniform")
 CARS = (11, 2, 0.2), (8, -9, 1.2), (-3, -12, 0), (-13, 3, -0.3), (-4, 10, 0.1), (10, 13, 2)
 COLOURS = (9, 2, 2), (9, 6, 1), (2, 7, 3), (1, 5, 9), (6, 3, 8), (9, 4, 7)
 VIEWS = {"front left": 5, "front": 0, "front right": 1, "back right": 2, "back": 3, "back left": 4}

@@ -67,7 +67,8 @@ def detect(
     for name, value in {"--camera": camera, "--intrinsics": intrinsics, "--fov": fov}.items():
         if data is not None and value is not None:
             raise InputError(f"{name} goes with image files: --data brings its own cameras")
-    model, out = as_model(model), Path(out)
+    model = as_model(model)
+    out = Path(out)
     options = model.inference_options(**sampling)
     paths = [images] if isinstance(images, str | Path) else images or _unlabelled(data, split)
     if paths:

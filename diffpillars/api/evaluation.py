@@ -69,7 +69,8 @@ def evaluate(
     if edits < 0:
         raise InputError(f"--edits must be at least 0, got {edits}")
     model = as_model(model)
-    dataset, options = as_dataset(data, split, model.classes), model.inference_options(**sampling)
+    dataset = as_dataset(data, split, model.classes)
+    options = model.inference_options(**sampling)
     count = min(len(dataset), limit or len(dataset))
     evaluator = dataset.evaluator(
         model,
@@ -86,7 +87,8 @@ def evaluate(
 
 def _turned(found: Prediction, true: Camera) -> Prediction:
     """The prediction in a world that is turned until an estimated camera has the true heading."""
-    scene, boxes = found.scene, found.instances.boxes
+    scene = found.scene
+    boxes = found.instances.boxes
     if not scene.camera.estimated:
         return found
     angle = torch.tensor(true.heading - scene.camera.heading)

@@ -33,10 +33,12 @@ def import_checkpoint(
     Raises:
         InputError: if the file cannot be read, or one of its tensors does not fit.
     """
-    known, key = importers(), name.lower().removeprefix("kitti-")
+    known = importers()
+    key = name.lower().removeprefix("kitti-")
     if key not in known:
         raise InputError(f"cannot import {name!r}: the releases are {', '.join(known)}")
-    path, target = Path(checkpoint), None if out is None else Path(out)
+    path = Path(checkpoint)
+    target = None if out is None else Path(out)
     if target:
         check_not_sources([target], [path])
     with claim(target.parent, [target], overwrite) if target else nullcontext():

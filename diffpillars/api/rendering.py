@@ -24,8 +24,10 @@ from diffpillars.structures import Camera, Renderer, Sample, Scene
 
 MAX_SAMPLES = 10**6
 SAMPLE_NAME = re.compile(r"sample_(\d{6,})\.(?:png|json)", re.IGNORECASE)
-MAX_FRAMES, MAX_ANIMATED_PIXELS = 1000, 2**29  # an animation is held in memory until it is saved
-DEMO_IMAGE, DEMO_CAMERA = ASSETS / "demo.png", ASSETS / "demo-camera.json"
+MAX_FRAMES = 1000
+MAX_ANIMATED_PIXELS = 2**29  # an animation is held in memory until it is saved
+DEMO_IMAGE = ASSETS / "demo.png"
+DEMO_CAMERA = ASSETS / "demo-camera.json"
 NO_EDITS = Edits()
 
 
@@ -65,7 +67,8 @@ def sample_files(
         raise InputError(f"--scenes must be between 1 and {MAX_SAMPLES:,}, got {scenes}")
     if objects and keep is None:
         raise InputError("--objects goes with --keep")
-    renderer, kept = as_renderer(model), None
+    renderer = as_renderer(model)
+    kept = None
     prior = prior_of(renderer, prior)
     if keep is not None:
         kept = Scene.load(keep)
@@ -112,8 +115,10 @@ def run_demo(
     By default the image is one of CLEVR's, with its camera. `force` is that of `reconstruct`.
     """
     if image is None:
-        image, camera = DEMO_IMAGE, camera or DEMO_CAMERA
-    figure, scene_file = Path(out, "demo.png"), Path(out, "scene.json")
+        image = DEMO_IMAGE
+        camera = camera or DEMO_CAMERA
+    figure = Path(out, "demo.png")
+    scene_file = Path(out, "scene.json")
     renderer = as_renderer(model)
     sources = image, camera, renderer.weights_path
     with claim(Path(out), [figure, scene_file], overwrite, sources):
@@ -154,7 +159,8 @@ def render_files(
     if format and frames == 1:
         raise InputError("--format goes with --frames")
     suffix = format or ("gif" if frames > 1 else "png")
-    orbits, elevations = orbit or (0.0,), elevation or (0.0,)
+    orbits = orbit or (0.0,)
+    elevations = elevation or (0.0,)
     targets = [Path(out, f"{Path(path).stem}.{suffix}") for path in scenes]
     renderer = as_renderer(model)
     options = renderer.inference_options(**sampling)

@@ -26,7 +26,8 @@ def check(device: tuple[str, ...] = (), ops: tuple[str, ...] = (), json: Json = 
     gpus = [f"cuda:{i}" for i in range(torch.cuda.device_count())]
     devices = [require_device(name) for name in device or ("cpu", *gpus)]
     require_among("--ops", ops or [*dp_kernels.backends()], dp_kernels.backends())
-    facts, rows = dict(_facts(devices)), []
+    facts = dict(_facts(devices))
+    rows = []
     if not json:
         print(*(f"- {name}: {value}" for name, value in facts.items()), "", sep="\n")
         print(_line(*HEADER), _line(*("-" * width for width in WIDTHS)), sep="\n")

@@ -68,7 +68,8 @@ def detect(
             **options.sampling,
         )
     except ImagesFailed as error:
-        summary, failure = error.summary, error
+        summary = error.summary
+        failure = error
     if summary.scenes:
         print(f"Wrote {len(summary.scenes)} scene file(s) with {summary.objects} objects to {out}")
         if summary.folders:

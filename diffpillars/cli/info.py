@@ -13,7 +13,8 @@ from diffpillars.runtime.devices import choose_device
 
 def info(json: Json = False) -> None:
     """Shows versions, the bundled weights, and the kernel that serves each op."""
-    device, kernels = choose_device("auto"), dp_kernels.backends()
+    device = choose_device("auto")
+    kernels = dp_kernels.backends()
     try:
         weights = load_model().fingerprint
     except InputError as error:  # a broken install is when this report is needed most

@@ -26,7 +26,8 @@ from diffpillars.structures.scene import MAX_OBJECTS, spelling
 
 INSPECTED_SAMPLES = 100  # read before training, if a data set has no quicker way to its labels
 # The mean-image baseline averages the first 200 images. With under 10 it would resemble them.
-MIN_MEAN_IMAGES, MAX_MEAN_IMAGES = 10, 200
+MIN_MEAN_IMAGES = 10
+MAX_MEAN_IMAGES = 200
 
 Writer = Callable[[Sample, Prediction, Path], None]
 """Writes one image's prediction to a path."""
@@ -153,7 +154,8 @@ class DetectionDataset(Dataset[Sample]):
         refuse_kitti_rules(self, options)
         if not (options.render and isinstance(model, Renderer)):
             return (model,)
-        count, mean = min(len(self), MAX_MEAN_IMAGES), None
+        count = min(len(self), MAX_MEAN_IMAGES)
+        mean = None
         if count >= MIN_MEAN_IMAGES:
             mean = torch.as_tensor(
                 sum(box_filtered(self.read(i).image) for i in range(count)) / count

@@ -13,10 +13,16 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-HEADER_BYTES, MAX_BYTES = 128, 2**30
+HEADER_BYTES = 128
+MAX_BYTES = 2**30
 # The format's codes for the type of a data element, and for the class of an array.
-MATRIX, COMPRESSED, NUMBERS_AND_TEXT = 14, 15, {*range(1, 8), 9, 12, 13, 16, 17, 18}
-CELL, STRUCT, PLAIN_CLASSES, COMPLEX_FLAG = 1, 2, {4, *range(6, 16)}, 0x800
+MATRIX = 14
+COMPRESSED = 15
+NUMBERS_AND_TEXT = {*range(1, 8), 9, 12, 13, 16, 17, 18}
+CELL = 1
+STRUCT = 2
+PLAIN_CLASSES = {4, *range(6, 16)}
+COMPLEX_FLAG = 0x800
 DAMAGED = "it is damaged or cut short"
 
 
@@ -51,9 +57,12 @@ def _elements(data: memoryview, order: str) -> Iterator[tuple[int, memoryview]]:
     """The type and the bytes of each data element in turn."""
     while data:
         kind, size = struct.unpack_from(order + "II", data)
-        start, end = 8, 8 + size + (0 if kind == COMPRESSED else -size % 8)
+        start = 8
+        end = 8 + size + (0 if kind == COMPRESSED else -size % 8)
         if kind >> 16:  # a small element, which shares eight bytes with its tag
-            (size, kind), start, end = divmod(kind, 1 << 16), 4, 8
+            size, kind = divmod(kind, 1 << 16)
+            start = 4
+            end = 8
         if start + size > min(end, len(data)):
             raise ValueError(DAMAGED)
         yield kind, data[start : start + size]

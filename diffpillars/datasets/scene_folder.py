@@ -18,7 +18,8 @@ def _labelled_images(folder: Path) -> dict[str, tuple[Path, Scene]]:
     """Each image's path and scene, by stem. Images and scene files must come in pairs."""
     files = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
     scenes = {path.stem: path for path in files if path.suffix.lower() == ".json"}
-    suffixes, found = Image.registered_extensions(), dict[str, tuple[Path, Scene]]()
+    suffixes = Image.registered_extensions()
+    found = dict[str, tuple[Path, Scene]]()
     for path in (path for path in files if suffixes.get(path.suffix.lower()) in Image.OPEN):
         if path.stem in found:
             raise InputError(f"{path} and {found[path.stem][0]} would share one scene file")
@@ -40,7 +41,8 @@ class SceneFolder(DetectionDataset):
     is_static = True
 
     def __init__(self, root: str | Path, split: str) -> None:
-        folder, self.name = Path(root, split), split_name(root, split)
+        folder = Path(root, split)
+        self.name = split_name(root, split)
         self._images = list(_labelled_images(folder).values())
         self._edits = _labelled_images(folder / EDITS) if (folder / EDITS).is_dir() else {}
         if not self._images:
@@ -59,7 +61,8 @@ class SceneFolder(DetectionDataset):
                 raise InputError(
                     f"{path} must show the first objects of {folder / stem}.json, in the same order"
                 )
-        first, lamps = self.paths[0], len(self._images[0][1].lamps)
+        first = self.paths[0]
+        lamps = len(self._images[0][1].lamps)
         for path, truth in (*self._images, *self._edits.values()):
             if len(truth.lamps) != lamps:
                 raise InputError(f"{path} has {len(truth.lamps)} lamps, but {first} has {lamps}")

@@ -19,7 +19,8 @@ class WrappedDataset(DetectionDataset):
     """Any sequence of samples, with every default of `DetectionDataset`."""
 
     def __init__(self, samples: Any) -> None:
-        self.samples, self.name = samples, type(samples).__name__
+        self.samples = samples
+        self.name = type(samples).__name__
 
     def __len__(self) -> int:
         return len(self.samples)
@@ -44,8 +45,11 @@ class DatasetSubset(DetectionDataset):
     """Some samples of a data set. They keep its file names, its checks and its scoring rules."""
 
     def __init__(self, whole: DetectionDataset, indices: Sequence[int]) -> None:
-        self.whole, self.indices = whole, [range(len(whole))[index] for index in indices]
-        self.name, self.classes, self.is_static = whole.name, whole.classes, whole.is_static
+        self.whole = whole
+        self.indices = [range(len(whole))[index] for index in indices]
+        self.name = whole.name
+        self.classes = whole.classes
+        self.is_static = whole.is_static
 
     def __len__(self) -> int:
         return len(self.indices)

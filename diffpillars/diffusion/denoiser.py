@@ -45,7 +45,9 @@ class Denoiser(nn.Module):
         self, config: DiffusionConfig, channels: int, conditions: int, limit: float, extra: int = 0
     ) -> None:
         super().__init__()
-        self.config, self.channels, self.limit = config, channels, limit
+        self.config = config
+        self.channels = channels
+        self.limit = limit
         self.unet = UNet(channels + conditions, channels + extra, config.unet)
 
     def forward(
@@ -53,7 +55,8 @@ class Denoiser(nn.Module):
     ) -> DenoiserOutput:
         """Estimates the clean data from x_t at timesteps ``[B]``. `unet` may replace the UNet."""
         out = (unet or self.unet)(x_t, t, _lowered(condition))
-        clean, extra = out[:, : self.channels], out[:, self.channels :]
+        clean = out[:, : self.channels]
+        extra = out[:, self.channels :]
         if self.config.output == "mean":
             # The mean is of_x_t·x_t plus the output. Copying x_t through the network instead would
             # lose x_0, whose share is about 0.003, to bfloat16's rounding.
@@ -87,7 +90,8 @@ class Denoiser(nn.Module):
         if sampler not in SAMPLERS:
             raise InputError(f"sampler must be {' or '.join(SAMPLERS)}, got {sampler!r}")
         times = timesteps(self.config.steps if steps is None else steps)
-        extra, condition = condition.new_empty(0), _lowered(condition)
+        extra = condition.new_empty(0)
+        condition = _lowered(condition)
         replays = condition.is_cuda and len(times) > GRAPH_STEPS and not torch.is_grad_enabled()
         unet = cuda_graphed(self.unet) if replays else self.unet
 

@@ -31,7 +31,8 @@ class Posterior(NamedTuple):
 
 
 def posterior(alpha_bar_t: Tensor, alpha_bar_s: Tensor) -> Posterior:
-    alpha, remaining = alpha_bar_t / alpha_bar_s, (1 - alpha_bar_s) / (1 - alpha_bar_t)
+    alpha = alpha_bar_t / alpha_bar_s
+    remaining = (1 - alpha_bar_s) / (1 - alpha_bar_t)
     return Posterior(
         (alpha.sqrt() * remaining).float(),
         (alpha_bar_s.sqrt() * (1 - alpha) / (1 - alpha_bar_t)).float(),

@@ -45,7 +45,8 @@ def ablate_baam(
     `test_data` defaults to the training data, or else to 300 generated streets. The `options` are
     those of `train`.
     """
-    plan, chosen = make_run(recipe, **options), tables.choose_rows("--variants", variants, VARIANTS)
+    plan = make_run(recipe, **options)
+    chosen = tables.choose_rows("--variants", variants, VARIANTS)
     test = tables.cars_to_score(plan, test_data, test_split)
     runs = {
         name: replace(

@@ -53,11 +53,10 @@ def compare_cars(
         options: Those of `train`, such as data, steps, batch_size and seed.
     """
     require_among("presets", [presets], PRESET_FAMILIES)
-    chosen, training = (
-        tables.choose_rows("--models", models, ROWS),
-        preset(f"{presets}-baam").training,
-    )
-    out, runs = Path(out or f"runs/compare-{presets}"), {}
+    chosen = tables.choose_rows("--models", models, ROWS)
+    training = preset(f"{presets}-baam").training
+    out = Path(out or f"runs/compare-{presets}")
+    runs = {}
     for name in chosen:
         recipe = replace(preset(f"{presets}-{name}"), training=training)
         runs[name] = make_run(recipe, out=out / name, **options)

@@ -44,12 +44,14 @@ def compare(
 
     The `options` are those of `train`, such as data, steps, batch_size and seed.
     """
-    chosen, runs = tables.choose_rows("--models", models, ROWS), {}
+    chosen = tables.choose_rows("--models", models, ROWS)
+    runs = {}
     for name, row in chosen.items():
         recipe = preset(row.preset)
         training = replace(COMPARISON, edit_share=recipe.training.edit_share)
         runs[name] = make_run(replace(recipe, training=training), out=Path(out, name), **options)
-    test, first = as_dataset(test_data, test_split), next(iter(runs.values()))
+    test = as_dataset(test_data, test_split)
+    first = next(iter(runs.values()))
     with tables.train_all(
         [*runs.values()], path := tables.table_path(Path(out), test.name)
     ) as is_main:

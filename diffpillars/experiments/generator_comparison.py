@@ -23,7 +23,8 @@ from diffpillars.runtime.devices import choose_device, running_on
 from diffpillars.training.folder import WEIGHTS
 from diffpillars.training.run import Run, make_run
 
-FEATURES, FEATURE_SIZE = TAGS["resnet18"], (96, 144)
+FEATURES = TAGS["resnet18"]
+FEATURE_SIZE = (96, 144)
 FIGURES = "samples.png", "figure7.png", "figure8.png", "figure9.png"
 HEADER = "Model", "KID", "Edit locality, %", "Outlines' area, %", "Change, of 255", "Labels seen"
 LABELS_SEEN = {
@@ -82,9 +83,11 @@ def compare_generators(
     runs = {name: run_of(name, steps) for name in ("blobgan", "giraffe")}
     first = runs["blobgan"]
     runs["encoder"] = run_of("blobgan-encoder", encoder_steps, init=first.out / WEIGHTS)
-    device, path = choose_device(first.device, ["trace_scenes"]), out / "generators.md"
+    device = choose_device(first.device, ["trace_scenes"])
+    path = out / "generators.md"
     renderer = load_model(device=str(device))
-    sampler, features = prior_of(renderer, prior), image_features(device)
+    sampler = prior_of(renderer, prior)
+    features = image_features(device)
     figures = [out / name for name in FIGURES]
     data_files = [] if first.data is None else as_dataset(first.data, first.split).source_files()
     with (
@@ -96,7 +99,8 @@ def compare_generators(
         trained: list[Any] = [tables.model_of(run) for run in runs.values()]
         blobgan, giraffe, inverter = trained
         _require_same_generator(blobgan, inverter, runs["encoder"])
-        seed, size = first.training.seed, first.model.image_size
+        seed = first.training.seed
+        size = first.model.image_size
         moves = scene_sources.random_moves(edits, seed)
         real: Any = GENERATORS["clevr"](images, "val", first)
         others = GENERATORS["clevr"](images, "test", first)
@@ -170,7 +174,8 @@ def _scores(
 
 
 def _row(name: str, scores: dict[str, Any]) -> tuple[object, ...]:
-    kid, share = f"{scores['kid']:.4f} ± {scores['kid_deviation']:.4f}", scores["locality"]
+    kid = f"{scores['kid']:.4f} ± {scores['kid_deviation']:.4f}"
+    share = scores["locality"]
     locality = "no change" if share is None else f"{100 * share:.1f}"
     area = f"{100 * scores['outline_area']:.1f}"
     return name, kid, locality, area, 255 * scores["change"], LABELS_SEEN[name]

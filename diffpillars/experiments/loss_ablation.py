@@ -41,7 +41,8 @@ def ablate_losses(
 
     `test_data` defaults to the training data. The `options` are those of `train`.
     """
-    plan, chosen = make_run(recipe, **options), tables.choose_rows("--variants", variants, VARIANTS)
+    plan = make_run(recipe, **options)
+    chosen = tables.choose_rows("--variants", variants, VARIANTS)
     if (data := plan.data if test_data is None else test_data) is None:
         raise InputError("give --test-data, a data set to score the variants on")
     if plan.init:

@@ -58,13 +58,15 @@ def score_prior(
         raise InputError(f"scoring needs at least two scenes, got {scenes}")
     renderer = as_renderer(None)
     model = prior_of(renderer, prior)
-    sampled, config = model.sample_scenes(range(seed, seed + scenes), **options), model.config
+    sampled = model.sample_scenes(range(seed, seed + scenes), **options)
+    config = model.config
 
     def found(count: int, split: str) -> Sequence[Scene]:
         images = GENERATORS[model.generated_data](count, split, Recipe(config, TrainConfig()))
         return model.training_data(images).scenes
 
-    training, unseen = training or found(config.scenes, "train"), unseen or found(scenes, "val")
+    training = training or found(config.scenes, "train")
+    unseen = unseen or found(scenes, "val")
     nearest, usual = (nearest_layouts(each, training) for each in (sampled, unseen))
     figures = {
         "valid": valid_percentage(sampled, config.round_classes),

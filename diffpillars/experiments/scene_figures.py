@@ -10,7 +10,8 @@ from diffpillars.editing import populate
 from diffpillars.experiments.scene_sources import Drawn, rendered
 from diffpillars.structures import Scene
 
-COLUMNS, ROWS = 6, 3
+COLUMNS = 6
+ROWS = 3
 COUNTS = 2, 4, 6, 8, 10, 12
 GRID = torch.cartesian_prod(torch.linspace(-2.2, 2.2, 3), torch.linspace(-2.7, 2.7, 4))
 
@@ -28,7 +29,8 @@ def inversion_figure(gan: Any, real: Tensor, counts: Sequence[int], seed: int) -
     colors = torch.tensor([colormaps["tab10"](i % 10)[:3] for i in range(gan.config.slots)])
     blobs = gan.sample(seed, len(real))
     images = gan.render(blobs)
-    found, of_real = gan.invert(images, blobs.present.sum(dim=1).tolist()), gan.invert(real, counts)
+    found = gan.invert(images, blobs.present.sum(dim=1).tolist())
+    of_real = gan.invert(real, counts)
     return _sheet(
         [
             ("Sample", images),
@@ -57,7 +59,8 @@ def prior_composition_figure(renderer: Any, scenes: Sequence[Scene], seed: int) 
 
 def field_composition_figure(gan: Any, seed: int) -> Tensor:
     """Figure 9: GIRAFFE's objects, added two by two on a grid of 3 × 4."""
-    scenes, images = gan.sample(seed, ROWS), []
+    scenes = gan.sample(seed, ROWS)
+    images = []
     scenes = scenes._replace(present=torch.zeros_like(scenes.present))
     for count, place in enumerate(GRID.to(gan.device), 1):
         scenes = scenes.added(gan.sample(seed + count, ROWS), 0)

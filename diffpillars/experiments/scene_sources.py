@@ -37,7 +37,8 @@ def random_moves(count: int, seed: int) -> Tensor:
 
 def moves_in_image(moves: Tensor, size: tuple[int, int]) -> Tensor:
     """How far these moves from the origin carry an object, in shares of the width and height."""
-    camera, ends = camera_at(NOMINAL_EYE, *size), F.pad(moves, (0, 1))
+    camera = camera_at(NOMINAL_EYE, *size)
+    ends = F.pad(moves, (0, 1))
     return (camera.project(ends) - camera.project(0 * ends))[:, :2] / torch.tensor(size)
 
 
@@ -58,12 +59,15 @@ def from_tracer(scenes: Any, moves: Tensor, device: torch.device) -> Drawn:
     def traced(shot: TraceInput) -> Tensor:
         return trace([shot], PATHS, device).image[0].cpu()
 
-    images, edited, outlines = [], [], []
+    images = []
+    edited = []
+    outlines = []
     for i in progress_bar(range(len(scenes)), "trace", "scene"):
         record, (shot, *_) = scenes.describe(i)
         images.append(traced(shot))
         if i < len(moves):
-            objects, (dx, dy) = [*shot.objects], moves[i].tolist()
+            objects = [*shot.objects]
+            dx, dy = moves[i].tolist()
             x, y, z = objects[index := i % len(objects)].center
             objects[index] = replace(objects[index], center=(x + dx, y + dy, z))
             edited.append(traced(shot._replace(objects=objects)))
@@ -82,7 +86,8 @@ def from_prior(
     renderer: Any, scenes: Sequence[Scene], moves: Tensor, size: tuple[int, int]
 ) -> Drawn:
     images = [rendered(renderer, x, size) for x in progress_bar(scenes, "render", "scene")]
-    edited, outlines = [], []
+    edited = []
+    outlines = []
     for i, (scene, move) in enumerate(zip(scenes, moves.tolist(), strict=False)):
         if not scene.objects:  # there is nothing to move, so this edit counts for nothing
             edited.append(images[i])
@@ -96,7 +101,8 @@ def from_prior(
 
 def from_gan(gan: Any, latents: Latents, moves: Tensor) -> Drawn:
     """`moves` are in the units of the GAN's positions."""
-    edited, outlines = [], []
+    edited = []
+    outlines = []
     for i, move in enumerate(moves):
         scene = Latents(*(field[i : i + 1] for field in latents))
         moved = scene.moved(slot := i % int(scene.present.sum()), move)

@@ -54,7 +54,8 @@ def table_path(out: Path, test_data: str) -> Path:
 @contextmanager
 def train_all(runs: Sequence[Run], table: Path) -> Iterator[bool]:
     """Trains the runs in turn, and keeps their folders locked. Yields whether to score them."""
-    files, first = [table, table.with_suffix(".json")], runs[0]
+    files = [table, table.with_suffix(".json")]
+    first = runs[0]
     check_not_sources([run.out / WEIGHTS for run in runs], [first.init])
     with ExitStack() as claims:
         claims.enter_context(claim(table.parent, files, first.resume or first.overwrite))

@@ -44,7 +44,8 @@ def install(staged: Path, folder: Path, sets: Mapping[Path, str] = {}) -> None:
             for place in places:
                 scratch[place].mkdir(parents=True)
             for name in new:
-                source, target = staged / name, folder / name
+                source = staged / name
+                target = folder / name
                 if source.stat().st_dev != target.parent.stat().st_dev:  # no rename can cross disks
                     source = scratch[target.parent] / target.name
                     (shutil.copytree if (staged / name).is_dir() else shutil.copy)(

@@ -14,8 +14,10 @@ from diffpillars.structures.meshes import rotation_matrices
 
 Similarity = Callable[[Instances, int, int], float]  # of detection i's shape and a true car id's
 
-MAX_DETECTIONS, RECALLS = 100, np.linspace(0, 1, 101)
-LOOSE, STRICT = "c0", "c5"
+MAX_DETECTIONS = 100
+RECALLS = np.linspace(0, 1, 101)
+LOOSE = "c0"
+STRICT = "c5"
 AREA_RANGES = {"s": (0, 64**2), "m": (64**2, 192**2), "l": (192**2, 1e10)}  # in pixels, as in COCO
 
 
@@ -24,11 +26,9 @@ def _levels(*ranges: tuple[float, float]) -> np.ndarray:
     return np.stack([np.linspace(*ends, 10) for ends in ((-0.5, -0.95), *ranges)], axis=1)
 
 
-TOOLKIT, ABS, REL = (
-    _levels((2.8, 0.1), (50, 5)),
-    _levels((2.8, 0.1), (30, 3)),
-    _levels((0.1, 0.01), (30, 3)),
-)
+TOOLKIT = _levels((2.8, 0.1), (50, 5))
+ABS = _levels((2.8, 0.1), (30, 3))
+REL = _levels((0.1, 0.01), (30, 3))
 
 
 class Pair(NamedTuple):
@@ -46,14 +46,16 @@ class Frame(NamedTuple):
 
     def matches(self, level: Sequence[float], ignored: np.ndarray) -> np.ndarray:
         """Each detection's true car, or -1. A later car wins only if no error of it is larger."""
-        matched, taken = np.full(len(self.scores), -1), set()
+        matched = np.full(len(self.scores), -1)
+        taken = set()
         for detection, pairs in enumerate(self.pairs):
             for are_ignored in (False, True) if pairs else ():
                 bar = level
                 for truth, errors in pairs:
                     is_free = truth not in taken and ignored[truth] == are_ignored
                     if is_free and all(a <= b for a, b in zip(errors, bar, strict=True)):
-                        matched[detection], bar = truth, errors
+                        matched[detection] = truth
+                        bar = errors
                 if matched[detection] >= 0:
                     taken.add(matched[detection])
                     break
@@ -81,17 +83,16 @@ class A3dp:
     def add(self, true: Instances, found: Instances) -> list[tuple[int, int, float, float]]:
         """Adds an image. Returns its loose A3DP-Abs matches: detection, car, metres, degrees."""
         order = found.scores.argsort(descending=True, stable=True)[:MAX_DETECTIONS]
-        found, theirs = found.select(order), true.poses.double()
+        found = found.select(order)
+        theirs = true.poses.double()
         ours = found.poses.double()[:, None]
         turns = (rotation_matrices(ours[..., :3]) * rotation_matrices(theirs[:, :3])).sum(
             dim=(2, 3)
         )
         degrees = ((turns - 1) / 2).clamp(-1, 1).arccos().rad2deg().numpy()
         shifts = ours[..., 3:] - theirs[:, 3:]
-        metres, shares = (
-            shifts.norm(dim=2).numpy(),
-            (shifts.abs().sum(2) / theirs[:, 3:].norm(dim=1)).numpy(),
-        )
+        metres = shifts.norm(dim=2).numpy()
+        shares = (shifts.abs().sum(2) / theirs[:, 3:].norm(dim=1)).numpy()
 
         known: dict[tuple[int, int, int], float] = {}
         for name, (levels, similarity) in self._variants.items():
@@ -153,7 +154,8 @@ def _curves(
         return np.full(len(levels), -1.0), np.full(len(levels), -1.0)
     order = np.argsort(-pooled(frame.scores for frame in frames), kind="stable")
     is_outside = outside(pooled(frame.areas for frame in frames))
-    aps, recalls = [], []
+    aps = []
+    recalls = []
     for level in levels.tolist():
         matches = [
             frame.matches(level, flags) for frame, flags in zip(frames, ignored, strict=True)

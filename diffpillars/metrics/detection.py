@@ -57,12 +57,15 @@ def interpolated_precision(
 def devkit_thresholds(tallies: Tallies, objects: int) -> np.ndarray:
     """The index into `tallies` of the score threshold that KITTI's devkit takes for each recall."""
     recall = np.arange(1, len(tallies.leading_scores) + 1) / max(objects, 1)
-    ranks, start, sought = [], 0, 0.0
+    ranks = []
+    start = 0
+    sought = 0.0
     while start < len(recall):
         next_is_nearer = recall[start + 1 :] - sought < sought - recall[start:-1]
         ranks.append(start + int(next_is_nearer.sum()))
         # Adding up, as the devkit does, decides exact ties as it does.
-        start, sought = ranks[-1] + 1, sought + 1 / RECALL_POSITIONS
+        start = ranks[-1] + 1
+        sought = sought + 1 / RECALL_POSITIONS
     return (-tallies.scores).searchsorted(-tallies.leading_scores[np.array(ranks, dtype=int)])
 
 

@@ -13,9 +13,11 @@ import dp_kernels
 from diffpillars.images import to_bytes
 from diffpillars.structures import Sample
 
-WIDTH, HEIGHT = 192, 128
+WIDTH = 192
+HEIGHT = 128
 MAX_PSNR = 100.0  # what equal pictures score
-SSIM_SIGMA, SSIM_RADIUS = 1.5, 5
+SSIM_SIGMA = 1.5
+SSIM_RADIUS = 5
 
 
 class Quality(NamedTuple):
@@ -29,8 +31,10 @@ class Quality(NamedTuple):
 
 def quality(image: Tensor, truth: Sample) -> Quality:
     """How close an image is to the sample's."""
-    a, b = box_filtered(image), box_filtered(truth.image)
-    errors, similarity = np.square(a - b).mean(axis=0), _ssim_map(a, b)
+    a = box_filtered(image)
+    b = box_filtered(truth.image)
+    errors = np.square(a - b).mean(axis=0)
+    similarity = _ssim_map(a, b)
     boxes = truth.instances.boxes[None].float()
     projection = truth.camera.resized(WIDTH, HEIGHT).projection()[None]
     raster = dp_kernels.rasterize_pillars(

@@ -75,7 +75,8 @@ def nearest_layouts(scenes: Sequence[Scene], known: Sequence[Scene]) -> Tensor:
     they are turned by a multiple of 90°. It is infinite where no known layout has that count.
     """
     points = [scene.boxes[:, [0, 1, 3]] for scene in known]
-    turns, turned = torch.arange(4)[:, None, None] * torch.pi / 2, {}
+    turns = torch.arange(4)[:, None, None] * torch.pi / 2
+    turned = {}
     for count in {*map(len, points)} - {0}:
         same = torch.stack([x for x in points if len(x) == count])
         turned[count] = rotate_z(same.expand(4, -1, -1, -1), turns).flatten(0, 1)

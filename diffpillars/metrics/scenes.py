@@ -15,7 +15,8 @@ from diffpillars.metrics.images import Quality, mean_quality, quality
 from diffpillars.runtime.console import log
 from diffpillars.structures import Prediction, Predictor, Renderer, Sample, Scene
 
-MIN_IOU, STRICT_IOU = 0.7, 0.9
+MIN_IOU = 0.7
+STRICT_IOU = 0.9
 APS: dict[str, tuple[Any, float, bool]] = {  # each one's `iou`, `min_iou` and `by_rank`
     "ap_bev": (dp_kernels.box_iou_bev, MIN_IOU, False),
     "ap_3d": (dp_kernels.box_iou_3d, MIN_IOU, False),
@@ -41,9 +42,12 @@ class SceneEvaluator(Evaluator):
         mean_image: Tensor | None = None,
         options: Mapping[str, Any] = {},
     ) -> None:
-        self.model, self.renderer = model, renderer
-        self.mean_image, self.options = mean_image, options
-        self.predicted, self.true = list[Scene](), list[Scene]()
+        self.model = model
+        self.renderer = renderer
+        self.mean_image = mean_image
+        self.options = options
+        self.predicted = list[Scene]()
+        self.true = list[Scene]()
         self.ignored: list[bool] = []  # for every true object
         self.renders: Qualities = defaultdict(list)
         self.edits: defaultdict[str, Qualities] = defaultdict(lambda: defaultdict(list))

@@ -28,7 +28,8 @@ class Ring:
         angles = F.pad(torch.linspace(*self.arc, views, dtype=torch.float64)[:, None], (1, 1))
         extrinsics = F.pad(rotation_matrices(angles), (0, 1))
         extrinsics[:, 2, 3] = self.distance
-        focal, middle = self.focal * side, (side - 1) / 2
+        focal = self.focal * side
+        middle = (side - 1) / 2
         return angles.new_tensor([[-focal, 0, middle], [0, -focal, middle], [0, 0, 1]]) @ extrinsics
 
 
@@ -67,7 +68,8 @@ class Silhouettes:
 
     def _masks(self, mesh: Mesh) -> np.ndarray:
         """The mesh's silhouette in each view, as a row of packed bits."""
-        rows, reach = [], self.ring.margin * self.side
+        rows = []
+        reach = self.ring.margin * self.side
         for some in self.ring.projections(self.views, self.side).split(10):
             masks = dp_kernels.rasterize_meshes(*mesh, some, (self.side,) * 2).silhouette.numpy()
             rows += [np.packbits(_dilated(mask, reach) if reach else mask) for mask in masks]

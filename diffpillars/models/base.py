@@ -209,7 +209,8 @@ class Model(nn.Module, Generic[Config]):
 
     def load_matching(self, source: "Model[Any]") -> list[str]:
         """Copies the source's tensors whose names and shapes match. Returns the others' names."""
-        own, given = self.state_dict(), self.adapted(source).items()
+        own = self.state_dict()
+        given = self.adapted(source).items()
         matching = {name: t for name, t in given if name in own and own[name].shape == t.shape}
         return self.load_state_dict(matching, strict=False).missing_keys
 
@@ -322,7 +323,8 @@ class Model(nn.Module, Generic[Config]):
         each = cameras if isinstance(cameras, Sequence) else [cameras] * len(images)
         if len(each) != len(images):
             raise InputError(f"there are {len(images)} images, but {len(each)} cameras")
-        waiting, found = defaultdict[tuple[int, int], list[Any]](list), dict[int, Prediction]()
+        waiting = defaultdict[tuple[int, int], list[Any]](list)
+        found = dict[int, Prediction]()
 
         def flush(size: tuple[int, int]) -> None:
             indices, pixels, views = zip(*waiting.pop(size), strict=True)
@@ -411,7 +413,8 @@ class Model(nn.Module, Generic[Config]):
                 f"{self.classes}, got {found.labels.unique().tolist()} in the shape "
                 f"{list(found.labels.shape)}"
             )
-        predictions, faces = [], self.templates and self.templates.faces
+        predictions = []
+        faces = self.templates and self.templates.faces
         for b, camera in enumerate(cameras):
             order = found.scores[b].argsort(descending=True, stable=True)
             rows = found.select(b, order[found.labels[b, order] >= 0])
@@ -424,7 +427,8 @@ class Model(nn.Module, Generic[Config]):
 def boxes_by_class(dataset: DetectionDataset, classes: Sequence[str]) -> dict[str, Tensor]:
     if len({"_".join(name.lower().split()) for name in classes}) < len(classes):
         raise InputError(f"--classes takes distinct names, got {' '.join(classes)}")
-    objects, boxes = Instances.concatenate(dataset.annotations()), {}
+    objects = Instances.concatenate(dataset.annotations())
+    boxes = {}
     for name in classes:
         own = [i for i, other in enumerate(dataset.classes) if spelling(other, [name]) == name]
         boxes[name] = objects.boxes[torch.isin(objects.labels, torch.tensor(own))].double()

@@ -86,9 +86,11 @@ class DetectorConfig:
 
     def taking_from(self, other: Self, *per_class: str) -> Self:
         """With the other's values of these fields for each class that both have."""
-        pairs, changes = self.class_pairs(other), dict[str, Any]()
+        pairs = self.class_pairs(other)
+        changes = dict[str, Any]()
         for name in per_class:
-            own, theirs = getattr(self, name), getattr(other, name)
+            own = getattr(self, name)
+            theirs = getattr(other, name)
             changes[name] = tuple(theirs[pairs[i]] if i in pairs else x for i, x in enumerate(own))
         return replace(self, **changes)
 
@@ -109,7 +111,8 @@ class DetectorConfig:
     def true_depth(self, batch: Batch) -> Tensor:
         """``[B, H/4, W/4]``: the mean of the known depths about each feature cell, or 0."""
         if self.depth_from == "boxes":
-            boxes, (height, width) = batch.instances.boxes, batch.images.shape[2:]
+            boxes = batch.instances.boxes
+            height, width = batch.images.shape[2:]
             blank = boxes.new_zeros(*boxes.shape[:2], 1), boxes.new_zeros(len(boxes), 1)
             depth = dp_kernels.rasterize_pillars(
                 boxes, *blank, batch.projections, (height, width)

@@ -96,7 +96,8 @@ class TrainConfig:
 
     def _cycle(self, step: int) -> float:
         """The height of the one-cycle schedule, which goes from 0 to 1 and back."""
-        done, peak = step / self.steps, self.one_cycle
+        done = step / self.steps
+        peak = self.one_cycle
         return (1 - math.cos(math.pi * min(done / peak, (1 - done) / (1 - peak)))) / 2
 
     def uses_bf16(self, device: torch.device) -> bool:
@@ -116,7 +117,8 @@ class Recipe:
 
 def _overridden(config: Any, changes: Mapping[str, Any], prefix: str) -> Any:
     """Each dataclass is replaced once, so that its fields are checked together."""
-    known, values = [*vars(config)] if is_dataclass(config) else [], {}
+    known = [*vars(config)] if is_dataclass(config) else []
+    values = {}
     for name in dict.fromkeys(path.partition(".")[0] for path in changes):
         if name not in known:
             raise InputError(

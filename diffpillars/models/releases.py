@@ -53,7 +53,8 @@ class Release:
     """
 
     def __init__(self, tensors: Mapping[str, Tensor]) -> None:
-        self._tensors, self._left = tensors, {name: name for name in tensors}
+        self._tensors = tensors
+        self._left = {name: name for name in tensors}
 
     @classmethod
     def load(cls, path: Path) -> "Release":

@@ -11,7 +11,9 @@ class SelfAttention(nn.Module):
         self, width: int, groups: int, heads: int, head_width: int, max_tokens: int, window: int
     ) -> None:
         super().__init__()
-        self.heads, self.max_tokens, self.window = heads, max_tokens, window
+        self.heads = heads
+        self.max_tokens = max_tokens
+        self.window = window
         self.norm = Norm(groups, width)
         self.qkv = Pointwise(width, 3 * heads * head_width)
         self.out = Pointwise(heads * head_width, width)

@@ -12,7 +12,8 @@ from diffpillars.nn.steerable import ScaleEquivariant
 from diffpillars.runtime.devices import constant
 
 STRIDE = 4  # of the first map. Its cell i is centred on pixel 4·i
-IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+IMAGENET_MEAN = (0.485, 0.456, 0.406)
+IMAGENET_STD = (0.229, 0.224, 0.225)
 TAGS = {
     "res2net101": "res2net101_26w_4s.in1k",
     "resnet18": "resnet18.a1_in1k",

@@ -8,15 +8,19 @@ import dp_kernels
 from diffpillars.errors import InputError
 from diffpillars.nn.layers import valid_mask
 
-TOKENS, WIDTH, HEADS = 8, 256, 8
+TOKENS = 8
+WIDTH = 256
+HEADS = 8
 LAYER_SCALE = 1e-6  # the residual branches' initial gain
 
 
 class _Attention(nn.Module):
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
-        self.heads, self.scale = heads, width**-0.5  # BAAM's is the whole width's, not a head's
-        self.q, self.kv = nn.Linear(width, width), nn.Linear(width, 2 * width)
+        self.heads = heads
+        self.scale = width**-0.5  # BAAM's is the whole width's, not a head's
+        self.q = nn.Linear(width, width)
+        self.kv = nn.Linear(width, 2 * width)
         self.out = nn.Linear(width, width)
 
     def project(self, queries: Tensor, context: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -42,7 +46,8 @@ class BCA(nn.Module):
             raise InputError(f"BCA's {heads} heads must divide its width, got {width}")
         self.embed = nn.Linear(inputs, width)
         self.norms = nn.ModuleList(nn.LayerNorm(width) for _ in range(4))
-        self.relation, self.scene = _Attention(width, heads), _Attention(width, heads)
+        self.relation = _Attention(width, heads)
+        self.scene = _Attention(width, heads)
         self.mlp = nn.Sequential(nn.Linear(width, width), nn.GELU(), nn.Linear(width, width))
         self.gains = nn.ParameterList(torch.full((width,), LAYER_SCALE) for _ in range(3))
 

@@ -44,7 +44,9 @@ class EncoderConfig:
 
     def check_boxes(self, boxes: Tensor) -> Iterator[str]:
         """Yields a warning if some of the boxes lie outside the grid. Raises if most do."""
-        lower, upper, centers = self.grid.lower[:2], self.grid.upper[:2], boxes[:, :2]
+        lower = self.grid.lower[:2]
+        upper = self.grid.upper[:2]
+        centers = boxes[:, :2]
         is_inside = (centers >= centers.new_tensor(lower)) & (centers <= centers.new_tensor(upper))
         outside = int((~is_inside.all(dim=1)).sum())
         message = (
@@ -71,7 +73,9 @@ class ASPP(nn.Module):
 
     def __init__(self, inputs: int, outputs: int, config: EncoderConfig) -> None:
         super().__init__()
-        width, rates, is_whole = config.aspp_width, config.aspp_rates, config.deeplab_head
+        width = config.aspp_width
+        rates = config.aspp_rates
+        is_whole = config.deeplab_head
         convs = [nn.Conv2d(inputs, width, 3, padding=r, dilation=r, bias=False) for r in rates]
         convs.append(nn.Conv2d(inputs, width, 1, bias=False))
         self.branches = nn.ModuleList(map(conv_bn_relu, convs))
@@ -98,7 +102,9 @@ class BEVEncoder(nn.Module):
     def __init__(self, config: EncoderConfig, spare_bins: int = 0) -> None:
         """`spare_bins` share the depth's softmax and are not lifted: they mean "out of range"."""
         super().__init__()
-        self.config, channels, widths = config, config.channels, config.backbone.widths
+        self.config = config
+        channels = config.channels
+        widths = config.backbone.widths
         self.backbone = config.backbone.build()
         self.reduce = nn.ModuleList(
             nn.Conv2d(width, channels, 1, bias=False) for width in widths[: config.lifted_stages]
@@ -123,7 +129,8 @@ class BEVEncoder(nn.Module):
             return F.interpolate(x, stages[0].shape[2:], mode="bilinear")
 
         fused = sum(upsampled(conv(x)) for conv, x in zip(self.reduce, stages, strict=False))
-        features, logits = F.relu(self.feature_norm(fused)), upsampled(self.depth(stages[-1]))
+        features = F.relu(self.feature_norm(fused))
+        logits = upsampled(self.depth(stages[-1]))
         bev = dp_kernels.frustum_to_bev(  # equations 15 to 17
             features,
             logits.softmax(dim=1)[:, : self.config.bins.count],
@@ -138,7 +145,8 @@ class BEVEncoder(nn.Module):
         """`feature_projection` takes plain numbers, which would fix an exported graph's sizes."""
         if self.config.sampling == "strided":
             return dp_kernels.feature_projection(projections, stride=STRIDE)
-        (u, v, w), is_aligned = projections.double().unbind(1), self.config.sampling == "aligned"
+        u, v, w = projections.double().unbind(1)
+        is_aligned = self.config.sampling == "aligned"
         u, v = (
             row * (features.shape[i] - int(is_aligned)) / (images.shape[i] - 1)
             - (0 if is_aligned else w / 2)

@@ -15,20 +15,24 @@ class DeformableConv(nn.Module):
 
     def __init__(self, plain: nn.Conv2d) -> None:
         super().__init__()
-        self.weight, self.bias, self.stride = plain.weight, plain.bias, plain.stride
+        self.weight = plain.weight
+        self.bias = plain.bias
+        self.stride = plain.stride
         self.shifts = nn.Conv2d(plain.in_channels, 27, 3, plain.stride[0], 1)
         for parameter in self.shifts.parameters():
             nn.init.zeros_(parameter)
 
     def forward(self, x: Tensor) -> Tensor:
         """Each of the nine taps of each output pixel is a query that reads a single point."""
-        shifts, (height, width) = self.shifts(x).movedim(1, -1), x.shape[2:]
+        shifts = self.shifts(x).movedim(1, -1)
+        height, width = x.shape[2:]
         offsets, logits = shifts.float().split([18, 9], dim=-1)
         rows, columns = (
             stride * torch.arange(count, device=x.device)[:, None] + constant(taps, x.device)
             for stride, count, taps in zip(self.stride, shifts.shape[1:3], TAPS, strict=True)
         )
-        v, u = rows[:, None] + offsets[..., 0::2], columns + offsets[..., 1::2]
+        v = rows[:, None] + offsets[..., 0::2]
+        u = columns + offsets[..., 1::2]
         locations = torch.stack([(u + 0.5) / width, (v + 0.5) / height], dim=-1)
         samples = dp_kernels.deformable_attention(
             x.movedim(1, -1).flatten(1, 2)[:, :, None],

@@ -11,7 +11,8 @@ from diffpillars.nn.layers import cat_channels, conv_bn_relu
 class _Merge(nn.Module):
     def __init__(self, deeper: int, width: int, adds: bool, factor: int = 2) -> None:
         super().__init__()
-        self.adds, joined = adds, width if adds else 2 * width
+        self.adds = adds
+        joined = width if adds else 2 * width
         self.project = conv_bn_relu(nn.Conv2d(deeper, width, 3, padding=1, bias=False))
         self.upsample = nn.ConvTranspose2d(
             width, width, 2 * factor, factor, factor // 2, groups=width, bias=False
@@ -45,7 +46,8 @@ class DLAUp(nn.Module):
         self.last_pass = nn.ModuleList(_Merge(widths[i], widths[0], True, 2**i) for i in levels)
 
     def forward(self, maps: Sequence[Tensor]) -> Tensor:
-        maps, results = list(maps), []
+        maps = list(maps)
+        results = []
         for count, merges in enumerate(self.passes, start=1):
             for i, merge in enumerate(merges.children(), start=len(maps) - count):
                 maps[i] = merge(maps[i - 1], maps[i])

@@ -30,7 +30,9 @@ class Slots(NamedTuple):
 
 def gaussian_radius(size_2d: Tensor) -> Tensor:
     """``[..., 1]``: CenterNet's radius, in whole cells, for 2D boxes of this width and height."""
-    span, area, o = size_2d.sum(dim=-1), size_2d.prod(dim=-1), PEAK_OVERLAP
+    span = size_2d.sum(dim=-1)
+    area = size_2d.prod(dim=-1)
+    o = PEAK_OVERLAP
     return (((o * span) ** 2 + 4 * o * (1 - o) * area).sqrt() - o * span).floor()[..., None]
 
 
@@ -57,8 +59,10 @@ def gaussians(
 
 def heatmap_loss(logits: Tensor, true: Tensor) -> Tensor:
     """CornerNet's focal loss, per peak. Logarithms of sigmoids need no clamp."""
-    p, is_peak = logits.sigmoid(), true == 1
-    positive, negative = (1 - p) ** 2 * F.logsigmoid(logits), p**2 * F.logsigmoid(-logits)
+    p = logits.sigmoid()
+    is_peak = true == 1
+    positive = (1 - p) ** 2 * F.logsigmoid(logits)
+    negative = p**2 * F.logsigmoid(-logits)
     return -torch.where(is_peak, positive, (1 - true) ** 4 * negative).sum() / is_peak.sum().clamp(
         min=1
     )
@@ -70,6 +74,7 @@ def top_peaks(logits: Tensor, count: int, min_score: float) -> tuple[Slots, Tens
     highest = F.max_pool2d(logits.movedim(-1, 1), 3, 1, 1).movedim(1, -1)
     peaks = logits.where(logits == highest, -math.inf).flatten(1)
     best, index = peaks.topk(min(count, peaks.shape[1]))
-    scores, cell = best.sigmoid(), index // classes
+    scores = best.sigmoid()
+    cell = index // classes
     cells = torch.stack([cell % width, cell // width], dim=-1)
     return Slots(cells, index % classes, (scores > min_score).sum(dim=1)), scores

@@ -32,6 +32,7 @@ def giou_loss(sides: Tensor, true: Tensor) -> Tensor:
         width, height = (sides[..., :2] + sides[..., 2:]).unbind(-1)
         return width * height
 
-    shared, enclosing = area(sides.minimum(true)), area(sides.maximum(true)).clamp(min=1e-6)
+    shared = area(sides.minimum(true))
+    enclosing = area(sides.maximum(true)).clamp(min=1e-6)
     union = (area(sides) + area(true) - shared).clamp(min=1e-6)
     return 2 - shared / union - union / enclosing

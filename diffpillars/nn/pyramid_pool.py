@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from torchvision.ops import roi_align
 
-CANONICAL_SIZE, CANONICAL_STRIDE = 224, 16  # a box of this size is read at this stride
+CANONICAL_SIZE = 224
+CANONICAL_STRIDE = 16  # a box of this size is read at this stride
 SAMPLES = 2  # along each side of a cell
 
 

@@ -51,7 +51,9 @@ class SteerableConv(nn.Module):
 
     def __init__(self, plain: nn.Conv2d) -> None:
         super().__init__()
-        self.weight, self.bias, self.stride = plain.weight, plain.bias, plain.stride
+        self.weight = plain.weight
+        self.bias = plain.bias
+        self.stride = plain.stride
 
     def forward(self, x: Tensor) -> Tensor:
         pairs = zip(x.chunk(len(SCALES)), steered(self.weight), strict=True)

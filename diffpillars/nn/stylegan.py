@@ -36,7 +36,8 @@ class EqualizedLinear(nn.Module):
         super().__init__()
         self.weight = nn.Parameter(torch.randn(outputs, inputs) / rate)
         self.bias = nn.Parameter(torch.full((outputs,), bias / rate))
-        self.rate, self.gain = rate, rate / math.sqrt(inputs)
+        self.rate = rate
+        self.gain = rate / math.sqrt(inputs)
 
     def forward(self, x: Tensor) -> Tensor:
         return F.linear(x, self.weight * self.gain, self.bias * self.rate)
@@ -51,7 +52,9 @@ class EqualizedConv(nn.Module):
         super().__init__()
         self.weight = nn.Parameter(torch.randn(outputs, inputs, size, size))
         self.bias = None if linear else nn.Parameter(torch.zeros(outputs))
-        self.size, self.halves, self.gain = size, halves, 1 / math.sqrt(inputs * size**2)
+        self.size = size
+        self.halves = halves
+        self.gain = 1 / math.sqrt(inputs * size**2)
 
     def forward(self, x: Tensor) -> Tensor:
         weight = self.weight * self.gain
@@ -88,7 +91,8 @@ class ResidualDiscriminator(nn.Module):
         self, widths: tuple[int, ...], image_size: tuple[int, int], outputs: int, deviation: bool
     ) -> None:
         super().__init__()
-        self.deviation, last = deviation, widths[-1]
+        self.deviation = deviation
+        last = widths[-1]
         blocks = (_ResidualBlock(*pair) for pair in pairwise(widths))
         self.blocks = nn.Sequential(EqualizedConv(3, widths[0], 1), *blocks)
         self.last = EqualizedConv(last + deviation, last, 3)

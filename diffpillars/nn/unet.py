@@ -65,7 +65,8 @@ class ResBlock(nn.Module):
     def __init__(self, inputs: int, width: int, time_width: int, kernel: int) -> None:
         super().__init__()
         self.merge = Pointwise(inputs, width) if inputs != width else None
-        self.norm1, self.norm2 = NormSiLU(GROUPS, inputs), NormSiLU(GROUPS, width)
+        self.norm1 = NormSiLU(GROUPS, inputs)
+        self.norm2 = NormSiLU(GROUPS, width)
         self.conv1 = Conv(inputs, width, kernel, padding=kernel // 2)
         self.conv2 = Conv(width, width, kernel, padding=kernel // 2)
         self.modulation = nn.Linear(time_width, 2 * width)
@@ -103,9 +104,11 @@ class PixelPath(nn.Module):
 
     def __init__(self, inputs: int, width: int, outputs: int) -> None:
         super().__init__()
-        self.value, self.gate = nn.Linear(inputs, width), nn.Linear(inputs, width)
+        self.value = nn.Linear(inputs, width)
+        self.gate = nn.Linear(inputs, width)
         nn.init.ones_(self.gate.bias)
-        self.mix, self.blend = nn.Linear(width, width), nn.Linear(width, width)
+        self.mix = nn.Linear(width, width)
+        self.blend = nn.Linear(width, width)
         self.out = nn.Conv2d(width, outputs, 3, padding=1)
 
     def encode(self, *inputs: Tensor) -> Tensor:
@@ -141,7 +144,9 @@ class UNet(nn.Module):
 
     def __init__(self, inputs: int, outputs: int, config: UNetConfig) -> None:
         super().__init__()
-        widths, patch, time_width = config.widths, config.patch, 4 * config.widths[0]
+        widths = config.widths
+        patch = config.patch
+        time_width = 4 * config.widths[0]
         self.patch = patch
         self.time = TimeEmbedding(widths[0], time_width)
         self.pixels = None

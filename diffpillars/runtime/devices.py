@@ -261,10 +261,12 @@ class _CapturedGraph:
 
     def __init__(self, module: nn.Module, inputs: tuple[Tensor, ...], key: object) -> None:
         self.key = key
-        dtype, is_enabled = torch.get_autocast_dtype("cuda"), torch.is_autocast_enabled("cuda")
+        dtype = torch.get_autocast_dtype("cuda")
+        is_enabled = torch.is_autocast_enabled("cuda")
         # Autocast's cached weights would be freed under the graph, and miss any training since.
         with torch.cuda.device(inputs[0].device), torch.autocast("cuda", dtype, is_enabled, False):
-            self.inputs, stream = [t.clone() for t in inputs], torch.cuda.Stream()
+            self.inputs = [t.clone() for t in inputs]
+            stream = torch.cuda.Stream()
             stream.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(stream):
                 module(*self.inputs)  # compiles and loads the kernels, which a graph cannot do

@@ -68,7 +68,8 @@ def _stack(samples: Sequence[Sample], classes: Sequence[str], input_size: InputS
     projections = torch.stack([sample.camera.projection() for sample in samples])
     rows = [each.instances.relabelled(each.classes, classes or each.classes) for each in samples]
     instances = Instances.stack(rows)
-    boxes, labels = instances.boxes.float(), instances.labels.long()
+    boxes = instances.boxes.float()
+    labels = instances.labels.long()
     optional = {
         "boxes_2d": project_boxes(boxes, projections, size),
         "ignore": torch.zeros_like(labels, dtype=torch.bool),

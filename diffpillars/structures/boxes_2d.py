@@ -24,7 +24,8 @@ def from_sides(sides: Tensor, points: Tensor) -> Tensor:
 
 def clipped(boxes: Tensor, windows: Tensor) -> Tensor:
     """The part of each box that lies in its window, which is a box too."""
-    first, last = windows[..., None, :2], windows[..., None, 2:]
+    first = windows[..., None, :2]
+    last = windows[..., None, 2:]
     return boxes.unflatten(-1, (2, 2)).maximum(first).minimum(last).flatten(-2)
 
 

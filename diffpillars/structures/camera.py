@@ -59,7 +59,8 @@ def _tuples(array: NDArray[np.float64]) -> Any:
 
 def _rotation(axis: NDArray[np.float64], degrees: float) -> NDArray[np.float64]:
     """Rodrigues' formula, about a unit axis."""
-    cross, angle = np.cross(np.eye(3), axis), math.radians(degrees)
+    cross = np.cross(np.eye(3), axis)
+    angle = math.radians(degrees)
     return np.eye(3) + math.sin(angle) * cross + (1 - math.cos(angle)) * cross @ cross
 
 
@@ -88,7 +89,8 @@ class Camera:
                     f"±{MAX_MAGNITUDE:g}, got {value.tolist()}"
                 )
             object.__setattr__(self, name, _tuples(value))
-        width, height = self.width, self.height
+        width = self.width
+        height = self.height
         if width % 1 or height % 1 or min(width, height) < 1 or width * height > MAX_PIXELS:
             raise InputError(f"a camera needs 1 to {MAX_PIXELS:,} pixels, got {width} x {height}")
         object.__setattr__(self, "width", int(width))
@@ -214,13 +216,15 @@ class Camera:
         azimuth = math.atan2(self.position[1], self.position[0])
         level = np.array([math.sin(azimuth), -math.cos(azimuth), 0])
         turn = _rotation(np.array([0.0, 0, 1]), degrees) @ _rotation(level, elevation)
-        position, axes = turn @ self.position, np.array(self.rotation) @ turn.T
+        position = turn @ self.position
+        axes = np.array(self.rotation) @ turn.T
         return replace(self, position=_tuples(position), rotation=_tuples(axes))
 
     def resized(self, width: int, height: int) -> Self:
         """The camera of the same picture, stretched to another size."""
         scale = np.array([width / self.width, height / self.height])
-        focal, principal = _tuples(scale * self.focal), _tuples(scale * self.principal)
+        focal = _tuples(scale * self.focal)
+        principal = _tuples(scale * self.principal)
         return replace(self, width=width, height=height, focal=focal, principal=principal)
 
     def zoomed(self, factor: float, left: float, top: float) -> Self:
@@ -277,7 +281,8 @@ class Camera:
 
     def projection(self) -> Tensor:
         """``[3, 4]`` float64, from the world to (u·w, v·w, w), with pixel centres at integers."""
-        (fx, fy), (cx, cy) = self.focal, self.principal
+        fx, fy = self.focal
+        cx, cy = self.principal
         matrix = np.array([[fx, 0, cx - 0.5], [0, fy, cy - 0.5], [0, 0, 1]]) @ self.rotation
         return torch.from_numpy(np.column_stack([matrix, -matrix @ self.position]))
 

@@ -14,13 +14,16 @@ EDGES = (  # a box's 12 edges, as pairs of the corners that `to_corners` gives
 )
 NEAR = 0.01  # the near plane: points that are closer to a camera are not seen
 # In pixels: the focal length of most KITTI frames, and a range that holds those of all the others.
-KITTI_FOCAL, KITTI_FOCALS = 721.54, (700, 725)
+KITTI_FOCAL = 721.54
+KITTI_FOCALS = (700, 725)
 
 
 def rotate_z(vectors: Tensor, yaw: Tensor) -> Tensor:
     """Vectors ``[..., 2 or 3]``, rotated counter-clockwise about z by `yaw` ``[...]``."""
-    x, y = vectors[..., 0], vectors[..., 1]
-    cos, sin = yaw.cos(), yaw.sin()
+    x = vectors[..., 0]
+    y = vectors[..., 1]
+    cos = yaw.cos()
+    sin = yaw.sin()
     return torch.stack([cos * x - sin * y, sin * x + cos * y, *vectors.unbind(-1)[2:]], dim=-1)
 
 
@@ -70,7 +73,8 @@ def inverse_depth_at(z: Tensor | float, pixels: Tensor, projection: Tensor) -> T
 
 def intrinsics(projection: Tensor) -> tuple[Tensor, Tensor]:
     """The focal lengths and the principal point, each ``[B, 1, 2]`` as (u, v)."""
-    rows, forward = projection[:, None, :2, :3], projection[:, None, 2:, :3]
+    rows = projection[:, None, :2, :3]
+    forward = projection[:, None, 2:, :3]
     principal = (rows * forward).sum(dim=-1)
     return (rows - principal[..., None] * forward).norm(dim=-1).float(), principal.float()
 
@@ -86,7 +90,8 @@ def visible_edges(boxes: Tensor, projection: Tensor) -> tuple[Tensor, Tensor]:
     """The boxes' edges in pixels ``[B, N, 12, 2, 2]``, cut at `NEAR`, and which are visible."""
     corners = project_points(to_corners(boxes).flatten(1, 2), projection).unflatten(1, (-1, 8))
     ends = corners[:, :, constant(EDGES, boxes.device, torch.int64)]
-    w, others = ends[..., 2:], ends.flip(-2)
+    w = ends[..., 2:]
+    others = ends.flip(-2)
     ends = ends.where(w >= NEAR, ends.lerp(others, (NEAR - w) / (others[..., 2:] - w)))
     return ends[..., :2] / ends[..., 2:], (w >= NEAR).any(dim=-2)[..., 0]
 
@@ -95,6 +100,7 @@ def project_boxes(boxes: Tensor, projection: Tensor, size: tuple[int, int]) -> T
     """``[B, N, 4]``: the 2D boxes around 3D boxes, clipped to an image of (height, width)."""
     ends, is_seen = visible_edges(boxes, projection)
     last = constant((size[1] - 1, size[0] - 1), boxes.device, boxes.dtype)
-    ends, is_seen = ends.clamp(min=0).minimum(last), is_seen[..., None, None]
+    ends = ends.clamp(min=0).minimum(last)
+    is_seen = is_seen[..., None, None]
     high = ends.where(is_seen, 0).amax(dim=(2, 3))
     return torch.cat([ends.where(is_seen, last).amin(dim=(2, 3)).minimum(high), high], dim=-1)

@@ -120,7 +120,9 @@ class Instances:
 
     def warped(self, scale: Sequence[float], shift: Sequence[float]) -> Self:
         """The same objects in an image whose pixel (u, v) has moved to scale·(u, v) + shift."""
-        a, b, changes = torch.tensor([*scale, 1.0]), torch.tensor([*shift, 0.0]), {}
+        a = torch.tensor([*scale, 1.0])
+        b = torch.tensor([*shift, 0.0])
+        changes = {}
         if self.boxes_2d is not None:
             corners = self.boxes_2d.view(-1, 2, 2) * a[:2] + b[:2]
             changes["boxes_2d"] = corners.sort(dim=1).values.flatten(1)

@@ -50,7 +50,8 @@ def cube_surface(cells: int) -> Mesh:
 
 def rotation_matrices(angles: Tensor) -> Tensor:
     """``[..., 3, 3]``, from roll, pitch and yaw ``[..., 3]``."""
-    (cr, cp, cy), (sr, sp, sy) = angles.cos().unbind(-1), angles.sin().unbind(-1)
+    cr, cp, cy = angles.cos().unbind(-1)
+    sr, sp, sy = angles.sin().unbind(-1)
     entries = (
         *(cy * cp, cy * sp * sr - sy * cr, cy * sp * cr + sy * sr),
         *(sy * cp, sy * sp * sr + cy * cr, sy * sp * cr - cy * sr),
@@ -106,9 +107,11 @@ def project_meshes(vertices: Tensor, camera: Camera) -> Tensor:
 
 def upright_boxes(vertices: Tensor, poses: Tensor, projections: Tensor) -> Tensor:
     """``[B, N, 7]``: world boxes with the centre, size and heading of meshes ``[B, N, V, 3]``."""
-    (low, high), poses = (x.double() for x in vertices.aminmax(dim=-2)), poses.double()
+    low, high = (x.double() for x in vertices.aminmax(dim=-2))
+    poses = poses.double()
     to_world, eye = extrinsics(projections)
     centers = apply_poses((low + high)[..., None, :] / 2, poses)[..., 0, :] @ to_world + eye
     ahead = rotation_matrices(poses[..., :3])[..., 2] @ to_world
-    sizes, yaws = (high - low).roll(1, -1).clamp(min=1e-3), ahead[..., 1:2].atan2(ahead[..., :1])
+    sizes = (high - low).roll(1, -1).clamp(min=1e-3)
+    yaws = ahead[..., 1:2].atan2(ahead[..., :1])
     return torch.cat([centers, sizes, yaws], dim=-1).float()

@@ -79,7 +79,8 @@ class Sample:
 
     def resized(self, size: tuple[int, int]) -> Self:
         """Stretched to (height, width), with its camera, depth and 2D labels."""
-        camera, depth = self.camera, self.depth
+        camera = self.camera
+        depth = self.depth
         if camera.size == size:
             return self
         if depth is not None:  # averaging would blur edges, and mix depths with unknown pixels

@@ -142,6 +142,7 @@ class Draft:
 
     def _spliced(self, objects: Sequence[SceneObject], tracks: Sequence[Track]) -> Self:
         """The draft with these in place of the selected object and its track."""
-        old, i = self.scene.objects, self.selected
+        old = self.scene.objects
+        i = self.selected
         scene = replace(self.scene, objects=(*old[:i], *objects, *old[i + 1 :]))
         return replace(self, scene=scene, tracks=(*self.tracks[:i], *tracks, *self.tracks[i + 1 :]))

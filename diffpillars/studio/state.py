@@ -17,7 +17,8 @@ def render_id(scene: Scene) -> str:
 def describe(history: History) -> dict[str, Any]:
     """The state that the page draws. `found` is an object's or its original's box in the photo."""
     draft = history.draft
-    photo, shown = draft.photo, draft.shown
+    photo = draft.photo
+    shown = draft.shown
     objects = [
         {
             "id": track.id,

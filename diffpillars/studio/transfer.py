@@ -27,10 +27,13 @@ def transfer_edits(draft: Draft, old: Photo, found: Scene) -> Draft:
     objects stay. An object that is no longer found stays only if it was edited, and a new one is
     appended. The draft gets a new id, since a place in the old world means nothing in the new one.
     """
-    matches, sources = _matches(old.found, found), list(found.objects)
+    matches = _matches(old.found, found)
+    sources = list(found.objects)
     new = sorted({*range(len(sources))} - {*matches.values()})
     turn = cmath.rect(1, found.camera.heading - old.found.camera.heading)
-    objects, tracks, selected = list[SceneObject](), list[Track](), 0
+    objects = list[SceneObject]()
+    tracks = list[Track]()
+    selected = 0
 
     def carried(item: SceneObject) -> SceneObject:
         """The object where the new camera sees it as the old one did."""
@@ -39,7 +42,8 @@ def transfer_edits(draft: Draft, old: Photo, found: Scene) -> Draft:
 
     for index, (item, track) in enumerate(zip(draft.scene.objects, draft.tracks, strict=True)):
         if track.source is None:
-            before, after = item, carried(item)
+            before = item
+            after = carried(item)
         else:
             before = old.found.objects[track.source]
             if track.source not in matches:

@@ -26,7 +26,8 @@ class Worker:
     """Runs a `Renderer` for any thread. One thread keeps PyTorch's pools and caches warm."""
 
     def __init__(self, model: Any, sampling: Mapping[str, Any]) -> None:
-        self._model, self._sampling = model, sampling
+        self._model = model
+        self._sampling = sampling
         self._thread = ThreadPoolExecutor(max_workers=1)
         self._seeds = count(sampling.get("seed", 0))
 

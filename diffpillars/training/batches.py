@@ -79,7 +79,9 @@ class Batches:
 
     def on_host(self, step: int) -> HostBatch:
         """Reads, flips, crops and stacks the samples. It uses no GPU, so a worker can run it."""
-        config, count, rank = self.config, len(self._epoch), self.group.rank
+        config = self.config
+        count = len(self._epoch)
+        rank = self.group.rank
         seed_everything(derive_seed(config.seed, 3, step, rank))  # for a data set's own randomness
         rng = np.random.default_rng([config.seed, 1, step, rank])
         positions = range(step * config.batch_size, (step + 1) * config.batch_size)
@@ -117,17 +119,21 @@ class Batches:
     def on_device(self, host: HostBatch) -> Batch:
         """Uploads, traces and jitters the images. It does not wait for the device."""
         given = tree_map_only(Tensor, lambda tensor: upload(tensor, self.device), host)
-        inputs, targets = given.batch._replace(render_targets=None), given.batch.render_targets
+        inputs = given.batch._replace(render_targets=None)
+        targets = given.batch.render_targets
         if self._tracer:
             images, depth = self._tracer.trace(given.trace_inputs)
-            size, rows = len(inputs.images), given.target_rows
+            size = len(inputs.images)
+            rows = given.target_rows
             inputs = inputs._replace(images=images[:size], depth=depth[:size])
             targets = targets and targets._replace(images=images[rows], depth=depth[rows])
         targets = targets or inputs  # a renderer's targets are not blurred
         if given.brightness is not None:
-            inputs, targets = _scaled(inputs, given.brightness), _scaled(targets, given.brightness)
+            inputs = _scaled(inputs, given.brightness)
+            targets = _scaled(targets, given.brightness)
         if given.tones is not None:
-            inputs, targets = _toned(inputs, given.tones), _toned(targets, given.tones)
+            inputs = _toned(inputs, given.tones)
+            targets = _toned(targets, given.tones)
         if given.gains is not None:
             from torchvision.transforms.v2.functional import gaussian_blur  # slow to import
 
@@ -146,7 +152,8 @@ class Batches:
     @cached_property
     def _tracer(self) -> TracedDataset | None:
         """The data set, if the device can trace it. The host must not need to change its images."""
-        dataset, config = self.dataset, self.config
+        dataset = self.dataset
+        config = self.config
         if len(dataset) <= MAX_CACHED or not isinstance(dataset, TracedDataset):
             return None
         size = dataset.size[::-1]

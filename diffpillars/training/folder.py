@@ -11,7 +11,9 @@ from diffpillars.training.checkpoint import save_checkpoint
 from diffpillars.training.log import Log
 from diffpillars.training.state import TrainState
 
-CHECKPOINT, WEIGHTS, LOGS = "checkpoint.safetensors", "weights.safetensors", "tensorboard"
+CHECKPOINT = "checkpoint.safetensors"
+WEIGHTS = "weights.safetensors"
+LOGS = "tensorboard"
 NEW_LOGS = "tensorboard-new"  # those of a run that has not yet replaced the folder's earlier one
 OUTDATED = "outdated"  # marks a run of an experiment that has since been started again
 KEPT = "kept"  # marks an earlier run whose weights a later one started from
@@ -51,7 +53,8 @@ class RunFolder:
                     _keep(earlier)
             if self.replaces:
                 self._set_earlier_run_aside()
-        self.replaces, self.stale_runs = False, ()
+        self.replaces = False
+        self.stale_runs = ()
         for path in (self.path / OUTDATED, self.path / UNREADABLE):
             remove(path)
         if state.step == state.config.steps:

@@ -19,7 +19,8 @@ class Log:
 
     def __init__(self, folder: Path, first_step: int) -> None:
         """TensorBoard hides what earlier files of the folder hold from `first_step` on."""
-        self.folder, self.has_failed = folder, False
+        self.folder = folder
+        self.has_failed = False
         self.name = f"events.out.tfevents.{time.time_ns() / 1e9:.6f}.{os.getpid()}"
         start = Event(step=first_step, session_log=SessionLog(status=SessionLog.START))
         self._write(Event(file_version="brain.Event:2"), start)

@@ -56,7 +56,9 @@ def train_loop(
 
     Each checkpoint logs the EMA's picture of `preview`. `take_step` replaces `train_step`.
     """
-    config, group, take_step = state.config, state.group, take_step or partial(train_step, state)
+    config = state.config
+    group = state.group
+    take_step = take_step or partial(train_step, state)
     writer = folder.open_log(state.step + 1) if group.is_main else None
     latest: dict[int, dict[str, Tensor]] = {}
     pending: list[_PendingLosses] = []
@@ -82,7 +84,8 @@ def train_loop(
         if saves:
             folder.save(state)
 
-    first, stops = state.step, False
+    first = state.step
+    stops = False
     with progress_bar(None, "train", "step", initial=first, total=config.steps) as progress:
         while state.step < config.steps and not stops:
             try:

@@ -26,7 +26,8 @@ def orthogonalize(matrices: Tensor, dtype: torch.dtype) -> Tensor:
     if matrices.shape[1] > matrices.shape[2]:
         return orthogonalize(matrices.mT, dtype).mT
     norms = torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True)
-    x, (a, b, c) = (matrices / norms.clamp_(min=1e-20)).to(dtype), QUINTIC
+    x = (matrices / norms.clamp_(min=1e-20)).to(dtype)
+    a, b, c = QUINTIC
     for _ in range(5):
         gram = torch.bmm(x, x.mT)
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
@@ -57,7 +58,9 @@ class Muon:
     def __init__(
         self, parameters: Sequence[Tensor], weight_decay: float, dtype: torch.dtype
     ) -> None:
-        self.parameters, self.weight_decay, self.dtype = parameters, weight_decay, dtype
+        self.parameters = parameters
+        self.weight_decay = weight_decay
+        self.dtype = dtype
         self.momenta = [torch.zeros_like(parameter) for parameter in parameters]
         self._stepped: list[int] = []  # the parameters that `_updates` has room for
 
@@ -70,8 +73,10 @@ class Muon:
         parameters = [self.parameters[i] for i in gradients]
         momenta = [self.momenta[i] for i in gradients]
         if self._stepped != [*gradients]:
-            self._stepped, self._updates = [*gradients], _Updates(parameters)
-        updates, rate = self._updates, learning_rate * (1 - has_failed)
+            self._stepped = [*gradients]
+            self._updates = _Updates(parameters)
+        updates = self._updates
+        rate = learning_rate * (1 - has_failed)
 
         torch._foreach_copy_(updates.each, [*gradients.values()])
         updates.flat.nan_to_num_(0, 0, 0)

@@ -21,7 +21,8 @@ class _Losses(nn.Module):
 
     def __init__(self, objective: Objective) -> None:
         super().__init__()
-        self.module, self.losses = objective.module, objective.losses
+        self.module = objective.module
+        self.losses = objective.losses
 
     def forward(self, batch: Batch, progress: float) -> dict[str, Tensor]:
         terms = self.losses(batch, progress)

@@ -80,7 +80,8 @@ def prefetched(batches: Batches, first: int, workers: int) -> Iterator[Callable[
         nonlocal upcoming
         if step != upcoming:
             return batches(step)
-        upcoming, batch = step + 1, next(prepared)
+        upcoming = step + 1
+        batch = next(prepared)
         if isinstance(batch, InputError):
             raise batch
         if isinstance(batch, MemoryError):

@@ -99,10 +99,12 @@ def train(
 def make_run(recipe: str | Recipe | Model[Any], **options: Any) -> Run:
     """The `Run` that `train` carries out for these arguments."""
     if isinstance(recipe, Model):
-        name, recipe = type(recipe).__name__, Recipe(recipe, TrainConfig())
+        name = type(recipe).__name__
+        recipe = Recipe(recipe, TrainConfig())
         options = {"imagenet": False} | options
     elif isinstance(recipe, str):
-        name, recipe = recipe, preset(recipe)
+        name = recipe
+        recipe = preset(recipe)
     elif isinstance(recipe, Recipe):
         name = type(recipe.model).__name__.removesuffix("Config")
     else:
@@ -193,7 +195,8 @@ def _model_and_data(
 
     The model takes any conventions that `source`, or the checkpoint that it `resumes`, needs.
     """
-    config, is_built = run.model, isinstance(run.model, Model)
+    config = run.model
+    is_built = isinstance(run.model, Model)
     if is_built and (run.classes or run.bca):
         raise InputError("classes and bca change a recipe: build this model with them instead")
     if run.bca:
@@ -205,7 +208,8 @@ def _model_and_data(
         torch.default_generator.manual_seed(run.training.seed)
         return to_preferred_layout(config) if is_built else build_model(config)
 
-    model, classes = build(config), [run.classes] if isinstance(run.classes, str) else run.classes
+    model = build(config)
+    classes = [run.classes] if isinstance(run.classes, str) else run.classes
     if run.data is not None:
         dataset = as_dataset(run.data, run.split, classes or model.classes, model.needs_depth)
     elif classes or model.generated_data is None:
@@ -296,7 +300,8 @@ def _uses_graph(run: Run, state: TrainState) -> bool:
 
 
 def _fit(run: Run, state: TrainState, dataset: DetectionDataset, folder: RunFolder) -> None:
-    group, preview = state.group, dataset[0]
+    group = state.group
+    preview = dataset[0]
     batches = Batches(dataset, run.training, state.model, state.device, group)
     take_step = None
     if _uses_graph(run, state):

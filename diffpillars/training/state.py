@@ -23,8 +23,12 @@ class TrainState:
         group: ProcessGroup = SINGLE_PROCESS,
     ) -> None:
         """`data` describes the training data, so that a run cannot resume on other data."""
-        self.model, self.config, self.data, self.group = model, config, data, group
-        self.step, self.device = 0, model.device
+        self.model = model
+        self.config = config
+        self.data = data
+        self.group = group
+        self.step = 0
+        self.device = model.device
         dtype = torch.bfloat16 if config.uses_bf16(self.device) else torch.float32
         self.optimizers = {
             name: Optimizer(objective, group, dtype, is_whole_model=objective.module is model)

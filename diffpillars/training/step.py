@@ -39,7 +39,9 @@ def _queue(
     state: TrainState, batch: Batch, rates: Sequence[float | Tensor]
 ) -> tuple[list[str], Tensor]:
     """Launches the device's work in a step. Returns the names and values of what it logs."""
-    names, values, device = list[str](), list[Tensor](), state.device
+    names = list[str]()
+    values = list[Tensor]()
+    device = state.device
     uses_bf16 = state.config.uses_bf16(device)
     if not state.model.training:
         state.model.train()
@@ -65,7 +67,8 @@ def _queue(
 
 def graph_obstacle(state: TrainState) -> str | None:
     """The reason why a step cannot be captured as a CUDA graph, if there is one."""
-    model, configs = state.model, [each.config for each in state.optimizers.values()]
+    model = state.model
+    configs = [each.config for each in state.optimizers.values()]
     reasons = {
         f"it needs a GPU, and the run is on {state.device}": state.device.type != "cuda",
         "it cannot capture the exchange between processes": state.group.world_size > 1,
@@ -90,14 +93,16 @@ class GraphedStep:
     def __init__(self, state: TrainState, is_required: bool = True) -> None:
         if reason := graph_obstacle(state):
             raise InputError(f"cannot use --cuda-graph True: {reason}")
-        self.state, self.stream = state, torch.cuda.Stream(state.device)
+        self.state = state
+        self.stream = torch.cuda.Stream(state.device)
         self.rates = [torch.zeros((), device=state.device) for _ in state.rates()]
         self.is_required = is_required
         self.has_given_up = False
         self.padding = 0
         self.graph: torch.cuda.CUDAGraph | None = None
         self.kind: Hashable = None
-        self.repeats, self.patience = 0, 1  # steps of this kind so far, and before a capture
+        self.repeats = 0
+        self.patience = 1  # steps of this kind so far, and before a capture
 
     def __call__(self, batch: Batch) -> dict[str, Tensor]:
         if not self.has_given_up:
@@ -113,7 +118,8 @@ class GraphedStep:
         return train_step(self.state, batch)
 
     def _step(self, batch: Batch) -> dict[str, Tensor]:
-        state, most = self.state, max(x.instances.count for x in (batch, batch.render_targets) if x)
+        state = self.state
+        most = max(x.instances.count for x in (batch, batch.render_targets) if x)
         self.padding = max(self.padding, -(-most // PADDING_STEP) * PADDING_STEP)
         batch = batch.padded(self.padding)
         given = [t for t in tree_leaves(batch) if t is not None]
@@ -124,7 +130,9 @@ class GraphedStep:
         if kind != self.kind:
             if self.graph and self.repeats < self.patience + WORTHWHILE_REPLAYS:
                 self.patience *= 2
-            self.kind, self.graph, self.repeats = kind, None, 0
+            self.kind = kind
+            self.graph = None
+            self.repeats = 0
         self.repeats += 1
 
         with torch.cuda.device(state.device):
@@ -150,5 +158,6 @@ class GraphedStep:
         batch = tree_map_only(Tensor, torch.clone, batch)
         work = partial(_queue, self.state, batch, self.rates)
         graph, (self.names, self.values) = capture_graph(work, self.stream)
-        self.inputs, self.graph = [t for t in tree_leaves(batch) if t is not None], graph
+        self.inputs = [t for t in tree_leaves(batch) if t is not None]
+        self.graph = graph
         return graph

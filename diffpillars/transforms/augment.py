@@ -10,7 +10,8 @@ from torch.nn import functional as F
 from diffpillars.errors import InputError
 from diffpillars.structures import Instances, Sample
 
-CROP_SPREAD, CROP_SHIFT = 0.4, 0.1  # GUPNet's standard deviations, as shares of the image's size
+CROP_SPREAD = 0.4
+CROP_SHIFT = 0.1  # GUPNet's standard deviations, as shares of the image's size
 
 
 def flipped(sample: Sample) -> Sample:
@@ -18,8 +19,10 @@ def flipped(sample: Sample) -> Sample:
 
     That plane runs along the optical axis, so the camera keeps its heading.
     """
-    camera, heading = sample.camera, sample.camera.heading
-    cos, sin = math.cos(2 * heading), math.sin(2 * heading)
+    camera = sample.camera
+    heading = sample.camera.heading
+    cos = math.cos(2 * heading)
+    sin = math.sin(2 * heading)
     mirror = np.array([[cos, sin, 0], [sin, -cos, 0], [0, 0, 1]])
     camera = replace(
         camera,

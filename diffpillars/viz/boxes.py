@@ -18,8 +18,10 @@ def boxes_figure(
     sample: Sample, scene: Scene, classes: tuple[str, ...], relations: Tensor | None = None
 ) -> Tensor:
     """An image of the scene's boxes. True boxes are dashed, and `relations` adds a second row."""
-    image, truth = sample.image, sample.scene if sample.scene.objects else None
-    colors, aspect = palette(classes), np.clip(image.shape[1] / image.shape[2], 0.33, 0.7)
+    image = sample.image
+    truth = sample.scene if sample.scene.objects else None
+    colors = palette(classes)
+    aspect = np.clip(image.shape[1] / image.shape[2], 0.33, 0.7)
     rows = 1 if relations is None else 2
     figure = Figure(figsize=(16, rows * (11 * aspect + 0.8)), dpi=100, layout="constrained")
     panels = figure.subplots(rows, 2, width_ratios=(11, 5), squeeze=False)

@@ -7,7 +7,8 @@ from diffpillars.structures import Instances, Prediction, Sample, meshes
 from diffpillars.structures.meshes import Mesh
 from dp_kernels import rasterize_meshes
 
-OPACITY, PLAN_SIDE = 0.75, 640
+OPACITY = 0.75
+PLAN_SIDE = 640
 MIN_RELATIVE_SCORE = 0.2  # of the best score. BAAM's results end in a long tail of weak guesses
 
 
@@ -25,7 +26,8 @@ def _painted(picture: Tensor, face: Tensor, mesh: Mesh, count: int, light: Tenso
     hues = torch.tensor([colormaps["tab10"](i % 10)[:3] for i in range(count)]).float().view(-1, 3)
     shade = 0.35 + 0.65 * (meshes.face_normals(mesh) @ light).abs()
     colors = hues.repeat_interleave(len(shade) // max(count, 1), dim=0) * shade[:, None]
-    picture, is_car = picture.clone(), face >= 0
+    picture = picture.clone()
+    is_car = face >= 0
     picture[:, is_car] = picture[:, is_car].lerp(colors[face[is_car]].T, OPACITY)
     return picture
 
@@ -40,20 +42,20 @@ def overlay(sample: Sample, prediction: Prediction) -> Tensor:
 def from_above(sample: Sample, prediction: Prediction) -> Tensor:
     """The camera is at the bottom. Lines lie 10 m apart, and black dots mark the true centres."""
     found, mesh = _confident(prediction)
-    camera, poses = sample.camera, sample.instances.poses
+    camera = sample.camera
+    poses = sample.instances.poses
     true = torch.zeros(0, 3) if poses is None else poses[:, 3:]
     centers = torch.cat([found.poses[:, 3:], true])
     reach = max([20, *(1.1 * centers[:, 2] + 4).tolist(), *(2 * centers[:, 0].abs() + 8).tolist()])
-    scale, far = (
-        PLAN_SIDE / reach,
-        100 * reach,
-    )  # from so far above, the view is nearly orthographic
+    scale = PLAN_SIDE / reach
+    far = 100 * reach  # from so far above, the view is nearly orthographic
     rows = [[scale, 0, 0, PLAN_SIDE / 2], [0, 0, -scale, PLAN_SIDE - 1], [0, 1 / far, 0, 1]]
     projection = torch.tensor(rows, dtype=torch.float64)
     face = rasterize_meshes(*mesh, projection[None], (PLAN_SIDE,) * 2).face[0]
 
     steps = torch.arange(PLAN_SIDE)
-    x, z = (steps - PLAN_SIDE / 2) / scale, (PLAN_SIDE - 1 - steps[:, None]) / scale
+    x = (steps - PLAN_SIDE / 2) / scale
+    z = (PLAN_SIDE - 1 - steps[:, None]) / scale
     column = x * camera.focal[0] + camera.principal[0] * z
     is_in_view = (column >= 0) & (column <= camera.width * z)
     is_line = (x % 10 * scale < 1) | (z % 10 * scale < 1)

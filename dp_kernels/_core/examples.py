@@ -16,7 +16,8 @@ def look_at_cameras(size: tuple[int, int], eyes: Sequence[Sequence[float]] = EYE
 
     `size` is the image's (height, width), and `eyes` are the cameras' positions. They have no roll.
     """
-    (height, width), places = size, torch.tensor(eyes, dtype=torch.float64)
+    height, width = size
+    places = torch.tensor(eyes, dtype=torch.float64)
     right = torch.linalg.cross(-places, places.new_tensor([[0, 0, 1]]))
     axes = torch.stack([right, torch.linalg.cross(-places, right), -places], dim=1)
     focal = 1.3 * width
@@ -35,7 +36,8 @@ class Examples:
         large: bool = False,
         regular: bool = False,
     ) -> None:
-        self.device, self.large = device, large
+        self.device = device
+        self.large = large
         # Asks for sizes that fill whole tiles, from an op that has a faster kernel for those.
         self.regular = regular
         self.generator = torch.Generator().manual_seed(seed)

@@ -22,9 +22,11 @@ def channels_last(dimensions: int) -> tuple[int, ...]:
 
 def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> tuple[int, ...]:
     """Returns the strides that store the axes in `order`, outermost first, or else row-major."""
-    strides, step = [0] * len(shape), 1
+    strides = [0] * len(shape)
+    step = 1
     for axis in reversed(order or range(len(shape))):
-        strides[axis], step = step, step * shape[axis]
+        strides[axis] = step
+        step = step * shape[axis]
     return tuple(strides)
 
 
@@ -56,7 +58,8 @@ def empty_in_layout(like: Tensor, planar: bool) -> Tensor:
 
 def weight_by_level(weight: Tensor, channels: int, levels: int) -> Tensor:
     """Returns a view of the lift's weight ``[C_out, C·Z]`` as ``[Z, C, C_out]``, for kernels."""
-    outputs, (per_output, per_column) = weight.shape[0], weight.stride()
+    outputs = weight.shape[0]
+    per_output, per_column = weight.stride()
     strides = per_column, levels * per_column, per_output
     return weight.as_strided((levels, channels, outputs), strides)
 
@@ -87,7 +90,8 @@ def layout_key(values: Sequence[Any]) -> Hashable | None:
             if value.is_neg() or (not address and value.numel()):
                 return None
             # Triton compiles a kernel for whether each address is a multiple of 16.
-            shape, strides = value.shape, value.stride()
+            shape = value.shape
+            strides = value.stride()
             key += shape, strides, value.dtype, value.device, value.requires_grad, address & 15
         elif value is None or kind is int or kind is float or kind is bool:
             key += kind, value

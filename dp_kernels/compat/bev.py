@@ -75,7 +75,8 @@ def bev_pool_v2(
         ranks_bev: the flat index of its voxel, counting through the batch.
         bev_feat_shape: (B, Z, Y, X, C).
     """
-    check, (batch, nz, ny, nx, _) = Arguments("bev_pool_v2"), map(int, bev_feat_shape)
+    check = Arguments("bev_pool_v2")
+    batch, nz, ny, nx, _ = map(int, bev_feat_shape)
     check.tensor("depth", depth, "B N D H W")
     check.tensor("feat", feat, "B N H W C")
     pixels = torch.arange(feat.shape[:4].numel(), dtype=torch.int32, device=feat.device)
@@ -95,7 +96,8 @@ def bev_pool_v2(
 def _columns(function: str, geom_xyz: Tensor, voxel_num: Tensor) -> tuple[Tensor, list[int]]:
     """Returns each point's cell in a grid of one level, and that grid's (X, Y, Z)."""
     Arguments(function).tensor("geom_xyz", geom_xyz, "... 3", INTEGERS)
-    (nx, ny, nz), (x, y, z) = map(int, voxel_num), geom_xyz.unbind(dim=-1)
+    nx, ny, nz = map(int, voxel_num)
+    x, y, z = geom_xyz.unbind(dim=-1)
     return _cells([x, y], [nx, ny]).where((z >= 0) & (z < nz), -1), [nx, ny, 1]
 
 

@@ -85,7 +85,8 @@ def nms_rotated(
         return dets, None
     if dets.shape[1:] != (5,):
         raise ValueError(f"nms_rotated: dets must have shape [N, 5], got {list(dets.shape)}")
-    boxes, labels = from_mmcv(dets, clockwise=clockwise), None if labels is None else labels.long()
+    boxes = from_mmcv(dets, clockwise=clockwise)
+    labels = None if labels is None else labels.long()
     kept = dp_kernels.nms_bev(boxes, scores, iou_threshold, labels=labels)
     return torch.cat([dets, scores[:, None]], dim=1).index_select(0, kept), kept
 

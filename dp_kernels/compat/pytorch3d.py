@@ -28,8 +28,10 @@ def box3d_overlap(boxes1: Tensor, boxes2: Tensor, eps: float = 1e-4) -> tuple[Te
     check = Arguments("box3d_overlap")
     check.tensor("boxes1", boxes1, "N 8 3")
     check.tensor("boxes2", boxes2, "M 8 3")
-    given, counts = torch.cat([boxes1, boxes2]), [len(boxes1), len(boxes2)]
-    corners, dtype = given.double(), widened(given.dtype)
+    given = torch.cat([boxes1, boxes2])
+    counts = [len(boxes1), len(boxes2)]
+    corners = given.double()
+    dtype = widened(given.dtype)
     boxes = oriented_from_matrix(*polyhedra.fitted_box(corners))
     is_box = _are_boxes(corners.detach(), boxes.detach(), eps)
     _check_faces(corners.detach(), boxes.detach(), is_box, eps)
@@ -42,7 +44,8 @@ def box3d_overlap(boxes1: Tensor, boxes2: Tensor, eps: float = 1e-4) -> tuple[Te
         chunks = zip(rows.split(PAIRS_AT_ONCE), columns.split(PAIRS_AT_ONCE), strict=True)
         parts = [polyhedra.shared_volume(corners[i], corners[counts[0] + j]) for i, j in chunks]
         own = polyhedra.volume(corners)
-        a, b = own[rows], own[counts[0] + columns]
+        a = own[rows]
+        b = own[counts[0] + columns]
         volumes = torch.cat(parts).minimum(a.minimum(b))
         shared = shared.index_put((rows, columns), volumes.to(dtype))
         iou = iou.index_put((rows, columns), (volumes / (a + b - volumes)).to(dtype))

@@ -6,7 +6,8 @@ from torch import Tensor
 
 from dp_kernels.cpu.isa import launcher
 
-_forward, _backward = launcher("_cpu_attention"), launcher("_cpu_attention_backward")
+_forward = launcher("_cpu_attention")
+_backward = launcher("_cpu_attention_backward")
 window_attention = launcher("_cpu_window_attention")
 window_attention_backward = launcher("_cpu_window_attention_backward")
 

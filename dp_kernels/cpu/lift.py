@@ -17,9 +17,11 @@ from dp_kernels.checks import widened
 VECTOR_BYTES = {"AVX512": 64, "AVX2": 32}.get(torch.backends.cpu.get_cpu_capability(), 16)
 PAD = 16  # as in csrc/common/matmul.h
 
-_to_voxel, _to_voxel_backward = compiled_op("_to_voxel"), compiled_op("_to_voxel_backward")
+_to_voxel = compiled_op("_to_voxel")
+_to_voxel_backward = compiled_op("_to_voxel_backward")
 _from_voxels, _from_voxels_backward = map(compiled_op, ("_from_voxels", "_from_voxels_backward"))
-_to_bev, _to_bev_backward = compiled_op("_to_bev"), compiled_op("_to_bev_backward")
+_to_bev = compiled_op("_to_bev")
+_to_bev_backward = compiled_op("_to_bev_backward")
 
 
 def _padded(tensor: Tensor, axes: int) -> Tensor:
@@ -51,7 +53,9 @@ def _frustum(
     """The passes always take a camera axis, and a depth with no bins in place of None."""
     depth = features[..., :0, :, :] if depth is None else depth
     if features.dim() == 4:
-        features, depth, projection = features[:, None], depth[:, None], projection[:, None]
+        features = features[:, None]
+        depth = depth[:, None]
+        projection = projection[:, None]
     images = _padded(features.movedim(2, -1), 1), depth.movedim(2, -1).to(widened(depth.dtype))
     return *images, projection.double().contiguous(), [*metric, shape[0], spacing, float(mean)]
 
@@ -115,7 +119,8 @@ def frustum_to_bev_backward(
     weight: Tensor,
     *grid: Any,
 ) -> tuple[Tensor, ...]:
-    frustum, channels = _frustum(features, depth, projection, *grid), features.shape[-3]
+    frustum = _frustum(features, depth, projection, *grid)
+    channels = features.shape[-3]
     transposed = _padded(weight_by_level(weight, channels, grid[1][2]).mT, 2)
     *images, levels = (t.new_zeros(t.shape) for t in (*frustum[:2], transposed.mT))
     _to_bev_backward(*images, levels, _level(grad), transposed, VECTOR_BYTES, *frustum)

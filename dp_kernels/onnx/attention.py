@@ -24,10 +24,12 @@ def window_attention(qkv: Tensor, heads: int, window: int) -> tuple[Tensor, None
     `key_lengths` hides the rest of their sequences.
     """
     batch, channels, height, width = qkv.shape
-    tall, wide = torch.sym_min(window, height), torch.sym_min(window, width)
+    tall = torch.sym_min(window, height)
+    wide = torch.sym_min(window, width)
     tops = torch.arange(0, height, window, device=qkv.device)[:, None, None]
     lefts = torch.arange(0, width, window, device=qkv.device)[:, None]
-    rows, columns = (height - tops).clamp(max=window), (width - lefts).clamp(max=window)
+    rows = (height - tops).clamp(max=window)
+    columns = (width - lefts).clamp(max=window)
     token = torch.arange(tall * wide, device=qkv.device)
     pixels = (tops + token // columns).clamp(max=height - 1) * width + lefts + token % columns
 
@@ -36,7 +38,8 @@ def window_attention(qkv: Tensor, heads: int, window: int) -> tuple[Tensor, None
     lengths = (rows * columns).flatten().repeat(batch)
     result = reference.attention(q, k, v, key_lengths=lengths).transpose(1, 2)
 
-    y, x = torch.arange(height, device=qkv.device)[:, None], torch.arange(width, device=qkv.device)
+    y = torch.arange(height, device=qkv.device)[:, None]
+    x = torch.arange(width, device=qkv.device)
     sample = torch.arange(batch, device=qkv.device)[:, None, None]
     sequence = (sample * tops.shape[0] + y // window) * lefts.shape[0] + x // window
     position = y % window * columns[x // window, 0] + x % window

@@ -37,7 +37,8 @@ def _with_spare_row(rows: Tensor) -> Tensor:
 def _overlap(function: Callable[..., Tensor], a: Tensor, b: Tensor, axes: int, iou: bool) -> Tensor:
     """Returns an aligned IoU, or else an intersection, of boxes with this many sizes that count."""
     dtype = a.dtype
-    a, b = a.double(), b.double()
+    a = a.double()
+    b = b.double()
     sides = a[..., 3 : 3 + axes], b[..., 3 : 3 + axes]
     of_a, of_b = (own.prod(-1) for own in sides)
     # The references work in the frame of their first box. In a huge one's, the other vanishes.
@@ -74,7 +75,8 @@ def pairwise_metric(a: Tensor, b: Tensor, metric: int, wanted: Tensor | None = N
 
 
 def oriented_iou(a: Tensor, b: Tensor, aligned: bool) -> Tensor:
-    a, b = _with_spare_row(a), _with_spare_row(b)
+    a = _with_spare_row(a)
+    b = _with_spare_row(b)
     iou = partial(_overlap, reference.oriented_box_iou, axes=3, iou=True)
     if aligned:
         return iou(a, b)[..., :-1]
@@ -84,7 +86,8 @@ def oriented_iou(a: Tensor, b: Tensor, aligned: bool) -> Tensor:
 def _are_near(a: Tensor, b: Tensor, axes: int) -> Tensor:
     """Returns whether the boxes' bounding circles or spheres meet, as ``[..., N, M]``."""
     # In float32, the square of a very large or a very small length would be infinite or 0.
-    first, second = a.double().mT[..., None], b.double().mT[..., None, :]
+    first = a.double().mT[..., None]
+    second = b.double().mT[..., None, :]
     gaps = first[..., :axes, :, :] - second[..., :axes, :, :]
     sizes = (t[..., 3 : 3 + axes, :, :] for t in (first, second))
     one, other = ((size * size).sum(-3).sqrt() for size in sizes)
@@ -107,7 +110,8 @@ def _on_pairs(
 
 
 def locate_points(points: Tensor, boxes: Tensor, all: bool) -> Tensor:
-    points, boxes = _with_spare_row(points).double(), _with_spare_row(boxes).double()
+    points = _with_spare_row(points).double()
+    boxes = _with_spare_row(boxes).double()
     if all:
         return reference.points_in_boxes(points, boxes)[..., :-1, :-1]
     return reference.points_to_boxes(points, boxes)[..., :-1]

@@ -25,7 +25,8 @@ def _taps(x: Tensor, size: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     not do, since the value that it multiplies may be infinite.
     """
     low = x.floor()
-    above, first = (x - low).to(dtype), low.long()
+    above = (x - low).to(dtype)
+    first = low.long()
     wanted = torch.stack([first, first + 1])
     indices = wanted.masked_fill((wanted < 0) | (wanted >= size), size)
     return indices, torch.stack([1 - above, above])
@@ -36,10 +37,16 @@ def _bin_terms(near: float, far: float, count: int, spacing: int) -> list[float]
 
     The function f is the square root for "lid", the logarithm for "sid", and otherwise nothing.
     """
-    kind, a, b, c, d = SPACINGS[spacing % UNALIGNED], 1.0, -near, count / (far - near), 0.0
+    kind = SPACINGS[spacing % UNALIGNED]
+    a = 1.0
+    b = -near
+    c = count / (far - near)
+    d = 0.0
     if kind == "lid":
         a = count * (count + 1) / (far - near)
-        b, c, d = 0.25 - near * a, 1, -0.5
+        b = 0.25 - near * a
+        c = 1
+        d = -0.5
     elif kind == "sid":
         a = b = 1 / (1 + near)
         c = count / math.log((1 + far) / (1 + near))
@@ -63,11 +70,14 @@ class _Frustum:
         spacing: int,
         mean: bool,
     ) -> None:
-        exact, (x, y, z, dx, dy, dz, near, far) = widened(features.dtype), metric
-        self.shape, self.spacing = shape, SPACINGS[spacing % UNALIGNED]
+        exact = widened(features.dtype)
+        x, y, z, dx, dy, dz, near, far = metric
+        self.shape = shape
+        self.spacing = SPACINGS[spacing % UNALIGNED]
         self.mean = mean and features.dim() == 5
         if features.dim() == 4:
-            features, projection = features[:, None], projection[:, None]
+            features = features[:, None]
+            projection = projection[:, None]
         to_metres = [[dx, 0, 0, x], [0, dy, 0, y], [0, 0, dz, z], [0, 0, 0, 1]]
         projection = projection.detach().double()
         projection = projection @ projection.new_tensor(to_metres)  # of a voxel's indices
@@ -90,14 +100,16 @@ class _Frustum:
 
         The other arguments are `tensors`, or what stands for them within a loop.
         """
-        (batch, cameras, padded_height, padded_width, _), dtype = features.shape, features.dtype
+        batch, cameras, padded_height, padded_width, _ = features.shape
+        dtype = features.dtype
         height = padded_height - 1
         width = padded_width - 1
         x, y = (torch.arange(n, device=levels.device) for n in self.shape[:2])
         per_x, per_y, per_z, origin = projection[..., None, None, None].unbind(3)
         points = origin + per_z * levels[:, None, None] + per_y * y[:, None] + per_x * x
         uw, vw, w = points.unbind(2)
-        u, v = uw / w, vw / w
+        u = uw / w
+        v = vw / w
         sees = (w > 0) & (w < math.inf) & (u > -1) & (u < width) & (v > -1) & (v < height)
         reads = sees
         if rest:

@@ -53,7 +53,8 @@ def nms_by_center(
     def rule(best: Tensor, centers: Tensor, window: Tensor, rivals: Tensor) -> Tensor:
         return rivals & ((centers - best).abs() < window).all(-1)
 
-    is_finite, table = centers.isfinite().all(2), centers.new_tensor(limits).view(-1, 2)
+    is_finite = centers.isfinite().all(2)
+    table = centers.new_tensor(limits).view(-1, 2)
     return _greedy(centers, is_finite, scores, labels, max_keep, table, per_label, rule)
 
 
@@ -69,7 +70,8 @@ def nms_by_circle(
         x, y = (centers - best).unbind(-1)
         return rivals & ((x * x + y * y).sqrt() <= radius[..., 0])
 
-    is_finite, table = centers.isfinite().all(2), centers.new_tensor(limits).view(-1, 1)
+    is_finite = centers.isfinite().all(2)
+    table = centers.new_tensor(limits).view(-1, 1)
     return _greedy(centers, is_finite, scores, labels, max_keep, table, per_label, rule)
 
 

@@ -17,11 +17,14 @@ def frustum_cells(
     shape: list[int],
 ) -> Tensor:
     """Follows csrc/pool/cells.h step by step, so that a point on a cell's face rounds alike."""
-    rows, shift = projection[..., :3], projection[..., 3, None, None]
+    rows = projection[..., :3]
+    shift = projection[..., 3, None, None]
     cofactors = torch.linalg.cross(rows.roll(-1, dims=2), rows.roll(-2, dims=2))
     determinant = (rows[:, :, :1] * cofactors[:, :, :1]).sum(-1, keepdim=True)
-    (a, b, c), (shift_u, shift_v, shift_w) = cofactors[:, :, :, None].unbind(2), shift.unbind(2)
-    (lower, step), w = projection.new_tensor(metric).view(2, 3), depths[:, None]
+    a, b, c = cofactors[:, :, :, None].unbind(2)
+    shift_u, shift_v, shift_w = shift.unbind(2)
+    lower, step = projection.new_tensor(metric).view(2, 3)
+    w = depths[:, None]
     origin = c * (w - shift_w) - a * shift_u - b * shift_v - lower * determinant  # [B, N, D, 3]
     parts = torch.stack(torch.broadcast_tensors(origin, a * w, b * w, step * determinant))
     origin, per_u, per_v, unit = parts.movedim(-1, 1)[..., None, None]
@@ -38,7 +41,8 @@ def bev_pool(
     """Sums with ScatterElements. The reference's `index_add` would become ScatterND, which ONNX
     Runtime runs on several threads that may add to one cell at once.
     """
-    exact, count = widened(features.dtype), math.prod(shape)
+    exact = widened(features.dtype)
+    count = math.prod(shape)
     products = (
         features.to(exact).transpose(1, 2)[:, :, :, None] * depth.to(exact)[:, None]
     ).flatten(2)

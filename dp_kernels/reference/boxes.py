@@ -29,7 +29,8 @@ def _clipped(polygon: Tensor, axis: int, limit: Tensor) -> Tensor:
     limit, where they enclose no area.
     """
     edge = polygon.roll(-1, dims=-2) - polygon
-    start, run = polygon[..., axis, None], edge[..., axis, None]
+    start = polygon[..., axis, None]
+    run = edge[..., axis, None]
     limits = torch.stack([-limit, limit], dim=-1)[..., None, :]
     crossings = ((limits - start) / run.where(run != 0, 1)).clamp(0, 1).sort(-1).values
     steps = torch.nn.functional.pad(crossings, (1, 0))
@@ -57,10 +58,14 @@ def _hull_area(points: Tensor) -> Tensor:
     """
     x, y = points.unbind(-1)
     order = x.argsort(dim=-1)
-    x, y = x.gather(-1, order), y.gather(-1, order)
+    x = x.gather(-1, order)
+    y = y.gather(-1, order)
     areas = []
     for k in range(1, x.shape[-1]):
-        x0, y0, x1, y1 = x[..., :k, None], y[..., :k, None], x[..., None, k:], y[..., None, k:]
+        x0 = x[..., :k, None]
+        y0 = y[..., :k, None]
+        x1 = x[..., None, k:]
+        y1 = y[..., None, k:]
         middle = (x[..., k - 1] + x[..., k])[..., None, None] / 2
         chords = y0 + (y1 - y0) * (middle - x0) / (x1 - x0).where(x1 != x0, 1)
         areas.append((x[..., k] - x[..., k - 1]) * (chords.amax((-2, -1)) - chords.amin((-2, -1))))
@@ -77,7 +82,8 @@ class _Pairs:
         a, b = torch.broadcast_tensors(a, b)
         finite = a.isfinite().all(-1) & b.isfinite().all(-1)
         self.valid = finite & (a[..., 3:6] > 0).all(-1) & (b[..., 3:6] > 0).all(-1)
-        a, b = a.where(self.valid[..., None], 1), b.where(self.valid[..., None], 1)
+        a = a.where(self.valid[..., None], 1)
+        b = b.where(self.valid[..., None], 1)
         self.offset = b[..., :3] - a[..., :3]
         polygon = _corners_in(a, b)
         self.corners = torch.cat([_corners(a), polygon], dim=-2)

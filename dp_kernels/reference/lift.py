@@ -32,7 +32,9 @@ def _bin_at(w: Tensor, bins: DepthBins) -> Tensor:
 
 
 def _index_at(w: Tensor, bins: DepthBins) -> Tensor:
-    near, far, count = bins.near, bins.far, bins.count
+    near = bins.near
+    far = bins.far
+    count = bins.count
     if bins.spacing == "lid":
         return (torch.sqrt(1 + 4 * count * (count + 1) * (w - near) / (far - near)) - 1) / 2
     if bins.spacing == "uniform":
@@ -61,7 +63,8 @@ def frustum_to_voxel(
     if features.dim() == 5:
         voxels = voxels.unflatten(0, features.shape[:2]).sum(dim=1)
     if features.dim() == 5 and reduce == "mean":
-        (u, v, w), (height, width) = project_centers(projection.to(exact), grid), features.shape[3:]
+        u, v, w = project_centers(projection.to(exact), grid)
+        height, width = features.shape[3:]
         sees = (w > 0) & w.isfinite() & (u > -1) & (u < width) & (v > -1) & (v < height)
         voxels = voxels / sees.sum(dim=1, keepdim=True).clamp(min=1)
     return voxels.to(volume.dtype)

@@ -23,7 +23,8 @@ def _greedy(
     waiting = scores.argsort(descending=True, stable=True)
     kept = [waiting[:0]]
     while len(waiting):
-        best, waiting = waiting[:1], waiting[1:]
+        best = waiting[:1]
+        waiting = waiting[1:]
         kept.append(best)
         limit = limits if labels is None or len(limits) == 1 else limits[labels[best].long()]
         suppressed = suppresses(detections[best], detections[waiting], limit)

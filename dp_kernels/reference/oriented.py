@@ -13,7 +13,8 @@ def _is_solid(boxes: Tensor) -> Tensor:
 
 def oriented_box_iou(a: Tensor, b: Tensor, *, aligned: bool = False) -> Tensor:
     if not aligned:
-        a, b = a[..., :, None, :], b[..., None, :, :]
+        a = a[..., :, None, :]
+        b = b[..., None, :, :]
     is_valid = _is_solid(a) & _is_solid(b)
     a, b = (boxes.where(_is_solid(boxes)[..., None], 1) for boxes in (a, b))
     center, size, axes = oriented_to_matrix(b)

@@ -10,7 +10,8 @@ def points_in_boxes(points: Tensor, boxes: Tensor) -> Tensor:
     x, y, z = (points[..., :, None, :] - boxes[..., None, :, :3]).unbind(-1)
     dx, dy, dz, yaw = boxes[..., None, :, 3:].unbind(-1)
     cos, sin = cos_and_sin(yaw)
-    along, across = x * cos + y * sin, y * cos - x * sin
+    along = x * cos + y * sin
+    across = y * cos - x * sin
     is_solid = boxes.isfinite().all(-1) & (boxes[..., 3:6] > 0).all(-1)
     is_inside = (along.abs() <= dx / 2) & (across.abs() <= dy / 2) & (z.abs() <= dz / 2)
     return is_inside & is_solid[..., None, :]

@@ -25,7 +25,9 @@ def frustum_cells(
 
 
 def bev_pool(features: Tensor, depth: Tensor, cells: Tensor, grid: VoxelGrid) -> Tensor:
-    batch, channels, count = len(features), features.shape[2], math.prod(grid.shape)
+    batch = len(features)
+    channels = features.shape[2]
+    count = math.prod(grid.shape)
     exact = widened(features.dtype)
     products = depth.to(exact)[..., None] * features.to(exact).movedim(2, -1)[:, :, None]
     # Each sample has a spare row, which takes the points outside the grid.

@@ -10,7 +10,8 @@ from torch.nn import functional as F
 
 from dp_kernels.structures import Ground, Lamps, Shapes
 
-GROUND, SKY = -1, -2
+GROUND = -1
+SKY = -2
 EPSILON = 2e-4  # shapes are enlarged by this fraction of their radius, so sharp edges have normals
 
 
@@ -37,7 +38,8 @@ def unit(vectors: Tensor) -> Tensor:
 def tangent_of(normal: Tensor) -> Tensor:
     """Returns a unit vector perpendicular to `normal`: horizontal, unless that is near vertical."""
     x, y, z = normal.unbind(-1)
-    level, other = torch.stack([-y, x, 0 * x], dim=-1), torch.stack([0 * x, -z, y], dim=-1)
+    level = torch.stack([-y, x, 0 * x], dim=-1)
+    other = torch.stack([0 * x, -z, y], dim=-1)
     return unit(level.where(z.abs()[..., None] < 0.999, other))
 
 
@@ -64,8 +66,10 @@ def _shape_hits(shapes: Shapes, origin: Tensor, direction: Tensor) -> tuple[Tens
     A shape is the set of points within its bevel of an inner box or cylinder, its core.
     The distance to a convex shape is convex along a ray, so Newton's method finds the first root.
     """
-    boxes, is_round = shapes.boxes.double()[:, None], shapes.cylinder[:, None, :, None]
-    half, yaw = boxes[..., 3:6] / 2, boxes[..., 6]
+    boxes = shapes.boxes.double()[:, None]
+    is_round = shapes.cylinder[:, None, :, None]
+    half = boxes[..., 3:6] / 2
+    yaw = boxes[..., 6]
     bevel = shapes.bevel.double()[:, None, :, None].clamp(min=0).minimum(half.amin(-1, True))
     core = half - bevel
     radius = core[..., ::2].norm(dim=-1, keepdim=True).where(is_round, core.norm(2, -1, True))
@@ -81,7 +85,8 @@ def _shape_hits(shapes: Shapes, origin: Tensor, direction: Tensor) -> tuple[Tens
     t = torch.zeros_like(start[..., :1])
     for _ in range(24):
         away = from_core(start + t * along)
-        gap, slope = away.norm(2, -1, True) - bevel - epsilon, dot(unit(away), along)
+        gap = away.norm(2, -1, True) - bevel - epsilon
+        slope = dot(unit(away), along)
         t = (t - gap / slope).where((slope < 0) & (gap > 0), t)
     exists = (half > 0).all(dim=-1) & boxes.isfinite().all(dim=-1)
     is_hit = exists & ((gap < epsilon) & (slope < 0))[..., 0]
@@ -92,11 +97,14 @@ def _ground_hits(ground: Ground, origin: Tensor, direction: Tensor) -> tuple[Ten
     """Returns the distances ``[B, R, 1]`` and normals of the ground, which is one-sided."""
     _, heading, start, radius = ground
     behind, up = origin.new_tensor([[math.cos(heading), math.sin(heading), 0], [0, 0, 1]])
-    h, z = dot(origin, behind) - start, origin[..., 2:] - radius
-    dh, dz = dot(direction, behind), direction[..., 2:]
+    h = dot(origin, behind) - start
+    z = origin[..., 2:] - radius
+    dh = dot(direction, behind)
+    dz = direction[..., 2:]
     down = -origin[..., 2:] / dz
     on_plane = (dz < 0) & (origin[..., 2:] > 0) & ((h + down * dh <= 0) | (radius == 0))
-    a, b = dh * dh + dz * dz, h * dh + z * dz
+    a = dh * dh + dz * dz
+    b = h * dh + z * dz
     far = ((b * b - a * (h * h + z * z - radius**2)).sqrt() - b) / a
     on_curve = (far > 0) & (h + far * dh >= 0) & (z + far * dz <= 0) & (radius > 0)
     inward = -unit(behind * (h + far * dh) + up * (z + far * dz))
@@ -132,7 +140,8 @@ class Lamp(NamedTuple):
 
     @classmethod
     def each_of(cls, lamps: Lamps) -> list["Lamp"]:
-        position, normal = lamps.position.double(), -unit(lamps.position.double())
+        position = lamps.position.double()
+        normal = -unit(lamps.position.double())
         u = tangent_of(normal)
         fields = position, lamps.side.double()[..., None], lamps.power.double() / math.pi
         frame = u, cross(normal, u), normal
@@ -147,7 +156,8 @@ class Lamp(NamedTuple):
             + self.side * ((a - 0.5) * self.u + (b - 0.5) * self.v)
             - hits.offset_point
         )
-        distance, towards = offset.norm(dim=-1, keepdim=True), unit(offset)
+        distance = offset.norm(dim=-1, keepdim=True)
+        towards = unit(offset)
         is_clear = (
             cast(shapes, None, hits.offset_point, towards, hits.surface).distance[..., None]
             > distance

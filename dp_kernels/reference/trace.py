@@ -18,7 +18,8 @@ from dp_kernels.structures import Ground, Lamps, Materials, Raster, Shapes, Surf
 # the next. Two choose the place in the pixel, two the point on the lamps, and three the first
 # scattering.
 STEPS = 0.7548777, 0.5698403, 0.2928932, 0.6339746, 0.4142136, 0.6180340, 0.1339746
-REFLECTION_CAP, SCATTERED_CAP = 4.0, 0.5  # limits on the light added at once, against fireflies
+REFLECTION_CAP = 4.0
+SCATTERED_CAP = 0.5  # limits on the light added at once, against fireflies
 
 
 def _pixels(projection: Tensor, size: tuple[int, int]) -> Tensor:
@@ -53,10 +54,8 @@ def trace_surfaces(
     origin, direction, _ = camera_rays(projection, _pixels(projection, size))
     seen = cast(shapes, ground, origin, direction, None)
     reflected = direction - 2 * dot(direction, seen.normal) * seen.normal
-    far, mirrors = (
-        cast(shapes, ground, seen.offset_point, reflected, seen.surface),
-        seen.surface >= 0,
-    )
+    far = cast(shapes, ground, seen.offset_point, reflected, seen.surface)
+    mirrors = seen.surface >= 0
     vectors = (x.where(mirrors[..., None], 0) for x in (far.point, far.normal))
     return surfaces(seen), surfaces(Hits(far.distance, far.surface.where(mirrors, SKY), *vectors))
 
@@ -92,8 +91,10 @@ class _Surface:
 
         white = at_hits(materials.sheen, 0) * (1 + dot(hits.normal, direction)) ** 3
         self.diffuse = at_hits(materials.diffuse, albedo) * (1 - white) + white
-        self.rough, self.sharp = at_hits(materials.rough, 0), at_hits(materials.sharp, 0)
-        self.alphas, self.stretch = at_hits(materials.alpha, 1), at_hits(materials.stretch, 1)
+        self.rough = at_hits(materials.rough, 0)
+        self.sharp = at_hits(materials.sharp, 0)
+        self.alphas = at_hits(materials.alpha, 1)
+        self.stretch = at_hits(materials.stretch, 1)
 
         x, y, _ = (hits.offset_point - at_hits(shapes.boxes[..., :3], 0)).unbind(-1)
         around = torch.stack([-y, x, 0 * x], dim=-1)
@@ -120,7 +121,8 @@ class _Surface:
 
     def reflectance(self, towards: Tensor) -> Tensor:
         """Returns the BRDF of the diffuse and rough lobes, times the cosine of the light."""
-        light, ggx = self.local(towards), self._ggx(self.alphas[..., :1])
+        light = self.local(towards)
+        ggx = self._ggx(self.alphas[..., :1])
         half = unit(self.view + light)
         density = 1 / (math.pi * ggx.prod(-1, True) * dot(half / ggx, half / ggx) ** 2)
         rough = (density * self._shadowing(ggx, light)).nan_to_num().clamp(min=0)
@@ -132,15 +134,18 @@ class _Surface:
         Returns the directions, their weights, and whether each came from the sharp lobe.
         """
         matte, broad, mirror = (x.amax(-1, True) for x in (self.diffuse, self.rough, self.sharp))
-        total, angle = matte + broad + mirror, (u2 - 0.5) * math.tau
-        is_diffuse, is_sharp = lobe * total < matte, (mirror > 0) & (lobe * total >= matte + broad)
+        total = matte + broad + mirror
+        angle = (u2 - 0.5) * math.tau
+        is_diffuse = lobe * total < matte
+        is_sharp = (mirror > 0) & (lobe * total >= matte + broad)
         color = self.diffuse.where(is_diffuse, self.sharp.where(is_sharp, self.rough))
         spread = torch.cat([u1.sqrt() * angle.cos(), u1.sqrt() * angle.sin(), (1 - u1).sqrt()], -1)
         ggx = self._ggx(self.alphas[..., 1:].where(is_sharp, self.alphas[..., :1]))
         half = unit(ggx * spread)
         reflected = 2 * dot(self.view, half) * half - self.view
         kept = 4 * self._shadowing(ggx, reflected) * dot(self.view, half) / half[..., 2:]
-        light, gain = spread.where(is_diffuse, reflected), kept.where(~is_diffuse, 1) * total
+        light = spread.where(is_diffuse, reflected)
+        gain = kept.where(~is_diffuse, 1) * total
         weight = (color * gain / color.amax(-1, True)).where((light[..., 2:] > 0) & (gain > 0), 0)
         return (self.frame.mT @ light[..., None])[..., 0], weight, is_sharp
 
@@ -163,14 +168,18 @@ def trace_scenes(
     depth = (centers.distance / per_depth).where(centers.surface != SKY, 0)
 
     ray = torch.arange(pixels.shape[1] * samples, device=seeds.device)
-    path, pixel = (ray % max(samples, 1))[:, None], ray // max(samples, 1)
+    path = (ray % max(samples, 1))[:, None]
+    pixel = ray // max(samples, 1)
     keys = _mix(_mix(seeds.long())[:, None] + pixel)[..., None]
     first = _uniform(_mix(keys - 1 - torch.arange(len(STEPS), device=seeds.device)), 0)
     draws = (first + (path + 1) * first.new_tensor(STEPS)) % 1
     origin, direction, _ = camera_rays(projection, pixels[:, pixel] + draws[..., :2] - 0.5)
 
-    light, weight = torch.zeros_like(origin), torch.ones_like(origin)
-    cap, left, is_mirrored = torch.full_like(first[..., :1], torch.inf), None, keys != keys
+    light = torch.zeros_like(origin)
+    weight = torch.ones_like(origin)
+    cap = torch.full_like(first[..., :1], torch.inf)
+    left = None
+    is_mirrored = keys != keys
     for bounce in range(bounces + 1):
         hits = cast(shapes, ground, origin, direction, left)
         surface = _Surface(hits, direction, shapes, materials, ground.albedo)
@@ -188,7 +197,9 @@ def trace_scenes(
             *later if bounce else draws[..., 4:].split(1, -1)
         )
         weight = (weight * gain).where(hits.surface[..., None] != SKY, 0)
-        origin, left, cap = hits.offset_point, hits.surface, cap.where(is_mirrored, SCATTERED_CAP)
+        origin = hits.offset_point
+        left = hits.surface
+        cap = cap.where(is_mirrored, SCATTERED_CAP)
 
     image = light.unflatten(1, (pixels.shape[1], samples)).sum(dim=2) / max(samples, 1)
     mask = centers.surface.clamp(min=-1).unflatten(1, size)

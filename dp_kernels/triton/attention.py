@@ -59,7 +59,8 @@ class _Problem:
         window: int = 0,
     ) -> None:
         batch, heads, rows, self.width = shape
-        self.like, self.padded = like, max(next_power_of_2(self.width), 16)
+        self.like = like
+        self.padded = max(next_power_of_2(self.width), 16)
         self.new_statistics = allocator(like, (batch, heads, rows), dtype=torch.float32)
         # A window that covers the whole map is treated as a plain sequence.
         self.window = window if window < max(image, default=0) else 0
@@ -69,7 +70,8 @@ class _Problem:
             self.regular = image[0] % window == image[1] % window == 0
         else:
             self.sizes = heads, rows, keys, rows, 1
-            self.sequences, self.regular = batch * heads, not is_ragged
+            self.sequences = batch * heads
+            self.regular = not is_ragged
 
     def _config(self, entry: str) -> Config:
         return Config(*tile_sizes(entry, self.like, max(self.padded, 32)))
@@ -98,7 +100,8 @@ class _Problem:
 
     def backward(self) -> Callable[..., None]:
         """Returns a function that takes `grads`, `saved`, `inputs` and `scale` of the kernels."""
-        (queries, keys), config = self.sizes[1:3], self._config("attention_bwd_one_pass")
+        queries, keys = self.sizes[1:3]
+        config = self._config("attention_bwd_one_pass")
         if keys <= config.block_m:
             if keys <= 64 < config.block_m:
                 config = config._replace(block_m=64, warps=4)
@@ -130,13 +133,17 @@ def _sequence_inputs(*qkv: Tensor) -> Callable[..., tuple[Any, ...]]:
 
 def attention(q: Tensor, k: Tensor, v: Tensor, key_lengths: Tensor | None, _: float) -> Launcher:
     problem = _Problem(q, q.shape, k.shape[2], key_lengths is not None)
-    forward, inputs, at_out = problem.forward(), _sequence_inputs(q, k, v), _output_addressing(q)
-    new_out, new_lse = allocator(q, q.shape, TOKENS_FIRST), problem.new_statistics
+    forward = problem.forward()
+    inputs = _sequence_inputs(q, k, v)
+    at_out = _output_addressing(q)
+    new_out = allocator(q, q.shape, TOKENS_FIRST)
+    new_lse = problem.new_statistics
 
     def launch(
         q: Tensor, k: Tensor, v: Tensor, key_lengths: Tensor | None, scale: float
     ) -> tuple[Tensor, Tensor]:
-        out, lse = new_out(), new_lse()
+        out = new_out()
+        lse = new_lse()
         forward((out, at_out), lse, inputs(q, k, v, key_lengths), scale)
         return out, lse
 
@@ -147,17 +154,18 @@ def attention_backward(
     grad: Tensor, q: Tensor, k: Tensor, v: Tensor, key_lengths: Tensor | None, out: Tensor, *_: Any
 ) -> Launcher:
     backward = _Problem(q, q.shape, k.shape[2], key_lengths is not None).backward()
-    inputs, at_grad, at_out = (
-        _sequence_inputs(q, k, v),
-        _addressing(grad.stride()),
-        _addressing(out.stride()),
-    )
+    inputs = _sequence_inputs(q, k, v)
+    at_grad = _addressing(grad.stride())
+    at_out = _addressing(out.stride())
     new_q, new_k = (allocator(t, t.shape, TOKENS_FIRST) for t in (q, k))
-    at_q, at_k = _output_addressing(q), _output_addressing(k)
+    at_q = _output_addressing(q)
+    at_k = _output_addressing(k)
 
     def launch(grad: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
         *given, out, lse, scale = rest
-        grad_q, grad_k, grad_v = new_q(), new_k(), new_k()
+        grad_q = new_q()
+        grad_k = new_k()
+        grad_v = new_k()
         saved = (grad, at_grad), (out, at_out), lse.contiguous()
         backward(((grad_q, at_q), (grad_k, at_k), (grad_v, at_k)), saved, inputs(*given), scale)
         return grad_q, grad_k, grad_v
@@ -187,7 +195,8 @@ def _readable(
 
     The kernels use one stride for all pixels, so an image whose rows are spaced apart is copied.
     """
-    shape, strides = image.shape, image.stride()
+    shape = image.shape
+    strides = image.stride()
     if 1 in shape[2:] or strides[2] == shape[3] * strides[3]:
         return lambda tensor: tensor, _image_addressing(shape, strides, width, parts)
     return densifier(image, CHANNELS_LAST), _dense_image_addressing(shape, width, parts)
@@ -202,14 +211,19 @@ def _windows(qkv: Tensor, heads: int, window: int) -> _Problem:
 
 
 def window_attention(qkv: Tensor, heads: int, window: int) -> Launcher:
-    problem, shape = _windows(qkv, heads, window), (len(qkv), qkv.shape[1] // 3, *qkv.shape[2:])
-    forward, scale = problem.forward(), problem.width**-0.5
+    problem = _windows(qkv, heads, window)
+    shape = (len(qkv), qkv.shape[1] // 3, *qkv.shape[2:])
+    forward = problem.forward()
+    scale = problem.width**-0.5
     readable, (at_q, at_k, at_v) = _readable(qkv, problem.width, 3)
-    new_out, new_lse = allocator(qkv, shape, CHANNELS_LAST), problem.new_statistics
+    new_out = allocator(qkv, shape, CHANNELS_LAST)
+    new_lse = problem.new_statistics
     (at_out,) = _dense_image_addressing(shape, problem.width, 1)
 
     def launch(qkv: Tensor, *_: int) -> tuple[Tensor, Tensor]:
-        qkv, out, lse = readable(qkv), new_out(), new_lse()
+        qkv = readable(qkv)
+        out = new_out()
+        lse = new_lse()
         forward((out, at_out), lse, ((qkv, at_q), (qkv, at_k), (qkv, at_v), None), scale)
         return out, lse
 
@@ -220,18 +234,17 @@ def window_attention_backward(
     grad: Tensor, qkv: Tensor, out: Tensor, _: Tensor, heads: int, window: int
 ) -> Launcher:
     problem = _windows(qkv, heads, window)
-    backward, width, new_grad = (
-        problem.backward(),
-        problem.width,
-        allocator(qkv, qkv.shape, CHANNELS_LAST),
-    )
+    backward = problem.backward()
+    width = problem.width
+    new_grad = allocator(qkv, qkv.shape, CHANNELS_LAST)
     readable_qkv, (at_q, at_k, at_v) = _readable(qkv, width, 3)
     readable_grad, (at_grad,) = _readable(grad, width, 1)
     readable_out, (at_out,) = _readable(out, width, 1)
     to_q, to_k, to_v = _dense_image_addressing(qkv.shape, width, 3)
 
     def launch(grad: Tensor, qkv: Tensor, out: Tensor, lse: Tensor, *_: int) -> Tensor:
-        qkv, result = readable_qkv(qkv), new_grad()
+        qkv = readable_qkv(qkv)
+        result = new_grad()
         backward(
             ((result, to_q), (result, to_k), (result, to_v)),
             ((readable_grad(grad), at_grad), (readable_out(out), at_out), lse.contiguous()),

@@ -33,10 +33,15 @@ def locate_program(count: int, sizes: tl.tuple, T: Tiling) -> tl.tuple:
     heads, _, _, height, width = sizes
     tiles = tl.maximum((count + T.BLOCK_M - 1) // T.BLOCK_M, 1)
     rest = tl.program_id(0) // tiles
-    head, rest, top, left = rest % heads, rest // heads, 0, 0
+    head = rest % heads
+    rest = rest // heads
+    top = 0
+    left = 0
     if T.WINDOW > 0:
-        across, down = (width + T.WINDOW - 1) // T.WINDOW, (height + T.WINDOW - 1) // T.WINDOW
-        top, left = rest // across % down * T.WINDOW, rest % across * T.WINDOW
+        across = (width + T.WINDOW - 1) // T.WINDOW
+        down = (height + T.WINDOW - 1) // T.WINDOW
+        top = rest // across % down * T.WINDOW
+        left = rest % across * T.WINDOW
         rest = rest // across // down
     sequence = rest.to(tl.int64), head.to(tl.int64), top, left
     return sequence, tl.program_id(0) % tiles * T.BLOCK_M
@@ -50,8 +55,10 @@ def token_rows(
     rows = first + tl.arange(0, SIZE)
     valid = rows < count
     if T.WINDOW > 0:
-        y, x = sequence[2] + rows // T.WINDOW, sequence[3] + rows % T.WINDOW
-        rows, valid = y * sizes[4] + x, valid & (y < sizes[3]) & (x < sizes[4])
+        y = sequence[2] + rows // T.WINDOW
+        x = sequence[3] + rows % T.WINDOW
+        rows = y * sizes[4] + x
+        valid = valid & (y < sizes[3]) & (x < sizes[4])
     if T.EVEN:
         valid = tl.full((SIZE,), True, tl.int1)
     return rows, valid

@@ -54,18 +54,19 @@ def attention_fwd(
 ) -> None:
     q, k, v, key_lengths = inputs
     sequence, start = locate_program(sizes[1], sizes, T)
-    outer, keys = (
-        token_rows(sequence, start, T.BLOCK_M, sizes[1], sizes, T),
-        key_count(key_lengths, sequence, sizes),
-    )
-    queries, factor = load(q, sequence, outer, T), scale * LOG2_E
+    outer = token_rows(sequence, start, T.BLOCK_M, sizes[1], sizes, T)
+    keys = key_count(key_lengths, sequence, sizes)
+    queries = load(q, sequence, outer, T)
+    factor = scale * LOG2_E
     row_max = tl.full((T.BLOCK_M,), float("-inf"), tl.float32)
-    row_sum, acc = tl.zeros((T.BLOCK_M,), tl.float32), tl.zeros((T.BLOCK_M, T.BLOCK_D), tl.float32)
+    row_sum = tl.zeros((T.BLOCK_M,), tl.float32)
+    acc = tl.zeros((T.BLOCK_M, T.BLOCK_D), tl.float32)
     for first in range(0, keys, T.BLOCK_N):
         inner = token_rows(sequence, first, T.BLOCK_N, keys, sizes, T)
         scores = _scores(queries, load(k, sequence, inner, T), inner[1], keys - first, T)
         new_max = tl.maximum(row_max, tl.max(scores, axis=1) * factor)
-        p, rescale = tl.exp2(scores * factor - new_max[:, None]), tl.exp2(row_max - new_max)
+        p = tl.exp2(scores * factor - new_max[:, None])
+        rescale = tl.exp2(row_max - new_max)
         row_sum = row_sum * rescale + tl.sum(p, axis=1)
         acc = _dot(T, p, load(v, sequence, inner, T), acc * rescale[:, None])
         row_max = new_max
@@ -90,18 +91,18 @@ def attention_bwd_q(
     grad, out, lse = saved
     q, k, v, key_lengths = inputs
     sequence, start = locate_program(sizes[1], sizes, T)
-    outer, keys = (
-        token_rows(sequence, start, T.BLOCK_M, sizes[1], sizes, T),
-        key_count(key_lengths, sequence, sizes),
-    )
-    queries, grad_out = load(q, sequence, outer, T), load(grad, sequence, outer, T)
+    outer = token_rows(sequence, start, T.BLOCK_M, sizes[1], sizes, T)
+    keys = key_count(key_lengths, sequence, sizes)
+    queries = load(q, sequence, outer, T)
+    grad_out = load(grad, sequence, outer, T)
     row_delta = _delta(grad_out, load(out, sequence, outer, T))
     tl.store(row_pointers(delta, sequence, outer, sizes), row_delta, outer[1])
     row_lse = tl.load(row_pointers(lse, sequence, outer, sizes), outer[1], 0.0)
     acc = tl.zeros((T.BLOCK_M, T.BLOCK_D), tl.float32)
     for first in range(0, keys, T.BLOCK_N):
         inner = token_rows(sequence, first, T.BLOCK_N, keys, sizes, T)
-        key, value = load(k, sequence, inner, T), load(v, sequence, inner, T)
+        key = load(k, sequence, inner, T)
+        value = load(v, sequence, inner, T)
         p = tl.exp2(
             _scores(queries, key, inner[1], keys - first, T) * (scale * LOG2_E) - row_lse[:, None]
         )
@@ -130,22 +131,20 @@ def attention_bwd_kv(
     sequence, start = locate_program(sizes[2], sizes, T)
     keys = key_count(key_lengths, sequence, sizes)
     outer = token_rows(sequence, start, T.BLOCK_M, keys, sizes, T)
-    key, value = load(k, sequence, outer, T), load(v, sequence, outer, T)
-    grad_k, grad_v = (
-        tl.zeros((T.BLOCK_M, T.BLOCK_D), tl.float32),
-        tl.zeros((T.BLOCK_M, T.BLOCK_D), tl.float32),
-    )
+    key = load(k, sequence, outer, T)
+    value = load(v, sequence, outer, T)
+    grad_k = tl.zeros((T.BLOCK_M, T.BLOCK_D), tl.float32)
+    grad_v = tl.zeros((T.BLOCK_M, T.BLOCK_D), tl.float32)
     for first in range(0, tl.where((start < keys) | (start == 0), sizes[1], 0), T.BLOCK_N):
         # A padded query has an output gradient of zero, so it needs no mask.
         inner = token_rows(sequence, first, T.BLOCK_N, sizes[1], sizes, T)
-        queries, grad_out = load(q, sequence, inner, T), load(grad, sequence, inner, T)
+        queries = load(q, sequence, inner, T)
+        grad_out = load(grad, sequence, inner, T)
         row_lse = tl.load(row_pointers(lse, sequence, inner, sizes), inner[1], 0.0)
         p = tl.exp2(_dot(T, key, tl.trans(queries)) * (scale * LOG2_E) - row_lse[None, :])
         if delta is None:
-            p, row_delta = (
-                tl.where(outer[1][:, None], p, 0.0),
-                _delta(grad_out, load(out, sequence, inner, T)),
-            )
+            p = tl.where(outer[1][:, None], p, 0.0)
+            row_delta = _delta(grad_out, load(out, sequence, inner, T))
         else:
             row_delta = tl.load(row_pointers(delta, sequence, inner, sizes), inner[1], 0.0)
         grad_v = _dot(T, p, grad_out, grad_v)

@@ -31,7 +31,8 @@ def _voxels(
     T: Tiling,
 ) -> tl.tensor:
     voxels, per_sample, per_level, per_cell, per_channel = stored
-    x, channels = x[:, None], channels[None, :]
+    x = x[:, None]
+    channels = channels[None, :]
     level = voxels + b * per_sample + tl.cast(z, tl.int64) * per_level
     offsets = x.to(tl.int64) * per_cell + channels.to(tl.int64) * per_channel
     return tl.load(level + offsets, (x < count) & (channels < T.C), 0.0)
@@ -43,7 +44,8 @@ def collapse_fwd(
 ) -> None:
     count, _, nz = shape
     b, x, _, cells = cell_tile(tl.program_id(0), count, 1, T)
-    outputs, blocks = program_block(1, T.OUTPUTS), (T.C + T.CHANNELS - 1) // T.CHANNELS
+    outputs = program_block(1, T.OUTPUTS)
+    blocks = (T.C + T.CHANNELS - 1) // T.CHANNELS
     total = tl.zeros((T.TILE_X, T.OUTPUTS), tl.float32)
     for step in range(nz * blocks):  # one loop, so that Triton pipelines all its loads
         z = step // blocks
@@ -58,7 +60,8 @@ def collapse_bwd(
     grad_voxels: tl.tensor, grad_bev: tl.tensor, weight: tl.tensor, shape: tl.tuple, T: Tiling
 ) -> None:
     count, _, nz = shape
-    z, channels = tl.program_id(0) % nz, program_block(1, T.CHANNELS)
+    z = tl.program_id(0) % nz
+    channels = program_block(1, T.CHANNELS)
     b, _, _, cells = cell_tile(tl.program_id(0) // nz, count, 1, T)
     grad = voxel_gradient(grad_bev + b * count * T.O, cells, weight, z, channels, T)
     store_block(grad_voxels + (b * nz + z) * count * T.C, cells, channels, T.C, grad)
@@ -75,8 +78,10 @@ def collapse_bwd_weight(
 ) -> None:
     """Writes partial sums ``[shares, Z, C, O]`` of the weight's gradient, with no atomics."""
     count, _, nz = shape
-    z, shares = tl.program_id(0) % nz, tl.num_programs(0) // nz
-    channels, outputs = program_block(1, T.CHANNELS), program_block(2, T.OUTPUTS)
+    z = tl.program_id(0) % nz
+    shares = tl.num_programs(0) // nz
+    channels = program_block(1, T.CHANNELS)
+    outputs = program_block(2, T.OUTPUTS)
     total = tl.zeros((T.CHANNELS, T.OUTPUTS), tl.float32)
     for step in range(tl.cdiv(tiles - tl.program_id(0) // nz, shares)):
         b, x, _y, cells = cell_tile(tl.program_id(0) // nz + step * shares, count, 1, T)

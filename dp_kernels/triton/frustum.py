@@ -8,7 +8,9 @@ import triton.language as tl
 from dp_kernels import structures
 from dp_kernels.triton.tiles import block, load_block
 
-LID, UNIFORM, UNALIGNED = tl.constexpr(0), tl.constexpr(1), tl.constexpr(structures.UNALIGNED)
+LID = tl.constexpr(0)
+UNIFORM = tl.constexpr(1)
+UNALIGNED = tl.constexpr(structures.UNALIGNED)
 
 
 class Frustum(NamedTuple):
@@ -44,7 +46,9 @@ def image_of(frustum: Frustum, view: tl.tuple) -> tl.tensor:
 
 @triton.jit
 def _camera_row(frustum: Frustum, row: tl.tensor) -> tl.tuple:
-    x, y, z = tl.load(row), tl.load(row + 1), tl.load(row + 2)
+    x = tl.load(row)
+    y = tl.load(row + 1)
+    z = tl.load(row + 2)
     first = x * frustum.x + y * frustum.y + z * frustum.z + tl.load(row + 3)
     return x * frustum.dx, y * frustum.dy, z * frustum.dz, first
 
@@ -71,7 +75,8 @@ def _pixel(
 ) -> tl.tuple:
     """Returns each voxel's u, v and depth, and whether the camera sees it."""
     w = _project(camera[2], x, y, z)
-    u, v = _project(camera[0], x, y, z) / w, _project(camera[1], x, y, z) / w
+    u = _project(camera[0], x, y, z) / w
+    v = _project(camera[1], x, y, z) / w
     is_ahead = (w > 0) & (w < float("inf"))
     return u, v, w, is_ahead & (u > -1) & (u < frustum.W) & (v > -1) & (v < frustum.H)
 
@@ -126,7 +131,8 @@ def locate(
     if SPACING >= UNALIGNED:
         i = i * (frustum.D / (frustum.D - 1.0)) - 0.5
     inside = exists & is_seen & (i > -1) & (i < frustum.D)
-    u, v = computed_once(tl.where(inside, u, -2.0)), computed_once(tl.where(inside, v, -2.0))
+    u = computed_once(tl.where(inside, u, -2.0))
+    v = computed_once(tl.where(inside, v, -2.0))
     return (u, v, computed_once(tl.where(inside, i, -2.0))), u > -2
 
 
@@ -165,7 +171,8 @@ def depth_at(
     if frustum.depth is None:
         along = exists.to(tl.float32)
     else:
-        ray, along = depth_of(frustum, view), tl.zeros(exists.shape, tl.float32)
+        ray = depth_of(frustum, view)
+        along = tl.zeros(exists.shape, tl.float32)
         ray += row.to(tl.int64) * frustum.per_row + column.to(tl.int64) * frustum.per_column
         for upper in tl.static_range(2):
             index, weight, has_bin = tap(i, frustum.D, upper)
@@ -184,7 +191,8 @@ def corner(
     """
     column, across, has_column = tap(at[0], frustum.W, k % 2)
     row, down, has_row = tap(at[1], frustum.H, k // 2)
-    exists, weight = has_column & has_row, across * down * share
+    exists = has_column & has_row
+    weight = across * down * share
     scale = weight * depth_at(frustum, view, row, column, at[2], exists)
     return tl.where(exists, row * frustum.W + column, -1), weight, scale
 

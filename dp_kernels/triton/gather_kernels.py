@@ -48,7 +48,8 @@ def voxel_keys(
     image, x, y, cells = cell_tile(tl.program_id(0) // nz, nx, ny, T)
     camera = load_camera(frustum, (image // frustum.N, image % frustum.N))
     at, inside = locate(frustum, camera, x, y, z, cells >= 0, SPACING)
-    row, column = tl.floor(at[1]).to(tl.int32) + 1, tl.floor(at[0]).to(tl.int32) + 1
+    row = tl.floor(at[1]).to(tl.int32) + 1
+    column = tl.floor(at[0]).to(tl.int32) + 1
     key = tl.where(inside, _key(frustum, image * nz + z, row, column), outside)
     tl.store(keys + (image * nz + z) * ny * nx + cells, key.to(keys.dtype.element_ty), cells >= 0)
 
@@ -76,7 +77,8 @@ def _sum_level(
     order, starts = sorting
     view, z, row, column, exists, bins = place
     level = image_of(frustum, view) * nz + z
-    camera, total = load_camera(frustum, view), tl.zeros(probe.shape, tl.float32)
+    camera = load_camera(frustum, view)
+    total = tl.zeros(probe.shape, tl.float32)
     for below in range(2):
         bounds = starts + _key(frustum, level, row + below, column)
         start = tl.load(bounds, exists, 0)
@@ -114,7 +116,9 @@ def gather_bwd(
     """
     nx, ny, nz = shape
     index, column, row, pixels = cell_tile(tl.program_id(0), frustum.W, frustum.H, T)
-    b, bins, image = index // frustum.N, program_block(1, BINS), index * frustum.H * frustum.W
+    b = index // frustum.N
+    bins = program_block(1, BINS)
+    image = index * frustum.H * frustum.W
     grad_depth = tl.zeros((pixels.shape[0], BINS), tl.float32)
     for first in range(0, T.C, T.CHANNELS):
         channels = first + tl.arange(0, T.CHANNELS)

@@ -24,13 +24,15 @@ from dp_kernels.triton.launch import Launch, allocator, densifier
 from dp_kernels.triton.tiles import Tiling
 from dp_kernels.tuning.tables import tile_sizes
 
-OUTPUTS, BINS = 64, 128  # the most output channels, and depth bins, in one block
+OUTPUTS = 64
+BINS = 128  # the most output channels, and depth bins, in one block
 VECTOR = 8  # channels are padded to a multiple of this, so that rows are read 16 bytes at a time
 WEIGHT_PROGRAMS = 1024  # about this many programs each sum a part of the weight's gradient
 # The deterministic backward handles as many samples at once as have this many voxels, or pixels
 # times levels, and at least one.
 SORTED_VOXELS = 2**22
-IMAGE, VOLUME = channels_last(4), channels_last(5)
+IMAGE = channels_last(4)
+VOLUME = channels_last(5)
 
 
 class Config(NamedTuple):
@@ -66,7 +68,9 @@ class _Tiles:
             _block(outputs, 16 if is_narrow else OUTPUTS),
         )
         sizes = channels, outputs, *blocks, config.across, config.down, mean
-        self.kernel, self.like, self.tiling = kernel, like, Tiling(*map(tl.constexpr, sizes))
+        self.kernel = kernel
+        self.like = like
+        self.tiling = Tiling(*map(tl.constexpr, sizes))
         # Without `maxnreg`, the compiler may spill a few registers in order to fit more programs.
         most = min(config.registers, 2**16 // (32 * config.warps))
         self.options = {"num_warps": config.warps, "num_stages": config.stages, "maxnreg": most}
@@ -130,15 +134,17 @@ class _Views:
         self, features: Tensor, depth: Tensor | None, geometry: Sequence[Any], unit: int = 1
     ) -> None:
         (*grid, near, far), shape, spacing, mean = geometry
-        self.like, self.space = features.new_empty(0), (tuple(shape), spacing)
-        self.lead, self.given, self.size = (
-            features.shape[:-3],
-            features.shape[-3],
-            features.shape[-2:],
-        )
-        self.batch, self.cameras = len(features), math.prod(self.lead[1:])
-        self.channels, self.mean = cdiv(self.given, unit) * unit, mean and self.cameras > 1
-        self.order, self.has_depth = image_order(features.dim()), depth is not None
+        self.like = features.new_empty(0)
+        self.space = (tuple(shape), spacing)
+        self.lead = features.shape[:-3]
+        self.given = features.shape[-3]
+        self.size = features.shape[-2:]
+        self.batch = len(features)
+        self.cameras = math.prod(self.lead[1:])
+        self.channels = cdiv(self.given, unit) * unit
+        self.mean = mean and self.cameras > 1
+        self.order = image_order(features.dim())
+        self.has_depth = depth is not None
         self.bins = bins = 1 if depth is None else depth.shape[-3]
         scale = (
             bins * (bins + 1) / (far - near),
@@ -148,7 +154,8 @@ class _Views:
         strides = [0 if depth is None else depth.stride(axis) for axis in self.order]
         strides[1:1] = [0] * (5 - len(strides))  # for the camera axis, if there is none
         self._rest = self.cameras, *self.size, bins, *strides, *map(float, (*grid, near, scale))
-        self._padded, self.levels = _padder(features, self.order, self.channels), shape[2]
+        self._padded = _padder(features, self.order, self.channels)
+        self.levels = shape[2]
 
     def frustum(self, features: Tensor, depth: Tensor | None, projection: Tensor) -> Frustum:
         tensors = self._padded(features), depth, projection.float().contiguous()
@@ -192,9 +199,11 @@ def _backward(views: _Views, outputs: int | None) -> Backward:
 
 
 def _by_voxels(views: _Views, outputs: int) -> Backward:
-    tiles, dtype = views.tiles(lift_kernels.scatter_bwd, outputs), views.like.dtype
+    tiles = views.tiles(lift_kernels.scatter_bwd, outputs)
+    dtype = views.like.dtype
     grid = tiles.count * views.cameras * views.levels, tiles.channel_blocks
-    scatter, new_sums = tiles.launch(grid, *views.space), views.gradient_allocators(torch.float32)
+    scatter = tiles.launch(grid, *views.space)
+    new_sums = views.gradient_allocators(torch.float32)
 
     def gradients(upstream: Tensor, weight: Tensor | None, frustum: Frustum) -> tuple[Tensor, ...]:
         sums = new_sums[0]().zero_(), new_sums[1]().zero_()
@@ -205,7 +214,9 @@ def _by_voxels(views: _Views, outputs: int) -> Backward:
 
 
 def _by_pixels(views: _Views, outputs: int) -> Backward:
-    ((nx, ny, nz), _), batch, new_grads = views.space, views.batch, views.gradient_allocators()
+    (nx, ny, nz), _ = views.space
+    batch = views.batch
+    new_grads = views.gradient_allocators()
     per_sample = max(nx * ny, math.prod(views.size)) * nz * max(views.cameras, 1)
     step = max(SORTED_VOXELS // per_sample, 1)
 
@@ -229,13 +240,16 @@ def _by_pixels(views: _Views, outputs: int) -> Backward:
 
 def _plan_gather(views: _Views, images: int, outputs: int) -> Callable[..., None]:
     """Returns the deterministic backward for this many images, which sorts voxels by pixel."""
-    ((nx, ny, nz), _), (height, width), like = views.space, views.size, views.like
+    (nx, ny, nz), _ = views.space
+    height, width = views.size
+    like = views.like
     squares = images * nz * (height + 1) * (width + 1)
     dtype = torch.int32 if squares < 2**31 else torch.int64
     new_keys = allocator(like, (images * nz * ny * nx,), dtype=dtype)
     tiles = _Tiles(gather_kernels.voxel_keys, like, (images, ny, nx), 16)
     find_keys = tiles.launch((tiles.count * nz,), *views.space)
-    plane, block = (images, height, width), _block(views.bins, BINS)
+    plane = (images, height, width)
+    block = _block(views.bins, BINS)
     tiles = _Tiles(gather_kernels.gather_bwd, like, plane, views.channels, outputs, views.mean)
     sum_pixels = tiles.launch((tiles.count, cdiv(views.bins, block)), *views.space, after=[block])
 
@@ -268,7 +282,8 @@ def frustum_to_voxel(features: Tensor, depth: Tensor | None, _: Tensor, *geometr
 def frustum_to_voxel_backward(
     grad: Tensor, features: Tensor, depth: Tensor | None, _: Tensor, *geometry: Any
 ) -> Launcher:
-    views, dense = _Views(features, depth, geometry), densifier(grad, VOLUME)
+    views = _Views(features, depth, geometry)
+    dense = densifier(grad, VOLUME)
     gradients = _backward(views, None)
     return lambda grad, *inputs: gradients(dense(grad), None, views.frustum(*inputs[:3]))[:2]
 
@@ -276,7 +291,8 @@ def frustum_to_voxel_backward(
 def frustum_to_bev(
     features: Tensor, depth: Tensor | None, _: Tensor, weight: Tensor, *geometry: Any
 ) -> Launcher:
-    views, (nx, ny, nz) = _Views(features, depth, geometry, VECTOR), geometry[1]
+    views = _Views(features, depth, geometry, VECTOR)
+    nx, ny, nz = geometry[1]
     by_level = _weight_packer(weight, views.given, nz, views.channels)
     new_bev = allocator(features, (views.batch, len(weight), ny, nx), IMAGE)
     tiles = views.tiles(lift_kernels.to_bev_fwd, len(weight))
@@ -295,13 +311,18 @@ def frustum_to_bev(
 def frustum_to_bev_backward(
     grad: Tensor, features: Tensor, depth: Tensor | None, _: Tensor, weight: Tensor, *geometry: Any
 ) -> Launcher:
-    views, dense = _Views(features, depth, geometry, VECTOR), densifier(grad, IMAGE)
-    given, levels = views.given, geometry[1][2]
+    views = _Views(features, depth, geometry, VECTOR)
+    dense = densifier(grad, IMAGE)
+    given = views.given
+    levels = geometry[1][2]
     by_level = _weight_packer(weight, given, levels, views.channels)
-    gradients, new_features = _backward(views, len(weight)), views.allocator(given)
+    gradients = _backward(views, len(weight))
+    new_features = views.allocator(given)
 
     def launch(grad: Tensor, *inputs: Any) -> tuple[Tensor, Tensor, Tensor]:
-        grad, source, weight = dense(grad), views.frustum(*inputs[:3]), inputs[3]
+        grad = dense(grad)
+        source = views.frustum(*inputs[:3])
+        weight = inputs[3]
         grad_features, grad_depth, partials = gradients(grad, by_level(weight), source)
         if views.channels != given:
             grad_features = new_features().copy_(grad_features.narrow(-3, 0, given))
@@ -315,11 +336,14 @@ def _voxel_reader(voxels: Tensor) -> Callable[[Tensor], tuple[Any, ...]]:
 
     It copies the voxels only if their Y and X axes cannot be merged into one.
     """
-    shape, strides = voxels.shape, voxels.stride()
+    shape = voxels.shape
+    strides = voxels.stride()
     if 1 in shape[3:] or strides[3] == shape[4] * strides[4]:
         steps = strides[0], strides[2], strides[4 if shape[4] > 1 else 3], strides[1]
         return lambda voxels: (voxels, *steps)
-    dense, (channels, levels), cells = densifier(voxels, VOLUME), shape[1:3], shape[3] * shape[4]
+    dense = densifier(voxels, VOLUME)
+    channels, levels = shape[1:3]
+    cells = shape[3] * shape[4]
     return lambda voxels: (dense(voxels), levels * cells * channels, cells * channels, channels, 1)
 
 
@@ -332,7 +356,8 @@ def _collapse_tiles(kernel: Any, voxels: Tensor, weight: Tensor) -> tuple[_Tiles
 
 def bev_collapse(voxels: Tensor, weight: Tensor) -> Launcher:
     batch, channels, levels, *plane = voxels.shape
-    stored, by_level = _voxel_reader(voxels), _weight_packer(weight, channels, levels, channels)
+    stored = _voxel_reader(voxels)
+    by_level = _weight_packer(weight, channels, levels, channels)
     new_bev = allocator(voxels, (batch, len(weight), *plane), IMAGE)
     tiles, shape = _collapse_tiles(collapse_kernels.collapse_fwd, voxels, weight)
     collapse = tiles.launch((tiles.count, tiles.output_blocks), shape)
@@ -347,15 +372,18 @@ def bev_collapse(voxels: Tensor, weight: Tensor) -> Launcher:
 
 def bev_collapse_backward(grad: Tensor, voxels: Tensor, weight: Tensor) -> Launcher:
     channels, levels = voxels.shape[1:3]
-    stored, by_level = _voxel_reader(voxels), _weight_packer(weight, channels, levels, channels)
-    dense, new_grad = densifier(grad, IMAGE), allocator(voxels, voxels.shape, VOLUME)
+    stored = _voxel_reader(voxels)
+    by_level = _weight_packer(weight, channels, levels, channels)
+    dense = densifier(grad, IMAGE)
+    new_grad = allocator(voxels, voxels.shape, VOLUME)
     tiles, shape = _collapse_tiles(collapse_kernels.collapse_bwd, voxels, weight)
     spread = tiles.launch((tiles.count * levels, tiles.channel_blocks), shape)
     tiles, shape = _collapse_tiles(collapse_kernels.collapse_bwd_weight, voxels, weight)
     partial_sums = tiles.weight_gradient(levels, shape)
 
     def launch(grad: Tensor, voxels: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-        grad, grad_voxels = dense(grad), new_grad()
+        grad = dense(grad)
+        grad_voxels = new_grad()
         spread(grad_voxels, grad, by_level(weight))
         by_levels = partial_sums(grad, stored(voxels)).sum(dim=0)
         return grad_voxels, weight_from_levels(by_levels, weight, channels)

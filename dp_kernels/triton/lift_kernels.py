@@ -64,7 +64,8 @@ def to_bev_fwd(
     # As a product's first factor, each of a voxel's four pixels would pass through shared memory.
     total = tl.zeros((T.OUTPUTS, T.TILE_X * T.TILE_Y), tl.float32)
     for step in range(nz * frustum.N):
-        z, view = step // frustum.N, (b, step % frustum.N)
+        z = step // frustum.N
+        view = (b, step % frustum.N)
         at, inside = locate(frustum, load_camera(frustum, view), x, y, z, cells >= 0, SPACING)
         if tl.max(inside.to(tl.int32)) > 0:
             taps = corners(frustum, view, at, camera_share(frustum, b, x, y, z, T.MEAN))
@@ -91,7 +92,8 @@ def scatter_bwd(
     `upstream` is the gradient of the BEV map or, if `weight` is None, that of the voxels.
     """
     nx, ny, nz = shape
-    z, channels = tl.program_id(0) % nz, program_block(1, T.CHANNELS)
+    z = tl.program_id(0) % nz
+    channels = program_block(1, T.CHANNELS)
     b, x, y, cells = cell_tile(tl.program_id(0) // nz // frustum.N, nx, ny, T)
     view = b, tl.program_id(0) // nz % frustum.N
     at, inside = locate(frustum, load_camera(frustum, view), x, y, z, cells >= 0, SPACING)
@@ -117,8 +119,10 @@ def to_bev_bwd_weight(
 ) -> None:
     """Writes partial sums ``[shares, Z, C, O]`` of the weight's gradient, with no atomics."""
     nx, ny, nz = shape
-    z, shares = tl.program_id(0) % nz, tl.num_programs(0) // nz
-    channels, outputs = program_block(1, T.CHANNELS), program_block(2, T.OUTPUTS)
+    z = tl.program_id(0) % nz
+    shares = tl.num_programs(0) // nz
+    channels = program_block(1, T.CHANNELS)
+    outputs = program_block(2, T.OUTPUTS)
     total = tl.zeros((T.OUTPUTS, T.CHANNELS), tl.float32)
     for step in range(tl.cdiv(tiles - tl.program_id(0) // nz, shares) * frustum.N):
         b, x, y, cells = cell_tile(tl.program_id(0) // nz + step // frustum.N * shares, nx, ny, T)

@@ -38,8 +38,11 @@ class _Problem:
     """Chooses how the programs divide the tensor `x`, which must not be empty."""
 
     def __init__(self, x: Tensor, groups: int, channels_first: bool, silu: bool) -> None:
-        (batch, channels), pixels = x.shape[:2], math.prod(x.shape[2:])
-        self.like, self.channels_first, self.silu = x, channels_first, silu
+        batch, channels = x.shape[:2]
+        pixels = math.prod(x.shape[2:])
+        self.like = x
+        self.channels_first = channels_first
+        self.silu = silu
         values, self.warps, self.stages, programs = Config(*tile_sizes("norm", x))
         width = next_power_of_2(channels)
         self.rows = (

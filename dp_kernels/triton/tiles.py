@@ -24,7 +24,8 @@ class Tiling(NamedTuple):
 @triton.jit
 def cell_tile(tile: tl.tensor, nx: int, ny: int, T: Tiling) -> tl.tuple:
     """Returns the tile's batch index as an int64, and each cell's x, y and flat index."""
-    across, down = (nx + T.TILE_X - 1) // T.TILE_X, (ny + T.TILE_Y - 1) // T.TILE_Y
+    across = (nx + T.TILE_X - 1) // T.TILE_X
+    down = (ny + T.TILE_Y - 1) // T.TILE_Y
     i = tl.arange(0, T.TILE_X * T.TILE_Y)
     x = tile % across * T.TILE_X + i % T.TILE_X
     y = tile // across % down * T.TILE_Y + i // T.TILE_X
@@ -41,7 +42,8 @@ def program_block(AXIS: tl.constexpr, SIZE: tl.constexpr) -> tl.tensor:
 @triton.jit
 def block(rows: tl.tensor, columns: tl.tensor, width: tl.constexpr) -> tl.tuple:
     """Returns the 64-bit offsets and the mask of a block of a row-major matrix."""
-    rows, columns = rows[:, None], columns[None, :]
+    rows = rows[:, None]
+    columns = columns[None, :]
     return rows.to(tl.int64) * width + columns, (rows >= 0) & (columns < width)
 
 

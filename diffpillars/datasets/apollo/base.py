@@ -34,7 +34,8 @@ def image_paths(folder: Path, frames: Sequence[str], images: Mapping[str, Path])
 class CarDataset(DetectionDataset):
     """Its cars are labelled with poses, template ids and keypoints. Their 3D boxes are zero."""
 
-    classes, is_static = ("car",), True
+    classes = ("car",)
+    is_static = True
     result_files = RESULT_FILES
     templates: Mesh
     keypoint_flip: tuple[int, ...] = KEYPOINT_FLIP

@@ -13,8 +13,10 @@ from torch import Tensor
 
 from diffpillars.structures.meshes import Mesh, cube_surface
 
-TEMPLATES, CELLS = 79, 15
-CLEARANCE, WHEEL_RADIUS = 0.22, 0.36
+TEMPLATES = 79
+CELLS = 15
+CLEARANCE = 0.22
+WHEEL_RADIUS = 0.36
 AXLES = 3.0, 12.0  # in cells from the tail
 
 
@@ -65,7 +67,8 @@ class Templates(NamedTuple):
 def procedural_templates() -> Templates:
     """The 79 templates. The tensors are cached and shared, so do not modify them in place."""
     cube, triangles = cube_surface(CELLS)
-    points, rng = cube.numpy(), np.random.default_rng(0)
+    points = cube.numpy()
+    rng = np.random.default_rng(0)
     squares = triangles.view(-1, 6)[:, [0, 1, 2, 5]].numpy()
     number = {tuple(point): i for i, point in enumerate(cube.tolist())}
     cars = [_car(points, squares, STYLES[i % len(STYLES)], rng) for i in range(TEMPLATES)]
@@ -84,7 +87,9 @@ def _car(
 ) -> tuple[np.ndarray, np.ndarray]:
     length, width, height, belt = np.multiply(style[:4], rng.uniform(0.94, 1.06, 4))
     cabin = np.add(style.cabin, rng.uniform(-0.02, 0.02, 4))
-    across, up, along = 2 * cube[:, 0] / CELLS - 1, cube[:, 1] / CELLS, cube[:, 2] / CELLS
+    across = 2 * cube[:, 0] / CELLS - 1
+    up = cube[:, 1] / CELLS
+    along = cube[:, 2] / CELLS
     bonnet = belt * np.interp(along, (0, 0.07, 0.75, 0.93, 1), (0.92, 1, 1, 0.9, 0.78))
     roof = bonnet + (height - belt) * np.interp(along, cabin, (0, 1, 1, 0))
     roof -= 0.05 * across**2
@@ -98,9 +103,12 @@ def _car(
     bulge = 1 - 0.05 * across**4 - 0.03 * (2 * up - 0.8) ** 2
     vertices = np.column_stack([across * taper * width / 2, y, (along - 0.5) * bulge * length])
 
-    (side, rise, place), level = (cube[squares].mean(axis=1) / CELLS).T, y[squares].mean(axis=1)
-    side, off_axle = np.abs(2 * side - 1), from_axle[squares].mean(axis=1)
-    is_end, is_lamp = np.abs(place - 0.5) == 0.5, (side > 0.4) & (level > 0.55 * belt)
+    side, rise, place = (cube[squares].mean(axis=1) / CELLS).T
+    level = y[squares].mean(axis=1)
+    side = np.abs(2 * side - 1)
+    off_axle = from_axle[squares].mean(axis=1)
+    is_end = np.abs(place - 0.5) == 0.5
+    is_lamp = (side > 0.4) & (level > 0.55 * belt)
     is_pillar = (side > 0.85) & (rise > 0.93) | (np.abs(place - cabin[1:3].mean()) < 0.02)
     rules = {
         Part.TYRE: (side > 0.7) & (np.hypot(off_axle, level - WHEEL_RADIUS) < WHEEL_RADIUS + 0.04),

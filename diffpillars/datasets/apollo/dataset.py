@@ -57,14 +57,16 @@ class Apollo(CarDataset):
     """
 
     def __init__(self, root: str | Path, split: str) -> None:
-        self.root, coco = Path(root), _coco_path(Path(root), split)
+        self.root = Path(root)
+        coco = _coco_path(Path(root), split)
         self.name = split_name(root, split)
         is_listed = split in LISTS and (self.root / "train/split" / LISTS[split]).exists()
         own = self.root / split
         self.folder = self.root / "train" if is_listed and not own.is_dir() else own
         images = files_by_stem(self.folder, "images", "", suffixes=IMAGE_SUFFIXES)
         self._labels, self._camera = read_coco(coco) if coco else ({}, None)
-        self._is_coco, self._label_paths = coco is not None, [coco] if coco else []
+        self._is_coco = coco is not None
+        self._label_paths = [coco] if coco else []
         if coco:
             self.frames = list(self._labels)
         elif is_listed and self.folder.name == "train":
@@ -100,7 +102,8 @@ class Apollo(CarDataset):
 
     def __getitem__(self, index: int) -> Sample:
         """A sample for training, with each car's 2D box and keypoints in the image's own pixels."""
-        sample, full = self.read(index), self._camera or CAMERA
+        sample = self.read(index)
+        full = self._camera or CAMERA
         if not self.is_labelled:
             raise InputError(f"{self.folder} has no car_poses to learn from")
         cars = sample.instances
@@ -149,7 +152,8 @@ class Apollo(CarDataset):
     def postprocess(self, index: int, prediction: Prediction) -> Prediction:
         """Drops the cars that are centred on the frame's mask of unlabelled cars."""
         paths = (self.folder / "ignore_mask" / f"{self.frames[index]}{x}" for x in IMAGE_SUFFIXES)
-        path, poses = next(filter(Path.exists, paths), None), prediction.instances.poses
+        path = next(filter(Path.exists, paths), None)
+        poses = prediction.instances.poses
         if path is None or poses is None:
             return prediction
         mask = load_image(path)[0] > 0.5

@@ -20,7 +20,9 @@ from diffpillars.runtime.console import progress_bar
 from diffpillars.structures import Instances, Prediction, Sample
 from diffpillars.structures.meshes import Mesh, apply_poses, undo_poses
 
-FULL_VIEWS, FULL_SIDE, TOOLKIT_SIDE = 100, 1280, 512
+FULL_VIEWS = 100
+FULL_SIDE = 1280
+TOOLKIT_SIDE = 512
 ERRORS = "translation", "rotation", "vertex", "mean_shape_vertex"  # metres, but for the degrees
 
 
@@ -34,7 +36,8 @@ def score_a3dp(
     """The figures of `diffpillars score a3dp --json`, for the same arguments."""
     if not (similarity or meshes) or (full and not meshes):
         raise InputError("give --similarity, the toolkit's table, or --meshes, which --full needs")
-    truths, answers = _pose_files(Path(labels)), _pose_files(Path(results))
+    truths = _pose_files(Path(labels))
+    answers = _pose_files(Path(results))
     for place, files, others in ((results, answers, truths), (labels, truths, answers)):
         if missing := sorted(others.keys() - files.keys()):
             raise InputError(
@@ -56,10 +59,8 @@ def score_a3dp(
     has_own = meshes and folder.name == "car_poses" and own.is_dir() and not own.samefile(meshes)
     frames = sorted(truths, key=lambda stem: truths[stem].name)
     for frame in progress_bar(frames, "score", "image", leave=False):
-        true, found = (
-            read_poses(truths[frame], scored=False),
-            read_poses(answers[frame], scored=True),
-        )
+        true = read_poses(truths[frame], scored=False)
+        found = read_poses(answers[frame], scored=True)
         if has_own and len(found.ids):
             found, drawn.faces = _with_meshes(found, own / f"{frame}.obj")
         with error_context(f"frame {frame}"):
@@ -86,7 +87,8 @@ def _pose_files(folder: Path) -> dict[str, Path]:
 
 
 def _with_meshes(found: Instances, path: Path) -> tuple[Instances, Tensor]:
-    (vertices, faces), count = read_mesh(path), len(found.ids)
+    vertices, faces = read_mesh(path)
+    count = len(found.ids)
     first = faces[: len(faces) // count]
     if (
         len(vertices) % count
@@ -106,14 +108,17 @@ class A3dpEvaluator(Evaluator):
 
     def __init__(self, templates: Mesh, faces: Tensor) -> None:
         meshes = {i: Mesh(each, templates.faces) for i, each in enumerate(templates.vertices)}
-        self.scorer, self.errors = A3dp(Silhouettes(meshes, faces=faces)), list[list[float]]()
-        self.templates, self.has_same_faces = templates.vertices, faces.equal(templates.faces)
+        self.scorer = A3dp(Silhouettes(meshes, faces=faces))
+        self.errors = list[list[float]]()
+        self.templates = templates.vertices
+        self.has_same_faces = faces.equal(templates.faces)
         self.mean_shape = templates.vertices.mean(dim=0)
         self.skipped: dict[str, int] = {}
         """What the data set leaves out of its split, counted by reason."""
 
     def update(self, sample: Sample, prediction: Prediction) -> None:
-        true, found = sample.instances, prediction.instances
+        true = sample.instances
+        found = prediction.instances
         for i, j, *pose_errors in self.scorer.add(true, found):
             shapes = (found.vertices[i], self.mean_shape) if self.has_same_faces else ()
             gaps = (float((x - self.templates[true.ids[j]]).norm(dim=1).mean()) for x in shapes)

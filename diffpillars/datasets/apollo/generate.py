@@ -34,8 +34,10 @@ def generate_streets(
         overwrite: Replace the split if it already exists.
     """
     check_split_name(split)
-    out, streets = Path(out), Streets(count, split, seed, (width, height))
-    coco, templates = Path("annotations", f"apollo_{split}.json"), out / TEMPLATES_FOLDER
+    out = Path(out)
+    streets = Streets(count, split, seed, (width, height))
+    coco = Path("annotations", f"apollo_{split}.json")
+    templates = out / TEMPLATES_FOLDER
     folders = {Path(split, name): f"{split}_*" for name in ("images", "car_poses")}
     with claim(out, [out / split, out / coco], overwrite):
         if templates.exists() and not read_templates(templates).matches(streets.templates):
@@ -45,7 +47,8 @@ def generate_streets(
         with staging(out, folders) as staged:
             labels = {}
             for index in progress_bar(range(count), "generate", "image"):
-                sample, name = streets[index], streets.source(index)
+                sample = streets[index]
+                name = streets.source(index)
                 labels[name.name] = sample.instances
                 save_image(sample.image, staged / split / "images" / name)
                 write_poses(sample.instances, staged / split / "car_poses" / f"{name.stem}.json")

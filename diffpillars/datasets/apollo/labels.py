@@ -70,7 +70,8 @@ def read_poses(path: Path, *, scored: bool) -> Instances:
             if scored and row.score is None:
                 raise ValueError(f"car {i} has no score")
             row.score = row.score if scored else 1.0
-    poses, ids = _column(rows, "pose", 6), _column(rows, "car_id", dtype=torch.int64)
+    poses = _column(rows, "pose", 6)
+    ids = _column(rows, "car_id", dtype=torch.int64)
     scores, areas = (_column(rows, name, dtype=torch.float64) for name in ("score", "area"))
     return Instances.from_poses(poses, ids, scores=scores, areas=areas)
 
@@ -129,7 +130,8 @@ def read_coco(path: Path) -> tuple[dict[str, Instances], Camera | None]:
             raise ValueError(f"a car has the image_id {min(unknown)}, which no image has")
 
     def cars(rows: list[_Annotation]) -> Instances:
-        boxes_2d, keypoints = _column(rows, "bbox", 4), _column(rows, "keypoints", KEYPOINTS, 3)
+        boxes_2d = _column(rows, "bbox", 4)
+        keypoints = _column(rows, "keypoints", KEYPOINTS, 3)
         boxes_2d[:, 2:] += boxes_2d[:, :2]
         keypoints[..., 2] = keypoints[..., 2] > 0
         known = {"boxes_2d": boxes_2d, "keypoints": keypoints, "areas": _column(rows, "area")}
@@ -142,7 +144,8 @@ def read_coco(path: Path) -> tuple[dict[str, Instances], Camera | None]:
 
 def write_coco(labels: Mapping[str, Instances], camera: Camera, path: Path) -> None:
     """Writes GSNet's COCO form. `labels` maps each image's file name to its cars."""
-    images, annotations = [], list[dict[str, Any]]()
+    images = []
+    annotations = list[dict[str, Any]]()
     for number, (name, cars) in enumerate(labels.items()):
         images.append(
             {"id": number, "file_name": name, "width": camera.width, "height": camera.height}

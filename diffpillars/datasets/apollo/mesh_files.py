@@ -17,7 +17,8 @@ from diffpillars.structures.meshes import Mesh, merge_meshes
 
 GSNET_SHRINK = 2.85  # GSNet's templates are this many times too small
 UPRIGHT = -1.0, -1.0, 1.0  # from the stored frame to the one that poses act on
-TEMPLATES_FOLDER, MODELS_FOLDER = "car_deform_result", "car_models"
+TEMPLATES_FOLDER = "car_deform_result"
+MODELS_FOLDER = "car_models"
 
 
 class _Recorded:
@@ -108,7 +109,8 @@ def read_mesh(path: Path) -> Mesh:
 
 
 def _obj(text: str) -> tuple[np.ndarray, np.ndarray]:
-    vertices, faces = list[tuple[float, ...]](), list[tuple[int, ...]]()
+    vertices = list[tuple[float, ...]]()
+    faces = list[tuple[int, ...]]()
     for number, line in enumerate(text.lower().splitlines(), start=1):
         kind, *fields = line.partition("#")[0].split() or [""]
         try:

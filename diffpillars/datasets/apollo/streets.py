@@ -26,8 +26,13 @@ from diffpillars.structures.meshes import Mesh
 from dp_kernels.convert import to_corners
 
 SIZE = 320, 128
-EYE_HEIGHT, LANE, NEAREST, FARTHEST = 1.9, 3.3, 6.0, 30.0  # metres
-MAX_CARS, MIN_VISIBLE_SHARE, SUPERSAMPLING = 8, 0.3, 2
+EYE_HEIGHT = 1.9
+LANE = 3.3
+NEAREST = 6.0
+FARTHEST = 30.0  # metres
+MAX_CARS = 8
+MIN_VISIBLE_SHARE = 0.3
+SUPERSAMPLING = 2
 # The colour of each `Part` other than the body.
 PART_COLORS = (0.1, 0.14, 0.2), (0.05, 0.05, 0.05), (1, 1, 0.85), (0.9, 0.05, 0.05), (0.1, 0.1, 0.1)
 BOX_FACES = (
@@ -94,7 +99,9 @@ class Streets(CarDataset):
         ids, boxes = _traffic(rng)
         sway = Rotation.from_euler("xyz", rng.normal(0, (0.01, 0.06, 0.01))).as_matrix()
         to_camera = torch.from_numpy(sway @ FORWARD_X).float()
-        cos, sin, zero = boxes[:, 6].cos(), boxes[:, 6].sin(), 0 * boxes[:, 6]
+        cos = boxes[:, 6].cos()
+        sin = boxes[:, 6].sin()
+        zero = 0 * boxes[:, 6]
         axes = torch.stack([-sin, zero, cos, cos, zero, sin, zero, zero + 1, zero], 1).view(
             -1, 3, 3
         )
@@ -115,7 +122,9 @@ class Streets(CarDataset):
         self, labels: Instances, around: Mesh, around_colors: Tensor, seed: np.integer
     ) -> tuple[Tensor, Instances, Tensor]:
         """The image, the completed labels, and the approximate visible share of each car."""
-        rng, templates, camera = np.random.default_rng(seed), procedural_templates(), self.camera
+        rng = np.random.default_rng(seed)
+        templates = procedural_templates()
+        camera = self.camera
         vertices = meshes.apply_poses(templates.vertices[labels.ids], labels.poses)
         own = meshes.merge_meshes(vertices, templates.faces)
         mesh = Mesh(
@@ -160,10 +169,8 @@ def _tensor(values: object) -> Tensor:
 def _traffic(rng: np.random.Generator) -> tuple[Tensor, Tensor]:
     """Random cars' template ids and boxes, with the camera at the origin. Most keep to a lane."""
     count = rng.integers(3, MAX_CARS + 1)
-    ids, x = (
-        torch.from_numpy(rng.integers(TEMPLATES, size=count)),
-        rng.uniform(NEAREST, FARTHEST, count),
-    )
+    ids = torch.from_numpy(rng.integers(TEMPLATES, size=count))
+    x = rng.uniform(NEAREST, FARTHEST, count)
     y = np.clip(rng.integers(-2, 3, count) * LANE + rng.normal(0, 0.5, count), -x / 2, x / 2)
     is_oncoming = rng.random(count) < np.where(y > LANE / 2, 0.8, 0.1)
     spread = np.where(rng.random(count) < 0.15, 0.8, 0.12)
@@ -177,7 +184,9 @@ def _traffic(rng: np.random.Generator) -> tuple[Tensor, Tensor]:
 
 def _surroundings(rng: np.random.Generator) -> tuple[Tensor, Tensor]:
     """Boxes and their colours: the verge, the road, its markings, buildings, and low clutter."""
-    edge, grey, rows = 3.2 * LANE, rng.uniform(0.2, 0.45), []
+    edge = 3.2 * LANE
+    grey = rng.uniform(0.2, 0.45)
+    rows = []
 
     def add(x: float, y: float, dx: float, dy: float, dz: float, color: object) -> None:
         rows.append((x, y, dz / 2 - EYE_HEIGHT - 0.03, dx, dy, dz, 0, *np.broadcast_to(color, 3)))  # type: ignore[call-overload]

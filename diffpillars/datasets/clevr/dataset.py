@@ -29,7 +29,8 @@ def _split_file(root: Path, split: str) -> tuple[Path, Path] | None:
     """A split's scenes file and its images' folder, in the official layout or CLEVR-Hans's."""
     if (official := scenes_path(root, split)).exists():
         return official, root / "images" / split
-    images, files = root / split / "images", sorted((root / split).glob("[!.]*scenes*.json"))
+    images = root / split / "images"
+    files = sorted((root / split).glob("[!.]*scenes*.json"))
     if not (files and images.is_dir()):
         return None
     if len(files) > 1:
@@ -75,17 +76,21 @@ class Clevr(DetectionDataset):
     With `depth`, samples carry the depth maps that generated data has.
     """
 
-    classes, is_static = CLASSES, True
+    classes = CLASSES
+    is_static = True
 
     def __init__(self, root: str | Path, split: str, depth: bool = False) -> None:
-        self.root, self.split = Path(root), split
+        self.root = Path(root)
+        self.split = split
         self.name = split_name(root, split)
         self.has_depth = depth and (self.root / "depth" / split).is_dir()
         if found := _split_file(self.root, split):
-            self.records, images = read_records(found[0]), found[1]
+            self.records = read_records(found[0])
+            images = found[1]
             self._record_paths = [found[0]]
         else:
-            self.records, images = _generator_records(self.root, split), self.root / "images"
+            self.records = _generator_records(self.root, split)
+            images = self.root / "images"
             self.split = self.records[0].split
             self._record_paths = [path for paths in _generator_files(self.root) for path in paths]
         self.paths = [images / record.image_filename for record in self.records]
@@ -103,7 +108,8 @@ class Clevr(DetectionDataset):
         return len(self.records)
 
     def __getitem__(self, index: int) -> Sample:
-        sample, edit = self.read(index), self.records[index].edit
+        sample = self.read(index)
+        edit = self.records[index].edit
         if self.has_depth:
             sample = replace(sample, depth=load_depth(self._depth_path(index), sample.camera.size))
         return replace(sample, edit=_read(edit, self._edit_path(edit))) if edit else sample

@@ -54,8 +54,11 @@ def true_edits(
     A found object moves as its true one does, so the detector's errors stay in the result. `size`
     is the (width, height) of the true pictures.
     """
-    rng, camera, objects = random.Random(record.image_filename), found.camera, record.objects
-    truth, gone = record.truth(camera), rng.sample(range(len(objects)), (len(objects) + 1) // 2)
+    rng = random.Random(record.image_filename)
+    camera = found.camera
+    objects = record.objects
+    truth = record.truth(camera)
+    gone = rng.sample(range(len(objects)), (len(objects) + 1) // 2)
     moved = msgspec.structs.replace(record, objects=random_layout(objects, rng), edit=None)
     orbited = camera.orbit(rng.choice((-ORBIT_DEGREES, ORBIT_DEGREES)))
 

@@ -58,7 +58,9 @@ def generate_clevr(
         overwrite: Replace every file of the split if it already exists.
     """
     check_split_name(split)
-    out, size, place = Path(out), (width, height), choose_device(device, ["trace_scenes"])
+    out = Path(out)
+    size = (width, height)
+    place = choose_device(device, ["trace_scenes"])
     scenes = SyntheticClevr(count, split, seed, size, samples, edits, place, objects, continuous)
     folders = {Path(folder, split): f"CLEVR_{split}_*" for folder in FOLDERS}
     targets = [scenes_path(out, split), *(out / folder for folder in folders)]
@@ -72,7 +74,8 @@ def _write_files(scenes: SyntheticClevr, root: Path) -> None:
     entries = []
     for index in progress_bar(range(len(scenes)), "generate", "scene"):
         record, inputs = scenes.describe(index)
-        raster, name = trace(inputs, scenes.samples, scenes.device), record.image_filename
+        raster = trace(inputs, scenes.samples, scenes.device)
+        name = record.image_filename
         for image, folder in zip(raster.image, (images, edits), strict=False):
             save_image(image, folder / name)
         with atomic((depths / name).with_suffix(".npy")) as path:

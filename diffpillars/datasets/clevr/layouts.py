@@ -13,7 +13,8 @@ from diffpillars.structures import Camera
 
 HALF_SIZES = {"small": 0.35, "large": 0.7}
 CONTINUOUS_HALF_SIZES = 0.3, 0.75
-CLEVR_COUNTS, MAX_COUNT = (3, 10), 15
+CLEVR_COUNTS = (3, 10)
+MAX_COUNT = 15
 MAX_ZOOM = 2.5  # at this zoom, a picture 192 wide has the detail of an official one
 DIRECTIONS = {
     "right": (0.6563113, 0.7544903, 0.0),
@@ -21,7 +22,8 @@ DIRECTIONS = {
     "behind": (-0.7544903, 0.6563113, 0.0),
     "front": (0.7544903, -0.6563113, 0.0),
 }
-MIN_GAP, MIN_MARGIN = 0.25, 0.4
+MIN_GAP = 0.25
+MIN_MARGIN = 0.4
 MIN_VISIBLE_SHARE = 200 / math.prod(OFFICIAL_SIZE)
 
 
@@ -79,8 +81,10 @@ def jittered(point: Sequence[float], reach: float, rng: random.Random) -> list[f
 def _close_up(camera: Camera, objects: Sequence[ObjectRecord], rng: random.Random) -> Camera:
     """A camera zoomed into a random part of the picture, which usually holds an object."""
     zoom = min(rng.uniform(1.3, 3.3), MAX_ZOOM)
-    width, height = camera.width / zoom, camera.height / zoom
-    u, v = rng.uniform(0, camera.width), rng.uniform(0, camera.height)
+    width = camera.width / zoom
+    height = camera.height / zoom
+    u = rng.uniform(0, camera.width)
+    v = rng.uniform(0, camera.height)
     if objects and rng.random() < 0.85:
         u, v, _ = camera.project(torch.tensor(rng.choice(objects).center)).tolist()
     left = min(max(u - rng.uniform(0.2, 0.8) * width, 0), camera.width - width)
@@ -90,7 +94,8 @@ def _close_up(camera: Camera, objects: Sequence[ObjectRecord], rng: random.Rando
 
 def random_edit(shot: TraceInput, rng: random.Random) -> TraceInput:
     """A random mix of an orbit, a new layout, removed objects and a close-up."""
-    objects, camera = shot.objects, shot.camera
+    objects = shot.objects
+    camera = shot.camera
     if rng.random() < 0.7:
         degrees = rng.uniform(-180, 180) if rng.random() < 0.3 else rng.gauss(0, 30)
         camera = camera.orbit(degrees, rng.triangular(-12, 25, 0))

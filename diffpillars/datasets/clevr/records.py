@@ -84,7 +84,8 @@ def recover_camera(record: SceneRecord, width: int, height: int) -> Camera:
         raise InputError(f"{record.image_filename}: recovering a camera needs two objects")
     # A resized copy of the official set keeps the pixel_coords of the original size.
     for size in dict.fromkeys([(width, height), OFFICIAL_SIZE]):
-        eye, delta = np.array(NOMINAL_EYE), 1e-6
+        eye = np.array(NOMINAL_EYE)
+        delta = 1e-6
         for _ in range(30):  # Gauss-Newton, with the Jacobian from forward differences
             errors = _errors(eye + delta * np.eye(4, 3, -1), centers, seen, size)
             if not np.isfinite(errors).all():
@@ -105,12 +106,16 @@ def _errors(
 
     Depths weigh 1,000 times as much, since they are exact and the pixels are rounded.
     """
-    (x, y, z), focal = eyes.T[..., None], FOCAL_PER_WIDTH * size[0]
-    ground, distance, (px, py, pz) = np.hypot(x, y), np.sqrt(x * x + y * y + z * z), centers.T
+    x, y, z = eyes.T[..., None]
+    focal = FOCAL_PER_WIDTH * size[0]
+    ground = np.hypot(x, y)
+    distance = np.sqrt(x * x + y * y + z * z)
+    px, py, pz = centers.T
     depth = distance - (px * x + py * y + pz * z) / distance
     right = (py * x - px * y) / ground
     down = ((px * x + py * y) * z / ground - pz * ground) / distance
-    u, v = focal * right / depth + size[0] / 2, focal * down / depth + size[1] / 2
+    u = focal * right / depth + size[0] / 2
+    v = focal * down / depth + size[1] / 2
     return np.hstack([u - seen[:, 0], v - seen[:, 1], 1000 * (depth - seen[:, 2])])
 
 

@@ -42,7 +42,8 @@ class SyntheticClevr(DetectionDataset):
     objects: tuple[int, int] = CLEVR_COUNTS  # the fewest and the most in a scene
     continuous: float = 0.0  # the share of scenes whose objects have any size, not one of two
 
-    classes, is_static = CLASSES, True
+    classes = CLASSES
+    is_static = True
 
     def __post_init__(self) -> None:
         require_range(self, 1, float("inf"), "count", "samples")
@@ -52,7 +53,8 @@ class SyntheticClevr(DetectionDataset):
 
     @classmethod
     def for_training(cls, count: int, split: str, recipe: Any) -> Self:
-        size, edits = recipe.model.image_size, recipe.training.edit_share > 0
+        size = recipe.model.image_size
+        edits = recipe.training.edit_share > 0
         return cls(count, split, recipe.training.seed, size, TRAINING_SAMPLES, edits)
 
     def __len__(self) -> int:

@@ -120,7 +120,8 @@ def trace(
 
 def trace_packed(scenes: TraceBatch, size: Sequence[int], samples: int) -> dp_kernels.Raster:
     """Like `trace`, on the tensors' device and at this (height, width)."""
-    device, count = scenes.objects.device, len(scenes.objects)
+    device = scenes.objects.device
+    count = len(scenes.objects)
     boxes, cylinder, bevel, diffuse, rough, sharp, alpha, finish = scenes.objects.split(
         [7, 1, 1, 3, 3, 3, 2, 2], dim=-1
     )

@@ -113,16 +113,19 @@ class Calibration:
         points = points[np.isfinite(points).all(axis=1)] @ to_camera[:, :3].T + to_camera[:, 3]
         seen = torch.from_numpy(points @ self.projection[:, :3].T + self.projection[:, 3])
         seen = seen[seen[:, 2] > NEAR]
-        (u, v), depths = (seen[:, :2] / seen[:, 2:]).round().long().T, seen[:, 2].float()
+        u, v = (seen[:, :2] / seen[:, 2:]).round().long().T
+        depths = seen[:, 2].float()
         inside = (u >= 0) & (u < size[1]) & (v >= 0) & (v < size[0])
-        depth, pixels = torch.zeros(size), (v * size[1] + u)[inside]
+        depth = torch.zeros(size)
+        pixels = (v * size[1] + u)[inside]
         depth.view(-1).scatter_reduce_(0, pixels, depths[inside], "amin", include_self=False)
         return depth
 
 
 def _read_matrix(path: Path, keys: Sequence[str], shape: tuple[int, int]) -> np.ndarray | None:
     """The matrix under any of these keys, or None. Lines that repeat it must agree."""
-    wanted, first_lines = {key.lower() for key in keys}, dict[tuple[float, ...], int]()
+    wanted = {key.lower() for key in keys}
+    first_lines = dict[tuple[float, ...], int]()
     with reading(path, "calibration"):
         for number, (key, *fields) in read_rows(path):
             if key.lower() not in wanted:

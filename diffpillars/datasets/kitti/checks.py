@@ -121,8 +121,10 @@ def notes_on_misplaced(
 
 def check_frames(true: KittiObjects, found: KittiObjects, name: str, pairs_2d: Candidates) -> None:
     """Raises if most boxes that overlap in the image lie in different directions in 3D."""
-    close, key = above(pairs_2d, 0.5), class_key(name)
-    labels, detections = true.only(close.truth), found.only(close.detection)
+    close = above(pairs_2d, 0.5)
+    key = class_key(name)
+    labels = true.only(close.truth)
+    detections = found.only(close.detection)
     counts = np.logical_and.reduce(
         [(x.names == key) & x.has_footprint for x in (labels, detections)]
     )
@@ -155,7 +157,8 @@ def _misplaced(
     true: KittiObjects, found: KittiObjects, name: str, pairs_2d: Candidates, pairs_bev: Candidates
 ) -> tuple[int, np.ndarray]:
     """How many detections overlap a visible label in BEV, and which of them overlap none in 2D."""
-    close, key = above(pairs_bev, 0.5), class_key(name)
+    close = above(pairs_bev, 0.5)
+    key = class_key(name)
     is_visible = (true.names == key) & (true.pixel_heights > HARD.min_height)
     hits = np.unique(
         close.detection[is_visible[close.truth] & (found.names[close.detection] == key)]
@@ -172,7 +175,8 @@ def _describe_misplaced(found: KittiObjects, name: str, hits: int, misplaced: np
 
 def notes_on_classes(true: KittiObjects, found: KittiObjects, classes: Sequence[str]) -> list[str]:
     """Names the classes that were not asked for, and those that lack labels or detections."""
-    keys, notes = [class_key(name) for name in classes], []
+    keys = [class_key(name) for name in classes]
+    notes = []
     others = [
         f"{kind} of {rest.summary()}"
         for kind, objects in (("the labels", true), ("the detections", found))
@@ -193,7 +197,8 @@ def notes_on_boxes(
     true: KittiObjects, found: KittiObjects, name: str, all_objects: bool
 ) -> Iterator[str]:
     """Says which of a class's objects and rows are left out because they lack a box."""
-    labels, detections = _of_classes(true, [name]), _of_classes(found, [name])
+    labels = _of_classes(true, [name])
+    detections = _of_classes(found, [name])
     for kind, objects in (("label", labels), ("detection", detections)):
         if not objects.has_footprint.any():
             yield f"{name} has no BEV or 3D row: no {kind} has a width, a length and a position."

@@ -55,7 +55,8 @@ def _waymo_folders(root: Path) -> list[Path]:
 
 def _locate(root: Path, split: str) -> tuple[Path, Path | None]:
     """The folder that holds a split's image_2, and the list of its frames if there is one."""
-    listing, folders = root / "ImageSets" / f"{split}.txt", _image_folders(root)
+    listing = root / "ImageSets" / f"{split}.txt"
+    folders = _image_folders(root)
     if not folders and (tracking := _tracking_folders(root)):
         raise InputError(
             f"{tracking[0]} holds KITTI's tracking labels, one file a sequence. Only the object "
@@ -91,7 +92,8 @@ class Kitti(DetectionDataset):
     marked `ignore`. With `depth`, samples carry depth maps or projected LiDAR, if there are any.
     """
 
-    result_files, is_static = RESULT_FILES, True
+    result_files = RESULT_FILES
+    is_static = True
 
     def __init__(
         self,
@@ -101,7 +103,8 @@ class Kitti(DetectionDataset):
         depth: bool = False,
     ) -> None:
         self.folder, listing = _locate(Path(root), split)
-        self.name, self.classes = split_name(root, split), tuple(classes)
+        self.name = split_name(root, split)
+        self.classes = tuple(classes)
         self.is_labelled = any(self.folder.glob("label_2/[!.]*"))
         images = files_by_stem(self.folder, "image_2", suffixes=IMAGE_SUFFIXES)
         self.frames = read_split(listing) if listing else list(images)
@@ -147,8 +150,10 @@ class Kitti(DetectionDataset):
         return replace(sample, depth=read(self._depths[index], sample.camera.size))
 
     def read(self, index: int) -> Sample:
-        image, rows = load_image(self.paths[index]), self._rows(index)
-        camera, objects = self.calibrations[index].camera(image.shape[1:]), self._objects(index)
+        image = load_image(self.paths[index])
+        rows = self._rows(index)
+        camera = self.calibrations[index].camera(image.shape[1:])
+        objects = self._objects(index)
         if not self._has_noted_center and (note := camera.off_center_note()):
             self._has_noted_center = True
             log(f"{self.paths[index]}: {note}")

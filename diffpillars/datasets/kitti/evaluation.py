@@ -31,10 +31,12 @@ class KittiEvaluator(Evaluator):
     """KITTI's AP for the model's classes. It checks the `labels` before any image is read."""
 
     def __init__(self, labels: KittiObjects, model: Predictor, options: EvaluationOptions) -> None:
-        self.true, self.scenes = labels.of_frames(options.indices), list[Scene]()
+        self.true = labels.of_frames(options.indices)
+        self.scenes = list[Scene]()
         self.boxes_2d: list[Tensor | None] = []
         self.classes = categories(options.classes or model.classes)
-        self.all_objects, known = options.all_objects, ", ".join(model.classes)
+        self.all_objects = options.all_objects
+        known = ", ".join(model.classes)
         keys = [*map(class_key, model.classes)]
         if unknown := [name for name in self.classes if class_key(name) not in keys]:
             raise InputError(f"these weights know {known}, not {unknown[0]}: see --weights")
@@ -49,7 +51,8 @@ class KittiEvaluator(Evaluator):
 
     def compute(self) -> dict[str, Any]:
         """It also sets `scores`, which has the precision-recall curves."""
-        results, count = as_results(self.scenes, self.boxes_2d), len(self.scenes)
+        results = as_results(self.scenes, self.boxes_2d)
+        count = len(self.scenes)
         true = self.true.only(self.true.frames < count)
         self.scores: KittiScores = score_objects(
             true, results, count, self.classes, self.all_objects
@@ -70,7 +73,8 @@ def as_results(scenes: Sequence[Scene], boxes_2d: Sequence[Tensor | None] = ()) 
     """
     rows = []
     for scene, outlines in zip_longest(scenes, boxes_2d):
-        boxes, camera = scene.boxes.double(), scene.camera
+        boxes = scene.boxes.double()
+        camera = scene.camera
         camera_boxes = to_kitti_camera(boxes)
         if outlines is None:
             outlines = project_boxes(boxes[None], camera.projection()[None], camera.size)[0]

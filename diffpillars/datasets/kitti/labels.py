@@ -21,10 +21,12 @@ COLUMNS = (
     *("height", "width", "length", "x", "y", "z", "rotation_y", "score"),
 )
 _CLASS_NAME = re.compile(r"(?!\d+[eE][-+]?\d+$)\d*[^\W\d][\w./()+&-]*")
-_LABEL_FIELDS, _FIELDS_2D = 15, 8  # counting the class name
+_LABEL_FIELDS = 15
+_FIELDS_2D = 8  # counting the class name
 
 DONT_CARE = "dontcare"
-NO_ANGLE, NO_POSITION = -10, -1000  # KITTI's placeholders
+NO_ANGLE = -10
+NO_POSITION = -1000  # KITTI's placeholders
 _NO_3D_BOX = (-1, -1, -1, NO_POSITION, NO_POSITION, NO_POSITION, NO_ANGLE)
 MAX_OCCLUSION = 3
 
@@ -105,8 +107,10 @@ class KittiObjects:
         objects without a 3D position, a repeated box at the image's corner is a placeholder.
         """
         boxes, groups = np.unique(self.image_boxes, axis=0, return_inverse=True)
-        groups, azimuths = groups.ravel(), np.arctan2(self.column("x"), self.column("z"))
-        least, most = np.full(len(boxes), np.inf), np.full(len(boxes), -np.inf)
+        groups = groups.ravel()
+        azimuths = np.arctan2(self.column("x"), self.column("z"))
+        least = np.full(len(boxes), np.inf)
+        most = np.full(len(boxes), -np.inf)
         np.minimum.at(least, groups, azimuths)
         np.maximum.at(most, groups, azimuths)
         left, top, right, bottom = self.image_boxes.T
@@ -129,7 +133,8 @@ class KittiObjects:
 
     def of_frames(self, frames: Sequence[int]) -> Self:
         """The objects of these frames, which are numbered again from 0 in the order given."""
-        first, last = self.frames.searchsorted(frames), self.frames.searchsorted(frames, "right")
+        first = self.frames.searchsorted(frames)
+        last = self.frames.searchsorted(frames, "right")
         rows = np.concatenate([*map(np.arange, first, last)])
         return replace(self.only(rows), frames=np.repeat(np.arange(len(frames)), last - first))
 
@@ -148,7 +153,10 @@ def read_objects(paths: Sequence[Path], *, scored: bool) -> KittiObjects:
 
     A label's columns after the 15th are ignored, and a label may end with its 2D box.
     """
-    kind, frames, names, values = "result" if scored else "label", [], [], []
+    kind = "result" if scored else "label"
+    frames = []
+    names = []
+    values = []
     for frame, path in enumerate(paths):
         with reading(path, f"{kind} file"):
             for number, fields in read_rows(path):
@@ -182,7 +190,8 @@ def write_results(results: KittiObjects, path: Path) -> None:
 
 def _numbers(fields: list[str], scored: bool) -> list[float]:
     """A line's row of `COLUMNS`."""
-    count, expected = len(fields), _LABEL_FIELDS + scored
+    count = len(fields)
+    expected = _LABEL_FIELDS + scored
     columns = " ".join(("class", *COLUMNS)[:expected])
     if not (count == expected or (not scored and (count > expected or count == _FIELDS_2D))):
         hint = "a result ends with its score" if scored and count >= _LABEL_FIELDS else columns

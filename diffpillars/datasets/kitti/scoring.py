@@ -141,7 +141,8 @@ def score_kitti(
         InputError: if the files are malformed, or would give a figure that means nothing.
     """
     files = read_folders(Path(labels), Path(results), None if split is None else Path(split))
-    true, found = files.labels, files.results
+    true = files.labels
+    found = files.results
     checks.check_camera_frame(true, "labels")
     checks.check_camera_frame(found, "results")
     chosen = categories(classes) if classes else CLASSES
@@ -200,12 +201,14 @@ def score_objects(
 
     `check_results` refuses detections whose 2D boxes are placeholders, as result files may have.
     """
-    matcher, curves = _Matcher(true, found), list[Curve]()
+    matcher = _Matcher(true, found)
+    curves = list[Curve]()
     notes = checks.notes_on_classes(true, found, [*classes])
     levels = [ALL] if all_objects else [*DIFFICULTIES]
     for name, category in classes.items():
         key = class_key(name)
-        is_labelled, is_detected = true.names == key, found.names == key
+        is_labelled = true.names == key
+        is_detected = found.names == key
         if not (is_labelled.any() and is_detected.any()):
             continue
         if not (all_objects or true.within(DIFFICULTIES["hard"])[is_labelled].any()):
@@ -238,7 +241,8 @@ class _Matcher:
     """Finds all overlaps once, and then matches for any class, metric and difficulty."""
 
     def __init__(self, true: KittiObjects, found: KittiObjects) -> None:
-        self.true, self.found = true, found
+        self.true = true
+        self.found = found
         self.has_alpha = NO_ANGLE not in found.column("alpha")[found.names != DONT_CARE]
         boxes_2d = [torch.from_numpy(each.image_boxes) for each in (true, found)]
         boxes_3d = [
@@ -269,7 +273,8 @@ class _Matcher:
         self, setting: str, name: str, category: Category, metric: str, level: str
     ) -> Iterator[Curve]:
         """Yields the metric's curve. For the 2D metric, it then yields the curve of AOS."""
-        true, found = self.true, self.found
+        true = self.true
+        found = self.found
         min_overlap = getattr(category, "strict" if metric == "2d" else setting)
         close = above(self.overlaps[metric], min_overlap)
         turn = true.column("alpha")[close.truth] - found.column("alpha")[close.detection]
@@ -299,7 +304,8 @@ class _Matcher:
         """
         if metric == "2d":
             return self.covered > min_overlap
-        close, true = above(self.overlaps["2d"], 0.5), self.true
+        close = above(self.overlaps["2d"], 0.5)
+        true = self.true
         lacks_box = (true.names == key) & ~_has_box(true, metric)
         return np.isin(np.arange(len(self.covered)), close.detection[lacks_box[close.truth]])
 
@@ -307,9 +313,11 @@ class _Matcher:
         self, key: str, neighbour: str | None, metric: str, level: str
     ) -> tuple[np.ndarray, np.ndarray]:
         """The `Role` of each label and of each detection."""
-        true, found = self.true, self.found
+        true = self.true
+        found = self.found
         own = true.names == key
-        is_counted, is_small = own & _has_box(true, metric), np.zeros(len(found.names), bool)
+        is_counted = own & _has_box(true, metric)
+        is_small = np.zeros(len(found.names), bool)
         if level != ALL:
             is_counted &= true.within(DIFFICULTIES[level])
             is_small = found.pixel_heights < DIFFICULTIES[level].min_height

@@ -26,7 +26,8 @@ from diffpillars.runtime.console import progress_bar
 from diffpillars.structures import Camera, Instances, Prediction, Predictor, Sample
 from diffpillars.structures.meshes import Mesh
 
-CAD_FILE, VOC_LISTS = "CAD/car.mat", "PASCAL/VOCdevkit/VOC2012/ImageSets/Main"
+CAD_FILE = "CAD/car.mat"
+VOC_LISTS = "PASCAL/VOCdevkit/VOC2012/ImageSets/Main"
 LISTS = {  # the source of each list's images, and its file
     "imagenet_train": ("car_imagenet", "Image_sets/car_imagenet_train.txt"),
     "imagenet_val": ("car_imagenet", "Image_sets/car_imagenet_val.txt"),
@@ -38,11 +39,9 @@ SPLITS = {  # each split's lists
     "val": ("pascal_val",),
     **{name: (name,) for name in LISTS},
 }
-NO_VIEWPOINT, NOT_WHOLE, NO_CAR = (
-    "cars with no fitted viewpoint",
-    "cars that are occluded or truncated",
-    "images with no other car",
-)
+NO_VIEWPOINT = "cars with no fitted viewpoint"
+NOT_WHOLE = "cars that are occluded or truncated"
+NO_CAR = "images with no other car"
 SKIPPED_IOU = 0.5  # a detection that overlaps a skipped car by more is dropped
 
 
@@ -67,7 +66,8 @@ class Pascal3D(CarDataset):
 
     def __init__(self, root: str | Path, split: str) -> None:
         require_among("Pascal3D+'s --split", [split], SPLITS)
-        self.root, self.name = Path(root), split_name(root, split)
+        self.root = Path(root)
+        self.name = split_name(root, split)
         self.skipped = Counter[str]()
         listed = {path: image for name in SPLITS[split] for path, image in self._listed(name)}
         frames = [
@@ -91,7 +91,8 @@ class Pascal3D(CarDataset):
 
     def __getitem__(self, index: int) -> Sample:
         """An image that was resized after it was labelled takes its labels and camera with it."""
-        image, (annotation, camera, cars, _) = load_image(self.paths[index]), self._frames[index]
+        image = load_image(self.paths[index])
+        annotation, camera, cars, _ = self._frames[index]
         _, height, width = image.shape
         if abs(width / height * camera.height / camera.width - 1) > 0.02:
             raise InputError(
@@ -159,7 +160,9 @@ class Pascal3D(CarDataset):
         return zip(annotations, image_paths(folder, frames, images), strict=True)
 
     def _frame(self, path: Path, only_whole: bool) -> _Frame:
-        (camera, cars), used, others = mat_files.read_annotation(path), list[Car](), list[Car]()
+        camera, cars = mat_files.read_annotation(path)
+        used = list[Car]()
+        others = list[Car]()
         poses = []
         for car in cars:
             if car.viewpoint and (car.is_whole or not only_whole):

@@ -75,7 +75,8 @@ class CadModel(NamedTuple):
 def read_annotation(path: Path) -> tuple[Camera, list[Car]]:
     """The image's camera and its cars. Objects of other classes are passed over."""
     with reading(path, "annotation"):
-        record, cars = _convert(_plain(read_variable(path, "record")), _Record), []
+        record = _convert(_plain(read_variable(path, "record")), _Record)
+        cars = []
         objects = record.objects if isinstance(record.objects, list) else [record.objects]
         for number, item in enumerate(objects, start=1):
             with _naming(f"object {number}"):
@@ -87,7 +88,8 @@ def read_annotation(path: Path) -> tuple[Camera, list[Car]]:
 def read_cad_models(path: Path) -> list[CadModel]:
     """The models of CAD/car.mat, in their own frame."""
     with reading(path, "CAD file"):
-        value, models = read_variable(path, "car"), []
+        value = read_variable(path, "car")
+        models = []
         for number, fields in enumerate(value if isinstance(value, list) else [value], start=1):
             with _naming(f"model {number}"):
                 models.append(_cad_model(fields))

@@ -23,7 +23,8 @@ VIEWS = (  # azimuth and elevation, in degrees
     *((azimuth, 45) for azimuth in range(0, 360, 45)),
     (0, 89),
 )
-SIDE, DISTANCE = 256, 50  # of a silhouette in pixels, and of its camera in the model's diagonals
+SIDE = 256
+DISTANCE = 50  # of a silhouette in pixels, and of its camera in the model's diagonals
 STEPS = 96  # along each vertex's way inwards, which makes a step about 1 cm
 
 
@@ -48,7 +49,8 @@ def shrink_wrap(mesh: Mesh, cube: Tensor) -> Tensor:
     Each starts on the mesh's bounding box, and goes towards a line along the box's middle.
     """
     low, high = mesh.vertices[mesh.faces.flatten()].aminmax(dim=0)
-    center, half = (low + high) / 2, (high - low) / 2
+    center = (low + high) / 2
+    half = (high - low) / 2
     spine = (half - half.median()).clamp(min=0)
     ways = (cube * half)[:, None].lerp(
         (cube * spine)[:, None], torch.linspace(0, 1, STEPS)[:, None]

@@ -59,7 +59,8 @@ class DenseConfig(DetectorConfig):
 
     def nearest_pose(self, boxes: Tensor, yaw: Tensor, labels: Tensor) -> Tensor:
         """The boxes, turned as near to `yaw` as their symmetry allows. A round one's yaw is 0."""
-        symmetry, own = self.per_class("symmetry", labels), boxes[..., 6]
+        symmetry = self.per_class("symmetry", labels)
+        own = boxes[..., 6]
         turn = math.tau / symmetry.clamp(min=1)
         own = (own + turn * ((yaw.detach() - own) / turn).round()).where(symmetry > 0, 0)
         return torch.cat([boxes[..., :6], own[..., None]], dim=-1)
@@ -70,7 +71,8 @@ class GroundEmbedding(nn.Module):
 
     def __init__(self, config: DenseConfig, width: int) -> None:
         super().__init__()
-        self.config, self.weight = config, nn.Parameter(torch.randn(width) / 2)
+        self.config = config
+        self.weight = nn.Parameter(torch.randn(width) / 2)
 
     def forward(self, x: Tensor, stride: int, projections: Tensor) -> Tensor:
         depth = self.config.ground_depth(locations(x, stride)[None], projections)
@@ -137,7 +139,8 @@ class DenseDetector(GroundedDetector[Config]):
 
     def adapted(self, source: Model[Any]) -> dict[str, Tensor]:
         """Each class that both models have keeps its outputs. The depths must be of one kind."""
-        tensors, own = source.state_dict(), self.state_dict()
+        tensors = source.state_dict()
+        own = self.state_dict()
         if not isinstance(source, type(self)):
             return tensors
         if (self.config.ground is None) != (source.config.ground is None):

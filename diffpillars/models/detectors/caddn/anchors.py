@@ -35,7 +35,8 @@ def _extents(boxes: Tensor) -> tuple[Tensor, Tensor]:
 
 def _axis_iou(boxes: Tensor, anchors: Tensor) -> Tensor:
     """``[B, N, A]``. Working from the centres keeps equal overlaps exactly equal."""
-    (center, size), (other, its_size) = _extents(boxes[:, :, None]), _extents(anchors)
+    center, size = _extents(boxes[:, :, None])
+    other, its_size = _extents(anchors)
     sides = ((size + its_size) / 2 - (center - other).abs()).minimum(size.minimum(its_size))
     shared = sides.clamp(min=0).prod(dim=-1)
     return shared / (size.prod(dim=-1) + its_size.prod(dim=-1) - shared)
@@ -76,7 +77,8 @@ class Anchors:
             places = grid.centers(device=device)[..., :2].reshape(-1, 1, 2)
         kinds = torch.arange(ROTATIONS * len(config.classes), device=device)
         turn = PUBLISHED_TURN if config.published else math.pi / ROTATIONS
-        labels, yaws = kinds // ROTATIONS, kinds % ROTATIONS * turn
+        labels = kinds // ROTATIONS
+        yaws = kinds % ROTATIONS * turn
         sizes = config.per_class("sizes", labels)
         heights = config.per_class("bottoms", labels) + sizes[:, 2] / 2
         rest = torch.cat([heights[:, None], sizes, yaws[:, None]], dim=1)
@@ -89,14 +91,16 @@ class Anchors:
 
     def encode(self, boxes: Tensor, labels: Tensor) -> Targets:
         """Matches each anchor to the best box of its class, and each box to its best anchor."""
-        boxes, labels = F.pad(boxes, (0, 0, 0, 1)), F.pad(labels, (0, 1), value=-1)
+        boxes = F.pad(boxes, (0, 0, 0, 1))
+        labels = F.pad(labels, (0, 1), value=-1)
         is_round = self.config.per_class("symmetry", labels) == 0
         boxes = torch.cat([boxes[..., :6], boxes[..., 6:].masked_fill(is_round[..., None], 0)], -1)
         overlaps = _axis_iou(boxes, self.boxes).where(labels[..., None] == self.labels, 0)
         is_best = (overlaps > 0) & (overlaps == overlaps.amax(dim=2, keepdim=True))
         overlap, matched_idxs = (overlaps + is_best).max(dim=1)
         low, high = self.config.per_class("matches", self.labels).unbind(-1)
-        is_positive, boxes = overlap >= high, boxes.take_along_dim(matched_idxs[..., None], 1)
+        is_positive = overlap >= high
+        boxes = boxes.take_along_dim(matched_idxs[..., None], 1)
 
         parts = (
             (boxes[..., :3] - self.boxes[:, :3]) / self._units(),
@@ -111,7 +115,8 @@ class Anchors:
         """``[B, A, 7]``. The residual gives the yaw modulo π, and `direction` picks the half."""
         centers = self.boxes[:, :3] + residuals[..., :3] * self._units()
         sizes = self.boxes[:, 3:6] * residuals[..., 3:6].clamp(-5, 5).exp()
-        yaw, symmetry = self.boxes[:, 6] + residuals[..., 6], self.symmetry
+        yaw = self.boxes[:, 6] + residuals[..., 6]
+        symmetry = self.symmetry
         settled = (
             (yaw - DIRECTION_OFFSET).remainder(math.pi) + DIRECTION_OFFSET + math.pi * direction
         )

@@ -11,12 +11,14 @@ from diffpillars.structures.camera import FORWARD_X
 from diffpillars.structures.geometry import wrapped
 
 KITTI_MOUNTING = np.column_stack([FORWARD_X, (0.06, -0.08, -0.27)])  # from the LiDAR to the camera
-MAX_TILT, MAX_SHIFT = 0.1, 0.5  # radians and metres, of a LiDAR that is mounted as KITTI's is
+MAX_TILT = 0.1
+MAX_SHIFT = 0.5  # radians and metres, of a LiDAR that is mounted as KITTI's is
 
 
 def _is_kitti_like(to_camera: np.ndarray) -> bool:
     """Whether this ``[3, 4]`` is a rigid motion near `KITTI_MOUNTING`."""
-    gaps, axes = abs(to_camera - KITTI_MOUNTING), to_camera[:, :3]
+    gaps = abs(to_camera - KITTI_MOUNTING)
+    axes = to_camera[:, :3]
     is_rigid = np.allclose(axes @ axes.T, np.eye(3), atol=5e-4)
     return bool(is_rigid and gaps[:, :3].max() < MAX_TILT and gaps[:, 3].max() < MAX_SHIFT)
 

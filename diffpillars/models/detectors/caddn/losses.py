@@ -12,7 +12,9 @@ from diffpillars.nn.losses import sigmoid_focal_loss
 from dp_kernels import DepthBins
 
 WEIGHTS = {"focal": 1.0, "box": 2.0, "direction": 0.2, "depth": 3.0}
-ALPHA, GAMMA, BOX_BETA = 0.25, 2, 1 / 9
+ALPHA = 0.25
+GAMMA = 2
+BOX_BETA = 1 / 9
 FOREGROUND_WEIGHT = 13
 
 
@@ -22,7 +24,8 @@ def anchor_losses(
     """Each term is divided by an image's positive anchors, and then averaged over the images."""
     classes = F.one_hot(anchors.labels, logits.shape[2]) * true.is_positive[..., None]
     focal = sigmoid_focal_loss(logits, classes.float(), ALPHA, GAMMA).sum(dim=-1)
-    errors, symmetry = residuals - true.residuals, anchors.symmetry
+    errors = residuals - true.residuals
+    symmetry = anchors.symmetry
     rate = symmetry.clamp(min=2)[:, None] / 2  # the sine is zero at each heading that looks alike
     errors = torch.cat([errors[..., :6], (rate * errors[..., 6:]).sin() / rate], dim=-1)
     box = F.smooth_l1_loss(errors, torch.zeros_like(errors), beta=BOX_BETA, reduction="none")
@@ -38,7 +41,9 @@ def anchor_losses(
 
 def depth_bins(depth: Tensor, bins: DepthBins) -> Tensor:
     """The bin that starts at or before each depth, and `bins.count` for one out of range."""
-    near, far, count = bins.near, bins.far, bins.count
+    near = bins.near
+    far = bins.far
+    count = bins.count
     share = (depth - near) / (far - near)
     if bins.spacing == "lid":
         index = (0.25 + count * (count + 1) * share.clamp(min=0)).sqrt() - 0.5
@@ -55,7 +60,8 @@ def depth_loss(logits: Tensor, depth: Tensor, boxes_2d: Tensor, bins: DepthBins)
 
     def within(axis: int, count: int) -> Tensor:
         cells = torch.arange(count, device=depth.device)
-        low, high = first[..., axis, None], last[..., axis, None]
+        low = first[..., axis, None]
+        high = last[..., axis, None]
         return ((cells >= low.floor()) & (cells <= high.ceil()) & (high > low)).float()
 
     is_foreground = within(1, depth.shape[1]).mT @ within(0, depth.shape[2]) > 0

@@ -68,8 +68,10 @@ class CaDDN(Detector[CaDDNConfig]):
 
     def __init__(self, config: CaDDNConfig) -> None:
         super().__init__(config)
-        self.saves_float16, self.infers_in_float32 = not config.published, config.published
-        self.encoder, self.backbone = BEVEncoder(config.encoder, spare_bins=1), BEVBackbone(config)
+        self.saves_float16 = not config.published
+        self.infers_in_float32 = config.published
+        self.encoder = BEVEncoder(config.encoder, spare_bins=1)
+        self.backbone = BEVBackbone(config)
         classes = len(config.classes)
         self.outputs = classes, 7, 2  # of an anchor: class logits, residuals, direction logits
         width = config.merged_width * len(config.widths)
@@ -97,7 +99,8 @@ class CaDDN(Detector[CaDDNConfig]):
         return self._scaled(camera.size, *(KITTI_FOCAL / focal for focal in camera.focal))
 
     def config_after(self, earlier: CaDDNConfig) -> CaDDNConfig:
-        own, theirs = self.config, earlier.encoder
+        own = self.config
+        theirs = earlier.encoder
         if not (own.published or earlier.published) or own.encoder.backbone != theirs.backbone:
             return own
         own = own.with_limits_of(earlier, *self.inference_fields) if earlier.published else own
@@ -118,7 +121,8 @@ class CaDDN(Detector[CaDDNConfig]):
         pairs = self.config.class_pairs(source.config)
 
         def rows(model: CaDDN, classes: list[int]) -> Tensor:
-            count, outputs = len(model.classes), sum(model.outputs)
+            count = len(model.classes)
+            outputs = sum(model.outputs)
             table = torch.arange(model.head.out_features).view(count, ROTATIONS, outputs)
             return table[classes][..., [*classes, *range(count, outputs)]].flatten()
 
@@ -164,8 +168,10 @@ class CaDDN(Detector[CaDDNConfig]):
         yield from check_anchor_spacing(objects, self.config)
 
     def losses(self, batch: Batch, progress: float) -> dict[str, Tensor]:
-        config, objects = self.config, batch.instances
-        depth, anchors = config.true_depth(batch), Anchors.of(config, self.device)
+        config = self.config
+        objects = batch.instances
+        depth = config.true_depth(batch)
+        anchors = Anchors.of(config, self.device)
         bev, depth_logits = self.encoder(batch.images, batch.projections)
         true = anchors.encode(objects.boxes, objects.labels)
         terms = anchor_losses(*self._per_anchor(bev), true, anchors)
@@ -180,7 +186,8 @@ class CaDDN(Detector[CaDDNConfig]):
 
         The grid and the boxes are in the frame that `projections` start from.
         """
-        config, anchors = self.config, Anchors.of(self.config, self.device)
+        config = self.config
+        anchors = Anchors.of(self.config, self.device)
         logits, residuals, directions = self._per_anchor(self.encoder(images, projections)[0])
         scores, labels = logits.sigmoid().max(dim=-1)
         found = Instances(anchors.decode(residuals, directions.argmax(dim=-1)), labels, scores)
@@ -193,7 +200,8 @@ class CaDDN(Detector[CaDDNConfig]):
         return found.gather(kept)
 
     def _scaled(self, size: tuple[int, int], across: float, down: float) -> tuple[int, int]:
-        height, width = size[0] * down, size[1] * across
+        height = size[0] * down
+        width = size[1] * across
         fit = min(1, math.sqrt(MAX_AREA * math.prod(self.config.image_size) / (height * width)))
         return max(round(fit * height), 2), max(round(fit * width), 2)
 

@@ -11,7 +11,8 @@ from diffpillars.nn.backbones import BackboneConfig
 from diffpillars.nn.bev_encoder import EncoderConfig
 from dp_kernels import DepthBins, VoxelGrid
 
-KITTI_BOUNDS, KITTI_DEPTHS = ((2.0, -30.08, -3.0), (46.8, 30.08, 1.0)), (2.0, 46.8)
+KITTI_BOUNDS = ((2.0, -30.08, -3.0), (46.8, 30.08, 1.0))
+KITTI_DEPTHS = (2.0, 46.8)
 SMALL: dict[str, Any] = {"widths": (64, 96), "layers": 2, "merged_width": 64, "norm_momentum": 0.1}
 
 
@@ -53,7 +54,8 @@ def kitti_caddn() -> Recipe:
 
 def overfit_caddn() -> Recipe:
     """A small model that learns a few KITTI frames by heart. It needs no depth."""
-    grid, bins = VoxelGrid(*KITTI_BOUNDS, (96, 128, 6)), DepthBins(*KITTI_DEPTHS, 40)
+    grid = VoxelGrid(*KITTI_BOUNDS, (96, 128, 6))
+    bins = DepthBins(*KITTI_DEPTHS, 40)
     encoder = replace(clevr_tiny().model.encoder, grid=grid, bins=bins, channels=32)
     model = replace(
         kitti_caddn().model,

@@ -13,7 +13,8 @@ from diffpillars.models.detectors.caddn.model import CaDDN
 from diffpillars.models.detectors.caddn.presets import kitti_caddn
 from diffpillars.models.releases import Release, translated
 
-CANDIDATES, KEPT = 4096, 500  # that enter and leave the release's NMS
+CANDIDATES = 4096
+KEPT = 500  # that enter and leave the release's NMS
 DEEPLAB = "vfe.ffn.ddn.model"
 ASPP = f"{DEEPLAB}.classifier.0"
 BRANCHES = [1, 2, 3, 0, 4]  # each of ours among the release's, whose 1 × 1 branch is the first
@@ -55,7 +56,8 @@ def _converted(release: Release, model: CaDDN, name: str, shape: torch.Size) -> 
     """Our tensor of this name and shape."""
     taps = (1, 1) * (len(shape) == 2)  # our linear layers are 1 × 1 convolutions there
     if name.startswith("head."):  # ours is one layer, grouped by anchor
-        anchors, kind = ROTATIONS * len(model.classes), name.removeprefix("head.")
+        anchors = ROTATIONS * len(model.classes)
+        kind = name.removeprefix("head.")
         parts = [
             release.take(f"dense_head.{head}.{kind}", anchors * count, *shape[1:], *taps)
             for head, count in zip(HEADS, model.outputs, strict=True)

@@ -38,13 +38,15 @@ def pyramid_locations(images: Tensor, config: DD3DConfig) -> list[Tensor]:
 
 def assign(batch: Batch, config: DD3DConfig) -> Positives:
     """Where several objects claim a location, the one with the smallest 2D box gets it."""
-    true, levels = batch.instances, pyramid_locations(batch.images, config)
+    true = batch.instances
+    levels = pyramid_locations(batch.images, config)
     boxes = boxes_2d.clipped(true.boxes_2d, whole_window(batch.images)[:, None])
     middles, sizes = boxes_2d.center_and_size(boxes)
     depth = geometry.project_points(true.boxes[..., :3], batch.projections)[..., 2]
     areas = sizes.prod(dim=-1).where((true.labels >= 0) & (depth > geometry.NEAR), math.inf)
 
-    cuts, costs = (0, *config.level_cuts, math.inf), []
+    cuts = (0, *config.level_cuts, math.inf)
+    costs = []
     for i, (points, stride) in enumerate(zip(levels, config.strides, strict=True)):
         nearest, farthest = boxes_2d.to_sides(boxes[:, None], points[:, None]).aminmax(dim=-1)
         is_central = (points[:, None] - middles[:, None]).abs().amax(dim=-1) < RADIUS * stride
@@ -54,7 +56,8 @@ def assign(batch: Batch, config: DD3DConfig) -> Positives:
 
     slots = min(MAX_POSITIVES * len(levels) * true.count, smallest.shape[1])
     smallest, indices = smallest.topk(slots, largest=False)
-    matched_idxs, exists = matched_idxs.gather(1, indices), smallest.isfinite()
+    matched_idxs = matched_idxs.gather(1, indices)
+    exists = smallest.isfinite()
     matched = boxes.take_along_dim(matched_idxs[..., None], dim=1)
     sides = boxes_2d.to_sides(matched, torch.cat(levels)[indices]).where(exists[..., None], 1)
     return Positives(indices, matched_idxs, sides, exists)

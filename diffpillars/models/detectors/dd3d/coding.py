@@ -13,7 +13,8 @@ from diffpillars.runtime.devices import constant
 from diffpillars.structures import geometry
 from dp_kernels.convert import oriented_to_matrix, to_oriented
 
-MIN_DEPTH, MIN_SIDE = 0.1, 0.01  # metres
+MIN_DEPTH = 0.1
+MIN_SIDE = 0.01  # metres
 DEPTH_UNIT = 500  # depth is predicted in units of 1 / (this · √(1/fx² + 1/fy²)) metres
 IDENTITY = (1, 0, 0), (0, 1, 0), (0, 0, 1)
 
@@ -61,7 +62,8 @@ def decode(
     A round class's box has the world's axes.
     """
     quaternion, offset, depth, size, confidence = codes.split(CODE_WIDTHS, dim=-1)
-    pixels, focal = points + offset, geometry.intrinsics(projections)[0]
+    pixels = points + offset
+    focal = geometry.intrinsics(projections)[0]
     _, rays = geometry.rays_through(pixels, projections)
     depth = depth[..., 0] / depth_units(focal)
     if config.ground is not None:
@@ -76,6 +78,7 @@ def decode(
 
 def _ray_frames(rays: Tensor, projections: Tensor) -> Tensor:
     """``[B, N, 3, 3]``, whose columns point along each ray, to its left, and up in the image."""
-    forward, down = F.normalize(rays, dim=-1), geometry.extrinsics(projections)[0][:, None, 1]
+    forward = F.normalize(rays, dim=-1)
+    down = geometry.extrinsics(projections)[0][:, None, 1]
     left = F.normalize(torch.linalg.cross(forward, down.float().expand_as(forward)), dim=-1)
     return torch.stack([forward, left, torch.linalg.cross(forward, left)], dim=-1)

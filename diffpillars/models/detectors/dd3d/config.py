@@ -34,7 +34,8 @@ class DD3DConfig(DenseConfig):
         require_range(self, 0, 1, "nms_iou")
         if not all(low < high for low, high in pairwise((0, *self.level_cuts, math.inf))):
             raise InputError(f"level_cuts must be positive and rising, got {self.level_cuts}")
-        levels, stages = len(self.strides), self.backbone.stages
+        levels = len(self.strides)
+        stages = self.backbone.stages
         if levels < stages - 1:
             raise InputError(f"a backbone of {stages} stages needs {stages - 2} or more level_cuts")
         for name in ("depth_means", "depth_stds"):

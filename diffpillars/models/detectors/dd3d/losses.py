@@ -11,16 +11,20 @@ from diffpillars.models.detectors.dd3d.network import HeadOutputs
 from diffpillars.nn.losses import giou_loss, masked_mean, sigmoid_focal_loss
 from diffpillars.structures import Batch
 
-CORNER_WEIGHT, CORNER_BETA = 2, 0.05
+CORNER_WEIGHT = 2
+CORNER_BETA = 0.05
 
 
 def loss_terms(out: HeadOutputs, batch: Batch, config: DD3DConfig) -> dict[str, Tensor]:
     """The weighted terms, for the outputs at all the locations of the pyramid."""
     positives = assign(batch, config)
     rows = torch.arange(len(batch.images), device=batch.images.device)[:, None]
-    at, matched = (rows, positives.indices), (rows, positives.matched_idxs)
-    labels, boxes = batch.instances.labels[matched].clamp(min=0), batch.instances.boxes[matched]
-    exists, centerness = positives.exists, positives.centerness
+    at = (rows, positives.indices)
+    matched = (rows, positives.matched_idxs)
+    labels = batch.instances.labels[matched].clamp(min=0)
+    boxes = batch.instances.boxes[matched]
+    exists = positives.exists
+    centerness = positives.centerness
 
     def central_mean(values: Tensor) -> Tensor:
         return (values * centerness).sum() / centerness.sum().clamp(min=1e-6)

@@ -60,14 +60,16 @@ class DD3D(DenseDetector[DD3DConfig]):
 
     def predict(self, images: Tensor, projections: Tensor) -> Instances:
         """`min_score` cuts class × centerness. A score is its root, times the confidence."""
-        config, rows = self.config, torch.arange(images.shape[0], device=images.device)[:, None]
+        config = self.config
+        rows = torch.arange(images.shape[0], device=images.device)[:, None]
         levels = self._levels(images, projections), pyramid_locations(images, config)
         candidates = []
         for out, points in zip(*levels, strict=True):
             scores = (out.logits.sigmoid() * out.centerness.sigmoid()[..., None]).flatten(1)
             index = best_indices(scores, config.candidates)
             scores = scores.gather(1, index)
-            at, labels = index // len(self.classes), index % len(self.classes)
+            at = index // len(self.classes)
+            labels = index % len(self.classes)
             candidates.append(
                 (scores, labels, points[at], out.sides[rows, at], out.codes[rows, at, labels])
             )

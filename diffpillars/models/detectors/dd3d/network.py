@@ -56,7 +56,8 @@ class Tower(nn.Module):
     def __init__(self, config: DD3DConfig, biases: Sequence[float]) -> None:
         """`biases` are the values near which its outputs start."""
         super().__init__()
-        width, layers = config.head_width, range(config.tower_layers)
+        width = config.head_width
+        layers = range(config.tower_layers)
         self.convs = nn.ModuleList(nn.Conv2d(width, width, 3, 1, 1, bias=False) for _ in layers)
         self.norms = nn.ModuleList(
             nn.ModuleList(nn.BatchNorm2d(width) for _ in layers) for _ in config.strides
@@ -76,7 +77,8 @@ class Tower(nn.Module):
 class Head(nn.Module):
     def __init__(self, config: DD3DConfig) -> None:
         super().__init__()
-        classes, strides = len(config.classes), config.strides
+        classes = len(config.classes)
+        strides = config.strides
         self.class_tower = Tower(config, [CLASS_PRIOR] * classes)
         self.box_2d_tower = Tower(config, [1, 1, 1, 1, 0])  # a side at 0 would get no gradient
         self.box_3d_tower = Tower(config, [1, *[0] * (sum(CODE_WIDTHS) - 1)] * classes)
@@ -84,7 +86,8 @@ class Head(nn.Module):
         def per_level(values: Sequence[float]) -> nn.Parameter:
             return nn.Parameter(torch.tensor(values, dtype=torch.float32))
 
-        self.side_scales, self.offset_scales = per_level(strides), per_level(strides)
+        self.side_scales = per_level(strides)
+        self.offset_scales = per_level(strides)
         self.depth_scales = per_level([DEPTH_GAIN * std for std in config.depth_stds])
         self.depth_shifts = per_level(config.depth_means)
         self.size_scales = per_level([1] * len(strides))

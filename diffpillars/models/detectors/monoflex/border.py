@@ -30,9 +30,12 @@ def cell_range(windows: Tensor) -> tuple[Tensor, Tensor]:
 def ring(windows: Tensor, height: int, width: int) -> Ring:
     """For a map of this many cells."""
     first, last = cell_range(windows)
-    (left, top), (right, bottom) = first.long().unbind(-1), last.long().unbind(-1)
-    left, top = left.clamp(0, width - 1), top.clamp(0, height - 1)
-    across, down = right.clamp(max=width - 1) - left, bottom.clamp(max=height - 1) - top
+    left, top = first.long().unbind(-1)
+    right, bottom = last.long().unbind(-1)
+    left = left.clamp(0, width - 1)
+    top = top.clamp(0, height - 1)
+    across = right.clamp(max=width - 1) - left
+    down = bottom.clamp(max=height - 1) - top
     steps = torch.arange(2 * (height + width), device=windows.device)
     length = (2 * (across + down)).clamp(min=1)
     along = steps % length

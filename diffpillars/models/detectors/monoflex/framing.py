@@ -12,7 +12,8 @@ from diffpillars.runtime.devices import constant
 
 def centered_window(shape: Sequence[int], size: tuple[int, int]) -> tuple[int, int, int, int]:
     """The window of an image of (height, width), in the middle of an input of (width, height)."""
-    left, top = (size[0] - shape[1]) // 2, (size[1] - shape[0]) // 2
+    left = (size[0] - shape[1]) // 2
+    top = (size[1] - shape[0]) // 2
     return left, top, left + shape[1] - 1, top + shape[0] - 1
 
 

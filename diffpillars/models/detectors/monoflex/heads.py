@@ -10,7 +10,8 @@ from diffpillars.models.detectors.monoflex.border import Ring
 from diffpillars.nn.layers import LinearFP32
 
 PEAK_PRIOR = -4.6  # a probability of 0.01
-BINS, KEYPOINTS = 4, 10
+BINS = 4
+KEYPOINTS = 10
 
 
 class HeadOutputs(NamedTuple):
@@ -44,7 +45,8 @@ class EdgeFusion(nn.Module):
     def __init__(self, width: int, outputs: int) -> None:
         super().__init__()
         self.conv = nn.Conv1d(width, width, 3, padding=1, padding_mode="replicate", bias=False)
-        self.norm, self.output = nn.BatchNorm1d(width), _output(width, [0] * outputs)
+        self.norm = nn.BatchNorm1d(width)
+        self.output = _output(width, [0] * outputs)
 
     def forward(self, hidden: Tensor, out: Tensor, ring: Ring) -> Tensor:
         strip = self.norm(self.conv(_rows(hidden, ring.indices).mT)).mT

@@ -30,7 +30,8 @@ def loss_terms(
     heatmap: Tensor, out: HeadOutputs, true: Targets, batch: Batch, config: MonoFlexConfig
 ) -> dict[str, Tensor]:
     """The weighted terms, for the heatmap's logits and the heads' outputs at the true cells."""
-    exists, given = true.exists, batch.instances.boxes
+    exists = true.exists
+    given = batch.instances.boxes
     found, depths = coding.decode(out, true.cells, true.labels, batch.projections, config)
     corners = keypoints_3d(config.nearest_pose(given, found[..., 6], true.labels))
     keypoints = out.keypoints.unflatten(-1, (KEYPOINTS, 2)) + true.cells[:, :, None]
@@ -41,7 +42,8 @@ def loss_terms(
     is_valid = coding.line_groups(is_line_seen.float()) == 1
 
     offset = _l1(out.offset, true.offset)
-    errors, precisions = (depths.values - true.depth[..., None]).abs(), (-depths.log_sigmas).exp()
+    errors = (depths.values - true.depth[..., None]).abs()
+    precisions = (-depths.log_sigmas).exp()
     likelihoods = errors * precisions + depths.log_sigmas
     is_in_box = exists & (true.sides >= 0).all(dim=-1)
     terms = {
@@ -73,10 +75,8 @@ def _keypoint_errors(
 
     Of the poses in which a symmetric object looks the same, the one that fits best is the true one.
     """
-    boxes, turn = (
-        batch.instances.boxes,
-        math.tau / config.per_class("symmetry", labels).clamp(min=1),
-    )
+    boxes = batch.instances.boxes
+    turn = math.tau / config.per_class("symmetry", labels).clamp(min=1)
     poses = (
         config.nearest_pose(boxes, boxes[..., 6] + i * turn, labels)
         for i in range(max(1, *config.symmetry))
@@ -89,11 +89,13 @@ def _keypoint_errors(
 
 def _heading_loss(heading: Tensor, true: Targets, batch: Batch, config: MonoFlexConfig) -> Tensor:
     """MultiBin's loss on α times the class's symmetry. A round class has none."""
-    boxes, symmetry = batch.instances.boxes, config.per_class("symmetry", true.labels)
+    boxes = batch.instances.boxes
+    symmetry = config.per_class("symmetry", true.labels)
     alpha = coding.facing_yaw(boxes[..., :3], batch.projections, config) - boxes[..., 6]
     centers = constant(coding.BIN_CENTERS, boxes.device)
     residuals = geometry.wrapped((alpha * symmetry)[..., None] - centers)
-    counts, is_near = true.exists & (symmetry > 0), residuals.abs() < BIN_REACH
+    counts = true.exists & (symmetry > 0)
+    is_near = residuals.abs() < BIN_REACH
     logits, pairs = coding.split_heading(heading)
     wrong = F.binary_cross_entropy_with_logits(
         logits[..., 1] - logits[..., 0], is_near.float(), reduction="none"

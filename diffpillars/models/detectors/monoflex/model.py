@@ -35,7 +35,8 @@ class MonoFlex(DenseDetector[MonoFlexConfig]):
 
     def __init__(self, config: MonoFlexConfig) -> None:
         super().__init__(config)
-        self.infers_in_float32, widths = config.published, config.backbone.widths
+        self.infers_in_float32 = config.published
+        widths = config.backbone.widths
         self.neck = DLAUp(widths, additive=True)
         make_deformable(self.neck)
         self.ground = None if config.ground is None else GroundEmbedding(config, widths[0])
@@ -72,7 +73,9 @@ class MonoFlex(DenseDetector[MonoFlexConfig]):
         if not self.config.published:
             return super().collate(samples)
         require_samples(samples)
-        padded, windows, size = [], [], self.config.image_size
+        padded = []
+        windows = []
+        size = self.config.image_size
         for sample in samples:
             sample = replace(sample, edit=None).resized(self.size_for(sample.camera))
             windows.append(window := centered_window(sample.camera.size, size))
@@ -86,7 +89,8 @@ class MonoFlex(DenseDetector[MonoFlexConfig]):
         return targets.encode(batch, self.config).exists
 
     def losses(self, batch: Batch, progress: float) -> dict[str, Tensor]:
-        true, windows = targets.encode(batch, self.config), targets.windows_of(batch)
+        true = targets.encode(batch, self.config)
+        windows = targets.windows_of(batch)
         features, ring, heatmap = self._maps(batch.images, batch.projections, windows)
         return loss_terms(heatmap, self.heads(features, ring, true.cells), true, batch, self.config)
 
@@ -96,7 +100,8 @@ class MonoFlex(DenseDetector[MonoFlexConfig]):
         framing = Framing.of(images, config.image_size) if config.published else None
         if framing:
             windows = framing.windows(images.shape[0])
-            images, projections = framing.images(images), framing.projections(projections)
+            images = framing.images(images)
+            projections = framing.projections(projections)
         else:
             windows = whole_window(images)
         features, ring, heatmap = self._maps(images, projections, windows)

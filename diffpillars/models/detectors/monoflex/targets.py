@@ -15,7 +15,8 @@ from diffpillars.nn.heatmaps import gaussian_radius, gaussians
 from diffpillars.structures import Batch, boxes_2d, geometry
 
 # An object is dropped if this share of it is cut off and a side has this many of KITTI's pixels.
-MAX_TRUNCATION, MIN_TRUNCATED_SIDE = 0.9, 20
+MAX_TRUNCATION = 0.9
+MIN_TRUNCATED_SIDE = 20
 
 
 class Targets(NamedTuple):
@@ -48,7 +49,8 @@ def keypoints_3d(boxes: Tensor) -> Tensor:
 def projected(points: Tensor, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
     """For points ``[B, ..., 3]``, their pixels, their depths, and whether they are in the image."""
     seen = geometry.project_points(points.flatten(1, -2), batch.projections)
-    pixels, depth = seen[..., :2] / seen[..., 2:].clamp(min=geometry.NEAR), seen[..., 2]
+    pixels = seen[..., :2] / seen[..., 2:].clamp(min=geometry.NEAR)
+    depth = seen[..., 2]
     is_inside = (boxes_2d.to_sides(windows_of(batch)[:, None], pixels) >= 0).all(dim=-1)
     parts = pixels, depth, is_inside & (depth > geometry.NEAR)
     pixels, depth, is_inside = (x.unflatten(1, points.shape[1:-1]) for x in parts)
@@ -57,7 +59,8 @@ def projected(points: Tensor, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
 
 def encode(batch: Batch, config: MonoFlexConfig) -> Targets:
     """An object that is centred outside the image gets its peak on the image's border."""
-    true, windows = batch.instances, windows_of(batch)[:, None]
+    true = batch.instances
+    windows = windows_of(batch)[:, None]
     center, depth, is_inside = projected(true.boxes[..., :3], batch)
     corners, _, is_seen = projected(keypoints_3d(true.boxes), batch)
     outline = torch.cat(corners.aminmax(dim=2), dim=-1)

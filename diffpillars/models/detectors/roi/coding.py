@@ -46,10 +46,8 @@ def _azimuth(cells: Tensor, projections: Tensor) -> Tensor:
 
 def encode(batch: Batch, config: RoiConfig) -> tuple[Slots, BoxCode]:
     """The targets. They omit objects centred off the map, and by default those marked `ignore`."""
-    boxes, labels = (
-        F.pad(batch.instances.boxes, (0, 0, 0, 1)),
-        F.pad(batch.instances.labels, (0, 1), value=-1),
-    )
+    boxes = F.pad(batch.instances.boxes, (0, 0, 0, 1))
+    labels = F.pad(batch.instances.labels, (0, 1), value=-1)
     seen = geometry.project_points(boxes[..., :3], batch.projections)
     depth = seen[..., 2].clamp(min=geometry.NEAR)
     center = seen[..., :2] / depth[..., None] / STRIDE

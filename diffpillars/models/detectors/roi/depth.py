@@ -37,7 +37,8 @@ class Context(nn.Module):
 
     def __init__(self, inputs: int, config: RoiConfig) -> None:
         super().__init__()
-        self.tokens, self.bca = GlobalTokens(config.backbone.widths[-1]), BCA(inputs)
+        self.tokens = GlobalTokens(config.backbone.widths[-1])
+        self.bca = BCA(inputs)
 
     def forward(self, objects: Tensor, rois: Rois) -> Tensor:
         objects = objects.unflatten(0, rois.heights.shape)
@@ -104,7 +105,8 @@ class DecoupledDepth(nn.Module):
 
     def __init__(self, channels: int, config: RoiConfig) -> None:
         super().__init__()
-        self.is_residual, flat = config.published, channels * SIDE**2
+        self.is_residual = config.published
+        flat = channels * SIDE**2
         usual = config.usual_depth * (KITTI_FOCAL / config.image_size[0] if config.published else 1)
         self.visual, self.visual_log_variance, self.attribute, self.attribute_log_variance = (
             dense_head(channels, config.head_width, 1, nn.LeakyReLU(), bias)

@@ -45,9 +45,11 @@ class Framing(NamedTuple):
         """Bilinear samples, rounded down to 8 bits, as Pillow's affine transform gives them."""
         levels = (images.float() * 255).round().double()
         for axis, count in enumerate(self.size):
-            side, cells = self.given[axis], torch.arange(count, device=images.device) + 0.5
+            side = self.given[axis]
+            cells = torch.arange(count, device=images.device) + 0.5
             at = cells.double() * self.step + (side - self.step * count) / 2
-            first, shape = (at - 0.5).floor(), (-1, 1)[: axis + 1]
+            first = (at - 0.5).floor()
+            shape = (-1, 1)[: axis + 1]
             low, high = (
                 levels.index_select(3 - axis, i.clamp(min=0).minimum(side - 1).long())
                 for i in (first, first + 1)
@@ -77,9 +79,12 @@ class Framing(NamedTuple):
 
     def sample(self, sample: Sample) -> Sample:
         """The sample at the input's size, with its camera, depth and 2D labels."""
-        camera, depth, (width, height) = sample.camera, sample.depth, self.size
+        camera = sample.camera
+        depth = sample.depth
+        width, height = self.size
         focal, principal = torch.tensor([camera.focal, camera.principal], dtype=torch.float64)
-        focal, principal = self.scale * focal, self.scale * (principal - 0.5) + self.shift + 0.5
+        focal = self.scale * focal
+        principal = self.scale * (principal - 0.5) + self.shift + 0.5
         if depth is not None:
             u, v = (
                 ((torch.arange(count) - self.shift[i]) / self.scale[i]).round().long()

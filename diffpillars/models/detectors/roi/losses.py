@@ -34,7 +34,8 @@ class TaskWeights(nn.Module):
     @torch.no_grad()
     def forward(self, losses: Tensor, progress: float) -> Tensor:
         """Records a step's `losses`, in the order of `PREREQUISITES`. Returns their weights."""
-        periods, period = len(self.steps), self.period(progress)
+        periods = len(self.steps)
+        period = self.period(progress)
         if self.training:
             losses = losses.nan_to_num(0, 0, 0).clamp(-6e4, 6e4)  # weights files are float16
             self.steps[period] += 1

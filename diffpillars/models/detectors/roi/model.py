@@ -72,9 +72,13 @@ class RoiDetector(GroundedDetector[RoiConfig]):
 
     def __init__(self, config: RoiConfig) -> None:
         super().__init__(config)
-        self.saves_float16, self.infers_in_float32 = not config.published, config.published
-        classes, widths, width = len(config.classes), config.backbone.widths, config.head_width
-        self.backbone, self.neck = config.backbone.build(), DLAUp(widths)
+        self.saves_float16 = not config.published
+        self.infers_in_float32 = config.published
+        classes = len(config.classes)
+        widths = config.backbone.widths
+        width = config.head_width
+        self.backbone = config.backbone.build()
+        self.neck = DLAUp(widths)
         self.heatmap, self.offset_2d, self.size_2d = (
             dense_head(widths[0], width, outputs, nn.ReLU(), bias)
             for outputs, bias in ((classes, config.peak_prior), (2, 0), (2, 0))
@@ -123,15 +127,18 @@ class RoiDetector(GroundedDetector[RoiConfig]):
 
     def adapted(self, source: Model[Any]) -> dict[str, Tensor]:
         """Each shared class keeps its heatmap, and its channel of the RoIs."""
-        tensors, own = source.state_dict(), self.state_dict()
+        tensors = source.state_dict()
+        own = self.state_dict()
         if not isinstance(source, RoiDetector) or source.classes == self.classes:
             return tensors
-        pairs, shared = self.config.class_pairs(source.config), self.config.backbone.widths[0] + 2
+        pairs = self.config.class_pairs(source.config)
+        shared = self.config.backbone.widths[0] + 2
         channels = {i: i for i in range(shared)} | {
             shared + i: shared + j for i, j in pairs.items()
         }
         for name in own.keys() & tensors.keys():
-            given, new = tensors[name], own[name].clone()
+            given = tensors[name]
+            new = own[name].clone()
             if name.startswith("heatmap.3") and given.shape[1:] == new.shape[1:]:
                 new[[*pairs]], tensors[name] = given[[*pairs.values()]], new
             elif given.shape == (*new.shape[:1], shared + len(source.classes), 3, 3):
@@ -144,7 +151,9 @@ class RoiDetector(GroundedDetector[RoiConfig]):
         if not self.config.published:
             return super().collate(samples)
         require_samples(samples)
-        framed, projections, zooms = [], [], []
+        framed = []
+        projections = []
+        zooms = []
         for sample in samples:
             sample = sample.resized(self.size_for(sample.camera))
             framing = Framing.of(sample.image[None], self.config.image_size)
@@ -176,7 +185,8 @@ class RoiDetector(GroundedDetector[RoiConfig]):
     def losses(self, batch: Batch, progress: float) -> dict[str, Tensor]:
         """The RoIs are the predicted 2D boxes at the true cells, with the true classes."""
         slots, true = coding.encode(batch, self.config)
-        maps, exists = self._dense_heads(batch.images), slots.exists
+        maps = self._dense_heads(batch.images)
+        exists = slots.exists
         out = self._roi_heads(maps, slots, batch.projections, batch.zooms)
 
         terms = {
@@ -237,24 +247,31 @@ class RoiDetector(GroundedDetector[RoiConfig]):
         self, images: Tensor, projections: Tensor, trim: bool
     ) -> tuple[Instances, HeadOutputs]:
         """With `trim`, it waits for the device to count the peaks, and reads only their RoIs."""
-        config, framing, zooms = self.config, None, None
+        config = self.config
+        framing = None
+        zooms = None
         if config.published:
             framing = Framing.of(images, config.image_size)
-            images, zooms = framing.images(images), framing.zooms(projections)
+            images = framing.images(images)
+            zooms = framing.zooms(projections)
             projections = framing.projections(projections)
         maps = self._dense_heads(images)
         slots, peaks = top_peaks(maps.heatmap, config.max_objects, config.min_score)
         if trim:
             count = max(int(slots.counts.max()), 1)
-            slots, peaks = slots.first(count), peaks[:, :count]
+            slots = slots.first(count)
+            peaks = peaks[:, :count]
         out = self._roi_heads(maps, slots, projections, zooms)
-        (depth, confidence), best = out.depth.estimate(), out.bins.argmax(dim=-1)
+        depth, confidence = out.depth.estimate()
+        best = out.bins.argmax(dim=-1)
         residual = out.residuals.gather(2, best[..., None])[..., 0]
         code = BoxCode(
             out.offset_2d, out.size_2d, out.offset_3d, out.size_3d, best, residual, depth
         )
-        boxes, scores = coding.decode(slots, code, projections, config), peaks * confidence
-        found, is_kept = Instances(boxes, slots.labels, scores), slots.exists
+        boxes = coding.decode(slots, code, projections, config)
+        scores = peaks * confidence
+        found = Instances(boxes, slots.labels, scores)
+        is_kept = slots.exists
         if framing:
             boxes_2d = coding.STRIDE * coding.decode_2d(slots, out.offset_2d, out.size_2d)
             found = replace(found, boxes_2d=framing.restored(boxes_2d))
@@ -276,7 +293,8 @@ class RoiDetector(GroundedDetector[RoiConfig]):
     ) -> HeadOutputs:
         image = torch.arange(len(slots.cells), device=slots.cells.device)[:, None]
         at = image, slots.cells[..., 1], slots.cells[..., 0]
-        offset_2d, size_2d = maps.offset_2d[at], maps.size_2d[at]
+        offset_2d = maps.offset_2d[at]
+        size_2d = maps.size_2d[at]
         boxes_2d = coding.decode_2d(slots, offset_2d, size_2d)
         crops = rois.roi_features(maps.features, slots, boxes_2d, projections, self.config)
         offset_3d, size_3d, heading = (
@@ -294,7 +312,8 @@ class RoiDetector(GroundedDetector[RoiConfig]):
             crops, slots, size_2d[..., 1] * coding.STRIDE, focal, zooms, maps.coarse
         )
         bins, residuals = heading.chunk(2, dim=-1)
-        config, projected = self.config, height
+        config = self.config
+        projected = height
         if config.ground_gap and config.ground is not None and config.depth_head == "projected":
             projected = Estimate(height.mean.detach(), height.log_variance)
             regions = rois.with_ground_gap(regions, offset_3d, projected.mean, projections, config)
@@ -307,9 +326,11 @@ class RoiDetector(GroundedDetector[RoiConfig]):
         self, output: DecoupledOutput, batch: Batch, slots: Slots, true: BoxCode
     ) -> Tensor:
         """DID-M3D's three depth terms. A sparse depth map is averaged over its known pixels."""
-        depth, boxes_2d = self.config.true_depth(batch), coding.decode_2d(slots, *true[:2])
+        depth = self.config.true_depth(batch)
+        boxes_2d = coding.decode_2d(slots, *true[:2])
         sums, known = rois.roi_crops(torch.stack([depth, depth > 0], dim=1), boxes_2d).unbind(2)
-        surface, center = sums / known.clamp(min=1e-6), true.depth[..., None, None]
+        surface = sums / known.clamp(min=1e-6)
+        center = true.depth[..., None, None]
         is_own = (surface > 0) & ((center - surface).abs() < self.config.surface_reach)
         is_own &= slots.exists[..., None, None]
         return (
@@ -325,7 +346,8 @@ def _check_centers(dataset: DetectionDataset, indices: Sequence[int]) -> Iterato
     for sample in map(dataset.read, indices):
         u, v, depth = sample.camera.project(sample.instances.boxes[:, :3]).unbind(-1)
         is_inside = (u >= 0) & (u < sample.camera.width) & (v >= 0) & (v < sample.camera.height)
-        outside, total = outside + int((~is_inside | (depth <= 0)).sum()), total + len(depth)
+        outside = outside + int((~is_inside | (depth <= 0)).sum())
+        total = total + len(depth)
     if outside:
         yield (
             f"Not learned: boxes whose centre lies outside the image, which are {outside} of "

@@ -63,7 +63,8 @@ def _converted(release: Release, config: RoiConfig, name: str, shape: torch.Size
         return _taps(release, layer, shape)
 
     lacks_row = layer == "size_3d.4" and config.depth_head == "decoupled"  # GUPNet's variance
-    rows, columns = shape[0] - lacks_row, shape[1:]
+    rows = shape[0] - lacks_row
+    columns = shape[1:]
     if len(columns) == 1:  # our linear layers are 1 × 1 convolutions there
         tensor = release.take(name, rows, *columns, 1, 1).flatten(1)
     else:

@@ -16,7 +16,8 @@ from diffpillars.structures import geometry
 
 SIDE = 7
 INVERSE_DEPTH_GAIN = 10  # so that it varies about as much as a feature does
-LOG_GAP_GAIN, GAP_LIMITS = 3, (0.1, 20.0)  # the limits are in metres
+LOG_GAP_GAIN = 3
+GAP_LIMITS = (0.1, 20.0)  # the limits are in metres
 KITTI_BASELINE = -0.062, 0.0  # metres
 
 

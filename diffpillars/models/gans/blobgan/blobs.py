@@ -28,8 +28,10 @@ def decode(raw: Tensor, counts: Tensor, config: BlobGanConfig) -> Latents:
     def normalized(vectors: Tensor) -> Tensor:
         return torch.cat([unit_rms(x) for x in vectors.split(widths, dim=-1)], dim=-1)
 
-    widths, raw = [config.structure, config.style], raw.float()
-    background, rows = raw[:, : sum(widths)], raw[:, sum(widths) :].unflatten(1, (config.slots, -1))
+    widths = [config.structure, config.style]
+    raw = raw.float()
+    background = raw[:, : sum(widths)]
+    rows = raw[:, sum(widths) :].unflatten(1, (config.slots, -1))
     center, size, aspect, turn, vectors = rows.split([2, 1, 2, 2, sum(widths)], dim=-1)
     parts = size + config.size_offset, aspect.sigmoid(), F.normalize(turn, dim=-1)
     objects = torch.cat([*parts, normalized(vectors)], dim=-1)
@@ -58,18 +60,21 @@ def _axes(blobs: Latents, variance: float) -> tuple[Tensor, Tensor, Tensor, Tens
 def covariances(blobs: Latents, variance: float) -> Tensor:
     """Each blob's 2 × 2 covariance, flattened to ``[B, N, 4]``."""
     along, across, cos, sin = _axes(blobs, variance)
-    xx, yy = along * cos**2 + across * sin**2, along * sin**2 + across * cos**2
+    xx = along * cos**2 + across * sin**2
+    yy = along * sin**2 + across * cos**2
     return torch.stack([xx, xy := (along - across) * cos * sin, xy, yy], dim=-1)
 
 
 def opacities(blobs: Latents, variance: float, image_size: tuple[int, int]) -> Tensor:
     """``[B, N, H, W]``: the sigmoid of the size less the squared Mahalanobis distance."""
-    (width, height), device = image_size, blobs.positions.device
+    width, height = image_size
+    device = blobs.positions.device
     along, across, cos, sin = (x[..., None, None] for x in _axes(blobs, variance))
     x, y = blobs.positions[..., None, None].unbind(2)
     dx = torch.arange(width, device=device) / width - x
     dy = (torch.arange(height, device=device)[:, None] - y * height) / width
-    xx, yy = cos**2 / along + sin**2 / across, sin**2 / along + cos**2 / across
+    xx = cos**2 / along + sin**2 / across
+    yy = sin**2 / along + cos**2 / across
     size = blobs.objects[..., 0].masked_fill(~blobs.present, -torch.inf)[..., None, None]
     mixed = 2 * cos * sin * (1 / along - 1 / across) * dx
     # The floor keeps far pixels clear of denormal numbers, which are slow on a CPU.
@@ -79,7 +84,8 @@ def opacities(blobs: Latents, variance: float, image_size: tuple[int, int]) -> T
 
 def composite(opacity: Tensor) -> Tensor:
     """The weights ``[B, 1 + N, H, W]`` of the background and the blobs. The last is in front."""
-    clear, weights = opacity.new_ones(len(opacity), *opacity.shape[2:]), []
+    clear = opacity.new_ones(len(opacity), *opacity.shape[2:])
+    weights = []
     for layer in reversed(opacity.unbind(1)):  # the gradient of `cumprod` would wait for a GPU
         weights.append(layer * clear)
         clear = clear - weights[-1]

@@ -25,7 +25,8 @@ class LayoutNetwork(nn.Module):
         )
 
     def forward(self, noise: Tensor) -> Tensor:
-        x, (*hidden, last) = unit_rms(noise), self.layers
+        x = unit_rms(noise)
+        *hidden, last = self.layers
         for layer in hidden:
             x = scaled_leaky_relu(layer(x))
         return last(x)
@@ -40,7 +41,8 @@ class StyledConv(nn.Module):
         self, inputs: int, outputs: int, style: int, size: tuple[int, ...], doubles: bool = False
     ) -> None:
         super().__init__()
-        self.doubles, self.style = doubles, EqualizedLinear(style, inputs, bias=1.0)
+        self.doubles = doubles
+        self.style = EqualizedLinear(style, inputs, bias=1.0)
         self.weight = nn.Parameter(torch.randn(outputs, inputs, 3, 3))
         self.bias = nn.Parameter(torch.zeros(outputs))
         self.noise_gain = nn.Parameter(torch.zeros(1))
@@ -74,7 +76,9 @@ class Generator(nn.Module):
 
     def __init__(self, config: BlobGanConfig) -> None:
         super().__init__()
-        self.config, widths, style = config, config.widths, config.style
+        self.config = config
+        widths = config.widths
+        style = config.style
         sizes = [tuple(x >> i for x in config.image_size) for i in reversed(range(len(widths)))]
         self.layout = LayoutNetwork(config)
         blank = torch.zeros(1, config.structure, *INPUT_SIZE)

@@ -46,7 +46,8 @@ class BlobGan(SceneGan[BlobGanConfig]):
 
     def __init__(self, config: BlobGanConfig) -> None:
         super().__init__(config)
-        size, widths = config.image_size, config.discriminator_widths
+        size = config.image_size
+        widths = config.discriminator_widths
         self.generator = Generator(config)
         self.discriminator = (
             StridedDiscriminator(widths, size, bias=True)
@@ -62,7 +63,8 @@ class BlobGan(SceneGan[BlobGanConfig]):
         self, count: int, rng: torch.Generator | None, counts: Tensor | None = None
     ) -> Latents:
         """`counts` is the number of blobs in each scene. By default, it is drawn uniformly."""
-        config, options = self.config, dict[str, Any](generator=rng, device=self.device)
+        config = self.config
+        options = dict[str, Any](generator=rng, device=self.device)
         raw = self.generator.layout(torch.randn(count, config.noise, **options))
         if counts is None:
             counts = torch.randint(config.fewest_blobs, config.slots + 1, (count,), **options)
@@ -123,7 +125,8 @@ class BlobGan(SceneGan[BlobGanConfig]):
 
     def encoder_losses(self, batch: Batch, progress: float) -> dict[str, Tensor]:
         """The errors of real and generated images' reconstructions, and of the latter's blobs."""
-        counts, terms = _counts(batch), {}
+        counts = _counts(batch)
+        terms = {}
         with torch.no_grad():
             generated = self.generator(truth := self.draw_latents(len(counts), None, counts))
         for name, images in {"real": batch.images, "generated": generated}.items():
@@ -143,7 +146,8 @@ class BlobGan(SceneGan[BlobGanConfig]):
             vectors = torch.cat(rows, dim=1).tensor_split([self.config.structure], dim=-1)
             return [*each.positions.split(1, dim=-1), *shape, *vectors]
 
-        counted, errors = F.pad(truth.present.float(), (1, 0), value=1.0), []
+        counted = F.pad(truth.present.float(), (1, 0), value=1.0)
+        errors = []
         for a, b in zip(fields(found), fields(truth), strict=True):
             mask = counted[:, -a.shape[1] :]  # only the vectors have a row for the background
             errors.append(((a - b).square().mean(dim=-1) * mask).sum() / mask.sum().clamp(min=1))

@@ -16,7 +16,8 @@ from diffpillars.structures.latents import Latents
 
 SCALE = 0.2379  # the fields' units in one of CLEVR's
 BOUND = 1.1  # an object has no density beyond this many half sizes
-NEAR, FAR = 0.5, 6.0
+NEAR = 0.5
+FAR = 6.0
 EYE = tuple(SCALE * x for x in NOMINAL_EYE)
 
 
@@ -40,7 +41,8 @@ class Generator(nn.Module):
 
     def __init__(self, config: GiraffeConfig) -> None:
         super().__init__()
-        self.config, features = config, config.renderer_widths[0]
+        self.config = config
+        features = config.renderer_widths[0]
         self.objects = FeatureField(config.objects, features)
         self.background = FeatureField(config.background, features)
         self.renderer = NeuralRenderer(config.renderer_widths)
@@ -92,9 +94,11 @@ class Generator(nn.Module):
         lengths = (lengths * latents.present[..., None]).flatten(1)
         count = self.config.box_rays if self.training else int((lengths > 0).sum(dim=1).max())
         length, chosen = lengths.topk(min(count, lengths.shape[1]), sorted=False)  # [B, M]
-        slot, ray = chosen // len(rays), chosen % len(rays)
+        slot = chosen // len(rays)
+        ray = chosen % len(rays)
         image = torch.arange(len(chosen), device=rays.device)[:, None]
-        entry, direction = near[image, slot, ray], directions[image, slot, ray][:, :, None]
+        entry = near[image, slot, ray]
+        direction = directions[image, slot, ray][:, :, None]
 
         shares = strata((*chosen.shape, self.config.samples), self.training, rays.device)
         depths = entry[..., None] + length[..., None] * shares

@@ -53,7 +53,8 @@ class Giraffe(SceneGan[GiraffeConfig]):
         return source.state_dict() | {"layouts": self.layouts}
 
     def draw_latents(self, count: int, rng: torch.Generator | None) -> Latents:
-        config, options = self.config, dict[str, Any](generator=rng, device=self.device)
+        config = self.config
+        options = dict[str, Any](generator=rng, device=self.device)
         layouts = self.layouts[torch.randint(len(self.layouts), (count,), **options)]
         half = layouts[..., 2:]
         present = half[..., 0] > 0

@@ -23,18 +23,22 @@ class FeatureField(nn.Module):
 
     def __init__(self, config: FieldConfig, features: int) -> None:
         super().__init__()
-        self.config, width, entries = config, config.width, range(2 if config.skip else 1)
+        self.config = config
+        width = config.width
+        entries = range(2 if config.skip else 1)
         self.points = nn.ModuleList(nn.Linear(6 * config.octaves, width) for _ in entries)
         self.shapes = nn.ModuleList(nn.Linear(config.code, width) for _ in entries)
         self.layers = nn.ModuleList(nn.Linear(width, width) for _ in range(config.layers - 1))
-        self.density, self.hidden = nn.Linear(width, 1), nn.Linear(width, width)
+        self.density = nn.Linear(width, 1)
+        self.hidden = nn.Linear(width, width)
         self.appearance = nn.Linear(config.code, width)
         self.direction = nn.Linear(6 * config.direction_octaves, width)
         self.features = nn.Linear(width, features)
 
     def forward(self, points: Tensor, directions: Tensor, codes: Tensor) -> tuple[Tensor, Tensor]:
         """The inputs broadcast. `codes` is the shape code, and then the appearance code."""
-        config, (shape, appearance) = self.config, codes.chunk(2, dim=-1)
+        config = self.config
+        shape, appearance = codes.chunk(2, dim=-1)
         encoded = positional_encoding(points / config.extent, config.octaves)
         x = F.relu(self.points[0](encoded) + self.shapes[0](shape))
         for depth, layer in enumerate(self.layers, 2):
@@ -56,7 +60,8 @@ class NeuralRenderer(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         taps = constant((0.25, 0.5, 0.25), x.device)
-        blur, rgb = taps.outer(taps).expand(3, 1, 3, 3), self.to_rgb[0](x)
+        blur = taps.outer(taps).expand(3, 1, 3, 3)
+        rgb = self.to_rgb[0](x)
         for layer, to_rgb in zip(self.layers, [*self.to_rgb][1:], strict=True):
             x = F.leaky_relu(layer(F.interpolate(x, scale_factor=2.0)), 0.2)
             rgb = F.interpolate(rgb, scale_factor=2.0, mode="bilinear")

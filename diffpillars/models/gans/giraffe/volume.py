@@ -20,7 +20,8 @@ def ray_weights(thickness: Tensor) -> Tensor:
 def box_crossings(origins: Tensor, directions: Tensor, bound: float) -> tuple[Tensor, Tensor]:
     """Where rays ``[..., 3]`` enter the cube ±`bound`, and for how long. A miss has length 0."""
     inverse = 1 / torch.where(directions == 0, 1e-12, directions)
-    middle, reach = -origins * inverse, bound * inverse.abs()
+    middle = -origins * inverse
+    reach = bound * inverse.abs()
     near = (middle - reach).amax(dim=-1).clamp(min=0)
     return near, ((middle + reach).amin(dim=-1) - near).clamp(min=0)
 

@@ -15,7 +15,9 @@ from diffpillars.runtime.devices import no_autocast
 from diffpillars.structures import Instances
 from diffpillars.structures.meshes import rotation_matrices
 
-APPEARANCE, BOX, POINTS = 128, 128, 300
+APPEARANCE = 128
+BOX = 128
+POINTS = 300
 FEATURES = APPEARANCE + BOX + POINTS
 
 
@@ -28,7 +30,8 @@ class PoseAndShape(NamedTuple):
 class Heads(MeshHeads):
     def __init__(self, config: BaamConfig) -> None:
         super().__init__(config)
-        channels, keypoints = config.rcnn.width, config.keypoints
+        channels = config.rcnn.width
+        keypoints = config.keypoints
         hidden = (
             (nn.Conv2d(inputs, WIDTH, 3, 2, 1), nn.GroupNorm(16, WIDTH), nn.GELU())
             for inputs in (channels, WIDTH)
@@ -38,12 +41,16 @@ class Heads(MeshHeads):
             nn.Conv2d(WIDTH, APPEARANCE, 3, 2, 1),
             nn.Flatten(),
         )
-        self.box, self.keypoints = mlp(4, BOX, BOX), mlp(2 * keypoints, POINTS, POINTS)
+        self.box = mlp(4, BOX, BOX)
+        self.keypoints = mlp(2 * keypoints, POINTS, POINTS)
         self.keypoint_gate = mlp(keypoints, POINTS, POINTS)
-        self.tokens, self.bca = GlobalTokens(channels), BCA()
-        self.translation_features, self.translation = feature_mlp(FEATURES), nn.Linear(WIDTH, 4)
+        self.tokens = GlobalTokens(channels)
+        self.bca = BCA()
+        self.translation_features = feature_mlp(FEATURES)
+        self.translation = nn.Linear(WIDTH, 4)
         self.rotation_features = feature_mlp(FEATURES) if config.rotation_from == "object" else None
-        self.rotation, self.shape = nn.Linear(WIDTH, 3), shape_head(FEATURES, config)
+        self.rotation = nn.Linear(WIDTH, 3)
+        self.shape = shape_head(FEATURES, config)
         for layer in (self.translation, self.rotation):
             nn.init.xavier_normal_(layer.weight)
 
@@ -51,10 +58,8 @@ class Heads(MeshHeads):
         boxes, points, confidence = (
             x.flatten(0, 1) for x in normalized_geometry(found, projections)
         )
-        appearance, tokens = (
-            self.appearance(found.roi_features.flatten(0, 1)),
-            self.tokens(found.coarse),
-        )
+        appearance = self.appearance(found.roi_features.flatten(0, 1))
+        tokens = self.tokens(found.coarse)
 
         with no_autocast(boxes.device):
             gate = self.keypoint_gate(confidence.flatten(1)).sigmoid()
@@ -63,7 +68,8 @@ class Heads(MeshHeads):
                 self.box(boxes),
                 self.keypoints(points.flatten(1)) * gate,
             )
-            x, slots = torch.cat(parts, dim=1), found.boxes_2d.shape[:2]
+            x = torch.cat(parts, dim=1)
+            slots = found.boxes_2d.shape[:2]
             context = self.bca(
                 self.translation_features(x).unflatten(0, slots), found.counts, tokens.float()
             )
@@ -76,7 +82,8 @@ class Heads(MeshHeads):
 
     def losses(self, found: PoseAndShape, true: Instances, exists: Tensor) -> dict[str, Tensor]:
         """The unweighted terms. Unlike in BAAM's release, posed meshes also train the rotation."""
-        shift, mesh = found.poses[..., 3:] - true.poses[..., 3:], self.templates[true.ids]
+        shift = found.poses[..., 3:] - true.poses[..., 3:]
+        mesh = self.templates[true.ids]
         with no_autocast(mesh.device):
             turned = found.vertices @ rotation_matrices(found.poses[..., :3]).mT
             turned = turned - mesh @ rotation_matrices(true.poses[..., :3]).mT

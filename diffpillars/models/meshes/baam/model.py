@@ -15,7 +15,9 @@ LOSS_WEIGHTS_3D |= {"translated": 0.01, "posed": 0.01}
 
 
 class Baam(MeshDetector[BaamConfig]):
-    schema, title, keypoint_weight = BaamConfig, "BAAM", 0.1
+    schema = BaamConfig
+    title = "BAAM"
+    keypoint_weight = 0.1
     heads: Heads
     version_1_names = {  # noqa: RUF012
         "proposer": "rpn",

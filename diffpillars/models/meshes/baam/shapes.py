@@ -42,7 +42,8 @@ class AttentionGuided(ShapeHead):
         self.embed = nn.Sequential(*feature_mlp(inputs), nn.Linear(WIDTH, WIDTH))
         self.templates = nn.Parameter(nn.init.xavier_normal_(torch.empty(templates, WIDTH)))
         self.q = nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, WIDTH))
-        self.k, self.v = nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH)
+        self.k = nn.Linear(WIDTH, WIDTH)
+        self.v = nn.Linear(WIDTH, WIDTH)
         self.correction = _zero_mlp(WIDTH, WIDTH, outputs)
 
     def forward(self, x: Tensor, templates: Tensor) -> Tensor:
@@ -65,7 +66,8 @@ class Regression(ShapeHead):
 
 
 def shape_head(inputs: int, config: BaamConfig) -> ShapeHead:
-    templates, outputs = config.templates[0], 3 * config.templates[1]
+    templates = config.templates[0]
+    outputs = 3 * config.templates[1]
     if config.shape_head == "attention":
         return AttentionGuided(inputs, templates, outputs)
     if config.shape_head == "regression":

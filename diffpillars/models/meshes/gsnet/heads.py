@@ -13,7 +13,10 @@ from diffpillars.models.meshes.rcnn.rcnn import Detections2D
 from diffpillars.models.meshes.rcnn.shapes import GROUP_SIZES, Bases
 from diffpillars.runtime.devices import no_autocast
 
-HIDDEN, APPEARANCE, BOX, POINTS = 256, 128, 100, 300
+HIDDEN = 256
+APPEARANCE = 128
+BOX = 100
+POINTS = 300
 
 
 class HeadOutputs(NamedTuple):
@@ -43,7 +46,8 @@ class Heads(MeshHeads):
 
     def __init__(self, config: GsnetConfig) -> None:
         super().__init__(config)
-        (templates, vertices, _), k = config.templates, config.keypoints
+        templates, vertices, _ = config.templates
+        k = config.keypoints
         self.register_buffer("landmarks", torch.full((templates, k), -1))
         self.register_buffer("wheels", torch.full((templates, 4), -1))
 

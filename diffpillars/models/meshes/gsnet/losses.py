@@ -20,7 +20,8 @@ def hybrid_losses(
 ) -> dict[str, Tensor]:
     """The unweighted terms, by the names of `LossWeights`. `exists` ``[B, N]`` marks the cars."""
     ids = true.ids.clamp(min=0)
-    landmarks, wheels = heads.landmarks[ids], heads.wheels[ids]
+    landmarks = heads.landmarks[ids]
+    wheels = heads.wheels[ids]
     with no_autocast(ids.device):
         posed = apply_poses(_at(found.vertices, landmarks), found.poses)
         centers = apply_poses(found.vertices.mean(dim=2, keepdim=True), found.poses)[:, :, 0]

@@ -16,7 +16,8 @@ from diffpillars.structures import Instances
 
 
 class Gsnet(MeshDetector[GsnetConfig]):
-    schema, title = GsnetConfig, "GSNet"
+    schema = GsnetConfig
+    title = "GSNet"
     heads: Heads
 
     def __init__(self, config: GsnetConfig) -> None:

@@ -8,7 +8,8 @@ from diffpillars.errors import InputError, require_range
 from diffpillars.nn.backbones import STRIDE, BackboneConfig
 from diffpillars.structures.scene import MAX_OBJECTS
 
-PROPOSALS_PER_CAR, CANDIDATES_PER_CAR = 12, 3  # as streets-baam has for its eight cars
+PROPOSALS_PER_CAR = 12
+CANDIDATES_PER_CAR = 3  # as streets-baam has for its eight cars
 MAX_PROPOSALS = 2**14
 PUBLISHED_BACKBONE = BackboneConfig("res2net101", deformable=True, frozen=True)
 

@@ -44,7 +44,8 @@ class MeshDetector(Model[Config]):
 
     def __init__(self, config: Config, heads: Callable[[Config], MeshHeads]) -> None:
         super().__init__(config)
-        self.rcnn, self.heads = KeypointRcnn(config), heads(config)
+        self.rcnn = KeypointRcnn(config)
+        self.heads = heads(config)
         self._has_templates = False  # as last seen: looking waits for the device
 
     def losses_3d(
@@ -59,7 +60,9 @@ class MeshDetector(Model[Config]):
 
     def suppress(self, cars: Instances) -> Tensor:
         """The indices of one image's cars that NMS keeps, by falling score. -1 is padding."""
-        config, boxes, scores = self.config, cars.boxes_2d[None], cars.scores[None]
+        config = self.config
+        boxes = cars.boxes_2d[None]
+        scores = cars.scores[None]
         return nms(boxes, scores, config.nms_iou, config.max_objects)[0]
 
     @property
@@ -184,7 +187,8 @@ class MeshDetector(Model[Config]):
         self, images: Sequence[Tensor], cameras: Sequence[Camera], **options: Any
     ) -> list[Prediction]:
         """Adds each car's area, which is its number of visible pixels in the original image."""
-        predictions, faces = [], self.heads.faces.cpu()
+        predictions = []
+        faces = self.heads.faces.cpu()
         for scene, cars, _ in super()._predictions(images, cameras, **options):
             with torch.autocast("cpu", enabled=False):
                 mesh = meshes.merge_meshes(meshes.apply_poses(cars.vertices, cars.poses), faces)

@@ -22,7 +22,9 @@ from diffpillars.runtime.devices import constant
 from diffpillars.structures import Instances
 from diffpillars.structures.boxes_2d import center_and_size, nms
 
-SIDE, FG_IOU_THRESH, BOX_BETA = 7, 0.5, 0.5
+SIDE = 7
+FG_IOU_THRESH = 0.5
+BOX_BETA = 0.5
 DELTA_STDS = 0.1, 0.1, 0.2, 0.2
 
 
@@ -46,7 +48,8 @@ class _Fpn(nn.Module):
 
     def __init__(self, widths: Sequence[int], width: int, levels: int) -> None:
         super().__init__()
-        self.levels, self.fpn = levels, FeaturePyramidNetwork([*widths], width)
+        self.levels = levels
+        self.fpn = FeaturePyramidNetwork([*widths], width)
 
     def forward(self, given: Sequence[Tensor]) -> list[Tensor]:
         maps = [*self.fpn({str(i): x for i, x in enumerate(given)}).values()]
@@ -58,8 +61,10 @@ class _Fpn(nn.Module):
 class KeypointRcnn(nn.Module):
     def __init__(self, model: MeshDetectorConfig) -> None:
         super().__init__()
-        self.config, self.size = (config := model.rcnn), model.image_size
-        width, levels = config.width, len(config.anchors)
+        self.config = (config := model.rcnn)
+        self.size = model.image_size
+        width = config.width
+        levels = len(config.anchors)
         self.backbone = config.backbone.build()
         inputs = config.backbone.widths[-config.pooled_levels :]
         self.pyramid = (
@@ -89,11 +94,10 @@ class KeypointRcnn(nn.Module):
         index = rpn.sample_balanced(
             iou >= FG_IOU_THRESH, is_real & (iou < FG_IOU_THRESH), self.config.rois
         )
-        boxes, is_car = gather(boxes, index), gather(iou, index) >= FG_IOU_THRESH
-        rows, matched_idxs = (
-            torch.arange(len(boxes), device=boxes.device)[:, None],
-            gather(matched_idxs, index),
-        )
+        boxes = gather(boxes, index)
+        is_car = gather(iou, index) >= FG_IOU_THRESH
+        rows = torch.arange(len(boxes), device=boxes.device)[:, None]
+        matched_idxs = gather(matched_idxs, index)
 
         pyramid = self._pooled_levels(maps)
         deltas, logits = self._boxes(pyramid, boxes)
@@ -117,15 +121,18 @@ class KeypointRcnn(nn.Module):
 
     def forward(self, images: Tensor) -> tuple[Detections2D, Tensor, Tensor]:
         """Returns the best detections, with each one's class and probability ``[B, N]``."""
-        config, (images, maps) = self.config, self._maps(images)
-        pyramid, (proposals, _) = self._pooled_levels(maps), self.rpn(images, maps, self.size)
+        config = self.config
+        images, maps = self._maps(images)
+        pyramid = self._pooled_levels(maps)
+        proposals, _ = self.rpn(images, maps, self.size)
         deltas, logits = self._boxes(pyramid, proposals)
         boxes = rpn.decode(deltas * constant(DELTA_STDS, proposals.device), proposals, self.size)
         scores = (
             logits.softmax(dim=-1)[..., 1:] * (center_and_size(boxes)[1].amin(-1, True) > 0)
         ).mT
 
-        (batch, classes, count), by_class = scores.shape, scores.flatten(0, 1)
+        batch, classes, count = scores.shape
+        by_class = scores.flatten(0, 1)
         kept = nms(boxes.repeat_interleave(classes, 0), by_class, rpn.NMS_IOU, count)
         scores, pairs = (
             gather(by_class, kept).view(batch, -1).topk(min(config.candidates, classes * count))
@@ -183,7 +190,8 @@ def encode_keypoints(keypoints: Tensor, boxes: Tensor, side: int) -> tuple[Tenso
 
 def decode_keypoints(log_probabilities: Tensor, boxes: Tensor) -> Tensor:
     """``[B, N, K, 3]``: the pixel and the probability of each heatmap's peak."""
-    (best, cell), side = log_probabilities.flatten(3).max(dim=-1), log_probabilities.shape[-1]
+    best, cell = log_probabilities.flatten(3).max(dim=-1)
+    side = log_probabilities.shape[-1]
     place = (torch.stack([cell % side, cell // side], dim=-1) + 0.5) / side
     pixels = boxes[:, :, None, :2].lerp(boxes[:, :, None, 2:], place)
     return torch.cat([pixels, best.exp()[..., None]], dim=-1)

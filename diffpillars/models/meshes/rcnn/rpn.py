@@ -17,24 +17,29 @@ from diffpillars.models.meshes.rcnn.config import RcnnConfig
 from diffpillars.nn.losses import masked_mean
 from diffpillars.structures.boxes_2d import as_footprints, center_and_size, nms
 
-RATIOS, SAMPLED_ANCHORS, BG_IOU_THRESH, FG_IOU_THRESH, NMS_IOU = (0.5, 1, 2), 256, 0.3, 0.7, 0.7
+RATIOS = (0.5, 1, 2)
+SAMPLED_ANCHORS = 256
+BG_IOU_THRESH = 0.3
+FG_IOU_THRESH = 0.7
+NMS_IOU = 0.7
 BBOX_XFORM_CLIP = 4.0  # the largest log of the factor by which a box may outgrow its anchor
 
 
 def encode(boxes: Tensor, anchors: Tensor) -> Tensor:
     """Faster R-CNN's deltas from anchors to boxes."""
-    (center, size), (start, unit) = center_and_size(boxes), center_and_size(anchors)
-    size, unit = size.clamp(min=0.01), unit.clamp(min=0.01)
+    center, size = center_and_size(boxes)
+    start, unit = center_and_size(anchors)
+    size = size.clamp(min=0.01)
+    unit = unit.clamp(min=0.01)
     return torch.cat([(center - start) / unit, (size / unit).log()], dim=-1)
 
 
 def decode(deltas: Tensor, anchors: Tensor, size: Sequence[int]) -> Tensor:
     """The inverse of `encode`, clipped to an image of (width, height), without a gradient."""
-    (start, unit), deltas = center_and_size(anchors), deltas.detach().float().nan_to_num()
-    center, half = (
-        start + deltas[..., :2] * unit,
-        deltas[..., 2:].clamp(max=BBOX_XFORM_CLIP).exp() * unit / 2,
-    )
+    start, unit = center_and_size(anchors)
+    deltas = deltas.detach().float().nan_to_num()
+    center = start + deltas[..., :2] * unit
+    half = deltas[..., 2:].clamp(max=BBOX_XFORM_CLIP).exp() * unit / 2
     corners = torch.cat([center - half, center + half], dim=-1).unbind(-1)
     return torch.stack([x.clamp(0, size[i % 2] - 1) for i, x in enumerate(corners)], dim=-1)
 
@@ -51,7 +56,8 @@ def gather(values: Tensor, index: Tensor) -> Tensor:
 
 def sample_balanced(is_object: Tensor, is_background: Tensor, count: int) -> Tensor:
     """Random indices ``[B, count]``: up to half objects, then background, then -1."""
-    keys, count = torch.rand_like(is_object, dtype=torch.float32), min(count, is_object.shape[1])
+    keys = torch.rand_like(is_object, dtype=torch.float32)
+    count = min(count, is_object.shape[1])
     best, objects = keys.where(is_object, -1).topk(max(count // 2, 1))
     keys = keys.where(is_background, -1).scatter_reduce(
         1, objects, best.where(best < 0, best + 1), "amax"
@@ -63,7 +69,8 @@ def sample_balanced(is_object: Tensor, is_background: Tensor, count: int) -> Ten
 class RegionProposalNetwork(nn.Module):
     def __init__(self, config: RcnnConfig) -> None:
         super().__init__()
-        self.config, self.head = config, RPNHead(config.width, len(RATIOS))
+        self.config = config
+        self.head = RPNHead(config.width, len(RATIOS))
         with torch.device("cpu"):  # loading builds on the meta device, and these are not loaded
             sizes = tuple((size,) for size in config.anchors)
             self.anchors = AnchorGenerator(sizes, (RATIOS,) * len(sizes))
@@ -75,16 +82,17 @@ class RegionProposalNetwork(nn.Module):
         shapes = [x[:1, :0].float() for x in maps]  # so the anchors are float32
         (anchors,) = self.anchors(ImageList(images[:1], [images.shape[2:]]), shapes)
         levels, shifts = ([x.movedim(1, -1).flatten(1) for x in part] for part in self.head(maps))
-        logits, deltas = (
-            torch.cat(levels, 1).float(),
-            torch.cat(shifts, 1).float().unflatten(1, (-1, 4)),
-        )
+        logits = torch.cat(levels, 1).float()
+        deltas = torch.cat(shifts, 1).float().unflatten(1, (-1, 4))
 
-        count, first, best = self.config.proposals[true is None], 0, []
+        count = self.config.proposals[true is None]
+        first = 0
+        best = []
         for level in levels:
             best.append(level.detach().topk(min(count, level.shape[1])).indices + first)
             first += level.shape[1]
-        index, level = torch.cat(best, 1), torch.cat([0 * x + i for i, x in enumerate(best)], 1)
+        index = torch.cat(best, 1)
+        level = torch.cat([0 * x + i for i, x in enumerate(best)], 1)
         boxes = decode(gather(deltas, index), anchors[index], size)
         proposals = gather(
             boxes, nms(boxes, logits.detach().gather(1, index), NMS_IOU, count, level)
@@ -98,7 +106,8 @@ def _losses(logits: Tensor, deltas: Tensor, anchors: Tensor, true: Tensor) -> di
     is_nearest = (iou > 0) & (iou >= iou.amax(dim=2, keepdim=True) - 1e-5)
     is_object = (best >= FG_IOU_THRESH) | is_nearest.any(dim=1)
     index = sample_balanced(is_object, (best < BG_IOU_THRESH) & ~is_object, SAMPLED_ANCHORS)
-    is_object, wanted = gather(is_object, index), gather(true, gather(matched_idxs, index))
+    is_object = gather(is_object, index)
+    wanted = gather(true, gather(matched_idxs, index))
     errors = (gather(deltas, index) - encode(wanted, anchors[index])).abs().sum(dim=-1)
     wrong = F.binary_cross_entropy_with_logits(
         gather(logits, index), is_object.float(), reduction="none"

@@ -26,7 +26,8 @@ class Bases(ShapeHead):
 
     def __init__(self, layers: nn.Module, outputs: int, sizes: tuple[int, ...]) -> None:
         super().__init__()
-        self.sizes, self.layers = sizes, layers
+        self.sizes = sizes
+        self.layers = layers
         self.register_buffer("means", torch.zeros(len(sizes), outputs))
         self.register_buffer("bases", torch.zeros(sum(sizes), outputs))
 

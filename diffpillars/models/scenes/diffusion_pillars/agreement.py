@@ -34,7 +34,8 @@ class Comparison(NamedTuple):
     @property
     def explained(self) -> float:
         """The share of the picture's variance that the render explains. A blank one has none."""
-        error, variance = (self.given - self.drawn).square().mean(), self.given.var((1, 2)).mean()
+        error = (self.given - self.drawn).square().mean()
+        variance = self.given.var((1, 2)).mean()
         return float((1 - error / variance).nan_to_num(0).clamp(min=0))
 
 

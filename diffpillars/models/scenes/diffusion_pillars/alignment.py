@@ -15,8 +15,11 @@ from diffpillars.structures.geometry import rays_through
 
 STEP = 1e-3  # of the finite differences
 # These were chosen on generated validation scenes. The sizes' errors are shares of the sizes.
-PIXEL_ERROR, OUTLIER = 0.05, 0.03
-USUAL_SIZE_ERROR, OTHER_SIZE_ERROR, USUAL_SIZE_MARGIN = 0.001, 0.1, 0.1
+PIXEL_ERROR = 0.05
+OUTLIER = 0.03
+USUAL_SIZE_ERROR = 0.001
+OTHER_SIZE_ERROR = 0.1
+USUAL_SIZE_MARGIN = 0.1
 
 
 def aligned(
@@ -36,7 +39,8 @@ def aligned(
         drawn: The objects' render, at that size.
     """
     height, width = drawn.shape[1:]
-    camera, boxes = scene.camera.resized(width, height), scene.boxes.double()
+    camera = scene.camera.resized(width, height)
+    boxes = scene.boxes.double()
     (rows, columns), owners, points = _object_pixels(scene, camera)
 
     # How each of those pixels moves with the camera's unknowns, and its object's x, y and size.

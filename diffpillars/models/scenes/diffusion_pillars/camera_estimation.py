@@ -22,11 +22,13 @@ from diffpillars.models.scenes.diffusion_pillars.alignment import aligned
 from diffpillars.structures import Camera
 
 DISTANCE = math.hypot(*NOMINAL_EYE)
-ELEVATION, AZIMUTH = math.asin(NOMINAL_EYE[2] / DISTANCE), math.atan2(*NOMINAL_EYE[1::-1])
+ELEVATION = math.asin(NOMINAL_EYE[2] / DISTANCE)
+AZIMUTH = math.atan2(*NOMINAL_EYE[1::-1])
 ROUNDS = 2  # of finding the objects and aligning their render
 # A picture is the whole frame if it has its shape and seems to lack less than the first share of
 # its sides. One of another shape may be the whole frame, stretched, up to the second.
-WHOLE_MARGIN, STRETCHED_MARGIN = 0.1, 0.3
+WHOLE_MARGIN = 0.1
+STRETCHED_MARGIN = 0.3
 
 
 @dataclass(frozen=True)
@@ -45,12 +47,15 @@ class Guess:
     def camera(self, deviations: np.ndarray) -> Camera:
         """The camera whose unknowns lie so many standard deviations from the mean."""
         distance, elevation, log_width, *offset = self.mean + self.std * deviations
-        distance, elevation, (height, width) = DISTANCE + distance, ELEVATION + elevation, self.size
+        distance = DISTANCE + distance
+        elevation = ELEVATION + elevation
+        height, width = self.size
         across = distance * math.cos(elevation)
         eye = across * math.cos(AZIMUTH), across * math.sin(AZIMUTH), distance * math.sin(elevation)
         frame = width / math.exp(log_width) * np.array([1, self.stretch])  # its width, in pixels
         camera = Camera.look_at(eye, focal=1, width=width, height=height)
-        focal, principal = FOCAL_PER_WIDTH * frame, camera.principal - frame * offset
+        focal = FOCAL_PER_WIDTH * frame
+        principal = camera.principal - frame * offset
         return replace(camera, focal=focal.tolist(), principal=principal.tolist(), estimated=True)
 
 
@@ -67,9 +72,11 @@ def _guesses(image: Tensor) -> list[Guess]:
         outputs = camera_network.bundled_network()(resize(image, camera_network.SIZE).cpu()[None])
     mean, std = (x[0].double().numpy() for x in outputs)
     spreads = np.array(camera_network.SPREADS)  # which bound its guesses about other pictures
-    mean, std = mean.clip(-6 * spreads, 6 * spreads), std.clip(1e-3 * spreads, spreads)
+    mean = mean.clip(-6 * spreads, 6 * spreads)
+    std = std.clip(1e-3 * spreads, spreads)
 
-    size, log_sides = (image.shape[1], image.shape[2]), mean[2:4]
+    size = (image.shape[1], image.shape[2])
+    log_sides = mean[2:4]
     stretch = size[0] / size[1] * OFFICIAL_SIZE[0] / OFFICIAL_SIZE[1]
     # For the whole frame, CLEVR's own jitter is about as narrow as the guess, and cannot be misled.
     whole = Guess(np.zeros(5), np.pad(spreads[:2], (0, 3)), size, stretch)

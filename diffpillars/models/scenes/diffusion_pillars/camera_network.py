@@ -28,7 +28,8 @@ class CameraNetwork(nn.Module):
         for inputs, width in pairwise(WIDTHS):
             layers.append(conv_bn_relu(nn.Conv2d(inputs, width, 3, 2, 1, bias=False)))
             layers.append(conv_bn_relu(nn.Conv2d(width, width, 3, 1, 1, bias=False)))
-        self.convs, cells = nn.Sequential(*layers), SIZE[0] * SIZE[1] // 4 ** (len(WIDTHS) - 1)
+        self.convs = nn.Sequential(*layers)
+        cells = SIZE[0] * SIZE[1] // 4 ** (len(WIDTHS) - 1)
         self.hidden = nn.Sequential(nn.Flatten(), nn.Linear(WIDTHS[-1] * cells, 128), nn.SiLU())
         self.head = nn.Linear(128, 2 * len(SPREADS))
 

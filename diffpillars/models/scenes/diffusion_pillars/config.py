@@ -45,7 +45,8 @@ class DiffusionPillarsConfig:
         if self.detector.unet.patch != 1:
             raise InputError(f"the detector's patch must be 1, got {self.detector.unet.patch}")
         require_range(self, 1, 8, "render_zoom")
-        classes, solids = self.layout.classes, self.solids
+        classes = self.layout.classes
+        solids = self.solids
         if solids.bevels and len(solids.bevels) != len(classes):
             raise InputError(f"each of {classes} needs a bevel, got {solids.bevels}")
 

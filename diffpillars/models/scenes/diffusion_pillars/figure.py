@@ -19,7 +19,8 @@ MOVE_DISTANCE = 1.5
 
 def pipeline_figure(model: Any, sample: Sample, sampling: dict[str, Any]) -> Tensor:
     """The figure of a `DiffusionPillars` as an image. `sampling` holds its methods' keywords."""
-    image, camera = sample.image, sample.camera
+    image = sample.image
+    camera = sample.camera
     maps = model.sample_layout(*model.inputs([image], [camera]), **sampling)
     scene = model.decode(maps, [camera])[0].scene
     by_label = palette(model.classes)
@@ -34,7 +35,8 @@ def pipeline_figure(model: Any, sample: Sample, sampling: dict[str, Any]) -> Ten
     show(top[1], image, f"{len(scene.objects)} boxes")
     draw_boxes(top[1], scene, by_label)
 
-    (x0, y0, _), (x1, y1, _) = model.layout.grid.lower, model.layout.grid.upper
+    x0, y0, _ = model.layout.grid.lower
+    x1, y1, _ = model.layout.grid.upper
     scores = painted(model.layout.class_scores(maps.layout)[0])
     show(top[2], scores, "Bird's-eye map", origin="lower", extent=(x0, x1, y0, y1))
     for corners in to_corners(scene.boxes).numpy():

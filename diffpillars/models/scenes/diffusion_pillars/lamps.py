@@ -13,7 +13,8 @@ from diffpillars.runtime.devices import constant
 CELLS = 48
 REACH = 1.5  # the ground is read this many times as far out as the detector's grid
 WIDTHS = 7, 32, 32, 48, 48, 64
-BRIGHTNESS_GAIN, TINT_GAIN = 10, 30  # a lamp's move changes the ground by a few percent
+BRIGHTNESS_GAIN = 10
+TINT_GAIN = 30  # a lamp's move changes the ground by a few percent
 
 
 class LampFinder(nn.Module):
@@ -21,8 +22,10 @@ class LampFinder(nn.Module):
 
     def __init__(self, lamps: int, grid: dp_kernels.VoxelGrid) -> None:
         super().__init__()
-        (x0, y0, _), (x1, y1, _) = grid.lower, grid.upper
-        x, y = (REACH - 1) / 2 * (x1 - x0), (REACH - 1) / 2 * (y1 - y0)
+        x0, y0, _ = grid.lower
+        x1, y1, _ = grid.upper
+        x = (REACH - 1) / 2 * (x1 - x0)
+        y = (REACH - 1) / 2 * (y1 - y0)
         self.ground = dp_kernels.VoxelGrid(
             (x0 - x, y0 - y, -1), (x1 + x, y1 + y, 1), (CELLS, CELLS, 1)
         )

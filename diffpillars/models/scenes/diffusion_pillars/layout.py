@@ -83,16 +83,16 @@ class Layout:
 
     def encode(self, boxes: Tensor, labels: Tensor) -> Tensor:
         """``[B, channels, Y, X]``. A cell near two objects belongs to the nearer."""
-        boxes, labels = F.pad(boxes, (0, 0, 0, 1)), F.pad(labels, (0, 1), value=-1)
+        boxes = F.pad(boxes, (0, 0, 0, 1))
+        labels = F.pad(labels, (0, 1), value=-1)
         distances = self._distances(boxes[..., :2]).masked_fill(labels[..., None] < 0, math.inf)
         distance, matched_idxs = distances.min(dim=1)
-        boxes, labels = (
-            boxes.take_along_dim(matched_idxs[..., None], 1),
-            labels.gather(1, matched_idxs).clamp(0),
-        )
+        boxes = boxes.take_along_dim(matched_idxs[..., None], 1)
+        labels = labels.gather(1, matched_idxs).clamp(0)
 
         origin, unit, size, size_gain = self._anchors(boxes)
-        yaw, order = boxes[..., 6], self._symmetry(labels)
+        yaw = boxes[..., 6]
+        order = self._symmetry(labels)
         if self.config.heading == "symmetric":
             heading = torch.stack([(order * yaw).sin(), (order * yaw).cos() * (order > 0)], dim=-1)
         else:
@@ -113,7 +113,8 @@ class Layout:
         By default it reads every peak above `min_score`, and waits for the device to count them.
         Given `slots`, it returns that many objects from four times as many peaks, without waiting.
         """
-        config, class_scores = self.config, self.class_scores(layout)
+        config = self.config
+        class_scores = self.class_scores(layout)
         best = class_scores.amax(dim=1, keepdim=True)
         peaks = _cells(best.where(best == F.max_pool2d(best, 3, 1, 1), 0))[..., 0]
         count = 4 * slots if slots else max(int((peaks > config.min_score).sum(dim=1).max()), 1)
@@ -143,7 +144,8 @@ class Layout:
 
     def check_spacing(self, images: Sequence[Instances]) -> Iterator[str]:
         """Yields a warning if objects of one image stand so close that their peaks would merge."""
-        gap, close = max(self.config.radius, 2 * max(self.grid.cell_size[:2])), 0
+        gap = max(self.config.radius, 2 * max(self.grid.cell_size[:2]))
+        close = 0
         for centers in (rows.boxes[:, :2] for rows in images):
             close += int((((centers[:, None] - centers).norm(dim=2) <= gap).sum(dim=1) > 1).sum())
         if close:
@@ -175,7 +177,8 @@ class Layout:
 
     def _anchors(self, like: Tensor) -> tuple[Tensor, Tensor, Tensor, float]:
         """Each cell's anchor centre, the lengths of a unit residual, the size, and its gain."""
-        (z, dx, dy, dz), (xy_gain, z_gain, size_gain) = self.config.anchor, self.config.gains
+        z, dx, dy, dz = self.config.anchor
+        xy_gain, z_gain, size_gain = self.config.gains
         across = math.hypot(dx, dy) / xy_gain
         unit, size = constant(((across, across, dz / z_gain), (dx, dy, dz)), like.device)
         return F.pad(self._centers(like), (0, 1), value=z), unit, size, size_gain

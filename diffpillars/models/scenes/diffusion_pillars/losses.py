@@ -11,7 +11,8 @@ from diffpillars.errors import require_range
 from diffpillars.models.scenes.diffusion_pillars.layout import BOX_CHANNELS, as_logits
 from diffpillars.nn.losses import sigmoid_focal_loss
 
-RAMP_FACTOR, RAMP_STAGES = 1.3, 30
+RAMP_FACTOR = 1.3
+RAMP_STAGES = 30
 
 
 @dataclass(frozen=True)

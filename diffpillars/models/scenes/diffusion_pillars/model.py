@@ -128,7 +128,8 @@ class DiffusionPillars(Model[DiffusionPillarsConfig]):
         return "clevr"
 
     def check_labels(self, images: Sequence[Instances], dataset: DetectionDataset) -> Iterator[str]:
-        config, boxes = self.config, Instances.concatenate(images).boxes
+        config = self.config
+        boxes = Instances.concatenate(images).boxes
         yield from config.encoder.check_boxes(boxes)
         if config.solids.bevels and (
             hidden := sum(map(config.solids.hides, boxes[:, :3].tolist()))
@@ -164,7 +165,8 @@ class DiffusionPillars(Model[DiffusionPillarsConfig]):
 
     def _image_loss(self, batch: Batch, estimate: DenoiserOutput) -> Tensor:
         """The renderer's loss on the render targets, with the appearances found in the inputs."""
-        config, targets = self.config, batch.render_targets or batch
+        config = self.config
+        targets = batch.render_targets or batch
         with no_autocast(self.device):
             boxes, labels, _ = batch.instances
             drawn = F.pad(
@@ -173,7 +175,8 @@ class DiffusionPillars(Model[DiffusionPillarsConfig]):
             if config.pillar_boxes == "predicted":
                 slots = max(MIN_TRAINING_SLOTS, boxes.shape[1])
                 boxes, labels, _ = self.layout.decode(estimate.clean.detach(), slots)
-                drawn, targets = boxes, batch
+                drawn = boxes
+                targets = batch
             scores, _ = self.layout.pool(self.layout.class_scores(estimate.clean), boxes)
             objects = Instances(drawn, labels, scores.gather(2, labels.clamp(0)[..., None])[..., 0])
             appearance, background = self.layout.pool(estimate.extra, boxes)
@@ -198,7 +201,8 @@ class DiffusionPillars(Model[DiffusionPillarsConfig]):
             _bundled().check_explained(image, found.scene)
 
     def inference_options(self, seed: int = 0, **options: Any) -> dict[str, Any]:
-        steps, sampler = options.pop("steps", None), options.pop("sampler", None)
+        steps = options.pop("steps", None)
+        sampler = options.pop("sampler", None)
         super().inference_options(**options)
         if steps is not None:
             timesteps(steps)  # so that a bad count is not blamed on the first input file
@@ -231,7 +235,9 @@ class DiffusionPillars(Model[DiffusionPillarsConfig]):
         with no_autocast(self.device):
             found = self.layout.decode(maps.layout)
             appearance, background = self.layout.pool(maps.appearance, found.boxes)
-        found, appearance, predictions = found.map(Tensor.cpu), appearance.cpu(), []
+        found = found.map(Tensor.cpu)
+        appearance = appearance.cpu()
+        predictions = []
         for b, (floor, lamps) in enumerate(
             zip(background.tolist(), maps.lamps.tolist(), strict=True)
         ):
@@ -264,7 +270,8 @@ class DiffusionPillars(Model[DiffusionPillarsConfig]):
         The bundled weights translate the scenes of earlier bundled weights.
         """
         scene = super().adopt(scene)
-        translator, length = None, self.config.layout.appearance
+        translator = None
+        length = self.config.layout.appearance
         if scene.weights and self.fingerprint and scene.weights != self.fingerprint:
             if not (translator := translators().get((scene.weights, self.fingerprint))):
                 raise InputError(
@@ -366,7 +373,9 @@ class DiffusionPillars(Model[DiffusionPillarsConfig]):
         projections: Tensor,
         size: tuple[int, int],
     ) -> Tensor:
-        config, features, view = self.config, (objects, appearance, background), (projections, size)
+        config = self.config
+        features = (objects, appearance, background)
+        view = (projections, size)
         dtype = autocast_dtype(self.device)
         with no_autocast(self.device):
             if config.solids.bevels:

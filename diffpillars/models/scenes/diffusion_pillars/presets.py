@@ -39,7 +39,8 @@ def clevr_paper() -> Recipe:
 
 def clevr_tiny() -> Recipe:
     """Trains on two CPU cores in minutes."""
-    grid, bins = VoxelGrid(*CLEVR_BOUNDS, (32, 32, 6)), DepthBins(*CLEVR_DEPTHS, 24)
+    grid = VoxelGrid(*CLEVR_BOUNDS, (32, 32, 6))
+    bins = DepthBins(*CLEVR_DEPTHS, 24)
     model = DiffusionPillarsConfig(
         image_size=(192, 128),
         encoder=EncoderConfig(grid, bins, aspp_width=48, aspp_rates=(1, 3)),

@@ -19,7 +19,8 @@ class Translator(nn.Module):
 
     def __init__(self, old: int, new: int, lamps: int) -> None:
         super().__init__()
-        self.old, self.new = old, new
+        self.old = old
+        self.new = new
         self.objects, self.background = (
             nn.Sequential(
                 nn.Linear(old, WIDTH),
@@ -35,7 +36,8 @@ class Translator(nn.Module):
     def forward(self, scene: Scene, weights: str) -> Scene:
         old = torch.tensor([item.appearance for item in scene.objects]).view(-1, self.old)
         with torch.autocast("cpu", enabled=False):
-            vectors, floor = self.objects(old), self.background(torch.tensor(scene.background))
+            vectors = self.objects(old)
+            floor = self.background(torch.tensor(scene.background))
         pairs = zip(scene.objects, vectors.tolist(), strict=True)
         objects = tuple(replace(item, appearance=vector) for item, vector in pairs)
         lamps = scene.lamps or floor[self.new :].view(-1, 3).tolist()

@@ -51,7 +51,8 @@ class SolidsConfig:
 
     def hides(self, point: Vector) -> bool:
         """Whether the point lies under the ground, or behind the backdrop."""
-        (x, y, z), (heading, start, radius) = point, self.backdrop
+        x, y, z = point
+        heading, start, radius = self.backdrop
         past = max(x * math.cos(heading) + y * math.sin(heading) - start, 0) if radius else 0
         return z < 0 or (past > 0 and math.hypot(past, min(z - radius, 0)) > radius)
 
@@ -71,7 +72,8 @@ def draw_solids(
     dtype: torch.dtype,
 ) -> Tensor:
     """``[B, C, H, W]``: each pixel's class score and appearance first. `lamps` is ``[B, L, 3]``."""
-    device, labels = lamps.device, objects.labels.clamp(0)
+    device = lamps.device
+    labels = objects.labels.clamp(0)
     is_round = constant(tuple(name in config.cylinders for name in classes), device, torch.bool)
     bevels = constant(tuple(config.bevels), device)[labels] * objects.boxes[..., 3:6].amin(-1) / 2
     sides = constant(tuple(config.lamp_sides), device).expand(len(lamps), -1)
@@ -122,7 +124,8 @@ def _geometry(
     off_mirror = (per_lamp(reflected) - _dot(reflected, seen.point)) / distances - 1
     highlights = [3 * seen.irradiance * (k * off_mirror).clamp(-30, 0).exp() for k in SHININESS]
 
-    gap, mirrors = mirrored.point - seen.point, mirrored.mask[:, None]
+    gap = mirrored.point - seen.point
+    mirrors = mirrored.mask[:, None]
     in_world = seen.point / constant(WORLD_UNITS, lamps.device)[:, None, None]
     planes = [2 * (in_world / 2).tanh(), seen.normal, rays, reflected, facing]
     planes += [(mirrors > -2) / (1 + _dot(gap, gap)), mirrors == -1, mirrors >= 0]

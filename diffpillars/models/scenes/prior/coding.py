@@ -17,9 +17,15 @@ from diffpillars.models.scenes.prior.config import ScenePriorConfig
 from diffpillars.runtime.devices import constant
 from diffpillars.structures import Batch, Instances
 
-PRESENCE, PLACE, SIZE, GEOMETRY = slice(0, 1), slice(1, 3), slice(3, 7), slice(1, 7)  # channels
+PRESENCE = slice(0, 1)
+PLACE = slice(1, 3)
+SIZE = slice(3, 7)
+GEOMETRY = slice(1, 7)  # channels
 # Noise hides a channel later if its values are larger, so sampling decides it earlier.
-PRESENCE_GAIN, PLACE_GAIN, CLASS_GAIN, COMPONENT_GAIN = 2.0, 1.7, 2.0, 1.5
+PRESENCE_GAIN = 2.0
+PLACE_GAIN = 1.7
+CLASS_GAIN = 2.0
+COMPONENT_GAIN = 1.5
 MIN_SPREAD = 1e-2
 LIMIT = 8.0  # no channel of a plausible scene comes near this
 
@@ -65,7 +71,8 @@ class SlotCoding(nn.Module):
 
     def __init__(self, config: ScenePriorConfig) -> None:
         super().__init__()
-        self.config, self.widths = config, [1, 6, len(config.classes), 2, config.components]
+        self.config = config
+        self.widths = [1, 6, len(config.classes), 2, config.components]
         self.channels = sum(self.widths)
         self.register_buffer("mean", torch.zeros(6))
         self.register_buffer("spread", torch.ones(6))
@@ -74,7 +81,8 @@ class SlotCoding(nn.Module):
 
     def fit(self, batch: Batch) -> None:
         """Takes the means, spreads and principal axes from all the training scenes."""
-        (boxes, labels, _), (settings, appearances) = batch.instances, _vectors(batch)
+        boxes, labels, _ = batch.instances
+        settings, appearances = _vectors(batch)
         if len(labels) < 2 or (labels >= 0).sum() < 2:
             raise InputError(
                 f"the prior needs two scenes and two objects, and the bundled model finds "
@@ -88,8 +96,10 @@ class SlotCoding(nn.Module):
         self.setting.fit(settings)
 
     def encode(self, batch: Batch) -> Tensor:
-        (boxes, labels, _), (settings, appearances) = batch.instances, _vectors(batch)
-        is_present, folds = labels[..., None] >= 0, self._folds(labels.clamp(0))[..., None]
+        boxes, labels, _ = batch.instances
+        settings, appearances = _vectors(batch)
+        is_present = labels[..., None] >= 0
+        folds = self._folds(labels.clamp(0))[..., None]
         angle = folds * boxes[..., 6:]
         parts = [
             (_geometry(boxes) - self.mean) / self.spread,
@@ -109,7 +119,8 @@ class SlotCoding(nn.Module):
         folds = self._folds(labels := classes.argmax(dim=-1))
         yaws = (heading[..., 1].atan2(heading[..., 0]) / folds).where(folds > 0, 0)
         boxes = torch.cat([centers, log_sizes.exp(), yaws[..., None]], dim=-1)
-        settings, length = self.setting.decode(slots[:, 0]), self.config.appearance
+        settings = self.setting.decode(slots[:, 0])
+        length = self.config.appearance
         return Decoded(
             Instances(boxes, labels).where(presence[..., 0] > 0),
             self.appearance.decode(appearance),

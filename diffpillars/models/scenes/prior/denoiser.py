@@ -42,9 +42,11 @@ class PairLayer(nn.Module):
 
     def __init__(self, inputs: int, width: int) -> None:
         super().__init__()
-        self.own, self.other = nn.Linear(inputs, width), nn.Linear(inputs, width, bias=False)
+        self.own = nn.Linear(inputs, width)
+        self.other = nn.Linear(inputs, width, bias=False)
         self.offset = nn.Linear(5 + len(GAP_STEPS), width, bias=False)
-        self.mix, self.push = nn.Linear(width, width), nn.Linear(width, 1)
+        self.mix = nn.Linear(width, width)
+        self.push = nn.Linear(width, 1)
         self.radius = nn.Parameter(torch.tensor(INITIAL_RADIUS))
         for parameter in self.push.parameters():
             nn.init.zeros_(parameter)
@@ -56,7 +58,8 @@ class PairLayer(nn.Module):
         """
         offsets = slots[:, :, None, PLACE] - slots[:, None, :, PLACE]
         distances = (offsets.square().sum(-1, keepdim=True) + 1e-4).sqrt()
-        directions, sigma = offsets / distances, (1 - alpha_bar).sqrt()
+        directions = offsets / distances
+        sigma = (1 - alpha_bar).sqrt()
         sizes = slots[:, :, None, SIZE].mean(dim=-1, keepdim=True)
         radii = self.radius[0] * alpha_bar.sqrt() + self.radius[1] * sizes
         gaps = (distances - radii - radii.transpose(1, 2)) / sigma

@@ -42,7 +42,9 @@ class FoundScenes(DetectionDataset):
         classes: Sequence[str],
         source: DetectionDataset | None = None,
     ) -> None:
-        self.scenes, self.classes, self._source = scenes, tuple(classes), source
+        self.scenes = scenes
+        self.classes = tuple(classes)
+        self._source = source
         self.samples = [FoundSample.of(scene, classes) for scene in scenes]
         self.name = source.name if source else "found scenes"
 
@@ -62,7 +64,8 @@ class FoundScenes(DetectionDataset):
 
 def find_scenes(dataset: DetectionDataset, config: ScenePriorConfig, device: str) -> FoundScenes:
     """Runs the bundled model on the first images, with their cameras. It reads no label."""
-    model, scenes = load_model(device=device, precision="bf16"), list[Scene]()
+    model = load_model(device=device, precision="bf16")
+    scenes = list[Scene]()
     if model.fingerprint != config.weights:
         raise InputError(
             f"the prior is for weights {config.weights}, and the bundled ones are "
@@ -71,7 +74,8 @@ def find_scenes(dataset: DetectionDataset, config: ScenePriorConfig, device: str
     indices = range(min(len(dataset), config.scenes))
     for first in progress_bar(indices[::IMAGES_AT_ONCE], "find scenes", "batch"):
         samples = [dataset.read(i) for i in indices[first : first + IMAGES_AT_ONCE]]
-        images, cameras = [x.image for x in samples], [x.camera for x in samples]
+        images = [x.image for x in samples]
+        cameras = [x.camera for x in samples]
         if (width := min(camera.width for camera in cameras)) < config.image_size[0]:
             raise InputError(
                 f"{dataset.name} has an image {width} pixels wide, and the bundled model misses "

@@ -30,7 +30,8 @@ from diffpillars.runtime.seeding import derive_seed
 from diffpillars.structures import Batch, Instances, Scene, SceneObject
 from diffpillars.structures.geometry import rotate_z
 
-KEEP_SHARE, COUNT_SHARE = 0.3, 0.3  # of training scenes, that have some objects or the count given
+KEEP_SHARE = 0.3
+COUNT_SHARE = 0.3  # of training scenes, that have some objects or the count given
 PLACE_WEIGHT = 12.0  # of x and y in the loss: they alone keep objects apart
 SCENES_AT_ONCE = 250
 MAX_DRAWS = 50  # of one scene. With ten objects, up to one draw in five overlaps
@@ -105,7 +106,8 @@ class ScenePrior(Model[ScenePriorConfig]):
         order = (torch.rand(labels.shape, device=self.device) + 2 * (labels < 0)).argsort(dim=1)
         if self.config.quarter_turns:
             turns = torch.randint(4, (len(boxes), 1), device=self.device) * (torch.pi / 2)
-            centers, yaws = rotate_z(boxes[..., :3], turns), boxes[..., 6:] + turns[..., None]
+            centers = rotate_z(boxes[..., :3], turns)
+            yaws = boxes[..., 6:] + turns[..., None]
             boxes = torch.cat([centers, boxes[..., 3:6], yaws], dim=-1)
         rows = nn.functional.pad(order + 1, (1, 0))[..., None]
         return batch._replace(
@@ -171,13 +173,15 @@ class ScenePrior(Model[ScenePriorConfig]):
             yield from self._scenes(self.denoiser.sample(each, some, steps, sampler).clean, keep)
 
     def _condition(self, keep: Scene | None, count: int | None) -> Tensor:
-        config, kept = self.config, 0
+        config = self.config
+        kept = 0
         slots = torch.zeros(1, self.coding.channels, 1, 1 + config.slots, device=self.device)
         if keep is not None:
             self._check_kept(keep)
             unlit = replace(keep, lamps=((0, 0, 1),) * config.lamps)  # slot 0 is never given
             batch = self.collate([FoundSample.of(unlit, self.classes)])
-            slots, kept = self.coding.encode(batch.to(self.device)), len(keep.objects)
+            slots = self.coding.encode(batch.to(self.device))
+            kept = len(keep.objects)
         if count is not None:
             if count not in range(kept, config.slots + 1):
                 raise InputError(f"count must be from {kept} to {config.slots}, got {count}")
@@ -188,7 +192,8 @@ class ScenePrior(Model[ScenePriorConfig]):
 
     def _check_kept(self, keep: Scene) -> None:
         require_type("keep", keep, Scene)
-        config, vectors = self.config, [keep.background, *(x.appearance for x in keep.objects)]
+        config = self.config
+        vectors = [keep.background, *(x.appearance for x in keep.objects)]
         if len(keep.objects) > config.slots:
             raise InputError(
                 f"the prior's scenes hold at most {config.slots} objects, so it cannot keep "
@@ -205,7 +210,8 @@ class ScenePrior(Model[ScenePriorConfig]):
     def _scenes(self, slots: Tensor, keep: Scene | None) -> Iterator[Scene]:
         with no_autocast(self.device):
             (boxes, labels, _), *vectors = self.coding.decode(slots)
-        camera, kept = camera_at(NOMINAL_EYE, *OFFICIAL_SIZE), keep.objects if keep else ()
+        camera = camera_at(NOMINAL_EYE, *OFFICIAL_SIZE)
+        kept = keep.objects if keep else ()
         for *columns, background, lamps in zip(
             *(x.tolist() for x in (boxes, labels, *vectors)), strict=True
         ):
