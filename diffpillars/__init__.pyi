@@ -4,6 +4,7 @@ from .api.evaluation import evaluate
 from .api.exporting import export_onnx
 from .api.importing import import_checkpoint
 from .api.rendering import render_files, run_demo, sample_files
+from .api.training import train
 from .datasets.apollo import Apollo, Streets, generate_streets, score_a3dp
 from .datasets.base import DetectionDataset
 from .datasets.catalog import open_dataset
@@ -13,15 +14,17 @@ from .datasets.pascal3d import Pascal3D
 from .errors import InputError, TrainingStopped, UnexplainedImage
 from .images import load_image, save_animation, save_image
 from .metrics.evaluator import Evaluator
-from .models.base import Model, Objective
+from .models.base import Model, Objective, load_matching
 from .models.catalog import build_model, load_model, preset
+from .models.detection import DetectionMixin
 from .models.detector import Detector, DetectorConfig
 from .models.recipe import Recipe, TrainConfig
 from .models.scenes.diffusion_pillars import DiffusionPillars
 from .models.scenes.prior import ScenePrior
+from .models.setup import RunSetup
 from .nn.bca import BCA, GlobalTokens
-from .structures import Batch, Camera, Instances, Prediction, Sample, Scene, SceneObject
-from .training.run import train
+from .structures import Batch, Camera, Instances, Prediction, Sample, Scene, SceneObject, Size
+from .transforms import Stretch, Transform
 
 __all__ = [
     "BCA",
@@ -30,6 +33,7 @@ __all__ = [
     "Camera",
     "Clevr",
     "DetectionDataset",
+    "DetectionMixin",
     "Detector",
     "DetectorConfig",
     "DiffusionPillars",
@@ -43,14 +47,18 @@ __all__ = [
     "Pascal3D",
     "Prediction",
     "Recipe",
+    "RunSetup",
     "Sample",
     "Scene",
     "SceneObject",
     "ScenePrior",
+    "Size",
     "Streets",
+    "Stretch",
     "SyntheticClevr",
     "TrainConfig",
     "TrainingStopped",
+    "Transform",
     "UnexplainedImage",
     "build_model",
     "detect",
@@ -62,6 +70,7 @@ __all__ = [
     "generate_streets",
     "import_checkpoint",
     "load_image",
+    "load_matching",
     "load_model",
     "models",
     "open_dataset",

@@ -1,10 +1,10 @@
 """Images as files and as ``[3, H, W]`` sRGB tensors."""
 
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -18,6 +18,31 @@ from diffpillars.files import atomic, reading
 MAX_PIXELS = 160_000_000  # a medium-format camera gives 151 million
 
 ImageLike = Tensor | Image.Image | str | Path
+
+
+class Size(NamedTuple):
+    """The size of an image or a map, in the order of a tensor's axes.
+
+    Only options such as `image_size` give the width first, as people write a size.
+    """
+
+    height: int
+    width: int
+
+    @classmethod
+    def of(cls, images: Tensor) -> Self:
+        """The size of a tensor ``[..., H, W]``."""
+        return cls(images.shape[-2], images.shape[-1])
+
+    @classmethod
+    def from_option(cls, width_height: Sequence[int]) -> Self:
+        """The size that an option such as `image_size` gives as (width, height)."""
+        width, height = width_height
+        return cls(height, width)
+
+    def scaled(self, factor: float) -> "Size":
+        """The size times a factor, rounded, and at least one pixel on each side."""
+        return Size(max(round(factor * self.height), 1), max(round(factor * self.width), 1))
 
 
 @contextmanager

@@ -11,7 +11,7 @@ import dp_kernels
 from diffpillars import DiffusionPillars
 from diffpillars.datasets.catalog import open_dataset
 from diffpillars.files import write_tensors
-from diffpillars.models.scenes.diffusion_pillars.scene_migration import (
+from diffpillars.io.migrations.scenes import (
     FOLDER,
     FORMAT_VERSION,
     Translator,

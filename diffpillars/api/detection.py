@@ -1,6 +1,7 @@
 """`detect`: runs a model over images, and writes a scene file and any result files for each."""
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,7 +12,9 @@ from diffpillars.datasets.catalog import as_dataset, dataset_class
 from diffpillars.datasets.image_files import ImageFiles
 from diffpillars.errors import InputError
 from diffpillars.models.base import Model
-from diffpillars.models.catalog import as_model
+from diffpillars.models.catalog import as_detector
+from diffpillars.models.detection import camera_for
+from diffpillars.models.protocols import inference_options
 from diffpillars.runtime.console import progress_bar
 from diffpillars.structures import Camera, Scene
 
@@ -67,25 +70,26 @@ def detect(
     for name, value in {"--camera": camera, "--intrinsics": intrinsics, "--fov": fov}.items():
         if data is not None and value is not None:
             raise InputError(f"{name} goes with image files: --data brings its own cameras")
-    model = as_model(model)
+    detector = as_detector(model)
     out = Path(out)
-    options = model.inference_options(**sampling)
+    options = inference_options(detector, **sampling)
     paths = [images] if isinstance(images, str | Path) else images or _unlabelled(data, split)
     if paths:
         files = [*map(Path, paths)]
-        dataset: DetectionDataset = ImageFiles(files, camera, model.camera_for, intrinsics, fov)
+        guess = partial(camera_for, detector)
+        dataset: DetectionDataset = ImageFiles(files, camera, guess, intrinsics, fov)
     else:
-        dataset = as_dataset(data, split, model.classes)
-    writers = {**dataset.writers(model), **model.writers(pictures)}
-    sources = [*dataset.source_files(), camera, model.weights_path]
-    folder = ResultFolder(out, dataset, writers, sources, model, options)
+        dataset = as_dataset(data, split, detector.classes)
+    writers = {**dataset.writers(detector), **detector.writers(pictures)}
+    sources = [*dataset.source_files(), camera, detector.weights_path]
+    folder = ResultFolder(out, dataset, writers, sources, detector, options)
 
     with folder.writing(resume, overwrite):
         done = {index: _brief(scene) for index, scene in folder.finished()} if resume else {}
         waiting = [index for index in range(len(dataset)) if index not in done]
         failures = {}
         results = predict_dataset(
-            model, dataset, waiting, options, checks=bool(paths) and not force
+            detector, dataset, waiting, options, checks=bool(paths) and not force
         )
         for index, result in progress_bar(results, "detect", "image", total=len(waiting)):
             if isinstance(result, InputError):

@@ -14,7 +14,8 @@ from diffpillars.datasets.catalog import as_dataset
 from diffpillars.errors import InputError
 from diffpillars.metrics.evaluator import Evaluator
 from diffpillars.models.base import Model
-from diffpillars.models.catalog import as_model
+from diffpillars.models.catalog import as_detector
+from diffpillars.models.protocols import inference_options
 from diffpillars.runtime.console import progress_bar
 from diffpillars.structures import Camera, Prediction
 from diffpillars.structures.geometry import rotate_z
@@ -68,15 +69,15 @@ def evaluate(
         raise InputError(f"--limit must be at least 1, got {limit}")
     if edits < 0:
         raise InputError(f"--edits must be at least 0, got {edits}")
-    model = as_model(model)
-    dataset = as_dataset(data, split, model.classes)
-    options = model.inference_options(**sampling)
+    detector = as_detector(model)
+    dataset = as_dataset(data, split, detector.classes)
+    options = inference_options(detector, **sampling)
     count = min(len(dataset), limit or len(dataset))
     evaluator = dataset.evaluator(
-        model,
+        detector,
         EvaluationOptions(range(count), render and cameras, edits, classes, all_objects, options),
     )
-    results = predict_dataset(model, dataset, range(count), options, hides_cameras=not cameras)
+    results = predict_dataset(detector, dataset, range(count), options, hides_cameras=not cameras)
     for _, result in progress_bar(results, "evaluate", "image", total=count):
         if isinstance(result, InputError):
             raise result

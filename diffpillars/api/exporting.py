@@ -13,19 +13,19 @@ from diffpillars.files import atomic, check_not_sources
 from diffpillars.io.locks import claim
 from diffpillars.models.base import Model
 from diffpillars.models.catalog import load_model
+from diffpillars.models.detection import as_instances
 from diffpillars.models.detector import Detector
 from diffpillars.models.ranking import best_indices
-from diffpillars.structures import Camera, Instances
+from diffpillars.structures import Camera
 
 
 class _Graph(nn.Module):
-    def __init__(self, detector: Model[Any]) -> None:
+    def __init__(self, detector: Detector[Any]) -> None:
         super().__init__()
         self.detector = detector
 
     def forward(self, images: Tensor, projections: Tensor) -> dict[str, Tensor]:
-        found = self.detector.predict(images, projections)
-        found = Instances(*found) if isinstance(found, tuple) else found
+        found = as_instances(self.detector.predict(images, projections))
         order = best_indices(found.scores.masked_fill(found.labels < 0, -1), found.count)
         return found.gather(order).fields()
 
@@ -36,8 +36,8 @@ def export_onnx(
     """Writes a detector's `predict` as one file of standard ONNX operators.
 
     Its inputs are `images` ``[1, 3, H, W]``, as float32 sRGB in [0, 1], and `projections`
-    ``[1, 3, 4]``, as float64. A model with the published conventions takes any H and W, and any
-    other its `image_size`. The outputs are `boxes`, `labels`, `scores` and any `boxes_2d`, by
+    ``[1, 3, 4]``, as float64. A model whose `transform` is "stretch" takes its `image_size`, and
+    any other takes any H and W. The outputs are `boxes`, `labels`, `scores` and any `boxes_2d`, by
     falling score and padded with the label -1. The metadata's `classes` names the labels.
 
     Args:
@@ -59,7 +59,7 @@ def export_onnx(
     width, height = model.config.image_size
     camera = Camera.look_at((0, 0, 0), (1, 0, 0), focal=width / 2, width=width, height=height)
     example = torch.zeros(1, 3, height, width), camera.projection()[None]
-    sides = {2: "height", 3: "width"} if model.mixes_sizes else None
+    sides = {2: "height", 3: "width"} if model.input_transform.any_size else None
     graph = _Graph(model).eval().requires_grad_(False)
     with claim(out.parent, [out], overwrite), atomic(out) as partial:
         program: Any = torch.onnx.export(

@@ -5,7 +5,8 @@ from typing import Any
 
 from diffpillars.datasets.base import DetectionDataset
 from diffpillars.errors import InputError, error_context
-from diffpillars.models.base import Model
+from diffpillars.models.detection import DetectionMixin, inference_batch_size
+from diffpillars.models.protocols import SceneChecker
 from diffpillars.structures import Prediction, Sample
 
 MAX_WAITING_PIXELS = 2**24  # of the original images that wait for their batch to fill
@@ -14,7 +15,7 @@ Result = tuple[Sample, Prediction] | InputError
 
 
 def predict_dataset(
-    model: Model[Any],
+    model: DetectionMixin,
     dataset: DetectionDataset,
     indices: Iterable[int],
     options: Mapping[str, Any],
@@ -41,7 +42,7 @@ def predict_dataset(
         for (index, sample), prediction in zip(samples.items(), predictions, strict=True):
             try:
                 with error_context(dataset.source(index)):
-                    if checks:
+                    if checks and isinstance(model, SceneChecker):
                         model.check_explained(sample.image, prediction.scene)
             except InputError as error:
                 yield index, error
@@ -53,13 +54,13 @@ def predict_dataset(
         try:
             sample = dataset.read(index)
             with error_context(dataset.source(index)):
-                batch_size = model.inference_batch_size(model.size_for(sample.camera))
+                size = model.input_transform.size(sample.camera)
         except InputError as error:
             yield index, error
             continue
         waiting[index] = sample
         pixels = sum(each.image[0].numel() for each in waiting.values())
-        if len(waiting) >= batch_size or pixels >= MAX_WAITING_PIXELS:
+        if len(waiting) >= inference_batch_size(size, model.device) or pixels >= MAX_WAITING_PIXELS:
             yield from run(waiting)
             waiting = {}
     if waiting:

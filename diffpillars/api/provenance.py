@@ -15,7 +15,6 @@ from diffpillars.datasets.base import DetectionDataset
 from diffpillars.datasets.image_files import ImageFiles
 from diffpillars.errors import InputError
 from diffpillars.files import read_fields, reading
-from diffpillars.models.base import Model
 from diffpillars.structures import Camera, Sample
 
 FIELD = "detected_from"
@@ -55,7 +54,7 @@ def input_digests(
     return image, _camera_digest(sample.camera)
 
 
-def model_digests(model: Model[Any], options: Mapping[str, Any]) -> tuple[str, str]:
+def model_digests(model: Any, options: Mapping[str, Any]) -> tuple[str, str]:
     """The digests of a model's tensors, and of its config with the options of its inference."""
     weights = model.fingerprint or _tensor_digest(*model.parameters(), *model.buffers())
     return weights, _text_digest((model.config, sorted(options.items())))

@@ -17,8 +17,8 @@ from diffpillars.images import MAX_PIXELS, ImageLike, as_image, save_animation, 
 from diffpillars.io.locks import claim
 from diffpillars.io.staging import staging
 from diffpillars.models.base import Model
-from diffpillars.models.catalog import as_model
-from diffpillars.models.gans.base import SceneGan
+from diffpillars.models.catalog import as_detector, as_model
+from diffpillars.models.protocols import HasScenePrior, inference_options
 from diffpillars.runtime.console import progress_bar
 from diffpillars.structures import Camera, Renderer, Sample, Scene
 
@@ -33,14 +33,15 @@ NO_EDITS = Edits()
 
 def as_renderer(model: Model[Any] | str | Path | None) -> Any:
     """Like `as_model`, but the model must be a `Renderer`."""
-    if not isinstance(model := as_model(model), Renderer) or isinstance(model, SceneGan):
+    model = as_model(model)
+    if not isinstance(model, Renderer):
         raise InputError(f"the model is a {type(model).__name__}, which cannot render a scene file")
     return model
 
 
 def prior_of(renderer: Any, prior: Model[Any] | str | Path | None = None) -> Any:
     """The scene prior whose scenes the renderer can draw: this one, or else the bundled one."""
-    if not hasattr(renderer, "scene_prior"):
+    if not isinstance(renderer, HasScenePrior):
         raise InputError(f"the model is a {type(renderer).__name__}, which has no scene prior")
     return renderer.scene_prior(prior)
 
@@ -120,9 +121,10 @@ def run_demo(
     figure = Path(out, "demo.png")
     scene_file = Path(out, "scene.json")
     renderer = as_renderer(model)
+    as_detector(renderer)  # which refuses a model that only renders
     sources = image, camera, renderer.weights_path
     with claim(Path(out), [figure, scene_file], overwrite, sources):
-        options = renderer.inference_options(**sampling)
+        options = inference_options(renderer, **sampling)
         image = as_image(image)
         camera = Camera.load(camera) if isinstance(camera, str | Path) else camera
         scene = renderer.reconstruct(image, camera, force=force, **options)
@@ -163,7 +165,7 @@ def render_files(
     elevations = elevation or (0.0,)
     targets = [Path(out, f"{Path(path).stem}.{suffix}") for path in scenes]
     renderer = as_renderer(model)
-    options = renderer.inference_options(**sampling)
+    options = inference_options(renderer, **sampling)
 
     @cache
     def load(path: Path) -> Scene:

@@ -14,7 +14,7 @@ from diffpillars.errors import InputError
 from diffpillars.files import REPLACED, atomic, check_not_sources, remove, unused, writing
 from diffpillars.io.locks import claim
 from diffpillars.io.staging import install, staged_files
-from diffpillars.models.base import Model
+from diffpillars.models.detection import DetectionMixin
 from diffpillars.runtime.console import log
 from diffpillars.runtime.signals import uninterrupted
 from diffpillars.structures import Prediction, Sample, Scene
@@ -37,7 +37,7 @@ class ResultFolder:
         dataset: DetectionDataset,
         writers: Mapping[str, Writer],
         sources: Sequence[object],
-        model: Model[Any],
+        model: DetectionMixin,
         options: Mapping[str, Any],
     ) -> None:
         self._out = out

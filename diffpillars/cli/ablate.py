@@ -6,7 +6,7 @@ from diffpillars import Recipe
 from diffpillars.cli.options import parse_run
 from diffpillars.experiments import ABLATIONS
 from diffpillars.models.catalog import presets
-from diffpillars.training.run import Run
+from diffpillars.training.options import Run
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -34,6 +34,8 @@ AllObjects = Annotated[
 ]
 
 STYLE = (tyro.conf.FlagCreatePairsOff,)
+# These set several of a detector's options at once, which later flags may change again.
+PUBLISHED_FLAGS = {"--model.published": True, "--model.no-published": False}
 RunType = TypeVar("RunType")
 
 
@@ -50,11 +52,17 @@ def parse_run(
     args: Sequence[str],
 ) -> RunType:
     """A `kind` of run for the preset that `args` name, with the fields that they change."""
-    runs = {
-        preset: (make.__doc__ or "", kind(**vars(make()), out=out / preset))
-        for preset, make in presets.items()
-        if not args or args[0] not in presets or args[0] == preset
-    }
+    switches = [PUBLISHED_FLAGS[arg] for arg in args if arg in PUBLISHED_FLAGS]
+    changes = {"model.published": switches[-1]} if switches else {}
+    args = [arg for arg in args if arg not in PUBLISHED_FLAGS]
+    runs = {}
+    if args and args[0] in presets:
+        make = presets[args[0]]
+        recipe = make().override(changes)
+        runs[args[0]] = make.__doc__ or "", kind(**vars(recipe), out=out / args[0])
+    else:
+        for preset, make in presets.items():
+            runs[preset] = make.__doc__ or "", kind(**vars(make()), out=out / preset)
     prog = f"diffpillars {name}"
     return tyro.extras.overridable_config_cli(runs, args=args, prog=prog, config=STYLE)
 

@@ -6,7 +6,8 @@ from diffpillars.cli.options import parse_run
 from diffpillars.models.catalog import presets
 from diffpillars.runtime.console import is_main_process
 from diffpillars.training.folder import WEIGHTS
-from diffpillars.training.run import Run, execute
+from diffpillars.training.options import Run
+from diffpillars.training.run import execute
 
 
 def main(args: Sequence[str]) -> None:

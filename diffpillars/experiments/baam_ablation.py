@@ -8,7 +8,7 @@ from diffpillars.api.evaluation import evaluate
 from diffpillars.experiments import tables
 from diffpillars.metrics.a3dp import LOOSE, STRICT
 from diffpillars.models.recipe import Recipe
-from diffpillars.training.run import make_run
+from diffpillars.training.options import make_run
 
 HEADER = (
     *("Variant", "A3DP-Abs", "c-l", "c-s", "A3DP-Rel"),

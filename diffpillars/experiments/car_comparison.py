@@ -10,7 +10,7 @@ from diffpillars.errors import require_among
 from diffpillars.experiments import tables
 from diffpillars.metrics.a3dp import LOOSE, STRICT
 from diffpillars.models.catalog import preset
-from diffpillars.training.run import make_run
+from diffpillars.training.options import make_run
 
 PRESET_FAMILIES = "pascal", "apollo", "streets"
 HEADER = (

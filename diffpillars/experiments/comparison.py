@@ -10,7 +10,7 @@ from diffpillars.datasets.catalog import as_dataset
 from diffpillars.experiments import tables
 from diffpillars.models.catalog import preset
 from diffpillars.models.detectors.schedules import COMPARISON
-from diffpillars.training.run import make_run
+from diffpillars.training.options import make_run
 
 HEADER = "Model", "AP BEV", "AP 3D", "AP 3D at IoU 0.9", "Paper's AP BEV", "Paper's AP 3D"
 

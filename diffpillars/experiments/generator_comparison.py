@@ -21,7 +21,7 @@ from diffpillars.models.catalog import load_model
 from diffpillars.nn.backbones import TAGS, imagenet_normalize
 from diffpillars.runtime.devices import choose_device, running_on
 from diffpillars.training.folder import WEIGHTS
-from diffpillars.training.run import Run, make_run
+from diffpillars.training.options import Run, make_run
 
 FEATURES = TAGS["resnet18"]
 FEATURE_SIZE = (96, 144)

@@ -9,7 +9,7 @@ from diffpillars.datasets.catalog import as_dataset
 from diffpillars.errors import InputError
 from diffpillars.experiments import tables
 from diffpillars.models.recipe import Recipe
-from diffpillars.training.run import make_run
+from diffpillars.training.options import make_run
 
 DETECTION = "box", "direction", "focal"
 

@@ -10,7 +10,7 @@ from diffpillars.datasets.kitti.evaluation import count_moderate_cars, moderate_
 from diffpillars.errors import InputError
 from diffpillars.experiments import tables
 from diffpillars.models.catalog import presets
-from diffpillars.training.run import make_run
+from diffpillars.training.options import make_run
 
 MAX_FRAMES = 64
 

@@ -17,7 +17,8 @@ from diffpillars.models.catalog import load_model
 from diffpillars.models.recipe import TrainConfig
 from diffpillars.runtime.console import is_main_process, log
 from diffpillars.training.folder import OUTDATED, WEIGHTS
-from diffpillars.training.run import Run, claim_run, execute
+from diffpillars.training.options import Run, claim_run
+from diffpillars.training.run import execute
 
 FORMAT_VERSION = 1
 TEST_STREETS = 300

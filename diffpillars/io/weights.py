@@ -15,11 +15,13 @@ from torch import Tensor
 
 from diffpillars.errors import InputError
 from diffpillars.files import ASSETS, read_tensors, reading, write_tensors
+from diffpillars.io.migrations.models import lift_caps, migrate_config, migrate_tensors, stored_tags
 
-FORMAT_VERSION = 2  # version 1 has other names for some tensors, and presets' caps on detections
+FORMAT_VERSION = 3
 BUNDLED_WEIGHTS = ASSETS / "clevr-small.safetensors"
 BUNDLED_FINGERPRINT = "277d113555b18a84"
 BUNDLED_PRIOR = ASSETS / "clevr-prior.safetensors"
+BF16_TAG = "bf16"  # of weights that were trained under autocast
 
 
 def is_packaged(kind: type) -> bool:
@@ -28,7 +30,7 @@ def is_packaged(kind: type) -> bool:
 
 
 def save_weights(model: Any, path: Path) -> None:
-    """If the model `saves_float16`, so is every floating tensor that is not too large for it."""
+    """Writes a weights file. If the model `saves_float16`, tensors that fit float16 become that."""
     tensors = {name: t.cpu().contiguous() for name, t in model.state_dict().items()}
     buffers = dict(model.named_buffers(remove_duplicate=False))  # a mask may hold infinities
     for name, tensor in tensors.items():
@@ -44,7 +46,7 @@ def save_weights(model: Any, path: Path) -> None:
         model=type(model).__name__,
         config=msgspec.json.encode(model.config).decode(),
         fingerprint=_fingerprint(tensors),
-        precision="bf16" if model.trained_in_bf16 else "fp32",
+        tags=" ".join(sorted(model.weights_tags)),
         **origin,
     )
 
@@ -59,28 +61,30 @@ def load_weights(path: Path, find_class: Callable[[str, str | None], Any], into:
         try:
             tensors, metadata = read_tensors(path, FORMAT_VERSION)
         except SafetensorError as error:
-            is_pickle = path.suffix.lower() in (".pth", ".pt")
-            hint = ". `diffpillars import` converts a published checkpoint" * is_pickle
+            hint = ""
+            if path.suffix.lower() in (".pth", ".pt"):
+                hint = ". `diffpillars import` converts a published checkpoint"
             raise ValueError(f"{error}{hint}") from error
         if "config" not in metadata:
             raise ValueError("it has no model config; a run's weights are in weights.safetensors")
         kind = find_class(metadata.get("model", ""), metadata.get("module"))
-        is_version_1 = metadata["format_version"] == "1"
+        version = json.loads(metadata["format_version"])
         if _fingerprint(tensors) != metadata.get("fingerprint"):
             raise ValueError("it is corrupt: its tensors do not match their fingerprint")
-        tensors = renamed(tensors, kind.version_1_names if is_version_1 else {})
+        tensors = migrate_tensors(kind, tensors, version)
 
         # On the meta device, a config that lies about its sizes allocates nothing. A user's model
         # is built for real, since it may hold tensors that its file does not.
         is_meta = into is None and is_packaged(kind)
-        with torch.device("meta") if is_meta else nullcontext():
-            dropped = kind.version_1_caps * is_version_1
-            model = _rebuilt(kind, metadata["config"], dropped).eval() if into is None else into
+        model = into
+        if model is None:
+            fields = lift_caps(kind, json.loads(metadata["config"]), version)
+            with torch.device("meta") if is_meta else nullcontext():
+                model = _rebuilt(kind, migrate_config(kind, fields, version)).eval()
         wanted = model.state_dict()
         if misfit(wanted, tensors):
             raise ValueError("its tensors do not fit its config")
-    is_bundled = metadata["fingerprint"] == BUNDLED_FINGERPRINT  # which predates "precision"
-    model.trained_in_bf16 = is_bundled or metadata.get("precision") == "bf16"
+    model.weights_tags = stored_tags(metadata)
     model.load_state_dict({n: t.to(wanted[n].dtype) for n, t in tensors.items()}, assign=is_meta)
     model.fingerprint = metadata["fingerprint"]
     model.weights_path = path.absolute()
@@ -116,11 +120,6 @@ def misfit(wanted: Mapping[str, Tensor], saved: Mapping[str, Tensor]) -> str | N
     return None
 
 
-def renamed(tensors: Mapping[str, Tensor], names: Mapping[str, str]) -> dict[str, Tensor]:
-    """The tensors, with each dotted part of their names replaced if it is a key of `names`."""
-    return {".".join(names.get(x, x) for x in name.split(".")): t for name, t in tensors.items()}
-
-
 def _fingerprint(tensors: dict[str, Tensor]) -> str:
     digest = hashlib.sha256()
     for name in sorted(tensors):
@@ -128,11 +127,8 @@ def _fingerprint(tensors: dict[str, Tensor]) -> str:
     return digest.hexdigest()[:16]
 
 
-def _rebuilt(kind: Any, config: str, dropped: tuple[tuple[str, int], ...]) -> Any:
-    """A new model. The config's fields that equal a pair in `dropped` take their defaults."""
-    fields = json.loads(
-        config, object_pairs_hook=lambda ps: dict(p for p in ps if p not in dropped)
-    )
+def _rebuilt(kind: Any, fields: Any) -> Any:
+    """A new model of this class, whose config has these fields."""
     arguments = [] if kind.schema is None else [msgspec.convert(fields, kind.schema)]
     parameters = [*inspect.signature(kind).parameters][len(arguments) :]
     if others := [name for name in parameters if name not in ("config", "args", "kwargs")]:

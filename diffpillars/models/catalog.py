@@ -13,12 +13,14 @@ import torch
 
 from diffpillars.errors import InputError
 from diffpillars.io.weights import (
+    BF16_TAG,
     BUNDLED_WEIGHTS,
     is_packaged,
     load_weights,
     to_preferred_layout,
 )
 from diffpillars.models.base import Model
+from diffpillars.models.detection import DetectionMixin
 from diffpillars.models.recipe import Recipe
 from diffpillars.runtime.devices import choose_device
 
@@ -53,7 +55,10 @@ def preset(name: str) -> Recipe:
 
 def importers() -> dict[str, Callable[..., Model[Any]]]:
     """Each release's name, and the function that makes a model of its checkpoint's tensors."""
-    return {k: v for folder in _folders() for k, v in getattr(folder, "IMPORTERS", {}).items()}
+    table: dict[str, Callable[..., Model[Any]]] = {}
+    for folder in _folders():
+        table |= vars(folder).get("IMPORTERS", {})
+    return table
 
 
 def build_model(config: object) -> Model[Any]:
@@ -96,7 +101,8 @@ def set_up_inference(
     model: Model[Any], device: torch.device, precision: Precision = "auto"
 ) -> Model[Any]:
     """Moves a model to a device, in evaluation mode and at the precision that suits it there."""
-    suits_bf16 = device.type == "cuda" and model.trained_in_bf16 and not model.infers_in_float32
+    is_trained_in_bf16 = BF16_TAG in model.weights_tags
+    suits_bf16 = device.type == "cuda" and is_trained_in_bf16 and not model.infers_in_float32
     if precision != "auto":
         model.infers_in_bf16 = precision == "bf16"
     elif model.infers_in_bf16 is None and suits_bf16:
@@ -109,6 +115,14 @@ def as_model(model: Model[Any] | str | Path | None) -> Model[Any]:
     if not isinstance(model, Model | str | Path | None):
         raise InputError(f"model must be a Model or a weights file, got {type(model).__name__}")
     return model if isinstance(model, Model) else load_model(model, "auto")
+
+
+def as_detector(model: Model[Any] | str | Path | None) -> DetectionMixin:
+    """Like `as_model`, but the model must find objects."""
+    model = as_model(model)
+    if not isinstance(model, DetectionMixin):
+        raise InputError(f"{type(model).__name__} finds no objects: it has no `predict` method")
+    return model
 
 
 def _folders() -> Iterator[ModuleType]:

@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, Literal, Self, TypeVar
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
+from typing import Any, ClassVar, Literal, Self, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,10 +15,13 @@ from diffpillars.datasets.base import DetectionDataset
 from diffpillars.datasets.fingerprint import evenly_spaced
 from diffpillars.errors import InputError, require_range
 from diffpillars.models.base import Model
+from diffpillars.models.detection import DetectionMixin
+from diffpillars.models.setup import RunSetup
 from diffpillars.nn.backbones import STRIDE
 from diffpillars.runtime.devices import constant
 from diffpillars.structures import Batch, Instances
 from diffpillars.structures.scene import MAX_OBJECTS, spelling
+from diffpillars.transforms import Stretch, Transform
 
 SIDE_STEP = 32  # the coarsest stride
 CHECKED_IMAGES = 50  # read before training, to count the objects that get no target
@@ -39,8 +43,11 @@ def indices_to_check(dataset: DetectionDataset, images: Sequence[Instances]) -> 
 
 @dataclass(frozen=True, kw_only=True)
 class DetectorConfig:
+    release_conventions: ClassVar[Mapping[str, Any]] = {}
+    """The fields in which the authors' release differs from the defaults, with its values."""
+
     image_size: tuple[int, int]
-    """Width and height. Images and their cameras are stretched to this, unless `published`."""
+    """The width and height of the network's input."""
     classes: tuple[str, ...]
     symmetry: tuple[int, ...]
     """Each class's order of rotational symmetry: 1 for a car, 4 for a cube, 0 if it is round."""
@@ -79,6 +86,41 @@ class DetectorConfig:
             "sizes": tuple(tuple(round(side, 3) for side in size) for size in means),
         }
 
+    def input_transform(self) -> Transform:
+        """How images are fitted to the network."""
+        width, height = self.image_size
+        return Stretch(width=width, height=height)
+
+    def with_published(self, published: bool) -> Self:
+        """The config with all the conventions of the authors' release, or with none."""
+        if not self.release_conventions:
+            raise InputError(f"{type(self).__name__} has no release's conventions to switch")
+        if published:
+            return replace(self, **self.release_conventions)
+        return replace(self, **{name: self._default(name) for name in self.release_conventions})
+
+    @property
+    def follows_release(self) -> bool:
+        """Whether it has any of the release's conventions."""
+        return any(vars(self)[name] == x for name, x in self.release_conventions.items())
+
+    def continuing(self, earlier: Self) -> Self:
+        """The config with whatever earlier weights need, if a run goes on from them."""
+        return self
+
+    def with_conventions_of(self, other: Self, *limits: str) -> Self:
+        """The config with another's conventions.
+
+        If those are a release's, it also takes such of these `limits` as have their defaults here.
+        """
+        names = list(self.release_conventions)
+        if other.follows_release:
+            names += [name for name in limits if vars(self)[name] == self._default(name)]
+        return replace(self, **{name: vars(other)[name] for name in names})
+
+    def _default(self, name: str) -> Any:
+        return next(field.default for field in fields(self) if field.name == name)
+
     def class_pairs(self, other: "DetectorConfig") -> dict[int, int]:
         """For each class that the other config has too, its index here and its index there."""
         names = enumerate(spelling(name, other.classes) for name in self.classes)
@@ -93,11 +135,6 @@ class DetectorConfig:
             theirs = getattr(other, name)
             changes[name] = tuple(theirs[pairs[i]] if i in pairs else x for i, x in enumerate(own))
         return replace(self, **changes)
-
-    def with_limits_of(self, other: Self, *names: str) -> Self:
-        """With the other's values of those of these fields that have their defaults here."""
-        unset = (name for name in names if getattr(self, name) == getattr(type(self), name))
-        return replace(self, **{name: getattr(other, name) for name in unset})
 
     def require_per_class(self, *names: str) -> None:
         for name in names:
@@ -129,12 +166,27 @@ class DetectorConfig:
 Config = TypeVar("Config", bound=DetectorConfig)
 
 
-class Detector(Model[Config]):
+class Detector(DetectionMixin, Model[Config]):
     """A model with a `DetectorConfig`. Its `predict` should not wait for the device."""
+
+    @cached_property
+    def input_transform(self) -> Transform:
+        return self.config.input_transform()
 
     @property
     def generated_data(self) -> str:
         return "clevr"
+
+    def fit_config(self, setup: RunSetup) -> Config:
+        config = self._config_for_data(setup)
+        if setup.earlier is None:
+            return config
+        inherited = config.continuing(setup.earlier)
+        setup.report_inherited(config, inherited)
+        return inherited
+
+    def _config_for_data(self, setup: RunSetup) -> Config:
+        return setup.with_classes(self.config)
 
     def check_labels(self, images: Sequence[Instances], dataset: DetectionDataset) -> Iterator[str]:
         return check_max_objects(images, self.config.max_objects, "max-objects")

@@ -9,6 +9,7 @@ import msgspec
 import torch
 
 from diffpillars.errors import InputError, require_range
+from diffpillars.models.protocols import HasRelease
 from diffpillars.runtime.devices import has_fast_bf16
 
 
@@ -116,8 +117,12 @@ class Recipe:
 
 
 def _overridden(config: Any, changes: Mapping[str, Any], prefix: str) -> Any:
-    """Each dataclass is replaced once, so that its fields are checked together."""
-    known = [*vars(config)] if is_dataclass(config) else []
+    """The config with these changes. It is replaced once, so its fields are checked together."""
+    changes = dict(changes)
+    if "published" in changes and isinstance(config, HasRelease):
+        published = _converted(changes.pop("published"), bool, f"{prefix}published")
+        config = config.with_published(published)
+    known = vars(config) if is_dataclass(config) else {}
     values = {}
     for name in dict.fromkeys(path.partition(".")[0] for path in changes):
         if name not in known:
@@ -125,12 +130,16 @@ def _overridden(config: Any, changes: Mapping[str, Any], prefix: str) -> Any:
                 f"there is no option {prefix}{name}: {prefix.rstrip('.') or 'a recipe'} has "
                 f"{', '.join(known) or 'no fields'}"
             )
-        inner = {k.partition(".")[2]: x for k, x in changes.items() if k.startswith(f"{name}.")}
-        value = changes.get(name, getattr(config, name))
+        value = changes.get(name, known[name])
         if name in changes and not is_dataclass(value):
-            try:
-                value = msgspec.convert(value, get_type_hints(type(config))[name])
-            except msgspec.ValidationError as error:
-                raise InputError(f"{prefix}{name} cannot be {value!r}: {error}") from error
+            value = _converted(value, get_type_hints(type(config))[name], f"{prefix}{name}")
+        inner = {k.partition(".")[2]: x for k, x in changes.items() if k.startswith(f"{name}.")}
         values[name] = _overridden(value, inner, f"{prefix}{name}.") if inner else value
     return replace(config, **values)
+
+
+def _converted(value: Any, kind: Any, option: str) -> Any:
+    try:
+        return msgspec.convert(value, kind)
+    except msgspec.ValidationError as error:
+        raise InputError(f"{option} cannot be {value!r}: {error}") from error

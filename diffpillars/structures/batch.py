@@ -1,20 +1,21 @@
 """Samples stacked into the tensors that a model's losses take."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 from torch.utils._pytree import tree_map_only
 
-from diffpillars.errors import require_type
+from diffpillars.errors import InputError, require_type
+from diffpillars.images import Size
 from diffpillars.runtime.devices import upload
+from diffpillars.structures.camera import Camera
 from diffpillars.structures.geometry import project_boxes
 from diffpillars.structures.instances import Instances
 from diffpillars.structures.sample import Sample
-
-InputSize = Callable[[tuple[int, int]], tuple[int, int]]
 
 
 class Batch(NamedTuple):
@@ -26,9 +27,7 @@ class Batch(NamedTuple):
     depth: Tensor | None  # [B, H, W], if every sample has a depth map
     lamps: Tensor  # [B, L, 3]. L is 0 if the data has no lights
     render_targets: "Batch | None" = None  # what a renderer should draw, if not these images
-    zooms: Tensor | None = None  # [B]: the images' magnification, if a model's `collate` records it
-    windows: Tensor | None = None  # [B, 4]: each image's 2D box, if a model's `collate` pads them
-    appearances: Tensor | None = None  # [B, 1 + N, A]: the background's, then each object's
+    extras: Mapping[str, Tensor] = {}  # each [B, ...]: the samples' own, and the transform's
 
     def to(self, device: torch.device | str) -> Self:
         """The batch on that device. The host does not wait for the copies."""
@@ -45,25 +44,28 @@ def require_samples(items: Sequence[object]) -> None:
         require_type("an item of a data set", item, Sample)
 
 
-def collate(samples: Sequence[Sample], classes: Sequence[str], input_size: InputSize) -> Batch:
-    """Stacks samples for a model. `Model.collate` calls this with the model's own arguments.
+def collate(
+    samples: Sequence[Sample], classes: Sequence[str], size_for: Callable[[Camera], Size]
+) -> Batch:
+    """Stacks samples for a model.
 
     Args:
         samples: If any has an `edit`, the batch gets `render_targets`.
         classes: The names that the batch's labels will index. Without any, each sample keeps its
             own labels.
-        input_size: Maps the first image's (height, width) to the size that all are stretched to.
+        size_for: Maps the first sample's camera to the size that all are stretched to.
     """
     require_samples(samples)
-    batch = _stack(samples, classes, input_size)
+    batch = _stack(samples, classes, size_for(samples[0].camera))
     if not any(sample.edit for sample in samples):
         return batch
     targets = [sample.edit or sample for sample in samples]
-    return batch._replace(render_targets=_stack(targets, classes, input_size))
+    without_extras = [replace(target, extras={}) for target in targets]
+    size = size_for(targets[0].camera)
+    return batch._replace(render_targets=_stack(without_extras, classes, size))
 
 
-def _stack(samples: Sequence[Sample], classes: Sequence[str], input_size: InputSize) -> Batch:
-    size = input_size(samples[0].camera.size)
+def _stack(samples: Sequence[Sample], classes: Sequence[str], size: Size) -> Batch:
     samples = [sample.resized(size) for sample in samples]
     projections = torch.stack([sample.camera.projection() for sample in samples])
     rows = [each.instances.relabelled(each.classes, classes or each.classes) for each in samples]
@@ -74,15 +76,36 @@ def _stack(samples: Sequence[Sample], classes: Sequence[str], input_size: InputS
         "boxes_2d": project_boxes(boxes, projections, size),
         "ignore": torch.zeros_like(labels, dtype=torch.bool),
     }
-    for name, values in optional.items():
-        for b, row in enumerate(rows):
-            if (given := getattr(row, name)) is not None:
-                values[b, : row.count] = given
+    for b, row in enumerate(rows):
+        given = row.fields()
+        for name in optional.keys() & given.keys():
+            optional[name][b, : row.count] = given[name]
     depths = [sample.depth.float() for sample in samples if sample.depth is not None]
     return Batch(
-        torch.stack([sample.image for sample in samples]).float(),
-        projections,
-        replace(instances, boxes=boxes, labels=labels, **optional),
-        torch.stack(depths) if len(depths) == len(samples) else None,
-        torch.stack([torch.tensor(sample.lamps).view(-1, 3) for sample in samples]),
+        images=torch.stack([sample.image for sample in samples]).float(),
+        projections=projections,
+        instances=replace(instances, boxes=boxes, labels=labels, **optional),
+        depth=torch.stack(depths) if len(depths) == len(samples) else None,
+        lamps=torch.stack([torch.tensor(sample.lamps).view(-1, 3) for sample in samples]),
+        extras=_stack_extras(samples),
     )
+
+
+def _stack_extras(samples: Sequence[Sample]) -> dict[str, Tensor]:
+    """Stacks each of the samples' extras. A first axis that varies is padded with zeros."""
+    stacked = {}
+    for name in sorted({name for sample in samples for name in sample.extras}):
+        tensors = [sample.extras[name] for sample in samples if name in sample.extras]
+        if len(tensors) < len(samples):
+            raise InputError(f"only some of a batch's samples have the extra {name!r}")
+        if len({(tensor.dim(), tensor.shape[1:], tensor.dtype) for tensor in tensors}) > 1:
+            kinds = sorted({f"{tensor.dtype} of {list(tensor.shape)}" for tensor in tensors})
+            raise InputError(
+                f"the samples' extra {name!r} may differ only in the length of its first axis, "
+                f"got {', '.join(kinds)}"
+            )
+        is_scalar = tensors[0].dim() == 0
+        stacked[name] = (
+            torch.stack(tensors) if is_scalar else pad_sequence(tensors, batch_first=True)
+        )
+    return stacked

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from diffpillars.errors import InputError
 from diffpillars.files import read_json, reading, write_json
-from diffpillars.images import MAX_PIXELS
+from diffpillars.images import MAX_PIXELS, Size
 
 MAX_MAGNITUDE = 1e9  # far beyond any real value, and safe to square in float32
 
@@ -227,6 +227,10 @@ class Camera:
         principal = _tuples(scale * self.principal)
         return replace(self, width=width, height=height, focal=focal, principal=principal)
 
+    def with_size(self, size: Size) -> Self:
+        """The camera of the same picture, stretched to this size."""
+        return self.resized(size.width, size.height)
+
     def zoomed(self, factor: float, left: float, top: float) -> Self:
         """Enlarges the part of the picture that starts at this pixel, and keeps the size."""
         principal = factor * np.subtract(self.principal, (left, top))
@@ -240,9 +244,9 @@ class Camera:
         return replace(self, width=width, height=height, principal=principal)
 
     @property
-    def size(self) -> tuple[int, int]:
+    def size(self) -> Size:
         """(height, width), as tensors have them."""
-        return self.height, self.width
+        return Size(self.height, self.width)
 
     @property
     def heading(self) -> float:

@@ -1,14 +1,11 @@
-"""What a model finds in one image, and what data sets and evaluators may ask of a model."""
+"""What a model finds in one image."""
 
 from dataclasses import replace
-from typing import Any, NamedTuple, Protocol, Self, runtime_checkable
+from typing import NamedTuple, Self
 
-import torch
 from torch import Tensor
 
-from diffpillars.structures.camera import Camera
 from diffpillars.structures.instances import Instances
-from diffpillars.structures.meshes import Mesh
 from diffpillars.structures.scene import Scene
 
 
@@ -30,26 +27,3 @@ class Prediction(NamedTuple):
         pairs = zip(self.scene.objects, boxes.tolist(), strict=True)
         scene = replace(self.scene, objects=tuple(replace(item, box=box) for item, box in pairs))
         return self._replace(scene=scene, instances=replace(self.instances, boxes=boxes))
-
-
-class Predictor(Protocol):
-    """The part of `Model` that data sets and evaluators use."""
-
-    fingerprint: str | None
-
-    @property
-    def classes(self) -> tuple[str, ...]: ...
-
-    @property
-    def templates(self) -> Mesh | None: ...
-
-    @property
-    def device(self) -> torch.device: ...
-
-
-@runtime_checkable
-class Renderer(Protocol):
-    """A model that can draw a scene, and so can have its scenes edited and its pictures scored."""
-
-    def render(self, scene: Scene, camera: Camera | None = None, **options: Any) -> Tensor:
-        """An sRGB image ``[3, H, W]`` of the scene, from its own camera or from this one."""

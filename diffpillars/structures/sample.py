@@ -1,7 +1,7 @@
 """One labelled image, as every data set gives it."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
 
@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from diffpillars.errors import InputError, require_type
-from diffpillars.images import resize
+from diffpillars.images import Size, resize
 from diffpillars.structures.camera import Camera, Vector
 from diffpillars.structures.instances import Instances
 from diffpillars.structures.scene import Scene
@@ -29,15 +29,14 @@ class Sample:
     edit: "Sample | None" = None
     """A second image for a renderer to learn from. It shows the first objects or all of them, in
     the same order, after they or the camera have moved."""
+    extras: Mapping[str, Tensor] = field(default_factory=dict)
+    """Further tensors by name, which reach a model's losses as `Batch.extras`. Flips, crops and
+    resizing leave them as they are."""
 
     def __post_init__(self) -> None:
         for name, kind in (("image", Tensor), ("camera", Camera), ("instances", Instances)):
             require_type(f"a sample's {name}", getattr(self, name), kind)
-        if not self.image.is_floating_point() or self.image.shape[:-2] not in ((3,), (0,)):
-            raise InputError(
-                f"a sample's image must be a float tensor [3, H, W], got {self.image.dtype} of "
-                f"{list(self.image.shape)}"
-            )
+        self._check_pixels()
         self.camera.check_image(self.image)
         self.camera.check_pose()
         boxes, labels, _ = self.instances
@@ -62,6 +61,16 @@ class Sample:
                 f"a sample's labels must index its tuple of classes, got {labels.tolist()} for "
                 f"{self.classes!r}"
             )
+        require_type("a sample's extras", self.extras, Mapping)
+        for name, value in self.extras.items():
+            require_type(f"a sample's extra {name!r}", value, Tensor)
+
+    def _check_pixels(self) -> None:
+        if not self.image.is_floating_point() or self.image.shape[:-2] != (3,):
+            raise InputError(
+                f"a sample's image must be a float tensor [3, H, W], got {self.image.dtype} of "
+                f"{list(self.image.shape)}"
+            )
 
     @classmethod
     def from_scene(
@@ -77,10 +86,11 @@ class Sample:
         """The camera and the true boxes, with their class names."""
         return Scene(self.camera, (), self.instances.scene_objects(self.classes), lamps=self.lamps)
 
-    def resized(self, size: tuple[int, int]) -> Self:
-        """Stretched to (height, width), with its camera, depth and 2D labels."""
+    def resized(self, size: Size) -> Self:
+        """The sample stretched to (height, width), with its camera, depth and 2D labels."""
         camera = self.camera
         depth = self.depth
+        size = Size(*size)
         if camera.size == size:
             return self
         if depth is not None:  # averaging would blur edges, and mix depths with unknown pixels
@@ -88,7 +98,7 @@ class Sample:
         return replace(
             self,
             image=resize(self.image, size),
-            camera=camera.resized(*size[::-1]),
+            camera=camera.with_size(size),
             instances=self.instances.resized(camera.size, size),
             depth=depth,
         )

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from diffpillars.api.rendering import DEMO_CAMERA, DEMO_IMAGE, as_renderer
 from diffpillars.errors import InputError
+from diffpillars.models.protocols import inference_options
 from diffpillars.structures import Camera
 from diffpillars.studio.app import create_app
 from diffpillars.studio.editor import Editor
@@ -50,7 +51,7 @@ def open_studio(
     model = as_renderer(model)
     known = Camera.load(camera) if camera else None
     with ExitStack() as stack:
-        worker = stack.enter_context(closing(Worker(model, model.inference_options(**sampling))))
+        worker = stack.enter_context(closing(Worker(model, inference_options(model, **sampling))))
         draft = open_file(worker, file, file, out, known, force)
         start = Start.of(file, known)
         folder, earlier = stack.enter_context(work_folder(out, start, port, fresh, worker.adopt))

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
-from typing import Any, NamedTuple, Protocol, runtime_checkable
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,60 +12,39 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from diffpillars.datasets.base import DetectionDataset
+from diffpillars.datasets.derived import DerivedData, TrainingData
+from diffpillars.datasets.traced import TracedDataset
 from diffpillars.errors import InputError
 from diffpillars.models.base import Model
 from diffpillars.models.recipe import TrainConfig
-from diffpillars.runtime.devices import constant, upload
+from diffpillars.runtime.devices import upload
 from diffpillars.runtime.seeding import derive_seed, seed_everything
 from diffpillars.structures import Batch, Sample
 from diffpillars.training.distributed import SINGLE_PROCESS, ProcessGroup
+from diffpillars.training.jitter import Jitter
 from diffpillars.training.sampling import with_repeats
 from diffpillars.transforms.augment import flipped, randomly_cropped
 
 MAX_CACHED = 16  # a static data set of so few samples is read only once
-LUMA = 0.299, 0.587, 0.114  # each colour's share of grey, by ITU-R BT.601
-
-
-@runtime_checkable
-class TracedDataset(Protocol):
-    """A generated data set whose images can be drawn a batch at a time, on the training device."""
-
-    @property
-    def size(self) -> tuple[int, int]:
-        """The images' width and height."""
-
-    def untraced(self, index: int) -> tuple[Sample, list[Any]]:
-        """A sample whose images have no channels, and the tracer's input for it and its edit."""
-
-    def pack(self, inputs: Sequence[Any]) -> Any:
-        """Several of the tracer's inputs, as a tuple of tensors."""
-
-    def trace(self, packed: Any) -> tuple[Tensor, Tensor]:
-        """The images and the depth maps, on the device of `packed`."""
-
-
-class HostBatch(NamedTuple):
-    """The part of a batch that the host prepares. The device traces and jitters the images."""
-
-    batch: Batch
-    trace_inputs: Any  # for a `TracedDataset`: every sample's, and then those of the chosen edits
-    target_rows: Tensor | None  # [B]: the index of each render target among those
-    brightness: Tensor | None  # [B, 1, 1, 1]
-    gains: Tensor | None  # [B, 3, 1, 1]
-    blur: Tensor | None  # [B, 1, 1, 1]
-    tones: Tensor | None  # [B, 2, 1, 1]: the factors of saturation and contrast
+# Each use of the run's seed has a stream of random numbers of its own.
+SHUFFLE_STREAM = 0
+BATCH_STREAM = 1
+SAMPLE_STREAM = 2
+DATASET_STREAM = 3
 
 
 @dataclass(frozen=True)
 class Batches:
-    """Calling it with a step's number gives this process's share of that step's batch."""
+    """Calling it with a step's number gives this process's share of that step's batch.
 
-    dataset: DetectionDataset
+    This base class only stacks a data set's items, with the model's `collate`.
+    """
+
+    dataset: TrainingData
     config: TrainConfig
     model: Model[Any]
     device: torch.device
     group: ProcessGroup = SINGLE_PROCESS
-    _cache: dict[tuple[int, bool], Sample] = field(default_factory=dict, init=False)
 
     def __post_init__(self) -> None:
         if self.config.batch_size % self.group.world_size:
@@ -74,77 +53,93 @@ class Batches:
                 f"{self.group.world_size} processes"
             )
 
-    def __call__(self, step: int) -> Batch:
+    def __call__(self, step: int) -> Any:
         return self.on_device(self.on_host(step))
 
-    def on_host(self, step: int) -> HostBatch:
-        """Reads, flips, crops and stacks the samples. It uses no GPU, so a worker can run it."""
-        config = self.config
-        count = len(self._epoch)
-        rank = self.group.rank
-        seed_everything(derive_seed(config.seed, 3, step, rank))  # for a data set's own randomness
-        rng = np.random.default_rng([config.seed, 1, step, rank])
-        positions = range(step * config.batch_size, (step + 1) * config.batch_size)
-        positions = positions[rank :: self.group.world_size]
-        places = (_shuffled(count, config.seed, p // count)[p % count] for p in positions)
-        indices = [int(self._epoch[place]) for place in places]
+    def on_host(self, step: int) -> Any:
+        """Reads and stacks the items. It uses no GPU, so a worker can run it."""
+        self._seed_dataset(step)
+        return self.model.collate([self.dataset[self._index(p)] for p in self._positions(step)])
 
-        if self._tracer:
-            samples, inputs = map(list, zip(*map(self._tracer.untraced, indices), strict=True))
-        else:
-            rngs = (np.random.default_rng([config.seed, 2, position]) for position in positions)
-            samples = list(map(self._sample, indices, rngs))
-        edited = [i for i, s in enumerate(samples) if s.edit and rng.random() < config.edit_share]
-        samples = [s if i in edited else replace(s, edit=None) for i, s in enumerate(samples)]
-
-        packed = target_rows = brightness = gains = blur = tones = None
-        size = len(samples)
-        if self._tracer:
-            packed = self._tracer.pack([x[0] for x in inputs] + [inputs[i][1] for i in edited])
-            target_rows = torch.arange(size)
-            target_rows[edited] = torch.arange(len(edited)) + size
-        if config.brightness:
-            brightness = _per_image(1 + config.brightness * rng.uniform(-1, 1, (size, 1)))
-        if config.augment:
-            spread = config.gain_jitter
-            gains = _per_image(
-                rng.normal(1, spread, (size, 1)) + rng.normal(0, spread / 3, (size, 3))
-            )
-            blur = _per_image(rng.uniform(0, 0.8, (size, 1)))
-        if any(reach := (config.saturation, config.contrast)):
-            tones = _per_image(1 + rng.uniform(-1, 1, (size, 2)) * reach)
-        batch = self.model.collate(samples)
-        return HostBatch(batch, packed, target_rows, brightness, gains, blur, tones)
-
-    def on_device(self, host: HostBatch) -> Batch:
-        """Uploads, traces and jitters the images. It does not wait for the device."""
-        given = tree_map_only(Tensor, lambda tensor: upload(tensor, self.device), host)
-        inputs = given.batch._replace(render_targets=None)
-        targets = given.batch.render_targets
-        if self._tracer:
-            images, depth = self._tracer.trace(given.trace_inputs)
-            size = len(inputs.images)
-            rows = given.target_rows
-            inputs = inputs._replace(images=images[:size], depth=depth[:size])
-            targets = targets and targets._replace(images=images[rows], depth=depth[rows])
-        targets = targets or inputs  # a renderer's targets are not blurred
-        if given.brightness is not None:
-            inputs = _scaled(inputs, given.brightness)
-            targets = _scaled(targets, given.brightness)
-        if given.tones is not None:
-            inputs = _toned(inputs, given.tones)
-            targets = _toned(targets, given.tones)
-        if given.gains is not None:
-            from torchvision.transforms.v2.functional import gaussian_blur  # slow to import
-
-            blurred = inputs.images.lerp(gaussian_blur(inputs.images, [3, 3]), given.blur)
-            inputs = _scaled(inputs._replace(images=blurred), given.gains)
-            targets = _scaled(targets, given.gains)
-        return inputs._replace(render_targets=targets)
+    def on_device(self, host: Any) -> Any:
+        """Uploads what `on_host` has made. It does not wait for the device."""
+        return tree_map_only(Tensor, lambda tensor: upload(tensor, self.device), host)
 
     @cached_property
     def _epoch(self) -> Sequence[int]:
-        """The indices of an epoch's samples, before they are shuffled."""
+        """The indices of an epoch's items, before they are shuffled."""
+        return range(len(self.dataset))
+
+    def _seed_dataset(self, step: int) -> None:
+        """Seeds the global generators, from which a data set may draw its own randomness."""
+        seed_everything(derive_seed(self.config.seed, DATASET_STREAM, step, self.group.rank))
+
+    def _positions(self, step: int) -> range:
+        """This process's places in the run's stream of items, at a step."""
+        size = self.config.batch_size
+        return range(step * size + self.group.rank, (step + 1) * size, self.group.world_size)
+
+    def _index(self, position: int) -> int:
+        """The data set's index for a place in that stream."""
+        epoch, place = divmod(position, len(self._epoch))
+        return int(self._epoch[_shuffled(len(self._epoch), self.config.seed, epoch)[place]])
+
+
+class HostBatch(NamedTuple):
+    """The part of a batch that the host prepares. The device traces and jitters the images."""
+
+    batch: Batch
+    trace_inputs: Any  # for a `TracedDataset`: every sample's, and then those of the chosen edits
+    target_rows: Tensor | None  # [B]: the index of each render target among those
+    jitter: Jitter
+
+
+@dataclass(frozen=True)
+class ImageBatches(Batches):
+    """Batches of `Sample`s, which are flipped, cropped and jittered as the config says."""
+
+    dataset: DetectionDataset
+    _cache: dict[tuple[int, bool], Sample] = field(default_factory=dict, init=False)
+
+    def on_host(self, step: int) -> HostBatch:
+        config = self.config
+        self._seed_dataset(step)
+        rng = np.random.default_rng([config.seed, BATCH_STREAM, step, self.group.rank])
+        positions = self._positions(step)
+        if self._tracer:
+            scenes = [self._tracer.untraced(self._index(position)) for position in positions]
+            samples = [sample for sample, _ in scenes]
+        else:
+            samples = [self._sample(position) for position in positions]
+        edited = [i for i, s in enumerate(samples) if s.edit and rng.random() < config.edit_share]
+        samples = [s if i in edited else replace(s, edit=None) for i, s in enumerate(samples)]
+
+        packed = None
+        target_rows = None
+        if self._tracer:
+            inputs = [each for _, each in scenes]
+            packed = self._tracer.pack([x[0] for x in inputs] + [inputs[i][1] for i in edited])
+            target_rows = torch.arange(len(samples))
+            target_rows[edited] = torch.arange(len(edited)) + len(samples)
+        jitter = Jitter.draw(config, len(samples), rng)
+        return HostBatch(self.model.collate(samples), packed, target_rows, jitter)
+
+    def on_device(self, host: HostBatch) -> Batch:
+        batch, trace_inputs, target_rows, jitter = super().on_device(host)
+        inputs = batch._replace(render_targets=None)
+        targets = batch.render_targets
+        if self._tracer:
+            images, depth = self._tracer.trace(trace_inputs)
+            count = len(inputs.images)
+            inputs = inputs._replace(images=images[:count], depth=depth[:count])
+            if targets:
+                targets = targets._replace(images=images[target_rows], depth=depth[target_rows])
+        targets = targets or inputs
+        targets = targets._replace(images=jitter.apply(targets.images, blurs=False))
+        return inputs._replace(images=jitter.apply(inputs.images), render_targets=targets)
+
+    @cached_property
+    def _epoch(self) -> Sequence[int]:
         if not self.config.repeat_threshold:
             return range(len(self.dataset))
         return with_repeats(self.dataset, self.config.repeat_threshold, self.config.seed)
@@ -153,42 +148,52 @@ class Batches:
     def _tracer(self) -> TracedDataset | None:
         """The data set, if the device can trace it. The host must not need to change its images."""
         dataset = self.dataset
-        config = self.config
+        transform = self.model.input_transform
         if len(dataset) <= MAX_CACHED or not isinstance(dataset, TracedDataset):
             return None
-        size = dataset.size[::-1]
-        is_changed = config.flip or config.crop or self.model.mixes_sizes
-        return None if is_changed or self.model.input_size(size) != size else dataset
+        if self.config.flip or self.config.crop or transform.any_size:
+            return None
+        camera = dataset.untraced(0)[0].camera
+        return dataset if transform.size(camera) == camera.size else None
 
-    def _sample(self, index: int, rng: np.random.Generator) -> Sample:
+    def _sample(self, position: int) -> Sample:
+        index = self._index(position)
+        rng = np.random.default_rng([self.config.seed, SAMPLE_STREAM, position])
         flips, crops = rng.random(2) < (self.config.flip, self.config.crop)
         if not crops and (index, flips) in self._cache:
             return self._cache[index, flips]
         sample = self.dataset[index]
-        size = self.model.input_size(sample.camera.size)
-        sample = flipped(sample) if flips else sample
-        sample = randomly_cropped(sample, rng) if crops else sample
-        sample = sample if self.model.mixes_sizes else sample.resized(size)
+        transform = self.model.input_transform
+        size = transform.size(sample.camera)
+        if flips:
+            sample = flipped(sample)
+        if crops:
+            sample = randomly_cropped(sample, rng)
+        if not transform.any_size:
+            sample = sample.resized(size)
         if not crops and self.dataset.is_static and len(self.dataset) <= MAX_CACHED:
             self._cache[index, flips] = sample
         return sample
 
 
+def make_batches(
+    dataset: TrainingData,
+    config: TrainConfig,
+    model: Model[Any],
+    device: torch.device,
+    group: ProcessGroup = SINGLE_PROCESS,
+) -> Batches:
+    """The kind of `Batches` that suits the data."""
+    if not isinstance(dataset, DerivedData):
+        return ImageBatches(dataset, config, model, device, group)
+    if config.flip or config.crop or config.repeat_threshold:
+        raise InputError(
+            f"{type(model).__name__} does not learn from images, so it takes none of "
+            "--training.flip, --training.crop and --training.repeat-threshold"
+        )
+    return Batches(dataset, config, model, device, group)
+
+
 @lru_cache(maxsize=2)
 def _shuffled(count: int, seed: int, epoch: int) -> NDArray[np.int64]:
-    return np.random.default_rng([seed, 0, epoch]).permutation(count)
-
-
-def _per_image(values: NDArray[np.float64]) -> Tensor:
-    return torch.from_numpy(values).float()[..., None, None]
-
-
-def _scaled(batch: Batch, gain: Tensor) -> Batch:
-    return batch._replace(images=(batch.images * gain).clamp(0, 1))
-
-
-def _toned(batch: Batch, tones: Tensor) -> Batch:
-    saturation, contrast = tones.split(1, dim=1)
-    grey = (batch.images * constant(LUMA, tones.device)[:, None, None]).sum(dim=1, keepdim=True)
-    images = grey.mean(dim=(2, 3), keepdim=True).lerp(grey.lerp(batch.images, saturation), contrast)
-    return batch._replace(images=images.clamp(0, 1))
+    return np.random.default_rng([seed, SHUFFLE_STREAM, epoch]).permutation(count)

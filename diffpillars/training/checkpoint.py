@@ -3,29 +3,29 @@
 import json
 from dataclasses import asdict, is_dataclass
 from functools import reduce
-from operator import eq
 from pathlib import Path
 from typing import Any
 
 import msgspec
-import torch
 from torch import Tensor
 
 from diffpillars.errors import InputError, error_context
 from diffpillars.files import read_tensors, reading, write_tensors
-from diffpillars.io.weights import misfit, renamed
+from diffpillars.io.migrations.checkpoints import migrate_version_1
+from diffpillars.io.migrations.models import migrate_config, migrate_tensors, stored_tags
+from diffpillars.io.weights import misfit
 from diffpillars.models.base import Model
 from diffpillars.training.damage import signs_of_damage
 from diffpillars.training.state import TrainState
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MAY_CHANGE = "training.steps", "training.checkpoint_every", "training.precision"
 
 
 def save_checkpoint(state: TrainState, path: Path) -> None:
     metadata = {"step": state.step, "recipe": json.dumps(_flat_recipe(state))}
     metadata["model"] = type(state.model).__name__
-    metadata["precision"] = "bf16" if state.ema.trained_in_bf16 else "fp32"
+    metadata["tags"] = " ".join(sorted(state.ema.weights_tags))
     write_tensors(path, _tensors(state), format_version=FORMAT_VERSION, **metadata)
 
 
@@ -37,7 +37,7 @@ def load_checkpoint(
     A checkpoint without a digest is compared with the run's `weights` file.
     """
     with reading(path, "checkpoint", KeyError, RuntimeError):
-        tensors, metadata, saved_recipe = _read(path)
+        tensors, metadata, saved_recipe = _read(path, type(state.model))
         own = type(state.model).__name__
         if (saved := metadata.get("model", own)) != own:  # the first releases did not record it
             raise ValueError(f"it is that of a {saved}, not of a {own}")
@@ -50,7 +50,7 @@ def load_checkpoint(
         _require_same_recipe(state, saved_recipe, is_repaired)
     with reading(path, "checkpoint", KeyError):
         if metadata["format_version"] == "1":
-            tensors = _from_version_1(state, tensors)
+            tensors = migrate_version_1(tensors, *_optimizer_layout(state))
         wanted = _tensors(state)
         if name := misfit(wanted, tensors):
             raise ValueError(f"it does not fit the model, whose tensor {name} differs")
@@ -60,25 +60,28 @@ def load_checkpoint(
     for name, tensor in wanted.items():
         tensor.copy_(tensors[name])
     state.step = step
-    state.ema.trained_in_bf16 = metadata.get("precision") == "bf16"
+    state.ema.weights_tags = stored_tags(metadata)
 
 
 def saved_config(path: Path, model: Model[Any]) -> Any:
     """The config of a checkpoint's model, or None if that is no config for this model's class."""
     with reading(path, "checkpoint", KeyError, RuntimeError):
-        _, _, recipe = _read(path)
+        _, _, recipe = _read(path, type(model))
     try:
         return _config(type(model.config), recipe, "model")
     except msgspec.ValidationError:  # `load_checkpoint` says what is wrong
         return None
 
 
-def _read(path: Path) -> tuple[dict[str, Tensor], dict[str, str], dict[str, Any]]:
-    """A checkpoint's tensors, metadata and flat recipe. Call it within `reading`."""
+def _read(path: Path, kind: type) -> tuple[dict[str, Tensor], dict[str, str], dict[str, Any]]:
+    """The tensors, metadata and flat recipe for a model of this class. Call it within `reading`."""
     tensors, metadata = read_tensors(path, FORMAT_VERSION)
     if "step" not in metadata:
         raise ValueError("it holds weights alone, with no training state")
-    return tensors, metadata, msgspec.convert(json.loads(metadata["recipe"]), dict)
+    version = json.loads(metadata["format_version"])
+    recipe = msgspec.convert(json.loads(metadata["recipe"]), dict)
+    recipe |= _flattened({"model": migrate_config(kind, _under("model.", recipe), version)})
+    return migrate_tensors(kind, tensors, version), metadata, recipe
 
 
 def _flat_recipe(state: TrainState) -> dict[str, Any]:
@@ -93,29 +96,22 @@ def _tensors(state: TrainState) -> dict[str, Tensor]:
     return _flattened(parts)
 
 
-def _from_version_1(state: TrainState, saved: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Version 1 called the EMA "average", and numbered the optimisers' state by parameter."""
-    saved = renamed(saved, state.model.version_1_names)
-    tensors = {name: t for name, t in saved.items() if name.startswith("model.")}
-    tensors |= {f"ema.{name}": t for name, t in _under("average.", saved).items()}
+def _optimizer_layout(state: TrainState) -> tuple[dict[str, dict[str, Tensor]], list[str]]:
+    """AdamW's state by its parameters' names, and the names of Muon's parameters, both in order."""
     (optimizer,) = state.optimizers.values()
     names: dict[Tensor, str] = {p: name for name, p in state.model.named_parameters()}
-    numbered = [p for group in optimizer.fused.param_groups for p in group["params"]]
-    for i, parameter in enumerate(numbered):
-        for key, own in optimizer.fused.state[parameter].items():  # a frozen one has none saved
-            given = saved.get(f"optimizer.{i}.{key}", torch.zeros_like(own))
-            tensors[f"optimizer.{names[parameter]}.{key}"] = given
-    for i, parameter in enumerate(optimizer.muon.parameters):
-        tensors[f"optimizer.{names[parameter]}.momentum"] = saved[f"muon.{i}"]
-    return tensors
+    parameters = [p for group in optimizer.fused.param_groups for p in group["params"]]
+    adam = {names[p]: optimizer.fused.state[p] for p in parameters}
+    return adam, [names[p] for p in optimizer.muon.parameters]
 
 
 def _require_same_recipe(state: TrainState, saved: dict[str, Any], is_repaired: bool) -> None:
     recipe = _flat_recipe(state)
     if "content" in saved and "content" in recipe:  # version 1 did not record it
-        same_labels, _, same_images = map(
-            eq, *(x["content"].partition(" ") for x in (saved, recipe))
-        )
+        saved_labels, _, saved_images = saved["content"].partition(" ")
+        labels, _, images = recipe["content"].partition(" ")
+        same_labels = saved_labels == labels
+        same_images = saved_images == images
         if not (same_labels and (same_images or is_repaired)):
             raise InputError(
                 f"it was trained on other data: the {'images' if same_labels else 'labels'} of "

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from diffpillars.files import REPLACED, atomic, remove, unused, writing
+from diffpillars.io.weights import BF16_TAG
 from diffpillars.runtime.console import log
 from diffpillars.training.checkpoint import save_checkpoint
 from diffpillars.training.log import Log
@@ -38,7 +39,7 @@ class RunFolder:
     def save(self, state: TrainState) -> None:
         """Writes the weights and the checkpoint. Both are written before either is replaced."""
         state.copy_unaveraged()
-        state.ema.trained_in_bf16 = state.config.uses_bf16(state.device)
+        state.ema.weights_tags = {BF16_TAG} if state.config.uses_bf16(state.device) else set()
         with atomic(self.path / WEIGHTS) as weights, atomic(self.path / CHECKPOINT) as checkpoint:
             with writing(self.path / WEIGHTS):
                 state.ema.save(weights)

@@ -7,6 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from diffpillars.models.protocols import Visualizer
 from diffpillars.runtime.console import log, progress_bar
 from diffpillars.structures import Batch, Sample
 from diffpillars.training.folder import RunFolder
@@ -100,7 +101,7 @@ def train_loop(
             is_due = state.step % config.checkpoint_every == 0 or state.step == config.steps
             if stops or is_due or state.step % LOG_EVERY == 0:
                 record(saves=stops or is_due)
-            if writer and preview and is_due and not stops:
+            if writer and preview and is_due and not stops and isinstance(state.ema, Visualizer):
                 try:
                     if (picture := state.ema.visualize(preview)) is not None:
                         writer.image("predictions", picture, state.step)

@@ -15,7 +15,7 @@ from diffpillars.errors import InputError
 from diffpillars.runtime.console import log
 from diffpillars.runtime.signals import stop_signals
 from diffpillars.structures import Batch
-from diffpillars.training.batches import Batches, HostBatch
+from diffpillars.training.batches import Batches
 
 MAX_WORKERS = 8  # by default
 
@@ -26,11 +26,12 @@ def default_workers(device: torch.device) -> int:
     return min(max(cores - 1, 1), MAX_WORKERS) if device.type == "cuda" else 0
 
 
-class _Steps(Dataset[HostBatch | Exception]):
+class _Steps(Dataset[Any]):
     def __init__(self, batches: Batches) -> None:
         self.batches = batches
 
-    def __getitem__(self, step: int) -> HostBatch | Exception:
+    def __getitem__(self, step: int) -> Any:
+        """The host's part of a step's batch, or the error that prevented it."""
         try:
             batch = self.batches.on_host(step)
         except InputError as error:  # if it were raised, its message would gain a traceback

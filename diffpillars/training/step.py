@@ -1,14 +1,17 @@
 """One optimiser step, launched op by op or replayed as one CUDA graph. Neither waits for a GPU."""
 
+import math
 from collections.abc import Hashable, Sequence
 from contextlib import nullcontext
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from diffpillars.errors import InputError
+from diffpillars.models.base import Model
 from diffpillars.runtime.console import log
 from diffpillars.runtime.devices import CaptureError, capture_graph
 from diffpillars.runtime.seeding import derive_seed, seed_everything
@@ -65,6 +68,16 @@ def _queue(
     return names, torch.cat(values)
 
 
+def compile_networks(model: Model[Any]) -> None:
+    """Has `torch.compile` fuse the biases, sums and casts that lie between our kernels.
+
+    On a GPU it also replays each network's forward and backward as CUDA graphs.
+    """
+    mode = "reduce-overhead" if model.device.type == "cuda" else None
+    for network in model.networks():
+        network.compile(dynamic=False, mode=mode)
+
+
 def graph_obstacle(state: TrainState) -> str | None:
     """The reason why a step cannot be captured as a CUDA graph, if there is one."""
     model = state.model
@@ -119,9 +132,8 @@ class GraphedStep:
 
     def _step(self, batch: Batch) -> dict[str, Tensor]:
         state = self.state
-        most = max(x.instances.count for x in (batch, batch.render_targets) if x)
-        self.padding = max(self.padding, -(-most // PADDING_STEP) * PADDING_STEP)
-        batch = batch.padded(self.padding)
+        if isinstance(batch, Batch):
+            batch = self._padded(batch)
         given = [t for t in tree_leaves(batch) if t is not None]
         kind = tuple(t.shape for t in given), state.model.loss_phase(state.progress)
         for own, rate in zip(self.rates, state.rates(), strict=True):
@@ -145,6 +157,12 @@ class GraphedStep:
                 graph.replay()
         state.step += 1
         return dict(zip(self.names, self.values.clone().unbind(), strict=True))
+
+    def _padded(self, batch: Batch) -> Batch:
+        """The batch with room for the most objects so far, so that its shapes seldom change."""
+        most = max(each.instances.count for each in (batch, batch.render_targets) if each)
+        self.padding = max(self.padding, math.ceil(most / PADDING_STEP) * PADDING_STEP)
+        return batch.padded(self.padding)
 
     def _warm_up(self, batch: Batch) -> None:
         """An eager step on the capture's stream, since libraries allocate memory per stream."""

@@ -9,7 +9,8 @@ import torch
 import diffpillars
 from diffpillars import Recipe, TrainConfig, build_model, load_model, preset
 from diffpillars.runtime.devices import choose_device, running_on
-from diffpillars.training.run import _uses_graph, make_run
+from diffpillars.training.options import make_run
+from diffpillars.training.run import _uses_graph
 from diffpillars.training.state import TrainState
 from tests.model.habits import (
     HABITS,

@@ -16,7 +16,8 @@ from diffpillars.models.catalog import MODELS, build_model
 from diffpillars.models.catalog import preset as make_preset
 from diffpillars.nn.pyramid_pool import pyramid_roi_align
 from diffpillars.training.batches import Batches
-from diffpillars.training.run import _uses_graph, make_run
+from diffpillars.training.options import make_run
+from diffpillars.training.run import _uses_graph
 from diffpillars.training.state import TrainState
 from diffpillars.training.step import GraphedStep, train_step
 from tests.cuda.waits import forbidding_waits

@@ -9,7 +9,8 @@ from diffpillars import Camera, Instances, Sample, SyntheticClevr, build_model, 
 from diffpillars.models.base import Model
 from diffpillars.models.catalog import presets
 from diffpillars.structures import geometry
-from diffpillars.training.run import _model_and_data, make_run
+from diffpillars.training.options import make_run
+from diffpillars.training.start import model_and_data
 
 CAMERA = Camera.look_at((0, -20, 12), focal=120, width=64, height=32)
 GROUNDED = [name for name, make in presets().items() if vars(make().model).get("ground") == 0]
@@ -32,7 +33,7 @@ def small(name, **changes):
 
 
 def starting_model(recipe, data):
-    return _model_and_data(make_run(recipe, data=data, **QUICK))[0]
+    return model_and_data(make_run(recipe, data=data, **QUICK))[0]
 
 
 @pytest.fixture(autouse=True)

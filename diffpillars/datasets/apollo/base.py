@@ -15,7 +15,7 @@ from diffpillars.datasets.base import (
 )
 from diffpillars.datasets.landmarks import Landmarks
 from diffpillars.errors import InputError
-from diffpillars.structures import Camera, Instances, Predictor, Sample
+from diffpillars.structures import Camera, Instances, MeshPredictor, Predictor, Sample
 from diffpillars.structures.meshes import Mesh
 
 IMAGE_SUFFIXES = ".jpg", ".jpeg", ".png"
@@ -49,7 +49,7 @@ class CarDataset(DetectionDataset):
         yield from ()
 
     def writers(self, model: Predictor) -> Mapping[str, Writer]:
-        return self.result_files if model.templates else {}
+        return self.result_files if isinstance(model, MeshPredictor) else {}
 
     def evaluator(self, model: Predictor, options: EvaluationOptions) -> A3dpEvaluator:
         refuse_kitti_rules(self, options)
@@ -60,7 +60,7 @@ class CarDataset(DetectionDataset):
         return Sample(image, camera, cars, self.classes, keypoint_flip=self.keypoint_flip)
 
     def _faces_of(self, model: Predictor) -> Tensor:
-        if model.templates is None:
+        if not isinstance(model, MeshPredictor):
             raise InputError(
                 f"{self.name} labels its cars with poses and meshes, and has no 3D boxes: it needs "
                 "a model that predicts meshes, such as BAAM or GSNet"

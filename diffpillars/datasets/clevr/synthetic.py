@@ -21,6 +21,7 @@ from diffpillars.datasets.clevr.records import (
 )
 from diffpillars.datasets.clevr.tracing import LAMP_POSITIONS, TraceBatch, TraceInput
 from diffpillars.datasets.fingerprint import evenly_spaced, make_fingerprint
+from diffpillars.datasets.traced import UntracedSample
 from diffpillars.errors import InputError, require_range
 from diffpillars.structures import Instances, Predictor, Sample
 
@@ -111,8 +112,11 @@ class SyntheticClevr(DetectionDataset):
     def untraced(self, index: int) -> tuple[Sample, list[TraceInput]]:
         record, inputs = self.describe(index)
         blank = torch.empty(0, *inputs[0].camera.size)
-        edit = record.edit and record.edit.sample(blank, inputs[1].camera)
-        return record.sample(blank, inputs[0].camera, edit=edit), inputs
+        edit = None
+        if record.edit:
+            edit = UntracedSample.from_scene(blank, record.edit.truth(inputs[1].camera), CLASSES)
+        scene = record.truth(inputs[0].camera)
+        return UntracedSample.from_scene(blank, scene, CLASSES, edit=edit), inputs
 
     def pack(self, inputs: Sequence[TraceInput]) -> TraceBatch:
         return tracing.pack(inputs)

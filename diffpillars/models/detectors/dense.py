@@ -3,14 +3,14 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from diffpillars.datasets.base import DetectionDataset
 from diffpillars.errors import InputError, require_range
-from diffpillars.models.base import Model
+from diffpillars.models.base import Model, load_matching
 from diffpillars.models.detector import DetectorConfig, indices_to_check
 from diffpillars.models.detectors.ground import GroundedDetector
 from diffpillars.nn.backbones import BackboneConfig
@@ -43,6 +43,12 @@ class DenseConfig(DetectorConfig):
             require_range(self, -1e6, 1e6, "ground")
         if self.backbone.dilated:
             raise InputError("the neck needs each stage at half the size of the last: not dilated")
+
+    def continuing(self, earlier: Self) -> Self:
+        """Takes each class's usual size, to which the size outputs are relative."""
+        if self.backbone != earlier.backbone:
+            return self
+        return self.taking_from(earlier, "sizes").with_conventions_of(earlier, "max_objects")
 
     def ground_depth(
         self, pixels: Tensor, projections: Tensor, labels: Tensor | None = None
@@ -132,17 +138,12 @@ class DenseDetector(GroundedDetector[Config]):
                 f"{len(indices)} images, {self.why_unlearned}."
             )
 
-    def config_after(self, earlier: Config) -> Config:
-        """The size outputs are relative to each class's usual size, so weights bring their own."""
-        own = self.config
-        return own.taking_from(earlier, "sizes") if own.backbone == earlier.backbone else own
-
-    def adapted(self, source: Model[Any]) -> dict[str, Tensor]:
+    def warm_start(self, source: Model[Any]) -> list[str]:
         """Each class that both models have keeps its outputs. The depths must be of one kind."""
         tensors = source.state_dict()
         own = self.state_dict()
         if not isinstance(source, type(self)):
-            return tensors
+            return load_matching(self, tensors)
         if (self.config.ground is None) != (source.config.ground is None):
             tensors = {n: t for n, t in tensors.items() if not n.startswith(self.depth_layers)}
         pairs = self.config.class_pairs(source.config)
@@ -155,7 +156,7 @@ class DenseDetector(GroundedDetector[Config]):
                 given = tensors[name].unflatten(0, (len(source.classes), -1))
                 new[[*pairs]] = given[[*pairs.values()]]
                 tensors[name] = new.flatten(0, 1)
-        return tensors
+        return load_matching(self, tensors)
 
     def load_imagenet(self) -> None:
         self.config.backbone.load_imagenet(self.backbone)

@@ -1,6 +1,6 @@
 """Detectors that can take their depths from a flat ground, and whether the data has one."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -9,8 +9,10 @@ from torch import Tensor
 
 from diffpillars.datasets.base import DetectionDataset
 from diffpillars.models.detector import Config, Detector, indices_to_check
+from diffpillars.models.setup import RunSetup
 from diffpillars.runtime.console import log
-from diffpillars.structures import Instances, geometry
+from diffpillars.structures import Instances, Sample, geometry
+from diffpillars.transforms import Transform
 
 MAX_GAP = 0.2  # between a standing box's bottom and the ground, as a share of the box's height
 MAX_STRAYS = 0.05  # the share of the boxes that may be farther from it, as mistaken labels are
@@ -26,17 +28,17 @@ class GroundedDetector(Detector[Config]):
         """The `depth_fields` without a ground, for true depths ``[N]`` and focals ``[N, 2]``."""
         return {}
 
-    def config_for(self, dataset: DetectionDataset, resumed: Config | None) -> Config:
+    def fit_config(self, setup: RunSetup) -> Config:
         """Gives up the presets' ground at z = 0 if the boxes do not stand on it."""
-        config: Any = self.config
+        config: Any = super().fit_config(setup)
         if config.ground != 0:
             return config
-        if resumed is not None:
-            if vars(resumed)["ground"] is not None:
+        if setup.resumes and setup.earlier is not None:
+            if setup.earlier.ground is not None:
                 return config
-            settings = {name: getattr(resumed, name) for name in self.depth_fields}
+            settings = {name: vars(setup.earlier)[name] for name in self.depth_fields}
             return replace(config, ground=None, **settings)
-        images = dataset.annotations()
+        images = setup.dataset.annotations()
         finding = _off_the_ground(images, config.ground)
         if finding is None:
             return config
@@ -44,7 +46,8 @@ class GroundedDetector(Detector[Config]):
             f"{finding}, so the model assumes no ground. If they all stand on another plane, give "
             "its z as --model.ground."
         )
-        depths, focals = self._depths_and_focals(dataset, indices_to_check(dataset, images))
+        samples = map(setup.dataset.read, indices_to_check(setup.dataset, images))
+        depths, focals = _depths_and_focals(samples, config.input_transform())
         settings = self.depth_settings(depths, focals) if len(depths) else {}
         return replace(config, ground=None, **settings)
 
@@ -54,21 +57,19 @@ class GroundedDetector(Detector[Config]):
         if ground is not None and (finding := _off_the_ground(images, ground)):
             yield f"{finding}, as this model assumes: start a run with --model.ground None."
 
-    def _depths_and_focals(
-        self, dataset: DetectionDataset, indices: Sequence[int]
-    ) -> tuple[Tensor, Tensor]:
-        """The depth of each object in these samples, and the focal lengths at the input size."""
-        depths = []
-        focals = []
-        for sample in map(dataset.read, indices):
-            height, width = self.size_for(sample.camera)
-            projection = sample.camera.resized(width, height).projection()[None]
-            centers = _solid(sample.instances.boxes)[None, :, :3]
-            own = geometry.project_points(centers, projection)[0, :, 2]
-            own = own[own > geometry.NEAR]
-            depths.append(own)
-            focals.append(geometry.intrinsics(projection)[0][0].expand(len(own), 2))
-        return torch.cat(depths), torch.cat(focals)
+
+def _depths_and_focals(samples: Iterable[Sample], transform: Transform) -> tuple[Tensor, Tensor]:
+    """The depth of each object in these samples, and the focal lengths at the input size."""
+    depths = []
+    focals = []
+    for sample in samples:
+        projection = sample.camera.with_size(transform.size(sample.camera)).projection()[None]
+        centers = _solid(sample.instances.boxes)[None, :, :3]
+        own = geometry.project_points(centers, projection)[0, :, 2]
+        own = own[own > geometry.NEAR]
+        depths.append(own)
+        focals.append(geometry.intrinsics(projection)[0][0].expand(len(own), 2))
+    return torch.cat(depths), torch.cat(focals)
 
 
 def _solid(boxes: Tensor) -> Tensor:

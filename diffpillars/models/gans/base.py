@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from diffpillars.errors import InputError, require_range
-from diffpillars.models.base import Model, Objective, inference
+from diffpillars.models.base import Model, Objective
+from diffpillars.models.inference import inference
 from diffpillars.models.recipe import TrainConfig
 from diffpillars.structures import Batch, Sample
 from diffpillars.structures.latents import Latents

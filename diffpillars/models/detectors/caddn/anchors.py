@@ -67,7 +67,7 @@ class Anchors:
     def of(cls, config: CaDDNConfig, device: torch.device) -> "Anchors":
         grid = config.encoder.grid
         grid = replace(grid, shape=(grid.shape[0] // 2, grid.shape[1] // 2, 1))
-        if config.published:  # the outermost anchors stand on the grid's edges
+        if config.edge_anchors:  # the outermost anchors stand on the grid's edges
             x, y = (
                 torch.linspace(grid.lower[i], grid.upper[i], grid.shape[i], device=device)
                 for i in range(2)
@@ -76,7 +76,7 @@ class Anchors:
         else:
             places = grid.centers(device=device)[..., :2].reshape(-1, 1, 2)
         kinds = torch.arange(ROTATIONS * len(config.classes), device=device)
-        turn = PUBLISHED_TURN if config.published else math.pi / ROTATIONS
+        turn = PUBLISHED_TURN if config.edge_anchors else math.pi / ROTATIONS
         labels = kinds // ROTATIONS
         yaws = kinds % ROTATIONS * turn
         sizes = config.per_class("sizes", labels)

@@ -2,18 +2,26 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any, Literal
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Literal, Self
 
 from torch import Tensor
 
 from diffpillars.errors import InputError, require_range
 from diffpillars.models.detector import DetectorConfig
+from diffpillars.models.detectors.caddn.lidar import InLidarFrame
 from diffpillars.nn.bev_encoder import EncoderConfig
+from diffpillars.transforms import KeepFocal, Stretch, Transform
 
 
 @dataclass(frozen=True, kw_only=True)
 class CaDDNConfig(DetectorConfig):
+    release_conventions: ClassVar = {
+        "transform": "keep_focal",
+        "edge_anchors": True,
+        "float32": True,
+    }
+
     encoder: EncoderConfig
     bottoms: tuple[float, ...]
     """Per class, the z of its anchors' bottom faces."""
@@ -29,11 +37,17 @@ class CaDDNConfig(DetectorConfig):
     candidates: int = 2**20
     """How many of the best anchors enter NMS. The default is more than any preset has."""
     nms_iou: float = 0.01
-    published: bool = False
-    """As in the release, images keep their size and the anchors run from edge to edge. An image
-    whose focal length is not KITTI's is scaled to it, up to four times the area of image_size."""
+    transform: Literal["stretch", "keep_focal"] = "stretch"
+    """How images are fitted to the network. With keep_focal, as in the release, KITTI's keep their
+    size. Others are scaled to KITTI's focal length, up to four times the area of image_size.
+    --model.published and --model.no-published set this option and the next two together."""
+    edge_anchors: bool = False
+    """Lay the anchors out as the release does, with the outermost on the grid's edges."""
+    float32: bool = False
+    """Keep the weights file, and inference on a GPU, in float32, as imported weights need."""
     frame: Literal["world", "lidar"] = "world"
-    """That of the grid and the anchors. A camera without a LiDAR like KITTI's is given KITTI's."""
+    """The frame of the grid and the anchors. With lidar, a camera that has no LiDAR mounted like
+    KITTI's is given KITTI's."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -52,6 +66,25 @@ class CaDDNConfig(DetectorConfig):
         require_range(self, 0, 100, "layers")
         require_range(self, 1, 2**20, "merged_width", "candidates")
         require_range(self, 0, 1, "norm_momentum", "nms_iou")
+
+    def input_transform(self) -> Transform:
+        """The transform that `transform` names, which also leads into the grid's `frame`."""
+        kind = KeepFocal if self.transform == "keep_focal" else Stretch
+        width, height = self.image_size
+        transform = kind(width=width, height=height)
+        return InLidarFrame(transform) if self.frame == "lidar" else transform
+
+    def continuing(self, earlier: Self) -> Self:
+        """Takes the conventions, anchors and frame, if either config follows the release."""
+        theirs = earlier.encoder
+        if not (self.follows_release or earlier.follows_release):
+            return self
+        if self.encoder.backbone != theirs.backbone:
+            return self
+        config = self.with_conventions_of(earlier, "max_objects", "candidates")
+        config = config.taking_from(earlier, "sizes", "bottoms")
+        encoder = replace(self.encoder, deeplab_head=theirs.deeplab_head, sampling=theirs.sampling)
+        return replace(config, frame=earlier.frame, encoder=encoder)
 
     def _per_class_fields(self, boxes: Mapping[str, Tensor]) -> dict[str, Any]:
         """Anchors stand where a class's boxes do. A new class gets the loosest `matches`."""

@@ -1,18 +1,22 @@
 """The LiDAR's frame, in which the published CaDDN keeps its grid and its boxes."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from diffpillars.structures import Camera, Prediction, Sample
+from diffpillars.structures import Batch, Camera, Prediction, Sample, Size
+from diffpillars.structures.batch import require_samples
 from diffpillars.structures.camera import FORWARD_X
 from diffpillars.structures.geometry import wrapped
+from diffpillars.transforms import Transform
 
 KITTI_MOUNTING = np.column_stack([FORWARD_X, (0.06, -0.08, -0.27)])  # from the LiDAR to the camera
-MAX_TILT = 0.1
-MAX_SHIFT = 0.5  # radians and metres, of a LiDAR that is mounted as KITTI's is
+# A LiDAR counts as mounted like KITTI's within these.
+MAX_TILT = 0.1  # radians
+MAX_SHIFT = 0.5  # metres
 
 
 def _is_kitti_like(to_camera: np.ndarray) -> bool:
@@ -41,17 +45,32 @@ def from_world(boxes: Tensor, camera: Camera) -> Tensor:
     return _moved(boxes, camera, lidar_camera(camera), -camera.heading)
 
 
+class InLidarFrame(Transform):
+    """Another transform, for a network whose boxes and projections are in the LiDAR's frame."""
+
+    def __init__(self, inner: Transform) -> None:
+        self.inner = inner
+        self.any_size = inner.any_size
+
+    def size(self, camera: Camera) -> Size:
+        return self.inner.size(camera)
+
+    def collate(self, samples: Sequence[Sample], classes: Sequence[str]) -> Batch:
+        require_samples(samples)
+        return self.inner.collate([*map(in_lidar_frame, samples)], classes)
+
+    def fit(self, image: Tensor, camera: Camera) -> tuple[Tensor, Camera]:
+        return self.inner.fit(image, lidar_camera(camera))
+
+    def restore(self, prediction: Prediction, camera: Camera) -> Prediction:
+        boxes = _moved(prediction.instances.boxes, lidar_camera(camera), camera, camera.heading)
+        return self.inner.restore(prediction, camera).with_boxes(boxes)
+
+
 def in_lidar_frame(sample: Sample) -> Sample:
+    """The sample with its camera and its boxes in its LiDAR's frame."""
     objects = replace(sample.instances, boxes=from_world(sample.instances.boxes, sample.camera))
     return replace(sample, camera=lidar_camera(sample.camera), instances=objects)
-
-
-def in_world(found: Prediction) -> Prediction:
-    """A prediction whose boxes are in the LiDAR's frame, in the world of its scene's camera."""
-    camera = found.scene.camera
-    return found.with_boxes(
-        _moved(found.instances.boxes, lidar_camera(camera), camera, camera.heading)
-    )
 
 
 def _moved(boxes: Tensor, old: Camera, new: Camera, yaw: float) -> Tensor:

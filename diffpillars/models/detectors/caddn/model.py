@@ -12,22 +12,19 @@ from torch import Tensor, nn
 
 import dp_kernels
 from diffpillars.datasets.base import DetectionDataset
-from diffpillars.models.base import Model, boxes_by_class
+from diffpillars.models.base import Model, load_matching
 from diffpillars.models.detector import Detector
 from diffpillars.models.detectors.caddn import lidar
 from diffpillars.models.detectors.caddn.anchors import ROTATIONS, Anchors, check_anchor_spacing
 from diffpillars.models.detectors.caddn.config import CaDDNConfig
 from diffpillars.models.detectors.caddn.losses import WEIGHTS, anchor_losses, depth_loss
 from diffpillars.models.ranking import best_indices
+from diffpillars.models.setup import RunSetup
 from diffpillars.nn.bev_encoder import BEVEncoder
 from diffpillars.nn.layers import LinearFP32, cat_channels, conv_bn_relu
-from diffpillars.structures import Batch, Camera, Instances, Prediction, Sample, collate
-from diffpillars.structures.batch import require_samples
-from diffpillars.structures.geometry import KITTI_FOCAL, KITTI_FOCALS
-from diffpillars.transforms.augment import cropped
+from diffpillars.structures import Batch, Instances
 
 OBJECT_PRIOR = 0.01
-MAX_AREA = 4  # of a `published` model's input, in units of its `image_size`
 
 
 class BEVBackbone(nn.Module):
@@ -63,13 +60,11 @@ class CaDDN(Detector[CaDDNConfig]):
     schema = CaDDNConfig
     channels_last = True
     inference_fields = "max_objects", "candidates"
-    version_1_names = {"enlarge": "upsample"}  # noqa: RUF012
-    version_1_caps = ("max_objects", 32), ("max_objects", 500), ("candidates", 4096)
 
     def __init__(self, config: CaDDNConfig) -> None:
         super().__init__(config)
-        self.saves_float16 = not config.published
-        self.infers_in_float32 = config.published
+        self.saves_float16 = not config.float32
+        self.infers_in_float32 = config.float32
         self.encoder = BEVEncoder(config.encoder, spare_bins=1)
         self.backbone = BEVBackbone(config)
         classes = len(config.classes)
@@ -84,40 +79,11 @@ class CaDDN(Detector[CaDDNConfig]):
     def needs_depth(self) -> bool:
         return self.config.depth_from == "data"
 
-    @property
-    def mixes_sizes(self) -> bool:
-        return self.config.published
-
-    def input_size(self, size: tuple[int, int]) -> tuple[int, int]:
-        return self._scaled(size, 1, 1) if self.config.published else super().input_size(size)
-
-    def size_for(self, camera: Camera) -> tuple[int, int]:
-        """The depth head is not told the focal length, so a `published` one needs KITTI's."""
-        low, high = KITTI_FOCALS
-        if not self.config.published or all(low < focal < high for focal in camera.focal):
-            return self.input_size(camera.size)
-        return self._scaled(camera.size, *(KITTI_FOCAL / focal for focal in camera.focal))
-
-    def config_after(self, earlier: CaDDNConfig) -> CaDDNConfig:
-        own = self.config
-        theirs = earlier.encoder
-        if not (own.published or earlier.published) or own.encoder.backbone != theirs.backbone:
-            return own
-        own = own.with_limits_of(earlier, *self.inference_fields) if earlier.published else own
-        return replace(
-            own.taking_from(earlier, "sizes", "bottoms"),
-            published=earlier.published,
-            frame=earlier.frame,
-            encoder=replace(
-                own.encoder, deeplab_head=theirs.deeplab_head, sampling=theirs.sampling
-            ),
-        )
-
-    def adapted(self, source: Model[Any]) -> dict[str, Tensor]:
+    def warm_start(self, source: Model[Any]) -> list[str]:
         """Each shared class keeps its anchors' outputs, and its logit in those."""
         tensors = source.state_dict()
         if not isinstance(source, CaDDN) or source.head.in_features != self.head.in_features:
-            return tensors
+            return load_matching(self, tensors)
         pairs = self.config.class_pairs(source.config)
 
         def rows(model: CaDDN, classes: list[int]) -> Tensor:
@@ -129,31 +95,7 @@ class CaDDN(Detector[CaDDNConfig]):
         for name, own in self.head.state_dict(prefix="head.").items():
             given = tensors[name][rows(source, [*pairs.values()])]
             tensors[name] = own.index_put((rows(self, [*pairs]),), given.to(own))
-        return tensors
-
-    def fit_config(
-        self, dataset: DetectionDataset, classes: Sequence[str], imagenet: bool
-    ) -> CaDDNConfig:
-        """Data in a world unlike KITTI's keeps the grid in that world, where its labels are."""
-        config = self.config
-        if config.frame == "lidar" and not lidar.is_in_kittis_world(dataset.read(0).camera):
-            config = replace(config, frame="world")
-        if not classes:
-            return config
-        boxes = boxes_by_class(dataset, classes).items()
-        return config.with_classes({name: _in_frame(own, config, dataset) for name, own in boxes})
-
-    def collate(self, samples: Sequence[Sample]) -> Batch:
-        """Its boxes and projections are in the grid's frame. `published` pads to the largest."""
-        require_samples(samples)
-        if self.config.frame == "lidar":
-            samples = [*map(lidar.in_lidar_frame, samples)]
-        if not self.config.published:
-            return super().collate(samples)
-        samples = [sample.resized(self.size_for(sample.camera)) for sample in samples]
-        height, width = map(max, zip(*(sample.camera.size for sample in samples), strict=True))
-        samples = [cropped(replace(sample, edit=None), 0, 0, width, height) for sample in samples]
-        return collate(samples, self.classes, lambda size: size)
+        return load_matching(self, tensors)
 
     def networks(self) -> list[nn.Module]:
         return [self.encoder.backbone, self.backbone]
@@ -199,24 +141,16 @@ class CaDDN(Detector[CaDDNConfig]):
         )
         return found.gather(kept)
 
-    def _scaled(self, size: tuple[int, int], across: float, down: float) -> tuple[int, int]:
-        height = size[0] * down
-        width = size[1] * across
-        fit = min(1, math.sqrt(MAX_AREA * math.prod(self.config.image_size) / (height * width)))
-        return max(round(fit * height), 2), max(round(fit * width), 2)
-
-    def _stacked(
-        self, images: Sequence[Tensor], cameras: Sequence[Camera]
-    ) -> tuple[Tensor, Tensor]:
-        if self.config.frame == "lidar":
-            cameras = [*map(lidar.lidar_camera, cameras)]
-        return super()._stacked(images, cameras)
-
-    def _predictions(
-        self, images: Sequence[Tensor], cameras: Sequence[Camera], **options: Any
-    ) -> list[Prediction]:
-        found = super()._predictions(images, cameras, **options)
-        return [*map(lidar.in_world, found)] if self.config.frame == "lidar" else found
+    def _config_for_data(self, setup: RunSetup) -> CaDDNConfig:
+        """Data in a world unlike KITTI's keeps the grid in that world, where its labels are."""
+        config = self.config
+        dataset = setup.dataset
+        if config.frame == "lidar" and not lidar.is_in_kittis_world(dataset.read(0).camera):
+            config = replace(config, frame="world")
+        if not setup.classes:
+            return config
+        boxes = setup.boxes_by_class().items()
+        return config.with_classes({name: _in_frame(own, config, dataset) for name, own in boxes})
 
     def _per_anchor(self, bev: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         values = self.head(self.backbone(bev).movedim(1, -1))

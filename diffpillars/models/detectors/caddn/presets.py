@@ -35,7 +35,7 @@ def kitti_caddn() -> Recipe:
         matches=((0.45, 0.6), (0.35, 0.5), (0.35, 0.5)),
         min_score=0.1,
         encoder=encoder,
-        published=True,
+        **CaDDNConfig.release_conventions,
         frame="lidar",
     )
     training = TrainConfig(
@@ -58,12 +58,11 @@ def overfit_caddn() -> Recipe:
     bins = DepthBins(*KITTI_DEPTHS, 40)
     encoder = replace(clevr_tiny().model.encoder, grid=grid, bins=bins, channels=32)
     model = replace(
-        kitti_caddn().model,
+        kitti_caddn().model.with_published(False),
         **SMALL,
         encoder=encoder,
         image_size=schedules.OVERFIT_SIZE,
         bottoms=(-1.7, -0.52, -0.52),  # the camera is 8 cm below the LiDAR
-        published=False,
         frame="world",
     )
     return Recipe(replace(model, depth_from="boxes"), schedules.OVERFITTING)

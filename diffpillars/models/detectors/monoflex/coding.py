@@ -41,10 +41,10 @@ class Depths(NamedTuple):
 def zooms(projections: Tensor, config: MonoFlexConfig) -> Tensor:
     """``[B, 1]``: how much larger things look than in a KITTI frame.
 
-    The release does not tell KITTI's cameras apart, so for a `published` model they count as one.
+    The release does not tell KITTI's cameras apart, so with `release_coding` they count as one.
     """
     focal = geometry.intrinsics(projections)[0][..., 1]
-    if config.published:
+    if config.release_coding:
         focal = focal.masked_fill(
             (focal > KITTI_FOCALS[0]) & (focal < KITTI_FOCALS[1]), KITTI_FOCAL
         )
@@ -57,7 +57,7 @@ def facing_yaw(centers: Tensor, projections: Tensor, config: MonoFlexConfig) -> 
     The release measures α from KITTI's reference camera, which is the world's origin.
     """
     eye = geometry.extrinsics(projections)[1].float()
-    if config.published:
+    if config.release_coding:
         eye = eye * (eye.norm(dim=-1, keepdim=True) > MAX_BASELINE)
     x, y, _ = (centers - eye).unbind(-1)
     return torch.atan2(y, x) - math.pi / 2

@@ -1,26 +1,20 @@
 """MonoFlex as a `Detector`."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from diffpillars.models.detectors.dense import DenseDetector, GroundEmbedding, whole_window
 from diffpillars.models.detectors.monoflex import border, coding, targets
 from diffpillars.models.detectors.monoflex.config import MonoFlexConfig
-from diffpillars.models.detectors.monoflex.framing import Framing, centered_window
 from diffpillars.models.detectors.monoflex.heads import PEAK_PRIOR, BoxHeads, Head
 from diffpillars.models.detectors.monoflex.losses import loss_terms
 from diffpillars.nn.backbones import STRIDE, imagenet_normalize
 from diffpillars.nn.deformable import make_deformable
 from diffpillars.nn.dla_up import DLAUp
 from diffpillars.nn.heatmaps import top_peaks
-from diffpillars.structures import Batch, Instances, Sample, boxes_2d, geometry
-from diffpillars.structures.batch import require_samples
-from diffpillars.transforms.augment import cropped
+from diffpillars.structures import Batch, Instances, boxes_2d, geometry
 
 KITTI_WIDTH = 1280  # of the input in which a KITTI frame has its own focal length
 
@@ -35,7 +29,7 @@ class MonoFlex(DenseDetector[MonoFlexConfig]):
 
     def __init__(self, config: MonoFlexConfig) -> None:
         super().__init__(config)
-        self.infers_in_float32 = config.published
+        self.infers_in_float32 = config.float32
         widths = config.backbone.widths
         self.neck = DLAUp(widths, additive=True)
         make_deformable(self.neck)
@@ -45,42 +39,10 @@ class MonoFlex(DenseDetector[MonoFlexConfig]):
         depth = config.usual_depth * KITTI_WIDTH / config.image_size[0]
         self.heads = BoxHeads(widths[0], config.head_width, 0 if self.ground else -math.log(depth))
 
-    @property
-    def mixes_sizes(self) -> bool:
-        return self.config.published
-
-    def input_size(self, size: tuple[int, int]) -> tuple[int, int]:
-        """A `published` model pads images itself, so only one that does not fit is shrunk."""
-        height, width = super().input_size(size)
-        if not self.config.published:
-            return height, width
-        scale = min(1, height / size[0], width / size[1])
-        return max(round(scale * size[0]), 1), max(round(scale * size[1]), 1)
-
     def depth_settings(self, depths: Tensor, focals: Tensor) -> dict[str, Any]:
         """The median of the depths at which a camera with KITTI's view would see them as large."""
         kitti_focal = geometry.KITTI_FOCAL * self.config.image_size[0] / KITTI_WIDTH
         return {"usual_depth": round(float((depths * kitti_focal / focals[:, 1]).median()), 3)}
-
-    def config_after(self, earlier: MonoFlexConfig) -> MonoFlexConfig:
-        config = super().config_after(earlier)
-        if config.backbone != earlier.backbone:
-            return config
-        config = config.with_limits_of(earlier, "max_objects") if earlier.published else config
-        return replace(config, published=earlier.published)
-
-    def collate(self, samples: Sequence[Sample]) -> Batch:
-        if not self.config.published:
-            return super().collate(samples)
-        require_samples(samples)
-        padded = []
-        windows = []
-        size = self.config.image_size
-        for sample in samples:
-            sample = replace(sample, edit=None).resized(self.size_for(sample.camera))
-            windows.append(window := centered_window(sample.camera.size, size))
-            padded.append(cropped(sample, -window[0], -window[1], *size))
-        return super().collate(padded)._replace(windows=torch.tensor(windows).float())
 
     def networks(self) -> list[nn.Module]:
         return [self.backbone, self.neck]
@@ -97,13 +59,10 @@ class MonoFlex(DenseDetector[MonoFlexConfig]):
     def predict(self, images: Tensor, projections: Tensor) -> Instances:
         """`min_score` cuts the heatmap's peaks, before the depth's confidence scales them."""
         config = self.config
-        framing = Framing.of(images, config.image_size) if config.published else None
-        if framing:
-            windows = framing.windows(images.shape[0])
-            images = framing.images(images)
-            projections = framing.projections(projections)
-        else:
-            windows = whole_window(images)
+        framed = self.input_transform.frame(images, projections)
+        images = framed.images
+        projections = framed.projections
+        windows = targets.windows_of(framed)
         features, ring, heatmap = self._maps(images, projections, windows)
         slots, peaks = top_peaks(heatmap, config.max_objects, config.min_score)
         out = self.heads(features, ring, slots.cells)
@@ -112,12 +71,11 @@ class MonoFlex(DenseDetector[MonoFlexConfig]):
         )
         _, sigma = depths.fused(config.ensemble)
         confidence = 1 - sigma.clamp(0.01, 1.0) if config.confidence == "linear" else (-sigma).exp()
-        outlines = boxes_2d.from_sides(STRIDE * out.box_2d.relu(), STRIDE * slots.cells)
+        found_2d = boxes_2d.from_sides(STRIDE * out.box_2d.relu(), STRIDE * slots.cells)
         # As in the release, they end at the input's size, counted from the image's first pixel.
         limits = whole_window(images) + windows[:, :2].repeat(1, 2)
-        outlines = boxes_2d.clipped(outlines, limits[:, None])
-        outlines = framing.restored(outlines) if framing else outlines
-        return Instances(boxes, slots.labels, peaks * confidence, outlines).where(slots.exists)
+        found_2d = framed.restore(boxes_2d.clipped(found_2d, limits[:, None]))
+        return Instances(boxes, slots.labels, peaks * confidence, found_2d).where(slots.exists)
 
     def _maps(
         self, images: Tensor, projections: Tensor, windows: Tensor

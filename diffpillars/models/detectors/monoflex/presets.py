@@ -19,7 +19,7 @@ def kitti_monoflex() -> Recipe:
         sizes=KITTI_SIZES,
         min_score=0.2,
         backbone=BackboneConfig("dla34"),
-        published=True,
+        **MonoFlexConfig.release_conventions,
     )
     training = TrainConfig(
         steps=schedules.kitti_steps(100, 8),
@@ -38,12 +38,11 @@ def kitti_monoflex() -> Recipe:
 def overfit_monoflex() -> Recipe:
     """A small model that learns a few KITTI frames by heart."""
     model = replace(
-        kitti_monoflex().model,
+        kitti_monoflex().model.with_published(False),
         image_size=(448, 128),  # at 416, two cars of frame 000006 peak in adjacent cells
         backbone=replace(schedules.SMALL_BACKBONE, stages=2),
         head_width=32,
         confidence="exponential",
-        published=False,
     )
     return Recipe(model, schedules.OVERFITTING)
 

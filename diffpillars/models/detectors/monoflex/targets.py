@@ -13,6 +13,7 @@ from diffpillars.models.detectors.monoflex.config import MonoFlexConfig
 from diffpillars.nn.backbones import STRIDE
 from diffpillars.nn.heatmaps import gaussian_radius, gaussians
 from diffpillars.structures import Batch, boxes_2d, geometry
+from diffpillars.transforms import Framed
 
 # An object is dropped if this share of it is cut off and a side has this many of KITTI's pixels.
 MAX_TRUNCATION = 0.9
@@ -35,8 +36,8 @@ class Targets(NamedTuple):
         return gaussians(self.cells, self.labels, self.radii, self.exists, shape)
 
 
-def windows_of(batch: Batch) -> Tensor:
-    return whole_window(batch.images) if batch.windows is None else batch.windows
+def windows_of(batch: Batch | Framed) -> Tensor:
+    return batch.extras["windows"] if "windows" in batch.extras else whole_window(batch.images)
 
 
 def keypoints_3d(boxes: Tensor) -> Tensor:

@@ -48,8 +48,9 @@ class Context(nn.Module):
 def _restoring(width: int, config: RoiConfig) -> nn.Linear:
     """From BCA's width back to its input's. As a residual branch, it starts at zero."""
     layer = nn.Linear(WIDTH, width)
-    for parameter in layer.parameters() if config.published else ():
-        nn.init.zeros_(parameter)
+    if config.residual_bca:
+        nn.init.zeros_(layer.weight)
+        nn.init.zeros_(layer.bias)
     return layer
 
 
@@ -67,7 +68,7 @@ class ProjectedDepth(nn.Module):
         super().__init__()
         self.pool = pooled_head(channels, config)
         self.context = Context(config.head_width, config) if config.bca else None
-        is_residual = config.bca and config.published
+        is_residual = config.bca and config.residual_bca
         self.restore = _restoring(config.head_width, config) if is_residual else None
         self.bias = LinearFP32(WIDTH if config.bca and not is_residual else config.head_width, 2)
 
@@ -105,9 +106,11 @@ class DecoupledDepth(nn.Module):
 
     def __init__(self, channels: int, config: RoiConfig) -> None:
         super().__init__()
-        self.is_residual = config.published
+        self.is_residual = config.residual_bca
         flat = channels * SIDE**2
-        usual = config.usual_depth * (KITTI_FOCAL / config.image_size[0] if config.published else 1)
+        usual = config.usual_depth
+        if config.release_coding:
+            usual *= KITTI_FOCAL / config.image_size[0]
         self.visual, self.visual_log_variance, self.attribute, self.attribute_log_variance = (
             dense_head(channels, config.head_width, 1, nn.LeakyReLU(), bias)
             for bias in (-math.log(usual), 0, 0, 0)

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from diffpillars.datasets.base import DetectionDataset, count_labels
 from diffpillars.errors import InputError
 from diffpillars.images import ImageLike, as_image
-from diffpillars.models.base import Model, inference
+from diffpillars.models.base import Model, load_matching
 from diffpillars.models.detector import indices_to_check
 from diffpillars.models.detectors.ground import GroundedDetector
 from diffpillars.models.detectors.roi import coding, rois
@@ -24,18 +24,16 @@ from diffpillars.models.detectors.roi.depth import (
     ProjectedDepth,
     ProjectedOutput,
 )
-from diffpillars.models.detectors.roi.framing import Framing
 from diffpillars.models.detectors.roi.losses import PREREQUISITES, TaskWeights
+from diffpillars.models.inference import inference
 from diffpillars.nn.backbones import imagenet_normalize
 from diffpillars.nn.dla_up import DLAUp
 from diffpillars.nn.heatmaps import Slots, heatmap_loss, top_peaks
 from diffpillars.nn.layers import LinearFP32, dense_head
 from diffpillars.nn.losses import masked_mean
-from diffpillars.structures import Batch, Camera, Instances, Prediction, Sample, collate, geometry
-from diffpillars.structures.batch import require_samples
+from diffpillars.structures import Batch, Camera, Instances, Prediction, Sample, geometry
 
 BCA_OF_WHOLE_ROIS = "depth.context.bca.embed", "depth.restore"  # DID-M3D's read the class too
-MAX_SHRINKAGE = 1.5  # beyond this, the releases' bilinear samples would skip pixels
 
 
 class DenseOutputs(NamedTuple):
@@ -63,17 +61,11 @@ class HeadOutputs(NamedTuple):
 class RoiDetector(GroundedDetector[RoiConfig]):
     schema = RoiConfig
     channels_last = True
-    version_1_names = {  # noqa: RUF012
-        "enlarge": "upsample",
-        "visual_doubt": "visual_log_variance",
-        "attribute_doubt": "attribute_log_variance",
-    }
-    version_1_caps = ("max_objects", 16), ("max_objects", 50)
 
     def __init__(self, config: RoiConfig) -> None:
         super().__init__(config)
-        self.saves_float16 = not config.published
-        self.infers_in_float32 = config.published
+        self.saves_float16 = not config.float32
+        self.infers_in_float32 = config.float32
         classes = len(config.classes)
         widths = config.backbone.widths
         width = config.head_width
@@ -96,41 +88,12 @@ class RoiDetector(GroundedDetector[RoiConfig]):
     def needs_depth(self) -> bool:
         return self.config.depth_head == "decoupled" and self.config.depth_from == "data"
 
-    @property
-    def mixes_sizes(self) -> bool:
-        return self.config.published
-
-    def input_size(self, size: tuple[int, int]) -> tuple[int, int]:
-        """A `published` model frames images itself, so only a large one is shrunk beforehand."""
-        if not self.config.published:
-            return super().input_size(size)
-        width, height = self.config.image_size
-        scale = min(1, MAX_SHRINKAGE * height / size[0], MAX_SHRINKAGE * width / size[1])
-        return max(round(scale * size[0]), 1), max(round(scale * size[1]), 1)
-
-    def config_after(self, earlier: RoiConfig) -> RoiConfig:
-        """Imported weights have learned every task, so they bring their `task_periods` of 0.
-
-        A trained bias head keeps the input that it has learned to read.
-        """
-        own = self.config
-        if (own.backbone, own.depth_head) == (earlier.backbone, earlier.depth_head):
-            own = replace(own, ground_gap=earlier.ground_gap)
-        if not (own.published or earlier.published) or own.backbone != earlier.backbone:
-            return own
-        own = own.with_limits_of(earlier, "max_objects") if earlier.published else own
-        return replace(
-            own.taking_from(earlier, "sizes"),
-            published=earlier.published,
-            task_periods=earlier.task_periods and own.task_periods,
-        )
-
-    def adapted(self, source: Model[Any]) -> dict[str, Tensor]:
+    def warm_start(self, source: Model[Any]) -> list[str]:
         """Each shared class keeps its heatmap, and its channel of the RoIs."""
         tensors = source.state_dict()
         own = self.state_dict()
         if not isinstance(source, RoiDetector) or source.classes == self.classes:
-            return tensors
+            return load_matching(self, tensors)
         pairs = self.config.class_pairs(source.config)
         shared = self.config.backbone.widths[0] + 2
         channels = {i: i for i in range(shared)} | {
@@ -145,23 +108,7 @@ class RoiDetector(GroundedDetector[RoiConfig]):
                 new[:, [*channels]], tensors[name] = given[:, [*channels.values()]], new
             elif self.config.depth_head == "decoupled" and name.startswith(BCA_OF_WHOLE_ROIS):
                 del tensors[name]
-        return tensors
-
-    def collate(self, samples: Sequence[Sample]) -> Batch:
-        if not self.config.published:
-            return super().collate(samples)
-        require_samples(samples)
-        framed = []
-        projections = []
-        zooms = []
-        for sample in samples:
-            sample = sample.resized(self.size_for(sample.camera))
-            framing = Framing.of(sample.image[None], self.config.image_size)
-            framed.append(framing.sample(sample))
-            projections.append(framing.projections(own := sample.camera.projection()[None]))
-            zooms.append(framing.zooms(own))
-        batch = collate(framed, self.classes, lambda size: size)
-        return batch._replace(projections=torch.cat(projections), zooms=torch.cat(zooms))
+        return load_matching(self, tensors)
 
     def networks(self) -> list[nn.Module]:
         return [self.backbone, self.neck]
@@ -187,7 +134,7 @@ class RoiDetector(GroundedDetector[RoiConfig]):
         slots, true = coding.encode(batch, self.config)
         maps = self._dense_heads(batch.images)
         exists = slots.exists
-        out = self._roi_heads(maps, slots, batch.projections, batch.zooms)
+        out = self._roi_heads(maps, slots, batch.projections, batch.extras.get("zooms"))
 
         terms = {
             name: masked_mean((getattr(out, name) - getattr(true, name)).abs(), exists)
@@ -218,9 +165,6 @@ class RoiDetector(GroundedDetector[RoiConfig]):
         """The heads read `max_objects` RoIs of every image, so a lower limit makes this faster."""
         return self._detect(images, projections, trim=False)[0]
 
-    def predict_eagerly(self, images: Tensor, projections: Tensor, **options: Any) -> Instances:
-        return self._detect(images, projections, trim=True, **options)[0]
-
     @inference
     def relations(self, image: ImageLike, camera: Camera) -> Tensor:
         """BCA's scores ``[n, n]`` between the objects of `reconstruct`, as a mean over its heads.
@@ -243,25 +187,26 @@ class RoiDetector(GroundedDetector[RoiConfig]):
         relations = self.relations(sample.image, sample.camera) if self.config.bca else None
         return boxes_figure(sample, prediction.scene, self.classes, relations)
 
+    def _predictions(
+        self, images: Tensor, projections: Tensor, cameras: Sequence[Camera], **options: Any
+    ) -> list[Prediction]:
+        found, _ = self._detect(images, projections, trim=True, **options)
+        return self._unbatched(found, cameras)
+
     def _detect(
         self, images: Tensor, projections: Tensor, trim: bool
     ) -> tuple[Instances, HeadOutputs]:
         """With `trim`, it waits for the device to count the peaks, and reads only their RoIs."""
         config = self.config
-        framing = None
-        zooms = None
-        if config.published:
-            framing = Framing.of(images, config.image_size)
-            images = framing.images(images)
-            zooms = framing.zooms(projections)
-            projections = framing.projections(projections)
-        maps = self._dense_heads(images)
+        framed = self.input_transform.frame(images, projections)
+        projections = framed.projections
+        maps = self._dense_heads(framed.images)
         slots, peaks = top_peaks(maps.heatmap, config.max_objects, config.min_score)
         if trim:
             count = max(int(slots.counts.max()), 1)
             slots = slots.first(count)
             peaks = peaks[:, :count]
-        out = self._roi_heads(maps, slots, projections, zooms)
+        out = self._roi_heads(maps, slots, projections, framed.extras.get("zooms"))
         depth, confidence = out.depth.estimate()
         best = out.bins.argmax(dim=-1)
         residual = out.residuals.gather(2, best[..., None])[..., 0]
@@ -272,9 +217,9 @@ class RoiDetector(GroundedDetector[RoiConfig]):
         scores = peaks * confidence
         found = Instances(boxes, slots.labels, scores)
         is_kept = slots.exists
-        if framing:
+        if config.release_coding:
             boxes_2d = coding.STRIDE * coding.decode_2d(slots, out.offset_2d, out.size_2d)
-            found = replace(found, boxes_2d=framing.restored(boxes_2d))
+            found = replace(found, boxes_2d=framed.restore(boxes_2d))
             is_kept &= (config.per_class("sizes", slots.labels) + out.size_3d >= 0).all(dim=-1)
         else:
             is_kept &= depth > 0
@@ -301,12 +246,12 @@ class RoiDetector(GroundedDetector[RoiConfig]):
             head(crops).unflatten(0, slots.labels.shape)
             for head in (self.offset_3d, self.size_3d, self.heading)
         )
-        if not self.config.published:  # a RoI shows where its box is, not its cell
+        if not self.config.release_coding:  # a RoI shows where its box is, not its cell
             offset_3d = offset_3d + offset_2d.detach()
         usual = self.config.per_class("sizes", slots.labels)
         height = Estimate(usual[..., 2] + size_3d[..., 2], size_3d[..., 3])
         focal = geometry.intrinsics(projections)[0][..., 1]
-        unit = geometry.KITTI_FOCAL if self.config.published else self.config.image_size[0]
+        unit = geometry.KITTI_FOCAL if self.config.release_coding else self.config.image_size[0]
         zooms = focal / unit if zooms is None else zooms[:, None]
         regions = rois.Rois(
             crops, slots, size_2d[..., 1] * coding.STRIDE, focal, zooms, maps.coarse

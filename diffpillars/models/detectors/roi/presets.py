@@ -43,7 +43,7 @@ def kitti_gupnet() -> Recipe:
         backbone=BackboneConfig("dla34"),
         depth_head="projected",
         usual_depth=45.0,
-        published=True,
+        **RoiConfig.release_conventions,
     )
     return Recipe(model, _published(140, 32, 1.25e-3))
 
@@ -63,7 +63,7 @@ def kitti_did_m3d() -> Recipe:
 def _small(model: RoiConfig) -> RoiConfig:
     backbone = replace(schedules.SMALL_BACKBONE, stages=2, equivariant=model.backbone.equivariant)
     sizes: Any = tuple(tuple(round(side, 3) for side in size) for size in model.sizes)
-    return replace(model, backbone=backbone, head_width=64, sizes=sizes, published=False)
+    return replace(model.with_published(False), backbone=backbone, head_width=64, sizes=sizes)
 
 
 def _family(name: str, published: Callable[[], Recipe]) -> dict[str, Callable[[], Recipe]]:

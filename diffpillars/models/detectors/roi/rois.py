@@ -68,7 +68,7 @@ def _coordinate_map(boxes_2d: Tensor, projections: Tensor, config: RoiConfig) ->
     pixels = torch.stack(torch.broadcast_tensors(u[..., None, :], v[..., None]), dim=-1)
     focal, principal = geometry.intrinsics(projections)
     coordinates = (pixels.flatten(1, 3) - principal) / focal
-    if config.published:
+    if config.release_coding:
         coordinates = coordinates + _baseline(projections)
     if config.ground is not None:
         inverse_depth = geometry.inverse_depth_at(config.ground, pixels.flatten(1, 3), projections)

@@ -11,12 +11,14 @@ from torch.nn import functional as F
 
 from diffpillars.errors import InputError
 from diffpillars.images import ImageLike, as_image, resize
-from diffpillars.models.base import Model, Objective, inference
+from diffpillars.models.base import Model, Objective
 from diffpillars.models.gans.base import SceneGan, StridedDiscriminator
 from diffpillars.models.gans.blobgan import blobs
 from diffpillars.models.gans.blobgan.config import BlobGanConfig
 from diffpillars.models.gans.blobgan.generator import Generator
+from diffpillars.models.inference import inference
 from diffpillars.models.recipe import TrainConfig
+from diffpillars.models.setup import RunSetup
 from diffpillars.nn.stylegan import ResidualDiscriminator
 from diffpillars.structures import Batch
 from diffpillars.structures.latents import Latents
@@ -101,19 +103,21 @@ class BlobGan(SceneGan[BlobGanConfig]):
         pixels = torch.stack([resize(as_image(x), config.image_size[::-1]) for x in images])
         return self._encode(pixels.to(self.device), torch.tensor([*counts], device=self.device))
 
-    def config_after(self, earlier: BlobGanConfig) -> BlobGanConfig:
+    def fit_config(self, setup: RunSetup) -> BlobGanConfig:
         """An encoder inverts the earlier GAN as it is, so only its own options stay."""
-        own = self.config
-        if not own.inverts:
-            return own
-        return replace(earlier, inverts=True, lpips=own.lpips, encoder_widths=own.encoder_widths)
-
-    def check_new_start(self) -> None:
-        if self.config.inverts:
+        own = super().fit_config(setup)
+        if own.inverts and setup.origin is None:
             raise InputError(NEEDS_GAN)
+        if not own.inverts or setup.earlier is None:
+            return own
+        config = replace(
+            setup.earlier, inverts=True, lpips=own.lpips, encoder_widths=own.encoder_widths
+        )
+        setup.report_inherited(own, config)
+        return config
 
-    def load_matching(self, source: Model[Any]) -> list[str]:
-        fresh = super().load_matching(source)
+    def warm_start(self, source: Model[Any]) -> list[str]:
+        fresh = super().warm_start(source)
         if self.config.inverts and (lost := [x for x in fresh if x.startswith("generator.")]):
             raise InputError(f"{NEEDS_GAN}. These have no {lost[0]} of this preset's shape")
         return fresh

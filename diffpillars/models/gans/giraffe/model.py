@@ -7,8 +7,9 @@ from torch import Tensor
 
 from diffpillars.datasets.catalog import as_dataset
 from diffpillars.datasets.clevr.layouts import HALF_SIZES
+from diffpillars.datasets.traced import TracedDataset
 from diffpillars.errors import InputError
-from diffpillars.models.base import Model
+from diffpillars.models.base import Model, load_matching
 from diffpillars.models.gans.base import SceneGan, StridedDiscriminator
 from diffpillars.models.gans.giraffe.config import GiraffeConfig
 from diffpillars.models.gans.giraffe.generator import BOUND, Generator, camera_rays, rays_in_boxes
@@ -35,9 +36,11 @@ class Giraffe(SceneGan[GiraffeConfig]):
         """Keeps the layouts of the first training scenes."""
         dataset = as_dataset(dataset, "train")
         layouts = torch.zeros(min(len(dataset), len(self.layouts)), *self.layouts.shape[1:])
-        untraced = getattr(dataset, "untraced", None)  # generated scenes need not be drawn
         for index, layout in enumerate(layouts):
-            boxes = (untraced(index)[0] if untraced else dataset[index]).instances.boxes
+            if isinstance(dataset, TracedDataset):  # whose images need not be drawn for this
+                boxes = dataset.untraced(index)[0].instances.boxes
+            else:
+                boxes = dataset[index].instances.boxes
             if len(boxes) > len(layout):
                 raise InputError(
                     f"scene {index} of {dataset.name} has {len(boxes)} objects, and the model has "
@@ -48,9 +51,9 @@ class Giraffe(SceneGan[GiraffeConfig]):
             raise InputError(f"GIRAFFE draws true layouts, and {dataset.name} has no 3D boxes")
         self.layouts.copy_(layouts[torch.arange(len(self.layouts)) % len(layouts)])
 
-    def adapted(self, source: Model[Any]) -> dict[str, Tensor]:
+    def warm_start(self, source: Model[Any]) -> list[str]:
         """The layouts stay those of this run's data."""
-        return source.state_dict() | {"layouts": self.layouts}
+        return load_matching(self, source.state_dict() | {"layouts": self.layouts})
 
     def draw_latents(self, count: int, rng: torch.Generator | None) -> Latents:
         config = self.config

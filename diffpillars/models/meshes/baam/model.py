@@ -19,14 +19,6 @@ class Baam(MeshDetector[BaamConfig]):
     title = "BAAM"
     keypoint_weight = 0.1
     heads: Heads
-    version_1_names = {  # noqa: RUF012
-        "proposer": "rpn",
-        "points": "keypoints",
-        "trust": "keypoint_gate",
-        "placing": "translation_features",
-        "turning": "rotation_features",
-        "shares": "fusion_weights",
-    }
 
     def __init__(self, config: BaamConfig) -> None:
         super().__init__(config, Heads)

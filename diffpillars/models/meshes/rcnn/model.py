@@ -14,13 +14,23 @@ from diffpillars.datasets.apollo.evaluation import RESULT_FILES
 from diffpillars.datasets.base import DetectionDataset, Writer
 from diffpillars.datasets.catalog import as_dataset
 from diffpillars.errors import InputError
-from diffpillars.images import ImageLike, save_image
+from diffpillars.images import ImageLike, Size, save_image
 from diffpillars.models.base import Model
+from diffpillars.models.detection import DetectionMixin
 from diffpillars.models.meshes.rcnn.config import MeshDetectorConfig
 from diffpillars.models.meshes.rcnn.heads import MeshHeads
 from diffpillars.models.meshes.rcnn.rcnn import Detections2D, KeypointRcnn
+from diffpillars.models.setup import RunSetup
 from diffpillars.runtime.console import log
-from diffpillars.structures import Batch, Camera, Instances, Prediction, Sample, meshes
+from diffpillars.structures import (
+    Batch,
+    Camera,
+    Instances,
+    MeshPredictor,
+    Prediction,
+    Sample,
+    meshes,
+)
 from diffpillars.structures.boxes_2d import nms
 from diffpillars.structures.meshes import Mesh
 from diffpillars.viz.meshes import from_above, overlay
@@ -28,7 +38,7 @@ from diffpillars.viz.meshes import from_above, overlay
 Config = TypeVar("Config", bound=MeshDetectorConfig)
 
 
-class MeshDetector(Model[Config]):
+class MeshDetector(DetectionMixin, Model[Config]):
     """A subclass gives its 3D heads, and writes `losses_3d` and `estimate`.
 
     Call `prepare` before training it in a loop of your own, so that it has its templates.
@@ -73,18 +83,19 @@ class MeshDetector(Model[Config]):
     def generated_data(self) -> str | None:
         return None if self.config.rcnn.imagenet else "streets"  # which suit the small preset only
 
-    def fit_config(
-        self, dataset: DetectionDataset, classes: Sequence[str], imagenet: bool
-    ) -> Config:
+    def fit_config(self, setup: RunSetup) -> Config:
         """Fits the data's templates, keypoints and busiest image. A random backbone is unfrozen."""
-        config = super().fit_config(dataset, classes, imagenet)
+        config = super().fit_config(setup)
+        dataset = setup.dataset
         most = max((cars.count for cars in dataset.annotations()), default=0)
         if (fitted := config.with_room_for(most)) != config:
             log(
                 f"An image holds {most} cars, so the model will keep {fitted.rcnn.proposals[1]} "
                 f"proposals, {fitted.rcnn.candidates} candidates and {fitted.max_objects} cars."
             )
-        backbone = replace(fitted.rcnn.backbone, frozen=fitted.rcnn.backbone.frozen and imagenet)
+        backbone = fitted.rcnn.backbone
+        if not setup.is_pretrained:
+            backbone = replace(backbone, frozen=False)
         templates, keypoints = self._labels_of(dataset)
         rcnn = replace(fitted.rcnn, backbone=backbone)
         return replace(fitted, rcnn=rcnn, templates=templates.counts, keypoints=keypoints)
@@ -108,11 +119,11 @@ class MeshDetector(Model[Config]):
         if self.config.rcnn.imagenet:
             self.config.rcnn.backbone.load_imagenet(self.rcnn.backbone)
 
-    def load_matching(self, source: Model[Any]) -> list[str]:
+    def warm_start(self, source: Model[Any]) -> list[str]:
         """It keeps what it took from its data, and its shape head if the templates differ."""
         own = {name: t.clone() for name, t in self.heads.state_dict().items()}
-        is_alike = source.templates is not None and source.templates.matches(self.templates)
-        missing = super().load_matching(source)
+        is_alike = isinstance(source, MeshPredictor) and source.templates.matches(self.templates)
+        missing = super().warm_start(source)
         shape = [] if is_alike else [name for name in own if name.startswith("shape.")]
         kept = *dict(self.heads.named_buffers(recurse=False)), *shape
         self.heads.load_state_dict({name: own[name] for name in kept}, strict=False)
@@ -160,7 +171,11 @@ class MeshDetector(Model[Config]):
         nearest = torch.cdist(cars.vertices.flatten(2), self.heads.templates.flatten(1)).argmin(-1)
         return replace(cars, ids=nearest.where(cars.labels >= 0, -1))
 
-    def default_camera(self, size: tuple[int, int]) -> Camera:
+    def predict_images(self, *arguments: Any, **options: Any) -> list[Prediction]:
+        """A scene and its cars for each image, with the cars' areas."""
+        return [*map(self._with_areas, super().predict_images(*arguments, **options))]
+
+    def default_camera(self, size: Size) -> Camera:
         focal = self.config.default_focal
         return replace(Camera.level(focal, size), nominal=True) if focal else apollo_camera(size)
 
@@ -183,19 +198,15 @@ class MeshDetector(Model[Config]):
         own = {"overlays/{}.png": write_overlay, "above/{}.png": write_from_above}
         return {**RESULT_FILES, **own, **super().writers(pictures)}
 
-    def _predictions(
-        self, images: Sequence[Tensor], cameras: Sequence[Camera], **options: Any
-    ) -> list[Prediction]:
+    def _with_areas(self, prediction: Prediction) -> Prediction:
         """Adds each car's area, which is its number of visible pixels in the original image."""
-        predictions = []
+        cars = prediction.instances
         faces = self.heads.faces.cpu()
-        for scene, cars, _ in super()._predictions(images, cameras, **options):
-            with torch.autocast("cpu", enabled=False):
-                mesh = meshes.merge_meshes(meshes.apply_poses(cars.vertices, cars.poses), faces)
-            face = meshes.rasterize(scene.camera, mesh).face
-            areas = torch.bincount(face[face >= 0] // len(faces), minlength=cars.count).float()
-            predictions.append(Prediction(scene, replace(cars, areas=areas), faces))
-        return predictions
+        with torch.autocast("cpu", enabled=False):
+            mesh = meshes.merge_meshes(meshes.apply_poses(cars.vertices, cars.poses), faces)
+        face = meshes.rasterize(prediction.scene.camera, mesh).face
+        areas = torch.bincount(face[face >= 0] // len(faces), minlength=cars.count).float()
+        return prediction._replace(instances=replace(cars, areas=areas))
 
     def _nms(self, cars: Instances, counts: Tensor) -> Tensor:
         """``[B, M]``: the indices of the cars that are kept, padded with -1."""

@@ -24,8 +24,8 @@ class Comparison(NamedTuple):
     @torch.no_grad()
     def of(cls, image: Tensor, scene: Scene, model: Any) -> Self:
         """At the size at which `model`, a `DiffusionPillars`, reads the image."""
-        size = model.size_for(scene.camera)
-        drawn = model.render(scene, scene.camera.resized(*size[::-1])).cpu()
+        size = model.input_transform.size(scene.camera)
+        drawn = model.render(scene, scene.camera.with_size(size)).cpu()
         # Shrinking in sRGB would make dark objects look larger than the renderer draws them.
         given = resize(image.clamp(min=0) ** GAMMA, size).cpu() ** (1 / GAMMA)
         gains = (given / drawn.clamp(min=1e-3)).flatten(1).median(dim=1).values

@@ -13,11 +13,10 @@ from diffpillars.models.detector import symmetries
 from diffpillars.models.scenes.diffusion_pillars.layout import LayoutConfig
 from diffpillars.models.scenes.diffusion_pillars.losses import LossConfig
 from diffpillars.models.scenes.diffusion_pillars.solids import SolidsConfig
+from diffpillars.models.scenes.diffusion_pillars.transform import SIZE_STEP
 from diffpillars.nn.bev_encoder import EncoderConfig
 
 PLAIN_BOXES = SolidsConfig()
-SIZE_STEP = 16  # the backbone's coarsest stride
-MAX_ASPECT = 4
 
 
 @dataclass(frozen=True)
@@ -58,12 +57,3 @@ class DiffusionPillarsConfig:
         symmetry = symmetries([*boxes], self.layout.classes, self.layout.symmetry)
         layout = replace(self.layout, classes=(*boxes,), symmetry=symmetry, anchor=(z, dx, dy, dz))
         return replace(self, layout=layout)
-
-
-def working_size(size: tuple[int, int], width: int) -> tuple[int, int]:
-    """The (height, width) at which an image of `size` is handled, if its width becomes `width`."""
-    if not 1 / MAX_ASPECT <= size[0] / size[1] <= MAX_ASPECT:
-        raise InputError(
-            f"a picture's sides may differ at most fourfold, got {size[1]} x {size[0]}"
-        )
-    return max(round(width * size[0] / size[1] / SIZE_STEP), 1) * SIZE_STEP, width

@@ -1,6 +1,5 @@
 """The whole model: its training losses, and inference from and to scenes."""
 
-import math
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from functools import cache
@@ -12,35 +11,47 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from diffpillars.datasets.base import DetectionDataset
-from diffpillars.datasets.clevr.records import FOCAL_PER_WIDTH
 from diffpillars.diffusion.denoiser import Denoiser, DenoiserOutput
 from diffpillars.diffusion.samplers import Sampler, timesteps
 from diffpillars.errors import InputError, require_type
 from diffpillars.images import ImageLike, as_image, resize
-from diffpillars.io.weights import BUNDLED_FINGERPRINT, BUNDLED_PRIOR, BUNDLED_WEIGHTS
-from diffpillars.models.base import Model, inference
+from diffpillars.io.migrations.scenes import translators
+from diffpillars.io.weights import BUNDLED_PRIOR, BUNDLED_WEIGHTS
+from diffpillars.models.base import Model
 from diffpillars.models.catalog import load_model
+from diffpillars.models.detection import DetectionMixin
 from diffpillars.models.detector import check_max_objects
+from diffpillars.models.inference import inference
+from diffpillars.models.protocols import SceneSampler, refuse_options
 from diffpillars.models.scenes.diffusion_pillars.agreement import require_explained
 from diffpillars.models.scenes.diffusion_pillars.camera_estimation import estimate_camera
-from diffpillars.models.scenes.diffusion_pillars.config import (
-    MAX_ASPECT,
-    SIZE_STEP,
-    DiffusionPillarsConfig,
-    working_size,
-)
+from diffpillars.models.scenes.diffusion_pillars.config import DiffusionPillarsConfig
 from diffpillars.models.scenes.diffusion_pillars.lamps import LampFinder
 from diffpillars.models.scenes.diffusion_pillars.layout import Layout
 from diffpillars.models.scenes.diffusion_pillars.losses import detection_losses
 from diffpillars.models.scenes.diffusion_pillars.pillars import GEOMETRY_CHANNELS, draw_pillars
-from diffpillars.models.scenes.diffusion_pillars.scene_migration import translators
 from diffpillars.models.scenes.diffusion_pillars.solids import draw_solids
+from diffpillars.models.scenes.diffusion_pillars.transform import (
+    SIZE_STEP,
+    WorkingSize,
+    check_shape,
+    working_size,
+)
 from diffpillars.nn.bev_encoder import BEVEncoder
 from diffpillars.runtime.devices import autocast_dtype, has_fast_bf16, no_autocast
-from diffpillars.structures import Batch, Camera, Instances, Prediction, Sample, Scene, SceneObject
+from diffpillars.structures import (
+    Batch,
+    Camera,
+    Instances,
+    Prediction,
+    Renderer,
+    Sample,
+    Scene,
+    SceneObject,
+)
 from diffpillars.structures.instances import class_indices
+from diffpillars.transforms import Transform
 
-MAX_SIDE = 4  # of an input that is scaled to CLEVR's focal length, in widths of `image_size`
 PICTURE_STEPS = 4  # sampling steps for the training log's picture
 LAYOUT_LIMIT = 8.0  # no residual of a plausible box comes near this
 MIN_TRAINING_SLOTS = 32  # for predicted boxes, or as many as the batch has true ones
@@ -61,7 +72,7 @@ class SampledScene(NamedTuple):
     image: Tensor  # [3, H, W]
 
 
-class DiffusionPillars(Model[DiffusionPillarsConfig]):
+class DiffusionPillars(DetectionMixin, Renderer, Model[DiffusionPillarsConfig]):
     """Finds an editable scene in an image, and renders scenes from any camera.
 
     `reconstruct`, `reconstruct_batch` and `render` take three keywords: `steps` (1 to 1,000) and
@@ -73,7 +84,6 @@ class DiffusionPillars(Model[DiffusionPillarsConfig]):
     channels_last = saves_float16 = True
     infers_in_float32 = False
     inference_fields = "layout.max_objects", "renderer.steps"
-    version_1_caps = (("max_objects", 32),)
 
     def __init__(self, config: DiffusionPillarsConfig) -> None:
         super().__init__(config)
@@ -101,21 +111,14 @@ class DiffusionPillars(Model[DiffusionPillarsConfig]):
     def classes(self) -> tuple[str, ...]:
         return self.config.layout.classes
 
-    def input_size(self, size: tuple[int, int]) -> tuple[int, int]:
-        return working_size(size, self.config.image_size[0])
+    @property
+    def input_transform(self) -> Transform:
+        return WorkingSize(self.config.image_size[0], self.renders_clevr)
 
-    def size_for(self, camera: Camera) -> tuple[int, int]:
-        """Where CLEVR is known to be meant, objects get the size that they had in training."""
-        usual = self.input_size(camera.size)  # which also refuses a picture that is too long
-        if not (camera.estimated or self.fingerprint == BUNDLED_FINGERPRINT):
-            return usual
-        steps = self.config.image_size[0] / SIZE_STEP  # in a whole frame's width
-        height, width = (
-            SIZE_STEP * round(min(FOCAL_PER_WIDTH * side / focal, MAX_SIDE) * steps)
-            for side, focal in zip(camera.size, camera.focal[::-1], strict=True)
-        )
-        least = SIZE_STEP * math.ceil(max(height, width, 1) / MAX_ASPECT / SIZE_STEP)
-        return max(height, least), max(width, least)
+    @property
+    def renders_clevr(self) -> bool:
+        """Whether these weights are known to render CLEVR closely, as the bundled ones are."""
+        return "renders-clevr" in self.weights_tags
 
     def networks(self) -> list[nn.Module]:
         return [self.encoder.backbone, self.detector.unet, self.renderer.unet]
@@ -188,13 +191,11 @@ class DiffusionPillars(Model[DiffusionPillarsConfig]):
     def camera_for(self, image: Tensor) -> Camera:
         """The bundled weights estimate it, whichever weights this model has."""
         with no_autocast(self.device):
-            return estimate_camera(
-                image, self if self.fingerprint == BUNDLED_FINGERPRINT else _bundled()
-            )
+            return estimate_camera(image, self if self.renders_clevr else _bundled())
 
     def check_explained(self, image: ImageLike, scene: Scene) -> None:
         """Other weights may render poorly, so of those only an estimated camera is checked."""
-        if self.fingerprint == BUNDLED_FINGERPRINT:
+        if self.renders_clevr:
             require_explained(as_image(image), scene, self)
         elif scene.camera.estimated:
             (found,) = _bundled().predict_images([image], scene.camera)
@@ -203,7 +204,7 @@ class DiffusionPillars(Model[DiffusionPillarsConfig]):
     def inference_options(self, seed: int = 0, **options: Any) -> dict[str, Any]:
         steps = options.pop("steps", None)
         sampler = options.pop("sampler", None)
-        super().inference_options(**options)
+        refuse_options(self, options)
         if steps is not None:
             timesteps(steps)  # so that a bad count is not blamed on the first input file
         return {"steps": steps, "sampler": sampler, "seed": seed}
@@ -260,9 +261,9 @@ class DiffusionPillars(Model[DiffusionPillarsConfig]):
         return pipeline_figure(self, sample, {"steps": PICTURE_STEPS} | options)
 
     def _predictions(
-        self, images: Sequence[Tensor], cameras: Sequence[Camera], **options: Any
+        self, images: Tensor, projections: Tensor, cameras: Sequence[Camera], **options: Any
     ) -> list[Prediction]:
-        return self.decode(self.sample_layout(*self._stacked(images, cameras), **options), cameras)
+        return self.decode(self.sample_layout(images, projections, **options), cameras)
 
     def adopt(self, scene: Scene) -> Scene:
         """The scene with appearances that these weights can read, or an error that says why not.
@@ -282,7 +283,7 @@ class DiffusionPillars(Model[DiffusionPillarsConfig]):
             length = translator.old
         class_indices(scene.labels, self.classes)
         self._lamps_or_usual(scene.lamp_positions[None])
-        self.input_size(scene.camera.size)
+        check_shape(scene.camera.size)
         vectors = {f"object {i}'s appearance": o.appearance for i, o in enumerate(scene.objects)}
         for name, vector in (vectors | {"the background": scene.background}).items():
             if len(vector) != length:
@@ -298,7 +299,7 @@ class DiffusionPillars(Model[DiffusionPillarsConfig]):
         least = self.config.image_size[0]
         width = min(max(camera.width, least), self.config.render_zoom * least)
         size = working_size(camera.size, round(width / SIZE_STEP) * SIZE_STEP)
-        projections = camera.resized(*size[::-1]).projection()[None].to(self.device)
+        projections = camera.with_size(size).projection()[None].to(self.device)
         fields = scene.boxes, class_indices(scene.labels, self.classes), scene.scores
         objects = Instances(*(field[None].to(self.device) for field in fields))
         vectors = [scene.background, *(item.appearance for item in scene.objects)]
@@ -342,7 +343,7 @@ class DiffusionPillars(Model[DiffusionPillarsConfig]):
         """The bundled prior, this one, or that of a file, if these weights suit it."""
         if not isinstance(prior, Model):
             prior = _bundled_prior(self.device) if prior is None else load_model(prior, self.device)
-        if not hasattr(prior, "sample_scenes"):
+        if not isinstance(prior, SceneSampler):
             raise InputError(f"the prior is a {type(prior).__name__}, which draws no scenes")
         if prior.config.weights != self.fingerprint:
             raise InputError(

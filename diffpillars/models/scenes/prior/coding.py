@@ -5,22 +5,22 @@ An object's channels are its presence, x and y, its height and log sizes, its cl
 and the principal components of its appearance.
 """
 
-from typing import NamedTuple
-
 import torch
 from einops import rearrange
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from diffpillars.errors import InputError
+from diffpillars.models.scenes.prior.batch import SceneBatch
 from diffpillars.models.scenes.prior.config import ScenePriorConfig
 from diffpillars.runtime.devices import constant
-from diffpillars.structures import Batch, Instances
+from diffpillars.structures import Instances
 
+# The channels of an object's slot.
 PRESENCE = slice(0, 1)
 PLACE = slice(1, 3)
 SIZE = slice(3, 7)
-GEOMETRY = slice(1, 7)  # channels
+GEOMETRY = slice(1, 7)
 # Noise hides a channel later if its values are larger, so sampling decides it earlier.
 PRESENCE_GAIN = 2.0
 PLACE_GAIN = 1.7
@@ -28,13 +28,6 @@ CLASS_GAIN = 2.0
 COMPONENT_GAIN = 1.5
 MIN_SPREAD = 1e-2
 LIMIT = 8.0  # no channel of a plausible scene comes near this
-
-
-class Decoded(NamedTuple):
-    objects: Instances  # [B, slots], with padding in the empty slots
-    appearances: Tensor  # [B, slots, A]
-    backgrounds: Tensor  # [B, A]
-    lamps: Tensor  # [B, L, 3]
 
 
 class Components(nn.Module):
@@ -79,10 +72,9 @@ class SlotCoding(nn.Module):
         self.appearance = Components(config.appearance, config.components)
         self.setting = Components(config.appearance + 3 * config.lamps, self.channels)
 
-    def fit(self, batch: Batch) -> None:
+    def fit(self, batch: SceneBatch) -> None:
         """Takes the means, spreads and principal axes from all the training scenes."""
-        boxes, labels, _ = batch.instances
-        settings, appearances = _vectors(batch)
+        boxes, labels, _ = batch.objects
         if len(labels) < 2 or (labels >= 0).sum() < 2:
             raise InputError(
                 f"the prior needs two scenes and two objects, and the bundled model finds "
@@ -92,12 +84,11 @@ class SlotCoding(nn.Module):
         spread[:2] /= PLACE_GAIN
         self.mean.copy_(mean)
         self.spread.copy_(spread.clamp(min=MIN_SPREAD))
-        self.appearance.fit(appearances[labels >= 0])
-        self.setting.fit(settings)
+        self.appearance.fit(batch.appearances[labels >= 0])
+        self.setting.fit(batch.settings)
 
-    def encode(self, batch: Batch) -> Tensor:
-        boxes, labels, _ = batch.instances
-        settings, appearances = _vectors(batch)
+    def encode(self, batch: SceneBatch) -> Tensor:
+        boxes, labels, _ = batch.objects
         is_present = labels[..., None] >= 0
         folds = self._folds(labels.clamp(0))[..., None]
         angle = folds * boxes[..., 6:]
@@ -105,14 +96,14 @@ class SlotCoding(nn.Module):
             (_geometry(boxes) - self.mean) / self.spread,
             CLASS_GAIN * F.one_hot(labels.clamp(0), len(self.config.classes)),
             torch.cat([angle.cos(), angle.sin()], dim=-1) * (folds > 0),
-            self.appearance.encode(appearances),
+            self.appearance.encode(batch.appearances),
         ]
         presence = PRESENCE_GAIN * (2.0 * is_present - 1)
         objects = torch.cat([presence, torch.cat(parts, dim=-1).where(is_present, 0)], dim=-1)
-        slots = torch.cat([self.setting.encode(settings)[:, None], objects], dim=1)
+        slots = torch.cat([self.setting.encode(batch.settings)[:, None], objects], dim=1)
         return rearrange(slots.clamp(-LIMIT, LIMIT), "b n c -> b c 1 n")
 
-    def decode(self, slots: Tensor) -> Decoded:
+    def decode(self, slots: Tensor) -> SceneBatch:
         slots = rearrange(slots, "b c 1 n -> b n c")
         presence, geometry, classes, heading, appearance = slots[:, 1:].split(self.widths, dim=-1)
         centers, log_sizes = (geometry * self.spread + self.mean).split(3, dim=-1)
@@ -121,7 +112,7 @@ class SlotCoding(nn.Module):
         boxes = torch.cat([centers, log_sizes.exp(), yaws[..., None]], dim=-1)
         settings = self.setting.decode(slots[:, 0])
         length = self.config.appearance
-        return Decoded(
+        return SceneBatch(
             Instances(boxes, labels).where(presence[..., 0] > 0),
             self.appearance.decode(appearance),
             settings[:, :length],
@@ -134,11 +125,3 @@ class SlotCoding(nn.Module):
 
 def _geometry(boxes: Tensor) -> Tensor:
     return torch.cat([boxes[..., :3], boxes[..., 3:6].clamp(min=1e-3).log()], dim=-1)
-
-
-def _vectors(batch: Batch) -> tuple[Tensor, Tensor]:
-    """Each scene's background and lamps as one vector, and its objects' appearances."""
-    if batch.appearances is None:
-        raise InputError("the prior needs a batch with appearances, as its own `collate` makes")
-    settings = torch.cat([batch.appearances[:, 0], batch.lamps.flatten(1)], dim=1)
-    return settings, batch.appearances[:, 1:]

@@ -15,19 +15,17 @@ from diffpillars.diffusion.samplers import Sampler
 from diffpillars.errors import InputError, require_type
 from diffpillars.io.weights import BUNDLED_PRIOR
 from diffpillars.metrics.layouts import interpenetrates
-from diffpillars.models.base import Model, inference
+from diffpillars.models.base import Model
+from diffpillars.models.inference import inference
+from diffpillars.models.scenes.prior.batch import SceneBatch
 from diffpillars.models.scenes.prior.coding import PLACE, PRESENCE, PRESENCE_GAIN, SlotCoding
 from diffpillars.models.scenes.prior.config import ScenePriorConfig
 from diffpillars.models.scenes.prior.denoiser import SlotDenoiser, make_condition
-from diffpillars.models.scenes.prior.found import (
-    FoundSample,
-    FoundScenes,
-    collate_found,
-    find_scenes,
-)
+from diffpillars.models.scenes.prior.found import FoundScenes, find_scenes
+from diffpillars.runtime.console import log
 from diffpillars.runtime.devices import no_autocast
 from diffpillars.runtime.seeding import derive_seed
-from diffpillars.structures import Batch, Instances, Scene, SceneObject
+from diffpillars.structures import Instances, Scene, SceneObject
 from diffpillars.structures.geometry import rotate_z
 
 KEEP_SHARE = 0.3
@@ -58,40 +56,36 @@ class ScenePrior(Model[ScenePriorConfig]):
     def generated_data(self) -> str:
         return "clevr"
 
-    @property
-    def mixes_sizes(self) -> bool:
-        return True
-
     def training_data(self, dataset: DetectionDataset, device: str = "auto") -> FoundScenes:
-        if isinstance(dataset, FoundScenes):
-            return dataset
+        """The scenes that the bundled model finds in the data set's images."""
         return find_scenes(dataset, self.config, device)
 
     def prepare(self, dataset: Any) -> None:
-        super().prepare(found := self.training_data(as_dataset(dataset, "train")))
-        self.coding.fit(self.collate(found.samples))
-
-    def check_labels(self, images: Sequence[Instances], dataset: DetectionDataset) -> Iterator[str]:
-        if crowded := sum(objects.count > self.config.slots for objects in images):
-            yield (
-                f"{crowded} of {len(images)} scenes have over {self.config.slots} objects, and "
-                "lose those with the lowest scores: see --model.slots."
+        """Fits the coding to found scenes, or to those that it finds in a data set."""
+        if not isinstance(dataset, FoundScenes):
+            dataset = self.training_data(as_dataset(dataset, "train"))
+        slots = self.config.slots
+        if crowded := sum(len(scene.objects) > slots for scene in dataset.scenes):
+            log(
+                f"{crowded} of {len(dataset)} scenes have over {slots} objects, and lose those "
+                "with the lowest scores: see --model.slots."
             )
+        self.coding.fit(self.collate(dataset.scenes))
 
-    def collate(self, samples: Sequence[Any]) -> Batch:
-        """Stacks samples of the data set that `training_data` returns."""
-        require_type("a sample of the prior's `training_data`", samples[0], FoundSample)
-        return collate_found(samples, self.config.slots)
+    def collate(self, samples: Sequence[Any]) -> Any:
+        """Stacks the items of `training_data` into a `SceneBatch`."""
+        require_type("an item of the prior's `training_data`", samples[0], Scene)
+        return SceneBatch.of(samples, self.classes, self.config.slots)
 
     def networks(self) -> list[nn.Module]:
         return [self.denoiser.pairs, self.denoiser.unet]
 
-    def losses(self, batch: Batch, progress: float) -> dict[str, Tensor]:
+    def losses(self, batch: Any, progress: float) -> dict[str, Tensor]:
         """The denoising loss. Some scenes have their first objects given, or their count."""
         with no_autocast(self.device):
-            slots = self.coding.encode(batch := self._augmented(batch))
+            slots = self.coding.encode(self._augmented(batch))
         keeps, share, counts = torch.rand(3, len(slots), device=self.device)
-        kept = (share * (batch.instances.labels >= 0).sum(dim=1)).ceil() * (keeps < KEEP_SHARE)
+        kept = (share * (batch.objects.labels >= 0).sum(dim=1)).ceil() * (keeps < KEEP_SHARE)
         condition = make_condition(slots, kept, counts < COUNT_SHARE)
         weights = torch.ones_like(slots[:1])
         weights[:, PLACE, :, 1:] *= PLACE_WEIGHT
@@ -100,19 +94,19 @@ class ScenePrior(Model[ScenePriorConfig]):
     def loss_phase(self, progress: float) -> int:
         return 0
 
-    def _augmented(self, batch: Batch) -> Batch:
+    def _augmented(self, batch: SceneBatch) -> SceneBatch:
         """The batch with each scene's objects in a random order, and its layout perhaps turned."""
-        boxes, labels, _ = batch.instances.select(slice(None), slice(self.config.slots))
-        order = (torch.rand(labels.shape, device=self.device) + 2 * (labels < 0)).argsort(dim=1)
+        boxes, labels, _ = batch.objects
+        keys = torch.rand(labels.shape, device=self.device)
+        order = keys.where(labels >= 0, keys + 2).argsort(dim=1)  # the padding stays last
         if self.config.quarter_turns:
             turns = torch.randint(4, (len(boxes), 1), device=self.device) * (torch.pi / 2)
             centers = rotate_z(boxes[..., :3], turns)
             yaws = boxes[..., 6:] + turns[..., None]
             boxes = torch.cat([centers, boxes[..., 3:6], yaws], dim=-1)
-        rows = nn.functional.pad(order + 1, (1, 0))[..., None]
         return batch._replace(
-            instances=Instances(boxes, labels).gather(order),
-            appearances=batch.appearances.take_along_dim(rows, dim=1),  # type: ignore[union-attr]
+            objects=Instances(boxes, labels).gather(order),
+            appearances=batch.appearances.take_along_dim(order[..., None], dim=1),
         )
 
     @inference
@@ -179,7 +173,7 @@ class ScenePrior(Model[ScenePriorConfig]):
         if keep is not None:
             self._check_kept(keep)
             unlit = replace(keep, lamps=((0, 0, 1),) * config.lamps)  # slot 0 is never given
-            batch = self.collate([FoundSample.of(unlit, self.classes)])
+            batch = self.collate([unlit])
             slots = self.coding.encode(batch.to(self.device))
             kept = len(keep.objects)
         if count is not None:

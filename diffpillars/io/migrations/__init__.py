@@ -1,0 +1,1 @@
+"""Brings the files that earlier releases saved up to today's formats."""

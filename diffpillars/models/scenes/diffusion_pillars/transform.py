@@ -1,0 +1,55 @@
+"""How DiffusionPillars fits a picture to its networks."""
+
+import math
+from dataclasses import dataclass
+
+from diffpillars.datasets.clevr.records import FOCAL_PER_WIDTH
+from diffpillars.errors import InputError
+from diffpillars.structures import Camera, Size
+from diffpillars.transforms import Transform
+
+SIZE_STEP = 16  # the backbone's coarsest stride
+MAX_ASPECT = 4
+MAX_SIDE = 4  # of an input that is scaled to CLEVR's focal length, in widths of `image_size`
+
+
+@dataclass(frozen=True)
+class WorkingSize(Transform):
+    """Scales a picture to a width, and keeps its shape.
+
+    Where CLEVR is known to be meant, it gives objects the size that they had in training instead.
+    """
+
+    width: int
+    is_for_clevr: bool
+
+    def expects_clevr(self, camera: Camera) -> bool:
+        """Other weights that are given a camera may have learned any kind of picture."""
+        return self.is_for_clevr or camera.estimated
+
+    def size(self, camera: Camera) -> Size:
+        usual = working_size(camera.size, self.width)  # which refuses a picture that is too long
+        if not self.expects_clevr(camera):
+            return usual
+        width = self._side_at_clevrs_focal(camera.width, camera.focal[0])
+        height = self._side_at_clevrs_focal(camera.height, camera.focal[1])
+        least = SIZE_STEP * math.ceil(max(height, width, 1) / MAX_ASPECT / SIZE_STEP)
+        return Size(max(height, least), max(width, least))
+
+    def _side_at_clevrs_focal(self, side: int, focal: float) -> int:
+        widths = min(FOCAL_PER_WIDTH * side / focal, MAX_SIDE)  # of a whole frame
+        return SIZE_STEP * round(widths * (self.width / SIZE_STEP))
+
+
+def check_shape(size: Size) -> None:
+    """Raises if a picture is too long for the model."""
+    if not 1 / MAX_ASPECT <= size.height / size.width <= MAX_ASPECT:
+        raise InputError(
+            f"a picture's sides may differ at most fourfold, got {size.width} x {size.height}"
+        )
+
+
+def working_size(size: Size, width: int) -> Size:
+    """The size at which a picture is handled, if its width becomes `width`."""
+    check_shape(size)
+    return Size(max(round(width * size.height / size.width / SIZE_STEP), 1) * SIZE_STEP, width)
