@@ -24,10 +24,10 @@ from benchmarks.workloads import DEVICE, ON_GPU, clevr_scenes, sized
 from diffpillars import DiffusionPillars
 from diffpillars.datasets.clevr.synthetic import TRAINING_SAMPLES, SyntheticClevr
 from diffpillars.models.scenes.diffusion_pillars import PRESETS
-from diffpillars.training.batches import Batches
+from diffpillars.training.batches import make_batches
 from diffpillars.training.prefetch import default_workers, prefetched
 from diffpillars.training.state import TrainState
-from diffpillars.training.step import GraphedStep, train_step
+from diffpillars.training.step import GraphedStep, compile_networks, train_step
 from tests import null_gpu
 
 NCHW = partial(stock_operators, planar=True)
@@ -92,7 +92,7 @@ class Steps:
         count, size = self.config.steps * batch_size, self.recipe.model.image_size
         source = SyntheticClevr(count, size=size, samples=TRAINING_SAMPLES, edits=True)
         model = new_model(self.recipe, nullcontext)
-        self.batches = Batches(source, self.config, model, torch.device(DEVICE))
+        self.batches = make_batches(source, self.config, model, torch.device(DEVICE))
         self.batch = self.batches(0)
         self.first = self.config.steps // 2  # by when the losses' weights no longer change
 
@@ -100,7 +100,7 @@ class Steps:
         state = TrainState(new_model(self.recipe, operators), self.config)
         state.step = self.first
         if compiled:
-            state.model.compile_networks()
+            compile_networks(state.model)
         take_step = GraphedStep(state) if graphed else partial(train_step, state)
 
         def step():

@@ -15,7 +15,7 @@ from diffpillars.diffusion import denoiser
 from diffpillars.models.catalog import MODELS, build_model
 from diffpillars.models.catalog import preset as make_preset
 from diffpillars.nn.pyramid_pool import pyramid_roi_align
-from diffpillars.training.batches import Batches
+from diffpillars.training.batches import make_batches
 from diffpillars.training.options import make_run
 from diffpillars.training.run import _uses_graph
 from diffpillars.training.state import TrainState
@@ -65,7 +65,7 @@ def started(preset, device="cuda", changes=None, **training):
     source = model.training_data(GENERATORS[model.generated_data](count, "train", recipe))
     model.prepare(source)
     state = TrainState(model.to(device, memory_format=torch.channels_last), training)
-    return state, Batches(source, training, model, torch.device(device))
+    return state, make_batches(source, training, model, torch.device(device))
 
 
 def test_these_presets_cover_every_model():

@@ -10,7 +10,7 @@ from diffpillars.cli import main
 from diffpillars.datasets.clevr.synthetic import SyntheticClevr
 from diffpillars.models.scenes.diffusion_pillars import PRESETS, DiffusionPillars
 from diffpillars.nn.unet import UNetConfig
-from diffpillars.training.batches import Batches
+from diffpillars.training.batches import make_batches
 from diffpillars.training.state import TrainState
 
 
@@ -44,14 +44,14 @@ def start(recipe, device="cpu", scenes=4):
     model = DiffusionPillars(recipe.model).to(device, memory_format=torch.channels_last)
     size = recipe.model.image_size
     source = SyntheticClevr(scenes, size=size, samples=2, edits=True)
-    batches = Batches(source, recipe.training, model, torch.device(device))
+    batches = make_batches(source, recipe.training, model, torch.device(device))
     return TrainState(model, recipe.training), batches
 
 
 def evaluated(evaluator, *pairs):
     """The evaluator's figures for pairs of a true scene and a predicted one."""
     for truth, found in pairs:
-        sample = Sample.from_scene(torch.empty(0, *truth.camera.size), truth)
+        sample = Sample.from_scene(torch.zeros(()).expand(3, *truth.camera.size), truth)
         evaluator.update(sample, Prediction(found, None))
     return evaluator.compute()
 
@@ -75,4 +75,4 @@ def prepared(config, training, source, device):
     model = build_model(config)
     model.prepare(source)
     state = TrainState(model.to(device, memory_format=torch.channels_last), training)
-    return state, Batches(source, training, model, torch.device(device))
+    return state, make_batches(source, training, model, torch.device(device))

@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import dp_kernels
-from diffpillars import Camera, Instances, Model, Objective, Sample
+from diffpillars import Camera, Instances, Model, Objective, Sample, Stretch
 
 CAMERA = Camera.look_at((0, -5, 6), focal=48, width=48, height=32)
 
@@ -64,13 +64,12 @@ class CrateFinder(Model[FinderConfig]):
 class TinyGan(Model):
     """It has two optimisers, an R1 penalty, no config and no detector."""
 
+    input_transform = Stretch(width=8, height=8)
+
     def __init__(self):
         super().__init__()
         self.generator = nn.Sequential(nn.Linear(4, 16), nn.ReLU(), nn.Linear(16, 3 * 8 * 8))
         self.discriminator = nn.Sequential(nn.Linear(3 * 8 * 8, 16), nn.SiLU(), nn.Linear(16, 1))
-
-    def input_size(self, size):
-        return 8, 8
 
     def objectives(self, training):
         return {

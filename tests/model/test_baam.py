@@ -16,6 +16,7 @@ from diffpillars import (
     Camera,
     InputError,
     Prediction,
+    RunSetup,
     Scene,
     evaluate,
     load_image,
@@ -227,7 +228,7 @@ def test_a_random_backbone_is_not_frozen():
     with torch.device("meta"):
         model = Baam(PRESETS["apollo-baam"]().model)
     for imagenet in (True, False):
-        assert model.fit_config(Streets(1), (), imagenet).rcnn.backbone.frozen == imagenet
+        assert model.fit_config(RunSetup(Streets(1), (), imagenet)).rcnn.backbone.frozen == imagenet
 
 
 def test_it_refuses_to_train_without_templates(generated):

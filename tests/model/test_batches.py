@@ -11,7 +11,6 @@ from diffpillars import Camera, InputError, Instances, Sample
 from diffpillars.datasets.apollo.streets import Streets
 from diffpillars.datasets.catalog import as_dataset
 from diffpillars.structures import collate
-from diffpillars.training.batches import Batches
 from diffpillars.training.prefetch import prefetched
 from tests.model.helpers import assert_close, miniature, start
 

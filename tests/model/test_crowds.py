@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import dp_kernels
-from diffpillars import Apollo, Camera, Instances, Kitti, Scene, SceneObject, load_model
+from diffpillars import Apollo, Camera, Instances, Kitti, RunSetup, Scene, SceneObject, load_model
 from diffpillars.models.catalog import build_model
 from diffpillars.models.catalog import preset as make_preset
 from diffpillars.models.detectors.caddn.anchors import Anchors
@@ -89,14 +89,14 @@ def test_roi_detectors_find_every_peak(monkeypatch):
 
 def test_baam_makes_room_for_the_busiest_image(streets, tmp_path, capsys):
     model = build_model(make_preset("streets-baam").model)
-    assert model.fit_config(Apollo(streets, "val"), (), True) == model.config
+    assert model.fit_config(RunSetup(Apollo(streets, "val"), (), True)) == model.config
     assert not capsys.readouterr().err
     for name in ("val", "car_deform_result"):
         (tmp_path / name).symlink_to(streets / name)
     coco = json.loads((streets / "annotations/apollo_val.json").read_text())
     coco["annotations"] = coco["annotations"][:1] * 120
     (tmp_path / "apollo_val.json").write_text(json.dumps(coco))
-    fitted = model.fit_config(Apollo(tmp_path, "val"), (), True)
+    fitted = model.fit_config(RunSetup(Apollo(tmp_path, "val"), (), True))
     assert min(fitted.max_objects, fitted.rcnn.candidates, *fitted.rcnn.proposals) == 120
     assert "120 cars" in capsys.readouterr().err
 

@@ -16,7 +16,6 @@ from diffpillars.datasets.clevr.synthetic import SyntheticClevr
 from diffpillars.models.detectors.dd3d import assignment, network
 from diffpillars.models.detectors.dd3d.losses import loss_terms as dd3d_losses
 from diffpillars.models.detectors.monoflex import border, coding, heads, targets
-from diffpillars.models.detectors.monoflex.framing import Framing
 from diffpillars.models.detectors.monoflex.losses import loss_terms as monoflex_losses
 from diffpillars.nn.losses import giou_loss
 from diffpillars.structures import boxes_2d
@@ -105,7 +104,7 @@ def perfect_monoflex(model, sample):
     points = torch.cat([corners, corners.unflatten(1, (2, 4)).mean(dim=2)], dim=1)
     seen = torch.nn.functional.pad(points, (0, 1), value=1) @ batch.projections[0].T
     keypoints = seen[..., :2] / seen[..., 2:] / 4 - true.cells[0, :, None]
-    x, y, _ = (boxes[:, :3] - torch.tensor(sample.camera.position) * (not config.published)).T
+    x, y, _ = (boxes[:, :3] - torch.tensor(sample.camera.position) * (not config.release_coding)).T
     alpha = ((-boxes[:, 6] - math.pi / 2) - torch.atan2(-y, x)) * symmetry  # as KITTI defines it
     residuals = alpha[:, None] - torch.arange(4) * math.pi / 2
     logits = torch.stack([0 * residuals, 30 * (residuals.cos() - 0.5).sign()], dim=-1)
@@ -138,7 +137,7 @@ def monoflex_finds(model, sample):
         return heads.HeadOutputs(*(x[:, is_there.byte().argmax(dim=1)] for x in out))
 
     model._maps, model.heads.forward = lambda *_: (None, None, heatmap), read
-    given = sample.resized(model.size_for(sample.camera))
+    given = sample.resized(model.input_transform.size(sample.camera))
     found = model.predict(given.image[None], given.camera.projection()[None])
     terms = monoflex_losses(heatmap, out, true, batch, model.config)
     assert all(abs(x) < 2e-3 for name, x in terms.items() if name != "heatmap"), terms
@@ -260,13 +259,16 @@ def test_monoflex_trains_on_the_input_that_it_detects_on(painted):
     model, sample = hollow("kitti-monoflex"), Kitti(painted, "train").read(0)
     views = [sample.resized(size) for size in ((370, 1225), (96, 192), (900, 1000))]
     batch = model.collate(views)
-    for b, view in enumerate(v.resized(model.size_for(v.camera)) for v in views):
+    for b, view in enumerate(v.resized(model.input_transform.size(v.camera)) for v in views):
         images, projections = view.image[None], view.camera.projection()[None]
-        framing = Framing.of(images, (1280, 384))
-        got = framing.images(images), framing.projections(projections), framing.windows(1)
-        want = batch.images, batch.projections, batch.windows
+        framed = model.input_transform.frame(images, projections)
+        got = framed.images, framed.projections, framed.extras["windows"]
+        want = batch.images, batch.projections, batch.extras["windows"]
         assert_close(got, tuple(x[b, None] for x in want))
-    assert batch.windows[0].tolist() == [27, 7, 1251, 376] and batch.windows[2, 3] == 383
+    assert (
+        batch.extras["windows"][0].tolist() == [27, 7, 1251, 376]
+        and batch.extras["windows"][2, 3] == 383
+    )
 
 
 def test_the_ensembles_of_depths():

@@ -20,7 +20,7 @@ from diffpillars.models.detectors.roi import coding
 from diffpillars.models.detectors.roi.losses import PREREQUISITES, TaskWeights
 from diffpillars.nn.heatmaps import top_peaks
 from diffpillars.structures import collate
-from diffpillars.training.batches import Batches
+from diffpillars.training.batches import make_batches
 from diffpillars.training.state import TrainState
 from diffpillars.training.step import train_step
 from diffpillars.transforms.augment import flipped, randomly_cropped
@@ -128,7 +128,7 @@ def prepared(preset, source, device, model=None, **training):
     network = build_model(replace(recipe.model, **model or {}))
     config = replace(recipe.training, **training)
     state = TrainState(network.to(device, memory_format=torch.channels_last), config)
-    return state, Batches(source, config, network, torch.device(device))
+    return state, make_batches(source, config, network, torch.device(device))
 
 
 @pytest.mark.xdist_group("gigabytes")

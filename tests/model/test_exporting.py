@@ -17,6 +17,7 @@ from diffpillars import (
     preset,
 )
 from diffpillars.datasets.clevr.synthetic import SyntheticClevr
+from diffpillars.models.detectors.roi import RoiConfig
 from diffpillars.models.ranking import best_indices
 from tests.kernels.calls import Call
 from tests.model.stand_ins import RELEASES
@@ -51,8 +52,9 @@ def noise(size):
 
 def small_monoflex():
     """A published MonoFlex whose random weights respond to the picture."""
-    changes = {"image_size": (96, 64), "min_score": 0, "max_objects": 4, "published": True}
-    config = replace(preset("overfit-monoflex").model, confidence="exponential", **changes)
+    changes = {"image_size": (96, 64), "min_score": 0, "max_objects": 4}
+    config = preset("overfit-monoflex").model.with_published(True)
+    config = replace(config, confidence="exponential", **changes)
     model = build_model(config).requires_grad_(False)
     for module in model.modules():
         if isinstance(module, torch.nn.BatchNorm2d):
@@ -74,7 +76,7 @@ def test_an_imported_detector_on_real_frames_of_two_sizes(name, stand_in, kitti,
 @pytest.mark.parametrize(
     ("name", "changes"),
     [
-        ("overfit-did-m3d", {"bca": True, "published": True}),
+        ("overfit-did-m3d", {"bca": True, **RoiConfig.release_conventions}),
         pytest.param("overfit-gupnet", {"bca": True}, marks=pytest.mark.slow),
         pytest.param(
             "overfit-gupnet", {"ground": -1.65, "ground_gap": True}, marks=pytest.mark.slow
@@ -90,7 +92,7 @@ def test_a_small_detector(name, changes, painted, tmp_path):
         model.size_2d[-1].bias.fill_(8)
     export_onnx(model, tmp_path / "a.onnx")
     assert model.training and all(p.requires_grad for p in model.parameters())
-    small = [data.read(i).resized((64, 96 + 9 * i * config.published)) for i in range(2)]
+    small = [data.read(i).resized((64, 96 + 9 * i * config.follows_release)) for i in range(2)]
     assert_matches(tmp_path / "a.onnx", model.eval(), small)
 
 

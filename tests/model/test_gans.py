@@ -252,7 +252,7 @@ def test_giraffe_keeps_its_own_datas_layouts_when_it_starts_from_other_weights(s
     source, model = untrained("clevr-giraffe", scenes), untrained("clevr-giraffe", scenes)
     own = model.layouts.clone()
     source.layouts.zero_()
-    assert not model.load_matching(source) and torch.equal(model.layouts, own)
+    assert not model.warm_start(source) and torch.equal(model.layouts, own)
 
 
 def test_a_gan_is_no_renderer_of_scene_files(scenes):

@@ -58,7 +58,7 @@ def test_without_the_ground_the_first_depths_are_the_datas(name):
     """Also from weights that had a ground, whose depths are corrections to the ground's."""
     data = scenes(1, 2, 3)
     model = starting_model(small(name, min_score=0), data)
-    model.load_matching(build_model(small(name).model))
+    model.warm_start(build_model(small(name).model))
     if name == "clevr-monoflex":  # so that it trusts this depth, and not those of its keypoints
         torch.nn.init.constant_(model.heads["depth_log_sigma"].output.bias, -5)
     found = model.reconstruct(data[0].image, CAMERA).boxes[None, :, :3]

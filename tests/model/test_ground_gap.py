@@ -17,7 +17,7 @@ CONFIG = replace(preset("clevr-gupnet").model, max_objects=4, min_score=0, task_
 @pytest.fixture(scope="module")
 def batch():
     scenes = SyntheticClevr(16, size=CONFIG.image_size, samples=1)
-    return collate([scenes[i] for i in range(16)], CONFIG.classes, lambda size: size)
+    return collate([scenes[i] for i in range(16)], CONFIG.classes, lambda camera: camera.size)
 
 
 @pytest.mark.parametrize(("name", "ground"), [("gupnet", 0.0), ("deviant", -0.4)])
@@ -95,4 +95,4 @@ def test_weights_trained_without_the_gap_go_on_without_it(tmp_path):
     train(recipe.override({"model.ground_gap": False}), out=tmp_path, **options)
     assert recipe.model.ground_gap
     assert not train(recipe, out=tmp_path, resume=True, **options).config.ground_gap
-    assert build_model(CONFIG).config_after(preset("clevr-did-m3d").model).ground_gap
+    assert CONFIG.continuing(preset("clevr-did-m3d").model).ground_gap

@@ -268,7 +268,7 @@ def test_weights_keep_their_landmarks_and_other_data_replaces_them(tmp_path):
     loaded = load_model(tmp_path / "weights")
     assert loaded.heads.landmarks.equal(Streets(1).landmarks().vertices)
     other.heads.set_landmarks(Landmarks(torch.full((79, 66), 3)))
-    other.load_matching(loaded)
+    other.warm_start(loaded)
     assert (other.heads.landmarks == 3).all() and (other.heads.wheels == -1).all()
 
 

@@ -8,7 +8,16 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from diffpillars import InputError, Kitti, build_model, import_checkpoint, load_model, preset, train
+from diffpillars import (
+    InputError,
+    Kitti,
+    RunSetup,
+    build_model,
+    import_checkpoint,
+    load_model,
+    preset,
+    train,
+)
 from diffpillars.models.catalog import importers
 from diffpillars.models.detectors.roi.release import import_release
 from diffpillars.models.releases import Release
@@ -110,7 +119,7 @@ def test_bca_starts_as_the_identity_and_learns(name, stand_in, painted, tmp_path
     plain, attending = (
         build_model(replace(imported.config, **small, bca=x)) for x in (False, True)
     )
-    assert not plain.load_matching(imported) and attending.load_matching(imported)
+    assert not plain.warm_start(imported) and attending.warm_start(imported)
     sample = Kitti(painted, "train").read(0)
     want, got = (model.reconstruct(sample.image, sample.camera) for model in (plain, attending))
     assert got.objects == want.objects and got.objects
@@ -168,8 +177,9 @@ def test_a_kitti_preset_goes_on_from_a_model_without_the_published_conventions(
 @pytest.mark.parametrize("name", ["gupnet", "did-m3d", "caddn", "dd3d", "monoflex"])
 def test_a_class_keeps_its_boxes_among_other_classes(name, classes, painted):
     config = replace(preset(f"overfit-{name}").model, image_size=(96, 64), min_score=0)
-    changes = {"published": True, "nms_iou": 1}
-    config = replace(config, **{key: x for key, x in changes.items() if hasattr(config, key)})
+    config = replace(config, **config.release_conventions)
+    if hasattr(config, "nms_iou"):
+        config = replace(config, nms_iou=1)
     source, sample = build_model(config), Kitti(painted, "train").read(0)
     if name == "caddn":  # only the cyclists' anchors find them, and those score best
         source.head.bias.detach().view(3, 2, 12)[2, :, 2] += 3
@@ -179,8 +189,8 @@ def test_a_class_keeps_its_boxes_among_other_classes(name, classes, painted):
     else:
         source.size_2d[-1].bias.detach().fill_(8)
     other = config.with_classes({x: torch.rand(2, 7) + 1 for x in classes})
-    model = build_model(build_model(other).config_after(config))
-    assert not model.load_matching(source)
+    model = build_model(other.continuing(config))
+    assert not model.warm_start(source)
     want, got = (
         scene.boxes[[label == "Cyclist" for label in scene.labels]]
         for scene in (x.reconstruct(sample.image, sample.camera) for x in (source, model))
@@ -193,7 +203,7 @@ def test_caddn_takes_its_anchors_heights_in_the_lidars_frame(painted):
     with torch.device("meta"):
         model = build_model(preset("kitti-caddn").model)
     data = Kitti(painted, "train")  # whose cars' bottoms average -1.6, and whose LiDAR is 8 cm up
-    assert model.fit_config(data, ["Car"], False).bottoms == (-1.68,)
+    assert model.fit_config(RunSetup(data, ["Car"], False)).bottoms == (-1.68,)
 
 
 def test_caddn_is_imported_under_its_authors_names_too():

@@ -267,7 +267,7 @@ def test_detect_keeps_the_results_of_the_images_that_it_can_read(cli, images, ca
 
 
 def test_detect_keeps_its_finished_results_when_it_is_stopped(cli, images, monkeypatch):
-    monkeypatch.setattr("diffpillars.Model.inference_batch_size", lambda *_: 1)
+    monkeypatch.setattr("diffpillars.models.detection.MAX_BATCH_SIZE", 1)
     process = forked(f"detect {IMAGES} --out out --steps 30")
     wait_for(Path("out/0.json").exists, process)
     process.terminate()

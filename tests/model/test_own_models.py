@@ -82,7 +82,7 @@ def test_weights_record_the_precision_of_their_last_step(first, second, tmp_path
     def is_bf16(precision, steps):
         options = QUICK | {"steps": steps, "precision": precision, "resume": True}
         diffpillars.train(Plain(), out=tmp_path, **options)
-        return load_model(tmp_path / "weights.safetensors").trained_in_bf16
+        return "bf16" in load_model(tmp_path / "weights.safetensors").weights_tags
 
     assert is_bf16(first, 1) == is_bf16(second, 1) == (first == "bf16")
     assert is_bf16(second, 2) == (second == "bf16")

@@ -20,7 +20,6 @@ from diffpillars.experiments import score_prior
 from diffpillars.experiments.prior_quality import round_trip_ap, valid_percentage
 from diffpillars.io.weights import BUNDLED_PRIOR, BUNDLED_WEIGHTS
 from diffpillars.metrics.layouts import compare_layouts, interpenetrates, nearest_layouts
-from diffpillars.models.scenes.prior.found import FoundScenes
 from diffpillars.structures import Camera
 
 CAMERA, ROUND = Camera.load(DEMO_CAMERA), ("sphere", "cylinder")
@@ -52,7 +51,7 @@ def changed(scene, change):
 
 
 def test_a_scene_survives_its_coding(prior, demo, bundled):
-    batch = prior.collate(FoundScenes([demo], prior.classes).samples)
+    batch = prior.collate([demo])
     (back,) = prior._scenes(prior.coding.encode(batch), None)
     assert back.labels == demo.labels
     assert_close(back.boxes, demo.boxes, atol=1e-4, rtol=0)
@@ -61,13 +60,13 @@ def test_a_scene_survives_its_coding(prior, demo, bundled):
 
 
 def test_augmentation_keeps_each_object_whole(prior, demo):
-    batch = prior.collate(FoundScenes([demo] * 16, prior.classes).samples)
+    batch = prior.collate([demo] * 16)
     torch.manual_seed(0)
     mixed, count = prior._augmented(batch), len(demo.objects)
-    boxes, labels, _ = mixed.instances.select(slice(None), slice(count))
-    order = torch.cdist(mixed.appearances[:, 1:], batch.appearances[:, 1:]).argmin(2)[:, :count]
-    assert len(order.unique(dim=0)) > 8 and (mixed.instances.labels[:, count:] == -1).all()
-    assert_close(labels, batch.instances.labels[0, order])
+    boxes, labels, _ = mixed.objects.select(slice(None), slice(count))
+    order = torch.cdist(mixed.appearances, batch.appearances).argmin(2)[:, :count]
+    assert len(order.unique(dim=0)) > 8 and (mixed.objects.labels[:, count:] == -1).all()
+    assert_close(labels, batch.objects.labels[0, order])
     assert_close(boxes[..., 2:6], demo.boxes[order, 2:6])
     turns = torch.polar(torch.ones(()), boxes[..., 6] - demo.boxes[order, 6])
     places = (torch.complex(x[..., 0], x[..., 1]) for x in (boxes, demo.boxes[order]))

@@ -19,9 +19,9 @@ from diffpillars.models.detectors.caddn import lidar
 from diffpillars.models.detectors.caddn.anchors import Anchors
 from diffpillars.models.detectors.monoflex.border import ring
 from diffpillars.models.detectors.monoflex.release import KEYPOINTS, SIDES
-from diffpillars.models.detectors.roi.framing import Framing
 from diffpillars.models.detectors.roi.release import BINS, CLASSES
 from diffpillars.structures.geometry import project_boxes
+from diffpillars.transforms import Letterbox
 from diffpillars.transforms.augment import flipped, randomly_cropped
 from dp_kernels.convert import from_kitti_camera
 from tests.model.stand_ins import FOLDER
@@ -200,14 +200,15 @@ def test_caddns_layers_give_the_releases_values(stand_in, kitti):
 
 
 @pytest.mark.parametrize("size", [(375, 1242), (370, 1224), (376, 1241), (500, 1650)])
-def test_framing_is_pillows_affine_transform(size):
+def test_letterboxing_is_pillows_affine_transform(size):
     levels = torch.randint(256, (*size, 3), dtype=torch.uint8)
     step, images = size[1] / 1280, levels.permute(2, 0, 1)[None] / 255
     affine = step, 0, 0, 0, step, size[0] / 2 - 192 * step
     want = Image.fromarray(levels.numpy()).transform(
         (1280, 384), Image.AFFINE, affine, Image.BILINEAR
     )
-    got = (Framing.of(images, (1280, 384)).images(images)[0].permute(1, 2, 0) * 255).round()
+    framed = Letterbox(width=1280, height=384).frame(images, torch.eye(3, 4)[None])
+    got = (framed.images[0].permute(1, 2, 0) * 255).round()
     gaps = (got - torch.from_numpy(np.array(want))).abs()
     assert gaps.max() <= 1 and gaps.mean() < 1e-3  # a sample that is a whole level may round down
 
@@ -219,14 +220,14 @@ def test_an_image_of_another_shape_is_framed_whole_with_true_geometry(size):
     u, v, _ = camera.project(point := torch.tensor([0.7, 0.4, 0.2])).tolist()
     rows, columns = torch.arange(size[0])[:, None], torch.arange(size[1])
     image += (-((columns - u) ** 2 + (rows - v) ** 2) / 200).exp()
-    framing = Framing.of(image, (1280, 384))
-    spot = framing.images(image)[0, 0]
+    letterbox = Letterbox(width=1280, height=384)
+    framed = letterbox.frame(image, camera.projection()[None])
+    spot = framed.images[0, 0]
     center = [(spot.sum(i) * torch.arange(n)).sum() / spot.sum() for i, n in enumerate((1280, 384))]
-    seen = framing.projections(camera.projection()[None])[0].float() @ torch.cat(
-        [point, torch.ones(1)]
-    )
+    seen = framed.projections[0].float() @ torch.cat([point, torch.ones(1)])
     assert_close(seen[:2] / seen[2], torch.stack(center), rtol=0, atol=0.35)
-    white = framing.images(torch.ones_like(image)).sum() / 3 / framing.scale.prod()
+    white = letterbox.frame(torch.ones_like(image), camera.projection()[None]).images
+    white = white.sum() / 3 / framed.scale.prod()
     assert float(white) == pytest.approx(size[0] * size[1], rel=0.01)
 
 
@@ -252,7 +253,7 @@ def test_did_m3d_trains_with_the_zoom_that_it_detects_with(kitti):
         model = build_model(preset("kitti-did-m3d").model)
     whole = Kitti(kitti, "sample").read(0)
     samples = [whole, randomly_cropped(whole, np.random.default_rng(0))]
-    assert model.collate(samples).zooms.tolist() == pytest.approx(
+    assert model.collate(samples).extras["zooms"].tolist() == pytest.approx(
         [384 / x.camera.height for x in samples]
     )
 
@@ -287,7 +288,9 @@ def test_caddn_scales_another_camera_to_kittis_focal_length():
         model = build_model(preset("kitti-caddn").model)
 
     def size(focal, width, height):
-        return model.size_for(Camera.look_at((9, 0, 0), focal=focal, width=width, height=height))
+        return model.input_transform.size(
+            Camera.look_at((9, 0, 0), focal=focal, width=width, height=height)
+        )
 
     assert size(707, 1224, 370) == (370, 1224) and size(2 * 721.54, 1920, 1080) == (540, 960)
     assert np.prod(size(10, 4000, 3000)) == pytest.approx(4 * 1248 * 384, rel=0.01)

@@ -183,7 +183,7 @@ def test_every_model_trains_in_a_plain_pytorch_loop(name, generated, streets):
 
 
 def test_reconstruct_batch_gives_each_images_own_scene(bundled, generated, monkeypatch):
-    monkeypatch.setattr(bundled, "inference_batch_size", lambda size: 2)
+    monkeypatch.setattr("diffpillars.models.detection.MAX_BATCH_SIZE", 2)
     samples = [*map(diffpillars.open_dataset(generated, "val").read, range(3))]
     tall = Camera.load(DEMO_CAMERA).cropped(80, 0, 320, 320)
     images = [samples[0].image, load_image(DEMO_IMAGE)[..., 80:400], DEMO_IMAGE]

@@ -18,7 +18,7 @@ from torch.testing import assert_close
 from diffpillars import Apollo, Clevr, Sample, Scene, build_model, load_image, load_model, preset
 from diffpillars.datasets.apollo.mesh_files import read_mesh
 from diffpillars.files import read_tensors
-from diffpillars.io.weights import renamed
+from diffpillars.io.migrations.models import VERSION_1_NAMES
 from diffpillars.metrics.images import quality
 from diffpillars.structures.scene import MAX_OBJECTS
 from diffpillars.training.checkpoint import load_checkpoint
@@ -41,9 +41,9 @@ def extract_release(folder):
 
 
 def as_version_1(model, tensors):
-    """The tensors under their old names."""
-    names = {new: old for old, new in model.version_1_names.items()}
-    return renamed(tensors, names)
+    """The tensors' old names."""
+    names = {new: old for old, new in VERSION_1_NAMES.get(type(model).__name__, {}).items()}
+    return [".".join(names.get(part, part) for part in name.split(".")) for name in tensors]
 
 
 @pytest.mark.parametrize(
@@ -75,7 +75,7 @@ def test_a_released_run_opens_and_resumes(commit, name, cli, monkeypatch):
     expected = unpack(commit, name)
     model = load_model(f"{name}/{WEIGHTS}")
     assert digest(model.state_dict().values()) == expected["weights"]
-    assert not model.trained_in_bf16
+    assert not model.weights_tags
     loaded = []
 
     def load_and_note(state, *args):
@@ -83,7 +83,9 @@ def test_a_released_run_opens_and_resumes(commit, name, cli, monkeypatch):
         loaded.append(state_digests(state))
 
     monkeypatch.setattr("diffpillars.training.run.load_checkpoint", load_and_note)
-    monkeypatch.setattr(type(model), "visualize", lambda *_: None)  # which takes seconds
+    monkeypatch.setattr(
+        type(model), "visualize", lambda *_: None, raising=False
+    )  # which takes seconds
     cli(f"{expected['line']} --out {name} --resume --training.steps 3")
     assert loaded == [expected["state"]]
     assert last_losses(name) == pytest.approx(expected["third_losses"], rel=1e-3)

@@ -13,7 +13,7 @@ from diffpillars.api.rendering import DEMO_CAMERA, DEMO_IMAGE
 from diffpillars.diffusion.samplers import SAMPLERS
 from diffpillars.models.scenes.diffusion_pillars import PRESETS
 from diffpillars.nn.layers import Pointwise
-from diffpillars.training.step import train_step
+from diffpillars.training.step import compile_networks, train_step
 from tests.model.helpers import miniature, start
 
 
@@ -81,7 +81,7 @@ def test_each_network_compiles_whole_and_trains_alike(monkeypatch):
     def report(compiled):
         state, batches = start(miniature("clevr-paper"))
         if compiled:
-            state.model.compile_networks()
+            compile_networks(state.model)
         return train_step(state, batches(0))
 
     torch.compiler.reset()
