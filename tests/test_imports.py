@@ -17,12 +17,16 @@ from diffpillars.models.catalog import MODELS, build_model, presets
 
 ROOT = Path(__file__).parents[1]
 LAYERS = [
-    *("errors", "console", "seeding", "signals", "devices", "files", "locks", "staging", "images"),
-    *("structures", "editing", "metrics", "viz", "datasets", "nn", "diffusion", "models"),
-    *("inference", "evaluation", "provenance", "result_folder", "detection", "rendering"),
-    *("importing", "exporting", "training", "experiments", "studio", "cli", "__main__"),
+    *("errors", "runtime", "files", "images", "structures", "io", "editing", "transforms"),
+    *("metrics", "viz", "datasets", "nn", "diffusion", "models", "training", "api"),
+    *("experiments", "studio", "cli", "__main__"),
 ]
-TABLES = "diffpillars.models.catalog", "diffpillars.datasets.catalog"
+TABLES = (
+    "diffpillars.models.catalog",
+    "diffpillars.datasets.catalog",
+    "diffpillars.io.migrations.models",
+)
+MAX_LINES = 300
 
 
 def imports(package):
@@ -74,7 +78,13 @@ def owned_classes():
         models = [type(build_model(config)) for config in configs.values()]
     assert {kind.__name__ for kind in models} == MODELS.keys()
     kinds = [*models, *configs, *DATASETS, *(make.__self__ for make in GENERATORS.values())]
-    return {kind.__name__: ".".join(kind.__module__.split(".")[:3]) for kind in kinds}
+    return {kind.__name__: folder_of(kind.__module__) for kind in kinds}
+
+
+def folder_of(module):
+    """Models' folders are grouped by kind, and so lie one level deeper than data sets'."""
+    depth = 4 if module.startswith("diffpillars.models.") else 3
+    return ".".join(module.split(".")[:depth])
 
 
 def names_in(source):
@@ -94,6 +104,13 @@ def test_only_its_folder_and_the_tables_name_a_models_or_data_sets_class():
         source = re.sub(r'Row\("\w+"', "Row(''", path.read_text("utf-8"))
         for name in {*names_in(source)} & owners.keys():
             assert module in TABLES or f"{module}.".startswith(f"{owners[name]}."), (module, name)
+
+
+def test_the_package_has_few_loose_modules_and_no_long_file():
+    package = ROOT / "diffpillars"
+    assert len(list(package.glob("[!_]*.py"))) <= 4
+    lengths = {path: len(path.read_text("utf-8").splitlines()) for path in package.rglob("*.py")}
+    assert not [path for path, length in lengths.items() if length > MAX_LINES]
 
 
 def test_every_public_name_exists():

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 from diffpillars import Scene, load_image, load_model
 from diffpillars.training.folder import CHECKPOINT, WEIGHTS
-from tests.model.test_runs import SHRUNK
+from tests.model.helpers import SHRUNK
 
 pytestmark = pytest.mark.gpu
 

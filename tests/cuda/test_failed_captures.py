@@ -17,8 +17,7 @@ from diffpillars.training.folder import CHECKPOINT, UNREADABLE
 from diffpillars.training.state import TrainState
 from diffpillars.training.step import GraphedStep, train_step
 from tests.cuda.test_training import started
-from tests.model.helpers import miniature, start
-from tests.model.test_runs import SHRUNK
+from tests.model.helpers import SHRUNK, miniature, start
 
 pytestmark = pytest.mark.gpu
 

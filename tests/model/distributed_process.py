@@ -1,4 +1,4 @@
-"""One of the processes that test_runs.py starts with torchrun. It saves what it saw."""
+"""One of the processes that test_run.py starts with torchrun. It saves what it saw."""
 
 import math
 import sys

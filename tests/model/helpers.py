@@ -1,6 +1,7 @@
 import multiprocessing
 import shlex
 from dataclasses import replace
+from pathlib import Path
 
 import torch
 from torch.utils._pytree import tree_flatten
@@ -12,6 +13,12 @@ from diffpillars.models.scenes.diffusion_pillars import PRESETS, DiffusionPillar
 from diffpillars.nn.unet import UNetConfig
 from diffpillars.training.batches import make_batches
 from diffpillars.training.state import TrainState
+
+SHRUNK = (
+    "clevr-small --no-imagenet --device cpu --model.image-size 48 32 --training.batch-size 2 "
+    "--model.detector.unet.widths 16 16 --model.renderer.unet.widths 16 16 "
+    "--model.encoder.grid.shape 16 16 2 --training.precision fp32"
+)
 
 
 def assert_close(got, want, **options):
@@ -76,3 +83,13 @@ def prepared(config, training, source, device):
     model.prepare(source)
     state = TrainState(model.to(device, memory_format=torch.channels_last), training)
     return state, make_batches(source, training, model, torch.device(device))
+
+
+def contents(folder="out"):
+    """Each file that is neither hidden nor in a hidden folder."""
+    paths = (path for path in Path(folder).rglob("*") if path.is_file())
+    return {path: path.read_bytes() for path in paths if "/." not in str(path)}
+
+
+def hidden():
+    return list(Path().rglob(".*"))

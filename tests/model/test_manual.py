@@ -12,12 +12,12 @@ import pytest
 import tyro
 
 from diffpillars import Camera, evaluate, load_model
+from diffpillars.api import training
 from diffpillars.api.rendering import DEMO_CAMERA, DEMO_IMAGE
 from diffpillars.cli import main
 from diffpillars.datasets import catalog
-from diffpillars.training import run
+from tests import ROOT
 
-ROOT = Path(__file__).parents[2]
 PAGES = {page.name: page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
 
 
@@ -28,8 +28,8 @@ def blocks(name, language):
 @pytest.mark.parametrize("name", [name for name in PAGES if blocks(name, "python")])
 def test_python_examples_run(name, cli, monkeypatch):
     """A page's examples share their names. Training takes two steps of two images."""
-    short, execute = {"training.steps": 2, "training.batch_size": 2}, run.execute
-    monkeypatch.setattr(run, "execute", lambda plan: execute(plan.override(short)))
+    short, execute = {"training.steps": 2, "training.batch_size": 2}, training.execute
+    monkeypatch.setattr(training, "execute", lambda plan: execute(plan.override(short)))
     Path("diffpillars").mkdir()
     Path("diffpillars/assets").symlink_to(DEMO_IMAGE.parent)
     names = {"__name__": __name__}

@@ -27,7 +27,7 @@ from diffpillars.cli import main
 from diffpillars.files import atomic
 from diffpillars.io.locks import locked
 from diffpillars.io.weights import BUNDLED_PRIOR, BUNDLED_WEIGHTS
-from tests.model.test_lost_work import contents
+from tests.model.helpers import contents
 
 ABLATE = "ablate streets-baam --training.steps 1 --variants baam --init"
 CAMERA = Camera.level(20, (8, 12))

@@ -13,11 +13,11 @@ import pytest
 from diffpillars import InputError, Scene
 from diffpillars.api.rendering import DEMO_CAMERA, DEMO_IMAGE
 from diffpillars.studio import open_studio
+from tests import ROOT
 from tests.model.studio_model import QuickModel
 from tests.model.studio_user import Client, look, pixels_of, png
 
 OUT = Path("out/studio")
-ROOT = Path(__file__).parents[2]
 
 
 @pytest.fixture(autouse=True)

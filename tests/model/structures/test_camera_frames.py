@@ -22,7 +22,7 @@ from diffpillars import (
     score_kitti,
 )
 from diffpillars.structures.camera import FORWARD_X
-from tests.model.test_inputs_and_results import Brightness, picture
+from tests.model.api.test_result_folder import Brightness, picture
 
 K = [[600, 0, 239.5], [0, 610, 159.5], [0, 0, 1]]
 SIZE = {"width": 480, "height": 320}

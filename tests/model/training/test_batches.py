@@ -11,6 +11,7 @@ from diffpillars import Camera, InputError, Instances, Sample
 from diffpillars.datasets.apollo.streets import Streets
 from diffpillars.datasets.catalog import as_dataset
 from diffpillars.structures import collate
+from diffpillars.training.batches import ImageBatches
 from diffpillars.training.prefetch import prefetched
 from tests.model.helpers import assert_close, miniature, start
 
@@ -44,12 +45,12 @@ def test_workers_prepare_the_same_batches_from_any_first_step(workers, batches):
 
 
 def test_a_workers_error_comes_at_its_step_with_its_own_message(batches, monkeypatch):
-    def on_host(self, step, plain=Batches.on_host):
+    def on_host(self, step, plain=ImageBatches.on_host):
         if step == 1:
             raise InputError("cannot read image a.png")
         return plain(self, step)
 
-    monkeypatch.setattr(Batches, "on_host", on_host)
+    monkeypatch.setattr(ImageBatches, "on_host", on_host)
     with prefetched(batches, 0, 1) as ready:
         ready(0)
         with pytest.raises(InputError, match=r"^cannot read image a\.png$"):

@@ -23,10 +23,10 @@ from diffpillars.metrics.images import quality
 from diffpillars.structures.scene import MAX_OBJECTS
 from diffpillars.training.checkpoint import load_checkpoint
 from diffpillars.training.folder import CHECKPOINT, WEIGHTS
+from tests import ROOT
 from tests.model.released import RUNS, digest, last_losses, state_digests, unpack
 
 RELEASE = "3fa9ca5"
-ROOT = Path(__file__).parents[2]
 
 
 def extract_release(folder):
@@ -82,10 +82,8 @@ def test_a_released_run_opens_and_resumes(commit, name, cli, monkeypatch):
         load_checkpoint(state, *args)
         loaded.append(state_digests(state))
 
-    monkeypatch.setattr("diffpillars.training.run.load_checkpoint", load_and_note)
-    monkeypatch.setattr(
-        type(model), "visualize", lambda *_: None, raising=False
-    )  # which takes seconds
+    monkeypatch.setattr("diffpillars.training.start.load_checkpoint", load_and_note)
+    monkeypatch.setattr(type(model), "visualize", lambda *_: None, raising=False)  # it is slow
     cli(f"{expected['line']} --out {name} --resume --training.steps 3")
     assert loaded == [expected["state"]]
     assert last_losses(name) == pytest.approx(expected["third_losses"], rel=1e-3)

@@ -2,14 +2,14 @@
 
 import json
 import shutil
-from pathlib import Path
 
 import pytest
 
 from diffpillars import InputError, score_kitti
-from tests.model.test_kitti import CARS, FOUND, line, write
+from tests import DATA
+from tests.model.datasets.test_kitti import CARS, FOUND, line, write
 
-FILES = Path(__file__).parents[1] / "data/files"
+FILES = DATA / "files"
 
 
 def score(case, **options):

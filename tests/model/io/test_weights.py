@@ -3,7 +3,6 @@
 import re
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from statistics import fmean
 
 import pytest
@@ -20,6 +19,7 @@ from diffpillars.io.weights import BUNDLED_WEIGHTS
 from diffpillars.metrics.images import quality
 from diffpillars.structures import Sample
 from dp_kernels import box_iou_3d
+from tests import DATA
 from tests.model.helpers import miniature
 
 
@@ -42,7 +42,7 @@ def test_the_demo_image_comes_with_its_official_camera(official):
 
 
 def test_a_scene_by_the_earlier_bundled_weights_still_shows_its_image(bundled, scene):
-    old = Scene.load(Path(__file__).parents[1] / "data" / "scene-0.2.0.json")
+    old = Scene.load(DATA / "scene-0.2.0.json")
     adopted = bundled.adopt(old)
     assert old.weights != adopted.weights == bundled.fingerprint
     assert torch.equal(adopted.boxes, old.boxes) and adopted.labels == old.labels

@@ -1,6 +1,7 @@
 """Whole detectors in ONNX Runtime, against their own `predict`."""
 
 import json
+import shutil
 from dataclasses import replace
 
 import pytest
@@ -13,12 +14,16 @@ from diffpillars import (
     build_model,
     export_onnx,
     import_checkpoint,
+    load_image,
     load_model,
     preset,
 )
+from diffpillars.api.rendering import DEMO_CAMERA
 from diffpillars.datasets.clevr.synthetic import SyntheticClevr
+from diffpillars.models.catalog import preset as make_preset
 from diffpillars.models.detectors.roi import RoiConfig
 from diffpillars.models.ranking import best_indices
+from diffpillars.runtime.devices import constant
 from tests.kernels.calls import Call
 from tests.model.stand_ins import RELEASES
 from tests.onnx_limits import assert_is_portable
@@ -161,3 +166,32 @@ def test_mistakes_are_named_and_replace_nothing(cli):
     assert "DiffusionPillars cannot be" in cli("export --weights pillars --out x", fails=True)
     assert "already exists" in cli("export --weights w --out pillars", fails=True)
     assert "replace the input" in cli("export --weights w --out w --overwrite", fails=True)
+
+
+IMAGES = " ".join(f"{i}.png" for i in range(6))
+
+
+@pytest.fixture
+def images(cli):
+    for name in IMAGES.split():
+        shutil.copy("a.png", name)
+
+
+@pytest.mark.parametrize("preset", ["clevr-caddn", "clevr-deviant"])
+def test_exporting_a_detector_leaves_later_calls_working(preset, cli):
+    class Predicting(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.model = build_model(replace(make_preset(preset).model, max_objects=8)).eval()
+
+        def forward(self, images, projections):
+            return tuple(self.model.predict(images, projections))
+
+    constant.cache_clear()
+    module, camera = Predicting(), Camera.load(DEMO_CAMERA)
+    inputs = module.model.inputs([load_image("a.png")], [camera])
+    program = torch.export.export(module, inputs)
+    with torch.no_grad():
+        got = module(*inputs)
+        assert all(type(t) is torch.Tensor for t in got)
+        torch.testing.assert_close(got, program.module()(*inputs))
