@@ -14,7 +14,8 @@ UNALIGNED = 4  # The kernels take an index into SPACINGS, plus this without `ali
 
 def _plain(value: Any) -> Any:
     """Returns a number of NumPy's or torch's as Python's own, and any other value as it is."""
-    return value.tolist() if isinstance(value, np.generic | np.ndarray | Tensor) else value
+    # The classes are a tuple, because torch.compile cannot trace their union.
+    return value.tolist() if isinstance(value, (np.generic, np.ndarray, Tensor)) else value
 
 
 @dataclass(frozen=True)

@@ -52,6 +52,8 @@ def run_benchmarks(source, folder, environment, *options):
     """Returns the output of a run that must fail, and the rows that it saved."""
     (folder / "test_own.py").write_text(f"import torch\n{source}")
     plugins = "-p", "tests.gpu_faults", "-p", "benchmarks.conftest"
+    # pytest-benchmark would time nothing if it took the new process for a parallel worker.
+    environment = {k: v for k, v in environment.items() if not k.startswith("PYTEST_XDIST")}
     done = subprocess.run(
         [sys.executable, "-m", "pytest", *plugins, *options, folder / "test_own.py"],
         cwd=ROOT,

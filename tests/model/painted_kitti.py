@@ -10,7 +10,7 @@ from diffpillars.datasets.kitti import Calibration
 from diffpillars.datasets.kitti.evaluation import as_results
 
 SIZE = 96, 192
-P2 = "P2: 210 0 94.5 12.6 0 210 33.2 0.06 0 0 1 0.003"
+P2 = "P2: 210 0 94.5 12.6 0 210 40.2 0.06 0 0 1 0.003"
 CALIBRATION = (
     f"{P2}\nR0_rect: 1 0 0 0 1 0 0 0 1\nTr_velo_to_cam: 0 -1 0 0 0 0 -1 -0.08 1 0 0 -0.27\n"
 )
