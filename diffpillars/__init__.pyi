@@ -1,4 +1,4 @@
-from . import editing, experiments, models
+from . import editing, experiments, models, transforms
 from .api.detection import detect
 from .api.evaluation import evaluate
 from .api.exporting import export_onnx
@@ -9,6 +9,7 @@ from .datasets.apollo import Apollo, Streets, generate_streets, score_a3dp
 from .datasets.base import DetectionDataset
 from .datasets.catalog import open_dataset
 from .datasets.clevr import Clevr, SyntheticClevr, generate_clevr
+from .datasets.derived import DerivedData
 from .datasets.kitti import Kitti, score_kitti
 from .datasets.pascal3d import Pascal3D
 from .errors import InputError, TrainingStopped, UnexplainedImage
@@ -23,7 +24,17 @@ from .models.scenes.diffusion_pillars import DiffusionPillars
 from .models.scenes.prior import ScenePrior
 from .models.setup import RunSetup
 from .nn.bca import BCA, GlobalTokens
-from .structures import Batch, Camera, Instances, Prediction, Sample, Scene, SceneObject, Size
+from .structures import (
+    Batch,
+    Camera,
+    Instances,
+    Prediction,
+    Renderer,
+    Sample,
+    Scene,
+    SceneObject,
+    Size,
+)
 from .transforms import Stretch, Transform
 
 __all__ = [
@@ -32,6 +43,7 @@ __all__ = [
     "Batch",
     "Camera",
     "Clevr",
+    "DerivedData",
     "DetectionDataset",
     "DetectionMixin",
     "Detector",
@@ -47,6 +59,7 @@ __all__ = [
     "Pascal3D",
     "Prediction",
     "Recipe",
+    "Renderer",
     "RunSetup",
     "Sample",
     "Scene",
@@ -83,4 +96,5 @@ __all__ = [
     "score_a3dp",
     "score_kitti",
     "train",
+    "transforms",
 ]  # fmt: skip

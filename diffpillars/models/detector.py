@@ -102,7 +102,7 @@ class DetectorConfig:
     @property
     def follows_release(self) -> bool:
         """Whether it has any of the release's conventions."""
-        return any(vars(self)[name] == x for name, x in self.release_conventions.items())
+        return any(getattr(self, name) == x for name, x in self.release_conventions.items())
 
     def continuing(self, earlier: Self) -> Self:
         """The config with whatever earlier weights need, if a run goes on from them."""
@@ -115,8 +115,8 @@ class DetectorConfig:
         """
         names = list(self.release_conventions)
         if other.follows_release:
-            names += [name for name in limits if vars(self)[name] == self._default(name)]
-        return replace(self, **{name: vars(other)[name] for name in names})
+            names += [name for name in limits if getattr(self, name) == self._default(name)]
+        return replace(self, **{name: getattr(other, name) for name in names})
 
     def _default(self, name: str) -> Any:
         return next(field.default for field in fields(self) if field.name == name)

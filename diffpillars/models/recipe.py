@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, is_dataclass, replace
+from dataclasses import dataclass, fields, is_dataclass, replace
 from typing import Any, Literal, Self, get_args, get_origin, get_type_hints
 
 import msgspec
@@ -122,7 +122,7 @@ def _overridden(config: Any, changes: Mapping[str, Any], prefix: str) -> Any:
     if "published" in changes and isinstance(config, HasRelease):
         published = _converted(changes.pop("published"), bool, f"{prefix}published")
         config = config.with_published(published)
-    known = vars(config) if is_dataclass(config) else {}
+    known = [field.name for field in fields(config)] if is_dataclass(config) else []
     values = {}
     for name in dict.fromkeys(path.partition(".")[0] for path in changes):
         if name not in known:
@@ -130,7 +130,7 @@ def _overridden(config: Any, changes: Mapping[str, Any], prefix: str) -> Any:
                 f"there is no option {prefix}{name}: {prefix.rstrip('.') or 'a recipe'} has "
                 f"{', '.join(known) or 'no fields'}"
             )
-        value = changes.get(name, known[name])
+        value = changes.get(name, getattr(config, name))
         if name in changes and not is_dataclass(value):
             value = _converted(value, get_type_hints(type(config))[name], f"{prefix}{name}")
         inner = {k.partition(".")[2]: x for k, x in changes.items() if k.startswith(f"{name}.")}

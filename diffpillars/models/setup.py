@@ -1,7 +1,7 @@
 """What is known of a training run when its model's config is settled."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, is_dataclass
+from dataclasses import dataclass, fields, is_dataclass
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -68,8 +68,9 @@ class RunSetup:
 def _changes(old: Any, new: Any) -> str:
     """Lists the fields of a config that differ from an older one's, with their values."""
     changes = []
-    for name, value in vars(new).items():
-        before = vars(old)[name]
+    for name in (field.name for field in fields(new)):
+        before = getattr(old, name)
+        value = getattr(new, name)
         if value != before:
             changes.append(_changes(before, value) if is_dataclass(value) else f"{name} = {value}")
     return ", ".join(changes)

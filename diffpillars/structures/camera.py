@@ -229,7 +229,8 @@ class Camera:
 
     def with_size(self, size: Size) -> Self:
         """The camera of the same picture, stretched to this size."""
-        return self.resized(size.width, size.height)
+        height, width = size
+        return self.resized(width, height)
 
     def zoomed(self, factor: float, left: float, top: float) -> Self:
         """Enlarges the part of the picture that starts at this pixel, and keeps the size."""

@@ -90,7 +90,6 @@ class Sample:
         """The sample stretched to (height, width), with its camera, depth and 2D labels."""
         camera = self.camera
         depth = self.depth
-        size = Size(*size)
         if camera.size == size:
             return self
         if depth is not None:  # averaging would blur edges, and mix depths with unknown pixels

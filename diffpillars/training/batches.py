@@ -165,6 +165,8 @@ class ImageBatches(Batches):
         sample = self.dataset[index]
         transform = self.model.input_transform
         size = transform.size(sample.camera)
+        if transform.size(sample.camera.with_size(size)) != size:
+            size = sample.camera.size  # or `collate` would resize the image a second time
         if flips:
             sample = flipped(sample)
         if crops:

@@ -50,7 +50,7 @@ class Transform:
 
     def fit(self, image: Tensor, camera: Camera) -> tuple[Tensor, Camera]:
         """The image that `predict` is given, and the camera of that image."""
-        size = Size(*self.size(camera))
+        size = self.size(camera)
         return resize(image, size), camera.with_size(size)
 
     def frame(self, images: Tensor, projections: Tensor) -> Framed:

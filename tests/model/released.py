@@ -47,6 +47,12 @@ RUNS = {
         "--training.optimizer sgd",
         "blobgan": "clevr-blobgan --data clevr --model.discriminator-widths 8 8 8 "
         "--model.layout-width 8 --model.noise 8 --model.encoder-widths 8 8 8",
+        "gupnet": f"clevr-gupnet {DETECTOR} --model.published --model.bca --model.head-width 16 "
+        "--model.task-periods 0 --training.optimizer sgd",
+        "monoflex": f"clevr-monoflex {DETECTOR} --model.published --model.head-width 16 "
+        "--training.optimizer sgd",
+        "caddn": f"clevr-caddn {DETECTOR} {ENCODER} --model.published --model.widths 8 8 "
+        "--model.layers 1 --model.merged-width 8 --training.optimizer sgd",
     },
 }
 DATA = (

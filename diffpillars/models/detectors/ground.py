@@ -36,7 +36,7 @@ class GroundedDetector(Detector[Config]):
         if setup.resumes and setup.earlier is not None:
             if setup.earlier.ground is not None:
                 return config
-            settings = {name: vars(setup.earlier)[name] for name in self.depth_fields}
+            settings = {name: getattr(setup.earlier, name) for name in self.depth_fields}
             return replace(config, ground=None, **settings)
         images = setup.dataset.annotations()
         finding = _off_the_ground(images, config.ground)
@@ -53,7 +53,8 @@ class GroundedDetector(Detector[Config]):
 
     def check_labels(self, images: Sequence[Instances], dataset: DetectionDataset) -> Iterator[str]:
         yield from super().check_labels(images, dataset)
-        ground = vars(self.config)["ground"]
+        config: Any = self.config
+        ground = config.ground
         if ground is not None and (finding := _off_the_ground(images, ground)):
             yield f"{finding}, as this model assumes: start a run with --model.ground None."
 

@@ -89,6 +89,15 @@ def test_a_released_run_opens_and_resumes(commit, name, cli, monkeypatch):
     assert last_losses(name) == pytest.approx(expected["third_losses"], rel=1e-3)
 
 
+@pytest.mark.parametrize("name", ["gupnet", "monoflex", "caddn"])
+def test_version_2s_published_flag_becomes_every_convention_of_the_release(name, cli):
+    unpack("9a334d0", name)
+    assert '"published":true' in read_tensors(Path(name, WEIGHTS), 2)[1]["config"]
+    model = load_model(f"{name}/{WEIGHTS}")
+    assert model.config == model.config.with_published(True)
+    assert model.input_transform.any_size
+
+
 def test_version_1_weights_lose_their_presets_cap(cli):
     unpack("3fa9ca5", "did-m3d")
     assert '"max_objects":16' in read_tensors(Path("did-m3d", WEIGHTS), 1)[1]["config"]
