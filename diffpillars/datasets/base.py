@@ -13,12 +13,11 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from diffpillars.datasets.fingerprint import evenly_spaced, make_fingerprint
-from diffpillars.datasets.landmarks import Landmarks, vote_landmarks
 from diffpillars.errors import InputError, require_type
 from diffpillars.images import as_image
 from diffpillars.metrics.evaluator import Evaluator
 from diffpillars.metrics.images import box_filtered
-from diffpillars.metrics.scenes import SceneEvaluator
+from diffpillars.metrics.scenes import SceneArguments, SceneEvaluator
 from diffpillars.runtime.seeding import preserving_random_state, seed_everything
 from diffpillars.structures import Instances, Prediction, Predictor, Renderer, Sample
 from diffpillars.structures.meshes import Mesh
@@ -44,6 +43,14 @@ class EvaluationOptions(NamedTuple):
     inference: Mapping[str, Any]  # keyword arguments for the model's `render`
 
 
+class _Inspected(NamedTuple):
+    """What is kept of a sample that was read before training."""
+
+    instances: Instances
+    classes: tuple[str, ...]
+    digest: bytes  # of its image and its camera
+
+
 class DetectionDataset(Dataset[Sample]):
     """A torch `Dataset` of `Sample`s. A subclass must write `__len__` and `__getitem__`.
 
@@ -57,6 +64,8 @@ class DetectionDataset(Dataset[Sample]):
     """The benchmark's files for `detect`, by patterns such as "data/{}.txt", with {} the stem."""
     is_static = False
     """Whether an index always gives the same sample, so that training may cache a small set."""
+    evaluation_options: Sequence[str] = ("indices", "render", "edits", "inference")
+    """The fields of `EvaluationOptions` that `check_options` lets through."""
 
     def __len__(self) -> int:
         raise NotImplementedError(f"{type(self).__name__} needs a __len__ method")
@@ -79,19 +88,12 @@ class DetectionDataset(Dataset[Sample]):
     @cached_property
     def classes(self) -> tuple[str, ...]:
         """The class names. By default, those of the inspected samples."""
-        return tuple(dict.fromkeys(name for _, classes, _ in self._inspected for name in classes))
+        return tuple(dict.fromkeys(name for each in self._inspected for name in each.classes))
 
     @cached_property
     def templates(self) -> Mesh | None:
         """The meshes that `Instances.ids` index, if objects are labelled with meshes."""
         return None
-
-    def landmarks(self) -> Landmarks:
-        """Where the keypoints lie on the `templates`. By default, up to 100 samples vote on it."""
-        if self.templates is None:
-            raise InputError(f"{self.name} has no template meshes, and so no landmarks")
-        samples = (self[index] for index in evenly_spaced(len(self), INSPECTED_SAMPLES))
-        return Landmarks(vote_landmarks(samples, self.templates))
 
     def source(self, index: int) -> Path:
         """The path of a sample's image, or else its index. Its stem names the sample's results."""
@@ -110,7 +112,7 @@ class DetectionDataset(Dataset[Sample]):
 
         By default they come from up to 100 samples, spread evenly over the data set.
         """
-        return [rows.relabelled(classes, self.classes) for rows, classes, _ in self._inspected]
+        return [each.instances.relabelled(each.classes, self.classes) for each in self._inspected]
 
     def label_summary(self) -> str:
         """The number of objects of each class, for a message, as in "12 Car, 3 Van"."""
@@ -118,13 +120,14 @@ class DetectionDataset(Dataset[Sample]):
 
     def fingerprint(self) -> str:
         """A digest of the labels, a space, and a digest of the images. Resuming compares it."""
-        labels = [(classes, *map(Tensor.tolist, rows)) for rows, classes, _ in self._inspected]
-        return make_fingerprint(labels, [image for _, _, image in self._inspected])
+        labels = [(each.classes, *map(Tensor.tolist, each.instances)) for each in self._inspected]
+        return make_fingerprint(labels, [each.digest for each in self._inspected])
 
     def check_training(self, model: Predictor) -> Iterator[str]:
         """Raises if the model cannot learn these labels. Yields a warning for any left out."""
         annotations = self.annotations()
-        if (most := max((rows.count for rows in annotations), default=0)) > MAX_OBJECTS:
+        most = max((rows.count for rows in annotations), default=0)
+        if most > MAX_OBJECTS:
             raise InputError(
                 f"a scene holds at most {MAX_OBJECTS} objects, and an image has {most}"
             )
@@ -143,36 +146,36 @@ class DetectionDataset(Dataset[Sample]):
         return prediction
 
     def writers(self, model: Predictor) -> Mapping[str, Writer]:
-        """Those of `result_files` that this model's predictions can fill."""
+        """The `result_files` that this model's predictions can fill."""
         return self.result_files
 
     def evaluator(self, model: Predictor, options: EvaluationOptions) -> Evaluator:
         """How a model is scored. By default, by AP, and by its renders if it is a `Renderer`."""
-        return SceneEvaluator(*self._scene_arguments(model, options))
+        self.check_options(options)
+        return SceneEvaluator(*scene_arguments(self, model, options))
 
-    def _scene_arguments(self, model: Predictor, options: EvaluationOptions) -> tuple[Any, ...]:
-        refuse_kitti_rules(self, options)
-        if not (options.render and isinstance(model, Renderer)):
-            return (model,)
-        count = min(len(self), MAX_MEAN_IMAGES)
-        mean = None
-        if count >= MIN_MEAN_IMAGES:
-            mean = torch.as_tensor(
-                sum(box_filtered(self.read(i).image) for i in range(count)) / count
-            )
-        return model, model, mean, options.inference
+    def check_options(self, options: EvaluationOptions) -> None:
+        """Refuses any option that is set and is not among `evaluation_options`.
+
+        The package's `evaluator` methods call it, so that none ignores an option silently.
+        """
+        for name, value in options._asdict().items():
+            if name not in self.evaluation_options and value:
+                flag = "--" + name.replace("_", "-")
+                raise InputError(f"the scoring of {self.name} does not take {flag}: leave it out")
 
     @cached_property
     @preserving_random_state()
-    def _inspected(self) -> list[tuple[Instances, tuple[str, ...], bytes]]:
+    def _inspected(self) -> list[_Inspected]:
         """Up to 100 samples' objects, class names, and digests of their images and cameras."""
         rows = []
         for index in evenly_spaced(len(self), INSPECTED_SAMPLES):
             seed_everything(index)  # in case the data set augments at random
-            require_type("an item of a data set", sample := self[index], Sample)
+            sample = self[index]
+            require_type("an item of a data set", sample, Sample)
             pixels = as_image(sample.image).cpu().numpy().tobytes()
             digest = hashlib.sha256(pixels + repr(sample.camera).encode()).digest()
-            rows.append((sample.instances, tuple(sample.classes), digest))
+            rows.append(_Inspected(sample.instances, tuple(sample.classes), digest))
         return rows
 
 
@@ -187,8 +190,18 @@ def count_labels(labels: Sequence[Tensor], classes: Sequence[str]) -> str:
     return ", ".join(f"{count} {name}" for name, count in counts.most_common()) or "no objects"
 
 
-def refuse_kitti_rules(dataset: DetectionDataset, options: EvaluationOptions) -> None:
-    if options.classes or options.all_objects:
-        raise InputError(
-            f"--classes and --all-objects are for KITTI's layout, which {dataset.name} lacks"
-        )
+def scene_arguments(
+    dataset: DetectionDataset, model: Predictor, options: EvaluationOptions
+) -> SceneArguments:
+    """The arguments of a `SceneEvaluator`, with a renderer only if pictures are to be scored."""
+    if not (options.render and isinstance(model, Renderer)):
+        return SceneArguments(model, None, None, {})
+    return SceneArguments(model, model, _mean_image(dataset), options.inference)
+
+
+def _mean_image(dataset: DetectionDataset) -> Tensor | None:
+    count = min(len(dataset), MAX_MEAN_IMAGES)
+    if count < MIN_MEAN_IMAGES:
+        return None
+    total = sum(box_filtered(dataset.read(index).image) for index in range(count))
+    return torch.as_tensor(total / count)

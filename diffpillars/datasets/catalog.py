@@ -42,11 +42,12 @@ def open_dataset(
         depth: Whether samples carry depth maps, where the data has any.
     """
     root = Path(root)
-    if (kind := dataset_class(root, split)) is None:
+    kind = dataset_class(root, split)
+    if kind is None and not root.is_dir():
+        raise InputError(f"{root} is not a folder: check --data")
+    if kind is None:
         raise InputError(
-            f"{root} is not a folder: check --data"
-            if not root.is_dir()
-            else f"{root} has no split {split} in any layout that is read, such as CLEVR's "
+            f"{root} has no split {split} in any layout that is read, such as CLEVR's "
             f"scenes/CLEVR_{split}_scenes.json, KITTI's training/image_2, or a folder {split} of "
             "images with scene files: check --data and --split"
         )
@@ -66,10 +67,10 @@ def as_dataset(
         )
     if not len(data):
         raise InputError("the data set is empty")
-    if type(data) is Subset and not isinstance(
-        whole := as_dataset(data.dataset, split), WrappedDataset
-    ):
-        return DatasetSubset(whole, data.indices)
+    if type(data) is Subset:  # a subclass may change its samples
+        whole = as_dataset(data.dataset, split)
+        if not isinstance(whole, WrappedDataset):
+            return DatasetSubset(whole, data.indices)
     if not isinstance(data, DetectionDataset):
         return WrappedDataset(data)
     vars(data).pop("_inspected", None)  # its samples may have changed since they were last read

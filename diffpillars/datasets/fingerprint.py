@@ -10,7 +10,7 @@ SAMPLED_FILES = 100
 
 
 def fingerprint(labels: Iterable[Path], *pixels: Sequence[Path]) -> str:
-    """Two digests with a space between them, which are cheap to take of a large split.
+    """The fingerprint of files: two digests with a space between, quick even for a large split.
 
     The first covers every byte of the `labels`. For each list of `pixels`, such as the images or
     the depth maps, the second covers each file's size, and every byte of up to 100 files that are
@@ -21,9 +21,8 @@ def fingerprint(labels: Iterable[Path], *pixels: Sequence[Path]) -> str:
         with reading(path, "file"):
             if not path.exists():
                 return None
-            return path.stat().st_size, hashlib.sha256(
-                path.read_bytes() if is_read else b""
-            ).digest()
+            content = path.read_bytes() if is_read else b""
+            return path.stat().st_size, hashlib.sha256(content).digest()
 
     images = [
         describe(path, i in evenly_spaced(len(paths), SAMPLED_FILES))
@@ -40,4 +39,5 @@ def make_fingerprint(labels: object, images: object) -> str:
 
 def evenly_spaced(length: int, count: int) -> range:
     """Up to `count` indices, spread over a sequence of this length."""
-    return range(0, length, max(-(-length // count), 1))
+    step = (length + count - 1) // count  # rounded up
+    return range(0, length, max(step, 1))

@@ -9,16 +9,17 @@ from diffpillars.datasets.base import DetectionDataset
 from diffpillars.datasets.kitti import RESULT_FILES, Calibration
 from diffpillars.datasets.kitti.calibration import camera_number
 from diffpillars.errors import InputError, error_context
-from diffpillars.images import load_image
+from diffpillars.images import Size, load_image
 from diffpillars.runtime.console import log
 from diffpillars.structures import Camera, Sample, Scene
 
 
 class ImageFiles(DetectionDataset):
-    """One of `camera`, `intrinsics` and `fov` serves every image, as `detect` describes them.
+    """Image files with their cameras, and no objects.
 
-    Without any, `camera_for` gives each image its own. A camera from KITTI's calibration file,
-    which ends in .txt, also brings KITTI's result files.
+    One of `camera`, `intrinsics` and `fov` serves every image, as `detect` describes them. Without
+    any, `camera_for` gives each image its own. A camera from KITTI's calibration file, which ends
+    in .txt, also brings KITTI's result files.
     """
 
     def __init__(
@@ -29,19 +30,19 @@ class ImageFiles(DetectionDataset):
         intrinsics: Sequence[float] | None = None,
         fov: float | None = None,
     ) -> None:
-        given = sum(option is not None for option in (camera, intrinsics, fov))
-        if given > 1:
+        given = [option for option in (camera, intrinsics, fov) if option is not None]
+        if len(given) > 1:
             raise InputError("give only one of --camera, --intrinsics and --fov")
         if intrinsics is not None and len(intrinsics) != 4:
             raise InputError(f"--intrinsics takes fx, fy, cx and cy, got {intrinsics}")
         self.paths = paths
-        self.has_cameras = given > 0
+        self.has_cameras = bool(given)
         self._camera_for = camera_for
         self._intrinsics: Sequence[float] = () if intrinsics is None else tuple(intrinsics)
         self._fov = fov
         self._camera = None
         self._calibrations: dict[int, Calibration] = {}
-        self._noted_sizes: set[tuple[int, int]] = set()
+        self._noted_sizes: set[Size] = set()
         if not isinstance(camera, str | Path):
             self._camera = camera
         elif Path(camera).suffix.lower() == ".txt":
@@ -51,7 +52,7 @@ class ImageFiles(DetectionDataset):
         else:
             self._camera = Camera.load(camera)
         if intrinsics is not None or fov is not None:
-            self._level_camera(1, 1)  # so that a bad value is not blamed on each image
+            self._level_camera(Size(1, 1))  # so that a bad value is not blamed on each image
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -67,17 +68,18 @@ class ImageFiles(DetectionDataset):
             return self._camera_for(image)
         if self._camera is not None:
             return self._camera
-        _, height, width = image.shape
+        size = Size.of(image)
         if self._calibrations:
-            camera = self._calibrations[camera_number(path)].camera((height, width))
+            camera = self._calibrations[camera_number(path)].camera(size)
         else:
-            camera = self._level_camera(width, height)
+            camera = self._level_camera(size)
         if camera.size not in self._noted_sizes and (note := camera.off_center_note()):
             self._noted_sizes.add(camera.size)
             log(f"{path}: {note}")
         return camera
 
-    def _level_camera(self, width: int, height: int) -> Camera:
+    def _level_camera(self, size: Size) -> Camera:
+        height, width = size
         if self._fov is not None:
             return Camera.from_fov(self._fov, width=width, height=height)
         fx, fy, cx, cy = self._intrinsics

@@ -1,11 +1,15 @@
 """Landmarks: the vertices of the template meshes at which the labelled keypoints lie."""
 
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
 
+from diffpillars.datasets.base import INSPECTED_SAMPLES, DetectionDataset
+from diffpillars.datasets.fingerprint import evenly_spaced
+from diffpillars.datasets.wrappers import DatasetSubset
+from diffpillars.errors import InputError
 from diffpillars.structures import Sample
 from diffpillars.structures.meshes import Mesh, apply_poses, at_origin
 
@@ -13,6 +17,31 @@ from diffpillars.structures.meshes import Mesh, apply_poses, at_origin
 class Landmarks(NamedTuple):
     vertices: Tensor  # [T, K]: for each template, each keypoint's vertex, or -1 if it is not known
     wheels: tuple[int, ...] = ()  # the four keypoints that mark the wheels, if there are any
+
+
+@runtime_checkable
+class HasLandmarks(Protocol):
+    """A data set that knows its own landmarks."""
+
+    def landmarks(self) -> Landmarks:
+        """Where the keypoints lie on the data set's `templates`."""
+
+
+def landmarks_of(dataset: DetectionDataset) -> Landmarks:
+    """A data set's own landmarks, or else the voted ones. A subset has those of its whole."""
+    if isinstance(dataset, HasLandmarks):
+        return dataset.landmarks()
+    if isinstance(dataset, DatasetSubset):
+        return landmarks_of(dataset.whole)
+    return voted_landmarks(dataset)
+
+
+def voted_landmarks(dataset: DetectionDataset) -> Landmarks:
+    """The landmarks for which up to 100 of a data set's samples vote, with no wheels."""
+    if dataset.templates is None:
+        raise InputError(f"{dataset.name} has no template meshes, and so no landmarks")
+    samples = (dataset[index] for index in evenly_spaced(len(dataset), INSPECTED_SAMPLES))
+    return Landmarks(vote_landmarks(samples, dataset.templates))
 
 
 def vote_landmarks(samples: Iterable[Sample], templates: Mesh) -> Tensor:
@@ -29,6 +58,8 @@ def vote_landmarks(samples: Iterable[Sample], templates: Mesh) -> Tensor:
         # The quicker mode subtracts squares, which in a large image loses whole pixels.
         gaps = torch.cdist(labels, pixels, compute_mode="donot_use_mm_for_euclid_dist")
         ballots.append(gaps.argmin(dim=-1).where(cars.keypoints[..., 2] > 0, -1))
-    votes = torch.cat(ballots).T
-    winners = [int(own[own >= 0].mode().values) if (own >= 0).any() else -1 for own in votes]
+    winners = []
+    for votes in torch.cat(ballots).T:  # of one keypoint
+        cast = votes[votes >= 0]
+        winners.append(int(cast.mode().values) if len(cast) else -1)
     return torch.tensor(winners).expand(len(templates.vertices), -1)

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 HEADER_BYTES = 128
+BYTE_ORDERS = {b"\0\1IM": "<", b"\1\0MI": ">"}  # by the last four bytes of the header
 MAX_BYTES = 2**30
 # The format's codes for the type of a data element, and for the class of an array.
 MATRIX = 14
@@ -31,12 +32,16 @@ def read_variable(path: Path, name: str) -> Any:
     from scipy.io.matlab import MatReadError, loadmat  # slow to import
 
     data = path.read_bytes()
-    if not (order := {b"\0\1IM": "<", b"\1\0MI": ">"}.get(data[HEADER_BYTES - 4 : HEADER_BYTES])):
+    order = BYTE_ORDERS.get(data[HEADER_BYTES - 4 : HEADER_BYTES])
+    if order is None:
         raise ValueError("it is not a MAT-file of the formats that MATLAB's -v6 and -v7 write")
     try:
         for kind, body in _elements(memoryview(data)[HEADER_BYTES:], order):
-            for element in _inflated(body, order) if kind == COMPRESSED else [(kind, body)]:
-                _check_array(*element, order)
+            if kind == COMPRESSED:
+                for inner_kind, inner_body in _inflated(body, order):
+                    _check_array(inner_kind, inner_body, order)
+            else:
+                _check_array(kind, body, order)
         with warnings.catch_warnings(action="ignore"):
             variables = loadmat(io.BytesIO(data), variable_names=[name], simplify_cells=True)
     except (
@@ -58,7 +63,8 @@ def _elements(data: memoryview, order: str) -> Iterator[tuple[int, memoryview]]:
     while data:
         kind, size = struct.unpack_from(order + "II", data)
         start = 8
-        end = 8 + size + (0 if kind == COMPRESSED else -size % 8)
+        padding = 0 if kind == COMPRESSED else -size % 8
+        end = start + size + padding
         if kind >> 16:  # a small element, which shares eight bytes with its tag
             size, kind = divmod(kind, 1 << 16)
             start = 4
@@ -81,16 +87,21 @@ def _check_array(kind: int, data: memoryview, order: str) -> None:
     """Raises unless this is an array of numbers, text, cells or structs, with all of its parts."""
     if kind == MATRIX and not data:
         return  # an empty array
-    if kind != MATRIX or len(parts := [*_elements(data, order)]) < 3 or len(parts[0][1]) != 8:
+    parts = list(_elements(data, order))
+    if kind != MATRIX or len(parts) < 3:
         raise ValueError(DAMAGED)
     (_, flags), (_, shape), _, *contents = parts
-    (flag,) = struct.unpack_from(order + "I", flags)
+    flag, _ = struct.unpack(order + "II", flags)  # SciPy reads 8 bytes, whatever size is stated
     sides = struct.unpack(f"{order}{len(shape) // 4}I", shape)
-    if len(sides) < 2 or (count := math.prod(sides)) > len(data):
+    count = math.prod(sides)
+    if len(sides) < 2 or count > len(data):  # SciPy allocates the entries before it reads any
         raise ValueError(DAMAGED)
-    if (array_class := flag & 0xFF) in PLAIN_CLASSES:
-        is_whole = len(contents) == 1 + bool(flag & COMPLEX_FLAG)
-        if not (is_whole and all(each in NUMBERS_AND_TEXT for each, _ in contents)):
+
+    array_class = flag & 0xFF
+    if array_class in PLAIN_CLASSES:
+        # SciPy crashes on values of an unknown type, also when it runs on into the next array.
+        expected = 2 if flag & COMPLEX_FLAG else 1
+        if len(contents) != expected or any(each not in NUMBERS_AND_TEXT for each, _ in contents):
             raise ValueError(DAMAGED)
         return
     if array_class == STRUCT:
@@ -100,5 +111,5 @@ def _check_array(kind: int, data: memoryview, order: str) -> None:
         raise ValueError("it holds an object, a function or a sparse array, which is never loaded")
     if len(contents) != count:
         raise ValueError(DAMAGED)
-    for element in contents:
-        _check_array(*element, order)
+    for inner_kind, inner_body in contents:
+        _check_array(inner_kind, inner_body, order)

@@ -1,6 +1,5 @@
 """Reads a folder of images, each with its camera and boxes in a scene file of the same stem."""
 
-from collections.abc import Sequence
 from pathlib import Path
 
 from PIL import Image
@@ -8,7 +7,7 @@ from PIL import Image
 from diffpillars.datasets.base import DetectionDataset, split_name
 from diffpillars.datasets.fingerprint import fingerprint
 from diffpillars.errors import InputError
-from diffpillars.images import load_image, open_image
+from diffpillars.images import Size, load_image, open_image
 from diffpillars.structures import Instances, Sample, Scene
 
 EDITS = "edits"
@@ -19,8 +18,9 @@ def _labelled_images(folder: Path) -> dict[str, tuple[Path, Scene]]:
     files = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
     scenes = {path.stem: path for path in files if path.suffix.lower() == ".json"}
     suffixes = Image.registered_extensions()
-    found = dict[str, tuple[Path, Scene]]()
-    for path in (path for path in files if suffixes.get(path.suffix.lower()) in Image.OPEN):
+    images = [path for path in files if suffixes.get(path.suffix.lower()) in Image.OPEN]
+    found: dict[str, tuple[Path, Scene]] = {}
+    for path in images:
         if path.stem in found:
             raise InputError(f"{path} and {found[path.stem][0]} would share one scene file")
         if path.stem not in scenes:
@@ -28,7 +28,7 @@ def _labelled_images(folder: Path) -> dict[str, tuple[Path, Scene]]:
         truth = Scene.load(scenes[path.stem])
         with open_image(path) as header:  # EXIF may swap the sides
             if sorted(header.size) != sorted(truth.camera.size):
-                raise ValueError(_mismatch(header.size, truth))
+                raise ValueError(_mismatch(Size(header.height, header.width), truth))
         found[path.stem] = path, truth
     if alone := sorted(scenes.keys() - found.keys()):
         raise InputError(f"{scenes[alone[0]]} has no image beside it")
@@ -75,8 +75,9 @@ class SceneFolder(DetectionDataset):
         return len(self._images)
 
     def __getitem__(self, index: int) -> Sample:
-        edit = self._edits.get(self.paths[index].stem)
-        return self._sample(*self._images[index], edit and self._sample(*edit))
+        path, truth = self._images[index]
+        edit = self._sample(*self._edits[path.stem]) if path.stem in self._edits else None
+        return self._sample(path, truth, edit)
 
     def read(self, index: int) -> Sample:
         return self._sample(*self._images[index])
@@ -94,10 +95,10 @@ class SceneFolder(DetectionDataset):
     def _sample(self, path: Path, truth: Scene, edit: Sample | None = None) -> Sample:
         image = load_image(path)
         if image.shape[1:] != truth.camera.size:
-            raise InputError(f"{path}: when upright, {_mismatch(image.shape[:0:-1], truth)}")
+            raise InputError(f"{path}: when upright, {_mismatch(Size.of(image), truth)}")
         return Sample.from_scene(image, truth, self.classes, edit=edit)
 
 
-def _mismatch(size: Sequence[int], truth: Scene) -> str:
+def _mismatch(size: Size, truth: Scene) -> str:
     height, width = truth.camera.size
-    return f"it is {size[0]} x {size[1]}, but its camera is {width} x {height}"
+    return f"it is {size.width} x {size.height}, but its camera is {width} x {height}"

@@ -8,7 +8,6 @@ from torch.utils.data import ConcatDataset, Subset
 
 from diffpillars.datasets.base import DetectionDataset, EvaluationOptions, Writer
 from diffpillars.datasets.fingerprint import make_fingerprint
-from diffpillars.datasets.landmarks import Landmarks
 from diffpillars.errors import error_context, require_type
 from diffpillars.metrics.evaluator import Evaluator
 from diffpillars.structures import Instances, Prediction, Predictor, Sample
@@ -27,11 +26,12 @@ class WrappedDataset(DetectionDataset):
 
     def __getitem__(self, index: int) -> Sample:
         with error_context(f"sample {index} of {self.name}"):
-            require_type("it", sample := self.samples[index], Sample)
+            sample = self.samples[index]
+            require_type("it", sample, Sample)
         return sample
 
     def source_files(self) -> list[Path]:
-        """Those of the data sets within torch's `Subset` and `ConcatDataset`."""
+        """The source files of the data sets within torch's `Subset` and `ConcatDataset`."""
         parts = []
         if isinstance(self.samples, ConcatDataset):
             parts = self.samples.datasets
@@ -46,7 +46,9 @@ class DatasetSubset(DetectionDataset):
 
     def __init__(self, whole: DetectionDataset, indices: Sequence[int]) -> None:
         self.whole = whole
-        self.indices = [range(len(whole))[index] for index in indices]
+        self.indices = [
+            range(len(whole))[index] for index in indices
+        ]  # checked, and counted from 0
         self.name = whole.name
         self.classes = whole.classes
         self.is_static = whole.is_static
@@ -60,9 +62,6 @@ class DatasetSubset(DetectionDataset):
     @property
     def templates(self) -> Mesh | None:
         return self.whole.templates
-
-    def landmarks(self) -> Landmarks:
-        return self.whole.landmarks()
 
     def source(self, index: int) -> Path:
         return self.whole.source(self.indices[index])

@@ -6,7 +6,7 @@ from typing import Any
 
 from diffpillars.api.evaluation import evaluate
 from diffpillars.datasets.catalog import open_dataset
-from diffpillars.datasets.kitti.evaluation import count_moderate_cars, moderate_car_matches
+from diffpillars.datasets.kitti.moderate_cars import count_moderate_cars, moderate_car_matches
 from diffpillars.errors import InputError
 from diffpillars.experiments import tables
 from diffpillars.models.catalog import presets

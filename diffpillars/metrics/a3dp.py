@@ -49,7 +49,9 @@ class Frame(NamedTuple):
         matched = np.full(len(self.scores), -1)
         taken = set()
         for detection, pairs in enumerate(self.pairs):
-            for are_ignored in (False, True) if pairs else ():
+            if not pairs:
+                continue
+            for are_ignored in (False, True):  # a car that counts goes before one that does not
                 bar = level
                 for truth, errors in pairs:
                     is_free = truth not in taken and ignored[truth] == are_ignored
@@ -77,36 +79,36 @@ class A3dp:
 
     def __init__(self, baam: Similarity, toolkit: Similarity | None = None) -> None:
         self._variants = {"A3DP-Abs": (ABS, baam), "A3DP-Rel": (REL, baam)}
-        self._variants |= {"toolkit": (TOOLKIT, toolkit)} if toolkit else {}
+        if toolkit is not None:
+            self._variants["toolkit"] = (TOOLKIT, toolkit)
         self._frames: dict[str, list[Frame]] = {name: [] for name in self._variants}
 
     def add(self, true: Instances, found: Instances) -> list[tuple[int, int, float, float]]:
         """Adds an image. Returns its loose A3DP-Abs matches: detection, car, metres, degrees."""
         order = found.scores.argsort(descending=True, stable=True)[:MAX_DETECTIONS]
         found = found.select(order)
-        theirs = true.poses.double()
-        ours = found.poses.double()[:, None]
-        turns = (rotation_matrices(ours[..., :3]) * rotation_matrices(theirs[:, :3])).sum(
-            dim=(2, 3)
-        )
-        degrees = ((turns - 1) / 2).clamp(-1, 1).arccos().rad2deg().numpy()
-        shifts = ours[..., 3:] - theirs[:, 3:]
+        true_poses = true.poses.double()
+        found_poses = found.poses.double()[:, None]
+        products = rotation_matrices(found_poses[..., :3]) * rotation_matrices(true_poses[:, :3])
+        traces = products.sum(dim=(2, 3))  # of the rotation from each true car to each found one
+        degrees = ((traces - 1) / 2).clamp(-1, 1).arccos().rad2deg().numpy()
+        shifts = found_poses[..., 3:] - true_poses[:, 3:]
         metres = shifts.norm(dim=2).numpy()
-        shares = (shifts.abs().sum(2) / theirs[:, 3:].norm(dim=1)).numpy()
+        shares = (shifts.abs().sum(2) / true_poses[:, 3:].norm(dim=1)).numpy()
 
-        known: dict[tuple[int, int, int], float] = {}
+        known: dict[tuple[int, int, int], float] = {}  # similarities, which variants may share
         for name, (levels, similarity) in self._variants.items():
             distances = shares if levels is REL else metres
             pairs: list[list[Pair]] = [[] for _ in order]
-            for i, j in np.argwhere(
-                (distances <= levels[0, 1]) & (degrees <= levels[0, 2])
-            ).tolist():
-                if (key := (id(similarity), i, j)) not in known:
+            is_close = (distances <= levels[0, 1]) & (degrees <= levels[0, 2])
+            for i, j in np.argwhere(is_close).tolist():
+                key = id(similarity), i, j
+                if key not in known:
                     known[key] = similarity(found, i, int(true.ids[j]))
                 pairs[i].append(Pair(j, (-known[key], distances[i, j], degrees[i, j])))
             frame = Frame(found.scores.numpy(), found.areas.numpy(), true.areas.numpy(), pairs)
             self._frames[name].append(frame)
-        loose = self._frames["A3DP-Abs"][-1].matches(ABS[0], np.zeros(len(theirs), dtype=bool))
+        loose = self._frames["A3DP-Abs"][-1].matches(ABS[0], np.zeros(len(true_poses), dtype=bool))
         return [
             (int(order[i]), j, metres[i, j], degrees[i, j]) for i, j in enumerate(loose) if j >= 0
         ]
@@ -115,10 +117,10 @@ class A3dp:
         """The APs and recalls as fractions, or -1 without any true car, as in the toolkit."""
         baam = {}
         for name in ("A3DP-Abs", "A3DP-Rel"):
-            aps = _curves(self._frames[name], self._variants[name][0])[0]
-            baam[name] = {"mean": float(aps.mean())} | {
-                f"c{i}": ap for i, ap in enumerate(aps.tolist())
-            }
+            levels, _ = self._variants[name]
+            aps, _ = _curves(self._frames[name], levels)
+            by_level = {f"c{i}": ap for i, ap in enumerate(aps.tolist())}
+            baam[name] = {"mean": float(aps.mean())} | by_level
         figures: dict[str, Any] = {"frames": len(self._frames["A3DP-Abs"]), "unit": "fraction"}
         if "toolkit" in self._frames:
             figures["apolloscape"] = {"metrics": _toolkit(self._frames["toolkit"])}
@@ -150,7 +152,8 @@ def _curves(
         return np.concatenate([part[:most] for part in parts])
 
     ignored = [outside(frame.true_areas) for frame in frames]
-    if not (truths := sum((~flags).sum() for flags in ignored)):
+    truths = sum((~flags).sum() for flags in ignored)
+    if not truths:
         return np.full(len(levels), -1.0), np.full(len(levels), -1.0)
     order = np.argsort(-pooled(frame.scores for frame in frames), kind="stable")
     is_outside = outside(pooled(frame.areas for frame in frames))
@@ -161,8 +164,10 @@ def _curves(
             frame.matches(level, flags) for frame, flags in zip(frames, ignored, strict=True)
         ]
         is_hit = pooled(matches) >= 0
+        # A detection without a match has the index -1, and so reads the appended False.
         is_ignored = pooled(np.append(f, False)[m] for f, m in zip(ignored, matches, strict=True))
-        hits = is_hit[order][~np.where(is_hit, is_ignored, is_outside)[order]].cumsum()
+        is_counted = ~np.where(is_hit, is_ignored, is_outside)
+        hits = is_hit[order][is_counted[order]].cumsum()
         precision = np.append(hits / np.arange(1, len(hits) + 1), 0)
         envelope = np.maximum.accumulate(precision[::-1])[::-1]
         aps.append(envelope[np.searchsorted(hits / truths, RECALLS)].mean())

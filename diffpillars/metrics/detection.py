@@ -27,14 +27,18 @@ def overlapping_pairs(
     first = found_frames.searchsorted(true_frames)
     counts = found_frames.searchsorted(true_frames, side="right") - first
     ends = counts.cumsum()
-    parts = []
+    truths = []
+    detections = []
+    overlaps = []
     for start in range(0, max(counts.sum(), 1), _PAIRS_AT_ONCE):
         pairs = np.arange(start, min(start + _PAIRS_AT_ONCE, counts.sum()))
         truth = ends.searchsorted(pairs, side="right")
         found = pairs - (ends - counts - first)[truth]
         values = overlap(true_boxes[truth], found_boxes[found]).numpy()
-        parts.append([array[values > 0] for array in (truth, found, values)])
-    return Candidates(*map(np.concatenate, zip(*parts, strict=True)))
+        truths.append(truth[values > 0])
+        detections.append(found[values > 0])
+        overlaps.append(values[values > 0])
+    return Candidates(np.concatenate(truths), np.concatenate(detections), np.concatenate(overlaps))
 
 
 def above(pairs: Candidates, min_overlap: float) -> Candidates:
@@ -63,9 +67,9 @@ def devkit_thresholds(tallies: Tallies, objects: int) -> np.ndarray:
     while start < len(recall):
         next_is_nearer = recall[start + 1 :] - sought < sought - recall[start:-1]
         ranks.append(start + int(next_is_nearer.sum()))
-        # Adding up, as the devkit does, decides exact ties as it does.
         start = ranks[-1] + 1
-        sought = sought + 1 / RECALL_POSITIONS
+        # Adding up, as the devkit does, decides exact ties as it does.
+        sought += 1 / RECALL_POSITIONS
     return (-tallies.scores).searchsorted(-tallies.leading_scores[np.array(ranks, dtype=int)])
 
 
@@ -92,7 +96,8 @@ def average_precision(
     true_frames, objects, _ = _of_class(true, label)
     frames, boxes, scores = _of_class(predicted, label)
     pairs = overlapping_pairs(true_frames, objects, frames, boxes, partial(iou, aligned=True))
-    truths, detections = (np.full(len(each), Role.COUNTED) for each in (objects, boxes))
+    truths = np.full(len(objects), Role.COUNTED)
+    detections = np.full(len(boxes), Role.COUNTED)
     if any(ignored):
         labels = np.array([name for scene in true for name in scene.labels])
         truths[np.array(ignored)[labels == label]] = Role.NEUTRAL
@@ -102,9 +107,8 @@ def average_precision(
     hits = tallies.true_positives
     if by_rank:
         at = devkit_thresholds(tallies, count)
-        return 100 * float(
-            interpolated_precision(tallies, hits, at, RECALL_POSITIONS + 1)[1:].mean()
-        )
+        precision = interpolated_precision(tallies, hits, at, RECALL_POSITIONS + 1)
+        return 100 * float(precision[1:].mean())
     precision = interpolated_precision(tallies, hits, np.arange(len(hits)), len(hits) + 1)
     wanted = np.arange(1, RECALL_POSITIONS + 1) * count
     reached = (np.maximum.accumulate(hits) * RECALL_POSITIONS).searchsorted(wanted)

@@ -21,7 +21,7 @@ SSIM_RADIUS = 5
 
 
 class Quality(NamedTuple):
-    """Each figure over the whole picture, and over the pixels that the true boxes cover, if any."""
+    """PSNR and SSIM over the whole picture, and over the pixels of the true boxes, if any."""
 
     psnr: float
     psnr_objects: float | None

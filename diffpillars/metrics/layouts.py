@@ -22,6 +22,17 @@ class Comparison(NamedTuple):
     p: float
 
 
+class _Layouts(NamedTuple):
+    """The values of a sample of scenes that `compare_layouts` tests."""
+
+    counts: list[int]
+    classes: list[str]
+    size_bins: list[int]
+    x: np.ndarray
+    y: np.ndarray
+    spacings: np.ndarray
+
+
 def interpenetrates(scene: Scene, round_classes: Collection[str], kept: int = 0) -> bool:
     """Whether two footprints overlap. Those of `round_classes` are discs, and the rest rectangles.
 
@@ -48,15 +59,15 @@ def compare_layouts(sampled: Sequence[Scene], real: Sequence[Scene]) -> dict[str
     Sizes are the mean side, in the bins of `SIZE_EDGES`. x, y and the spacing take a
     Kolmogorov-Smirnov test. The spacing is the least distance between two centres in a scene.
     """
-    both = sampled, real
-    boxes = [torch.cat([scene.boxes for scene in scenes]).numpy() for scenes in both]
+    first = _describe(sampled)
+    second = _describe(real)
     return {
-        "counts": _categories(*([len(scene.objects) for scene in x] for x in both)),
-        "classes": _categories(*([name for scene in x for name in scene.labels] for x in both)),
-        "sizes": _categories(*(np.digitize(x[:, 3:6].mean(1), SIZE_EDGES).tolist() for x in boxes)),
-        "x": compare_values(*(x[:, 0] for x in boxes)),
-        "y": compare_values(*(x[:, 1] for x in boxes)),
-        "spacing": compare_values(*map(_spacings, both)),
+        "counts": _categories(first.counts, second.counts),
+        "classes": _categories(first.classes, second.classes),
+        "sizes": _categories(first.size_bins, second.size_bins),
+        "x": compare_values(first.x, second.x),
+        "y": compare_values(first.y, second.y),
+        "spacing": compare_values(first.spacings, second.spacings),
     }
 
 
@@ -82,15 +93,26 @@ def nearest_layouts(scenes: Sequence[Scene], known: Sequence[Scene]) -> Tensor:
         turned[count] = rotate_z(same.expand(4, -1, -1, -1), turns).flatten(0, 1)
     nearest = torch.full((len(scenes),), torch.inf)
     for i, scene in enumerate(scenes):
-        if (others := turned.get(count := len(scene.objects))) is not None:
+        count = len(scene.objects)
+        if count in turned:
+            others = turned[count]
             gaps = torch.cdist(scene.boxes[:, [0, 1, 3]], others.transpose(0, 1).flatten(0, 1))
             gaps = gaps.view(count, count, -1)
             nearest[i] = gaps.amin(0).maximum(gaps.amin(1)).amax(0).min()
     return nearest
 
 
-def _spacings(scenes: Sequence[Scene]) -> np.ndarray:
-    return np.array([torch.pdist(x.boxes[:, :2]).min() for x in scenes if len(x.objects) > 1])
+def _describe(scenes: Sequence[Scene]) -> _Layouts:
+    boxes = torch.cat([scene.boxes for scene in scenes]).numpy()
+    spacings = [torch.pdist(scene.boxes[:, :2]).min() for scene in scenes if len(scene.objects) > 1]
+    return _Layouts(
+        counts=[len(scene.objects) for scene in scenes],
+        classes=[name for scene in scenes for name in scene.labels],
+        size_bins=np.digitize(boxes[:, 3:6].mean(1), SIZE_EDGES).tolist(),
+        x=boxes[:, 0],
+        y=boxes[:, 1],
+        spacings=np.array(spacings),
+    )
 
 
 def _categories(first: Sequence[Hashable], second: Sequence[Hashable]) -> Comparison:

@@ -1,9 +1,9 @@
 """The default evaluator: average precision of the boxes, and the quality of re-rendered images."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -17,7 +17,9 @@ from diffpillars.structures import Prediction, Predictor, Renderer, Sample, Scen
 
 MIN_IOU = 0.7
 STRICT_IOU = 0.9
-APS: dict[str, tuple[Any, float, bool]] = {  # each one's `iou`, `min_iou` and `by_rank`
+APS: dict[
+    str, tuple[Callable[..., Tensor], float, bool]
+] = {  # each one's `iou`, `min_iou` and `by_rank`
     "ap_bev": (dp_kernels.box_iou_bev, MIN_IOU, False),
     "ap_3d": (dp_kernels.box_iou_3d, MIN_IOU, False),
     "ap_bev_90": (dp_kernels.box_iou_bev, STRICT_IOU, False),
@@ -27,6 +29,15 @@ APS: dict[str, tuple[Any, float, bool]] = {  # each one's `iou`, `min_iou` and `
 }
 
 Qualities = defaultdict[str, list[Quality]]  # by the name of what made the pictures
+
+
+class SceneArguments(NamedTuple):
+    """The arguments of `SceneEvaluator`, in their order."""
+
+    model: Predictor
+    renderer: Renderer | None
+    mean_image: Tensor | None
+    options: Mapping[str, Any]
 
 
 class SceneEvaluator(Evaluator):
@@ -46,8 +57,8 @@ class SceneEvaluator(Evaluator):
         self.renderer = renderer
         self.mean_image = mean_image
         self.options = options
-        self.predicted = list[Scene]()
-        self.true = list[Scene]()
+        self.predicted: list[Scene] = []
+        self.true: list[Scene] = []
         self.ignored: list[bool] = []  # for every true object
         self.renders: Qualities = defaultdict(list)
         self.edits: defaultdict[str, Qualities] = defaultdict(lambda: defaultdict(list))
@@ -56,16 +67,17 @@ class SceneEvaluator(Evaluator):
         self.predicted.append(prediction.scene)
         self.true.append(sample.scene.with_class_spelling(self.model.classes))
         objects = sample.instances.select(sample.instances.boxes[:, 3:6].any(dim=1))  # the scene's
-        self.ignored += (
-            [False] * objects.count if objects.ignore is None else objects.ignore.tolist()
-        )
+        if objects.ignore is None:
+            self.ignored += [False] * objects.count
+        else:
+            self.ignored += objects.ignore.tolist()
         if self.renderer:
             rendered = self.renderer.render(prediction.scene, **self.options)
             self.score_pictures(self.renders, sample, model=rendered)
             self.score_edits(sample, prediction.scene, rendered)
 
     def score_edits(self, sample: Sample, scene: Scene, rendered: Tensor) -> None:
-        """A data set that knows how its images look after an edit adds to `self.edits` here."""
+        """A hook that adds to `self.edits`, for data that knows how its edited images look."""
 
     def score_pictures(self, into: Qualities, truth: Sample, **pictures: Tensor) -> None:
         baseline = {} if self.mean_image is None else {"mean_image": self.mean_image}
@@ -73,7 +85,7 @@ class SceneEvaluator(Evaluator):
             into[name].append(quality(picture, truth))
 
     def compute(self) -> dict[str, Any]:
-        """AP is a mean over the classes that occur. Image quality is a mean over the images."""
+        """AP, as a mean over the classes that occur, and image quality, as one over the images."""
         every = (label for scene in self.true for label in scene.labels)
         labels = [label for label, ignored in zip(every, self.ignored, strict=True) if not ignored]
         if not labels:
@@ -81,14 +93,13 @@ class SceneEvaluator(Evaluator):
         if unknown := sorted({*labels} - {*self.model.classes}):
             known = ", ".join(self.model.classes)
             log(f"These weights know {known}, not {unknown[0]}: see --weights.")
-        classes = {
-            label: {
+        classes = {}
+        for label in sorted(set(labels)):
+            aps = {
                 name: average_precision(self.predicted, self.true, label, *rule, self.ignored)
                 for name, rule in APS.items()
             }
-            | {"objects": labels.count(label)}
-            for label in sorted(set(labels))
-        }
+            classes[label] = aps | {"objects": labels.count(label)}
         return {
             **{name: fmean(row[name] for row in classes.values()) for name in APS},
             **mean_quality(self.renders["model"]),
@@ -123,13 +134,14 @@ class SceneEvaluator(Evaluator):
             lines += ["", f"against the tracer, in {figures['edited_scenes']} scenes"]
         for kind, pictures in figures["edits"].items():
             for i, (name, row) in enumerate(pictures.items()):
-                lines.append(_quality_row(f"{'' if i else kind:16}{name}".replace("_", " "), row))
+                heading = kind if i == 0 else ""
+                lines.append(_quality_row(f"{heading:16}{name}".replace("_", " "), row))
         return "\n".join(lines)
 
 
 def _quality_row(title: str, row: dict[str, Any]) -> str:
-    cells = [
-        "" if row[name] is None else f"{row[name]:.{2 if 'psnr' in name else 3}f}"
-        for name in Quality._fields
-    ]
+    cells = []
+    for name in Quality._fields:
+        decimals = 2 if "psnr" in name else 3
+        cells.append("" if row[name] is None else f"{row[name]:.{decimals}f}")
     return f"{title:32}" + "".join(f"{cell:>14}" for cell in cells)

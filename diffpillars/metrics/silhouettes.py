@@ -56,7 +56,8 @@ class Silhouettes:
         else:
             own = self._masks(Mesh(found.vertices[index], self.faces))
         true = self._of(true_id)
-        shared, either = (np.unpackbits(x, axis=1).sum(axis=1) for x in (own & true, own | true))
+        shared = np.unpackbits(own & true, axis=1).sum(axis=1)
+        either = np.unpackbits(own | true, axis=1).sum(axis=1)
         return float(np.mean(shared / either.clip(min=1)))
 
     def _of(self, car_id: int) -> np.ndarray:

@@ -34,8 +34,8 @@ class Batch(NamedTuple):
         return tree_map_only(Tensor, lambda tensor: upload(tensor, torch.device(device)), self)
 
     def padded(self, count: int) -> Self:
-        """Padded to `count` objects an image, which must be at least as many as it has."""
-        targets = self.render_targets and self.render_targets.padded(count)
+        """The batch, padded to `count` objects an image, which must be no fewer than it has."""
+        targets = None if self.render_targets is None else self.render_targets.padded(count)
         return self._replace(instances=self.instances.padded(count), render_targets=targets)
 
 

@@ -32,12 +32,13 @@ def clipped(boxes: Tensor, windows: Tensor) -> Tensor:
 def as_footprints(boxes: Tensor) -> Tensor:
     """``[..., 7]``: 3D boxes whose overlaps in the bird's-eye view are those of the 2D boxes."""
     center, size = center_and_size(boxes)
-    return torch.cat([F.pad(center, (0, 1)), F.pad(size, (0, 1), value=1), 0 * size[..., :1]], -1)
+    yaw = 0 * size[..., :1]
+    return torch.cat([F.pad(center, (0, 1)), F.pad(size, (0, 1), value=1), yaw], dim=-1)
 
 
 def nms(
     boxes: Tensor, scores: Tensor, iou: float, max_keep: int, labels: Tensor | None = None
 ) -> Tensor:
-    """For boxes ``[B, N, 4]``, the indices ``[B, max_keep]`` by falling score, padded with -1."""
+    """NMS of boxes ``[B, N, 4]``: indices ``[B, max_keep]`` by falling score, padded with -1."""
     kept, _ = dp_kernels.batched_nms_bev(as_footprints(boxes), scores, iou, max_keep, labels=labels)
     return kept

@@ -1,7 +1,6 @@
 """A pinhole camera."""
 
 import math
-import warnings
 from collections.abc import Sequence
 from dataclasses import MISSING, dataclass, fields, replace
 from pathlib import Path
@@ -14,8 +13,10 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from diffpillars.errors import InputError
-from diffpillars.files import read_json, reading, write_json
+from diffpillars.files import reading, write_json
 from diffpillars.images import MAX_PIXELS, Size
+from diffpillars.structures import opencv
+from diffpillars.structures.camera_file import LEVEL_CAMERAS, read_camera_fields
 
 MAX_MAGNITUDE = 1e9  # far beyond any real value, and safe to square in float32
 
@@ -25,32 +26,6 @@ Row = tuple[float, float, float, float]
 FORWARD_X = (0.0, -1.0, 0.0), (0.0, 0.0, -1.0), (1.0, 0.0, 0.0)  # a level camera that looks along x
 
 MAX_OFF_CENTER = 0.1  # how far a usual principal point is from the centre, as a share of each side
-MIN_TURN = math.radians(15)  # a rotation by less than this stands for no pose at all
-
-LEVEL_CAMERAS = (
-    "For a camera that was held level, pass `detect` --intrinsics FX FY CX CY or --fov DEGREES, "
-    "or call Camera.from_opencv with no R and t, or Camera.from_fov"
-)
-OTHER_CAMERAS = (
-    f"{LEVEL_CAMERAS}. For any other camera, "
-    "Camera.from_opencv(K, R, t, width=..., height=...).save('camera.json') in Python writes a "
-    "file that is read"
-)
-
-
-def check_intrinsics(matrix: NDArray[np.float64], height: float) -> None:
-    """Raises unless this is a pinhole's 3 × 3 matrix, with a skew of under one pixel."""
-    (fx, skew, _), (shear, fy, cy), last_row = matrix.tolist()
-    if not (fx > 0 and fy > 0 and np.allclose([shear / fy, *last_row], [0, 0, 0, 1], atol=1e-6)):
-        raise InputError(
-            "the intrinsics must be a rectified camera's, [[fx, 0, cx], [0, fy, cy], [0, 0, 1]] "
-            f"with positive fx and fy, got {matrix.tolist()}"
-        )
-    if not (shift := abs(skew) * max(cy, height - cy) / fy) < 1:
-        raise InputError(
-            f"a skew of {skew:g} moves pixels by up to {shift:.1f}, and only a skew of under one "
-            "pixel can be ignored: warp the images to a camera without skew"
-        )
 
 
 def _tuples(array: NDArray[np.float64]) -> Any:
@@ -81,7 +56,9 @@ class Camera:
     def __post_init__(self) -> None:
         """Arrays and NumPy's scalars become plain tuples and numbers, which JSON can hold."""
         shapes = {"focal": (2,), "principal": (2,), "position": (3,), "rotation": (3, 3)}
-        for name, shape in (shapes | ({} if self.lidar is None else {"lidar": (3, 4)})).items():
+        if self.lidar is not None:
+            shapes["lidar"] = (3, 4)
+        for name, shape in shapes.items():
             value = np.asarray(getattr(self, name), dtype=float)
             if value.shape != shape or not (np.abs(value) <= MAX_MAGNITUDE).all():
                 raise InputError(
@@ -123,16 +100,17 @@ class Camera:
         return cls(width, height, (focal, focal), center, _tuples(eye), _tuples(axes))
 
     @classmethod
-    def level(cls, focal: float, size: tuple[int, int]) -> Self:
+    def level(cls, focal: float, size: Size) -> Self:
         """A camera at the origin that looks along +x, for an image of (height, width)."""
-        return cls.look_at((0, 0, 0), (1, 0, 0), focal=focal, width=size[1], height=size[0])
+        height, width = size
+        return cls.look_at((0, 0, 0), (1, 0, 0), focal=focal, width=width, height=height)
 
     @classmethod
     def from_fov(cls, degrees: float, *, width: int, height: int) -> Self:
         """A `level` camera with square pixels, whose picture spans this angle from side to side."""
         if not 0 < degrees < 180:
             raise InputError(f"a field of view must be between 0 and 180 degrees, got {degrees}")
-        return cls.level(width / 2 / math.tan(math.radians(degrees) / 2), (height, width))
+        return cls.level(width / 2 / math.tan(math.radians(degrees) / 2), Size(height, width))
 
     @classmethod
     def from_opencv(
@@ -158,52 +136,22 @@ class Camera:
             width: the image's width, in pixels.
             height: the image's height, in pixels.
         """
-        intrinsics, rotation, translation = (np.asarray(x, float).squeeze() for x in (K, R, t))
-        if rotation.shape == (3,):
-            from scipy.spatial.transform import Rotation  # slow to import
-
-            rotation = Rotation.from_rotvec(rotation).as_matrix()
-        shapes = intrinsics.shape, rotation.shape, translation.shape
-        if shapes != ((3, 3), (3, 3), (3,)):
-            raise InputError(
-                "from_opencv takes a 3 x 3 K, a 3 x 3 R or a rotation vector, and 3 numbers for t, "
-                f"got the shapes {', '.join(str(list(shape)) for shape in shapes)}"
-            )
-        check_intrinsics(intrinsics, height)
-        parts = intrinsics.diagonal()[:2], intrinsics[:2, 2] + 0.5, -translation @ rotation
-        focal, principal, position = map(_tuples, parts)
+        intrinsics, rotation, translation = opencv.as_arrays(K, R, t)
+        opencv.check_intrinsics(intrinsics, height)
+        focal = _tuples(intrinsics.diagonal()[:2])
+        principal = _tuples(intrinsics[:2, 2] + 0.5)
+        position = _tuples(-translation @ rotation)
         camera = cls(width, height, focal, principal, position, _tuples(rotation))
         camera.check_pose()
-        _, down, forward = rotation[:, 2]  # the height of each of the camera's axes
-        if down > -math.sin(MIN_TURN) and forward > -math.sin(math.pi / 4):
-            warnings.warn(
-                "with this R, the top of the picture does not point to the world's +z, which is "
-                "taken to be up. Unless the camera is on its side, is upside down or looks at the "
-                "sky, turn the world so that z is up, or every box will be tipped over",
-                stacklevel=2,
-            )
+        opencv.warn_if_tipped(rotation)
         return camera
 
     @classmethod
     def load(cls, path: str | Path) -> Self:
-        """From a JSON file of a camera's fields, or from a scene file."""
+        """Reads a camera from a JSON file of its fields, or from a scene file."""
         required = [field.name for field in fields(cls) if field.default is MISSING]
-        accepted = (
-            f"A diffpillars camera is a scene file, or JSON with the fields {', '.join(required)}. "
-            f"`detect` also reads KITTI's calibration (.txt). {OTHER_CAMERAS}"
-        )
         with reading(Path(path), "camera file"):
-            try:
-                content = read_json(Path(path))
-            except ValueError as error:
-                is_json = Path(path).suffix.lower() == ".json"
-                raise ValueError(f"{error if is_json else 'it is not JSON'}. {accepted}") from error
-            given = content.get("camera", content) if isinstance(content, dict) else None
-            if missing := [x for x in required if not isinstance(given, dict) or x not in given]:
-                raise ValueError(
-                    f"it is not a diffpillars camera, as it has no `{missing[0]}`. {accepted}"
-                )
-            return msgspec.convert(given, cls, strict=False)
+            return msgspec.convert(read_camera_fields(Path(path), required), cls, strict=False)
 
     def save(self, path: str | Path) -> None:
         """Writes the JSON file that `load` and ``--camera`` read."""
@@ -246,12 +194,12 @@ class Camera:
 
     @property
     def size(self) -> Size:
-        """(height, width), as tensors have them."""
+        """The image's (height, width), as tensors have them."""
         return Size(self.height, self.width)
 
     @property
     def heading(self) -> float:
-        """The direction in which it looks, in radians counter-clockwise from the world's +x."""
+        """The direction of the camera's view, in radians counter-clockwise from the world's +x."""
         return math.atan2(self.rotation[0][0], -self.rotation[0][1])
 
     def check_image(self, image: Tensor) -> None:
@@ -264,7 +212,7 @@ class Camera:
 
     def check_pose(self) -> None:
         """Raises if the world is the camera's own frame, as when R = I is given for no pose."""
-        if np.trace(self.rotation) > 1 + 2 * math.cos(MIN_TURN):
+        if np.trace(self.rotation) > 1 + 2 * math.cos(opencv.MIN_TURN):
             raise InputError(
                 "the camera's rotation is the identity, or nearly so. The world's z is up, so it "
                 "would look at the sky, and every box would be tipped over. A level camera has the "
@@ -273,7 +221,7 @@ class Camera:
             )
 
     def off_center_note(self) -> str | None:
-        """Says so if the principal point lies as it would in a picture of another size."""
+        """A warning if the principal point lies as it would in a picture of another size."""
         sides = self.width, self.height
         if np.abs(np.divide(self.principal, sides) - 0.5).max() <= MAX_OFF_CENTER:
             return None
@@ -285,7 +233,10 @@ class Camera:
         )
 
     def projection(self) -> Tensor:
-        """``[3, 4]`` float64, from the world to (u·w, v·w, w), with pixel centres at integers."""
+        """The matrix ``[3, 4]`` from the world to (u·w, v·w, w), in float64.
+
+        Pixel centres are at integers.
+        """
         fx, fy = self.focal
         cx, cy = self.principal
         matrix = np.array([[fx, 0, cx - 0.5], [0, fy, cy - 0.5], [0, 0, 1]]) @ self.rotation

@@ -5,6 +5,7 @@ from einops import rearrange
 from torch import Tensor
 from torch.nn import functional as F
 
+from diffpillars.images import Size
 from diffpillars.runtime.devices import constant
 from dp_kernels.convert import to_corners
 
@@ -32,12 +33,14 @@ def wrapped(angles: Tensor) -> Tensor:
     return (angles + torch.pi).remainder(2 * torch.pi) - torch.pi
 
 
-def pixel_rays(projection: Tensor, size: tuple[int, int]) -> tuple[Tensor, Tensor]:
+def pixel_rays(projection: Tensor, size: Size) -> tuple[Tensor, Tensor]:
     """The camera's position ``[B, 1, 1, 3]``, and each pixel's ray to depth 1 ``[B, H, W, 3]``."""
     inverse, eye = _inverted(projection)
     eye = rearrange(eye, "b xyz 1 -> b 1 1 xyz")
     per_u, per_v, per_w = rearrange(inverse.float(), "b xyz uvw -> uvw b 1 1 xyz")
-    v, u = (torch.arange(n, device=projection.device) for n in size)
+    height, width = size
+    v = torch.arange(height, device=projection.device)
+    u = torch.arange(width, device=projection.device)
     return eye.float(), per_u * u[:, None] + (per_v * v[:, None, None] + per_w)
 
 
@@ -96,11 +99,13 @@ def visible_edges(boxes: Tensor, projection: Tensor) -> tuple[Tensor, Tensor]:
     return ends[..., :2] / ends[..., 2:], (w >= NEAR).any(dim=-2)[..., 0]
 
 
-def project_boxes(boxes: Tensor, projection: Tensor, size: tuple[int, int]) -> Tensor:
+def project_boxes(boxes: Tensor, projection: Tensor, size: Size) -> Tensor:
     """``[B, N, 4]``: the 2D boxes around 3D boxes, clipped to an image of (height, width)."""
     ends, is_seen = visible_edges(boxes, projection)
-    last = constant((size[1] - 1, size[0] - 1), boxes.device, boxes.dtype)
+    height, width = size
+    last = constant((width - 1, height - 1), boxes.device, boxes.dtype)
     ends = ends.clamp(min=0).minimum(last)
     is_seen = is_seen[..., None, None]
     high = ends.where(is_seen, 0).amax(dim=(2, 3))
-    return torch.cat([ends.where(is_seen, last).amin(dim=(2, 3)).minimum(high), high], dim=-1)
+    low = ends.where(is_seen, last).amin(dim=(2, 3)).minimum(high)
+    return torch.cat([low, high], dim=-1)

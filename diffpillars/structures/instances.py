@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from diffpillars.errors import InputError
+from diffpillars.images import Size
 from diffpillars.structures.scene import Scene, SceneObject, spelling
 
 ABSENT: Any = None  # the value of an optional field that the data set or the model does not give
@@ -17,7 +18,7 @@ _PADDING = {"labels": -1, "ids": -1}  # every other field is padded with zeros
 
 @dataclass(frozen=True, eq=False)
 class Instances:
-    """A row for each of N objects. It unpacks as ``boxes, labels, scores = instances``.
+    """N objects, a row for each. They unpack as ``boxes, labels, scores = instances``.
 
     In a batch, every field has a first axis for the images, and an image with fewer than N objects
     is padded with zero boxes and the label -1. The fields after `scores` may be None.
@@ -66,11 +67,12 @@ class Instances:
     def concatenate(cls, images: Sequence[Self]) -> Self:
         """The boxes, labels and scores of several images' objects, as one list."""
         none = torch.zeros(0, 7), torch.zeros(0, dtype=torch.int64), torch.zeros(0)
-        return cls(*map(torch.cat, zip(none, *images, strict=True)))
+        boxes, labels, scores = zip(none, *images, strict=True)
+        return cls(torch.cat(boxes), torch.cat(labels), torch.cat(scores))
 
     @property
     def count(self) -> int:
-        """N, which in a batch includes the padding."""
+        """The number of objects, N, which in a batch includes the padding."""
         return self.labels.shape[-1]
 
     def fields(self) -> dict[str, Tensor]:
@@ -82,7 +84,7 @@ class Instances:
         return type(self)(**{name: function(value) for name, value in self.fields().items()})
 
     def pin_memory(self) -> Self:
-        """`DataLoader` calls this when it is given ``pin_memory=True``."""
+        """A copy in pinned memory, for a `DataLoader` that is given ``pin_memory=True``."""
         return self.map(Tensor.pin_memory)
 
     def select(self, *index: Any) -> Self:
@@ -91,11 +93,10 @@ class Instances:
 
     def where(self, kept: Tensor) -> Self:
         """Turns the objects that are not `kept` into padding, so that no shape changes."""
-        fields = {
-            name: value.masked_fill(~kept[(..., *[None] * (value.dim() - kept.dim()))], fill)
-            for name, value in self.fields().items()
-            for fill in [_PADDING.get(name, 0)]
-        }
+        fields = {}
+        for name, value in self.fields().items():
+            new_axes = (None,) * (value.dim() - kept.dim())
+            fields[name] = value.masked_fill(~kept[..., *new_axes], _PADDING.get(name, 0))
         return type(self)(**fields)
 
     def gather(self, index: Tensor) -> Self:
@@ -104,12 +105,12 @@ class Instances:
         return self.select(rows, index).where(index >= 0)
 
     def padded(self, count: int) -> Self:
-        """Padded to `count` objects, which must be at least N."""
-        fields = {
-            name: F.pad(value, (*inner, 0, count - self.count), value=_PADDING.get(name, 0))
-            for name, value in self.fields().items()
-            for inner in [(0, 0) * (value.dim() - self.labels.dim())]
-        }
+        """The instances, padded to `count` objects, which must be at least N."""
+        fields = {}
+        for name, value in self.fields().items():
+            inner_axes = (0, 0) * (value.dim() - self.labels.dim())  # which keep their lengths
+            padding = (*inner_axes, 0, count - self.count)
+            fields[name] = F.pad(value, padding, value=_PADDING.get(name, 0))
         return type(self)(**fields)
 
     def relabelled(self, old: Sequence[str], new: Sequence[str]) -> Self:
@@ -120,22 +121,24 @@ class Instances:
 
     def warped(self, scale: Sequence[float], shift: Sequence[float]) -> Self:
         """The same objects in an image whose pixel (u, v) has moved to scale·(u, v) + shift."""
-        a = torch.tensor([*scale, 1.0])
-        b = torch.tensor([*shift, 0.0])
+        factors = torch.tensor([*scale, 1.0])
+        offsets = torch.tensor([*shift, 0.0])
         changes = {}
         if self.boxes_2d is not None:
-            corners = self.boxes_2d.view(-1, 2, 2) * a[:2] + b[:2]
+            corners = self.boxes_2d.view(-1, 2, 2) * factors[:2] + offsets[:2]
             changes["boxes_2d"] = corners.sort(dim=1).values.flatten(1)
         if self.keypoints is not None:
-            changes["keypoints"] = self.keypoints * a + b
+            changes["keypoints"] = self.keypoints * factors + offsets
         if self.areas is not None:
             changes["areas"] = self.areas * abs(scale[0] * scale[1])
         return replace(self, **changes)
 
-    def resized(self, old: Sequence[int], new: Sequence[int]) -> Self:
+    def resized(self, old: Size, new: Size) -> Self:
         """The same objects after their image is stretched from one (height, width) to another."""
-        scale = new[1] / old[1], new[0] / old[0]
-        return self.warped(scale, [(s - 1) / 2 for s in scale])
+        old_height, old_width = old
+        new_height, new_width = new
+        scale = new_width / old_width, new_height / old_height
+        return self.warped(scale, [(factor - 1) / 2 for factor in scale])
 
     def scene_objects(self, classes: Sequence[str]) -> tuple[SceneObject, ...]:
         """One image's objects for a `Scene`. Those whose box has no size are left out."""

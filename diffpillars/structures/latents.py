@@ -17,7 +17,7 @@ class Latents(NamedTuple):
     background: Tensor  # [B, E]
 
     def moved(self, slot: int, offset: Tensor | tuple[float, float]) -> Self:
-        """With one object moved by an offset ``[2]``, or by one for each scene, ``[B, 2]``."""
+        """The scenes with one object moved by an offset ``[2]``, or by one each, ``[B, 2]``."""
         shift = torch.as_tensor(offset).to(self.positions)
         if shift.shape not in ((2,), self.positions[:, 0].shape) or not shift.isfinite().all():
             raise InputError(f"an offset is two finite numbers, or two a scene, got {offset}")
@@ -26,22 +26,21 @@ class Latents(NamedTuple):
         return self._replace(positions=positions)
 
     def removed(self, slot: int) -> Self:
-        """Without one object. The others keep their slots."""
+        """The scenes without one object. The others keep their slots."""
         present = self.present.clone()
         present[:, self._checked(slot)] = False
         return self._replace(present=present)
 
     def added(self, source: Self, slot: int) -> Self:
-        """With a new last slot, which holds an object of as many other scenes, or of these."""
+        """The scenes with a new last slot, which holds that object of as many `source` scenes."""
         if len(source.present) != len(self.present):
             raise InputError(
                 f"cannot add objects of {len(source.present)} scenes to {len(self.present)} scenes"
             )
         slot = source._checked(slot)
-        positions, objects, present = (
-            torch.cat([own, other[:, slot, None]], dim=1)
-            for own, other in zip(self[:3], source[:3], strict=True)
-        )
+        positions = torch.cat([self.positions, source.positions[:, slot, None]], dim=1)
+        objects = torch.cat([self.objects, source.objects[:, slot, None]], dim=1)
+        present = torch.cat([self.present, source.present[:, slot, None]], dim=1)
         return self._replace(positions=positions, objects=objects, present=present)
 
     def _checked(self, slot: int) -> int:

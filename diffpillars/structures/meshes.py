@@ -22,11 +22,11 @@ class Mesh(NamedTuple):
 
     @property
     def counts(self) -> tuple[int, int, int]:
-        """For templates, how many there are, and each one's number of vertices and of faces."""
+        """The number of templates, and each one's number of vertices and of faces."""
         return self.vertices.shape[0], self.vertices.shape[1], len(self.faces)
 
     def matches(self, other: Self) -> bool:
-        """Whether the two are equal, but for the rounding that saving them causes."""
+        """Whether two meshes are equal, but for the rounding that saving them causes."""
         is_alike = self.vertices.shape == other.vertices.shape and self.faces.equal(other.faces)
         return is_alike and self.vertices.allclose(other.vertices, atol=0.01)
 
@@ -36,20 +36,22 @@ def cube_surface(cells: int) -> Mesh:
 
     Faces wind outwards, and a square with the corners a, b, c and d is (a, b, c), then (a, c, d).
     """
-    points = torch.tensor([x for x in product(range(cells + 1), repeat=3) if {0, cells} & set(x)])
+    lattice = product(range(cells + 1), repeat=3)
+    points = torch.tensor([point for point in lattice if 0 in point or cells in point])
     number = torch.zeros((cells + 1,) * 3, dtype=torch.int64)
     number[*points.T] = torch.arange(len(points))
     sheets = []
     for axis, end in product(range(3), (0, cells)):
         sheet = number.movedim((axis, (axis + 1) % 3), (0, 1))[end]
-        sheet = sheet if end else sheet.T
+        if end == 0:  # the opposite side winds the other way
+            sheet = sheet.T
         corners = sheet[:-1, :-1], sheet[1:, :-1], sheet[1:, 1:], sheet[:-1, 1:]
         sheets.append(torch.stack(corners, dim=-1).view(-1, 4))
     return Mesh(points, torch.cat(sheets)[:, [0, 1, 2, 0, 2, 3]].view(-1, 3))
 
 
 def rotation_matrices(angles: Tensor) -> Tensor:
-    """``[..., 3, 3]``, from roll, pitch and yaw ``[..., 3]``."""
+    """Rotation matrices ``[..., 3, 3]``, from roll, pitch and yaw ``[..., 3]``."""
     cr, cp, cy = angles.cos().unbind(-1)
     sr, sp, sy = angles.sin().unbind(-1)
     entries = (
@@ -107,11 +109,13 @@ def project_meshes(vertices: Tensor, camera: Camera) -> Tensor:
 
 def upright_boxes(vertices: Tensor, poses: Tensor, projections: Tensor) -> Tensor:
     """``[B, N, 7]``: world boxes with the centre, size and heading of meshes ``[B, N, V, 3]``."""
-    low, high = (x.double() for x in vertices.aminmax(dim=-2))
+    bounds = vertices.aminmax(dim=-2)
+    low = bounds.min.double()
+    high = bounds.max.double()
     poses = poses.double()
     to_world, eye = extrinsics(projections)
     centers = apply_poses((low + high)[..., None, :] / 2, poses)[..., 0, :] @ to_world + eye
     ahead = rotation_matrices(poses[..., :3])[..., 2] @ to_world
-    sizes = (high - low).roll(1, -1).clamp(min=1e-3)
+    sizes = (high - low).roll(1, -1).clamp(min=1e-3)  # a mesh's z, x and y
     yaws = ahead[..., 1:2].atan2(ahead[..., :1])
     return torch.cat([centers, sizes, yaws], dim=-1).float()

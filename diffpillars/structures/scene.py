@@ -79,17 +79,17 @@ class Scene:
 
     @property
     def boxes(self) -> Tensor:
-        """``[N, 7]``."""
+        """The objects' boxes, ``[N, 7]``."""
         return torch.tensor([item.box for item in self.objects]).view(-1, 7)
 
     @property
     def scores(self) -> Tensor:
-        """``[N]``."""
+        """The objects' scores, ``[N]``."""
         return torch.tensor([item.score for item in self.objects])
 
     @property
     def lamp_positions(self) -> Tensor:
-        """``[L, 3]``."""
+        """The lamps' positions, ``[L, 3]``."""
         return torch.tensor(self.lamps).view(-1, 3)
 
     @property
@@ -116,7 +116,7 @@ class Scene:
         return replace(self, objects=(*self.objects, item))
 
     def remove(self, index: int) -> Self:
-        self.object(index)
+        self.object(index)  # which refuses an index that is out of range
         objects = list(self.objects)
         del objects[index]
         return replace(self, objects=tuple(objects))
@@ -127,7 +127,7 @@ class Scene:
         return self if {*self.labels} <= {*classes} else replace(self, objects=tuple(objects))
 
     def save(self, path: str | Path, extra: Mapping[str, Any] = {}) -> None:
-        """Writes its scene file, with any `extra` fields, which `load` passes over."""
+        """Writes the scene file, with any `extra` fields, which `load` passes over."""
         write_json(Path(path), {"format_version": FORMAT_VERSION, **vars(self), **extra}, indent=1)
 
     @classmethod
@@ -136,8 +136,10 @@ class Scene:
             fields = read_fields(Path(path))
             check_version(fields.get("format_version"), FORMAT_VERSION)
             written = msgspec.convert(fields.get("objects"), list[dict[str, Any]] | None) or []
-            labels = {"objects": [{"score": 1.0} | item for item in written]} if written else {}
-            scene = msgspec.convert({"background": ()} | fields | labels, cls, strict=False)
+            fields = {"background": ()} | fields
+            if written:
+                fields["objects"] = [{"score": 1.0} | item for item in written]
+            scene = msgspec.convert(fields, cls, strict=False)
             for i, (given, item) in enumerate(zip(written, scene.objects, strict=True)):
                 if unknown := sorted(given.keys() - vars(item).keys()):  # a misspelled edit
                     known = ", ".join(vars(item))

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,26 +11,30 @@ from torch.nn import functional as F
 from diffpillars.errors import InputError
 from diffpillars.structures import Instances, Sample
 
+# GUPNet's standard deviations of a crop's size and place, as shares of the image's size.
 CROP_SPREAD = 0.4
-CROP_SHIFT = 0.1  # GUPNet's standard deviations, as shares of the image's size
+CROP_SHIFT = 0.1
 
 
 def flipped(sample: Sample) -> Sample:
-    """The mirror image. Its world is mirrored in an upright plane through the origin.
+    """A sample's mirror image. Its world is mirrored in an upright plane through the origin.
 
     That plane runs along the optical axis, so the camera keeps its heading.
     """
     camera = sample.camera
-    heading = sample.camera.heading
+    heading = camera.heading
     cos = math.cos(2 * heading)
     sin = math.sin(2 * heading)
     mirror = np.array([[cos, sin, 0], [sin, -cos, 0], [0, 0, 1]])
+    lidar: Any = None
+    if camera.lidar is not None:
+        lidar = np.diag([-1, 1, 1]) @ camera.lidar @ np.diag([1, -1, 1, 1])
     camera = replace(
         camera,
         principal=(camera.width - camera.principal[0], camera.principal[1]),
         position=mirror @ camera.position,
         rotation=np.diag([-1, 1, 1]) @ camera.rotation @ mirror,
-        lidar=camera.lidar and np.diag([-1, 1, 1]) @ camera.lidar @ np.diag([1, -1, 1, 1]),  # type: ignore[arg-type]
+        lidar=lidar,
     )
     objects = mirrored(sample.instances, camera.width, sample.keypoint_flip)
     centers, sizes, yaws = objects.boxes.double().split(3, dim=1)
@@ -41,7 +46,7 @@ def flipped(sample: Sample) -> Sample:
         instances=replace(objects, boxes=boxes),
         depth=None if sample.depth is None else sample.depth.flip(-1),
         lamps=tuple(tuple((mirror @ lamp).tolist()) for lamp in sample.lamps),
-        edit=sample.edit and flipped(sample.edit),
+        edit=None if sample.edit is None else flipped(sample.edit),
     )
 
 
@@ -72,7 +77,9 @@ def cropped(sample: Sample, left: int, top: int, width: int, height: int) -> Sam
 
 def randomly_cropped(sample: Sample, rng: np.random.Generator) -> Sample:
     """A window of the image's shape, 0.6 to 1.4 times its size, shifted by up to a fifth of it."""
-    whole = np.array(sample.camera.size[::-1])
-    size = whole * (1 + CROP_SPREAD * np.clip(rng.normal(), -1, 1))
+    whole = np.array([sample.camera.width, sample.camera.height])
+    sides = whole * (1 + CROP_SPREAD * np.clip(rng.normal(), -1, 1))
     center = whole * (0.5 + CROP_SHIFT * rng.normal(size=2).clip(-2, 2))
-    return cropped(sample, *map(round, center - size / 2), *map(round, size))
+    left, top = center - sides / 2
+    width, height = sides
+    return cropped(sample, round(left), round(top), round(width), round(height))

@@ -35,7 +35,7 @@ class Letterbox(Transform):
     any_size = True
 
     def size(self, camera: Camera) -> Size:
-        """The host shrinks only an image that is too large for `frame` to sample well."""
+        """The image's own size, or a smaller one if it is too large for `frame` to sample well."""
         down = MAX_SHRINKAGE * self.height / camera.height
         across = MAX_SHRINKAGE * self.width / camera.width
         return camera.size.scaled(min(1, down, across))
@@ -50,7 +50,10 @@ class Letterbox(Transform):
         return batch._replace(projections=projections, extras={**batch.extras, "zooms": zooms})
 
     def frame(self, images: Tensor, projections: Tensor) -> Framed:
-        """Computes with float64 (u, v) tensors, so that one exported graph serves any size."""
+        """The batch, scaled about its centre to the input's size.
+
+        It computes with float64 (u, v) tensors, so that one exported graph serves any size.
+        """
         sides = images.shape[3], images.shape[2]
         given = torch.stack([images.new_full((), side, dtype=torch.float64) for side in sides])
         wanted = constant((self.width, self.height), images.device, torch.float64)

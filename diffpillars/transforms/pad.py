@@ -41,7 +41,10 @@ class Pad(Transform):
         return batch._replace(extras={**batch.extras, "windows": torch.tensor(windows).float()})
 
     def frame(self, images: Tensor, projections: Tensor) -> Framed:
-        """Computes with float64 (u, v) tensors, so that one exported graph serves any size."""
+        """The batch, centred on the black input.
+
+        It computes with float64 (u, v) tensors, so that one exported graph serves any size.
+        """
         sides = images.shape[3], images.shape[2]
         given = torch.stack([images.new_full((), side, dtype=torch.float64) for side in sides])
         wanted = constant((self.width, self.height), images.device, torch.float64)

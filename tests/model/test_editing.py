@@ -84,7 +84,7 @@ def test_true_edits_keep_the_detectors_errors():
     exact = record.truth(record.camera)
     ghost = replace(exact.objects[0], box=(9, 9, 1, 1, 1, 1, 0))
     found = replace(exact, objects=editing.move_all(exact, dx=0.05).objects[::-1]).add(ghost)
-    edits = true_edits(record, found, (24, 16), torch.device("cpu"))
+    edits = true_edits(record, found, (16, 24), torch.device("cpu"))
 
     moved, view = edits["moved"]
     assert moved.objects[-1] == ghost and (view.scene.boxes - exact.boxes).norm(dim=1).min() > 0.1

@@ -7,13 +7,8 @@ from torch import Tensor
 
 from diffpillars.datasets.apollo.evaluation import RESULT_FILES, A3dpEvaluator
 from diffpillars.datasets.apollo.labels import KEYPOINT_FLIP, WHEELS
-from diffpillars.datasets.base import (
-    DetectionDataset,
-    EvaluationOptions,
-    Writer,
-    refuse_kitti_rules,
-)
-from diffpillars.datasets.landmarks import Landmarks
+from diffpillars.datasets.base import DetectionDataset, EvaluationOptions, Writer
+from diffpillars.datasets.landmarks import Landmarks, voted_landmarks
 from diffpillars.errors import InputError
 from diffpillars.structures import Camera, Instances, MeshPredictor, Predictor, Sample
 from diffpillars.structures.meshes import Mesh
@@ -32,7 +27,7 @@ def image_paths(folder: Path, frames: Sequence[str], images: Mapping[str, Path])
 
 
 class CarDataset(DetectionDataset):
-    """Its cars are labelled with poses, template ids and keypoints. Their 3D boxes are zero."""
+    """A data set of cars with poses, template ids and keypoints. Their 3D boxes are zero."""
 
     classes = ("car",)
     is_static = True
@@ -41,18 +36,18 @@ class CarDataset(DetectionDataset):
     keypoint_flip: tuple[int, ...] = KEYPOINT_FLIP
 
     def landmarks(self) -> Landmarks:
-        return super().landmarks()._replace(wheels=WHEELS)
+        return voted_landmarks(self)._replace(wheels=WHEELS)
 
     def check_training(self, model: Predictor) -> Iterator[str]:
         if model.classes:
-            self._faces_of(model)
+            self._faces_of(model)  # which refuses a model without meshes
         yield from ()
 
     def writers(self, model: Predictor) -> Mapping[str, Writer]:
         return self.result_files if isinstance(model, MeshPredictor) else {}
 
     def evaluator(self, model: Predictor, options: EvaluationOptions) -> A3dpEvaluator:
-        refuse_kitti_rules(self, options)
+        self.check_options(options)
         faces = self._faces_of(model)
         return A3dpEvaluator(self.templates, faces)
 

@@ -21,7 +21,12 @@ AXLES = 3.0, 12.0  # in cells from the tail
 
 
 class Part(IntEnum):
-    BODY, GLASS, TYRE, HEADLAMP, TAIL_LAMP, GRILLE = range(6)
+    BODY = 0
+    GLASS = 1
+    TYRE = 2
+    HEADLAMP = 3
+    TAIL_LAMP = 4
+    GRILLE = 5
 
 
 class Style(NamedTuple):
@@ -72,19 +77,24 @@ def procedural_templates() -> Templates:
     squares = triangles.view(-1, 6)[:, [0, 1, 2, 5]].numpy()
     number = {tuple(point): i for i, point in enumerate(cube.tolist())}
     cars = [_car(points, squares, STYLES[i % len(STYLES)], rng) for i in range(TEMPLATES)]
-    vertices, parts = map(np.stack, zip(*cars, strict=True))
+    vertices = np.stack([car_vertices for car_vertices, _ in cars])
+    parts = np.stack([car_parts for _, car_parts in cars])
     left = [number[point] for point in (*SIDE, *PLATES)]
     right = [number[CELLS - x, y, z] for x, y, z in (*SIDE, *PLATES)]
     plates = np.column_stack([left[len(SIDE) :], right[len(SIDE) :]]).flatten()
     keypoints = np.array([*left[: len(SIDE)], *right[len(SIDE) - 1 :: -1], *plates])
     return Templates(
-        *map(torch.from_numpy, (np.float32(vertices), triangles.numpy(), parts, keypoints))
+        torch.from_numpy(vertices.astype(np.float32)),
+        triangles,
+        torch.from_numpy(parts),
+        torch.from_numpy(keypoints),
     )
 
 
 def _car(
     cube: np.ndarray, squares: np.ndarray, style: Style, rng: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray]:
+    """A random car of one style: its vertices, and each face's `Part`."""
     length, width, height, belt = np.multiply(style[:4], rng.uniform(0.94, 1.06, 4))
     cabin = np.add(style.cabin, rng.uniform(-0.02, 0.02, 4))
     across = 2 * cube[:, 0] / CELLS - 1
@@ -97,9 +107,9 @@ def _car(
     tyre = WHEEL_RADIUS - np.sqrt(np.clip(WHEEL_RADIUS**2 - from_axle**2, 0, None))
     floor = np.where(np.abs(across) > 0.7, np.minimum(tyre, CLEARANCE), CLEARANCE)
     y = floor + up * (roof - floor)
-    taper = (1 - 0.22 * np.clip((y - belt) / (height - belt), 0, 1)) * (
-        1 - 0.12 * (2 * along - 1) ** 6
-    )
+    cabin_taper = 1 - 0.22 * np.clip((y - belt) / (height - belt), 0, 1)
+    end_taper = 1 - 0.12 * (2 * along - 1) ** 6
+    taper = cabin_taper * end_taper
     bulge = 1 - 0.05 * across**4 - 0.03 * (2 * up - 0.8) ** 2
     vertices = np.column_stack([across * taper * width / 2, y, (along - 0.5) * bulge * length])
 

@@ -18,7 +18,7 @@ from diffpillars.datasets.fingerprint import fingerprint
 from diffpillars.datasets.text_rows import read_split
 from diffpillars.errors import InputError, error_context
 from diffpillars.files import files_by_stem
-from diffpillars.images import load_image
+from diffpillars.images import Size, load_image
 from diffpillars.structures import Camera, Instances, Prediction, Predictor, Sample
 from diffpillars.structures.camera import FORWARD_X
 from diffpillars.structures.meshes import Mesh, apply_poses, project_meshes
@@ -41,13 +41,14 @@ def _coco_path(root: Path, split: str) -> Path | None:
     return next((path for path in names if path.exists()), None)
 
 
-def apollo_camera(size: tuple[int, ...]) -> Camera:
-    """ApolloCar3D's camera for an image of (height, width), which may have been resized."""
-    if abs(size[0] / size[1] * CAMERA.width / CAMERA.height - 1) > 0.01:
+def apollo_camera(size: Size) -> Camera:
+    """ApolloCar3D's camera for an image of this size, which may have been resized."""
+    height, width = size
+    if abs(height / width * CAMERA.width / CAMERA.height - 1) > 0.01:
         raise InputError(
-            f"an image of {size[1]} x {size[0]} is not ApolloCar3D's, so it needs a camera"
+            f"an image of {width} x {height} is not ApolloCar3D's, so it needs a camera"
         )
-    return CAMERA.resized(size[1], size[0])
+    return CAMERA.with_size(size)
 
 
 class Apollo(CarDataset):
@@ -64,10 +65,12 @@ class Apollo(CarDataset):
         own = self.root / split
         self.folder = self.root / "train" if is_listed and not own.is_dir() else own
         images = files_by_stem(self.folder, "images", "", suffixes=IMAGE_SUFFIXES)
-        self._labels, self._camera = read_coco(coco) if coco else ({}, None)
+        self._labels: dict[str, Instances] = {}
+        self._camera: Camera | None = None
         self._is_coco = coco is not None
         self._label_paths = [coco] if coco else []
         if coco:
+            self._labels, self._camera = read_coco(coco)
             self.frames = list(self._labels)
         elif is_listed and self.folder.name == "train":
             self.frames = read_split(self.folder / "split" / LISTS[split])
@@ -90,7 +93,8 @@ class Apollo(CarDataset):
 
     @cached_property
     def templates(self) -> Mesh:  # type: ignore[override]
-        if not (folder := self.root / TEMPLATES_FOLDER).is_dir():
+        folder = self.root / TEMPLATES_FOLDER
+        if not folder.is_dir():
             raise InputError(f"{folder} is missing: unpack GSNet's meshes of one topology there")
         templates = read_templates(folder)
         for frame, cars in self._labels.items():
@@ -120,15 +124,15 @@ class Apollo(CarDataset):
         """A sample with the labels as their file has them, in the full-size image's pixels."""
         image = load_image(self.paths[index])
         with error_context(self.paths[index]):
-            size = image.shape[1:]
-            camera = self._camera.resized(*size[::-1]) if self._camera else apollo_camera(size)
+            size = Size.of(image)
+            camera = self._camera.with_size(size) if self._camera else apollo_camera(size)
         return self._sample(image, camera, self._labels.get(self.frames[index], NO_CARS))
 
     def annotations(self) -> list[Instances]:
         return list(self._labels.values())
 
     def source_files(self) -> list[Path]:
-        """The official pose files count even where the labels come from GSNet's COCO form."""
+        """The images and labels, with the official pose files even if the COCO form is read."""
         others = (self.folder.glob(f"{name}/*") for name in ("car_poses", "ignore_mask"))
         return [*self.paths, *self._label_paths, *chain(*others)]
 
@@ -157,20 +161,22 @@ class Apollo(CarDataset):
         if path is None or poses is None:
             return prediction
         mask = load_image(path)[0] > 0.5
-        centers = project_meshes(
-            poses[:, None, 3:], prediction.scene.camera.resized(*mask.shape[::-1])
-        )
-        return prediction.select(~mask[*centers[:, [1, 0]].round().long().T])
+        camera = prediction.scene.camera.with_size(Size.of(mask))
+        centers = project_meshes(poses[:, None, 3:], camera)  # as meshes of one vertex
+        columns, rows = centers[:, :2].round().long().T
+        return prediction.select(~mask[rows, columns])
 
     def _keypoints(self, frame: str, boxes_2d: Tensor) -> Tensor:
         """Each car's keypoints. A file names no car, so it goes to the 2D box that fits it best."""
         from scipy.optimize import linear_sum_assignment  # slow to import
 
-        if not (folder := self.folder / "keypoints").is_dir():
+        folder = self.folder / "keypoints"
+        if not folder.is_dir():
             raise InputError(f"{folder} is missing, and training needs keypoints")
         files = sorted((folder / frame).glob("[!.]*.[tT][xX][tT]"))
         sets = [points for points in map(read_keypoints, files) if points[:, 2].any()]
-        inside, fit = torch.zeros(2, len(sets), len(boxes_2d))
+        inside = torch.zeros(len(sets), len(boxes_2d))  # the share of a file's points in a box
+        fit = torch.zeros_like(inside)  # 1 if their own box is that box
         first, last = boxes_2d.chunk(2, dim=1)
         for i, points in enumerate(sets):
             seen = points[points[:, 2] > 0, None, :2]

@@ -20,10 +20,11 @@ from diffpillars.runtime.console import progress_bar
 from diffpillars.structures import Instances, Prediction, Sample
 from diffpillars.structures.meshes import Mesh, apply_poses, undo_poses
 
+# The number of silhouettes and their side in pixels, with `full`.
 FULL_VIEWS = 100
 FULL_SIDE = 1280
 TOOLKIT_SIDE = 512
-ERRORS = "translation", "rotation", "vertex", "mean_shape_vertex"  # metres, but for the degrees
+ERRORS = "translation", "rotation", "vertex", "mean_shape_vertex"  # in metres or degrees
 
 
 def score_a3dp(
@@ -68,7 +69,12 @@ def score_a3dp(
             if table and last >= len(table.values):
                 raise InputError(f"the car_id {last} is not among the table's {len(table.values)}")
             scorer.add(true, found)
-    shapes = "the results' meshes" if has_own else "the ids' meshes" if meshes else "the table"
+    if has_own:
+        shapes = "the results' meshes"
+    elif meshes:
+        shapes = "the ids' meshes"
+    else:
+        shapes = "the table"
     return scorer.figures() | {"baam_shapes": shapes}
 
 
@@ -109,7 +115,7 @@ class A3dpEvaluator(Evaluator):
     def __init__(self, templates: Mesh, faces: Tensor) -> None:
         meshes = {i: Mesh(each, templates.faces) for i, each in enumerate(templates.vertices)}
         self.scorer = A3dp(Silhouettes(meshes, faces=faces))
-        self.errors = list[list[float]]()
+        self.errors: list[list[float]] = []
         self.templates = templates.vertices
         self.has_same_faces = faces.equal(templates.faces)
         self.mean_shape = templates.vertices.mean(dim=0)
@@ -119,16 +125,20 @@ class A3dpEvaluator(Evaluator):
     def update(self, sample: Sample, prediction: Prediction) -> None:
         true = sample.instances
         found = prediction.instances
-        for i, j, *pose_errors in self.scorer.add(true, found):
-            shapes = (found.vertices[i], self.mean_shape) if self.has_same_faces else ()
-            gaps = (float((x - self.templates[true.ids[j]]).norm(dim=1).mean()) for x in shapes)
-            self.errors.append([*pose_errors, *gaps])
+        for i, j, metres, degrees in self.scorer.add(true, found):
+            errors = [metres, degrees]
+            if self.has_same_faces:
+                for shape in (found.vertices[i], self.mean_shape):
+                    errors.append(float((shape - self.templates[true.ids[j]]).norm(dim=1).mean()))
+            self.errors.append(errors)
 
     def compute(self) -> dict[str, Any]:
         means = np.mean(self.errors, axis=0).tolist() if self.errors else []
         errors = dict(zip_longest(ERRORS, means))
         figures = self.scorer.figures() | {"matched": len(self.errors), "errors": errors}
-        return figures | ({"skipped": self.skipped} if self.skipped else {})
+        if self.skipped:
+            figures["skipped"] = self.skipped
+        return figures
 
     def format(self, figures: dict[str, Any]) -> str:
         return a3dp_table(figures)

@@ -72,7 +72,8 @@ def read_poses(path: Path, *, scored: bool) -> Instances:
             row.score = row.score if scored else 1.0
     poses = _column(rows, "pose", 6)
     ids = _column(rows, "car_id", dtype=torch.int64)
-    scores, areas = (_column(rows, name, dtype=torch.float64) for name in ("score", "area"))
+    scores = _column(rows, "score", dtype=torch.float64)
+    areas = _column(rows, "area", dtype=torch.float64)
     return Instances.from_poses(poses, ids, scores=scores, areas=areas)
 
 
@@ -86,7 +87,7 @@ def write_poses(cars: Instances, path: Path) -> None:
 
 
 def read_keypoints(path: Path) -> Tensor:
-    """``[66, 3]``, from one car's rows of index, u and v."""
+    """One car's keypoints ``[66, 3]``, from its rows of index, u and v."""
     keypoints = torch.zeros(KEYPOINTS, 3)
     with reading(path, "keypoint file"):
         for row in _table(path, 3):
@@ -145,20 +146,19 @@ def read_coco(path: Path) -> tuple[dict[str, Instances], Camera | None]:
 def write_coco(labels: Mapping[str, Instances], camera: Camera, path: Path) -> None:
     """Writes GSNet's COCO form. `labels` maps each image's file name to its cars."""
     images = []
-    annotations = list[dict[str, Any]]()
+    annotations: list[dict[str, Any]] = []
     for number, (name, cars) in enumerate(labels.items()):
         images.append(
             {"id": number, "file_name": name, "width": camera.width, "height": camera.height}
         )
         sizes = cars.boxes_2d[:, 2:] - cars.boxes_2d[:, :2]
+        keypoints = cars.keypoints.double() * torch.tensor([1, 1, 2])  # in COCO, 2 means visible
         columns = {
             "category_id": cars.ids,
             "pose": cars.poses,
             "area": cars.areas,
             "bbox": torch.cat([cars.boxes_2d[:, :2], sizes], dim=1),
-            "keypoints": (cars.keypoints.double() * torch.tensor([1, 1, 2]))
-            .flatten(1)
-            .round(decimals=2),
+            "keypoints": keypoints.flatten(1).round(decimals=2),
         }
         for row in zip(*(column.tolist() for column in columns.values()), strict=True):
             annotations.append(

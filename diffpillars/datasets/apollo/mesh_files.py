@@ -19,6 +19,7 @@ GSNET_SHRINK = 2.85  # GSNet's templates are this many times too small
 UPRIGHT = -1.0, -1.0, 1.0  # from the stored frame to the one that poses act on
 TEMPLATES_FOLDER = "car_deform_result"
 MODELS_FOLDER = "car_models"
+_NUMPY_NAMES = "_reconstruct", "ndarray", "dtype", "_frombuffer"  # that a pickled array uses
 
 
 class _Recorded:
@@ -42,12 +43,7 @@ class _DataOnly(pickle._Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) == ("collections", "OrderedDict"):
             return dict
-        if module.startswith("numpy") and name in (
-            "_reconstruct",
-            "ndarray",
-            "dtype",
-            "_frombuffer",
-        ):
+        if module.startswith("numpy") and name in _NUMPY_NAMES:
             return _Recorded
         if (module, name) == ("_codecs", "encode"):  # Python 3's bytes, in the older protocols
             return lambda text, _: text
@@ -73,12 +69,12 @@ def _array(value: Any) -> np.ndarray:
     else:
         data, dtype, shape, order = value.arguments[:4]
         is_fortran = order == "F"
-    if (code := dtype.arguments[0]) not in (k + n for k in "fiu" for n in "1248"):
+    code = dtype.arguments[0]  # such as "f8"
+    if code not in [kind + str(size) for kind in ("f", "i", "u") for size in (1, 2, 4, 8)]:
         raise ValueError(f"its arrays must hold numbers, got the type {code}")
     data = data.encode("latin1") if isinstance(data, str) else data
-    return np.frombuffer(data, dtype.state[1] + code).reshape(
-        shape, order="F" if is_fortran else "C"
-    )
+    byte_order = dtype.state[1]
+    return np.frombuffer(data, byte_order + code).reshape(shape, order="F" if is_fortran else "C")
 
 
 def checked_mesh(vertices: np.ndarray, faces: np.ndarray) -> Mesh:
@@ -109,8 +105,8 @@ def read_mesh(path: Path) -> Mesh:
 
 
 def _obj(text: str) -> tuple[np.ndarray, np.ndarray]:
-    vertices = list[tuple[float, ...]]()
-    faces = list[tuple[int, ...]]()
+    vertices: list[tuple[float, ...]] = []
+    faces: list[tuple[int, ...]] = []
     for number, line in enumerate(text.lower().splitlines(), start=1):
         kind, *fields = line.partition("#")[0].split() or [""]
         try:
@@ -118,7 +114,9 @@ def _obj(text: str) -> tuple[np.ndarray, np.ndarray]:
                 x, y, z = map(float, fields[:3])
                 vertices.append((x, y, z))
             elif kind == "f":
-                ring = [*map(int, [x.partition("/")[0] for x in fields] if "/" in line else fields)]
+                if "/" in line:  # each vertex's number is followed by those of other tables
+                    fields = [field.partition("/")[0] for field in fields]
+                ring = list(map(int, fields))
                 if min(ring) < 0:  # counted back from the last vertex. A 0 stays, and is refused
                     ring = [i if i >= 0 else len(vertices) + 1 + i for i in ring]
                 first, second, third, *rest = ring

@@ -10,6 +10,7 @@ from typing import Any, Self
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -20,16 +21,19 @@ from diffpillars.datasets.apollo.labels import WHEELS
 from diffpillars.datasets.fingerprint import make_fingerprint
 from diffpillars.datasets.landmarks import Landmarks
 from diffpillars.errors import InputError, require_range
+from diffpillars.images import Size
 from diffpillars.structures import Camera, Instances, Sample, meshes
 from diffpillars.structures.camera import FORWARD_X
 from diffpillars.structures.meshes import Mesh
 from dp_kernels.convert import to_corners
 
-SIZE = 320, 128
+SIZE = 320, 128  # width and height
+# In metres.
 EYE_HEIGHT = 1.9
 LANE = 3.3
 NEAREST = 6.0
-FARTHEST = 30.0  # metres
+FARTHEST = 30.0
+
 MAX_CARS = 8
 MIN_VISIBLE_SHARE = 0.3
 SUPERSAMPLING = 2
@@ -44,7 +48,7 @@ BOX_FACES = (
 
 @dataclass(frozen=True)
 class Streets(CarDataset):
-    """Scene i depends only on the seed, the split's name and i."""
+    """Random street scenes. Scene i depends only on the seed, the split's name and i."""
 
     count: int
     split: str = "train"
@@ -102,18 +106,18 @@ class Streets(CarDataset):
         cos = boxes[:, 6].cos()
         sin = boxes[:, 6].sin()
         zero = 0 * boxes[:, 6]
-        axes = torch.stack([-sin, zero, cos, cos, zero, sin, zero, zero + 1, zero], 1).view(
-            -1, 3, 3
-        )
+        entries = [-sin, zero, cos, cos, zero, sin, zero, zero + 1, zero]
+        axes = torch.stack(entries, dim=1).view(-1, 3, 3)  # from a mesh's frame to the world
         angles = torch.from_numpy(Rotation.from_matrix(to_camera @ axes).as_euler("xyz")).float()
         poses = torch.cat([angles, boxes[:, :3] @ to_camera.T], dim=1)
 
         blocks, colors = _surroundings(rng)
         around = meshes.merge_meshes(to_corners(blocks) @ to_camera.T, torch.tensor(BOX_FACES))
-        look = around, colors.repeat_interleave(len(BOX_FACES), dim=0), rng.integers(2**32)
+        face_colors = colors.repeat_interleave(len(BOX_FACES), dim=0)
+        seed = rng.integers(2**32)
         labels = Instances.from_poses(poses, ids)
         while True:  # a car that is mostly hidden is taken away, so that every car has a label
-            image, labels, shown = self._drawn(labels, *look)
+            image, labels, shown = self._drawn(labels, around, face_colors, seed)
             if (shown >= MIN_VISIBLE_SHARE).all():
                 return self._sample(image, self.camera, labels)
             labels = labels.select(shown >= MIN_VISIBLE_SHARE)
@@ -131,9 +135,8 @@ class Streets(CarDataset):
             torch.cat([own.vertices, around.vertices]),
             torch.cat([own.faces, around.faces + len(own.vertices)]),
         )
-        raster = meshes.rasterize(
-            camera.resized(*(SUPERSAMPLING * side for side in self.size)), mesh
-        )
+        fine_size = Size(SUPERSAMPLING * camera.height, SUPERSAMPLING * camera.width)
+        raster = meshes.rasterize(camera.with_size(fine_size), mesh)
 
         paints = _tensor(rng.uniform(0.05, 0.9, (len(vertices), 1, 3)))
         paints = paints.lerp(paints.mean(dim=2, keepdim=True), 0.4)
@@ -149,15 +152,16 @@ class Streets(CarDataset):
         image = (image + 0.04 * (torch.from_numpy(noise) - 0.5)).clamp(0, 1)
 
         pixels = torch.bincount(raster.face.flatten() + 1, minlength=len(table))[1:]
-        areas = (
-            pixels[: len(own.faces)].view(-1, len(templates.faces)).sum(dim=1) / SUPERSAMPLING**2
-        )
+        car_pixels = pixels[: len(own.faces)].view(-1, len(templates.faces))
+        areas = car_pixels.sum(dim=1) / SUPERSAMPLING**2
         boxes_2d = meshes.project_meshes(vertices, camera)
         u, v, depth = meshes.at_origin(camera).project(vertices[:, templates.keypoints]).unbind(-1)
-        row, column = (((x + 0.5) * SUPERSAMPLING).floor().long() for x in (v, u))
-        inside = (row >= 0) & (row < len(fine)) & (column >= 0) & (column < fine.shape[1])
-        is_seen = inside & (raster.depth[row * inside, column * inside] > depth - 0.3)
-        keypoints = torch.stack([u, v, u**0], dim=-1) * is_seen[..., None]
+        row = ((v + 0.5) * SUPERSAMPLING).floor().long()
+        column = ((u + 0.5) * SUPERSAMPLING).floor().long()
+        inside = (row >= 0) & (row < fine_size.height) & (column >= 0) & (column < fine_size.width)
+        nearest = raster.depth[row.where(inside, 0), column.where(inside, 0)]
+        is_seen = inside & (nearest > depth - 0.3)
+        keypoints = torch.stack([u, v, torch.ones_like(u)], dim=-1) * is_seen[..., None]
         filled = areas / (0.75 * (boxes_2d[:, 2:] - boxes_2d[:, :2] + 1).prod(dim=1))
         return image, replace(labels, areas=areas, boxes_2d=boxes_2d, keypoints=keypoints), filled
 
@@ -174,7 +178,7 @@ def _traffic(rng: np.random.Generator) -> tuple[Tensor, Tensor]:
     y = np.clip(rng.integers(-2, 3, count) * LANE + rng.normal(0, 0.5, count), -x / 2, x / 2)
     is_oncoming = rng.random(count) < np.where(y > LANE / 2, 0.8, 0.1)
     spread = np.where(rng.random(count) < 0.15, 0.8, 0.12)
-    yaw = math.pi * is_oncoming + rng.normal(0, spread)
+    yaw = np.where(is_oncoming, math.pi, 0.0) + rng.normal(0, spread)
     sizes = 2 * procedural_templates().vertices[ids].amax(dim=1)[:, [2, 0, 1]]
     boxes = _tensor(np.column_stack([x, y, sizes[:, 2] / 2 - EYE_HEIGHT, sizes, yaw]))
     roomy = boxes + _tensor((0, 0, 0, 0.6, 0.4, 0, 0))
@@ -188,8 +192,9 @@ def _surroundings(rng: np.random.Generator) -> tuple[Tensor, Tensor]:
     grey = rng.uniform(0.2, 0.45)
     rows = []
 
-    def add(x: float, y: float, dx: float, dy: float, dz: float, color: object) -> None:
-        rows.append((x, y, dz / 2 - EYE_HEIGHT - 0.03, dx, dy, dz, 0, *np.broadcast_to(color, 3)))  # type: ignore[call-overload]
+    def add(x: float, y: float, dx: float, dy: float, dz: float, color: ArrayLike) -> None:
+        z = dz / 2 - EYE_HEIGHT - 0.03
+        rows.append((x, y, z, dx, dy, dz, 0, *np.broadcast_to(color, 3)))
 
     add(152, 0, 300, 400, 0.01, rng.uniform(0.2, 0.5, 3))
     add(152, 0, 300, 2 * edge, 0.02, grey)
@@ -199,7 +204,9 @@ def _surroundings(rng: np.random.Generator) -> tuple[Tensor, Tensor]:
         color = rng.uniform(0.3, 0.7) + rng.normal(0, 0.06, 3)
         add(x, side * (edge + rng.uniform(7, 11)), 11, 8, rng.uniform(3, 14), color)
     for side in rng.choice((-1, 1), 6):
-        place = rng.uniform(14, 50), side * (edge + rng.uniform(1, 3))
-        add(*place, *rng.uniform(0.2, (3, 1.5, 2.5)), rng.uniform(0.1, 0.9, 3))  # type: ignore[call-arg]
+        x = rng.uniform(14, 50)
+        y = side * (edge + rng.uniform(1, 3))
+        dx, dy, dz = rng.uniform(0.2, (3, 1.5, 2.5))
+        add(x, y, dx, dy, dz, rng.uniform(0.1, 0.9, 3))
     table = _tensor(rows)
     return table[:, :7], table[:, 7:]

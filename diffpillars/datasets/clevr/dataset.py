@@ -7,7 +7,12 @@ from typing import Self
 
 import msgspec
 
-from diffpillars.datasets.base import DetectionDataset, EvaluationOptions, split_name
+from diffpillars.datasets.base import (
+    DetectionDataset,
+    EvaluationOptions,
+    scene_arguments,
+    split_name,
+)
 from diffpillars.datasets.clevr.evaluation import ClevrEvaluator
 from diffpillars.datasets.clevr.records import (
     CLASSES,
@@ -61,9 +66,10 @@ def _generator_records(root: Path, split: str) -> list[SceneRecord]:
         raise InputError(
             f"{root} has no scene of the split {split}: the splits are {', '.join(sorted(splits))}"
         )
-    return [
-        by_image[x] for x in sorted(by_image) if split not in splits or by_image[x].split == split
-    ]
+    records = [by_image[name] for name in sorted(by_image)]
+    if split not in splits:
+        return records
+    return [record for record in records if record.split == split]
 
 
 class Clevr(DetectionDataset):
@@ -85,9 +91,9 @@ class Clevr(DetectionDataset):
         self.name = split_name(root, split)
         self.has_depth = depth and (self.root / "depth" / split).is_dir()
         if found := _split_file(self.root, split):
-            self.records = read_records(found[0])
-            images = found[1]
-            self._record_paths = [found[0]]
+            scenes_file, images = found
+            self.records = read_records(scenes_file)
+            self._record_paths = [scenes_file]
         else:
             self.records = _generator_records(self.root, split)
             images = self.root / "images"
@@ -130,12 +136,11 @@ class Clevr(DetectionDataset):
         return fingerprint(self._record_paths, self.paths, edits, depths)
 
     def evaluator(self, model: Predictor, options: EvaluationOptions) -> ClevrEvaluator:
+        self.check_options(options)
         if self._ignores_split:
             log(f"{self.root} has no splits, so all of its scenes are scored.")
-        return ClevrEvaluator(
-            [self.records[i] for i in options.indices[: options.edits]],
-            *self._scene_arguments(model, options),
-        )
+        records = [self.records[i] for i in options.indices[: options.edits]]
+        return ClevrEvaluator(records, scene_arguments(self, model, options))
 
     def _edit_path(self, edit: SceneRecord) -> Path:
         return self.root / "edits" / self.split / edit.image_filename

@@ -3,18 +3,20 @@
 import random
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 import dp_kernels
 from diffpillars.datasets.clevr.layouts import random_layout
 from diffpillars.datasets.clevr.records import SceneRecord
 from diffpillars.datasets.clevr.tracing import TraceInput, trace
+from diffpillars.images import Size
 from diffpillars.metrics.images import HEIGHT, WIDTH
-from diffpillars.metrics.scenes import SceneEvaluator
+from diffpillars.metrics.scenes import SceneArguments, SceneEvaluator
 from diffpillars.runtime.console import log
 from diffpillars.structures import Sample, Scene
 
@@ -24,18 +26,19 @@ MIN_IOU = 0.1  # a found object is matched to a true one above this overlap
 
 
 class ClevrEvaluator(SceneEvaluator):
-    """Also scores four edits of the first scenes, whose `records` are given."""
+    """A `SceneEvaluator` that also scores four edits of the first scenes, from their `records`."""
 
-    def __init__(self, records: Sequence[SceneRecord], *arguments: Any) -> None:
+    def __init__(self, records: Sequence[SceneRecord], arguments: SceneArguments) -> None:
         super().__init__(*arguments)
         self.records = records if all(record.lamps for record in records) else []
         if self.renderer and records and not self.records:
             log("Edits are not scored: that needs records with lamps, as `generate` writes them.")
 
     def score_edits(self, sample: Sample, scene: Scene, rendered: Tensor) -> None:
-        if not self.renderer or (index := len(self.true) - 1) >= len(self.records):
+        index = len(self.true) - 1
+        if not self.renderer or index >= len(self.records):
             return
-        edits = true_edits(self.records[index], scene, (WIDTH, HEIGHT), self.model.device)
+        edits = true_edits(self.records[index], scene, Size(HEIGHT, WIDTH), self.model.device)
         for kind, (edited, truth) in edits.items():
             picture = rendered if edited is scene else self.renderer.render(edited, **self.options)
             self.score_pictures(self.edits[kind], truth, model=picture, unedited_input=sample.image)
@@ -47,12 +50,12 @@ class TrueEdit(NamedTuple):
 
 
 def true_edits(
-    record: SceneRecord, found: Scene, size: tuple[int, int], device: torch.device
+    record: SceneRecord, found: Scene, size: Size, device: torch.device
 ) -> dict[str, TrueEdit]:
     """Four edits of a scene: none, all objects moved, half of them removed, and an orbit.
 
     A found object moves as its true one does, so the detector's errors stay in the result. `size`
-    is the (width, height) of the true pictures.
+    is that of the true pictures.
     """
     rng = random.Random(record.image_filename)
     camera = found.camera
@@ -62,17 +65,16 @@ def true_edits(
     moved = msgspec.structs.replace(record, objects=random_layout(objects, rng), edit=None)
     orbited = camera.orbit(rng.choice((-ORBIT_DEGREES, ORBIT_DEGREES)))
 
-    overlaps = torch.nn.functional.pad(
-        dp_kernels.box_iou_3d(found.boxes, truth.boxes), (1, 0), value=MIN_IOU
-    )
+    # A first column of `MIN_IOU` wins where no true object does, which gives the match -1.
+    overlaps = F.pad(dp_kernels.box_iou_3d(found.boxes, truth.boxes), (1, 0), value=MIN_IOU)
     matches = (overlaps.argmax(dim=1) - 1).tolist()
-    shifts = torch.nn.functional.pad(moved.truth(camera).boxes - truth.boxes, (0, 0, 0, 1))
+    shifts = F.pad(moved.truth(camera).boxes - truth.boxes, (0, 0, 0, 1))  # -1 reads the zeros
     pairs = list(zip(found.objects, matches, (found.boxes + shifts[matches]).tolist(), strict=True))
     shifted = tuple(replace(item, box=box) for item, _, box in pairs)
     remaining = tuple(item for item, match, _ in pairs if match not in gone)
 
     def edit(scene: Scene, drawn: SceneRecord, boxes: SceneRecord) -> TrueEdit:
-        small = scene.camera.resized(*size)
+        small = scene.camera.with_size(size)
         shot = TraceInput(drawn.objects, small, rng.getrandbits(63), record.lamps)
         return TrueEdit(scene, boxes.sample(trace([shot], SAMPLES, device).image[0], small))
 

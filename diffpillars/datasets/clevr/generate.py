@@ -70,7 +70,10 @@ def generate_clevr(
 
 
 def _write_files(scenes: SyntheticClevr, root: Path) -> None:
-    images, edits, depths, masks = (root / folder / scenes.split for folder in FOLDERS)
+    images = root / "images" / scenes.split
+    edits = root / "edits" / scenes.split
+    depths = root / "depth" / scenes.split
+    masks = root / "masks" / scenes.split
     entries = []
     for index in progress_bar(range(len(scenes)), "generate", "scene"):
         record, inputs = scenes.describe(index)

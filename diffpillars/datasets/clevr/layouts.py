@@ -44,7 +44,9 @@ def random_layout(objects: Sequence[ObjectRecord], rng: random.Random) -> list[O
 
     Over ten objects cannot keep CLEVR's margins, so they are placed without, and spread wider.
     """
-    margin, reach = (MIN_MARGIN, 3) if len(objects) <= CLEVR_COUNTS[1] else (0, 3.3)
+    is_crowded = len(objects) > CLEVR_COUNTS[1]
+    margin = 0 if is_crowded else MIN_MARGIN
+    reach = 3.3 if is_crowded else 3
     placed: list[ObjectRecord] = []
     while len(placed) < len(objects):
         item = objects[len(placed)]
@@ -66,11 +68,14 @@ def all_visible(objects: Sequence[ObjectRecord], camera: Camera) -> bool:
 
 
 def random_object(rng: random.Random, is_continuous: bool) -> ObjectRecord:
-    half = (
-        rng.uniform(*CONTINUOUS_HALF_SIZES) if is_continuous else rng.choice([*HALF_SIZES.values()])
-    )
+    if is_continuous:
+        half = rng.uniform(*CONTINUOUS_HALF_SIZES)
+    else:
+        half = rng.choice(list(HALF_SIZES.values()))
     size = min(HALF_SIZES, key=lambda name: abs(HALF_SIZES[name] - half))
-    shape, material, color = (rng.choice(list(table)) for table in (BEVELS, MATERIALS, COLORS))
+    shape = rng.choice(list(BEVELS))
+    material = rng.choice(list(MATERIALS))
+    color = rng.choice(list(COLORS))
     return ObjectRecord(shape, size, material, color, (0, 0, half), 0)  # type: ignore[arg-type]
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from diffpillars.errors import InputError
 from diffpillars.files import check_version, read_text, reading
+from diffpillars.images import Size
 from diffpillars.structures import Camera, Instances, Sample, Scene, SceneObject
 from diffpillars.structures.camera import Vector
 
@@ -83,11 +84,12 @@ def recover_camera(record: SceneRecord, width: int, height: int) -> Camera:
     if len(seen) < 2:
         raise InputError(f"{record.image_filename}: recovering a camera needs two objects")
     # A resized copy of the official set keeps the pixel_coords of the original size.
-    for size in dict.fromkeys([(width, height), OFFICIAL_SIZE]):
+    for size in dict.fromkeys([Size(height, width), Size.from_option(OFFICIAL_SIZE)]):
         eye = np.array(NOMINAL_EYE)
         delta = 1e-6
         for _ in range(30):  # Gauss-Newton, with the Jacobian from forward differences
-            errors = _errors(eye + delta * np.eye(4, 3, -1), centers, seen, size)
+            eyes = eye + delta * np.eye(4, 3, -1)  # the eye itself, then moved along each axis
+            errors = _errors(eyes, centers, seen, size)
             if not np.isfinite(errors).all():
                 break
             step = np.linalg.lstsq((errors[1:] - errors[0]).T / delta, errors[0], rcond=None)[0]
@@ -95,27 +97,25 @@ def recover_camera(record: SceneRecord, width: int, height: int) -> Camera:
             if np.abs(step).max() < 1e-7:
                 break
         if np.abs(errors[0]).max() < 1.5:
-            return camera_at(eye.tolist(), *size).resized(width, height)
+            return camera_at(eye.tolist(), size.width, size.height).resized(width, height)
     raise InputError(f"{record.image_filename}: its pixel_coords fit no CLEVR camera")
 
 
-def _errors(
-    eyes: np.ndarray, centers: np.ndarray, seen: np.ndarray, size: tuple[int, int]
-) -> np.ndarray:
+def _errors(eyes: np.ndarray, centers: np.ndarray, seen: np.ndarray, size: Size) -> np.ndarray:
     """For each of `eyes`, how far the centres' pixels and depths are from those that were `seen`.
 
     Depths weigh 1,000 times as much, since they are exact and the pixels are rounded.
     """
     x, y, z = eyes.T[..., None]
-    focal = FOCAL_PER_WIDTH * size[0]
+    focal = FOCAL_PER_WIDTH * size.width
     ground = np.hypot(x, y)
     distance = np.sqrt(x * x + y * y + z * z)
     px, py, pz = centers.T
     depth = distance - (px * x + py * y + pz * z) / distance
     right = (py * x - px * y) / ground
     down = ((px * x + py * y) * z / ground - pz * ground) / distance
-    u = focal * right / depth + size[0] / 2
-    v = focal * down / depth + size[1] / 2
+    u = focal * right / depth + size.width / 2
+    v = focal * down / depth + size.height / 2
     return np.hstack([u - seen[:, 0], v - seen[:, 1], 1000 * (depth - seen[:, 2])])
 
 

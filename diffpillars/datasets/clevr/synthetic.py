@@ -8,7 +8,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from diffpillars.datasets.base import DetectionDataset, EvaluationOptions
+from diffpillars.datasets.base import DetectionDataset, EvaluationOptions, scene_arguments
 from diffpillars.datasets.clevr import layouts, tracing
 from diffpillars.datasets.clevr.evaluation import ClevrEvaluator
 from diffpillars.datasets.clevr.layouts import CLEVR_COUNTS, MAX_COUNT
@@ -23,6 +23,7 @@ from diffpillars.datasets.clevr.tracing import LAMP_POSITIONS, TraceBatch, Trace
 from diffpillars.datasets.fingerprint import evenly_spaced, make_fingerprint
 from diffpillars.datasets.traced import UntracedSample
 from diffpillars.errors import InputError, require_range
+from diffpillars.images import Size
 from diffpillars.structures import Instances, Predictor, Sample
 
 TRAINING_SAMPLES = 8  # paths per pixel, when scenes are traced during training
@@ -31,7 +32,7 @@ CHECKED_SCENES = 10  # before training. All scenes follow one distribution, so a
 
 @dataclass(frozen=True)
 class SyntheticClevr(DetectionDataset):
-    """Scene i depends only on the seed, the split's name and i."""
+    """Random CLEVR scenes. Scene i depends only on the seed, the split's name and i."""
 
     count: int
     split: str = "train"
@@ -64,7 +65,9 @@ class SyntheticClevr(DetectionDataset):
     def __getitem__(self, index: int) -> Sample:
         record, inputs = self.describe(index)
         images, depths, _ = tracing.trace(inputs, self.samples, self.device)
-        edit = record.edit and record.edit.sample(images[1], inputs[1].camera, depth=depths[1])
+        edit = None
+        if record.edit:
+            edit = record.edit.sample(images[1], inputs[1].camera, depth=depths[1])
         return record.sample(images[0], inputs[0].camera, depth=depths[0], edit=edit)
 
     def describe(self, index: int) -> tuple[SceneRecord, list[TraceInput]]:
@@ -104,8 +107,9 @@ class SyntheticClevr(DetectionDataset):
         return make_fingerprint(scenes, (self.size, self.samples, self.edits))
 
     def evaluator(self, model: Predictor, options: EvaluationOptions) -> ClevrEvaluator:
+        self.check_options(options)
         records = [self.describe(i)[0] for i in options.indices[: options.edits]]
-        return ClevrEvaluator(records, *self._scene_arguments(model, options))
+        return ClevrEvaluator(records, scene_arguments(self, model, options))
 
     # The next three methods let training trace a whole batch on its device: see `TracedDataset`.
 
@@ -122,5 +126,5 @@ class SyntheticClevr(DetectionDataset):
         return tracing.pack(inputs)
 
     def trace(self, packed: TraceBatch) -> tuple[Tensor, Tensor]:
-        images, depths, _ = tracing.trace_packed(packed, self.size[::-1], self.samples)
+        images, depths, _ = tracing.trace_packed(packed, Size.from_option(self.size), self.samples)
         return images.contiguous(), depths

@@ -11,6 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 import dp_kernels
 from diffpillars.datasets.clevr.records import ObjectRecord
+from diffpillars.images import Size
 from diffpillars.runtime.devices import constant, upload
 from diffpillars.structures import Camera
 
@@ -57,7 +58,7 @@ LAMP_SIDES = (0.5, 1.0, 0.5, 0.17 * _SUN_DISTANCE)
 LAMP_POWERS = (78.5, 39.3, 23.6, 0.466 * math.pi * _SUN_DISTANCE**2)
 LAMP_COLORS = ((1, 0.932, 0.817), (1, 1, 1), (0.762, 0.818, 1), (1, 1, 1))
 
-# Of one picture in one call of the tracer, during which no signal is heard. That is 2 s of a core.
+# The most paths of a picture in one call of the tracer, which hears no signal: 2 s of a core.
 MAX_PATHS = 2**25
 
 
@@ -76,18 +77,20 @@ def srgb(linear: Tensor) -> Tensor:
 
 
 def _row(item: ObjectRecord) -> list[float]:
+    """An object's 22 numbers in a `TraceBatch`, which `trace_packed` splits again."""
     color = [channel / 255 for channel in COLORS[item.color]]
-    *weights, alpha, sheen, stretch = MATERIALS[item.material]
+    material = MATERIALS[item.material]
+    weights = material.diffuse, material.rough, material.sharp
     lobes = [weight * channel for weight in weights for channel in color]
     bevel = BEVELS[item.shape] * item.center[2]
     return [
         *item.labelled_box().box,
-        item.shape == "cylinder",
+        1.0 if item.shape == "cylinder" else 0.0,
         bevel,
         *lobes,
-        *alpha,
-        sheen,
-        stretch,
+        *material.alpha,
+        material.sheen,
+        material.stretch,
     ]
 
 
@@ -118,8 +121,8 @@ def trace(
     return trace_packed(packed, scenes[0].camera.size, samples)
 
 
-def trace_packed(scenes: TraceBatch, size: Sequence[int], samples: int) -> dp_kernels.Raster:
-    """Like `trace`, on the tensors' device and at this (height, width)."""
+def trace_packed(scenes: TraceBatch, size: Size, samples: int) -> dp_kernels.Raster:
+    """The sRGB images, depths and masks of packed scenes, on their device and at this size."""
     device = scenes.objects.device
     count = len(scenes.objects)
     boxes, cylinder, bevel, diffuse, rough, sharp, alpha, finish = scenes.objects.split(
@@ -134,9 +137,9 @@ def trace_packed(scenes: TraceBatch, size: Sequence[int], samples: int) -> dp_ke
         dp_kernels.Lamps(scenes.lamp_positions, sides, power.expand(count, -1, -1)),
         GROUND,
         scenes.projections,
-        (size[0], size[1]),
+        size,
     )
-    most = max(MAX_PATHS // (size[0] * size[1]), 1)
+    most = max(MAX_PATHS // (size.height * size.width), 1)
     done = min(samples, most)
     raster = trace_pass(scenes.seeds, samples=done)
     while done < samples:

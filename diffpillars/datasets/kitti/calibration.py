@@ -16,9 +16,12 @@ from torch import Tensor
 from diffpillars.datasets.text_rows import finite_number, read_rows
 from diffpillars.errors import InputError, error_context
 from diffpillars.files import reading
+from diffpillars.images import Size
 from diffpillars.structures import Camera
-from diffpillars.structures.camera import FORWARD_X, LEVEL_CAMERAS, OTHER_CAMERAS, check_intrinsics
+from diffpillars.structures.camera import FORWARD_X
+from diffpillars.structures.camera_file import LEVEL_CAMERAS, OTHER_CAMERAS
 from diffpillars.structures.geometry import NEAR
+from diffpillars.structures.opencv import check_intrinsics
 
 LEFT_COLOR = 2  # the number of the camera whose images are labelled
 
@@ -54,7 +57,7 @@ class Calibration:
 
     @classmethod
     def load(cls, path: Path, number: int = LEFT_COLOR) -> Self:
-        """That of the camera of this number. A file that has no line for it gives P2."""
+        """The calibration of the camera of this number. A file that has no line for it gives P2."""
         if _read_matrix(path, ["P4"], (3, 4)) is not None:
             raise InputError(
                 f"cannot read calibration {path}: it has a P4, as Waymo's five cameras have in "
@@ -69,17 +72,19 @@ class Calibration:
             check_intrinsics(projection[:, :3], height=2 * projection[1, 2])
         return cls(path, projection)
 
-    def camera(self, size: Sequence[int]) -> Camera:
-        """The camera of an image of (height, width), with its LiDAR if the file places one."""
+    def camera(self, size: Size) -> Camera:
+        """The camera of an image of this size, with its LiDAR if the file places one."""
+        height, width = size
         intrinsics = self.projection[:, :3]
         translation = np.linalg.solve(intrinsics, self.projection[:, 3])
         with error_context(self.path):
             camera = Camera.from_opencv(
-                intrinsics, FORWARD_X, translation, width=size[1], height=size[0]
+                intrinsics, FORWARD_X, translation, width=width, height=height
             )
         if self._lidar is None:
             return camera
-        return replace(camera, lidar=self._lidar + np.pad(translation[:, None], ((0, 0), (3, 0))))
+        shift = np.column_stack([np.zeros((3, 3)), translation])
+        return replace(camera, lidar=self._lidar + shift)
 
     @cached_property
     def _lidar(self) -> np.ndarray | None:
@@ -103,7 +108,7 @@ class Calibration:
             )
         return rectification @ np.hstack([rotation, translation])
 
-    def lidar_depth(self, path: Path, size: tuple[int, int]) -> Tensor:
+    def lidar_depth(self, path: Path, size: Size) -> Tensor:
         """A depth map ``[H, W]`` from a LiDAR scan: each pixel's nearest point, or 0."""
         to_camera = self.lidar_to_camera()
         with reading(path, "LiDAR scan"):
@@ -115,9 +120,10 @@ class Calibration:
         seen = seen[seen[:, 2] > NEAR]
         u, v = (seen[:, :2] / seen[:, 2:]).round().long().T
         depths = seen[:, 2].float()
-        inside = (u >= 0) & (u < size[1]) & (v >= 0) & (v < size[0])
+        height, width = size
+        inside = (u >= 0) & (u < width) & (v >= 0) & (v < height)
         depth = torch.zeros(size)
-        pixels = (v * size[1] + u)[inside]
+        pixels = (v * width + u)[inside]
         depth.view(-1).scatter_reduce_(0, pixels, depths[inside], "amin", include_self=False)
         return depth
 
@@ -125,7 +131,7 @@ class Calibration:
 def _read_matrix(path: Path, keys: Sequence[str], shape: tuple[int, int]) -> np.ndarray | None:
     """The matrix under any of these keys, or None. Lines that repeat it must agree."""
     wanted = {key.lower() for key in keys}
-    first_lines = dict[tuple[float, ...], int]()
+    first_lines: dict[tuple[float, ...], int] = {}  # of each distinct matrix
     with reading(path, "calibration"):
         for number, (key, *fields) in read_rows(path):
             if key.lower() not in wanted:

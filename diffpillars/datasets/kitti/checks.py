@@ -39,7 +39,8 @@ NONE_COUNTED = (
 def check_labelled(true: KittiObjects, classes: Sequence[str], *, each: bool = True) -> None:
     """Requires labels of `each` of the classes, or else of at least one."""
     absent = [name for name in classes if class_key(name) not in true.names]
-    if len(absent) >= (1 if each else len(classes)):
+    is_lacking = bool(absent) if each else len(absent) == len(classes)
+    if is_lacking:
         raise InputError(
             f"no label is a {' or '.join(absent)}: the labels have {true.summary()}. The labels "
             "and the detections must use the same class names"
@@ -103,9 +104,8 @@ def fault_in_2d_boxes(
     if not (found.has_2d_box.any() and true.has_footprint.any() and found.has_footprint.any()):
         return _placeholders(_of_classes(found, [name]), f"{name} detections")
     hits, misplaced = _misplaced(true, found, name, pairs_2d, pairs_bev)
-    flat = misplaced[
-        found.pixel_heights[misplaced] <= 1
-    ]  # which KITTI would ignore in BEV and 3D too
+    # KITTI would ignore a flat box in BEV and 3D too.
+    flat = misplaced[found.pixel_heights[misplaced] <= 1]
     faulty = misplaced if len(misplaced) > MAX_MISPLACED_SHARE * hits else flat
     return _describe_misplaced(found, name, hits, faulty) if len(faulty) else None
 
@@ -125,14 +125,16 @@ def check_frames(true: KittiObjects, found: KittiObjects, name: str, pairs_2d: C
     key = class_key(name)
     labels = true.only(close.truth)
     detections = found.only(close.detection)
-    counts = np.logical_and.reduce(
-        [(x.names == key) & x.has_footprint for x in (labels, detections)]
-    )
-    label, detection = (x.column("z") + 1j * x.column("x") for x in (labels, detections))
-    apart = int((abs(np.angle(label * detection.conj()))[counts] > MAX_AZIMUTH_GAP).sum())
-    if apart > max(counts.sum() / 2, 10):
+    is_compared = (labels.names == key) & labels.has_footprint
+    is_compared &= (detections.names == key) & detections.has_footprint
+    # With places on the ground as complex numbers, this product's angle is that between them.
+    true_places = labels.column("z") + 1j * labels.column("x")
+    found_places = detections.column("z") + 1j * detections.column("x")
+    gaps = abs(np.angle(true_places * found_places.conj()))[is_compared]
+    apart = int((gaps > MAX_AZIMUTH_GAP).sum())
+    if apart > max(len(gaps) / 2, 10):
         raise InputError(
-            f"{apart} of the {counts.sum()} {name} detections that overlap a label in the image "
+            f"{apart} of the {len(gaps)} {name} detections that overlap a label in the image "
             f"lie in another direction in 3D. {CAMERA_FRAME}"
         )
 
@@ -177,15 +179,16 @@ def notes_on_classes(true: KittiObjects, found: KittiObjects, classes: Sequence[
     """Names the classes that were not asked for, and those that lack labels or detections."""
     keys = [class_key(name) for name in classes]
     notes = []
-    others = [
-        f"{kind} of {rest.summary()}"
-        for kind, objects in (("the labels", true), ("the detections", found))
-        if (rest := objects.only(~np.isin(objects.names, keys))).counts()
-    ]
+    others = []
+    for kind, objects in (("the labels", true), ("the detections", found)):
+        rest = objects.only(~np.isin(objects.names, keys))
+        if rest.counts():
+            others.append(f"{kind} of {rest.summary()}")
     if others:
         notes.append(f"Not scored: {'; '.join(others)}. --classes chooses the classes.")
     for name, key in zip(classes, keys, strict=True):
-        labels, detections = (int((each.names == key).sum()) for each in (true, found))
+        labels = int((true.names == key).sum())
+        detections = int((found.names == key).sum())
         if labels and not detections:
             notes.append(f"{name} was not scored: it has {labels} labels and no detections.")
         if detections and not labels:
@@ -204,7 +207,8 @@ def notes_on_boxes(
             yield f"{name} has no BEV or 3D row: no {kind} has a width, a length and a position."
         elif not objects.has_3d_box.any():
             yield f"{name} has no 3D row: no {kind} has a height and a y."
-    if labels.has_3d_box.any() and (flat := int((~labels.has_3d_box).sum())):
+    flat = int((~labels.has_3d_box).sum())
+    if flat and labels.has_3d_box.any():
         yield f"{flat} {name} labels have no 3D box, and do not count where one is needed."
     boxless = int((~labels.has_2d_box & (labels.pixel_heights <= HARD.min_height)).sum())
     if boxless and not all_objects:

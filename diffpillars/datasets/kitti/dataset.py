@@ -28,7 +28,7 @@ from diffpillars.datasets.kitti.labels import (
 from diffpillars.datasets.text_rows import read_split
 from diffpillars.errors import InputError, error_context
 from diffpillars.files import files_by_stem
-from diffpillars.images import load_depth, load_image
+from diffpillars.images import Size, load_depth, load_image
 from diffpillars.runtime.console import log
 from diffpillars.structures import Instances, Predictor, Sample
 from diffpillars.structures.geometry import project_boxes
@@ -94,6 +94,7 @@ class Kitti(DetectionDataset):
 
     result_files = RESULT_FILES
     is_static = True
+    evaluation_options = (*DetectionDataset.evaluation_options, "classes", "all_objects")
 
     def __init__(
         self,
@@ -118,7 +119,8 @@ class Kitti(DetectionDataset):
 
         keys = [class_key(name) for name in classes]
         self._is_chosen = np.isin(self.labels.names, keys)
-        self._kept = kept = self.labels.only(self._is_chosen & self.labels.has_3d_box)
+        kept = self.labels.only(self._is_chosen & self.labels.has_3d_box)
+        self._kept = kept
         self._instances = Instances(  # of all frames together
             from_kitti_camera(torch.from_numpy(kept.camera_boxes)),
             torch.tensor([keys.index(name) for name in kept.names], dtype=torch.int64),
@@ -130,7 +132,7 @@ class Kitti(DetectionDataset):
 
     @classmethod
     def recognizes(cls, root: Path, split: str) -> bool:
-        """It also claims some layouts that it cannot read, so that opening them says why."""
+        """Whether the folder has KITTI's layout, or a similar one of which opening it says more."""
         folders = _image_folders(root) or _tracking_folders(root) or _waymo_folders(root)
         return bool(folders) or (root / "image_2").is_dir()
 
@@ -152,12 +154,13 @@ class Kitti(DetectionDataset):
     def read(self, index: int) -> Sample:
         image = load_image(self.paths[index])
         rows = self._rows(index)
-        camera = self.calibrations[index].camera(image.shape[1:])
+        camera = self.calibrations[index].camera(Size.of(image))
         objects = self._objects(index)
         if not self._has_noted_center and (note := camera.off_center_note()):
             self._has_noted_center = True
             log(f"{self.paths[index]}: {note}")
-        if not (is_real := torch.tensor(self._kept.has_2d_box[rows])).all():
+        is_real = torch.tensor(self._kept.has_2d_box[rows])
+        if not is_real.all():  # a placeholder gives way to the 3D box's outline
             drawn = project_boxes(
                 objects.boxes[None].float(), camera.projection()[None], camera.size
             )
@@ -189,6 +192,7 @@ class Kitti(DetectionDataset):
             yield f"Not learned: {only_2d.summary()}, which have no 3D box."
 
     def evaluator(self, model: Predictor, options: EvaluationOptions) -> KittiEvaluator:
+        self.check_options(options)
         if not self.is_labelled:
             raise InputError(
                 f"{self.folder} has no labels in label_2, as KITTI's test frames have none: "
@@ -206,8 +210,9 @@ class Kitti(DetectionDataset):
 
     def _rows(self, index: int) -> slice:
         """Where a frame's objects lie among the kept labels."""
-        index = range(len(self))[index]
-        return slice(*self._kept.frames.searchsorted([index, index + 1]))
+        index = range(len(self))[index]  # checked, and counted from 0
+        start, stop = self._kept.frames.searchsorted([index, index + 1])
+        return slice(start, stop)
 
     def _objects(self, index: int) -> Instances:
         objects = self._instances.select(self._rows(index)).map(torch.clone)

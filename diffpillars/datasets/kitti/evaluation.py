@@ -12,13 +12,13 @@ from torch import Tensor
 from diffpillars.datasets.base import EvaluationOptions
 from diffpillars.datasets.kitti.checks import check_difficulties, check_labelled
 from diffpillars.datasets.kitti.labels import (
-    DIFFICULTIES,
     KittiObjects,
     class_key,
     make_objects,
     write_results,
 )
-from diffpillars.datasets.kitti.scoring import KittiScores, categories, score_objects
+from diffpillars.datasets.kitti.scores import KittiScores
+from diffpillars.datasets.kitti.scoring import categories, score_objects
 from diffpillars.errors import InputError, error_context
 from diffpillars.metrics.evaluator import Evaluator
 from diffpillars.runtime.console import log
@@ -32,7 +32,7 @@ class KittiEvaluator(Evaluator):
 
     def __init__(self, labels: KittiObjects, model: Predictor, options: EvaluationOptions) -> None:
         self.true = labels.of_frames(options.indices)
-        self.scenes = list[Scene]()
+        self.scenes: list[Scene] = []
         self.boxes_2d: list[Tensor | None] = []
         self.classes = categories(options.classes or model.classes)
         self.all_objects = options.all_objects
@@ -50,7 +50,7 @@ class KittiEvaluator(Evaluator):
         self.boxes_2d.append(_boxes_2d(prediction))
 
     def compute(self) -> dict[str, Any]:
-        """It also sets `scores`, which has the precision-recall curves."""
+        """The APs. It also sets `scores`, which has the precision-recall curves."""
         results = as_results(self.scenes, self.boxes_2d)
         count = len(self.scenes)
         true = self.true.only(self.true.frames < count)
@@ -108,18 +108,3 @@ def _write_result_file(sample: Sample, prediction: Prediction, path: Path) -> No
 
 
 RESULT_FILES = {"data/{}.txt": _write_result_file}
-
-
-def count_moderate_cars(dataset: Any) -> int:
-    """How many cars the benchmark counts at the moderate difficulty, in a `Kitti` data set."""
-    if not isinstance(labels := getattr(dataset, "labels", None), KittiObjects):
-        raise InputError(f"{dataset.name} is not in KITTI's layout")
-    return int(((labels.names == "car") & labels.within(DIFFICULTIES["moderate"])).sum())
-
-
-def moderate_car_matches(evaluator: Any) -> dict[str, int]:
-    """A finished `KittiEvaluator`'s matches and false positives of moderate cars, at 3D IoU 0.7."""
-    for c in evaluator.scores.curves:
-        if (c.setting, c.name, c.metric, c.difficulty) == ("strict", "Car", "3d", "moderate"):
-            return {"found": c.hits, "false_positives": c.false_positives}
-    return {"found": 0, "false_positives": 0}

@@ -43,15 +43,17 @@ def read_folders(labels: Path, results: Path, split: Path | None) -> Folders:
     are_same = _folder(label_files).samefile(_folder(result_files))
     advice = "write an empty file if nothing was detected, or give a split"
     found = true if are_same else read_objects(_paths(result_files, frames, advice), scored=True)
+    used = _folder(label_files), _folder(result_files)
     notes = [
-        f"Read the files in {_folder(read)}, and not those for the same frames in {_folder(files)}."
-        for read, places in ((label_files, label_places), (result_files, result_places))
+        f"Read the files in {read}, and not those for the same frames in {_folder(files)}."
+        for read, places in zip(used, (label_places, result_places), strict=True)
         for files in places
-        if not files.keys().isdisjoint(frames)
-        and not any(_folder(files).samefile(_folder(x)) for x in (label_files, result_files))
+        if not files.keys().isdisjoint(frames) and not any(map(_folder(files).samefile, used))
     ]
-    paths = *label_files.values(), *result_files.values(), *([split] if split else [])
-    return Folders(len(frames), true, found, are_same, notes, paths)
+    paths = [*label_files.values(), *result_files.values()]
+    if split is not None:
+        paths.append(split)
+    return Folders(len(frames), true, found, are_same, notes, tuple(paths))
 
 
 def _places(folder: Path, *inner: str) -> list[Files]:

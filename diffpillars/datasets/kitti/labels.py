@@ -21,12 +21,14 @@ COLUMNS = (
     *("height", "width", "length", "x", "y", "z", "rotation_y", "score"),
 )
 _CLASS_NAME = re.compile(r"(?!\d+[eE][-+]?\d+$)\d*[^\W\d][\w./()+&-]*")
+# The fields of a whole label and of one that ends with its 2D box, counting the class name.
 _LABEL_FIELDS = 15
-_FIELDS_2D = 8  # counting the class name
+_FIELDS_2D = 8
 
 DONT_CARE = "dontcare"
+# KITTI's placeholders for what is not known.
 NO_ANGLE = -10
-NO_POSITION = -1000  # KITTI's placeholders
+NO_POSITION = -1000
 _NO_3D_BOX = (-1, -1, -1, NO_POSITION, NO_POSITION, NO_POSITION, NO_ANGLE)
 MAX_OCCLUSION = 3
 
@@ -82,7 +84,7 @@ class KittiObjects:
 
     @property
     def camera_boxes(self) -> np.ndarray:
-        """As `dp_kernels.convert.from_kitti_camera` takes them."""
+        """The 3D boxes ``[N, 7]``, as `dp_kernels.convert.from_kitti_camera` takes them."""
         return self.values[:, 7:14]
 
     @property
@@ -91,7 +93,7 @@ class KittiObjects:
 
     @property
     def has_footprint(self) -> np.ndarray:
-        """Which have a length, a width and a place on the ground, which is all that BEV needs."""
+        """Which objects have a length, a width and a place on the ground, as BEV needs."""
         _, width, length, x, _, z, _ = self.camera_boxes.T
         return (width > 0) & (length > 0) & (x != NO_POSITION) & (z != NO_POSITION)
 
@@ -101,7 +103,7 @@ class KittiObjects:
 
     @cached_property
     def has_2d_box(self) -> np.ndarray:
-        """Which have a real 2D box, and not a placeholder such as 0 0 1 1 or 0 0 50 50.
+        """Which objects have a real 2D box, and not a placeholder such as 0 0 1 1 or 0 0 50 50.
 
         A real box is over a pixel high, and is not shared by objects in different directions. For
         objects without a 3D position, a repeated box at the image's corner is a placeholder.
@@ -135,11 +137,11 @@ class KittiObjects:
         """The objects of these frames, which are numbered again from 0 in the order given."""
         first = self.frames.searchsorted(frames)
         last = self.frames.searchsorted(frames, "right")
-        rows = np.concatenate([*map(np.arange, first, last)])
+        rows = np.concatenate([np.arange(a, b) for a, b in zip(first, last, strict=True)])
         return replace(self.only(rows), frames=np.repeat(np.arange(len(frames)), last - first))
 
     def counts(self) -> dict[str, int]:
-        """How many there are of each class but DontCare, by its spelling, the commonest first."""
+        """The number of objects of each class but DontCare, by spelling, the commonest first."""
         counts = Counter(self.names[self.names != DONT_CARE])
         return {self.spellings[name]: count for name, count in counts.most_common()}
 
@@ -170,7 +172,7 @@ def read_objects(paths: Sequence[Path], *, scored: bool) -> KittiObjects:
 
 
 def make_objects(frames: ArrayLike, names: Sequence[str], values: ArrayLike) -> KittiObjects:
-    """From each object's frame number, class name in any spelling, and row of `COLUMNS`."""
+    """Objects, from each one's frame number, class name in any spelling, and row of `COLUMNS`."""
     keys = {name: class_key(name) for name in dict.fromkeys(names)}
     return KittiObjects(
         np.array(frames, dtype=int),
@@ -191,9 +193,10 @@ def write_results(results: KittiObjects, path: Path) -> None:
 def _numbers(fields: list[str], scored: bool) -> list[float]:
     """A line's row of `COLUMNS`."""
     count = len(fields)
-    expected = _LABEL_FIELDS + scored
+    expected = _LABEL_FIELDS + 1 if scored else _LABEL_FIELDS
     columns = " ".join(("class", *COLUMNS)[:expected])
-    if not (count == expected or (not scored and (count > expected or count == _FIELDS_2D))):
+    is_other_label = not scored and (count > expected or count == _FIELDS_2D)
+    if count != expected and not is_other_label:
         hint = "a result ends with its score" if scored and count >= _LABEL_FIELDS else columns
         raise ValueError(f"expected {expected} fields, found {count} ({hint})")
     if not _CLASS_NAME.fullmatch(fields[0]):
@@ -202,17 +205,19 @@ def _numbers(fields: list[str], scored: bool) -> list[float]:
             "and may have digits and _ . / ( ) + & -"
         )
 
-    numbers = [*[0.0] * (_FIELDS_2D - 1), *_NO_3D_BOX, 1.0]
+    numbers = [0.0] * (_FIELDS_2D - 1) + [*_NO_3D_BOX, 1.0]  # for the fields that a line lacks
     for i, text in enumerate(fields[1:expected]):
         is_unused = scored and i < 2 and text.lower() == "nan"
         numbers[i] = math.nan if is_unused else finite_number(COLUMNS[i], text)
-    if count == _FIELDS_2D and not (numbers[3] < numbers[5] and numbers[4] < numbers[6]):
+    left, top, right, bottom, height = numbers[3:8]
+    rotation_y = numbers[13]
+    if count == _FIELDS_2D and not (left < right and top < bottom):
         raise ValueError(f"expected 15 fields, or 8 that end with a 2D box ({columns})")
     # An extra column further left would push pixels into the height, and metres into the angle.
-    if count > expected and ((height := numbers[7]) > 50 or abs(numbers[13]) > abs(NO_ANGLE)):
+    if count > expected and (height > 50 or abs(rotation_y) > abs(NO_ANGLE)):
         raise ValueError(
             f"it has {count} fields, and the first 15 are not a label, as they give a height of "
-            f"{height:g} m and a rotation_y of {numbers[13]:g}: put extra columns last, and "
+            f"{height:g} m and a rotation_y of {rotation_y:g}: put extra columns last, and "
             "write a space in a class name as an underscore"
         )
     return numbers

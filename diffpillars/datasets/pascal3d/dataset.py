@@ -21,7 +21,7 @@ from diffpillars.datasets.pascal3d.viewpoint import FIRST_PIXEL
 from diffpillars.datasets.text_rows import read_split
 from diffpillars.errors import InputError, require_among
 from diffpillars.files import files_by_stem
-from diffpillars.images import load_image
+from diffpillars.images import Size, load_image
 from diffpillars.runtime.console import progress_bar
 from diffpillars.structures import Camera, Instances, Prediction, Predictor, Sample
 from diffpillars.structures.meshes import Mesh
@@ -90,17 +90,18 @@ class Pascal3D(CarDataset):
         return len(self._frames)
 
     def __getitem__(self, index: int) -> Sample:
-        """An image that was resized after it was labelled takes its labels and camera with it."""
+        """A sample. If its image was resized after it was labelled, the labels follow it."""
         image = load_image(self.paths[index])
         annotation, camera, cars, _ = self._frames[index]
-        _, height, width = image.shape
+        size = Size.of(image)
+        height, width = size
         if abs(width / height * camera.height / camera.width - 1) > 0.02:
             raise InputError(
                 f"{self.paths[index]} is {width} x {height}, and {annotation} labels an image of "
                 f"{camera.width} x {camera.height}"
             )
-        cars = cars.resized(camera.size, (height, width))
-        return self._sample(image, camera.resized(width, height), cars)
+        cars = cars.resized(camera.size, size)
+        return self._sample(image, camera.with_size(size), cars)
 
     @property
     def templates(self) -> Mesh:  # type: ignore[override]
@@ -137,14 +138,17 @@ class Pascal3D(CarDataset):
         found = prediction.instances.resized(prediction.scene.camera.size, camera.size).boxes_2d
         if found is None or not len(skipped):
             return prediction
-        theirs, ours = (box_iou(found, boxes).amax(dim=1) for boxes in (skipped, cars.boxes_2d))
-        return prediction.select(~(theirs > ours.clamp(min=SKIPPED_IOU)))
+        skipped_iou = box_iou(found, skipped).amax(dim=1)
+        used_iou = box_iou(found, cars.boxes_2d).amax(dim=1)
+        is_dropped = skipped_iou > used_iou.clamp(min=SKIPPED_IOU)
+        return prediction.select(~is_dropped)
 
     @cached_property
     def _remeshed(self) -> tuple[Mesh, Tensor]:
         models = mat_files.read_cad_models(self.root / CAD_FILE)
         for frame in self._frames:
-            if (last := int(frame.cars.ids.max()) + 1) > len(models):
+            last = int(frame.cars.ids.max()) + 1
+            if last > len(models):
                 raise InputError(
                     f"{frame.annotation} has the cad_index {last}, and {self.root / CAD_FILE} "
                     f"holds {len(models)} models"
@@ -155,14 +159,15 @@ class Pascal3D(CarDataset):
         """The annotation file and the image of each frame in one list."""
         source, file = LISTS[name]
         frames = read_split(self.root / file, flagged=source == "car_pascal")
-        images = files_by_stem(folder := self.root / "Images" / source, "", suffixes=IMAGE_SUFFIXES)
+        folder = self.root / "Images" / source
+        images = files_by_stem(folder, "", suffixes=IMAGE_SUFFIXES)
         annotations = (self.root / "Annotations" / source / f"{frame}.mat" for frame in frames)
         return zip(annotations, image_paths(folder, frames, images), strict=True)
 
     def _frame(self, path: Path, only_whole: bool) -> _Frame:
         camera, cars = mat_files.read_annotation(path)
-        used = list[Car]()
-        others = list[Car]()
+        used: list[Car] = []
+        others: list[Car] = []
         poses = []
         for car in cars:
             if car.viewpoint and (car.is_whole or not only_whole):
@@ -172,7 +177,7 @@ class Pascal3D(CarDataset):
                 others.append(car)
                 self.skipped[NOT_WHOLE if car.viewpoint else NO_VIEWPOINT] += 1
         points = torch.tensor([car.keypoints for car in used]).view(-1, len(self.keypoint_flip), 3)
-        points[..., :2] -= FIRST_PIXEL * points[..., 2:]
+        points[..., :2] -= FIRST_PIXEL * points[..., 2:]  # hidden ones stay at 0
         ids = torch.tensor([car.model for car in used], dtype=torch.int64)
         labels = Instances.from_poses(
             torch.tensor(poses).view(-1, 6), ids, boxes_2d=_boxes(used), keypoints=points

@@ -13,6 +13,7 @@ from diffpillars.datasets.apollo.mesh_files import checked_mesh
 from diffpillars.datasets.matlab import read_variable
 from diffpillars.datasets.pascal3d.viewpoint import FOCAL, Viewpoint
 from diffpillars.files import reading
+from diffpillars.images import Size
 from diffpillars.structures import Camera
 from diffpillars.structures.meshes import Mesh
 
@@ -82,7 +83,7 @@ def read_annotation(path: Path) -> tuple[Camera, list[Car]]:
             with _naming(f"object {number}"):
                 if _convert(item, _Named).name == "car":
                     cars.append(_car(_convert(item, _Object)))
-        return Camera.level(FOCAL, (record.size.height, record.size.width)), cars
+        return Camera.level(FOCAL, Size(record.size.height, record.size.width)), cars
 
 
 def read_cad_models(path: Path) -> list[CadModel]:
@@ -109,7 +110,8 @@ def _plain(value: Any) -> Any:
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
     if isinstance(value, dict):
-        return {name: x for name, field in value.items() if (x := _plain(field)) != []}
+        fields = {name: _plain(field) for name, field in value.items()}
+        return {name: field for name, field in fields.items() if field != []}
     return [_plain(each) for each in value] if isinstance(value, list) else value
 
 
@@ -123,18 +125,22 @@ def _car(item: _Object) -> Car:
         raise ValueError(f"its bbox must be x1, y1, x2 and y2, got {[*item.bbox]}")
     if unknown := item.anchors.keys() - {*KEYPOINTS}:
         raise ValueError(f"a car has no anchor named {min(unknown)}")
-    anchors = (item.anchors.get(name, _Anchor()) for name in KEYPOINTS)
-    keypoints = [
-        (*x.location, 1.0) if x.status == VISIBLE and x.location else (0.0,) * 3 for x in anchors
-    ]
-    if (viewpoint := _fitted(item.viewpoint)) and item.cad_index < 1:
+    keypoints = []
+    for name in KEYPOINTS:
+        anchor = item.anchors.get(name, _Anchor())
+        if anchor.status == VISIBLE and anchor.location:
+            keypoints.append((*anchor.location, 1.0))
+        else:
+            keypoints.append((0.0, 0.0, 0.0))
+    viewpoint = _fitted(item.viewpoint)
+    if viewpoint and item.cad_index < 1:
         raise ValueError("it has a viewpoint, and so needs a cad_index of 1 or more")
     is_whole = not (item.occluded or item.truncated)
     return Car(item.bbox, is_whole, viewpoint, item.cad_index - 1, keypoints)
 
 
 def _fitted(fields: dict[str, Any]) -> Viewpoint | None:
-    """None for a viewpoint that is empty or partial, or whose distance was left at 0."""
+    """The viewpoint, or None if it is empty or partial, or if its distance was left at 0."""
     if not fields.keys() >= {*Viewpoint._fields} or fields["distance"] == 0:
         return None
     values = []
@@ -149,9 +155,12 @@ def _fitted(fields: dict[str, Any]) -> Viewpoint | None:
 def _cad_model(fields: Any) -> CadModel:
     if not (isinstance(fields, dict) and {"vertices", "faces"} <= fields.keys()):
         raise ValueError("it must be a struct with `vertices` and `faces`")
-    mesh = checked_mesh(*(np.array(fields[x], float, ndmin=2) for x in ("vertices", "faces")))
+    vertices = np.array(fields["vertices"], float, ndmin=2)
+    faces = np.array(fields["faces"], float, ndmin=2)
+    mesh = checked_mesh(vertices, faces)
     low, high = mesh.vertices[mesh.faces.flatten()].aminmax(dim=0)
-    if not (0.5 < (diagonal := float((high - low).norm())) < 2 and (high - low).min() > 0.01):
+    diagonal = float((high - low).norm())
+    if not (0.5 < diagonal < 2 and (high - low).min() > 0.01):
         raise ValueError(f"it must be a solid whose box has a diagonal near 1, got {diagonal:.3g}")
     keypoints = np.full((len(KEYPOINTS), 3), np.nan)
     for i, name in enumerate(KEYPOINTS):

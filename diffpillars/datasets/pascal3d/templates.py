@@ -23,8 +23,8 @@ VIEWS = (  # azimuth and elevation, in degrees
     *((azimuth, 45) for azimuth in range(0, 360, 45)),
     (0, 89),
 )
-SIDE = 256
-DISTANCE = 50  # of a silhouette in pixels, and of its camera in the model's diagonals
+SIDE = 256  # of a silhouette, in pixels
+DISTANCE = 50  # of its camera, in the model's diagonals
 STEPS = 96  # along each vertex's way inwards, which makes a step about 1 cm
 
 
@@ -52,9 +52,9 @@ def shrink_wrap(mesh: Mesh, cube: Tensor) -> Tensor:
     center = (low + high) / 2
     half = (high - low) / 2
     spine = (half - half.median()).clamp(min=0)
-    ways = (cube * half)[:, None].lerp(
-        (cube * spine)[:, None], torch.linspace(0, 1, STEPS)[:, None]
-    )
+    starts = cube * half
+    ends = cube * spine
+    ways = starts[:, None].lerp(ends[:, None], torch.linspace(0, 1, STEPS)[:, None])
     inside = _in_visual_hull(Mesh(mesh.vertices - center, mesh.faces), ways, 2 * float(half.norm()))
     inside[:, -1] = True  # a point that meets nothing stops at the line
     return center + ways[torch.arange(len(cube)), inside.byte().argmax(dim=1)]

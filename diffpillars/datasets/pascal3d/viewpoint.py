@@ -31,7 +31,7 @@ class Viewpoint(NamedTuple):
     viewport: float = FOCAL  # the focal length in pixels is focal × viewport
 
     def rotation(self) -> np.ndarray:
-        """``[3, 3]``, from the CAD model's frame to x right, y down and z forward."""
+        """The rotation ``[3, 3]`` from the CAD model's frame to x right, y down and z forward."""
         from scipy.spatial.transform import Rotation  # slow to import
 
         angles = self.theta, self.elevation - 90, -self.azimuth

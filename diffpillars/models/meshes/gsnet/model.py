@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from diffpillars.datasets.catalog import as_dataset
+from diffpillars.datasets.landmarks import landmarks_of
 from diffpillars.models.meshes.gsnet.config import GsnetConfig
 from diffpillars.models.meshes.gsnet.heads import Heads
 from diffpillars.models.meshes.gsnet.losses import hybrid_losses
@@ -26,7 +27,7 @@ class Gsnet(MeshDetector[GsnetConfig]):
     def prepare(self, dataset: Any) -> None:
         """Also takes the landmarks, which the consistency and the wheels' terms need."""
         super().prepare(dataset := as_dataset(dataset, "train"))
-        self.heads.set_landmarks(dataset.landmarks())
+        self.heads.set_landmarks(landmarks_of(dataset))
         if unknown := int((self.heads.landmarks < 0).all(dim=0).sum()):
             log(f"{unknown} keypoints have no landmark, so the consistency term leaves them out.")
 
