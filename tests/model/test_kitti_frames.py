@@ -77,7 +77,7 @@ def test_lidar_gives_each_pixel_its_nearest_return(painted):
     (folder / "000001.bin").write_bytes(b"12345")
     data = Kitti(painted, "train", depth=True)
     depth = data[0].depth
-    assert depth.nonzero().tolist() == [[44, 117]] and depth[44, 117] == pytest.approx(10.003)
+    assert depth.nonzero().tolist() == [[51, 117]] and depth[51, 117] == pytest.approx(10.003)
     with pytest.raises(InputError, match=r"000001\.bin: it must hold four"):
         data[1]
 
