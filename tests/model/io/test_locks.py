@@ -13,6 +13,7 @@ import pytest
 from diffpillars import load_model
 from diffpillars.files import read_tensors
 from diffpillars.io.locks import LOCK, locked
+from diffpillars.training.checkpoint import FORMAT_VERSION
 from diffpillars.training.folder import CHECKPOINT, WEIGHTS
 from tests.model.helpers import SHRUNK, contents, forked, hidden
 
@@ -38,7 +39,7 @@ def test_the_second_of_two_runs_in_one_folder_is_refused(cli):
     for run in runs:
         run.join()
     assert sorted(run.exitcode for run in runs) == [0, 1]
-    recipe = json.loads(read_tensors(Path("out", CHECKPOINT), 2)[1]["recipe"])
+    recipe = json.loads(read_tensors(Path("out", CHECKPOINT), FORMAT_VERSION)[1]["recipe"])
     assert runs[recipe["training.seed"] - 1].exitcode == 0
     assert load_model(f"out/{WEIGHTS}") and not hidden()
 

@@ -15,7 +15,7 @@ from diffpillars import Camera, DiffusionPillars, InputError, Scene, load_image,
 from diffpillars.api.rendering import DEMO_CAMERA, DEMO_IMAGE
 from diffpillars.datasets.clevr.dataset import Clevr
 from diffpillars.files import read_tensors, write_tensors
-from diffpillars.io.weights import BUNDLED_WEIGHTS
+from diffpillars.io.weights import BUNDLED_WEIGHTS, FORMAT_VERSION
 from diffpillars.metrics.images import quality
 from diffpillars.structures import Sample
 from dp_kernels import box_iou_3d
@@ -111,7 +111,7 @@ def test_scenes_that_these_weights_cannot_render(bundled, scene):
 def test_weights_whose_config_predates_some_fields_load(tmp_path):
     model = DiffusionPillars(miniature().model)
     model.save(tmp_path / "old")
-    tensors, metadata = read_tensors(tmp_path / "old", 2)
+    tensors, metadata = read_tensors(tmp_path / "old", FORMAT_VERSION)
     added = r',"(solids":{.*?}|(render_zoom|pixel_width|lamps|box_beta)":[\d.]+)'
     config, count = re.subn(added, "", metadata["config"])
     assert count == 6
@@ -128,7 +128,7 @@ def test_saving_again_changes_nothing(bundled, tmp_path):
 @pytest.mark.parametrize(
     ("key", "old", "new", "says"),
     [
-        ("format_version", "1", "3", "format_version is 3"),
+        ("format_version", "1", "4", "format_version is 4"),
         ("config", '"appearance":32', '"appearance":16', "do not fit its config"),
         ("config", '"output":"x0"', '"output":"eps"', "'eps'"),
     ],

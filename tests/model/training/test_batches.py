@@ -73,7 +73,7 @@ def test_saturation_and_contrast_are_torchvisions(batches):
     config = replace(batches.config, brightness=0, augment=False)
     plain = replace(batches, config=config)(0).images
     jittered = replace(batches, config=replace(config, saturation=0.2, contrast=0.1))
-    tones = jittered.on_host(0).tones.flatten(1).tolist()
+    tones = jittered.on_host(0).jitter.tones.flatten(1).tolist()
     want = [
         adjust_contrast(adjust_saturation(x, s), c) for x, (s, c) in zip(plain, tones, strict=True)
     ]

@@ -12,7 +12,7 @@ import dp_kernels
 from diffpillars import DiffusionPillars, InputError
 from diffpillars.files import read_tensors, write_tensors
 from diffpillars.models.scenes.diffusion_pillars import PRESETS
-from diffpillars.training.checkpoint import load_checkpoint, save_checkpoint
+from diffpillars.training.checkpoint import FORMAT_VERSION, load_checkpoint, save_checkpoint
 from diffpillars.training.folder import CHECKPOINT, LOGS, WEIGHTS, RunFolder
 from diffpillars.training.loop import train_loop
 from diffpillars.training.muon import Muon, orthogonalize
@@ -179,7 +179,7 @@ def test_a_checkpoint_refuses_another_recipe(change, says, tmp_path):
 
 def test_fields_that_a_checkpoint_predates_had_their_defaults(tmp_path):
     save_checkpoint(start(miniature())[0], tmp_path / CHECKPOINT)
-    tensors, metadata = read_tensors(tmp_path / CHECKPOINT, 2)
+    tensors, metadata = read_tensors(tmp_path / CHECKPOINT, FORMAT_VERSION)
     added = "optimizer", "gain_jitter", "solids", "render_zoom", "pixel_width", "lamps", "box_beta"
     recipe = {
         k: v for k, v in json.loads(metadata["recipe"]).items() if not {*k.split(".")} & {*added}
@@ -211,7 +211,7 @@ def test_a_value_too_large_for_float16_is_saved_in_both_files(tmp_path):
     train_loop(state, batches, RunFolder(tmp_path))
     want, stored = (
         state.ema.encoder.bev_norm.running_var,
-        read_tensors(tmp_path / WEIGHTS, 2)[0],
+        read_tensors(tmp_path / WEIGHTS, FORMAT_VERSION)[0],
     )
     saved = DiffusionPillars.from_pretrained(tmp_path / WEIGHTS)
     assert want[0] > 1e29 and torch.equal(saved.encoder.bev_norm.running_var, want)
@@ -219,7 +219,8 @@ def test_a_value_too_large_for_float16_is_saved_in_both_files(tmp_path):
         "encoder.bev_norm.running_var"
     ]
     assert torch.equal(
-        read_tensors(tmp_path / CHECKPOINT, 2)[0]["ema.encoder.bev_norm.running_var"], want
+        read_tensors(tmp_path / CHECKPOINT, FORMAT_VERSION)[0]["ema.encoder.bev_norm.running_var"],
+        want,
     )
 
 

@@ -13,6 +13,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from diffpillars.cli import main
 from diffpillars.files import read_tensors, write_tensors
 from diffpillars.training.batches import _shuffled
+from diffpillars.training.checkpoint import FORMAT_VERSION
 from diffpillars.training.folder import CHECKPOINT, LOGS, WEIGHTS
 from tests.model.helpers import SHRUNK, contents
 
@@ -61,7 +62,9 @@ def test_resuming_knows_data_by_its_content(cli):
     shutil.copytree("one/data", "renamed")
     assert "Trained 2 steps" in cli(f"{resume} renamed")
 
-    tensors, metadata = read_tensors(Path("out", CHECKPOINT), 2)  # now as version 0.4.0 wrote it
+    tensors, metadata = read_tensors(
+        Path("out", CHECKPOINT), FORMAT_VERSION
+    )  # now as version 0.4.0 wrote it
     recipe = {name: x for name, x in json.loads(metadata["recipe"]).items() if name != "content"}
     write_tensors(Path("out", CHECKPOINT), tensors, **metadata | {"recipe": json.dumps(recipe)})
     assert "renamed/train, not data/train" in cli(f"{resume} two/data", fails=True)
@@ -75,7 +78,7 @@ def test_a_run_that_stopped_at_a_broken_image_resumes_once_it_is_mended(cli):
     broken = [*images][_shuffled(6, 0, 0)[-2:].max()]  # which the third batch reads
     broken.write_bytes(images[broken][:200])
     assert broken.name in cli(f"{line} 4", fails=True)
-    assert read_tensors(Path("out", CHECKPOINT), 2)[1]["step"] == "2"
+    assert read_tensors(Path("out", CHECKPOINT), FORMAT_VERSION)[1]["step"] == "2"
     broken.write_bytes(images[broken])
     assert "Trained 4 steps" in cli(f"{line} 4 --resume")
     broken.write_bytes(next(iter(images.values())))
@@ -93,7 +96,7 @@ def test_a_stopped_run_is_saved_and_keeps_the_run_that_it_replaces(number, cli, 
         patch.setattr("tqdm.tqdm.update", lambda _: signal.raise_signal(number))
         cli(f"{line} --overwrite")
     assert {*contents("out/replaced-run-1").values()} == before
-    assert read_tensors(Path("out", CHECKPOINT), 2)[1]["step"] == "1"
+    assert read_tensors(Path("out", CHECKPOINT), FORMAT_VERSION)[1]["step"] == "1"
     cli(f"{line} --resume")
     assert {path.name for path in Path("out").iterdir()} == {CHECKPOINT, WEIGHTS, LOGS}
 
@@ -109,4 +112,4 @@ def test_a_log_that_cannot_be_written_does_not_end_training(cli, monkeypatch, ca
     monkeypatch.setattr("diffpillars.training.log.RecordWriter.write", full)
     assert main(shlex.split(f"{TRAIN} --training.steps 3 --out out")) == 0
     assert capsys.readouterr().err.count("training goes on unlogged") == 1
-    assert read_tensors(Path("out", CHECKPOINT), 2)[1]["step"] == "3"
+    assert read_tensors(Path("out", CHECKPOINT), FORMAT_VERSION)[1]["step"] == "3"

@@ -5,8 +5,16 @@ from dataclasses import replace
 import pytest
 import torch
 
-from diffpillars import Camera, Instances, Sample, SyntheticClevr, build_model, preset, train
-from diffpillars.models.base import Model
+from diffpillars import (
+    Camera,
+    DetectionMixin,
+    Instances,
+    Sample,
+    SyntheticClevr,
+    build_model,
+    preset,
+    train,
+)
 from diffpillars.models.catalog import presets
 from diffpillars.structures import geometry
 from diffpillars.training.options import make_run
@@ -38,7 +46,7 @@ def starting_model(recipe, data):
 
 @pytest.fixture(autouse=True)
 def _no_pictures(monkeypatch):
-    monkeypatch.setattr(Model, "visualize", lambda *_: None)
+    monkeypatch.setattr(DetectionMixin, "visualize", lambda *_: None)
 
 
 @pytest.mark.parametrize("name", GROUNDED)
