@@ -33,7 +33,7 @@ def wrapped(angles: Tensor) -> Tensor:
     return (angles + torch.pi).remainder(2 * torch.pi) - torch.pi
 
 
-def pixel_rays(projection: Tensor, size: Size) -> tuple[Tensor, Tensor]:
+def pixel_rays(projection: Tensor, size: tuple[int, int]) -> tuple[Tensor, Tensor]:
     """The camera's position ``[B, 1, 1, 3]``, and each pixel's ray to depth 1 ``[B, H, W, 3]``."""
     inverse, eye = _inverted(projection)
     eye = rearrange(eye, "b xyz 1 -> b 1 1 xyz")
