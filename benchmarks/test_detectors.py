@@ -11,7 +11,7 @@ import pytest
 import dp_kernels
 from benchmarks.workloads import DEVICE, sized
 from diffpillars import Camera, import_checkpoint, load_image
-from diffpillars.api.rendering import DEMO_IMAGE
+from diffpillars.api.demo import DEMO_IMAGE
 from diffpillars.images import resize
 from dp_kernels import reference
 from tests.model.stand_ins import RELEASES, write_stand_in

@@ -4,7 +4,7 @@ import pytest
 
 import diffpillars
 from benchmarks.workloads import DEVICE
-from diffpillars.api.rendering import DEMO_CAMERA, DEMO_IMAGE
+from diffpillars.api.demo import DEMO_CAMERA, DEMO_IMAGE
 
 
 @pytest.mark.real_gpu

@@ -1,9 +1,11 @@
 from . import editing, experiments, models, transforms
+from .api.demo import run_demo
 from .api.detection import detect
 from .api.evaluation import evaluate
 from .api.exporting import export_onnx
 from .api.importing import import_checkpoint
-from .api.rendering import render_files, run_demo, sample_files
+from .api.rendering import render_files
+from .api.sampling import sample_files
 from .api.training import train
 from .datasets.apollo import Apollo, Streets, generate_streets, score_a3dp
 from .datasets.base import DetectionDataset

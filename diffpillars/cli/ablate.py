@@ -21,6 +21,8 @@ class Ablation(Run):
 
 def main(args: Sequence[str]) -> None:
     known = {name: make for name, make in presets().items() if name in ABLATIONS}
-    options = dict(vars(parse_run("ablate", Ablation, known, Path("runs/ablate"), args)))
+    ablation = parse_run("ablate", Ablation, known, Path("runs/ablate"), args)
+    experiment = ABLATIONS[args[0]]
+    options = dict(vars(ablation))
     recipe = Recipe(options.pop("model"), options.pop("training"))
-    print(ABLATIONS[args[0]](recipe, **options).markdown)
+    print(experiment(recipe, **options).markdown)

@@ -1,10 +1,27 @@
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal, Protocol, runtime_checkable
 
 import tyro
 
 import diffpillars
 from diffpillars.cli.options import Overwrite, command
+
+if TYPE_CHECKING:  # so that --help does not load PyTorch
+    from diffpillars.nn.bev_encoder import EncoderConfig
+
+SAMPLING_NOTES = {
+    "2021": "It samples as CaDDN's code of 2021 did (align_corners=False), which suits the "
+    "published file. For weights that today's OpenPCDet trained, pass --sampling aligned.",
+    "aligned": "It samples as today's OpenPCDet does (align_corners=True). For the published "
+    "file, pass --sampling 2021.",
+}
+
+
+@runtime_checkable
+class HasBevEncoder(Protocol):
+    """A config whose model lifts an image into a BEV map, by sampling a frustum."""
+
+    encoder: "EncoderConfig"
 
 
 def import_checkpoint(
@@ -28,14 +45,8 @@ def import_checkpoint(
         name, checkpoint, out, sampling=sampling, overwrite=overwrite
     )
     print(f"Wrote {out}")
-    if encoder := getattr(model.config, "encoder", None):
-        print(
-            "It samples as CaDDN's code of 2021 did (align_corners=False), which suits the "
-            "published file. For weights that today's OpenPCDet trained, pass --sampling aligned."
-            if encoder.sampling == "2021"
-            else "It samples as today's OpenPCDet does (align_corners=True). For the published "
-            "file, pass --sampling 2021."
-        )
+    if isinstance(model.config, HasBevEncoder):
+        print(SAMPLING_NOTES[model.config.encoder.sampling])
 
 
 main = command("import", import_checkpoint)

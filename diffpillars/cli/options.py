@@ -47,7 +47,7 @@ def command(name: str, run: Callable[..., None]) -> Callable[[Sequence[str]], No
 def parse_run(
     name: str,
     kind: Callable[..., RunType],
-    presets: Mapping[str, Any],
+    presets: Mapping[str, Callable[[], "diffpillars.Recipe"]],
     out: Path,
     args: Sequence[str],
 ) -> RunType:
@@ -55,14 +55,15 @@ def parse_run(
     switches = [PUBLISHED_FLAGS[arg] for arg in args if arg in PUBLISHED_FLAGS]
     changes = {"model.published": switches[-1]} if switches else {}
     args = [arg for arg in args if arg not in PUBLISHED_FLAGS]
+    # Only the preset that is named is built. Without one, the help lists them all.
+    is_named = bool(args) and args[0] in presets
+    names = [args[0]] if is_named else list(presets)
     runs = {}
-    if args and args[0] in presets:
-        make = presets[args[0]]
-        recipe = make().override(changes)
-        runs[args[0]] = make.__doc__ or "", kind(**vars(recipe), out=out / args[0])
-    else:
-        for preset, make in presets.items():
-            runs[preset] = make.__doc__ or "", kind(**vars(make()), out=out / preset)
+    for preset in names:
+        make_recipe = presets[preset]
+        recipe = make_recipe().override(changes) if is_named else make_recipe()
+        description = make_recipe.__doc__ or ""
+        runs[preset] = description, kind(**vars(recipe), out=out / preset)
     prog = f"diffpillars {name}"
     return tyro.extras.overridable_config_cli(runs, args=args, prog=prog, config=STYLE)
 
@@ -88,19 +89,4 @@ class _ModelOptions:
         return {"steps": self.steps, "sampler": self.sampler, "seed": self.seed}
 
 
-@dataclass(frozen=True, kw_only=True)
-class _ExperimentOptions:
-    imagenet: bool = True
-    """Backbones start from ImageNet's weights, which are downloaded, unless this is given."""
-    resume: bool = False
-    """Continue each run in --out from its checkpoint."""
-    overwrite: bool = False
-    """Start again. Each earlier run in --out is kept until its new one has finished."""
-    seed: Seed = 0
-    device: Device = "auto"
-    cuda_graph: bool | None = None
-    """False launches each step op by op, where a GPU would replay it as one CUDA graph."""
-
-
 ModelOptions = Annotated[_ModelOptions, tyro.conf.arg(name="")]
-ExperimentOptions = Annotated[_ExperimentOptions, tyro.conf.arg(name="")]

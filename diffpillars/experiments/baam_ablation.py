@@ -4,9 +4,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from diffpillars.api.evaluation import evaluate
+from diffpillars.api.evaluation import Metrics, evaluate
+from diffpillars.datasets.base import DetectionDataset
 from diffpillars.experiments import tables
 from diffpillars.metrics.a3dp import LOOSE, STRICT
+from diffpillars.models.base import Model
 from diffpillars.models.recipe import Recipe
 from diffpillars.training.options import make_run
 
@@ -14,6 +16,7 @@ HEADER = (
     *("Variant", "A3DP-Abs", "c-l", "c-s", "A3DP-Rel"),
     *("Translation, m", "Rotation, °", "Vertex, cm", "Mean shape's, cm"),
 )
+ERROR_SCALES = 1, 1, 100, 100  # from the evaluator's units to the header's
 
 
 class Variant(NamedTuple):
@@ -48,29 +51,33 @@ def ablate_baam(
     plan = make_run(recipe, **options)
     chosen = tables.choose_rows("--variants", variants, VARIANTS)
     test = tables.cars_to_score(plan, test_data, test_split)
-    runs = {
-        name: replace(
-            plan.override(each.changes), out=plan.out / (name if each.changes else "baam")
-        )
-        for name, each in chosen.items()
-    }
-    distinct = {run.out: run for run in runs.values()}.values()
-    with tables.train_all([*distinct], path := tables.table_path(plan.out, test.name)) as is_main:
-        if not is_main:
-            return tables.Table()
-        rows: list[Sequence[object]] = [HEADER]
-        results = {}
-        for name, variant in chosen.items():
-            model = tables.model_of(runs[name])
-            model.config = replace(model.config, nms=variant.nms or model.config.nms)
-            figures = results[name] = evaluate(model, test)
-            absolute, relative = figures["baam"].values()
-            aps = absolute["mean"], absolute[LOOSE], absolute[STRICT], relative["mean"]
-            errors = zip(figures["errors"].values(), (1, 1, 100, 100), strict=True)
-            cells = *(100 * ap for ap in aps), *("" if x is None else x * k for x, k in errors)
-            rows.append((variant.title, *cells))
-        note = tables.budget_note("variant", plan.training, len(test), path)
-        note += " The errors are means over the loose matches."
-        return tables.write_table(
-            path, rows, note, model=plan.model, training=plan.training, results=results
-        )
+    runs = {}
+    for name, variant in chosen.items():
+        folder = name if variant.changes else "baam"
+        runs[name] = replace(plan.override(variant.changes), out=plan.out / folder)
+    budget = tables.budget_note("variant", plan.training, test)
+    spec = tables.TableSpec(
+        out=plan.out,
+        runs=runs,
+        test=test,
+        score=_score,
+        header=HEADER,
+        cells=_cells,
+        note=f"{budget} The errors are means over the loose matches.",
+        record={"model": plan.model, "training": plan.training},
+    )
+    return tables.run_table(spec)
+
+
+def _score(name: str, model: Model[Any], test: DetectionDataset) -> Metrics:
+    model.config = replace(model.config, nms=VARIANTS[name].nms or model.config.nms)
+    return evaluate(model, test)
+
+
+def _cells(name: str, figures: Metrics) -> list[object]:
+    absolute, relative = figures["baam"].values()
+    aps = absolute["mean"], absolute[LOOSE], absolute[STRICT], relative["mean"]
+    cells: list[object] = [VARIANTS[name].title, *(100 * ap for ap in aps)]
+    for error, scale in zip(figures["errors"].values(), ERROR_SCALES, strict=True):
+        cells.append("" if error is None else error * scale)
+    return cells

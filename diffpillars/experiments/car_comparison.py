@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from diffpillars.api.evaluation import evaluate
+from diffpillars.api.evaluation import Metrics, evaluate
 from diffpillars.errors import require_among
 from diffpillars.experiments import tables
 from diffpillars.metrics.a3dp import LOOSE, STRICT
@@ -60,24 +60,28 @@ def compare_cars(
     for name in chosen:
         recipe = replace(preset(f"{presets}-{name}"), training=training)
         runs[name] = make_run(recipe, out=out / name, **options)
-    first = next(iter(runs.values()))
+    first = tables.first_run(runs)
     test = tables.cars_to_score(first, test_data, test_split)
-    with tables.train_all([*runs.values()], path := tables.table_path(out, test.name)) as is_main:
-        if not is_main:
-            return tables.Table()
-        results = {name: evaluate(tables.model_of(run), test) for name, run in runs.items()}
-        rows: list[Sequence[object]] = [HEADER]
-        for name, row in chosen.items():
-            variants = results[name]["baam"].values()
-            aps = (100 * each[level] for each in variants for level in ("mean", LOOSE, STRICT))
-            rows.append((row.title, *aps, *row.paper))
-        note = tables.budget_note("model", first.training, len(test), path)
-        return tables.write_table(
-            path,
-            rows,
-            f"{note}\n{NOT_COMPARABLE}",
-            models={name: run.model for name, run in runs.items()},
-            training=first.training,
-            imagenet=first.imagenet,
-            results=results,
-        )
+    budget = tables.budget_note("model", first.training, test)
+    spec = tables.TableSpec(
+        out=out,
+        runs=runs,
+        test=test,
+        score=lambda name, model, test: evaluate(model, test),
+        header=HEADER,
+        cells=_cells,
+        note=f"{budget}\n{NOT_COMPARABLE}",
+        record={
+            "models": {name: run.model for name, run in runs.items()},
+            "training": first.training,
+            "imagenet": first.imagenet,
+        },
+    )
+    return tables.run_table(spec)
+
+
+def _cells(name: str, figures: Metrics) -> list[object]:
+    aps = []
+    for metric in figures["baam"].values():  # A3DP-Abs, and then A3DP-Rel
+        aps += [100 * metric[level] for level in ("mean", LOOSE, STRICT)]
+    return [ROWS[name].title, *aps, *ROWS[name].paper]

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from diffpillars.api.evaluation import evaluate
+from diffpillars.api.evaluation import Metrics
 from diffpillars.datasets.catalog import as_dataset
 from diffpillars.experiments import tables
 from diffpillars.models.catalog import preset
@@ -51,28 +51,25 @@ def compare(
         training = replace(COMPARISON, edit_share=recipe.training.edit_share)
         runs[name] = make_run(replace(recipe, training=training), out=Path(out, name), **options)
     test = as_dataset(test_data, test_split)
-    first = next(iter(runs.values()))
-    with tables.train_all(
-        [*runs.values()], path := tables.table_path(Path(out), test.name)
-    ) as is_main:
-        if not is_main:
-            return tables.Table()
-        results = {x: evaluate(tables.model_of(run), test, render=False) for x, run in runs.items()}
-        rows = [
-            (
-                row.title,
-                *(results[name][key] for key in ("ap_bev", "ap_3d", "ap_3d_90")),
-                *row.paper,
-            )
-            for name, row in chosen.items()
-        ]
-        note = tables.budget_note("model", first.training, len(test), path)
-        return tables.write_table(
-            path,
-            [HEADER, *rows],
-            f"{note}\n{tables.TEST_SETS_DIFFER}",
-            models={name: run.model for name, run in runs.items()},
-            training=replace(first.training, edit_share=0.0),
-            imagenet=first.imagenet,
-            results=results,
-        )
+    first = tables.first_run(runs)
+    budget = tables.budget_note("model", first.training, test)
+    spec = tables.TableSpec(
+        out=Path(out),
+        runs=runs,
+        test=test,
+        score=tables.score_boxes,
+        header=HEADER,
+        cells=_cells,
+        note=f"{budget}\n{tables.TEST_SETS_DIFFER}",
+        record={
+            "models": {name: run.model for name, run in runs.items()},
+            "training": replace(first.training, edit_share=0.0),
+            "imagenet": first.imagenet,
+        },
+    )
+    return tables.run_table(spec)
+
+
+def _cells(name: str, figures: Metrics) -> list[object]:
+    row = ROWS[name]
+    return [row.title, figures["ap_bev"], figures["ap_3d"], figures["ap_3d_90"], *row.paper]

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from diffpillars.api.rendering import prior_of
+from diffpillars.api.sampling import prior_of
 from diffpillars.datasets.catalog import GENERATORS, as_dataset
 from diffpillars.errors import InputError
 from diffpillars.experiments import scene_figures, scene_sources, tables

@@ -4,14 +4,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from diffpillars.api.evaluation import evaluate
+from diffpillars.api.evaluation import Metrics
 from diffpillars.datasets.catalog import as_dataset
 from diffpillars.errors import InputError
 from diffpillars.experiments import tables
 from diffpillars.models.recipe import Recipe
 from diffpillars.training.options import make_run
 
-DETECTION = "box", "direction", "focal"
+HEADER = "Variant", "AP BEV", "AP 3D", "Paper's AP BEV", "Paper's AP 3D"
+DETECTION = "box", "direction", "focal"  # the terms of the detection loss
 
 
 class Variant(NamedTuple):
@@ -43,34 +44,32 @@ def ablate_losses(
     """
     plan = make_run(recipe, **options)
     chosen = tables.choose_rows("--variants", variants, VARIANTS)
-    if (data := plan.data if test_data is None else test_data) is None:
+    data = plan.data if test_data is None else test_data
+    if data is None:
         raise InputError("give --test-data, a data set to score the variants on")
     if plan.init:
         raise InputError("--init would give every variant a trained detector, whatever its losses")
     # The renderer sees predicted boxes, as in the paper: true ones would tell it the layout.
     plan = plan.override({"model.pillar_boxes": "predicted", "training.edit_share": 0.0})
-    runs = {
-        name: replace(
-            plan.override({f"model.losses.{term}": 0.0 for term in variant.without}),
-            out=plan.out / name,
-        )
-        for name, variant in chosen.items()
-    }
+    runs = {}
+    for name, variant in chosen.items():
+        switched_off = {f"model.losses.{term}": 0.0 for term in variant.without}
+        runs[name] = replace(plan.override(switched_off), out=plan.out / name)
     test = as_dataset(data, test_split)
-    with tables.train_all(
-        [*runs.values()], path := tables.table_path(plan.out, test.name)
-    ) as is_main:
-        if not is_main:
-            return tables.Table()
-        results = {x: evaluate(tables.model_of(run), test, render=False) for x, run in runs.items()}
-        rows = [
-            ("Variant", "AP BEV", "AP 3D", "Paper's AP BEV", "Paper's AP 3D"),
-            *(
-                (v.title, results[x]["ap_bev"], results[x]["ap_3d"], *v.paper)
-                for x, v in chosen.items()
-            ),
-        ]
-        note = tables.budget_note("variant", plan.training, len(test), path)
-        record = {"model": plan.model, "training": plan.training, "imagenet": plan.imagenet}
-        note = f"{note}\n{tables.TEST_SETS_DIFFER}"
-        return tables.write_table(path, rows, note, **record, results=results)
+    budget = tables.budget_note("variant", plan.training, test)
+    spec = tables.TableSpec(
+        out=plan.out,
+        runs=runs,
+        test=test,
+        score=tables.score_boxes,
+        header=HEADER,
+        cells=_cells,
+        note=f"{budget}\n{tables.TEST_SETS_DIFFER}",
+        record={"model": plan.model, "training": plan.training, "imagenet": plan.imagenet},
+    )
+    return tables.run_table(spec)
+
+
+def _cells(name: str, figures: Metrics) -> list[object]:
+    variant = VARIANTS[name]
+    return [variant.title, figures["ap_bev"], figures["ap_3d"], *variant.paper]

@@ -5,7 +5,8 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from diffpillars.api.rendering import as_renderer, prior_of
+from diffpillars.api.rendering import as_renderer
+from diffpillars.api.sampling import prior_of
 from diffpillars.datasets.catalog import GENERATORS
 from diffpillars.datasets.clevr.layouts import CLEVR_COUNTS
 from diffpillars.errors import InputError

@@ -1,26 +1,28 @@
 """What the experiments share: training several runs, and writing the table of their scores."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
+from diffpillars.api.evaluation import Metrics, evaluate
 from diffpillars.datasets.base import DetectionDataset
 from diffpillars.datasets.catalog import GENERATORS, as_dataset
 from diffpillars.errors import require_among
-from diffpillars.files import check_not_sources, read_fields, reading, unused, write_json
+from diffpillars.files import check_not_sources, read_fields, reading, remove, unused, write_json
 from diffpillars.io.locks import claim
 from diffpillars.io.staging import staging
 from diffpillars.models.base import Model
 from diffpillars.models.catalog import load_model
 from diffpillars.models.recipe import TrainConfig
 from diffpillars.runtime.console import is_main_process, log
-from diffpillars.training.folder import OUTDATED, WEIGHTS
+from diffpillars.training.folder import CHECKPOINT, WEIGHTS, FirstSaveCallback
 from diffpillars.training.options import Run, claim_run
 from diffpillars.training.run import execute
 
 FORMAT_VERSION = 1
+OUTDATED = "outdated"  # marks a run of an experiment that has since been started again
 TEST_STREETS = 300
 TEST_SETS_DIFFER = "The test sets differ: the paper's 5,500 scenes are not public."
 
@@ -34,22 +36,83 @@ class Table(NamedTuple):
     results: Mapping[str, Any] = {}  # each row's figures, by the row's name
 
 
+@dataclass(frozen=True, kw_only=True)
+class TableSpec:
+    """A table with a row for each trained model: what to train, how to score it, what to write."""
+
+    out: Path
+    """The folder of the table."""
+    runs: Mapping[str, Run]
+    """Each row's run, by the row's name. Rows whose runs have one folder share its training."""
+    test: DetectionDataset
+    score: Callable[[str, Model[Any], DetectionDataset], Any]
+    """Gives a row's figures, from its name, its trained model and the `test` data."""
+    header: Sequence[str]
+    cells: Callable[[str, Any], Sequence[object]]
+    """Gives a row's cells, from its name and its figures."""
+    note: str
+    """The text under the table."""
+    record: Mapping[str, Any]
+    """What the table's JSON holds besides the figures."""
+
+
+def run_table(spec: TableSpec) -> Table:
+    """Trains a table's runs, scores them, and writes the table as Markdown and as JSON."""
+    path = spec.out / f"{_table_name(spec.test)}.md"
+    runs_by_folder = {run.out: run for run in spec.runs.values()}
+    with train_all([*runs_by_folder.values()], path) as is_main:
+        if not is_main:
+            return Table()
+        results = {
+            name: spec.score(name, model_of(run), spec.test) for name, run in spec.runs.items()
+        }
+        rows = [spec.cells(name, figures) for name, figures in results.items()]
+        return write_table(path, [spec.header, *rows], spec.note, **spec.record, results=results)
+
+
 def choose_rows(option: str, names: Sequence[str], known: Mapping[str, Row]) -> dict[str, Row]:
     """The rows of these names, or all of them if no name is given."""
     require_among(option, names or [*known], known)
     return {name: known[name] for name in names or known}
 
 
+def first_run(runs: Mapping[str, Run]) -> Run:
+    """The first row's run, which stands for the budget and the options that all rows share."""
+    return next(iter(runs.values()))
+
+
+def score_boxes(name: str, model: Model[Any], test: DetectionDataset) -> Metrics:
+    """A `TableSpec.score` that evaluates the model's detections, and none of its renders."""
+    return evaluate(model, test, render=False)
+
+
 def cars_to_score(run: Run, test_data: Any, split: str) -> DetectionDataset:
     """A split of `test_data`, or else of the run's data, or else 300 generated streets."""
-    if (data := run.data if test_data is None else test_data) is None:
+    data = run.data if test_data is None else test_data
+    if data is None:
         return GENERATORS["streets"](TEST_STREETS, split, run)
     return as_dataset(data, split)
 
 
-def table_path(out: Path, test_data: str) -> Path:
-    """Where the table for the data set of this `name` goes. Its JSON has the same stem."""
-    return out / f"{test_data.replace('/', '-')}.md"
+class _OutdatedMarks(FirstSaveCallback):
+    """Keeps an experiment's earlier runs from mixing with those that --overwrite has started.
+
+    An interrupted --overwrite leaves the runs that it did not reach whole. Each is marked before
+    the first new run replaces anything, and loses its mark once it is replaced itself.
+    """
+
+    def __init__(self, run: Run, outdates: Sequence[Run]) -> None:
+        self.run = run
+        self.outdates = outdates
+
+    def before_replace(self) -> None:
+        for other in self.outdates:
+            if (other.out / CHECKPOINT).exists():
+                mark = other.out / OUTDATED
+                mark.write_text("`--resume` of its experiment trains this run again.\n")
+
+    def after_replace(self) -> None:
+        remove(self.run.out / OUTDATED)
 
 
 @contextmanager
@@ -62,38 +125,62 @@ def train_all(runs: Sequence[Run], table: Path) -> Iterator[bool]:
         claims.enter_context(claim(table.parent, files, first.resume or first.overwrite))
         for run in runs:
             claims.enter_context(claim_run(run))
-        # An interrupted --overwrite leaves earlier runs whole. They must not mix with the new ones.
-        outdated = [run.resume and (run.out / OUTDATED).exists() for run in runs]
-        for run, is_outdated in zip(runs, outdated, strict=True):
-            others = [each.out for each in runs[1:]] if run is first and run.overwrite else []
-            execute(replace(run, resume=False, overwrite=True) if is_outdated else run, others)
+        # The marks are read before the processes meet, when none of them can yet have removed one.
+        planned = [_restarted_if_outdated(run) for run in runs]
+        for index, run in enumerate(planned):
+            outdates = runs[1:] if index == 0 and first.overwrite else []
+            execute(run, _OutdatedMarks(run, outdates))
         yield is_main_process()
 
 
+def _restarted_if_outdated(run: Run) -> Run:
+    if run.resume and (run.out / OUTDATED).exists():
+        return replace(run, resume=False, overwrite=True)
+    return run
+
+
 def model_of(run: Run) -> Model[Any]:
+    """The model that a finished run saved, on the run's device."""
     return load_model(run.out / WEIGHTS, run.device)
 
 
-def budget_note(kind: str, training: TrainConfig, images: int, table: Path) -> str:
+def budget_note(kind: str, training: TrainConfig, test: DetectionDataset) -> str:
+    """The sentence that says how each row, a "model" or a "variant", was trained and scored."""
     return (
         f"Each {kind} took {training.steps:,} steps of batch {training.batch_size}, and was scored "
-        f"on {images:,} images of {table.stem}."
+        f"on {len(test):,} images of {_table_name(test)}."
     )
+
+
+def _table_name(test: DetectionDataset) -> str:
+    return test.name.replace("/", "-")
 
 
 def write_table(path: Path, rows: Sequence[Sequence[object]], note: str, **record: Any) -> Table:
     """Writes a table whose first row is its header, and beside it the `record` as JSON."""
-    lines = [
-        "| " + " | ".join(f"{x:.2f}" if isinstance(x, float) else str(x) for x in row) + " |"
-        for row in rows
-    ]
-    markdown = "\n".join([lines[0], "|---" * len(rows[0]) + "|", *lines[1:], "", note])
-    if (json := path.with_suffix(".json")).exists():
-        with reading(json, "table"):
-            missing = read_fields(json).get("results", {}).keys() - record["results"]
-        for earlier in filter(Path.exists, (path, json) if missing else ()):
-            log(f"The earlier table has other rows, and is now {earlier.rename(unused(earlier))}")
+    header, *body = map(_markdown_row, rows)
+    rule = "|---" * len(rows[0]) + "|"
+    markdown = "\n".join([header, rule, *body, "", note])
+    json_path = path.with_suffix(".json")
+    if _has_other_rows(json_path, record["results"]):
+        for earlier in (path, json_path):
+            if earlier.exists():
+                kept = earlier.rename(unused(earlier))
+                log(f"The earlier table has other rows, and is now {kept}")
     with staging(path.parent) as staged:
         (staged / path.name).write_text(markdown + "\n", encoding="utf-8")
-        write_json(staged / json.name, {"format_version": FORMAT_VERSION, **record}, indent=1)
+        write_json(staged / json_path.name, {"format_version": FORMAT_VERSION, **record}, indent=1)
     return Table(markdown, record["results"])
+
+
+def _markdown_row(cells: Sequence[object]) -> str:
+    texts = [f"{cell:.2f}" if isinstance(cell, float) else str(cell) for cell in cells]
+    return f"| {' | '.join(texts)} |"
+
+
+def _has_other_rows(json_path: Path, results: Mapping[str, Any]) -> bool:
+    """Whether an earlier table's JSON has a row that these results lack."""
+    if not json_path.exists():
+        return False
+    with reading(json_path, "table"):
+        return bool(read_fields(json_path).get("results", {}).keys() - results.keys())

@@ -5,7 +5,8 @@ from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from diffpillars.api.rendering import DEMO_CAMERA, DEMO_IMAGE, as_renderer
+from diffpillars.api.demo import DEMO_CAMERA, DEMO_IMAGE
+from diffpillars.api.rendering import as_renderer
 from diffpillars.errors import InputError
 from diffpillars.models.protocols import inference_options
 from diffpillars.structures import Camera

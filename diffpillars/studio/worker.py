@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from diffpillars.api.rendering import prior_of
+from diffpillars.api.sampling import prior_of
 from diffpillars.errors import InputError, UnexplainedImage
 from diffpillars.structures import Camera, Scene
 

@@ -1,6 +1,5 @@
 """A run's folder. An earlier run's files stay in it until this run has taken its last step."""
 
-from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,21 +15,31 @@ CHECKPOINT = "checkpoint.safetensors"
 WEIGHTS = "weights.safetensors"
 LOGS = "tensorboard"
 NEW_LOGS = "tensorboard-new"  # those of a run that has not yet replaced the folder's earlier one
-OUTDATED = "outdated"  # marks a run of an experiment that has since been started again
 KEPT = "kept"  # marks an earlier run whose weights a later one started from
 UNREADABLE = "unreadable-data"  # marks a run that stopped at a file, which may since be repaired
 
 
+class FirstSaveCallback:
+    """Lets the caller of a run act at its first save, when it replaces its folder's files."""
+
+    def before_replace(self) -> None:
+        """Runs once the new files are written, while the earlier ones are still in their place."""
+
+    def after_replace(self) -> None:
+        """Runs once the new files are in their place."""
+
+
 @dataclass
 class RunFolder:
+    """Writes a run's log, weights and checkpoint."""
+
     path: Path
     replaces: bool = False  # whether it holds another run, which the first save sets aside
-    stale_runs: Sequence[
-        Path
-    ] = ()  # the folders of an experiment's other runs, which that save marks
     init: Path | None = None  # the weights that this run starts from, which it never deletes
+    on_first_save: FirstSaveCallback | None = None
 
     def open_log(self, first_step: int) -> Log:
+        """Starts the run's log, apart from that of any run that it has yet to replace."""
         remove(self.path / NEW_LOGS)
         logs = self.path / (NEW_LOGS if self.replaces else LOGS)
         self.log = Log(logs, first_step)
@@ -44,26 +53,24 @@ class RunFolder:
             with writing(self.path / WEIGHTS):
                 state.ema.save(weights)
             save_checkpoint(state, checkpoint)
-            for other in self.stale_runs:
-                if (other / CHECKPOINT).exists():
-                    (other / OUTDATED).write_text(
-                        "`--resume` of its experiment trains this run again.\n"
-                    )
+            if self.on_first_save:
+                self.on_first_save.before_replace()
             for earlier in self.earlier_runs():
                 if self._starts_from(earlier):
                     _keep(earlier)
             if self.replaces:
                 self._set_earlier_run_aside()
         self.replaces = False
-        self.stale_runs = ()
-        for path in (self.path / OUTDATED, self.path / UNREADABLE):
-            remove(path)
+        if self.on_first_save:
+            self.on_first_save.after_replace()
+            self.on_first_save = None
+        remove(self.path / UNREADABLE)
         if state.step == state.config.steps:
             for path in self.earlier_runs():
                 remove(path)
 
     def earlier_runs(self) -> list[Path]:
-        """Those that are deleted after this run's last step."""
+        """The folders of the replaced runs, which are deleted after this run's last step."""
         folders = sorted(self.path.glob(f"{REPLACED}-run-[0-9]*"))
         return [folder for folder in folders if not (folder / KEPT).exists()]
 
@@ -71,7 +78,8 @@ class RunFolder:
         return self.init is not None and self.init.resolve() == (folder / WEIGHTS).resolve()
 
     def _set_earlier_run_aside(self) -> None:
-        (aside := unused(self.path / f"{REPLACED}-run")).mkdir()
+        aside = unused(self.path / f"{REPLACED}-run")
+        aside.mkdir()
         if self._starts_from(self.path):
             _keep(aside)
         for name in (LOGS, WEIGHTS, CHECKPOINT):

@@ -1,7 +1,7 @@
 """Carries out a training run: locks its folder, starts it, and runs the loop."""
 
 import signal
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -11,11 +11,7 @@ import torch
 from diffpillars.datasets.derived import TrainingData
 from diffpillars.errors import InputError, TrainingStopped
 from diffpillars.files import WriteError
-from diffpillars.io.weights import (
-    BF16_TAG,
-    is_packaged,
-    load_weights,
-)
+from diffpillars.io.weights import BF16_TAG, is_packaged, load_weights
 from diffpillars.models.base import Model
 from diffpillars.models.catalog import set_up_inference
 from diffpillars.models.protocols import Visualizer
@@ -25,7 +21,13 @@ from diffpillars.runtime.seeding import preserving_random_state
 from diffpillars.runtime.signals import deferred_signals
 from diffpillars.training.batches import make_batches
 from diffpillars.training.distributed import join_processes
-from diffpillars.training.folder import CHECKPOINT, UNREADABLE, WEIGHTS, RunFolder
+from diffpillars.training.folder import (
+    CHECKPOINT,
+    UNREADABLE,
+    WEIGHTS,
+    FirstSaveCallback,
+    RunFolder,
+)
 from diffpillars.training.loop import train_loop
 from diffpillars.training.options import Run, claim_run
 from diffpillars.training.prefetch import default_workers, prefetched
@@ -35,8 +37,8 @@ from diffpillars.training.step import GraphedStep, compile_networks, graph_obsta
 
 
 @preserving_random_state()
-def execute(run: Run, stale_runs: Sequence[Path] = ()) -> Model[Any]:
-    """Trains to the last step. The first save marks the runs in `stale_runs` as outdated."""
+def execute(run: Run, on_first_save: FirstSaveCallback | None = None) -> Model[Any]:
+    """Trains to the run's last step. Returns the model with the weights that it saved."""
     # The folder is checked before the processes meet, when none of them can yet have written it.
     with claim_run(run) as exists:
         group, device = join_processes(run.device)
@@ -49,7 +51,7 @@ def execute(run: Run, stale_runs: Sequence[Path] = ()) -> Model[Any]:
         ):
             state, dataset = start(run, run.resume and exists, group, device)
             init = Path(run.init) if run.init else None
-            folder = RunFolder(run.out, run.overwrite and exists, stale_runs, init)
+            folder = RunFolder(run.out, run.overwrite and exists, init, on_first_save)
             _fit(run, state, dataset, folder)
         if not is_built:
             model = load_weights(run.out / WEIGHTS, lambda name, module: type(state.model))
@@ -80,12 +82,16 @@ def _borrowing(model: Model[Any], compiles: bool) -> Iterator[None]:
         raise
     finally:
         model.zero_grad()
-        for network in model.networks() if compiles else ():
-            network._compiled_call_impl = None  # torch has no public way to undo `Module.compile`
+        if compiles:  # torch has no public way to undo `Module.compile`
+            for network in model.networks():
+                network._compiled_call_impl = None
 
 
 def _uses_graph(run: Run, state: TrainState) -> bool:
-    """A graph would freeze any choice that Python makes, so a user's own model must ask for one."""
+    """Whether the run replays its steps as a CUDA graph.
+
+    A graph would freeze any choice that Python makes, so a user's own model must ask for one.
+    """
     if run.cuda_graph is not None:
         return run.cuda_graph
     is_ours = is_packaged(type(state.model)) and not isinstance(run.model, Model)
@@ -93,6 +99,7 @@ def _uses_graph(run: Run, state: TrainState) -> bool:
 
 
 def _fit(run: Run, state: TrainState, dataset: TrainingData, folder: RunFolder) -> None:
+    """Runs the loop. Raises `TrainingStopped` if a signal ends it, once its step is saved."""
     group = state.group
     preview = dataset[0] if isinstance(state.model, Visualizer) else None
     batches = make_batches(dataset, run.training, state.model, state.device, group)

@@ -6,7 +6,7 @@ from importlib.util import find_spec
 import pytest
 
 from diffpillars import DiffusionPillars
-from diffpillars.api.rendering import DEMO_IMAGE
+from diffpillars.api.demo import DEMO_IMAGE
 from diffpillars.cli import main
 from tests.model.built_pascal import write_pascal
 from tests.model.painted_kitti import write_painted_kitti

@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 
 from diffpillars import Camera, Model, Scene, SceneObject
-from diffpillars.api.rendering import DEMO_CAMERA
+from diffpillars.api.demo import DEMO_CAMERA
 from diffpillars.errors import UnexplainedImage
 
 PATIENCE = 60  # seconds

@@ -14,7 +14,7 @@ from shapely import Polygon
 from torch.testing import assert_close
 
 from diffpillars import Camera, InputError, editing, load_image, save_animation
-from diffpillars.api.rendering import DEMO_CAMERA, DEMO_IMAGE
+from diffpillars.api.demo import DEMO_CAMERA, DEMO_IMAGE
 from diffpillars.datasets.clevr.evaluation import true_edits
 from diffpillars.datasets.clevr.synthetic import SyntheticClevr
 from diffpillars.datasets.clevr.tracing import TraceInput, trace

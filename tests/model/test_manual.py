@@ -13,7 +13,7 @@ import tyro
 
 from diffpillars import Camera, evaluate, load_model
 from diffpillars.api import training
-from diffpillars.api.rendering import DEMO_CAMERA, DEMO_IMAGE
+from diffpillars.api.demo import DEMO_CAMERA, DEMO_IMAGE
 from diffpillars.cli import main
 from diffpillars.datasets import catalog
 from tests import ROOT

@@ -18,7 +18,7 @@ from diffpillars import (
     load_model,
     preset,
 )
-from diffpillars.api.rendering import DEMO_CAMERA
+from diffpillars.api.demo import DEMO_CAMERA
 from diffpillars.datasets.clevr.synthetic import SyntheticClevr
 from diffpillars.models.catalog import preset as make_preset
 from diffpillars.models.detectors.roi import RoiConfig

@@ -30,7 +30,7 @@ from diffpillars import (
     load_image,
     load_model,
 )
-from diffpillars.api.rendering import DEMO_CAMERA, DEMO_IMAGE
+from diffpillars.api.demo import DEMO_CAMERA, DEMO_IMAGE
 from diffpillars.datasets import catalog
 from diffpillars.runtime.seeding import seed_everything
 from tests.model.helpers import assert_close, miniature

@@ -22,7 +22,7 @@ from diffpillars import (
     sample_files,
     save_image,
 )
-from diffpillars.api.rendering import DEMO_CAMERA
+from diffpillars.api.demo import DEMO_CAMERA
 from diffpillars.cli import main
 from diffpillars.files import atomic
 from diffpillars.io.locks import locked

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from diffpillars import Prediction, Scene, load_image
-from diffpillars.api.rendering import DEMO_IMAGE
+from diffpillars.api.demo import DEMO_IMAGE
 from diffpillars.cli import COMMANDS, main
 from diffpillars.datasets.clevr.dataset import Clevr
 from diffpillars.io.weights import BUNDLED_WEIGHTS

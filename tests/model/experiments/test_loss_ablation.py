@@ -8,7 +8,8 @@ import pytest
 
 from diffpillars import DiffusionPillars, load_model
 from diffpillars.experiments.loss_ablation import VARIANTS
-from diffpillars.training.folder import OUTDATED, WEIGHTS
+from diffpillars.experiments.tables import OUTDATED
+from diffpillars.training.folder import WEIGHTS
 from diffpillars.training.loop import train_loop
 from tests.model.helpers import SHRUNK
 

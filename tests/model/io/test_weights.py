@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
 from diffpillars import Camera, DiffusionPillars, InputError, Scene, load_image, load_model
-from diffpillars.api.rendering import DEMO_CAMERA, DEMO_IMAGE
+from diffpillars.api.demo import DEMO_CAMERA, DEMO_IMAGE
 from diffpillars.datasets.clevr.dataset import Clevr
 from diffpillars.files import read_tensors, write_tensors
 from diffpillars.io.weights import BUNDLED_WEIGHTS

@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 import pytest
 
 from diffpillars import InputError, Scene
-from diffpillars.api.rendering import DEMO_CAMERA, DEMO_IMAGE
+from diffpillars.api.demo import DEMO_CAMERA, DEMO_IMAGE
 from diffpillars.studio import open_studio
 from tests import ROOT
 from tests.model.studio_model import QuickModel

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from diffpillars import Camera, Scene, SceneObject
-from diffpillars.api.rendering import DEMO_CAMERA, DEMO_IMAGE
+from diffpillars.api.demo import DEMO_CAMERA, DEMO_IMAGE
 from diffpillars.errors import UnexplainedImage
 from diffpillars.studio import app, open_studio
 from diffpillars.studio.draft import Draft, Photo

@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
 
 from diffpillars import Camera, load_model
-from diffpillars.api.rendering import DEMO_CAMERA, DEMO_IMAGE
+from diffpillars.api.demo import DEMO_CAMERA, DEMO_IMAGE
 from diffpillars.diffusion.samplers import SAMPLERS
 from diffpillars.models.scenes.diffusion_pillars import PRESETS
 from diffpillars.nn.layers import Pointwise

@@ -24,7 +24,7 @@ from diffpillars import (
     preset,
     save_image,
 )
-from diffpillars.api.rendering import DEMO_CAMERA, DEMO_IMAGE
+from diffpillars.api.demo import DEMO_CAMERA, DEMO_IMAGE
 from diffpillars.structures.geometry import project_boxes
 from tools import fit_camera
 

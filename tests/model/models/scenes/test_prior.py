@@ -15,7 +15,7 @@ from torch.testing import assert_close
 
 import diffpillars
 from diffpillars import InputError, Scene, SceneObject, ScenePrior, SyntheticClevr, load_image
-from diffpillars.api.rendering import DEMO_CAMERA, DEMO_IMAGE
+from diffpillars.api.demo import DEMO_CAMERA, DEMO_IMAGE
 from diffpillars.experiments import score_prior
 from diffpillars.experiments.prior_quality import round_trip_ap, valid_percentage
 from diffpillars.io.weights import BUNDLED_PRIOR, BUNDLED_WEIGHTS
