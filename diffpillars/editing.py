@@ -17,10 +17,11 @@ from diffpillars.structures.scene import MAX_OBJECTS
 
 REACH = 3.0  # CLEVR's objects stand within this distance of the origin, in x and in y
 GAP = 0.1  # between footprints
-TRIES = 1024
+TRIES = 1024  # the number of random places among which a free one is sought
 
 
 def move_all(scene: Scene, dx: float = 0.0, dy: float = 0.0) -> Scene:
+    """Moves every object by the same offset along the ground."""
     for index in range(len(scene.objects)):
         scene = scene.move(index, dx, dy)
     return scene
@@ -37,15 +38,19 @@ def scatter(
     if not 0 <= distance < math.inf:
         raise InputError(f"the distance must be finite and at least 0, got {distance}")
     generator = _generator(seed)
-    for index in range(len(scene.objects)) if indices is None else indices:
+    if indices is None:
+        indices = range(len(scene.objects))
+    for index in indices:
         others = scene.remove(index)
         item = scene.objects[index]
         share, turn = torch.rand(2, TRIES, generator=generator)
         center = torch.tensor(item.box[:2])
         longest = min(distance, 3 * max(REACH, float(center.norm())))
         offsets = torch.view_as_real(torch.polar(longest * share.sqrt(), math.tau * turn))
-        offsets = offsets[((center + offsets).abs() <= center.abs().clamp(min=REACH)).all(dim=1)]
-        if len(free := offsets[_has_room(others, item, center + offsets)]):
+        is_within_reach = (center + offsets).abs() <= center.abs().clamp(min=REACH)
+        offsets = offsets[is_within_reach.all(dim=1)]
+        free = offsets[_has_room(others, item, center + offsets)]
+        if len(free):
             scene = scene.move(index, *free[0].tolist())
     return scene
 
@@ -80,10 +85,10 @@ def between(start: Scene, end: Scene, share: float) -> Scene:
         raise InputError(
             f"the scenes must hold the same objects, got {start.labels} and {end.labels}"
         )
-    objects = [
-        replace(b, box=[(1 - share) * x + share * y for x, y in zip(a.box, b.box, strict=True)])  # type: ignore[arg-type]
-        for a, b in zip(start.objects, end.objects, strict=True)
-    ]
+    objects = []
+    for first, last in zip(start.objects, end.objects, strict=True):
+        box = [(1 - share) * a + share * b for a, b in zip(first.box, last.box, strict=True)]
+        objects.append(replace(last, box=box))  # type: ignore[arg-type]
     return replace(end, objects=tuple(objects))
 
 
@@ -110,7 +115,7 @@ class Edits:
             end = scatter(end, self.scatter, seed=seed)
 
         for index in self.remove:
-            scene.object(index)
+            scene.object(index)  # which raises if there is no such object
         for index in sorted({index % len(scene.objects) for index in self.remove}, reverse=True):
             scene = scene.remove(index)
             end = end.remove(index)
@@ -147,12 +152,13 @@ def _has_room(scene: Scene, item: SceneObject, places: Tensor) -> Tensor:
 
 
 def _placed(scene: Scene, item: SceneObject, generator: torch.Generator, stays: bool) -> Scene:
-    """Tries the object's own place if it `stays`, then CLEVR's area, then twice as far out."""
+    """Adds an object in a free place: its own if it `stays`, in CLEVR's area, or further out."""
     reaches = REACH * torch.linspace(0, 2, TRIES).clamp(min=1)[:, None]
     places = reaches * (2 * torch.rand(TRIES, 2, generator=generator) - 1)
     if stays and _has_room(scene, item, torch.tensor([item.box[:2]])):
         return scene.add(item)
-    if not len(free := places[_has_room(scene, item, places)]):
+    free = places[_has_room(scene, item, places)]
+    if not len(free):
         raise InputError(f"there is no room for a {item.label} beside {len(scene.objects)} objects")
     x, y = free[0].tolist()
     return scene.add(replace(item, box=(x, y, *item.box[2:])))

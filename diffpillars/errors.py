@@ -42,6 +42,7 @@ def error_context(subject: object) -> Iterator[None]:
 
 
 def require_type(name: str, value: object, kind: type) -> None:
+    """Requires the argument of this `name` to be an instance of `kind`."""
     if not isinstance(value, kind):
         raise InputError(f"{name} must be a {kind.__name__}, got {type(value).__name__}")
 

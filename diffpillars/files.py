@@ -41,16 +41,21 @@ def writing(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        cause = error.__cause__ if isinstance(error, WriteError) else error
-        if isinstance(error, WriteError) and PARTIAL not in str(error):
-            raise
-        reason = getattr(cause, "strerror", None) or cause
+        cause: BaseException | None = error
+        if isinstance(error, WriteError):
+            if PARTIAL not in str(error):
+                raise
+            cause = error.__cause__
+        reason = cause.strerror if isinstance(cause, OSError) and cause.strerror else cause
         raise WriteError(f"cannot write {path}: {reason}") from cause
 
 
 def remove(path: Path) -> None:
     """Deletes a file, a link or a whole folder, if there is one."""
-    shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink(missing_ok=True)
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
 
 
 def partial_path(folder: Path, suffix: str = "") -> Path:
@@ -86,7 +91,9 @@ def check_not_sources(targets: Iterable[Path], sources: Iterable[object]) -> Non
     if not existing:
         return
     for source in sources:
-        if isinstance(source, str | Path) and (target := existing.get(_identity(Path(source)))):
+        if not isinstance(source, str | Path):
+            continue
+        if target := existing.get(_identity(Path(source))):
             raise InputError(f"{target} would replace the input {source}: choose another --out")
 
 
@@ -134,8 +141,11 @@ def files_by_stem(
     for place in places:
         files: dict[str, Path] = {}
         for path in sorted(place.glob("[!.]*")):
-            if path.suffix.lower() in suffixes and files.setdefault(path.stem, path) != path:
+            if path.suffix.lower() not in suffixes:
+                continue
+            if path.stem in files:
                 raise InputError(f"{path} and {files[path.stem]} are for the same frame")
+            files[path.stem] = path
         if files:
             return files
     raise InputError(f"there are no {suffixes[0]} files in {' or '.join(map(str, places))}")
@@ -148,6 +158,7 @@ def check_split_name(name: str) -> None:
 
 
 def check_version(found: object, newest: int) -> None:
+    """Raises ValueError unless a file's `format_version` is from 1 to `newest`."""
     if found is None:
         raise ValueError("it has no format_version, so diffpillars did not write it")
     if msgspec.convert(found, int, strict=False) not in range(1, newest + 1):
@@ -157,6 +168,7 @@ def check_version(found: object, newest: int) -> None:
 
 
 def read_text(path: Path, errors: str = "strict") -> str:
+    """The text of a file in UTF-8, UTF-16 or UTF-32. `errors` is that of `bytes.decode`."""
     data = path.read_bytes()
     return data.decode(json.detect_encoding(data), errors)
 
@@ -170,10 +182,12 @@ def read_json(path: Path) -> Any:
 
 
 def read_fields(path: Path) -> dict[str, Any]:
+    """The fields of the object that a JSON file must hold. Call it within `reading`."""
     return msgspec.convert(read_json(path), dict)
 
 
 def write_json(path: Path, value: object, indent: int = 0) -> None:
+    """Writes a JSON file, whole or not at all."""
     with atomic(path) as partial:
         partial.write_bytes(msgspec.json.format(msgspec.json.encode(value), indent=indent) + b"\n")
 
@@ -193,6 +207,7 @@ def read_tensors(path: Path, newest: int) -> tuple[dict[str, Tensor], dict[str, 
 
 
 def write_tensors(path: Path, tensors: dict[str, Tensor], **metadata: object) -> None:
+    """Writes a safetensors file, whole or not at all, with a digest in its metadata."""
     tensors = {name: t.to("cpu", copy=True).contiguous() for name, t in tensors.items()}  # untied
     texts = {key: str(value) for key, value in metadata.items()}
     texts["digest"] = _digest(tensors, texts)

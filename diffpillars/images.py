@@ -47,7 +47,7 @@ class Size(NamedTuple):
 
 @contextmanager
 def open_image(path: Path, kind: str = "image") -> Iterator[Image.Image]:
-    """The file, of which only the header is read yet. A failure to decode it is an `InputError`."""
+    """Opens an image, and reads its header. A failure to decode it is an `InputError`."""
     with (
         reading(path, kind, Exception),  # each of Pillow's decoders fails in its own ways
         warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning),
@@ -62,13 +62,13 @@ def open_image(path: Path, kind: str = "image") -> Iterator[Image.Image]:
 
 
 def load_image(path: str | Path) -> Tensor:
-    """``[3, H, W]`` sRGB in [0, 1], upright as the file's EXIF tag says."""
+    """Reads an image as ``[3, H, W]`` sRGB in [0, 1], upright as its EXIF tag says."""
     with open_image(Path(path)) as file:
         return _from_pillow(_upright(file))
 
 
-def load_depth(path: Path, size: tuple[int, int]) -> Tensor:
-    """Metres, from a NumPy file or from a 16-bit PNG of 256 times them. Unknown depths become 0."""
+def load_depth(path: Path, size: Size) -> Tensor:
+    """Reads depths in metres from a NumPy file, or a 16-bit PNG of 1/256 m. Unknown ones are 0."""
     if path.suffix.lower() == ".npy":
         with reading(path, "depth map", Exception):  # a damaged header can fail in any way
             mapped = np.lib.format.open_memmap(path, "r")  # which trusts no size that it states
@@ -83,7 +83,7 @@ def load_depth(path: Path, size: tuple[int, int]) -> Tensor:
     return torch.from_numpy(depth).nan_to_num(0, 0, 0).clamp(min=0)
 
 
-def _check_depth_shape(shape: tuple[int, ...], size: tuple[int, int]) -> None:
+def _check_depth_shape(shape: tuple[int, ...], size: Size) -> None:
     if shape != size:
         raise ValueError(f"its shape is {list(shape)}, but its image's is {list(size)}")
 
@@ -102,13 +102,15 @@ def _upright(image: Image.Image) -> Image.Image:
 
 
 def _from_pillow(image: Image.Image) -> Tensor:
-    if image.mode.startswith(
-        ("I", "F")
-    ):  # 16- or 32-bit grey, which Pillow's conversion would clip
+    """A Pillow image of any mode as ``[3, H, W]`` in [0, 1]."""
+    if image.mode.startswith(("I", "F")):  # 16- or 32-bit grey, which `convert` would clip
         white = 1 if image.mode == "F" else 65535
-        return as_image(torch.from_numpy(np.array(image, dtype=np.float32) / white).repeat(3, 1, 1))
-    if image.mode != "RGB":  # Pillow warns if a palette's transparency does not pass through RGBA
-        image = (image.convert("RGBA") if image.mode == "P" else image).convert("RGB")
+        grey = torch.from_numpy(np.array(image, dtype=np.float32) / white)
+        return as_image(grey.repeat(3, 1, 1))
+    if image.mode == "P":  # Pillow warns if a palette's transparency does not pass through RGBA
+        image = image.convert("RGBA")
+    if image.mode != "RGB":
+        image = image.convert("RGB")
     return torch.from_numpy(np.array(image)).permute(2, 0, 1).float().div_(255)
 
 
@@ -136,14 +138,15 @@ def as_image(image: ImageLike) -> Tensor:
     return image.float()
 
 
-def resize(image: Tensor, size: tuple[int, int]) -> Tensor:
-    """``[3, H, W]`` stretched to (height, width), with antialiasing."""
+def resize(image: Tensor, size: Size) -> Tensor:
+    """The image ``[3, H, W]`` stretched to a size, with antialiasing."""
     if image.shape[1:] == size:
         return image
     return F.interpolate(image[None], size, mode="bicubic", antialias=True)[0].clamp(0, 1)
 
 
 def to_bytes(image: Tensor) -> Tensor:
+    """An image in [0, 1] as uint8."""
     return (image.detach().float().clamp(0, 1) * 255).round().byte()
 
 
@@ -161,15 +164,19 @@ def save_animation(frames: Iterable[Tensor], path: str | Path, fps: float = 20) 
     """Writes images of one size as a looping GIF, WebP or PNG, by the file's suffix."""
     path = Path(path)
     options = {".gif": {}, ".png": {}, ".webp": {"quality": 95}}
-    if (suffix := path.suffix.lower()) not in options:
+    suffix = path.suffix.lower()
+    if suffix not in options:
         raise InputError(f"an animation's name must end in {', '.join(options)}, got {path.name}")
     if not 0.1 <= fps <= 50:
         raise InputError(f"fps must be between 0.1 and 50, got {fps}")
     images = [_to_pillow(frame) for frame in frames]
-    if len(sizes := {image.size for image in images}) != 1:
+    sizes = {image.size for image in images}
+    if len(sizes) != 1:
         raise InputError(f"an animation needs frames of one size, got {sorted(sizes) or 'none'}")
     if suffix == ".gif":  # Pillow's own palette would spend its colours on the floor
-        images = [i.quantize(palette=i.quantize(256, Image.Quantize.MAXCOVERAGE)) for i in images]
+        for i, image in enumerate(images):
+            palette = image.quantize(256, Image.Quantize.MAXCOVERAGE)
+            images[i] = image.quantize(palette=palette)
     timing: dict[str, Any] = {"duration": round(1000 / fps), "loop": 0} | options[suffix]
     with atomic(path) as partial:
         images[0].save(partial, save_all=True, append_images=images[1:], **timing)

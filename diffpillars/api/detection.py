@@ -20,6 +20,8 @@ from diffpillars.structures import Camera, Scene
 
 
 class DetectionSummary(NamedTuple):
+    """What `detect` wrote."""
+
     scenes: list[Path]  # the scene files
     objects: int  # in all of them
     folders: list[Path]  # the subfolders that hold result files and pictures
@@ -33,8 +35,10 @@ class ImagesFailed(InputError):
     def __init__(
         self, failures: Sequence[InputError], count: int, summary: DetectionSummary
     ) -> None:
-        lead = [f"{len(failures)} of {count} images failed, and have no new result:"] * (count > 1)
-        super().__init__("\n  ".join([*lead, *map(str, failures)]))
+        lines = [str(failure) for failure in failures]
+        if count > 1:
+            lines.insert(0, f"{len(failures)} of {count} images failed, and have no new result:")
+        super().__init__("\n  ".join(lines))
         self.summary = summary
 
 
@@ -73,11 +77,13 @@ def detect(
     detector = as_detector(model)
     out = Path(out)
     options = inference_options(detector, **sampling)
-    paths = [images] if isinstance(images, str | Path) else images or _unlabelled(data, split)
+    if isinstance(images, str | Path):
+        images = [images]
+    paths = images or _unlabelled(data, split)
     if paths:
-        files = [*map(Path, paths)]
-        guess = partial(camera_for, detector)
-        dataset: DetectionDataset = ImageFiles(files, camera, guess, intrinsics, fov)
+        files = [Path(path) for path in paths]
+        find_camera = partial(camera_for, detector)
+        dataset: DetectionDataset = ImageFiles(files, camera, find_camera, intrinsics, fov)
     else:
         dataset = as_dataset(data, split, detector.classes)
     writers = {**dataset.writers(detector), **detector.writers(pictures)}
@@ -85,7 +91,11 @@ def detect(
     folder = ResultFolder(out, dataset, writers, sources, detector, options)
 
     with folder.writing(resume, overwrite):
-        done = {index: _brief(scene) for index, scene in folder.finished()} if resume else {}
+        done = (
+            {index: _count_and_camera(scene) for index, scene in folder.finished()}
+            if resume
+            else {}
+        )
         waiting = [index for index in range(len(dataset)) if index not in done]
         failures = {}
         results = predict_dataset(
@@ -97,14 +107,14 @@ def detect(
                 continue
             sample, prediction = result
             folder.write(index, sample, prediction)
-            done[index] = _brief(prediction.scene)
+            done[index] = _count_and_camera(prediction.scene)
 
     summary = DetectionSummary(
-        [folder.scene_path(index) for index in sorted(done)],
-        sum(count for count, _ in done.values()),
-        [(out / pattern).parent for pattern in writers],
-        any(camera.nominal for _, camera in done.values()),
-        any(camera.estimated for _, camera in done.values()),
+        scenes=[folder.scene_path(index) for index in sorted(done)],
+        objects=sum(count for count, _ in done.values()),
+        folders=[(out / pattern).parent for pattern in writers],
+        assumed_camera=any(camera.nominal for _, camera in done.values()),
+        estimated_camera=any(camera.estimated for _, camera in done.values()),
     )
     if failures:
         raise ImagesFailed([failures[index] for index in sorted(failures)], len(dataset), summary)
@@ -118,6 +128,6 @@ def _unlabelled(data: Any, split: str) -> list[Path]:
     return sorted(Path(data, "images", split).glob("*.[pP][nN][gG]"))
 
 
-def _brief(scene: Scene) -> tuple[int, Camera]:
-    """The number of objects, and the camera."""
+def _count_and_camera(scene: Scene) -> tuple[int, Camera]:
+    """What the summary needs of a scene: its number of objects, and its camera."""
     return len(scene.objects), scene.camera

@@ -73,10 +73,15 @@ def evaluate(
     dataset = as_dataset(data, split, detector.classes)
     options = inference_options(detector, **sampling)
     count = min(len(dataset), limit or len(dataset))
-    evaluator = dataset.evaluator(
-        detector,
-        EvaluationOptions(range(count), render and cameras, edits, classes, all_objects, options),
+    scoring = EvaluationOptions(
+        indices=range(count),
+        render=render and cameras,
+        edits=edits,
+        classes=classes,
+        all_objects=all_objects,
+        inference=options,
     )
+    evaluator = dataset.evaluator(detector, scoring)
     results = predict_dataset(detector, dataset, range(count), options, hides_cameras=not cameras)
     for _, result in progress_bar(results, "evaluate", "image", total=count):
         if isinstance(result, InputError):

@@ -20,6 +20,8 @@ from diffpillars.structures import Camera
 
 
 class _Graph(nn.Module):
+    """A detector's `predict` as a `forward`, with its objects sorted by score."""
+
     def __init__(self, detector: Detector[Any]) -> None:
         super().__init__()
         self.detector = detector
@@ -59,14 +61,14 @@ def export_onnx(
     width, height = model.config.image_size
     camera = Camera.look_at((0, 0, 0), (1, 0, 0), focal=width / 2, width=width, height=height)
     example = torch.zeros(1, 3, height, width), camera.projection()[None]
-    sides = {2: "height", 3: "width"} if model.input_transform.any_size else None
+    dynamic_axes = {2: "height", 3: "width"} if model.input_transform.any_size else None
     graph = _Graph(model).eval().requires_grad_(False)
     with claim(out.parent, [out], overwrite), atomic(out) as partial:
         program: Any = torch.onnx.export(
             graph,
             example,
             output_names=[*graph(*example)],
-            dynamic_shapes=(sides, None),
+            dynamic_shapes=(dynamic_axes, None),
             verbose=False,
         )
         program.model.metadata_props["classes"] = json.dumps(model.classes)

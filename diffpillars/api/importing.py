@@ -1,11 +1,9 @@
 """`import_checkpoint`: turns a checkpoint that a paper's authors published into our weights."""
 
-from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, Literal
 
 from diffpillars.errors import InputError
-from diffpillars.files import check_not_sources
 from diffpillars.io.locks import claim
 from diffpillars.models.base import Model
 from diffpillars.models.catalog import importers, load_model
@@ -38,16 +36,17 @@ def import_checkpoint(
     if key not in known:
         raise InputError(f"cannot import {name!r}: the releases are {', '.join(known)}")
     path = Path(checkpoint)
-    target = None if out is None else Path(out)
-    if target:
-        check_not_sources([target], [path])
-    with claim(target.parent, [target], overwrite) if target else nullcontext():
+
+    def convert() -> Model[Any]:
         release = Release.load(path)
         try:
-            model = known[key](release, sampling)
+            return known[key](release, sampling)
         except ValueError as error:
             raise InputError(f"cannot import {path} as {key}: {error}") from error
-        if target is None:
-            return model
-        model.save(target)
+
+    if out is None:
+        return convert()
+    target = Path(out)
+    with claim(target.parent, [target], overwrite, sources=[path]):
+        convert().save(target)
         return load_model(target)

@@ -31,13 +31,19 @@ def predict_dataset(
     """
 
     def run(samples: dict[int, Sample]) -> Iterator[tuple[int, Result]]:
+        """Predicts one batch of samples, which are given by their indices."""
+        first_index = next(iter(samples))
+        images = [sample.image for sample in samples.values()]
+        cameras = [None if hides_cameras else sample.camera for sample in samples.values()]
         try:
-            with error_context(dataset.source(next(iter(samples)))):
-                pairs = [(x.image, None if hides_cameras else x.camera) for x in samples.values()]
-                predictions = model.predict_images(*zip(*pairs, strict=True), **options)
+            with error_context(dataset.source(first_index)):
+                predictions = model.predict_images(images, cameras, **options)
         except InputError as error:
-            for index, sample in samples.items():  # one at a time, to find the image at fault
-                yield from run({index: sample}) if len(samples) > 1 else [(index, error)]
+            if len(samples) == 1:
+                yield first_index, error
+            else:  # one at a time, to find the image at fault
+                for index, sample in samples.items():
+                    yield from run({index: sample})
             return
         for (index, sample), prediction in zip(samples.items(), predictions, strict=True):
             try:

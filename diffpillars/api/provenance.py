@@ -22,7 +22,10 @@ FIELD = "detected_from"
 
 @dataclass(frozen=True)
 class Provenance:
-    """`Scene.load` leaves it behind, so a scene that a user has edited and saved has none."""
+    """The image, camera, weights and options that a scene file was detected from.
+
+    `Scene.load` leaves it behind, so a scene that a user has edited and saved has none.
+    """
 
     image: str  # a digest, as the next three are
     camera: str | None  # None if the model chose the camera
@@ -32,14 +35,16 @@ class Provenance:
 
     @classmethod
     def load(cls, path: Path) -> Self | None:
-        """That of a scene file that `detect` wrote under this name, or None for any other file."""
+        """The record in a scene file that `detect` wrote under this name, or else None."""
         try:
             with reading(path, "scene file"):
                 found = msgspec.convert(read_fields(path).get(FIELD), cls)
         except InputError:
             return None
-        stays_inside = not any(Path(x).is_absolute() or ".." in Path(x).parts for x in found.files)
-        return found if stays_inside and found.files[:1] == (path.name,) else None
+        files = [Path(name) for name in found.files]
+        stays_inside = not any(file.is_absolute() or ".." in file.parts for file in files)
+        names_this_file = found.files[:1] == (path.name,)
+        return found if stays_inside and names_this_file else None
 
 
 def input_digests(
@@ -66,7 +71,7 @@ def _file_digest(path: Path) -> str:
 
 
 def _camera_digest(camera: Camera) -> str:
-    """It counts in millionths, since a camera that is computed may round differently elsewhere."""
+    """A digest of a camera's numbers in millionths, as other machines may round differently."""
     rows = camera.size, camera.focal, camera.principal, camera.position, *camera.rotation
     numbers = chain[float](*rows, *(camera.lidar or ()))
     return _text_digest([round(1e6 * number) for number in numbers])

@@ -46,8 +46,10 @@ class ResultFolder:
         self._sources = sources
         self._made_by = model_digests(model, options)
         self._stems = [dataset.source(index).stem for index in range(len(dataset))]
+        # The files that may go with a scene file which does not list its own.
         self._usual_patterns = {SCENE, *model.writers(True)}
-        self._usual_patterns.update(*(kind.result_files for kind in DATASETS))
+        for kind in DATASETS:
+            self._usual_patterns.update(kind.result_files)
         self._place = out  # where new results go first
 
     def scene_path(self, index: int) -> Path:
@@ -91,9 +93,11 @@ class ResultFolder:
                 yield index, Scene.load(path)
 
     def write(self, index: int, sample: Sample, prediction: Prediction) -> None:
-        """The scene file comes first, so that `finished` knows whose the other files are."""
+        """Writes an image's results. The scene file is first, since it lists the others."""
         names = self._names(self._stems[index])
-        record = Provenance(*input_digests(self._dataset, index, sample), *self._made_by, names)
+        image, camera = input_digests(self._dataset, index, sample)
+        weights, options = self._made_by
+        record = Provenance(image, camera, weights, options, names)
         with atomic(self._place / names[0]) as partial:
             prediction.scene.save(partial, {provenance.FIELD: record})
         for name, write in zip(names[1:], self._writers.values(), strict=True):
@@ -104,7 +108,7 @@ class ResultFolder:
         return tuple(pattern.format(stem) for pattern in (SCENE, *self._writers))
 
     def _checked_provenance(self, index: int, path: Path) -> Provenance:
-        """That of a scene file, which must be the one that this run would write for the image."""
+        """A scene file's provenance, which must be what this run would record for the image."""
         found = Provenance.load(path)
         if found is None:
             raise InputError(f"{path} does not say what it was detected from: {START_AGAIN}")
@@ -136,7 +140,7 @@ class ResultFolder:
         They are all results for this run's images, and those of other weights or options for any.
         """
         own_scenes = {SCENE.format(stem) for stem in self._stems}
-        names = set[str]()
+        names: set[str] = set()
         for path in self._out.glob(SCENE.format("*")):
             found = Provenance.load(path)
             if found is None:
@@ -144,7 +148,8 @@ class ResultFolder:
                     names.update(pattern.format(path.stem) for pattern in self._usual_patterns)
             elif path.name in own_scenes or (found.weights, found.options) != self._made_by:
                 names.update(found.files)
-        paths = [path for path in {*targets, *(self._out / x for x in names)} if path.is_file()]
+        candidates = {*targets, *(self._out / name for name in names)}
+        paths = [path for path in candidates if path.is_file()]
         check_not_sources(paths, self._sources)
         return sorted(paths, key=lambda path: (path.parent == self._out, path))
 

@@ -34,6 +34,7 @@ COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Runs the subcommand that the arguments name, and returns the exit status."""
     parser = argparse.ArgumentParser(
         prog="diffpillars",
         formatter_class=argparse.RawDescriptionHelpFormatter,
@@ -44,7 +45,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     call = parser.parse_args(argv)
     try:
         with orderly_termination():
-            import_module(f"diffpillars.cli.{call.command.replace('-', '_')}").main(call.args)
+            module = import_module(f"diffpillars.cli.{call.command.replace('-', '_')}")
+            module.main(call.args)
     except (InputError, CheckFailed, OSError, FloatingPointError) as error:
         print(f"diffpillars {call.command}: error: {error}", file=sys.stderr)
         return 1

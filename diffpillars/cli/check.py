@@ -7,6 +7,7 @@ import torch
 
 import dp_kernels
 from diffpillars.cli.options import Json, command
+from diffpillars.cli.printing import table_head, table_line
 from diffpillars.errors import CheckFailed, require_among
 from diffpillars.runtime.devices import require_device
 
@@ -27,40 +28,45 @@ def check(device: tuple[str, ...] = (), ops: tuple[str, ...] = (), json: Json = 
     devices = [require_device(name) for name in device or ("cpu", *gpus)]
     require_among("--ops", ops or [*dp_kernels.backends()], dp_kernels.backends())
     facts = dict(_facts(devices))
-    rows = []
     if not json:
-        print(*(f"- {name}: {value}" for name, value in facts.items()), "", sep="\n")
-        print(_line(*HEADER), _line(*("-" * width for width in WIDTHS)), sep="\n")
+        for name, value in facts.items():
+            print(f"- {name}: {value}")
+        print(f"\n{table_head(HEADER, WIDTHS)}")
+    rows = []
     for each in devices:
         for row in dp_kernels.check_ops(each, ops or None):
             rows.append(row)
             if not json:  # each row as it comes, in case the next crashes the process
-                error = "" if row.error is None else f"{row.error:.1e}"
-                figures = error, f"{row.tolerance:.0e}", f"{row.seconds:.1f}"
-                print(_line(*row[:4], *figures), flush=True)
+                _print_row(row)
 
     if json:
-        print(dumps({"machine": facts, "checks": [_plain(row) for row in rows]}, indent=2))
-    elif details := {f"- {row.device}, {row.detail}": None for row in rows if row.detail}:
+        print(dumps({"machine": facts, "checks": [_as_json(row) for row in rows]}, indent=2))
+    elif details := dict.fromkeys(f"- {row.device}, {row.detail}" for row in rows if row.detail):
         print("", *details, sep="\n")
     if failed := [row for row in rows if row.status == "FAILED"]:
         names = ", ".join(dict.fromkeys(f"{row.op} on {row.device}" for row in failed))
         raise CheckFailed(f"{len(failed)} of {len(rows)} checks failed: {names}")
     if not json:
-        passed = sum(row.status == "ok" for row in rows)
+        passed = [row.status for row in rows].count("ok")
         print(f"\n{passed} checks passed, and {len(rows) - passed} cannot run here.")
 
 
-def _line(*cells: str) -> str:
-    return "| " + " | ".join(map(str.ljust, cells, WIDTHS)) + " |"
+def _print_row(row: dp_kernels.OpCheck) -> None:
+    error = "" if row.error is None else f"{row.error:.1e}"
+    figures = error, f"{row.tolerance:.0e}", f"{row.seconds:.1f}"
+    print(table_line([row.op, row.device, row.dtype, row.status, *figures], WIDTHS), flush=True)
 
 
-def _plain(row: dp_kernels.OpCheck) -> dict[str, object]:
-    """JSON has no infinity, which is the error of a result that is not finite."""
-    return row._asdict() | ({"error": None} if row.error == float("inf") else {})
+def _as_json(row: dp_kernels.OpCheck) -> dict[str, object]:
+    """A check's fields. An infinite error becomes None, since JSON has no infinity."""
+    fields = row._asdict()
+    if row.error == float("inf"):
+        fields["error"] = None
+    return fields
 
 
 def _facts(devices: list[torch.device]) -> Iterator[tuple[str, str]]:
+    """The names and values of what a bug report needs to say about the machine."""
     for package in ("diffpillars", "torch", "triton"):
         try:
             yield package, version(package)
@@ -70,16 +76,12 @@ def _facts(devices: list[torch.device]) -> Iterator[tuple[str, str]]:
     yield "Python", f"{platform.python_version()} on {platform.platform()}"
     for device in devices:
         if device.type == "cpu":
-            yield (
-                "cpu",
-                f"{torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads",
-            )
+            capability = torch.backends.cpu.get_cpu_capability()
+            yield "cpu", f"{capability}, {torch.get_num_threads()} threads"
         else:
             gpu = torch.cuda.get_device_properties(device)
-            yield (
-                str(device),
-                f"{gpu.name}, sm_{gpu.major}{gpu.minor}, {gpu.total_memory >> 30} GiB",
-            )
+            memory = gpu.total_memory // 2**30
+            yield str(device), f"{gpu.name}, sm_{gpu.major}{gpu.minor}, {memory} GiB"
             yield f"{device}'s tuned choices", dumps(dp_kernels.tuned_choices(device))
 
 

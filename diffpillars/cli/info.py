@@ -35,8 +35,9 @@ def info(json: Json = False) -> None:
         print(f"{name:20}{value}")
     print(f"\n{'op':20}{'CPU':14}{'GPU':14}in use")
     for op, row in kernels.items():
-        cpu, gpu, used = (row[key] or "not built" for key in ("cpu", "cuda", device.type))
-        print(f"{op:20}{cpu:14}{gpu:14}{used}")
+        cpu = row["cpu"] or "not built"
+        gpu = row["cuda"] or "not built"
+        print(f"{op:20}{cpu:14}{gpu:14}{gpu if device.type == 'cuda' else cpu}")
     print("\nNo op falls back to its reference.")
 
 

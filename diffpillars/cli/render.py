@@ -50,11 +50,14 @@ def render(
         frames: Above 1, animate the orbit and the objects' moves in this many frames.
         format: An animation's file format. By default, gif.
     """
+    edits = diffpillars.editing.Edits(
+        move=move, rotate=rotate, scatter=scatter, remove=remove, add=add, count=count, pool=pool
+    )
     files = diffpillars.render_files(
         options.load(),
         scenes,
         out=out,
-        edits=diffpillars.editing.Edits(move, rotate, scatter, remove, add, count, pool),
+        edits=edits,
         orbit=orbit,
         elevation=elevation,
         frames=frames,

@@ -36,7 +36,11 @@ def kitti(
         scores.save_plots(plots, overwrite)
     print(dumps(scores.figures(), indent=2) if json else scores.table())
     if scores.notes:
-        print(*[""] * (not json), *scores.notes, sep="\n", file=sys.stderr if json else sys.stdout)
+        notes = "\n".join(scores.notes)
+        if json:  # standard output holds the JSON alone
+            print(notes, file=sys.stderr)
+        else:
+            print(f"\n{notes}")
 
 
 def a3dp(

@@ -11,7 +11,8 @@ from diffpillars.training.run import execute
 
 
 def main(args: Sequence[str]) -> None:
-    execute(run := parse_run("train", Run, presets(), Path("runs"), args))
+    run = parse_run("train", Run, presets(), Path("runs"), args)
+    execute(run)
     if is_main_process():
         with suppress(OSError):  # the file that collects a job's output may be on a full disk
             print(

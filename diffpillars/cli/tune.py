@@ -3,6 +3,7 @@ from json import dumps
 
 import dp_kernels
 from diffpillars.cli.options import Json, command
+from diffpillars.cli.printing import table_head, table_line
 from diffpillars.errors import CheckFailed, InputError, require_among
 from diffpillars.runtime.console import log
 from diffpillars.runtime.devices import choose_device
@@ -31,43 +32,49 @@ def tune(
         raise InputError("only a GPU's kernels are tuned, so --device must be cuda or cuda:N")
     log(f"Compiling and timing the candidates, for up to {seconds:g} seconds.")
     if not json:
-        print(_line(*HEADER), _line(*("-" * width for width in WIDTHS)), sep="\n", flush=True)
+        print(table_head(HEADER, WIDTHS), flush=True)
     outcomes = dp_kernels.tune(gpu, ops or None, seconds, None if json else _print_row)
     if json:
-        rows = [x._asdict() | {"trials": [each._asdict() for each in x.trials]} for x in outcomes]
-        print(dumps(rows, indent=2))
+        print(dumps([_as_json(outcome) for outcome in outcomes], indent=2))
     _conclude(outcomes)
 
 
-def _line(*cells: str) -> str:
-    return "| " + " | ".join(map(str.ljust, cells, WIDTHS)) + " |"
+def _as_json(outcome: dp_kernels.Tuned) -> dict[str, object]:
+    return outcome._asdict() | {"trials": [trial._asdict() for trial in outcome.trials]}
 
 
 def _print_row(outcome: dp_kernels.Tuned) -> None:
     if not outcome.trials:
         return
-    chosen = next((x for x in outcome.trials if x.choice == outcome.chosen), outcome.trials[0])
-    times = [f"{x.microseconds:.0f}" if x.microseconds else "" for x in (outcome.trials[0], chosen)]
-    print(_line(outcome.entry, str(outcome.chosen or "none passed"), *times), flush=True)
+    default = outcome.trials[0]
+    chosen = next((trial for trial in outcome.trials if trial.choice == outcome.chosen), default)
+    cells = [outcome.entry, str(outcome.chosen or "none passed")]
+    for trial in (default, chosen):
+        cells.append(f"{trial.microseconds:.0f}" if trial.microseconds else "")
+    print(table_line(cells, WIDTHS), flush=True)
+
+
+def _has_failed(outcome: dp_kernels.Tuned) -> bool:
+    """Whether a candidate gave wrong results, or none of those that were tried could be chosen."""
+    if any(trial.is_wrong for trial in outcome.trials):
+        return True
+    return bool(outcome.trials) and not outcome.chosen
 
 
 def _conclude(outcomes: list[dp_kernels.Tuned]) -> None:
+    """Logs a summary, and raises `CheckFailed` if any entry has failed."""
     for outcome in outcomes:
         for trial in outcome.trials:
             if trial.detail:
                 log(f"{outcome.entry}, {trial.choice} was left out: {trial.detail}")
-    tuned = [x for x in outcomes if x.chosen]
-    changed = [x for x in tuned if x.chosen != x.trials[0].choice]
+    tuned = [outcome for outcome in outcomes if outcome.chosen]
+    changed = [outcome for outcome in tuned if outcome.chosen != outcome.trials[0].choice]
     log(
         f"{len(tuned)} of {len(outcomes)} entries are tuned, and {len(changed)} left their default."
     )
-    if not all(x.trials for x in outcomes):
+    if not all(outcome.trials for outcome in outcomes):
         log("The time ran out. Run this again to tune the others.")
-    failed = [
-        x.entry
-        for x in outcomes
-        if any(t.is_wrong for t in x.trials) or (x.trials and not x.chosen)
-    ]
+    failed = [outcome.entry for outcome in outcomes if _has_failed(outcome)]
     if failed:
         raise CheckFailed(f"some candidates failed their check, for: {', '.join(failed)}")
 

@@ -9,8 +9,12 @@ from diffpillars.experiments.overfitting import overfit
 from diffpillars.experiments.prior_quality import score_prior
 
 ABLATIONS = {  # the experiment that `diffpillars ablate` runs for each preset
-    **dict.fromkeys(("clevr-small", "clevr-tiny", "clevr-paper"), ablate_losses),
-    **dict.fromkeys(("apollo-baam", "pascal-baam", "streets-baam"), ablate_baam),
+    "clevr-small": ablate_losses,
+    "clevr-tiny": ablate_losses,
+    "clevr-paper": ablate_losses,
+    "apollo-baam": ablate_baam,
+    "pascal-baam": ablate_baam,
+    "streets-baam": ablate_baam,
 }
 
 __all__ = [

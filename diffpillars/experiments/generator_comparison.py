@@ -13,7 +13,7 @@ from diffpillars.datasets.catalog import GENERATORS, as_dataset
 from diffpillars.errors import InputError
 from diffpillars.experiments import scene_figures, scene_sources, tables
 from diffpillars.experiments.scene_figures import COLUMNS
-from diffpillars.images import save_image, to_bytes
+from diffpillars.images import Size, save_image, to_bytes
 from diffpillars.io.locks import claim
 from diffpillars.io.staging import staging
 from diffpillars.metrics.generation import edit_locality, kernel_distance
@@ -24,7 +24,7 @@ from diffpillars.training.folder import WEIGHTS
 from diffpillars.training.options import Run, make_run
 
 FEATURES = TAGS["resnet18"]
-FEATURE_SIZE = (96, 144)
+FEATURE_SIZE = Size(height=96, width=144)
 FIGURES = "samples.png", "figure7.png", "figure8.png", "figure9.png"
 HEADER = "Model", "KID", "Edit locality, %", "Outlines' area, %", "Change, of 255", "Labels seen"
 LABELS_SEEN = {
@@ -96,26 +96,25 @@ def compare_generators(
     ):
         if not is_main:
             return tables.Table()
-        trained: list[Any] = [tables.model_of(run) for run in runs.values()]
-        blobgan, giraffe, inverter = trained
+        blobgan: Any = tables.model_of(runs["blobgan"])
+        giraffe: Any = tables.model_of(runs["giraffe"])
+        inverter: Any = tables.model_of(runs["encoder"])
         _require_same_generator(blobgan, inverter, runs["encoder"])
         seed = first.training.seed
-        size = first.model.image_size
+        size = Size.from_option(first.model.image_size)
         moves = scene_sources.random_moves(edits, seed)
         real: Any = GENERATORS["clevr"](images, "val", first)
         others = GENERATORS["clevr"](images, "test", first)
-        reference = scene_sources.from_tracer(real, moves[:0], device).images
+        no_moves = moves[:0]
+        reference = scene_sources.from_tracer(real, no_moves, device).images
         scenes = sampler.sample_scenes(range(seed, seed + images), redraw=False)  # as the GANs
-        gans: dict[str, tuple[Any, Tensor]] = {
-            "BlobGAN": (blobgan, scene_sources.moves_in_image(moves, size)),
-            "GIRAFFE": (giraffe, moves),
-        }
+        image_moves = scene_sources.moves_in_image(moves, size)
         drawn = {
             "Tracer": scene_sources.from_tracer(others, moves, device),
             "Scene prior": scene_sources.from_prior(renderer, scenes, moves, size),
+            "BlobGAN": scene_sources.from_gan(blobgan, blobgan.sample(seed, images), image_moves),
+            "GIRAFFE": scene_sources.from_gan(giraffe, giraffe.sample(seed, images), moves),
         }
-        for name, (gan, offsets) in gans.items():
-            drawn[name] = scene_sources.from_gan(gan, gan.sample(seed, images), offsets)
 
         counts = [real.untraced(i)[0].instances.count for i in range(images)]
         blob_counts = blobgan.sample(seed, images).present.sum(dim=1).tolist()
@@ -129,8 +128,8 @@ def compare_generators(
             scene_figures.prior_composition_figure(renderer, scenes, seed),
             scene_figures.field_composition_figure(giraffe, seed),
         )
-        wanted = features(reference)
-        results = {name: _scores(each, features, wanted) for name, each in drawn.items()}
+        real_features = features(reference)
+        results = {name: _scores(each, features, real_features) for name, each in drawn.items()}
         with staging(out) as staged:
             for picture, name in zip(pictures, FIGURES, strict=True):
                 save_image(picture, staged / name)
@@ -148,7 +147,10 @@ def compare_generators(
 
 
 def _require_same_generator(gan: Any, inverter: Any, run: Run) -> None:
-    """A resumed encoder keeps the generator that it started with, though the GAN's run may grow."""
+    """Raises unless the encoder was trained for this GAN's generator.
+
+    A resumed encoder keeps the generator that it started with, though the GAN's run may grow.
+    """
     pairs = zip(gan.generator.parameters(), inverter.generator.parameters(), strict=True)
     if not all(torch.allclose(*pair) for pair in pairs):
         raise InputError(
@@ -159,16 +161,21 @@ def _require_same_generator(gan: Any, inverter: Any, run: Run) -> None:
 
 def _inversion_psnr(gan: Any, images: Tensor, counts: list[int]) -> dict[str, float]:
     """The PSNR over all the images of their inversions, and of their mean as a baseline."""
-    batches = zip(images.split(32), torch.tensor(counts).split(32), strict=True)
-    found = torch.cat([gan.render(gan.invert(x, n.tolist())).cpu() for x, n in batches])
-    guesses = {"psnr": found, "psnr_of_mean_image": images.mean(dim=0)}
-    return {name: float(-10 * (x - images).square().mean().log10()) for name, x in guesses.items()}
+    renders = []
+    for batch, batch_counts in zip(images.split(32), torch.tensor(counts).split(32), strict=True):
+        latents = gan.invert(batch, batch_counts.tolist())
+        renders.append(gan.render(latents).cpu())
+
+    def psnr(estimate: Tensor) -> float:
+        return float(-10 * (estimate - images).square().mean().log10())
+
+    return {"psnr": psnr(torch.cat(renders)), "psnr_of_mean_image": psnr(images.mean(dim=0))}
 
 
 def _scores(
-    drawn: scene_sources.Drawn, features: Callable[[Tensor], Tensor], wanted: Tensor
+    drawn: scene_sources.Drawn, features: Callable[[Tensor], Tensor], real_features: Tensor
 ) -> dict[str, Any]:
-    kid, deviation = kernel_distance(wanted, features(drawn.images))
+    kid, deviation = kernel_distance(real_features, features(drawn.images))
     locality = edit_locality(drawn.images[: len(drawn.edited)], drawn.edited, drawn.outlines)
     return {"kid": kid, "kid_deviation": deviation, **locality._asdict()}
 
@@ -182,7 +189,9 @@ def _row(name: str, scores: dict[str, Any]) -> tuple[object, ...]:
 
 
 def _note(runs: dict[str, Run], images: int, edits: int, prior: str | Path | None) -> str:
-    blobgan, giraffe, encoder = (run.training for run in runs.values())
+    blobgan = runs["blobgan"].training
+    giraffe = runs["giraffe"].training
+    encoder = runs["encoder"].training
     width, height = runs["blobgan"].model.image_size
     return (
         f"BlobGAN took {blobgan.steps:,} steps of batch {blobgan.batch_size}, its encoder "

@@ -62,23 +62,27 @@ def score_prior(
     sampled = model.sample_scenes(range(seed, seed + scenes), **options)
     config = model.config
 
-    def found(count: int, split: str) -> Sequence[Scene]:
+    def detected_scenes(count: int, split: str) -> Sequence[Scene]:
+        """The scenes that the bundled detector finds in generated images."""
         images = GENERATORS[model.generated_data](count, split, Recipe(config, TrainConfig()))
         return model.training_data(images).scenes
 
-    training = training or found(config.scenes, "train")
-    unseen = unseen or found(scenes, "val")
-    nearest, usual = (nearest_layouts(each, training) for each in (sampled, unseen))
+    training = training or detected_scenes(config.scenes, "train")
+    unseen = unseen or detected_scenes(scenes, "val")
+    nearest = nearest_layouts(sampled, training)
+    nearest_unseen = nearest_layouts(unseen, training)
     figures = {
         "valid": valid_percentage(sampled, config.round_classes),
         "valid_training": valid_percentage(training, config.round_classes),
         "tests": compare_layouts(sampled, training),
         "copies": int((nearest < COPY_DISTANCE).sum()),
         "nearest": float(nearest.median()),
-        "nearest_unseen": float(usual.median()),
-        "nearest_test": compare_values(nearest.numpy(), usual.numpy()),
+        "nearest_unseen": float(nearest_unseen.median()),
+        "nearest_test": compare_values(nearest.numpy(), nearest_unseen.numpy()),
     }
-    return figures | ({"ap_3d": round_trip_ap(renderer, sampled)} if render else {})
+    if render:
+        figures["ap_3d"] = round_trip_ap(renderer, sampled)
+    return figures
 
 
 def valid_percentage(scenes: Sequence[Scene], round_classes: Sequence[str]) -> float:

@@ -8,17 +8,20 @@ from torch import Tensor
 
 from diffpillars.editing import populate
 from diffpillars.experiments.scene_sources import Drawn, rendered
+from diffpillars.models.gans.base import SceneGan
 from diffpillars.structures import Scene
 
 COLUMNS = 6
 ROWS = 3
-COUNTS = 2, 4, 6, 8, 10, 12
+COUNTS = 2, 4, 6, 8, 10, 12  # of the objects in each column of Figures 8 and 9
 GRID = torch.cartesian_prod(torch.linspace(-2.2, 2.2, 3), torch.linspace(-2.7, 2.7, 4))
 
 
 def samples_figure(drawn: Mapping[str, Drawn]) -> Tensor:
     """Each generator's first samples, and the first two again with an object moved."""
-    rows = [(x, torch.cat([d.images[:COLUMNS], d.edited[:2]])) for x, d in drawn.items()]
+    rows = []
+    for name, (images, edited, _) in drawn.items():
+        rows.append((name, torch.cat([images[:COLUMNS], edited[:2]])))
     return _sheet(rows, [*(f"Sample {i + 1}" for i in range(COLUMNS)), "1, moved", "2, moved"])
 
 
@@ -57,11 +60,11 @@ def prior_composition_figure(renderer: Any, scenes: Sequence[Scene], seed: int) 
     return _sheet(rows, [f"{count} objects" for count in COUNTS])
 
 
-def field_composition_figure(gan: Any, seed: int) -> Tensor:
+def field_composition_figure(gan: SceneGan[Any], seed: int) -> Tensor:
     """Figure 9: GIRAFFE's objects, added two by two on a grid of 3 × 4."""
     scenes = gan.sample(seed, ROWS)
-    images = []
     scenes = scenes._replace(present=torch.zeros_like(scenes.present))
+    images = []
     for count, place in enumerate(GRID.to(gan.device), 1):
         scenes = scenes.added(gan.sample(seed + count, ROWS), 0)
         scenes = scenes.moved(-1, place - scenes.positions[:, -1])

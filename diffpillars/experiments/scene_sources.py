@@ -12,6 +12,8 @@ from torch.nn import functional as F
 import dp_kernels
 from diffpillars.datasets.clevr.records import NOMINAL_EYE, camera_at
 from diffpillars.datasets.clevr.tracing import TraceInput, trace
+from diffpillars.images import Size
+from diffpillars.models.gans.base import SceneGan
 from diffpillars.runtime.console import progress_bar
 from diffpillars.structures import Scene
 from diffpillars.structures.latents import Latents
@@ -35,20 +37,22 @@ def random_moves(count: int, seed: int) -> Tensor:
     return torch.view_as_real(torch.polar(torch.full_like(turns, MOVE), math.tau * turns))
 
 
-def moves_in_image(moves: Tensor, size: tuple[int, int]) -> Tensor:
+def moves_in_image(moves: Tensor, size: Size) -> Tensor:
     """How far these moves from the origin carry an object, in shares of the width and height."""
-    camera = camera_at(NOMINAL_EYE, *size)
+    camera = camera_at(NOMINAL_EYE, width=size.width, height=size.height)
     ends = F.pad(moves, (0, 1))
-    return (camera.project(ends) - camera.project(0 * ends))[:, :2] / torch.tensor(size)
+    pixels = camera.project(ends) - camera.project(torch.zeros_like(ends))
+    return pixels[:, :2] / torch.tensor([size.width, size.height])
 
 
-def box_outlines(scene: Scene, index: int, move: Sequence[float], size: tuple[int, int]) -> Tensor:
+def box_outlines(scene: Scene, index: int, move: Sequence[float], size: Size) -> Tensor:
     """The pixels ``[H, W]`` that show an object's box, before or after it moves."""
-    boxes = torch.stack([x.boxes[index] for x in (scene, scene.move(index, *move))])[None].float()
+    moved = scene.move(index, *move)
+    boxes = torch.stack([scene.boxes[index], moved.boxes[index]])[None].float()
     boxes[..., 3:6] *= OUTLINE_SCALE
-    projection = scene.camera.resized(*size).projection()[None]
+    projection = scene.camera.with_size(size).projection()[None]
     raster = dp_kernels.rasterize_pillars(
-        boxes, boxes[..., :0], boxes.new_empty(1, 0), projection, (size[1], size[0])
+        boxes, boxes[..., :0], boxes.new_empty(1, 0), projection, size
     )
     return raster.mask[0] >= 0
 
@@ -68,44 +72,51 @@ def from_tracer(scenes: Any, moves: Tensor, device: torch.device) -> Drawn:
         if i < len(moves):
             objects = [*shot.objects]
             dx, dy = moves[i].tolist()
-            x, y, z = objects[index := i % len(objects)].center
+            index = i % len(objects)
+            x, y, z = objects[index].center
             objects[index] = replace(objects[index], center=(x + dx, y + dy, z))
             edited.append(traced(shot._replace(objects=objects)))
-            outlines.append(box_outlines(record.truth(shot.camera), index, (dx, dy), scenes.size))
-    none = torch.empty(0)
-    return Drawn(*(torch.stack(x) if x else none for x in (images, edited, outlines)))
+            truth = record.truth(shot.camera)
+            outlines.append(box_outlines(truth, index, (dx, dy), shot.camera.size))
+    return Drawn(_stacked(images), _stacked(edited), _stacked(outlines))
 
 
-def rendered(renderer: Any, scene: Scene, size: tuple[int, int] | None = None) -> Tensor:
-    """The scene at the size that the renderer learned, and then box-filtered to any other."""
-    image = renderer.render(scene, scene.camera.resized(*renderer.config.image_size)).float().cpu()
-    return F.adaptive_avg_pool2d(image, (size[1], size[0])) if size else image
+def rendered(renderer: Any, scene: Scene, size: Size | None = None) -> Tensor:
+    """A render of the scene at the size that the renderer learned, box-filtered to any other."""
+    camera = scene.camera.with_size(Size.from_option(renderer.config.image_size))
+    image = renderer.render(scene, camera).float().cpu()
+    return image if size is None else F.adaptive_avg_pool2d(image, size)
 
 
-def from_prior(
-    renderer: Any, scenes: Sequence[Scene], moves: Tensor, size: tuple[int, int]
-) -> Drawn:
-    images = [rendered(renderer, x, size) for x in progress_bar(scenes, "render", "scene")]
+def from_prior(renderer: Any, scenes: Sequence[Scene], moves: Tensor, size: Size) -> Drawn:
+    """Renders a prior's scenes. `moves` are on the ground, in CLEVR's units."""
+    images = [rendered(renderer, scene, size) for scene in progress_bar(scenes, "render", "scene")]
     edited = []
     outlines = []
     for i, (scene, move) in enumerate(zip(scenes, moves.tolist(), strict=False)):
         if not scene.objects:  # there is nothing to move, so this edit counts for nothing
             edited.append(images[i])
-            outlines.append(torch.zeros(size[::-1], dtype=torch.bool))
+            outlines.append(torch.zeros(size, dtype=torch.bool))
             continue
         index = i % len(scene.objects)
         edited.append(rendered(renderer, scene.move(index, *move), size))
         outlines.append(box_outlines(scene, index, move, size))
-    return Drawn(*map(torch.stack, (images, edited, outlines)))
+    return Drawn(_stacked(images), _stacked(edited), _stacked(outlines))
 
 
-def from_gan(gan: Any, latents: Latents, moves: Tensor) -> Drawn:
-    """`moves` are in the units of the GAN's positions."""
+def from_gan(gan: SceneGan[Any], latents: Latents, moves: Tensor) -> Drawn:
+    """Renders a GAN's scenes. `moves` are in the units of its positions."""
     edited = []
     outlines = []
     for i, move in enumerate(moves):
         scene = Latents(*(field[i : i + 1] for field in latents))
-        moved = scene.moved(slot := i % int(scene.present.sum()), move)
+        slot = i % int(scene.present.sum())
+        moved = scene.moved(slot, move)
         edited.append(gan.render(moved)[0])
         outlines.append(gan.outlines(scene)[0, slot] | gan.outlines(moved)[0, slot])
-    return Drawn(gan.render(latents).cpu(), *(torch.stack(x).cpu() for x in (edited, outlines)))
+    return Drawn(gan.render(latents).cpu(), _stacked(edited), _stacked(outlines))
+
+
+def _stacked(tensors: list[Tensor]) -> Tensor:
+    """The tensors as one on the CPU, which is empty if there are none."""
+    return torch.stack(tensors).cpu() if tensors else torch.empty(0)

@@ -21,7 +21,7 @@ _claimed: ContextVar[frozenset[Path]] = ContextVar("claimed", default=frozenset(
 
 
 def _close_in_child() -> None:
-    """A worker shares its parent's locks, and would keep them after the parent is killed."""
+    """Closes a forked worker's copies of the locks, which would outlive a killed parent."""
     for file in _open_locks:
         file.close()
     locked_folders.clear()
@@ -53,11 +53,14 @@ def claim(
         for resolved, place in places.items():
             if is_main_process() and resolved not in _claimed.get():
                 locks.enter_context(locked(place))
-        locks.callback(_claimed.reset, _claimed.set(_claimed.get() | {*places}))
-        if not overwrite and (existing := next(filter(Path.exists, paths), None)):
-            raise InputError(
-                f"{existing} already exists: choose another --out, or pass --overwrite"
-            )
+        token = _claimed.set(_claimed.get() | set(places))
+        locks.callback(_claimed.reset, token)
+        if not overwrite:
+            for path in paths:
+                if path.exists():
+                    raise InputError(
+                        f"{path} already exists: choose another --out, or pass --overwrite"
+                    )
         yield
 
 
@@ -86,6 +89,7 @@ def locked(folder: Path) -> Iterator[None]:
 
 
 def _acquire(folder: Path) -> IO[bytes]:
+    """The folder's lock file, open and locked."""
     while True:
         folder.mkdir(parents=True, exist_ok=True)
         file = (folder / LOCK).open("ab")

@@ -47,10 +47,12 @@ def install(staged: Path, folder: Path, sets: Mapping[Path, str] = {}) -> None:
                 source = staged / name
                 target = folder / name
                 if source.stat().st_dev != target.parent.stat().st_dev:  # no rename can cross disks
-                    source = scratch[target.parent] / target.name
-                    (shutil.copytree if (staged / name).is_dir() else shutil.copy)(
-                        staged / name, source
-                    )
+                    copy = scratch[target.parent] / target.name
+                    if source.is_dir():
+                        shutil.copytree(source, copy)
+                    else:
+                        shutil.copy(source, copy)
+                    source = copy
                 renames.append((source, target))
             with uninterrupted():
                 _rename_all(renames)
@@ -74,7 +76,7 @@ def _changes(staged: Path, folder: Path, sets: Mapping[Path, str]) -> tuple[list
     files = staged_files(staged)
     rest = [name for name in files if name.parent not in sets]
     old = [folder / name for name in rest if (folder / name).is_file()]
-    new = list[Path]()
+    new: list[Path] = []
     for name, pattern in sets.items():
         target = folder / name
         own = {*target.glob(pattern)}
@@ -82,18 +84,22 @@ def _changes(staged: Path, folder: Path, sets: Mapping[Path, str]) -> tuple[list
             old += own
             new += [file for file in files if file.parent == name]
         else:
-            old += [target] * target.exists()
-            new += [name] * (staged / name).exists()
+            if target.exists():
+                old.append(target)
+            if (staged / name).exists():
+                new.append(name)
     return old, new + rest
 
 
 def _rename_all(renames: Sequence[tuple[Path, Path]]) -> None:
+    """Renames each source to its target. After a failure, it renames them all back."""
     done: list[tuple[Path, Path]] = []
     try:
         for source, target in renames:
             target.parent.mkdir(exist_ok=True)
-            done.append((source.rename(target), source))
+            source.rename(target)
+            done.append((source, target))
     except OSError:
-        for target, source in reversed(done):
+        for source, target in reversed(done):
             target.rename(source)
         raise

@@ -30,7 +30,7 @@ def is_packaged(kind: type) -> bool:
 
 
 def save_weights(model: Any, path: Path) -> None:
-    """Writes a weights file. If the model `saves_float16`, tensors that fit float16 become that."""
+    """Writes a weights file, in float16 where the model `saves_float16` and a tensor fits."""
     tensors = {name: t.cpu().contiguous() for name, t in model.state_dict().items()}
     buffers = dict(model.named_buffers(remove_duplicate=False))  # a mask may hold infinities
     for name, tensor in tensors.items():
@@ -85,7 +85,8 @@ def load_weights(path: Path, find_class: Callable[[str, str | None], Any], into:
         if misfit(wanted, tensors):
             raise ValueError("its tensors do not fit its config")
     model.weights_tags = stored_tags(metadata)
-    model.load_state_dict({n: t.to(wanted[n].dtype) for n, t in tensors.items()}, assign=is_meta)
+    tensors = {name: tensor.to(wanted[name].dtype) for name, tensor in tensors.items()}
+    model.load_state_dict(tensors, assign=is_meta)
     model.fingerprint = metadata["fingerprint"]
     model.weights_path = path.absolute()
     return to_preferred_layout(model)
@@ -121,6 +122,7 @@ def misfit(wanted: Mapping[str, Tensor], saved: Mapping[str, Tensor]) -> str | N
 
 
 def _fingerprint(tensors: dict[str, Tensor]) -> str:
+    """A short digest of the tensors' names and bytes."""
     digest = hashlib.sha256()
     for name in sorted(tensors):
         digest.update(name.encode() + tensors[name].flatten().view(torch.uint8).numpy().tobytes())

@@ -13,6 +13,7 @@ def is_main_process() -> bool:
 
 
 def log(message: str) -> None:
+    """Prints a message on standard error, in the main process only."""
     if is_main_process():
         with suppress(OSError):  # the file that collects a job's messages may be on a full disk
             print(message, file=sys.stderr, flush=True)

@@ -22,11 +22,13 @@ def seed_everything(seed: int) -> None:
 
 @contextmanager
 def preserving_random_state() -> Iterator[None]:
-    """Puts those three generators back as they were, when the block ends."""
-    states = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    """Restores Python's, NumPy's and PyTorch's global generators when the block ends."""
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
+    torch_state = torch.get_rng_state()
     try:
         yield
     finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])
-        torch.set_rng_state(states[2])
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+        torch.set_rng_state(torch_state)

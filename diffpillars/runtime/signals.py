@@ -12,9 +12,10 @@ REPEAT_SECONDS = 0.5
 
 @contextmanager
 def _handling(handler: Callable[[int, FrameType | None], None], *numbers: int) -> Iterator[None]:
-    """Only the main thread can receive signals, so on another this does nothing."""
-    is_main = threading.current_thread() is threading.main_thread()
-    previous = {number: signal.signal(number, handler) for number in numbers if is_main}
+    """Handles these signals within the block, on the main thread. No other receives any."""
+    previous = {}
+    if threading.current_thread() is threading.main_thread():
+        previous = {number: signal.signal(number, handler) for number in numbers}
     try:
         yield
     finally:
@@ -23,9 +24,11 @@ def _handling(handler: Callable[[int, FrameType | None], None], *numbers: int) -
 
 
 def stop_signals() -> list[signal.Signals]:
-    """SIGTERM, SIGINT, and a closed terminal's SIGHUP unless `nohup` has it ignored."""
-    is_heard = signal.getsignal(signal.SIGHUP) != signal.SIG_IGN
-    return [signal.SIGTERM, signal.SIGINT, *[signal.SIGHUP] * is_heard]
+    """The signals that stop a command: SIGTERM, SIGINT, and SIGHUP unless it is ignored."""
+    numbers = [signal.SIGTERM, signal.SIGINT]
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+        numbers.append(signal.SIGHUP)
+    return numbers
 
 
 @contextmanager

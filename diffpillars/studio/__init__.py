@@ -19,6 +19,8 @@ from diffpillars.studio.worker import Worker
 
 
 class Studio(NamedTuple):
+    """A studio that is running."""
+
     url: str  # with the secret that the page needs
     is_private: bool  # it listens on loopback only
     folder: Path  # where the edits are kept

@@ -37,29 +37,39 @@ class Swing(msgspec.Struct, tag=True):
 
 
 class Copy(msgspec.Struct, tag=True):
+    """Adds a copy of an object in a free place."""
+
     scene: str
     object: str
 
 
 class Delete(msgspec.Struct, tag=True):
+    """Removes an object."""
+
     scene: str
     object: str
 
 
 class Undo(msgspec.Struct, tag=True):
+    """Takes back the last step."""
+
     revision: int
 
 
 class Redo(msgspec.Struct, tag=True):
+    """Makes the last undone step again."""
+
     revision: int
 
 
 class Fill(msgspec.Struct, tag=True):
+    """Adds the objects that the scene prior draws for a scene."""
+
     scene: str
 
 
 class Sample(msgspec.Struct, tag=True):
-    pass
+    """Opens a new scene from the scene prior."""
 
 
 QuickAction = Place | Swing | Copy | Delete | Undo | Redo
@@ -88,7 +98,7 @@ def apply_action(worker: Worker, editor: Editor, message: bytes) -> None:
 
 def _edit(history: History, action: QuickAction) -> None:
     if isinstance(action, Undo | Redo):
-        _travel(history, action)
+        _undo_or_redo(history, action)
         return
     draft = history.draft.named(action.scene)
     if not isinstance(action, Swing):
@@ -99,9 +109,8 @@ def _edit(history: History, action: QuickAction) -> None:
         draft = replace(history.draft, selected=draft.selected)
     match action:
         case Place(values=values, gesture=gesture, cancels=cancels, typed=typed):
-            history.change(
-                draft.placed(values, None if cancels else typed), gesture, draft.selected
-            )
+            is_typed = None if cancels else typed
+            history.change(draft.placed(values, is_typed), gesture, draft.selected)
         case Swing(values=angles, gesture=gesture):
             orbit = angles.get("orbit", draft.orbit)
             elevation = angles.get("elevation", draft.elevation)
@@ -112,7 +121,7 @@ def _edit(history: History, action: QuickAction) -> None:
             history.change(draft.deleted(), subject=draft.selected)
 
 
-def _travel(history: History, action: Undo | Redo) -> None:
+def _undo_or_redo(history: History, action: Undo | Redo) -> None:
     if action.revision != history.revision:
         name = type(action).__name__
         raise InputError(f"the scene had just changed, so {name} did nothing. Look, and try again")

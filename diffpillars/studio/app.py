@@ -9,7 +9,7 @@ from torch import Tensor
 from werkzeug.exceptions import RequestEntityTooLarge
 
 from diffpillars.errors import InputError, UnexplainedImage
-from diffpillars.images import resize, save_image
+from diffpillars.images import Size, resize, save_image
 from diffpillars.structures import Scene
 from diffpillars.studio.actions import apply_action
 from diffpillars.studio.content import file_content
@@ -25,14 +25,14 @@ CACHED_RENDERS = 32
 
 
 def create_app(worker: Worker, editor: Editor, out: Path) -> Flask:
-    """All tabs share `editor`. A request that is refused changes nothing."""
+    """The application, whose tabs all share `editor`. A refused request changes nothing."""
     app = Flask(__name__, static_folder="page")
     app.config["MAX_CONTENT_LENGTH"] = MAX_UPLOAD
 
     @lru_cache(CACHED_RENDERS)
     def preview(scene: Scene) -> bytes:
-        height, width = _preview_size(scene.camera.size)
-        return _png(worker.render(scene, scene.camera.resized(width, height)))
+        camera = scene.camera.with_size(_preview_size(scene.camera.size))
+        return _png(worker.render(scene, camera))
 
     @app.get("/")
     def page() -> Response:
@@ -61,10 +61,11 @@ def create_app(worker: Worker, editor: Editor, out: Path) -> Flask:
 
     @app.get("/api/photo")
     def photo() -> Response:
-        opened = editor.draft.photo or abort(404)
-        return _picture(
-            _png(resize(opened.pixels, _preview_size(opened.found.camera.size))), opened.id
-        )
+        opened = editor.draft.photo
+        if opened is None:
+            abort(404)
+        pixels = resize(opened.pixels, _preview_size(opened.found.camera.size))
+        return _picture(_png(pixels), opened.id)
 
     @app.get("/api/saved.json")
     def saved_scene() -> Response:
@@ -90,9 +91,8 @@ def _too_large(error: RequestEntityTooLarge) -> tuple[dict[str, Any], int]:
     return {"reason": f"it is over the limit of {MAX_UPLOAD // 2**20} MiB"}, 413
 
 
-def _preview_size(size: tuple[int, int]) -> tuple[int, int]:
-    scale = min(PREVIEW_SIDE / max(size), 1)
-    return max(round(size[0] * scale), 1), max(round(size[1] * scale), 1)
+def _preview_size(size: Size) -> Size:
+    return size.scaled(min(PREVIEW_SIDE / max(size), 1))
 
 
 def _png(image: Tensor) -> bytes:
@@ -100,5 +100,5 @@ def _png(image: Tensor) -> bytes:
 
 
 def _picture(content: bytes, name: str) -> Response:
-    """The header says which picture this is, since the draft may have changed meanwhile."""
+    """A PNG response whose header names the picture, as the draft may have changed meanwhile."""
     return Response(content, mimetype="image/png", headers={"Picture-Id": name})

@@ -54,6 +54,7 @@ class Track:
 
 
 def free_color(tracks: Collection[Track]) -> int:
+    """The first colour that no track has."""
     taken = {track.color for track in tracks}
     return next(color for color in count() if color not in taken)
 
@@ -105,7 +106,7 @@ class Draft:
         return replace(self, selected=ids.index(object_id))
 
     def placed(self, place: Mapping[Coordinate, float], is_typed: bool | None = False) -> Self:
-        """If `is_typed` is None, each coordinate stays typed or dragged as it was."""
+        """Sets coordinates. If `is_typed` is None, each stays typed or dragged as it was."""
         item, track = self._selection()
         if is_typed is not None:
             typed = track.typed.union(place) if is_typed else track.typed.difference(place)
@@ -113,7 +114,7 @@ class Draft:
         return self._spliced([with_coordinates(item, place)], [track])
 
     def copied(self) -> Self:
-        """The copy stands in a free place, and is selected."""
+        """Adds a copy of the selected object in a free place, and selects the copy."""
         _, track = self._selection()
         scene = editing.borrow(self.scene, self.scene, self.selected)
         tracks = *self.tracks, Track(free_color(self.tracks), track.source, is_copy=True)

@@ -31,6 +31,8 @@ class _KeptPhoto:
 
 @dataclass(frozen=True)
 class _Notes:
+    """What a draft has besides the scene that it shows."""
+
     camera: Camera  # before any orbit
     orbit: Angle
     elevation: Angle
@@ -41,6 +43,7 @@ class _Notes:
 
 
 def draft_content(draft: Draft) -> bytes:
+    """The bytes of a draft's scene file."""
     notes = _Notes(
         draft.scene.camera,
         draft.orbit,

@@ -14,7 +14,7 @@ from diffpillars.studio.state import describe
 
 
 class Editor:
-    """Any thread may use it. The model works outside its lock, so that no edit waits for that."""
+    """The history, behind a lock. The model works outside it, so that no edit waits for that."""
 
     def __init__(self, draft: Draft, folder: WorkFolder) -> None:
         self._history = History(draft)
@@ -58,7 +58,7 @@ class Editor:
             self._is_closed = True
 
     def _keep(self) -> None:
-        """On a full disk the edit stays in memory, from where the page can still save it."""
+        """Writes the draft. On a full disk it stays in memory, where the page can still save it."""
         try:
             self._folder.keep(self.draft)
             self._failure = None

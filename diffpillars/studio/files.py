@@ -58,7 +58,10 @@ def open_upload(
 
 
 def _open_camera(worker: Worker, editor: Editor, camera: Camera, scene: str, force: bool) -> None:
-    """The edits that are made while the objects are found again are carried over too."""
+    """Finds the image's objects again with a camera, and carries all edits over to them.
+
+    That includes the edits that are made while the model works.
+    """
     photo = editor.draft.named(scene).photo
     if photo is None:
         raise InputError("a camera file goes with an image, so open the image first")

@@ -61,6 +61,8 @@ class Record:
 
 
 class WorkFolder:
+    """Writes one studio's drafts, their images and its `Record`."""
+
     def __init__(self, path: Path, record: Record) -> None:
         self.path = path
         self.secret = record.secret
@@ -77,7 +79,7 @@ class WorkFolder:
         self._update_record(port=port)
 
     def keep(self, draft: Draft) -> None:
-        """The image goes first and the record last, so no file names one that is not yet there."""
+        """Writes a draft's image, scene file and record. No file names one that is not there."""
         with writing(self.path):
             self.path.mkdir(0o700, parents=True, exist_ok=True)  # someone may have removed it
         if draft.photo and not (self.path / draft.photo.id).exists():
@@ -98,7 +100,8 @@ def work_folder(
     out: Path, start: Start, port: int, fresh: bool, adopt: Callable[[Scene], Scene]
 ) -> Iterator[tuple[WorkFolder, Draft | None]]:
     """Holds a folder under `out` that no running studio has. Yields it, and any draft in it."""
-    for path, record in [] if fresh else _earlier_folders(out, start, port):
+    candidates = [] if fresh else _earlier_folders(out, start, port)
+    for path, record in candidates:
         with ExitStack() as stack:
             try:
                 stack.enter_context(locked(path))
@@ -155,7 +158,7 @@ def _plain_name(name: str) -> str:
 
 
 def _write(path: Path, content: bytes) -> None:
-    """Whole or not at all, even through a power cut, and for this account's eyes only."""
+    """Writes a file that only this account may read, whole or not at all, even in a power cut."""
     with atomic(path) as partial:
         partial.touch(0o600)
         with partial.open("wb") as file:

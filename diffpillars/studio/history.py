@@ -9,16 +9,18 @@ MAX_STEPS = 1000
 
 
 class History:
+    """The open draft, with those before it and those that Undo has left."""
+
     def __init__(self, draft: Draft) -> None:
         self.draft = draft
-        self.past = deque[Draft](maxlen=MAX_STEPS)
-        self.future = list[Draft]()
+        self.past: deque[Draft] = deque(maxlen=MAX_STEPS)
+        self.future: list[Draft] = []
         self.revision = 0  # counts the changes, with those of Undo and Redo
         self._gesture: str | None = None
-        self._displaced = list[Draft]()  # the future that the last step put an end to
+        self._displaced: list[Draft] = []  # the future that the last step put an end to
 
     def change(self, draft: Draft, gesture: str | None = None, subject: int | None = None) -> None:
-        """Consecutive changes by one `gesture`, such as a drag, are undone together.
+        """Opens a new draft. Consecutive ones of a `gesture`, such as a drag, are one step.
 
         Undo then selects the `subject`, which is the number of the object that was edited.
         """
@@ -32,7 +34,7 @@ class History:
         self._show(draft, gesture)
 
     def cancel(self, gesture: str) -> None:
-        """If the last step is this gesture's, it is as though it had never been made."""
+        """Removes the last step if it is this gesture's, as though it had never been made."""
         if gesture == self._gesture:
             self.future = self._displaced
             self._show(self.past.pop())

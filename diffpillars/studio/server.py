@@ -21,7 +21,7 @@ HEADERS = {
 
 class _QuietHandler(WSGIRequestHandler):
     def log_request(self, *args: Any, **options: Any) -> None:
-        """The page asks for the state every second, which would fill the terminal."""
+        """Logs nothing, as the page's request of every second would fill the terminal."""
 
 
 class LocalServer:
@@ -43,10 +43,16 @@ class LocalServer:
         with listener:
             address, port = listener.getsockname()[:2]
             self._server = make_server(
-                address, port, app, True, request_handler=_QuietHandler, fd=listener.fileno()
+                address,
+                port,
+                app,
+                threaded=True,
+                request_handler=_QuietHandler,
+                fd=listener.fileno(),
             )
         self.is_private = ipaddress.ip_address(address).is_loopback
-        self.url = f"http://{f'[{address}]' if ':' in address else address}:{port}/?token={secret}"
+        url_host = f"[{address}]" if ":" in address else address
+        self.url = f"http://{url_host}:{port}/?token={secret}"
         self.port = port
         self._secret = secret
         self._names = {"localhost", host.lower(), socket.gethostname().lower()}
@@ -65,7 +71,10 @@ class LocalServer:
         self._server.server_close()
 
     def _refuse_strangers(self) -> None:
-        """Another site's page can add no header, unless its own name leads to this address."""
+        """Refuses a request that has another host's name or origin, or lacks the secret.
+
+        Another site's page can add no header, unless its own name leads to this address.
+        """
         if not self._is_own(request.host):
             abort(403, "Open the studio by its IP address, or start it with this name as --host.")
         if request.origin is not None and request.origin != request.host_url.rstrip("/"):

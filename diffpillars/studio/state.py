@@ -1,11 +1,13 @@
 """What the page is told about the open draft."""
 
 import hashlib
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
 
 from diffpillars.structures import Camera, Scene
+from diffpillars.studio.draft import Photo, Track
 from diffpillars.studio.history import History
 
 
@@ -25,9 +27,7 @@ def describe(history: History) -> dict[str, Any]:
             "label": item.label,
             "box": item.box,
             "color": track.color,
-            "found": None
-            if track.source is None
-            else photo and photo.found.objects[track.source].box,
+            "found": _found_box(photo, track),
             "isCopy": track.is_copy,
         }
         for item, track in zip(shown.objects, draft.tracks, strict=True)
@@ -43,10 +43,16 @@ def describe(history: History) -> dict[str, Any]:
         "estimated": shown.camera.estimated,
         "isForced": draft.is_forced,
         "render": _picture(render_id(shown), shown.camera),
-        "photo": photo and _picture(photo.id, photo.found.camera),
+        "photo": _picture(photo.id, photo.found.camera) if photo else None,
         "canUndo": bool(history.past),
         "canRedo": bool(history.future),
     }
+
+
+def _found_box(photo: Photo | None, track: Track) -> Sequence[float] | None:
+    if photo is None or track.source is None:
+        return None
+    return photo.found.objects[track.source].box
 
 
 def _picture(name: str, camera: Camera) -> dict[str, Any]:

@@ -29,15 +29,16 @@ def transfer_edits(draft: Draft, old: Photo, found: Scene) -> Draft:
     """
     matches = _matches(old.found, found)
     sources = list(found.objects)
-    new = sorted({*range(len(sources))} - {*matches.values()})
+    newly_found = [index for index in range(len(sources)) if index not in matches.values()]
     turn = cmath.rect(1, found.camera.heading - old.found.camera.heading)
-    objects = list[SceneObject]()
-    tracks = list[Track]()
+    objects: list[SceneObject] = []
+    tracks: list[Track] = []
     selected = 0
 
     def carried(item: SceneObject) -> SceneObject:
         """The object where the new camera sees it as the old one did."""
-        eye, old_eye = (complex(*x.camera.position[:2]) for x in (found, old.found))
+        eye = complex(*found.camera.position[:2])
+        old_eye = complex(*old.found.camera.position[:2])
         return _at(item, eye + turn * (_place(item) - old_eye), cmath.phase(turn))
 
     for index, (item, track) in enumerate(zip(draft.scene.objects, draft.tracks, strict=True)):
@@ -51,16 +52,18 @@ def transfer_edits(draft: Draft, old: Photo, found: Scene) -> Draft:
                     continue
                 matches[track.source] = len(sources)
                 sources.append(carried(before))
-            track = replace(track, source=(source := matches[track.source]))
+            source = matches[track.source]
+            track = replace(track, source=source)
             after = sources[source]
         dragged = _taking(item, track.typed, before)
         place = _place(after) + turn * (_place(dragged) - _place(before))
         moved = _at(after, place, item.box[6] - before.box[6])
-        selected = len(objects) if index == draft.selected else selected
+        if index == draft.selected:
+            selected = len(objects)
         objects.append(_taking(moved, track.typed, item))
         tracks.append(track)
 
-    for source in new:
+    for source in newly_found:
         objects.append(sources[source])
         tracks.append(Track(free_color(tracks), source))
     photo = replace(old, found=replace(found, objects=tuple(sources)))
@@ -72,9 +75,10 @@ def transfer_edits(draft: Draft, old: Photo, found: Scene) -> Draft:
 
 def _matches(old: Scene, new: Scene) -> dict[int, int]:
     """The old objects' numbers in the new scene, for those whose centres agree in the image."""
-    (u, v, depth), seen = (x.camera.project(x.boxes[:, :3]).T for x in (old, new))
+    u, v, depth = old.camera.project(old.boxes[:, :3]).T
+    new_u, new_v, _ = new.camera.project(new.boxes[:, :3]).T
     radius = old.camera.focal[0] * old.boxes[:, 3:6].mean(dim=1) / (2 * depth.abs())
-    distances = torch.hypot(u[:, None] - seen[0], v[:, None] - seen[1]) / radius[:, None]
+    distances = torch.hypot(u[:, None] - new_u, v[:, None] - new_v) / radius[:, None]
     costs = distances.nan_to_num(1).clamp(max=1).numpy()
     pairs = zip(*linear_sum_assignment(costs), strict=True)
     return {int(i): int(j) for i, j in pairs if costs[i, j] < 1}
@@ -86,7 +90,7 @@ def _taking(item: SceneObject, names: frozenset[Coordinate], other: SceneObject)
 
 
 def _place(item: SceneObject) -> complex:
-    """x + iy, so that a product turns it."""
+    """The object's place on the ground as x + iy, so that a product turns it."""
     return complex(*item.box[:2])
 
 

@@ -35,7 +35,7 @@ DATASET_STREAM = 3
 
 @dataclass(frozen=True)
 class Batches:
-    """Calling it with a step's number gives this process's share of that step's batch.
+    """A run's batches. A call with a step's number gives this process's share of that batch.
 
     This base class only stacks a data set's items, with the model's `collate`.
     """
@@ -82,7 +82,8 @@ class Batches:
     def _index(self, position: int) -> int:
         """The data set's index for a place in that stream."""
         epoch, place = divmod(position, len(self._epoch))
-        return int(self._epoch[_shuffled(len(self._epoch), self.config.seed, epoch)[place]])
+        order = _shuffled(len(self._epoch), self.config.seed, epoch)
+        return int(self._epoch[order[place]])
 
 
 class HostBatch(NamedTuple):
@@ -111,14 +112,20 @@ class ImageBatches(Batches):
             samples = [sample for sample, _ in scenes]
         else:
             samples = [self._sample(position) for position in positions]
-        edited = [i for i, s in enumerate(samples) if s.edit and rng.random() < config.edit_share]
-        samples = [s if i in edited else replace(s, edit=None) for i, s in enumerate(samples)]
+        edited = []  # the samples whose render target is their edit
+        for i, sample in enumerate(samples):
+            if sample.edit and rng.random() < config.edit_share:
+                edited.append(i)
+            else:
+                samples[i] = replace(sample, edit=None)
 
         packed = None
         target_rows = None
         if self._tracer:
-            inputs = [each for _, each in scenes]
-            packed = self._tracer.pack([x[0] for x in inputs] + [inputs[i][1] for i in edited])
+            shots = [inputs for _, inputs in scenes]  # each scene's own, and then its edit's
+            originals = [inputs[0] for inputs in shots]
+            edits = [shots[i][1] for i in edited]
+            packed = self._tracer.pack(originals + edits)
             target_rows = torch.arange(len(samples))
             target_rows[edited] = torch.arange(len(edited)) + len(samples)
         jitter = Jitter.draw(config, len(samples), rng)
@@ -157,9 +164,11 @@ class ImageBatches(Batches):
         return dataset if transform.size(camera) == camera.size else None
 
     def _sample(self, position: int) -> Sample:
+        """The augmented sample for a place in the run's stream of items."""
         index = self._index(position)
         rng = np.random.default_rng([self.config.seed, SAMPLE_STREAM, position])
-        flips, crops = rng.random(2) < (self.config.flip, self.config.crop)
+        flips = rng.random() < self.config.flip
+        crops = rng.random() < self.config.crop
         if not crops and (index, flips) in self._cache:
             return self._cache[index, flips]
         sample = self.dataset[index]

@@ -2,7 +2,6 @@
 
 import json
 from dataclasses import asdict, is_dataclass
-from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -23,10 +22,16 @@ MAY_CHANGE = "training.steps", "training.checkpoint_every", "training.precision"
 
 
 def save_checkpoint(state: TrainState, path: Path) -> None:
-    metadata = {"step": state.step, "recipe": json.dumps(_flat_recipe(state))}
-    metadata["model"] = type(state.model).__name__
-    metadata["tags"] = " ".join(sorted(state.ema.weights_tags))
-    write_tensors(path, _tensors(state), format_version=FORMAT_VERSION, **metadata)
+    """Writes everything that a run needs in order to go on from this step."""
+    write_tensors(
+        path,
+        _tensors(state),
+        format_version=FORMAT_VERSION,
+        step=state.step,
+        recipe=json.dumps(_flat_recipe(state)),
+        model=type(state.model).__name__,
+        tags=" ".join(sorted(state.ema.weights_tags)),
+    )
 
 
 def load_checkpoint(
@@ -39,7 +44,8 @@ def load_checkpoint(
     with reading(path, "checkpoint", KeyError, RuntimeError):
         tensors, metadata, saved_recipe = _read(path, type(state.model))
         own = type(state.model).__name__
-        if (saved := metadata.get("model", own)) != own:  # the first releases did not record it
+        saved = metadata.get("model", own)  # the first releases did not record it
+        if saved != own:
             raise ValueError(f"it is that of a {saved}, not of a {own}")
         saved_recipe |= _with_defaults(state.model.config, saved_recipe, "model")
         saved_recipe |= _with_defaults(state.config, saved_recipe, "training")
@@ -55,7 +61,8 @@ def load_checkpoint(
         if name := misfit(wanted, tensors):
             raise ValueError(f"it does not fit the model, whose tensor {name} differs")
         if "digest" not in metadata:
-            for sign in signs_of_damage(state, tensors, step, weights):
+            sign = next(signs_of_damage(state, tensors, step, weights), None)
+            if sign is not None:
                 raise ValueError(f"it is corrupt: {sign}")
     for name, tensor in wanted.items():
         tensor.copy_(tensors[name])
@@ -90,9 +97,10 @@ def _flat_recipe(state: TrainState) -> dict[str, Any]:
 
 
 def _tensors(state: TrainState) -> dict[str, Tensor]:
+    """The tensors of the model, its EMA and its optimisers, by dotted names."""
     parts = {"model": state.model.state_dict(), "ema": state.ema.state_dict()}
     for name, optimizer in state.optimizers.items():
-        parts[f"optimizer.{name}".rstrip(".")] = optimizer.state_dict()
+        parts[f"optimizer.{name}" if name else "optimizer"] = optimizer.state_dict()
     return _flattened(parts)
 
 
@@ -106,6 +114,7 @@ def _optimizer_layout(state: TrainState) -> tuple[dict[str, dict[str, Tensor]], 
 
 
 def _require_same_recipe(state: TrainState, saved: dict[str, Any], is_repaired: bool) -> None:
+    """Raises if the run differs from the saved one in more than a resumed run may."""
     recipe = _flat_recipe(state)
     if "content" in saved and "content" in recipe:  # version 1 did not record it
         saved_labels, _, saved_images = saved["content"].partition(" ")
@@ -138,22 +147,36 @@ def _with_defaults(config: Any, saved: dict[str, Any], prefix: str) -> dict[str,
 
 
 def _config(kind: type, saved: dict[str, Any], prefix: str) -> Any:
+    """The config of this class whose fields a flat recipe holds under `prefix`."""
     tree: dict[str, Any] = {}
     for name, value in _under(f"{prefix}.", saved).items():
         *groups, last = name.split(".")
-        reduce(lambda node, group: node.setdefault(group, {}), groups, tree)[last] = value
+        node = tree
+        for group in groups:
+            node = node.setdefault(group, {})
+        node[last] = value
     return msgspec.convert(tree, kind)
 
 
 def _as_json(recipe: dict[str, Any]) -> dict[str, Any]:
+    """The recipe's values by dotted names, as they are after a round trip through JSON."""
     return _flattened(json.loads(msgspec.json.encode(recipe)))
 
 
 def _flattened(tree: Any, prefix: str = "") -> dict[str, Any]:
+    """The leaves of nested dictionaries, by dotted names."""
     if not isinstance(tree, dict):
         return {prefix.lstrip("."): tree}
-    return {k: v for key in tree for k, v in _flattened(tree[key], f"{prefix}.{key}").items()}
+    leaves: dict[str, Any] = {}
+    for key, branch in tree.items():
+        leaves |= _flattened(branch, f"{prefix}.{key}")
+    return leaves
 
 
 def _under(prefix: str, values: dict[str, Any]) -> dict[str, Any]:
-    return {k.removeprefix(prefix): v for k, v in values.items() if k.startswith(prefix)}
+    """The values whose names start with `prefix`, by the rest of their names."""
+    return {
+        name.removeprefix(prefix): value
+        for name, value in values.items()
+        if name.startswith(prefix)
+    }

@@ -29,6 +29,7 @@ def signs_of_damage(
 
 
 def _in_optimizers(state: TrainState, tensors: Mapping[str, Tensor], step: int) -> Iterator[str]:
+    """Yields each way in which the optimisers' moments and step counts are impossible."""
     moments = {name: t for name, t in tensors.items() if name.startswith("optimizer.")}
     configs = [optimizer.config for optimizer in state.optimizers.values()]
     has_state = any(config.optimizer != "sgd" or config.betas[0] > 0 for config in configs)
@@ -50,7 +51,10 @@ def _in_optimizers(state: TrainState, tensors: Mapping[str, Tensor], step: int) 
 
 
 def _in_parameters(state: TrainState, tensors: Mapping[str, Tensor]) -> Iterator[str]:
-    """A parameter and its average are zero in the same places, unless a user's model prunes it."""
+    """Yields each parameter or average that is not finite, or is zero where the other is not.
+
+    A user's model may prune its parameters, so only their averages must not have such zeros.
+    """
     may_prune = not is_packaged(type(state.model))
     for name, _ in state.model.named_parameters():
         for part, other in (("ema", "model"), ("model", "ema")):
@@ -63,7 +67,10 @@ def _in_parameters(state: TrainState, tensors: Mapping[str, Tensor]) -> Iterator
 
 
 def _against_weights(state: TrainState, tensors: Mapping[str, Tensor], path: Path) -> Iterator[str]:
-    """A weights file holds the average. That of another step would differ in most tensors."""
+    """Yields a tensor of the EMA that differs from the weights file's, if only a few do.
+
+    A weights file of another step would differ in most tensors.
+    """
     try:
         saved = copy.deepcopy(state.ema).load(path).cpu().state_dict()
     except InputError:  # resuming writes it again

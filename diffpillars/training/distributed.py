@@ -14,7 +14,7 @@ from diffpillars.runtime.devices import choose_device
 
 @dataclass(frozen=True)
 class ProcessGroup:
-    """Every process must call each method. The defaults describe a process that trains alone."""
+    """The processes of a run, each of which must call every method. By default, one alone."""
 
     rank: int = 0
     world_size: int = 1
@@ -41,7 +41,8 @@ class ProcessGroup:
         extremes = torch.tensor([value, -value])
         if self.world_size > 1:
             distributed.all_reduce(extremes, distributed.ReduceOp.MAX, self.host_group)
-        return not extremes.sum()
+        largest, negated_smallest = extremes.tolist()
+        return largest == -negated_smallest
 
 
 SINGLE_PROCESS = ProcessGroup()
@@ -69,11 +70,9 @@ def join_processes(requested: str | torch.device) -> tuple[ProcessGroup, torch.d
     if not distributed.is_initialized():  # the group stays for any later run of this process
         distributed.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
         atexit.register(_leave)
-    host = (
-        None
-        if "gloo" in distributed.get_backend_config()
-        else distributed.new_group(backend="gloo")
-    )
+    host = None
+    if "gloo" not in distributed.get_backend_config():
+        host = distributed.new_group(backend="gloo")
     return ProcessGroup(distributed.get_rank(), distributed.get_world_size(), host), device
 
 

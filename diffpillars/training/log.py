@@ -15,10 +15,10 @@ from diffpillars.runtime.console import log
 
 
 class Log:
-    """Writes each event at once, as `SummaryWriter`'s thread hangs the trainer on a full disk."""
+    """An event file, written at once: `SummaryWriter`'s thread hangs a run on a full disk."""
 
     def __init__(self, folder: Path, first_step: int) -> None:
-        """TensorBoard hides what earlier files of the folder hold from `first_step` on."""
+        """Starts a file, which hides what the folder's earlier ones hold from `first_step` on."""
         self.folder = folder
         self.has_failed = False
         self.name = f"events.out.tfevents.{time.time_ns() / 1e9:.6f}.{os.getpid()}"
@@ -26,14 +26,12 @@ class Log:
         self._write(Event(file_version="brain.Event:2"), start)
 
     def scalars(self, rows: Mapping[int, Mapping[str, float]]) -> None:
-        """`rows` holds each step's values by name."""
-        self._write(
-            *(
-                Event(step=step, summary=summary.scalar(name, value))
-                for step, row in rows.items()
-                for name, value in row.items()
-            )
-        )
+        """Logs curves. `rows` holds each step's values by name."""
+        events = []
+        for step, row in rows.items():
+            for name, value in row.items():
+                events.append(Event(step=step, summary=summary.scalar(name, value)))
+        self._write(*events)
 
     def image(self, name: str, picture: Tensor, step: int) -> None:
         self._write(Event(step=step, summary=summary.image(name, picture, dataformats="CHW")))

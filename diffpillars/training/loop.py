@@ -11,6 +11,7 @@ from diffpillars.models.protocols import Visualizer
 from diffpillars.runtime.console import log, progress_bar
 from diffpillars.structures import Batch, Sample
 from diffpillars.training.folder import RunFolder
+from diffpillars.training.log import Log
 from diffpillars.training.state import TrainState
 from diffpillars.training.step import train_step
 
@@ -24,9 +25,9 @@ class _PendingLosses:
         self.names = {step: list(row) for step, row in steps.items()}
         values = torch.stack([value for row in steps.values() for value in row.values()])
         self.values = values.to("cpu", non_blocking=True)
-        self.copied = (
-            torch.cuda.current_stream(values.device).record_event() if values.is_cuda else None
-        )
+        self.copied = None
+        if values.is_cuda:
+            self.copied = torch.cuda.current_stream(values.device).record_event()
 
     def read(self) -> dict[int, dict[str, float]]:
         """Each step's values by name. Raises at the first value that is not finite."""
@@ -73,7 +74,8 @@ def train_loop(
             pending.append(_PendingLosses(latest))
             latest.clear()
         rows: dict[int, dict[str, float]] = {}
-        while len(pending) > (0 if saves else 1):
+        may_wait = 0 if saves else 1
+        while len(pending) > may_wait:
             rows |= pending.pop(0).read()
         if writer is None:
             return
@@ -101,9 +103,17 @@ def train_loop(
             is_due = state.step % config.checkpoint_every == 0 or state.step == config.steps
             if stops or is_due or state.step % LOG_EVERY == 0:
                 record(saves=stops or is_due)
-            if writer and preview and is_due and not stops and isinstance(state.ema, Visualizer):
-                try:
-                    if (picture := state.ema.visualize(preview)) is not None:
-                        writer.image("predictions", picture, state.step)
-                except Exception as error:  # as when a diverging model predicts no valid scene
-                    log(f"Step {state.step} has no picture in the log: {error!r}")
+            if writer and preview and is_due and not stops:
+                _log_picture(writer, state, preview)
+
+
+def _log_picture(writer: Log, state: TrainState, preview: Sample) -> None:
+    """Logs the EMA's picture of a sample, if it draws one. A failure does not end the run."""
+    if not isinstance(state.ema, Visualizer):
+        return
+    try:
+        picture = state.ema.visualize(preview)
+        if picture is not None:
+            writer.image("predictions", picture, state.step)
+    except Exception as error:  # as when a diverging model predicts no valid scene
+        log(f"Step {state.step} has no picture in the log: {error!r}")

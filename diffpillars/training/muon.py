@@ -18,6 +18,7 @@ MIN_SIDE = 16  # a matrix with fewer rows or columns is left to Adam
 
 
 def is_suitable(parameter: Tensor) -> bool:
+    """Whether Muon trains this parameter, as a matrix with a row for each output."""
     return parameter.dim() > 1 and min(len(parameter), parameter[0].numel()) >= MIN_SIDE
 
 
@@ -45,16 +46,19 @@ class _Updates:
         for i, parameter in enumerate(parameters):
             by_shape[len(parameter), parameter[0].numel()].append(i)
         self.flat = parameters[0].new_empty(sum(parameter.numel() for parameter in parameters))
-        parts = self.flat.split([len(same) * math.prod(shape) for shape, same in by_shape.items()])
+        lengths = [len(indices) * math.prod(shape) for shape, indices in by_shape.items()]
+        parts = self.flat.split(lengths)
         self.stacks = [part.view(-1, *shape) for part, shape in zip(parts, by_shape, strict=True)]
-        self.each = [*parameters]
-        for stack, same in zip(self.stacks, by_shape.values(), strict=True):
-            for matrix, i in zip(stack, same, strict=True):
+        self.views = [*parameters]  # each is replaced by its update's part of the buffer
+        for stack, indices in zip(self.stacks, by_shape.values(), strict=True):
+            for matrix, i in zip(stack, indices, strict=True):
                 inner = torch.empty_like(parameters[i][0]).stride()
-                self.each[i] = matrix.as_strided(parameters[i].shape, (stack.shape[2], *inner))
+                self.views[i] = matrix.as_strided(parameters[i].shape, (stack.shape[2], *inner))
 
 
 class Muon:
+    """Muon for matrices and convolutions' weights. `dtype` is that of its matrix products."""
+
     def __init__(
         self, parameters: Sequence[Tensor], weight_decay: float, dtype: torch.dtype
     ) -> None:
@@ -76,15 +80,15 @@ class Muon:
             self._stepped = [*gradients]
             self._updates = _Updates(parameters)
         updates = self._updates
-        rate = learning_rate * (1 - has_failed)
+        rate = learning_rate * (1 - has_failed)  # an `if` would wait for the device
 
-        torch._foreach_copy_(updates.each, [*gradients.values()])
+        torch._foreach_copy_(updates.views, [*gradients.values()])
         updates.flat.nan_to_num_(0, 0, 0)
-        torch._foreach_lerp_(momenta, updates.each, 1 - MOMENTUM)
-        torch._foreach_lerp_(updates.each, momenta, MOMENTUM)  # Nesterov's look ahead
+        torch._foreach_lerp_(momenta, updates.views, 1 - MOMENTUM)
+        torch._foreach_lerp_(updates.views, momenta, MOMENTUM)  # Nesterov's look ahead
         for stack in updates.stacks:
             size = ADAM_RMS * math.sqrt(max(stack.shape[1:]))
             stack.copy_(orthogonalize(stack, self.dtype)).mul_(size)
         updates.flat.mul_(rate)
         torch._foreach_mul_(parameters, 1 - rate * self.weight_decay)
-        torch._foreach_sub_(parameters, updates.each)
+        torch._foreach_sub_(parameters, updates.views)

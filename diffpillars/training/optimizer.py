@@ -35,11 +35,14 @@ class _Losses(nn.Module):
 
 
 class Optimizer:
+    """Trains one objective's parameters, with Muon and with a fused Adam, AdamW or SGD."""
+
     def __init__(
         self, objective: Objective, group: ProcessGroup, dtype: torch.dtype, is_whole_model: bool
     ) -> None:
-        """`dtype` is that of Muon's matrix products."""
-        self.module, _, self.config = objective
+        """Makes the optimisers' state. `dtype` is that of Muon's matrix products."""
+        self.module = objective.module
+        self.config = objective.training
         self.is_whole_model = is_whole_model
         self.parameters: list[Tensor] = list(self.module.parameters())
         _make_dense(self.parameters)
@@ -47,9 +50,13 @@ class Optimizer:
         if group.world_size > 1:
             self.losses = DistributedDataParallel(self.losses)
 
-        uses_muon = self.config.optimizer == "muon"
-        matrices = [p for p in self.parameters if uses_muon and muon.is_suitable(p)]
-        others = [p for p in self.parameters if not (uses_muon and muon.is_suitable(p))]
+        matrices = []
+        others = []
+        for parameter in self.parameters:
+            if self.config.optimizer == "muon" and muon.is_suitable(parameter):
+                matrices.append(parameter)
+            else:
+                others.append(parameter)
         self.muon = muon.Muon(matrices, self.config.weight_decay, dtype)
         make_fused = _fused_sgd if self.config.optimizer == "sgd" else _fused_adam
         self.fused = make_fused(others, self.config)
@@ -67,7 +74,7 @@ class Optimizer:
             loss.backward(inputs=inputs)
 
     def clip_gradients(self) -> Tensor:
-        """Scales them to a norm of at most `max_grad_norm`. Returns the norm that they had."""
+        """Scales the gradients to a norm of at most `max_grad_norm`. Returns their old norm."""
         return nn.utils.clip_grad_norm_(self.parameters, self.config.max_grad_norm, foreach=True)
 
     def step(self, step: int, learning_rate: float | Tensor, has_failed: Tensor) -> None:
@@ -99,14 +106,14 @@ class Optimizer:
 
 
 def _make_dense(parameters: Sequence[Tensor]) -> None:
-    """Fused kernels walk a tensor's memory, so a slice of a larger one gets memory of its own."""
+    """Gives memory of its own to each parameter that is a slice, as fused kernels need."""
     for parameter in parameters:
         if torch.empty_like(parameter, device="meta").stride() != parameter.stride():
             parameter.data = parameter.detach().clone()
 
 
 def _groups(parameters: Sequence[Tensor], config: TrainConfig) -> list[dict[str, Any]]:
-    """Only matrices decay."""
+    """torch's parameter groups: the matrices with weight decay, and the rest without."""
     return [
         {"params": [p for p in parameters if p.dim() > 1], "weight_decay": config.weight_decay},
         {"params": [p for p in parameters if p.dim() <= 1], "weight_decay": 0.0},

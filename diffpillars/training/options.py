@@ -85,7 +85,7 @@ def claim_run(run: Run) -> Iterator[bool]:
         raise InputError("pass --resume or --overwrite, not both")
     if run.compile and run.cuda_graph:
         raise InputError("--compile makes its own graphs, so leave out --cuda-graph True")
-    if not 0 <= (run.workers or 0) <= MAX_WORKERS:
+    if run.workers is not None and not 0 <= run.workers <= MAX_WORKERS:
         raise InputError(f"--workers must be between 0 and {MAX_WORKERS}, got {run.workers}")
     with claim(run.out, [run.out / WEIGHTS], overwrite=True):
         saved = [path for path in (run.out / CHECKPOINT, run.out / WEIGHTS) if path.exists()]

@@ -17,16 +17,20 @@ from diffpillars.runtime.signals import stop_signals
 from diffpillars.structures import Batch
 from diffpillars.training.batches import Batches
 
-MAX_WORKERS = 8  # by default
+MAX_DEFAULT_WORKERS = 8
 
 
 def default_workers(device: torch.device) -> int:
-    """0 on the CPU, whose cores are busy with the step. On a GPU, this process's spare cores."""
+    """The usual number of workers: this process's spare cores for a GPU, and 0 for the CPU."""
+    if device.type != "cuda":  # the cores are busy with the step
+        return 0
     cores = len(os.sched_getaffinity(0)) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    return min(max(cores - 1, 1), MAX_WORKERS) if device.type == "cuda" else 0
+    return min(max(cores - 1, 1), MAX_DEFAULT_WORKERS)
 
 
 class _Steps(Dataset[Any]):
+    """A run's steps as a data set, whose items are the host's parts of their batches."""
+
     def __init__(self, batches: Batches) -> None:
         self.batches = batches
 
@@ -43,7 +47,7 @@ class _Steps(Dataset[Any]):
 
 
 def _leave_signals_to_the_trainer(_: int) -> None:
-    """A terminal or a scheduler signals every process, and the trainer needs time to save."""
+    """Has a worker ignore the signals that reach every process, so the trainer can save."""
     for number in stop_signals():
         signal.signal(number, signal.SIG_IGN)
 

@@ -52,11 +52,10 @@ def start(
         raise InputError(
             f"the processes see different checkpoints in {run.out}: they must share it"
         )
-    if run.resume:
-        news = (
-            f"Continuing from step {state.step}" if resumes else "Starting: there is no checkpoint"
-        )
-        log(f"{news} in {run.out}.")
+    if resumes:
+        log(f"Continuing from step {state.step} in {run.out}.")
+    elif run.resume:
+        log(f"Starting: there is no checkpoint in {run.out}.")
     return state, dataset
 
 
@@ -86,6 +85,7 @@ def model_and_data(
 
 
 def _config(run: Run) -> Any:
+    """The model's config, with BCA if the run asks for it."""
     if not run.bca:
         return run.model
     with error_context("--bca goes with GUPNet, DEVIANT and DID-M3D"):
@@ -102,6 +102,7 @@ def _classes(run: Run) -> Sequence[str]:
 
 
 def _open_data(run: Run, model: Model[Any]) -> DetectionDataset:
+    """The run's data set, or else as many generated scenes as its steps need."""
     if run.data is not None:
         return as_dataset(run.data, run.split, _classes(run) or model.classes, model.needs_depth)
     if run.classes:

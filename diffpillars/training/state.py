@@ -15,6 +15,8 @@ from diffpillars.training.optimizer import Optimizer
 
 
 class TrainState:
+    """A run's model, the model's exponential moving average (EMA), its optimisers and its step."""
+
     def __init__(
         self,
         model: Model[Any],
@@ -22,7 +24,7 @@ class TrainState:
         data: Mapping[str, object] = {},
         group: ProcessGroup = SINGLE_PROCESS,
     ) -> None:
-        """`data` describes the training data, so that a run cannot resume on other data."""
+        """The state at step 0. `data` describes the data, so that no run resumes on other data."""
         self.model = model
         self.config = config
         self.data = data
@@ -43,12 +45,13 @@ class TrainState:
         self._names = set(tensors)
         self._averaged: dict[str, Tensor] = {}
         self._unaveraged: dict[str, Tensor] = {}
-        names = {own: name for name, own in self.ema.state_dict(keep_vars=True).items()}
-        for own, name in names.items():  # which has tied weights once
-            if tensors[name].requires_grad or (own.is_floating_point() and not own.isinf().any()):
-                self._averaged[name] = own
+        ema_tensors = self.ema.state_dict(keep_vars=True)
+        name_of = {tensor: name for name, tensor in ema_tensors.items()}  # tied weights count once
+        for tensor, name in name_of.items():
+            if tensors[name].requires_grad or _can_be_averaged(tensor):
+                self._averaged[name] = tensor
             else:
-                self._unaveraged[name] = own
+                self._unaveraged[name] = tensor
         model.train()
 
     @property
@@ -59,13 +62,13 @@ class TrainState:
     def rates(self) -> list[float]:
         """This step's learning rate for each optimiser, and then the EMA's rate, 1 − decay."""
         decay = min(self.config.ema_decay, self.step / (self.step + 10))
-        return [
-            *(x.config.learning_rate_at(self.step) for x in self.optimizers.values()),
-            1 - decay,
-        ]
+        configs = [optimizer.config for optimizer in self.optimizers.values()]
+        learning_rates = [config.learning_rate_at(self.step) for config in configs]
+        return [*learning_rates, 1 - decay]
 
     @torch.no_grad()
     def update_ema(self, rate: float | Tensor) -> None:
+        """Moves each average towards the model's tensor, by this share of their difference."""
         averages = list(self._averaged.values())
         current = self._current(self._averaged)
         if isinstance(rate, Tensor):  # as in a CUDA graph. The fused lerp does not take one
@@ -91,3 +94,8 @@ class TrainState:
                 "training, so it could not be saved: make every tensor in its constructor"
             )
         return [tensors[name] for name in names]
+
+
+def _can_be_averaged(buffer: Tensor) -> bool:
+    """Whether a buffer is neither a counter nor a mask with infinities."""
+    return buffer.is_floating_point() and not buffer.isinf().any()

@@ -32,8 +32,9 @@ def train_step(state: TrainState, batch: Batch) -> dict[str, Tensor]:
 
 
 def _seed(state: TrainState) -> None:
-    """A step's random numbers depend only on the run's seed, the step and the process."""
-    seed_everything(seed := derive_seed(state.config.seed, state.step, state.group.rank))
+    """Seeds the generators from the run's seed, the step and the process alone."""
+    seed = derive_seed(state.config.seed, state.step, state.group.rank)
+    seed_everything(seed)
     if state.device.type == "cuda":
         torch.cuda.default_generators[state.device.index].manual_seed(seed)
 
@@ -42,29 +43,31 @@ def _queue(
     state: TrainState, batch: Batch, rates: Sequence[float | Tensor]
 ) -> tuple[list[str], Tensor]:
     """Launches the device's work in a step. Returns the names and values of what it logs."""
-    names = list[str]()
-    values = list[Tensor]()
+    names: list[str] = []
+    values: list[Tensor] = []
     device = state.device
     uses_bf16 = state.config.uses_bf16(device)
+    uses_cpu_bf16 = uses_bf16 and device.type == "cpu"
+    *learning_rates, ema_rate = rates
     if not state.model.training:
         state.model.train()
 
-    for (name, optimizer), rate in zip(state.optimizers.items(), rates, strict=False):
-        group = f"/{name}" if name else ""
+    for (name, optimizer), rate in zip(state.optimizers.items(), learning_rates, strict=True):
+        objective = f"/{name}" if name else ""
         optimizer.clear_gradients()
-        with narrow_gradients_in_float32() if uses_bf16 and device.type == "cpu" else nullcontext():
-            with torch.autocast(device.type, torch.bfloat16, uses_bf16):
+        with narrow_gradients_in_float32() if uses_cpu_bf16 else nullcontext():
+            with torch.autocast(device.type, torch.bfloat16, enabled=uses_bf16):
                 losses = optimizer.losses(batch, state.progress)
             terms = torch.stack(list(losses.values()))
             optimizer.backward(terms.sum())
-        names.extend(f"loss{group}/{term}" for term in (*losses, "total"))
+        names.extend(f"loss{objective}/{term}" for term in (*losses, "total"))
         terms = state.group.mean(terms.detach())
         totals = torch.stack([terms.sum(), optimizer.clip_gradients()])
         state.has_failed.masked_fill_(~totals.isfinite().all(), 1)
         optimizer.step(state.step, rate, state.has_failed)
-        names.append(f"gradient_norm{group}")
+        names.append(f"gradient_norm{objective}")
         values += [terms, totals]
-    state.update_ema(rates[-1])
+    state.update_ema(ema_rate)
     return names, torch.cat(values)
 
 
@@ -80,15 +83,15 @@ def compile_networks(model: Model[Any]) -> None:
 
 def graph_obstacle(state: TrainState) -> str | None:
     """The reason why a step cannot be captured as a CUDA graph, if there is one."""
-    model = state.model
-    configs = [each.config for each in state.optimizers.values()]
-    reasons = {
-        f"it needs a GPU, and the run is on {state.device}": state.device.type != "cuda",
-        "it cannot capture the exchange between processes": state.group.world_size > 1,
-        "--training.one-cycle changes Adam's beta at every step": any(x.one_cycle for x in configs),
-        f"{type(model).__name__} has no `loss_phase`": model.loss_phase(0.0) is None,
-    }
-    return next((reason for reason, holds in reasons.items() if holds), None)
+    if state.device.type != "cuda":
+        return f"it needs a GPU, and the run is on {state.device}"
+    if state.group.world_size > 1:
+        return "it cannot capture the exchange between processes"
+    if any(optimizer.config.one_cycle for optimizer in state.optimizers.values()):
+        return "--training.one-cycle changes Adam's beta at every step"
+    if state.model.loss_phase(0.0) is None:
+        return f"{type(state.model).__name__} has no `loss_phase`"
+    return None
 
 
 class GraphedStep:
@@ -111,11 +114,11 @@ class GraphedStep:
         self.rates = [torch.zeros((), device=state.device) for _ in state.rates()]
         self.is_required = is_required
         self.has_given_up = False
-        self.padding = 0
+        self.padding = 0  # the number of objects to which each image's are padded
         self.graph: torch.cuda.CUDAGraph | None = None
-        self.kind: Hashable = None
-        self.repeats = 0
-        self.patience = 1  # steps of this kind so far, and before a capture
+        self.kind: Hashable = None  # the latest batch's shapes, and the loss phase
+        self.repeats = 0  # the steps of this kind so far
+        self.patience = 1  # the steps of a kind that run op by op before its capture
 
     def __call__(self, batch: Batch) -> dict[str, Tensor]:
         if not self.has_given_up:
@@ -175,7 +178,8 @@ class GraphedStep:
     def _capture(self, batch: Batch) -> torch.cuda.CUDAGraph:
         batch = tree_map_only(Tensor, torch.clone, batch)
         work = partial(_queue, self.state, batch, self.rates)
-        graph, (self.names, self.values) = capture_graph(work, self.stream)
+        graph, logged = capture_graph(work, self.stream)
+        self.names, self.values = logged
         self.inputs = [t for t in tree_leaves(batch) if t is not None]
         self.graph = graph
         return graph

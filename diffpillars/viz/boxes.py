@@ -5,6 +5,7 @@ import torch
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Polygon
+from numpy.typing import NDArray
 from torch import Tensor
 
 from diffpillars.structures import Sample, Scene, geometry
@@ -21,7 +22,8 @@ def boxes_figure(
     image = sample.image
     truth = sample.scene if sample.scene.objects else None
     colors = palette(classes)
-    aspect = np.clip(image.shape[1] / image.shape[2], 0.33, 0.7)
+    height, width = image.shape[1:]
+    aspect = np.clip(height / width, 0.33, 0.7)
     rows = 1 if relations is None else 2
     figure = Figure(figsize=(16, rows * (11 * aspect + 0.8)), dpi=100, layout="constrained")
     panels = figure.subplots(rows, 2, width_ratios=(11, 5), squeeze=False)
@@ -39,25 +41,30 @@ def boxes_figure(
 
 
 def _from_above(axes: Axes, scene: Scene, truth: Scene | None, colors: Colors) -> None:
-    """With the camera at the bottom, looking up the page. A tick marks each box's front."""
+    """Draws the boxes from above, with the camera at the bottom. A tick marks each front."""
     camera = scene.camera
     right = np.array(camera.rotation[0][:2])
     basis = np.array([right, [-right[1], right[0]]]).T / max(np.linalg.norm(right), 1e-9)
-    for each, is_true in ((truth, True), (scene, False)):
-        if each is None:
-            continue
-        rings = (to_corners(each.boxes)[:, :4, :2].numpy() - camera.position[:2]) @ basis
-        for ring, label in zip(rings, each.labels, strict=True):
-            color, style = ("0.3", "--") if is_true else (colors[label], "-")
-            axes.add_patch(Polygon(ring, fill=False, edgecolor=color, linestyle=style))
-            if not is_true:
-                axes.plot(*np.stack([ring.mean(0), ring[[0, 3]].mean(0)]).T, color=color, lw=1)
+
+    def footprints(boxes: Tensor) -> NDArray[np.float64]:
+        """Each box's four corners ``[N, 4, 2]``, to the right of the camera and ahead of it."""
+        return (to_corners(boxes)[:, :4, :2].numpy() - camera.position[:2]) @ basis
+
+    if truth is not None:
+        for corners in footprints(truth.boxes):
+            axes.add_patch(Polygon(corners, fill=False, edgecolor="0.3", linestyle="--"))
+    for corners, label in zip(footprints(scene.boxes), scene.labels, strict=True):
+        axes.add_patch(Polygon(corners, fill=False, edgecolor=colors[label], linestyle="-"))
+        center = corners.mean(0)
+        front = corners[[0, 3]].mean(0)
+        axes.plot([center[0], front[0]], [center[1], front[1]], color=colors[label], lw=1)
     axes.plot(0, 0, "k^")
     axes.set_aspect("equal", adjustable="datalim")
     axes.set(xlabel="right of the camera", ylabel="ahead")
 
 
 def _relations(seen: Axes, table: Axes, image: Tensor, scene: Scene, scores: Tensor) -> None:
+    """Draws BCA's scores: those of object 0 over the image, and all of them as a matrix."""
     show(seen, image, "Where object 0 attends")
     table.set_title("BCA's relation scores", fontsize="x-large")
     if not len(scores):

@@ -22,15 +22,17 @@ Colors = dict[str, tuple[float, float, float]]
 
 
 def palette(classes: Sequence[str]) -> Colors:
+    """A colour for each class."""
     return {name: colormaps["Set1"](HUES[i % len(HUES)])[:3] for i, name in enumerate(classes)}
 
 
 def legend(colors: Colors) -> list[Patch]:
-    """Labels are users' text, in which $ starts no formula."""
+    """A legend's entry for each class. A $ in a name is escaped, so it starts no formula."""
     return [Patch(color=color, label=name.replace("$", r"\$")) for name, color in colors.items()]
 
 
 def show(axes: Axes, image: Tensor, title: str, **placement: Any) -> None:
+    """Shows an image ``[3, H, W]`` under a title, with no axes."""
     axes.imshow(rearrange(image.cpu().clamp(0, 1), "c h w -> h w c").numpy(), **placement)
     axes.set_title(title, fontsize="x-large")
     axes.set_autoscale_on(False)
@@ -38,14 +40,14 @@ def show(axes: Axes, image: Tensor, title: str, **placement: Any) -> None:
 
 
 def draw_boxes(axes: Axes, scene: Scene, colors: Colors) -> None:
-    (edges,), (is_seen,) = geometry.visible_edges(
-        scene.boxes[None], scene.camera.projection()[None]
-    )
-    for lines, seen, label in zip(edges, is_seen, scene.labels, strict=True):
+    """Draws the visible edges of the scene's boxes over its image."""
+    edges, is_seen = geometry.visible_edges(scene.boxes[None], scene.camera.projection()[None])
+    for lines, seen, label in zip(edges[0], is_seen[0], scene.labels, strict=True):
         axes.add_collection(LineCollection(lines[seen].tolist(), colors=[colors[label]], lw=1.3))
 
 
 def rendered(figure: Figure) -> Tensor:
+    """The figure as an image ``[3, H, W]``."""
     canvas = FigureCanvasAgg(figure)
     canvas.draw()
     pixels = torch.from_numpy(np.array(canvas.buffer_rgba())[..., :3])

@@ -8,19 +8,22 @@ from diffpillars.structures.meshes import Mesh
 from dp_kernels import rasterize_meshes
 
 OPACITY = 0.75
-PLAN_SIDE = 640
+PLAN_SIDE = 640  # of the picture from above, in pixels
 MIN_RELATIVE_SCORE = 0.2  # of the best score. BAAM's results end in a long tail of weak guesses
 
 
 def _confident(prediction: Prediction) -> tuple[Instances, Mesh]:
     """The objects that are drawn, and their meshes as one, in the camera's frame."""
-    _, found, faces = prediction
+    found = prediction.instances
+    faces = prediction.faces
     assert faces is not None
-    found = found.select(found.scores >= MIN_RELATIVE_SCORE * max(found.scores.tolist(), default=0))
+    best_score = max(found.scores.tolist(), default=0)
+    found = found.select(found.scores >= MIN_RELATIVE_SCORE * best_score)
     return found, meshes.merge_meshes(meshes.apply_poses(found.vertices, found.poses), faces)
 
 
 def _painted(picture: Tensor, face: Tensor, mesh: Mesh, count: int, light: Tensor) -> Tensor:
+    """The picture with `count` shaded meshes over it. `face` is each pixel's face, or -1."""
     from matplotlib import colormaps  # slow to import
 
     hues = torch.tensor([colormaps["tab10"](i % 10)[:3] for i in range(count)]).float().view(-1, 3)
@@ -40,18 +43,23 @@ def overlay(sample: Sample, prediction: Prediction) -> Tensor:
 
 
 def from_above(sample: Sample, prediction: Prediction) -> Tensor:
-    """The camera is at the bottom. Lines lie 10 m apart, and black dots mark the true centres."""
+    """A picture of the meshes from above, with the camera at the bottom.
+
+    Lines lie 10 m apart, and black dots mark the true centres.
+    """
     found, mesh = _confident(prediction)
     camera = sample.camera
     poses = sample.instances.poses
-    true = torch.zeros(0, 3) if poses is None else poses[:, 3:]
-    centers = torch.cat([found.poses[:, 3:], true])
-    reach = max([20, *(1.1 * centers[:, 2] + 4).tolist(), *(2 * centers[:, 0].abs() + 8).tolist()])
+    true_centers = torch.zeros(0, 3) if poses is None else poses[:, 3:]
+    centers = torch.cat([found.poses[:, 3:], true_centers])
+    depths = 1.1 * centers[:, 2] + 4
+    widths = 2 * centers[:, 0].abs() + 8
+    reach = max([20, *depths.tolist(), *widths.tolist()])  # the picture's side, in metres
     scale = PLAN_SIDE / reach
     far = 100 * reach  # from so far above, the view is nearly orthographic
     rows = [[scale, 0, 0, PLAN_SIDE / 2], [0, 0, -scale, PLAN_SIDE - 1], [0, 1 / far, 0, 1]]
     projection = torch.tensor(rows, dtype=torch.float64)
-    face = rasterize_meshes(*mesh, projection[None], (PLAN_SIDE,) * 2).face[0]
+    face = rasterize_meshes(*mesh, projection[None], (PLAN_SIDE, PLAN_SIDE)).face[0]
 
     steps = torch.arange(PLAN_SIDE)
     x = (steps - PLAN_SIDE / 2) / scale
@@ -61,6 +69,6 @@ def from_above(sample: Sample, prediction: Prediction) -> Tensor:
     is_line = (x % 10 * scale < 1) | (z % 10 * scale < 1)
     picture = (0.9 + 0.1 * is_in_view - 0.15 * is_line).expand(3, -1, -1)
     picture = _painted(picture, face, mesh, found.count, torch.tensor([0.3, 0.9, 0.3]))
-    for true_x, _, true_z in true.tolist():
+    for true_x, _, true_z in true_centers.tolist():
         picture[:, torch.hypot(x - true_x, z - true_z) * scale < 3.5] = 0
     return picture

@@ -9,13 +9,18 @@ from torch import Tensor
 from diffpillars.viz.drawing import rendered, show
 
 CELL_INCHES = 1.5
+LABEL_INCHES = 1.3
+TITLE_INCHES = 0.3
 
 
 def contact_sheet(rows: Sequence[tuple[str, Tensor]], columns: Sequence[str] = ()) -> Tensor:
-    """Each row is a label and as many pictures ``[N, 3, H, W]``, whose pixels are not smoothed."""
+    """A grid of unsmoothed pictures. Each row is a label and N pictures ``[N, 3, H, W]``."""
     count, _, height, width = rows[0][1].shape
-    size = CELL_INCHES * count + 1.3, CELL_INCHES * height / width * len(rows) + 0.3 * bool(columns)
-    figure = Figure(size, dpi=100, layout="constrained")
+    figure_width = CELL_INCHES * count + LABEL_INCHES
+    figure_height = CELL_INCHES * height / width * len(rows)
+    if columns:
+        figure_height += TITLE_INCHES
+    figure = Figure((figure_width, figure_height), dpi=100, layout="constrained")
     grid = figure.subplots(len(rows), count, squeeze=False)
     for (label, pictures), cells in zip(rows, grid, strict=True):
         for axes, picture in zip(cells, torch.unbind(pictures.detach()), strict=True):

@@ -14,6 +14,16 @@ FOLDER = ASSETS / "translations"
 WIDTH = 128
 
 
+def _mlp(inputs: int, outputs: int) -> nn.Sequential:
+    return nn.Sequential(
+        nn.Linear(inputs, WIDTH),
+        nn.SiLU(),
+        nn.Linear(WIDTH, WIDTH),
+        nn.SiLU(),
+        nn.Linear(WIDTH, outputs),
+    )
+
+
 class Translator(nn.Module):
     """Maps old appearances to new ones, and estimates the lamps from the old background."""
 
@@ -21,19 +31,12 @@ class Translator(nn.Module):
         super().__init__()
         self.old = old
         self.new = new
-        self.objects, self.background = (
-            nn.Sequential(
-                nn.Linear(old, WIDTH),
-                nn.SiLU(),
-                nn.Linear(WIDTH, WIDTH),
-                nn.SiLU(),
-                nn.Linear(WIDTH, n),
-            )
-            for n in (new, new + 3 * lamps)
-        )
+        self.objects = _mlp(old, new)
+        self.background = _mlp(old, new + 3 * lamps)
 
     @torch.no_grad()
     def forward(self, scene: Scene, weights: str) -> Scene:
+        """The scene with appearances for the weights of this fingerprint."""
         old = torch.tensor([item.appearance for item in scene.objects]).view(-1, self.old)
         with torch.autocast("cpu", enabled=False):
             vectors = self.objects(old)
@@ -52,7 +55,9 @@ def translators() -> dict[tuple[str, str], Translator]:
         with reading(path, "translation"):
             tensors, metadata = read_tensors(path, FORMAT_VERSION)
         with torch.device("meta"):
-            translator = Translator(*(int(metadata[name]) for name in ("old", "new", "lamps")))
+            translator = Translator(
+                int(metadata["old"]), int(metadata["new"]), int(metadata["lamps"])
+            )
         translator.load_state_dict(tensors, assign=True)
         found[metadata["source"], metadata["target"]] = translator
     return found
