@@ -138,8 +138,8 @@ def as_image(image: ImageLike) -> Tensor:
     return image.float()
 
 
-def resize(image: Tensor, size: Size) -> Tensor:
-    """The image ``[3, H, W]`` stretched to a size, with antialiasing."""
+def resize(image: Tensor, size: tuple[int, int]) -> Tensor:
+    """The image ``[3, H, W]`` stretched to (height, width), with antialiasing."""
     if image.shape[1:] == size:
         return image
     return F.interpolate(image[None], size, mode="bicubic", antialias=True)[0].clamp(0, 1)
