@@ -15,7 +15,7 @@ from diffpillars.images import to_bytes
 from diffpillars.models.scenes.diffusion_pillars import camera_network
 from diffpillars.models.scenes.diffusion_pillars.camera_estimation import DISTANCE, ELEVATION
 from diffpillars.runtime.console import log, progress_bar
-from diffpillars.runtime.devices import has_fast_bf16
+from diffpillars.runtime.precision import has_fast_bf16
 
 FRAME = 240, 160  # the width and height at which the whole frame is traced
 BATCH_SIZE = 64

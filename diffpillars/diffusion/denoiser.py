@@ -11,7 +11,9 @@ from diffpillars.diffusion.samplers import SAMPLERS, Sampler, seeded_noise, time
 from diffpillars.diffusion.schedule import T, cosine_alpha_bars, diffuse, posterior
 from diffpillars.errors import InputError, require_range
 from diffpillars.nn.unet import UNet, UNetConfig
-from diffpillars.runtime.devices import autocast_dtype, cached_tensors, cuda_graphed
+from diffpillars.runtime.constants import cached_tensors
+from diffpillars.runtime.graphs import cuda_graphed
+from diffpillars.runtime.precision import autocast_dtype
 
 GRAPH_STEPS = 8  # from this many sampling steps, a GPU replays the UNet; recording takes two calls
 MIN_SIGMA = 0.1  # below this noise level, the weight of the velocity's loss stops growing

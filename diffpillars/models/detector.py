@@ -18,7 +18,7 @@ from diffpillars.models.base import Model
 from diffpillars.models.detection import DetectionMixin
 from diffpillars.models.setup import RunSetup
 from diffpillars.nn.backbones import STRIDE
-from diffpillars.runtime.devices import constant
+from diffpillars.runtime.constants import constant
 from diffpillars.structures import Batch, Instances
 from diffpillars.structures.scene import MAX_OBJECTS, spelling
 from diffpillars.transforms import Stretch, Transform

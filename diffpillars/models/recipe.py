@@ -10,7 +10,7 @@ import torch
 
 from diffpillars.errors import InputError, require_range
 from diffpillars.models.protocols import HasRelease
-from diffpillars.runtime.devices import has_fast_bf16
+from diffpillars.runtime.precision import has_fast_bf16
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from diffpillars.errors import InputError, require_range
 from diffpillars.nn.deformable import make_deformable
 from diffpillars.nn.steerable import ScaleEquivariant
-from diffpillars.runtime.devices import constant
+from diffpillars.runtime.constants import constant
 
 STRIDE = 4  # of the first map. Its cell i is centred on pixel 4·i
 IMAGENET_MEAN = (0.485, 0.456, 0.406)

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 import dp_kernels
-from diffpillars.runtime.devices import constant
+from diffpillars.runtime.constants import constant
 
 TAPS = (-1, -1, -1, 0, 0, 0, 1, 1, 1), (-1, 0, 1) * 3  # their rows and their columns
 

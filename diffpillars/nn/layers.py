@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 import dp_kernels
-from diffpillars.runtime.devices import no_autocast
+from diffpillars.runtime.precision import no_autocast
 
 # A strip of this many pixels stays in the CPU's cache. On AMD Zen 5, 2**13 and 2**14 were alike.
 STRIP_PIXELS = 2**13

@@ -12,7 +12,8 @@ from numpy.polynomial.hermite_e import hermevander
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from diffpillars.runtime.devices import constant, no_autocast
+from diffpillars.runtime.constants import constant
+from diffpillars.runtime.precision import no_autocast
 
 SCALES = 0.83, 0.9, 1.0
 

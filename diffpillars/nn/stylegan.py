@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from diffpillars.runtime.devices import constant
+from diffpillars.runtime.constants import constant
 
 GROUP = 4  # the minibatch deviation is taken over this many images
 

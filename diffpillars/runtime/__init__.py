@@ -1,1 +1,1 @@
-"""What surrounds a computation: devices, seeds, signals and messages."""
+"""What surrounds a computation: devices, precision, CUDA graphs, seeds, signals and messages."""

@@ -5,7 +5,7 @@ from einops import rearrange
 from torch import Tensor
 from torch.nn import functional as F
 
-from diffpillars.runtime.devices import constant
+from diffpillars.runtime.constants import constant
 from dp_kernels.convert import to_corners
 
 EDGES = (  # a box's 12 edges, as pairs of the corners that `to_corners` gives

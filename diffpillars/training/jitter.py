@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from diffpillars.models.recipe import TrainConfig
-from diffpillars.runtime.devices import constant
+from diffpillars.runtime.constants import constant
 
 LUMA = 0.299, 0.587, 0.114  # each colour's share of grey, by ITU-R BT.601
 MAX_BLUR = 0.8  # the largest share of a blurred copy in an image

@@ -10,7 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 from diffpillars.errors import InputError
 from diffpillars.models.base import Objective
 from diffpillars.models.recipe import TrainConfig
-from diffpillars.runtime.devices import is_capturing
+from diffpillars.runtime.graphs import is_capturing
 from diffpillars.structures import Batch
 from diffpillars.training import muon
 from diffpillars.training.distributed import ProcessGroup

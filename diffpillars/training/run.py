@@ -16,7 +16,8 @@ from diffpillars.models.base import Model
 from diffpillars.models.catalog import set_up_inference
 from diffpillars.models.protocols import Visualizer
 from diffpillars.runtime.console import log
-from diffpillars.runtime.devices import CaptureError, running_on
+from diffpillars.runtime.devices import running_on
+from diffpillars.runtime.graphs import CaptureError
 from diffpillars.runtime.seeding import preserving_random_state
 from diffpillars.runtime.signals import deferred_signals
 from diffpillars.training.batches import make_batches

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from diffpillars.errors import InputError
 from diffpillars.models.base import Model
 from diffpillars.runtime.console import log
-from diffpillars.runtime.devices import CaptureError, capture_graph
+from diffpillars.runtime.graphs import CaptureError, capture_graph
 from diffpillars.runtime.seeding import derive_seed, seed_everything
 from diffpillars.structures import Batch
 from diffpillars.training.convolutions import narrow_gradients_in_float32

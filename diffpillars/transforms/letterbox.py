@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from diffpillars.runtime.devices import constant
+from diffpillars.runtime.constants import constant
 from diffpillars.structures import Batch, Camera, Sample, Size, collate, geometry
 from diffpillars.structures.batch import require_samples
 from diffpillars.structures.geometry import KITTI_FOCAL, KITTI_FOCALS

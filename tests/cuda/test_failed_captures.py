@@ -12,7 +12,8 @@ from torch.testing import assert_close
 
 from diffpillars import DiffusionPillars
 from diffpillars.diffusion import denoiser
-from diffpillars.runtime.devices import CaptureError, cached_tensors, capture_graph
+from diffpillars.runtime.constants import cached_tensors
+from diffpillars.runtime.graphs import CaptureError, capture_graph
 from diffpillars.training.folder import CHECKPOINT, UNREADABLE
 from diffpillars.training.state import TrainState
 from diffpillars.training.step import GraphedStep, train_step

@@ -11,7 +11,8 @@ from torch.nn.utils.rnn import pad_sequence
 
 import dp_kernels
 from diffpillars.datasets.clevr.records import ObjectRecord
-from diffpillars.runtime.devices import constant, upload
+from diffpillars.runtime.constants import constant
+from diffpillars.runtime.devices import upload
 from diffpillars.structures import Camera
 
 COLORS = {  # divided by 255, these are linear albedos

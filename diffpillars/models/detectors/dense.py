@@ -14,7 +14,7 @@ from diffpillars.models.base import Model, load_matching
 from diffpillars.models.detector import DetectorConfig, indices_to_check
 from diffpillars.models.detectors.ground import GroundedDetector
 from diffpillars.nn.backbones import BackboneConfig
-from diffpillars.runtime.devices import constant
+from diffpillars.runtime.constants import constant
 from diffpillars.structures import Batch, Instances, geometry
 
 CORNER_SIGNS = tuple(  # in the order of `dp_kernels.convert.to_corners`

@@ -23,7 +23,7 @@ from diffpillars.datasets.clevr.synthetic import SyntheticClevr
 from diffpillars.models.catalog import preset as make_preset
 from diffpillars.models.detectors.roi import RoiConfig
 from diffpillars.models.ranking import best_indices
-from diffpillars.runtime.devices import constant
+from diffpillars.runtime.constants import constant
 from tests.kernels.calls import Call
 from tests.model.stand_ins import RELEASES
 from tests.onnx_limits import assert_is_portable

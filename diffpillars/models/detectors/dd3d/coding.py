@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from diffpillars.models.detectors.dd3d.config import DD3DConfig
 from diffpillars.models.detectors.dd3d.network import CODE_WIDTHS
 from diffpillars.models.detectors.dense import corner_offsets
-from diffpillars.runtime.devices import constant
+from diffpillars.runtime.constants import constant
 from diffpillars.structures import geometry
 from dp_kernels.convert import oriented_to_matrix, to_oriented
 

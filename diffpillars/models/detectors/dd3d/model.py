@@ -13,7 +13,7 @@ from diffpillars.models.detectors.dd3d.network import FPN, Head, HeadOutputs
 from diffpillars.models.detectors.dense import DenseDetector, GroundEmbedding, whole_window
 from diffpillars.models.ranking import best_indices
 from diffpillars.nn.backbones import imagenet_normalize
-from diffpillars.runtime.devices import no_autocast
+from diffpillars.runtime.precision import no_autocast
 from diffpillars.structures import Batch, Instances, boxes_2d
 
 MIN_DEPTH_SPREAD = 0.1  # as a share of the mean. At 0, the depth head would get no gradient

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from diffpillars.models.detectors.dd3d.config import DD3DConfig
-from diffpillars.runtime.devices import no_autocast
+from diffpillars.runtime.precision import no_autocast
 
 CLASS_PRIOR = -4.6  # a probability of 0.01
 DEPTH_GAIN = 0.3  # the depth's first scale, as a share of its standard deviation

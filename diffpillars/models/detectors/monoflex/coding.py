@@ -10,7 +10,7 @@ from diffpillars.models.detector import MAX_BASELINE
 from diffpillars.models.detectors.monoflex.config import MonoFlexConfig
 from diffpillars.models.detectors.monoflex.heads import BINS, KEYPOINTS, HeadOutputs
 from diffpillars.nn.backbones import STRIDE
-from diffpillars.runtime.devices import constant
+from diffpillars.runtime.constants import constant
 from diffpillars.structures import geometry
 from diffpillars.structures.geometry import KITTI_FOCAL, KITTI_FOCALS
 

@@ -13,7 +13,7 @@ from diffpillars.models.detectors.monoflex.targets import Targets, keypoints_3d,
 from diffpillars.nn.backbones import STRIDE
 from diffpillars.nn.heatmaps import heatmap_loss
 from diffpillars.nn.losses import giou_loss, masked_mean
-from diffpillars.runtime.devices import constant
+from diffpillars.runtime.constants import constant
 from diffpillars.structures import Batch, geometry
 
 WEIGHTS = {  # any other term's is 1

@@ -13,7 +13,7 @@ from torch.nn import functional as F
 from diffpillars.models.detectors.roi.config import RoiConfig
 from diffpillars.nn.backbones import STRIDE
 from diffpillars.nn.heatmaps import Slots, gaussian_radius, gaussians
-from diffpillars.runtime.devices import constant
+from diffpillars.runtime.constants import constant
 from diffpillars.structures import Batch, geometry
 
 HEADING_BINS = 12

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from diffpillars.runtime.devices import constant
+from diffpillars.runtime.constants import constant
 
 TASKS_2D = "heatmap", "offset_2d", "size_2d"
 PREREQUISITES = {

@@ -11,7 +11,7 @@ from diffpillars.models.detectors.roi.config import RoiConfig
 from diffpillars.nn.backbones import STRIDE
 from diffpillars.nn.heatmaps import Slots
 from diffpillars.nn.layers import conv_bn_relu
-from diffpillars.runtime.devices import constant
+from diffpillars.runtime.constants import constant
 from diffpillars.structures import geometry
 
 SIDE = 7

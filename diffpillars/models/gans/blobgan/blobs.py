@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 from diffpillars.models.gans.blobgan.config import BlobGanConfig
 from diffpillars.nn.stylegan import unit_rms
-from diffpillars.runtime.devices import constant
+from diffpillars.runtime.constants import constant
 from diffpillars.structures.latents import Latents
 
 GEOMETRY = 5  # the columns of a row before its vectors

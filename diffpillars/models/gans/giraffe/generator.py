@@ -10,7 +10,8 @@ from diffpillars.datasets.clevr.records import NOMINAL_EYE, camera_at
 from diffpillars.models.gans.giraffe.config import GiraffeConfig
 from diffpillars.models.gans.giraffe.networks import FeatureField, NeuralRenderer
 from diffpillars.models.gans.giraffe.volume import box_crossings, compose, ray_weights, strata
-from diffpillars.runtime.devices import constant, upload
+from diffpillars.runtime.constants import constant
+from diffpillars.runtime.devices import upload
 from diffpillars.structures.geometry import pixel_rays
 from diffpillars.structures.latents import Latents
 

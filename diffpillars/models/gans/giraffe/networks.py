@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from diffpillars.models.gans.giraffe.config import FieldConfig
-from diffpillars.runtime.devices import constant
+from diffpillars.runtime.constants import constant
 
 
 def positional_encoding(x: Tensor, octaves: int) -> Tensor:

@@ -11,7 +11,7 @@ from diffpillars.models.meshes.rcnn.heads import MeshHeads, normalized_geometry,
 from diffpillars.models.meshes.rcnn.rcnn import Detections2D
 from diffpillars.nn.bca import BCA, WIDTH, GlobalTokens
 from diffpillars.nn.losses import laplace_nll, masked_mean
-from diffpillars.runtime.devices import no_autocast
+from diffpillars.runtime.precision import no_autocast
 from diffpillars.structures import Instances
 from diffpillars.structures.meshes import rotation_matrices
 

@@ -11,7 +11,7 @@ from diffpillars.models.meshes.gsnet.config import GsnetConfig
 from diffpillars.models.meshes.rcnn.heads import MeshHeads, normalized_geometry
 from diffpillars.models.meshes.rcnn.rcnn import Detections2D
 from diffpillars.models.meshes.rcnn.shapes import GROUP_SIZES, Bases
-from diffpillars.runtime.devices import no_autocast
+from diffpillars.runtime.precision import no_autocast
 
 HIDDEN = 256
 APPEARANCE = 128

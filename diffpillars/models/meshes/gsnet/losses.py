@@ -7,7 +7,7 @@ from torch.nn import functional as F
 from diffpillars.models.meshes.gsnet.heads import HeadOutputs, Heads
 from diffpillars.models.meshes.rcnn.heads import rotation_loss
 from diffpillars.nn.losses import masked_mean
-from diffpillars.runtime.devices import no_autocast
+from diffpillars.runtime.precision import no_autocast
 from diffpillars.structures import Instances, geometry
 from diffpillars.structures.meshes import apply_poses
 

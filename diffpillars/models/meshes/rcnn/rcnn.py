@@ -18,7 +18,7 @@ from diffpillars.nn.bifpn import BiFPN
 from diffpillars.nn.layers import LinearFP32, valid_mask
 from diffpillars.nn.losses import masked_mean
 from diffpillars.nn.pyramid_pool import pyramid_roi_align
-from diffpillars.runtime.devices import constant
+from diffpillars.runtime.constants import constant
 from diffpillars.structures import Instances
 from diffpillars.structures.boxes_2d import center_and_size, nms
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from diffpillars.files import ASSETS, read_tensors, reading
 from diffpillars.nn.layers import conv_bn_relu
-from diffpillars.runtime.devices import no_autocast
+from diffpillars.runtime.precision import no_autocast
 
 FORMAT_VERSION = 1
 WEIGHTS = ASSETS / "clevr-camera.safetensors"

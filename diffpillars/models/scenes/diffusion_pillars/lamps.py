@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 import dp_kernels
-from diffpillars.runtime.devices import constant
+from diffpillars.runtime.constants import constant
 
 CELLS = 48
 REACH = 1.5  # the ground is read this many times as far out as the detector's grid

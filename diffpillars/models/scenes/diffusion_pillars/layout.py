@@ -16,7 +16,7 @@ from torch.nn import functional as F
 
 import dp_kernels
 from diffpillars.errors import InputError, require_range
-from diffpillars.runtime.devices import constant
+from diffpillars.runtime.constants import constant
 from diffpillars.structures import Instances
 from diffpillars.structures.geometry import rotate_z
 from diffpillars.structures.scene import MAX_OBJECTS

@@ -38,7 +38,7 @@ from diffpillars.models.scenes.diffusion_pillars.transform import (
     working_size,
 )
 from diffpillars.nn.bev_encoder import BEVEncoder
-from diffpillars.runtime.devices import autocast_dtype, has_fast_bf16, no_autocast
+from diffpillars.runtime.precision import autocast_dtype, has_fast_bf16, no_autocast
 from diffpillars.structures import (
     Batch,
     Camera,

@@ -6,7 +6,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 import dp_kernels
-from diffpillars.runtime.devices import constant
+from diffpillars.runtime.constants import constant
 from diffpillars.structures import Instances
 from diffpillars.structures.geometry import pixel_rays, rotate_z
 

@@ -14,7 +14,7 @@ import dp_kernels
 from diffpillars.errors import InputError
 from diffpillars.models.scenes.diffusion_pillars.pillars import WORLD_UNITS, object_features
 from diffpillars.nn.layers import in_strips
-from diffpillars.runtime.devices import constant
+from diffpillars.runtime.constants import constant
 from diffpillars.structures import Instances
 from diffpillars.structures.camera import Vector
 from diffpillars.structures.geometry import pixel_rays

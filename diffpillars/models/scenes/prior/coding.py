@@ -13,7 +13,7 @@ from torch.nn import functional as F
 from diffpillars.errors import InputError
 from diffpillars.models.scenes.prior.batch import SceneBatch
 from diffpillars.models.scenes.prior.config import ScenePriorConfig
-from diffpillars.runtime.devices import constant
+from diffpillars.runtime.constants import constant
 from diffpillars.structures import Instances
 
 # The channels of an object's slot.

@@ -11,7 +11,7 @@ from diffpillars.diffusion.denoiser import Denoiser, DenoiserOutput, schedule_at
 from diffpillars.diffusion.schedule import T
 from diffpillars.models.scenes.prior.coding import GEOMETRY, LIMIT, PLACE, PRESENCE, SIZE
 from diffpillars.models.scenes.prior.config import ScenePriorConfig
-from diffpillars.runtime.devices import constant
+from diffpillars.runtime.constants import constant
 
 FLAGS = 2  # whether a slot's presence is given, and whether its object is
 GAP_STEPS = -4.0, -2.0, 0.0, 2.0  # the gaps, in units of the noise, at which closeness rises

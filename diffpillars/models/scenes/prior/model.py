@@ -23,7 +23,7 @@ from diffpillars.models.scenes.prior.config import ScenePriorConfig
 from diffpillars.models.scenes.prior.denoiser import SlotDenoiser, make_condition
 from diffpillars.models.scenes.prior.found import FoundScenes, find_scenes
 from diffpillars.runtime.console import log
-from diffpillars.runtime.devices import no_autocast
+from diffpillars.runtime.precision import no_autocast
 from diffpillars.runtime.seeding import derive_seed
 from diffpillars.structures import Instances, Scene, SceneObject
 from diffpillars.structures.geometry import rotate_z
