@@ -5,7 +5,8 @@ from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from diffpillars.api.rendering import DEMO_CAMERA, DEMO_IMAGE, as_renderer
+from diffpillars.api.demo import DEMO_CAMERA, DEMO_IMAGE
+from diffpillars.api.rendering import as_renderer
 from diffpillars.errors import InputError
 from diffpillars.models.protocols import inference_options
 from diffpillars.structures import Camera
@@ -18,6 +19,8 @@ from diffpillars.studio.worker import Worker
 
 
 class Studio(NamedTuple):
+    """A studio that is running."""
+
     url: str  # with the secret that the page needs
     is_private: bool  # it listens on loopback only
     folder: Path  # where the edits are kept
