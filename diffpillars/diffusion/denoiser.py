@@ -19,6 +19,8 @@ MIN_SIGMA = 0.1  # below this noise level, the weight of the velocity's loss sto
 
 @dataclass(frozen=True)
 class DiffusionConfig:
+    """The network, the parametrisation and the sampler of a diffusion model."""
+
     unet: UNetConfig
     scale: float = 0.1
     """Data is scaled by this before noise is added. At 1, a sparse map shows through the noise."""
@@ -54,15 +56,18 @@ class Denoiser(nn.Module):
         self, x_t: Tensor, t: Tensor, condition: Tensor, unet: Callable[..., Tensor] | None = None
     ) -> DenoiserOutput:
         """Estimates the clean data from x_t at timesteps ``[B]``. `unet` may replace the UNet."""
-        out = (unet or self.unet)(x_t, t, _lowered(condition))
+        network = self.unet if unet is None else unet
+        out = network(x_t, t, _in_autocast_dtype(condition))
         clean = out[:, : self.channels]
         extra = out[:, self.channels :]
         if self.config.output == "mean":
+            _, of_x_0 = schedule_at(t)
             # The mean is of_x_t·x_t plus the output. Copying x_t through the network instead would
             # lose x_0, whose share is about 0.003, to bfloat16's rounding.
-            clean = clean / (schedule_at(t)[1] * self.config.scale)
+            clean = clean / (of_x_0 * self.config.scale)
         elif self.config.output == "v":
-            clean = diffuse(x_t, -clean, schedule_at(t)[0]) / self.config.scale
+            alpha_bar, _ = schedule_at(t)
+            clean = diffuse(x_t, -clean, alpha_bar) / self.config.scale
         return DenoiserOutput(clean, extra)
 
     def denoising_loss(
@@ -81,25 +86,28 @@ class Denoiser(nn.Module):
             error = error * of_x_0 * self.config.scale
         elif self.config.output == "v":
             error = error * self.config.scale / (1 - alpha_bar).sqrt().clamp(min=MIN_SIGMA).float()
-        return estimate, (error.square() if weights is None else weights * error.square()).mean()
+        squared = error.square()
+        if weights is not None:
+            squared = weights * squared
+        return estimate, squared.mean()
 
     def sample(
         self, condition: Tensor, seeds: Sequence[int], steps: int | None, sampler: Sampler | None
     ) -> DenoiserOutput:
+        """Draws a sample for each seed. `steps` and `sampler` default to the config's."""
         sampler = sampler or self.config.sampler
         if sampler not in SAMPLERS:
             raise InputError(f"sampler must be {' or '.join(SAMPLERS)}, got {sampler!r}")
         times = timesteps(self.config.steps if steps is None else steps)
         extra = condition.new_empty(0)
-        condition = _lowered(condition)
+        condition = _in_autocast_dtype(condition)
         replays = condition.is_cuda and len(times) > GRAPH_STEPS and not torch.is_grad_enabled()
         unet = cuda_graphed(self.unet) if replays else self.unet
 
         def denoise(x_t: Tensor, t: int) -> Tensor:
             nonlocal extra
-            clean, extra = self(
-                x_t, x_t.new_full((len(x_t),), t, dtype=torch.int64), condition, unet
-            )
+            timestep = x_t.new_full((len(x_t),), t, dtype=torch.int64)
+            clean, extra = self(x_t, timestep, condition, unet)
             return clean.clamp(-self.limit, self.limit) * self.config.scale
 
         noise = seeded_noise(seeds, (self.channels, *condition.shape[2:]), condition.device)
@@ -108,7 +116,7 @@ class Denoiser(nn.Module):
         return DenoiserOutput(x_0 / self.config.scale, extra)
 
 
-def _lowered(condition: Tensor) -> Tensor:
+def _in_autocast_dtype(condition: Tensor) -> Tensor:
     """The condition in autocast's dtype, as the first layer would cast it after concatenation."""
     dtype = autocast_dtype(condition.device)
     return condition if dtype == torch.float32 else condition.to(dtype)
@@ -120,6 +128,7 @@ def _schedule(device: torch.device) -> tuple[Tensor, Tensor]:
     return alpha_bars.to(device), posterior(alpha_bars, alpha_bars.roll(1)).of_x_0.to(device)
 
 
-def schedule_at(t: Tensor) -> list[Tensor]:
+def schedule_at(t: Tensor) -> tuple[Tensor, Tensor]:
     """ᾱ_t, and the share of x_0 in the mean of x_(t-1), each ``[B, 1, 1, 1]``."""
-    return [table[t].view(-1, 1, 1, 1) for table in _schedule(t.device)]
+    alpha_bars, of_x_0 = _schedule(t.device)
+    return alpha_bars[t].view(-1, 1, 1, 1), of_x_0[t].view(-1, 1, 1, 1)

@@ -17,14 +17,14 @@ Sampler = Literal["ddim", "ancestral"]
 
 
 def timesteps(steps: int) -> list[int]:
-    """From T down to 0, in `steps` even strides."""
+    """The timesteps from T down to 0, in `steps` even strides."""
     if not 1 <= steps <= T:
         raise InputError(f"steps must be between 1 and {T}, got {steps}")
     return [round(T * i / steps) for i in range(steps, -1, -1)]
 
 
 def seeded_noise(seeds: Sequence[int], shape: Sequence[int], device: torch.device) -> Noise:
-    """One CPU generator per sample, so its noise depends on neither its batch nor the device."""
+    """A source of noise with a CPU generator for each sample, so no batch or device changes it."""
     generators = [torch.Generator().manual_seed(seed % 2**64) for seed in seeds]
     return lambda: upload(
         torch.stack([torch.randn(*shape, generator=g) for g in generators]), device

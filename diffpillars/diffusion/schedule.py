@@ -18,7 +18,7 @@ def cosine_alpha_bars(timesteps: int = T, s: float = 0.008) -> Tensor:
 
 
 def diffuse(x_0: Tensor, noise: Tensor, alpha_bar: Tensor) -> Tensor:
-    """x_t (2)."""
+    """The noisy state x_t of clean data x_0 (2)."""
     return alpha_bar.sqrt().to(x_0.dtype) * x_0 + (1 - alpha_bar).sqrt().to(x_0.dtype) * noise
 
 
@@ -31,6 +31,7 @@ class Posterior(NamedTuple):
 
 
 def posterior(alpha_bar_t: Tensor, alpha_bar_s: Tensor) -> Posterior:
+    """The coefficients of q(x_s | x_t, x_0), given ᾱ at both timesteps."""
     alpha = alpha_bar_t / alpha_bar_s
     remaining = (1 - alpha_bar_s) / (1 - alpha_bar_t)
     return Posterior(

@@ -68,11 +68,11 @@ def build_model(config: object) -> Model[Any]:
     """
     kinds = [kind for kind in _subclasses(Model) if vars(kind).get("schema") is type(config)]
     names = sorted({f"{kind.__module__}.{kind.__name__}" for kind in kinds})
-    if len(names) != 1:
+    if not names:
+        raise InputError(f"no model has the schema {type(config).__name__}: give `recipe.model`")
+    if len(names) > 1:
         raise InputError(
             f"{' and '.join(names)} have the same schema: build the one that you want yourself"
-            if names
-            else f"no model has the schema {type(config).__name__}: give `recipe.model`"
         )
     return to_preferred_layout(kinds[0](config))
 
@@ -130,7 +130,10 @@ def _folders() -> Iterator[ModuleType]:
 
 
 def _model_class(name: str, module: str | None) -> type[Model[Any]]:
-    """Ours, unless a `module` is named. That is never imported, and its class may have moved."""
+    """The class that a weights file names, which is this package's unless it names a `module`.
+
+    That module is never imported, and the class may have moved to another.
+    """
     if name in MODELS and module is None:
         return getattr(import_module(f"diffpillars.models.{MODELS[name]}"), name)
     kinds = [x for x in _subclasses(Model) if x.__name__ == name and not is_packaged(x)]
@@ -143,7 +146,7 @@ def _model_class(name: str, module: str | None) -> type[Model[Any]]:
 
 
 def _subclasses(kind: type[Model[Any]]) -> Iterator[type[Model[Any]]]:
-    """The newest first, so that a class that a notebook defines again replaces the earlier one."""
+    """Every subclass, newest first, so that one that a notebook defines again takes precedence."""
     for subclass in reversed(kind.__subclasses__()):
         yield subclass
         yield from _subclasses(subclass)

@@ -14,6 +14,7 @@ import dp_kernels
 from diffpillars.datasets.base import DetectionDataset
 from diffpillars.datasets.fingerprint import evenly_spaced
 from diffpillars.errors import InputError, require_range
+from diffpillars.images import Size
 from diffpillars.models.base import Model
 from diffpillars.models.detection import DetectionMixin
 from diffpillars.models.setup import RunSetup
@@ -43,6 +44,8 @@ def indices_to_check(dataset: DetectionDataset, images: Sequence[Instances]) -> 
 
 @dataclass(frozen=True, kw_only=True)
 class DetectorConfig:
+    """The options that every `Detector` has."""
+
     release_conventions: ClassVar[Mapping[str, Any]] = {}
     """The fields in which the authors' release differs from the defaults, with its values."""
 
@@ -77,12 +80,13 @@ class DetectorConfig:
 
     def with_classes(self, boxes: Mapping[str, Tensor]) -> Self:
         """The config for other classes. Each one's true boxes ``[N, 7]`` set its usual size."""
-        return replace(self, classes=(*boxes,), **self._per_class_fields(boxes))
+        return replace(self, classes=tuple(boxes), **self._per_class_fields(boxes))
 
     def _per_class_fields(self, boxes: Mapping[str, Tensor]) -> dict[str, Any]:
-        means = (each[:, 3:6].mean(dim=0).tolist() for each in boxes.values())
+        """The fields that have an entry for each class, given each one's true boxes."""
+        means = (class_boxes[:, 3:6].mean(dim=0).tolist() for class_boxes in boxes.values())
         return {
-            "symmetry": symmetries([*boxes], self.classes, self.symmetry),
+            "symmetry": symmetries(list(boxes), self.classes, self.symmetry),
             "sizes": tuple(tuple(round(side, 3) for side in size) for size in means),
         }
 
@@ -101,8 +105,9 @@ class DetectorConfig:
 
     @property
     def follows_release(self) -> bool:
-        """Whether it has any of the release's conventions."""
-        return any(getattr(self, name) == x for name, x in self.release_conventions.items())
+        """Whether the config has any of the release's conventions."""
+        conventions = self.release_conventions.items()
+        return any(getattr(self, name) == value for name, value in conventions)
 
     def continuing(self, earlier: Self) -> Self:
         """The config with whatever earlier weights need, if a run goes on from them."""
@@ -123,22 +128,29 @@ class DetectorConfig:
 
     def class_pairs(self, other: "DetectorConfig") -> dict[int, int]:
         """For each class that the other config has too, its index here and its index there."""
-        names = enumerate(spelling(name, other.classes) for name in self.classes)
-        return {i: other.classes.index(name) for i, name in names if name in other.classes}
+        pairs = {}
+        for index, own_name in enumerate(self.classes):
+            name = spelling(own_name, other.classes)
+            if name in other.classes:
+                pairs[index] = other.classes.index(name)
+        return pairs
 
     def taking_from(self, other: Self, *per_class: str) -> Self:
-        """With the other's values of these fields for each class that both have."""
+        """The config with the other's values of these fields for each class that both have."""
         pairs = self.class_pairs(other)
-        changes = dict[str, Any]()
+        changes: dict[str, Any] = {}
         for name in per_class:
-            own = getattr(self, name)
-            theirs = getattr(other, name)
-            changes[name] = tuple(theirs[pairs[i]] if i in pairs else x for i, x in enumerate(own))
+            values = list(getattr(self, name))
+            for own_index, other_index in pairs.items():
+                values[own_index] = getattr(other, name)[other_index]
+            changes[name] = tuple(values)
         return replace(self, **changes)
 
     def require_per_class(self, *names: str) -> None:
+        """Raises unless each of these fields has an entry for each class."""
         for name in names:
-            if len(values := getattr(self, name)) != len(self.classes):
+            values = getattr(self, name)
+            if len(values) != len(self.classes):
                 raise InputError(f"{name} needs an entry for each of {self.classes}, got {values}")
 
     def per_class(self, name: str, labels: Tensor) -> Tensor:
@@ -146,18 +158,18 @@ class DetectorConfig:
         return constant(tuple(getattr(self, name)), labels.device)[labels]
 
     def true_depth(self, batch: Batch) -> Tensor:
-        """``[B, H/4, W/4]``: the mean of the known depths about each feature cell, or 0."""
+        """The mean of the known depths about each feature cell, or 0, as ``[B, H/4, W/4]``."""
         if self.depth_from == "boxes":
             boxes = batch.instances.boxes
-            height, width = batch.images.shape[2:]
-            blank = boxes.new_zeros(*boxes.shape[:2], 1), boxes.new_zeros(len(boxes), 1)
+            features = boxes.new_zeros(*boxes.shape[:2], 1)
+            background = boxes.new_zeros(len(boxes), 1)
             depth = dp_kernels.rasterize_pillars(
-                boxes, *blank, batch.projections, (height, width)
+                boxes, features, background, batch.projections, Size.of(batch.images)
             ).depth
-        elif (given := batch.depth) is None:
+        elif batch.depth is None:
             raise InputError('this batch has no depth, which depth_from = "data" needs')
         else:
-            depth = given
+            depth = batch.depth
         known = torch.stack([depth, (depth > 0).float()], dim=1)
         sums, counts = F.avg_pool2d(known, STRIDE + 1, STRIDE, STRIDE // 2).unbind(1)
         return sums / counts.clamp(min=1e-6)
@@ -194,5 +206,6 @@ class Detector(DetectionMixin, Model[Config]):
 
 def check_max_objects(images: Sequence[Instances], limit: int, option: str) -> Iterator[str]:
     """Yields a warning if an image has more objects than the `limit` of ``--model.<option>``."""
-    if (most := max((rows.count for rows in images), default=0)) > limit:
+    most = max((rows.count for rows in images), default=0)
+    if most > limit:
         yield f"an image holds {most} objects, and --model.{option} keeps only {limit}"

@@ -19,7 +19,7 @@ class TrainConfig:
 
     steps: int = 1000
     batch_size: int = 8
-    """The total over all processes, which take equal shares."""
+    """The samples in a step, in total over all processes, which take equal shares."""
     learning_rate: float = 1e-3
     betas: tuple[float, float] = (0.9, 0.999)
     weight_decay: float = 0.0
@@ -30,7 +30,7 @@ class TrainConfig:
     ema_decay: float = 0.999
     """The decay of the weights' exponential moving average, which the weights file holds."""
     precision: Literal["auto", "bf16", "fp32"] = "auto"
-    """auto is bf16 on a GPU or a CPU with bf16 instructions, and otherwise fp32."""
+    """The networks' precision. auto is bf16 on a GPU or a CPU with bf16 instructions, else fp32."""
     edit_share: float = 0.0
     """The probability that a renderer learns to draw a sample's edit, and not its input."""
     augment: bool = False
@@ -39,8 +39,8 @@ class TrainConfig:
     checkpoint_every: int = 1000
     """The number of steps between checkpoints. Each also logs a picture."""
     optimizer: Literal["adamw", "adam", "muon", "sgd"] = "adamw"
-    """adam adds the weight decay to the gradient. muon updates matrices, and AdamW the rest.
-    sgd takes the first beta as its momentum."""
+    """The optimiser. adam adds the weight decay to the gradient. muon updates matrices, and AdamW
+    the rest. sgd takes the first beta as its momentum."""
     gain_jitter: float = 0.03
     """The standard deviation of `augment`'s brightness. That of each colour is a third of it."""
     flip: float = 0.0
@@ -55,9 +55,9 @@ class TrainConfig:
     brightness: float = 0.0
     """Each image is multiplied by a factor that is uniform within this of 1."""
     saturation: float = 0.0
-    """The same for each pixel's difference from its own grey."""
+    """Each pixel's difference from its own grey is multiplied by a factor within this of 1."""
     contrast: float = 0.0
-    """The same for each pixel's difference from its image's mean grey."""
+    """Each pixel's difference from the mean grey is multiplied by a factor within this of 1."""
     repeat_threshold: float = 0.0
     """Images of a class that is in a smaller share f of the images are drawn √(this / f) times
     as often, as in LVIS's repeat factor sampling."""
@@ -72,7 +72,8 @@ class TrainConfig:
         require_range(self, 0, 1, "repeat_threshold")
         require_range(self, 0, 0.99, "one_cycle")
         for name, kind in get_type_hints(TrainConfig).items():
-            if get_origin(kind) is Literal and (value := getattr(self, name)) not in get_args(kind):
+            value = getattr(self, name)
+            if get_origin(kind) is Literal and value not in get_args(kind):
                 raise InputError(
                     f"{name} must be one of {', '.join(get_args(kind))}, got {value!r}"
                 )
@@ -82,16 +83,19 @@ class TrainConfig:
             raise InputError(f"betas must be in [0, 1), got {self.betas}")
 
     def learning_rate_at(self, step: int) -> float:
-        warm = (step + 1) / max(self.warmup_steps, 1)
-        cool = (1 - step / self.steps) / self.decay_share if self.decay_share else 1
-        rate = self.learning_rate * min(warm, cool, 1)
-        rate *= 0.1 ** sum(step / self.steps >= share for share in self.drops)
+        """The learning rate of a step, after the warm-up, the decay, the drops and the cycle."""
+        warmup = (step + 1) / max(self.warmup_steps, 1)
+        decay = (1 - step / self.steps) / self.decay_share if self.decay_share else 1
+        rate = self.learning_rate * min(warmup, decay, 1)
+        passed = [share for share in self.drops if step / self.steps >= share]
+        rate *= 0.1 ** len(passed)
         if self.one_cycle:
             floor = 0.1 if step / self.steps < self.one_cycle else 0
             rate *= floor + (1 - floor) * self._cycle(step)
         return rate
 
     def betas_at(self, step: int) -> tuple[float, float]:
+        """The betas of a step, of which the first dips with the one-cycle schedule."""
         dip = 0.1 * self._cycle(step) if self.one_cycle else 0
         return max(self.betas[0] - dip, 0.0), self.betas[1]
 
@@ -107,6 +111,8 @@ class TrainConfig:
 
 @dataclass(frozen=True)
 class Recipe:
+    """A model's config and its training config, as a preset gives them."""
+
     model: Any
     """The model's options."""
     training: TrainConfig
@@ -133,7 +139,11 @@ def _overridden(config: Any, changes: Mapping[str, Any], prefix: str) -> Any:
         value = changes.get(name, getattr(config, name))
         if name in changes and not is_dataclass(value):
             value = _converted(value, get_type_hints(type(config))[name], f"{prefix}{name}")
-        inner = {k.partition(".")[2]: x for k, x in changes.items() if k.startswith(f"{name}.")}
+        inner = {
+            path.removeprefix(f"{name}."): change
+            for path, change in changes.items()
+            if path.startswith(f"{name}.")
+        }
         values[name] = _overridden(value, inner, f"{prefix}{name}.") if inner else value
     return replace(config, **values)
 

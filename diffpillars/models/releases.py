@@ -22,7 +22,7 @@ _UNREADABLE = "it is cut short, or is not a PyTorch checkpoint: download it agai
 
 
 class _Discarded:
-    """Is built in place of a NumPy object, and keeps nothing of it."""
+    """A stand-in for a NumPy object, which keeps nothing of it."""
 
     def __init__(self, *args: object) -> None:
         pass
@@ -54,10 +54,11 @@ class Release:
 
     def __init__(self, tensors: Mapping[str, Tensor]) -> None:
         self._tensors = tensors
-        self._left = {name: name for name in tensors}
+        self._left = {name: name for name in tensors}  # those not yet taken, to their stored names
 
     @classmethod
     def load(cls, path: Path) -> "Release":
+        """Reads the tensors of a .pth file."""
         with reading(path, "checkpoint"), path.open("rb") as file:
             if path.suffix.lower() == ".safetensors":
                 raise ValueError("it is no release's .pth file: give a weights file as --weights")
@@ -88,7 +89,8 @@ class Release:
         """Lets the tensors be asked for without this part of their names, or with another."""
         short: dict[str, str] = {}
         for name, own in self._left.items():
-            if (other := short.setdefault(re.sub(pattern, instead, name), own)) != own:
+            other = short.setdefault(re.sub(pattern, instead, name), own)
+            if other != own:
                 raise ValueError(f"its tensors {other} and {own} are the same weight")
         self._left = short
         return self
@@ -97,7 +99,8 @@ class Release:
         """The tensor of this name, which must have this shape and be finite."""
         if name not in self._left:
             raise ValueError(f"it has no tensor {name}")
-        tensor = self._tensors[own := self._left.pop(name)].detach()
+        own = self._left.pop(name)
+        tensor = self._tensors[own].detach()
         if tensor.shape != shape:
             raise ValueError(f"its tensor {own} has shape {[*tensor.shape]}, not {[*shape]}")
         if tensor.is_meta or tensor.layout != torch.strided or not tensor.is_floating_point():
@@ -115,16 +118,22 @@ class Release:
     def fill(self, model: Model[Any], source: Callable[[str, torch.Size], Tensor]) -> Model[Any]:
         """Gives a model on the meta device ``source(name, shape)`` for each of its tensors."""
         self.discard(r".*\.num_batches_tracked$")
-        state = {
-            name: source(name, own.shape).to(own.dtype, copy=True)
-            if own.is_floating_point()
-            else torch.zeros_like(own, device="cpu")
-            for name, own in model.state_dict().items()
-        }
-        if spare := [*self._left.values()]:
+        state = {}
+        for name, own in model.state_dict().items():
+            if own.is_floating_point():
+                state[name] = source(name, own.shape).to(own.dtype, copy=True)
+            else:
+                state[name] = torch.zeros_like(own, device="cpu")
+        if spare := list(self._left.values()):
             raise ValueError(f"the model has no place for its tensor {spare[0]}")
         model.load_state_dict(state, assign=True)
         return to_preferred_layout(model).eval()
+
+
+def refuse_sampling(sampling: str | None) -> None:
+    """Raises if the option `sampling` is given for a release that samples no frustum."""
+    if sampling is not None:
+        raise ValueError("--sampling is for CaDDN")
 
 
 def translated(name: str, rules: Sequence[tuple[str, Any]]) -> str:

@@ -7,6 +7,8 @@ from diffpillars.nn.layers import Biased, Norm, Pointwise
 
 
 class SelfAttention(nn.Module):
+    """A residual block of GroupNorm and multi-head self-attention."""
+
     def __init__(
         self, width: int, groups: int, heads: int, head_width: int, max_tokens: int, window: int
     ) -> None:

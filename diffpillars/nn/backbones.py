@@ -30,6 +30,8 @@ DLA_SCALE_POOLS = (
 
 @dataclass(frozen=True)
 class BackboneConfig:
+    """Which of timm's networks is the backbone, and how it is changed."""
+
     name: Literal["dla34", "resnet18", "resnet101", "res2net101"]
     stages: int = 4
     """How many of the stages at strides 4, 8, 16 and 32 to use."""
@@ -44,13 +46,14 @@ class BackboneConfig:
 
     def __post_init__(self) -> None:
         require_range(self, 2, 4, "stages")
-        if self.dilated + self.equivariant + self.deformable > 1:
+        if [self.dilated, self.equivariant, self.deformable].count(True) > 1:
             raise InputError("a backbone can be only one of dilated, equivariant and deformable")
         if self.name == "dla34" and (self.deformable or self.frozen):
             raise InputError("deformable and frozen are for the ResNets, not for dla34")
 
     @property
     def widths(self) -> tuple[int, ...]:
+        """The channels of each stage's map."""
         first = 256 if self.name.endswith("101") else 64
         return tuple(first * 2**i for i in range(self.stages))
 
@@ -59,8 +62,9 @@ class BackboneConfig:
         from timm.utils import freeze  # slow to import
 
         network = self._timm(pretrained=False)
-        for stage in (self.stages - 1, self.stages) if self.deformable else ():
-            make_deformable(network.get_submodule(f"layer{stage}"))
+        if self.deformable:
+            for stage in (self.stages - 1, self.stages):
+                make_deformable(network.get_submodule(f"layer{stage}"))
         if self.frozen:
             freeze(network, ["conv1", "bn1", "layer1"])
         pools = DLA_SCALE_POOLS if self.name == "dla34" else RESNET_SCALE_POOLS
@@ -74,7 +78,8 @@ class BackboneConfig:
             raise InputError(
                 f"cannot fetch timm/{TAGS[self.name]} ({error}); --no-imagenet trains without it"
             ) from error
-        network = network.get_submodule("plain" if self.equivariant else "")
+        if isinstance(network, ScaleEquivariant):
+            network = network.plain
         network.load_state_dict(network.state_dict() | weights)  # offsets stay at zero
 
     def _timm(self, pretrained: bool) -> nn.Module:

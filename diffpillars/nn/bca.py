@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 import dp_kernels
 from diffpillars.errors import InputError
-from diffpillars.nn.layers import valid_mask
+from diffpillars.nn.layers import conv_gn_gelu, valid_mask
 
 TOKENS = 8
 WIDTH = 256
@@ -34,7 +34,7 @@ class _Attention(nn.Module):
 
 
 class BCA(nn.Module):
-    """One block. Before training, it is almost exactly a linear map from `inputs` to `width`.
+    """A block of bi-contextual attention, at first nearly a linear map from `inputs` to `width`.
 
     Objects are ``[B, N, inputs]``, of which image b has the first ``counts[b]``. The other rows may
     hold anything: they give zeros, and take no gradient.
@@ -52,7 +52,7 @@ class BCA(nn.Module):
         self.gains = nn.ParameterList(torch.full((width,), LAYER_SCALE) for _ in range(3))
 
     def forward(self, objects: Tensor, counts: Tensor, tokens: Tensor) -> Tensor:
-        """``[B, N, width]``, given each image's `GlobalTokens` ``[B, g, width]``."""
+        """The objects' new features ``[B, N, width]``, given `GlobalTokens` ``[B, g, width]``."""
         z, exists = self._embedded(objects, counts)
         peers = self.norms[0](z)
         y = z + self.gains[0] * self.relation(peers, peers, counts)
@@ -60,9 +60,10 @@ class BCA(nn.Module):
         return (y + self.gains[2] * self.mlp(self.norms[3](y))).where(exists, 0)
 
     def relations(self, objects: Tensor, counts: Tensor) -> Tensor:
-        """``[B, N, N]``: the share of row i's attention that goes to j, averaged over heads."""
+        """The share ``[B, N, N]`` of object i's attention that goes to j, averaged over heads."""
         z, exists = self._embedded(objects, counts)
-        q, k, _ = self.relation.project(*[self.norms[0](z)] * 2)
+        peers = self.norms[0](z)
+        q, k, _ = self.relation.project(peers, peers)
         scores = (q @ k.mT * self.relation.scale).where(exists.mT[:, None], -torch.inf)
         return scores.softmax(dim=-1).mean(dim=1).where(exists, 0)
 
@@ -77,15 +78,11 @@ class BCA(nn.Module):
 
 
 class GlobalTokens(nn.Module):
-    """From a feature map to ``[B, tokens, width]``. Tokens are groups of channels, not regions."""
+    """Pools a feature map into tokens ``[B, tokens, width]``: groups of channels, not regions."""
 
     def __init__(self, channels: int, width: int = WIDTH, tokens: int = TOKENS) -> None:
         super().__init__()
-        layers = (
-            (nn.Conv2d(inputs, width, 3, padding=1), nn.GroupNorm(16, width), nn.GELU())
-            for inputs in (channels, width)
-        )
-        self.convs = nn.Sequential(*(layer for triple in layers for layer in triple))
+        self.convs = nn.Sequential(*conv_gn_gelu(channels, width), *conv_gn_gelu(width, width))
         self.spread = nn.Linear(width, tokens * width)  # as a 1 × 1 convolution before the mean
 
     def forward(self, features: Tensor) -> Tensor:

@@ -19,6 +19,8 @@ KITTI_DEPTH_OFFSET = 0.003  # P2[2, 3], which CaDDN's release takes off each dep
 
 @dataclass(frozen=True)
 class EncoderConfig:
+    """The options of a `BEVEncoder`."""
+
     grid: dp_kernels.VoxelGrid
     bins: dp_kernels.DepthBins
     channels: int = 64
@@ -75,19 +77,19 @@ class ASPP(nn.Module):
         super().__init__()
         width = config.aspp_width
         rates = config.aspp_rates
-        is_whole = config.deeplab_head
+        is_deeplab = config.deeplab_head
         convs = [nn.Conv2d(inputs, width, 3, padding=r, dilation=r, bias=False) for r in rates]
         convs.append(nn.Conv2d(inputs, width, 1, bias=False))
         self.branches = nn.ModuleList(map(conv_bn_relu, convs))
         self.pooled = nn.Sequential(
             nn.AdaptiveAvgPool2d(1),
-            nn.Conv2d(inputs, width, 1, bias=not is_whole),
-            _PooledNorm(width) if is_whole else nn.Identity(),
+            nn.Conv2d(inputs, width, 1, bias=not is_deeplab),
+            _PooledNorm(width) if is_deeplab else nn.Identity(),
             nn.ReLU(),
         )
         self.project = conv_bn_relu(nn.Conv2d((len(convs) + 1) * width, width, 1, bias=False))
         self.refine = nn.Sequential()
-        if is_whole:
+        if is_deeplab:
             last = conv_bn_relu(nn.Conv2d(width, width, 3, padding=1, bias=False))
             self.refine.extend([nn.Dropout(0.5), *last])
         self.head = nn.Conv2d(width, outputs, 1)
@@ -99,6 +101,8 @@ class ASPP(nn.Module):
 
 
 class BEVEncoder(nn.Module):
+    """A backbone and a depth head, whose features are lifted into a grid and collapsed along z."""
+
     def __init__(self, config: EncoderConfig, spare_bins: int = 0) -> None:
         """`spare_bins` share the depth's softmax and are not lifted: they mean "out of range"."""
         super().__init__()
@@ -110,9 +114,11 @@ class BEVEncoder(nn.Module):
             nn.Conv2d(width, channels, 1, bias=False) for width in widths[: config.lifted_stages]
         )
         self.feature_norm = nn.BatchNorm2d(channels)
-        self.bins = bins = config.bins
+        bins = config.bins
+        self.bins = bins
         if config.sampling != "strided":
-            near, far = (depth + KITTI_DEPTH_OFFSET for depth in (bins.near, bins.far))
+            near = bins.near + KITTI_DEPTH_OFFSET
+            far = bins.far + KITTI_DEPTH_OFFSET
             self.bins = replace(bins, near=near, far=far, align_corners=config.sampling != "2021")
         self.depth = ASPP(widths[-1], bins.count + spare_bins, config)
         self.collapse = nn.Linear(channels * config.grid.shape[2], channels, bias=False)
@@ -142,14 +148,19 @@ class BEVEncoder(nn.Module):
         return F.relu(self.bev_norm(bev)), logits
 
     def _feature_projections(self, projections: Tensor, images: Tensor, features: Tensor) -> Tensor:
-        """`feature_projection` takes plain numbers, which would fix an exported graph's sizes."""
+        """The projections onto the feature map, as the config's `sampling` reads it.
+
+        `feature_projection` takes plain numbers, which would fix an exported graph's sizes.
+        """
         if self.config.sampling == "strided":
             return dp_kernels.feature_projection(projections, stride=STRIDE)
         u, v, w = projections.double().unbind(1)
-        is_aligned = self.config.sampling == "aligned"
-        u, v = (
-            row * (features.shape[i] - int(is_aligned)) / (images.shape[i] - 1)
-            - (0 if is_aligned else w / 2)
-            for row, i in ((u, 3), (v, 2))
-        )
+        height, width = images.shape[2:]
+        rows, columns = features.shape[2:]
+        if self.config.sampling == "aligned":
+            u = u * (columns - 1) / (width - 1)
+            v = v * (rows - 1) / (height - 1)
+        else:
+            u = u * columns / (width - 1) - w / 2
+            v = v * rows / (height - 1) - w / 2
         return torch.stack([u, v, w], dim=1)

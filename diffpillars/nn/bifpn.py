@@ -34,7 +34,9 @@ class _Layer(nn.Module):
     def __init__(self, levels: int, width: int) -> None:
         super().__init__()
         self.down = nn.ModuleList(_Fusion(2, width) for _ in range(levels - 1))
-        self.up = nn.ModuleList(_Fusion(2 + (i < levels - 1), width) for i in range(1, levels))
+        # On the way up, every level but the coarsest also has a shortcut from the layer's input.
+        self.up = nn.ModuleList(_Fusion(3, width) for _ in range(levels - 2))
+        self.up.append(_Fusion(2, width))
 
     def forward(self, given: list[Tensor]) -> list[Tensor]:
         maps = list(given)
@@ -47,7 +49,7 @@ class _Layer(nn.Module):
 
 
 class BiFPN(nn.Module):
-    """From maps of these `widths`, each half the size of the last, to `levels` maps of `width`."""
+    """A pyramid of `levels` maps of `width`, from maps of these `widths`, finest first."""
 
     def __init__(self, widths: Sequence[int], width: int, levels: int, layers: int) -> None:
         super().__init__()

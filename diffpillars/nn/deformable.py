@@ -7,7 +7,8 @@ from torch.nn import functional as F
 import dp_kernels
 from diffpillars.runtime.devices import constant
 
-TAPS = (-1, -1, -1, 0, 0, 0, 1, 1, 1), (-1, 0, 1) * 3  # their rows and their columns
+TAP_ROWS = (-1, -1, -1, 0, 0, 0, 1, 1, 1)
+TAP_COLUMNS = (-1, 0, 1, -1, 0, 1, -1, 0, 1)
 
 
 class DeformableConv(nn.Module):
@@ -27,10 +28,10 @@ class DeformableConv(nn.Module):
         shifts = self.shifts(x).movedim(1, -1)
         height, width = x.shape[2:]
         offsets, logits = shifts.float().split([18, 9], dim=-1)
-        rows, columns = (
-            stride * torch.arange(count, device=x.device)[:, None] + constant(taps, x.device)
-            for stride, count, taps in zip(self.stride, shifts.shape[1:3], TAPS, strict=True)
-        )
+        rows = self.stride[0] * torch.arange(shifts.shape[1], device=x.device)[:, None]
+        rows = rows + constant(TAP_ROWS, x.device)
+        columns = self.stride[1] * torch.arange(shifts.shape[2], device=x.device)[:, None]
+        columns = columns + constant(TAP_COLUMNS, x.device)
         v = rows[:, None] + offsets[..., 0::2]
         u = columns + offsets[..., 1::2]
         locations = torch.stack([(u + 0.5) / width, (v + 0.5) / height], dim=-1)
@@ -45,6 +46,7 @@ class DeformableConv(nn.Module):
 
 
 def make_deformable(network: nn.Module) -> None:
+    """Replaces each of a network's 3 × 3 convolutions with a `DeformableConv`."""
     for name, module in list(network.named_modules()):
         if isinstance(module, nn.Conv2d) and module.kernel_size == (3, 3):
             network.set_submodule(name, DeformableConv(module))

@@ -23,8 +23,8 @@ class _Merge(nn.Module):
             self.upsample.weight.copy_(bilinear.outer(bilinear))
 
     def forward(self, finer: Tensor, deeper: Tensor) -> Tensor:
-        enlarged = self.upsample(self.project(deeper))
-        return self.fuse(finer + enlarged if self.adds else cat_channels([finer, enlarged]))
+        upsampled = self.upsample(self.project(deeper))
+        return self.fuse(finer + upsampled if self.adds else cat_channels([finer, upsampled]))
 
 
 class DLAUp(nn.Module):
@@ -42,8 +42,10 @@ class DLAUp(nn.Module):
             )
             for level in reversed(range(len(widths) - 1))
         )
-        levels = range(1, len(widths) - 1) if additive else ()
-        self.last_pass = nn.ModuleList(_Merge(widths[i], widths[0], True, 2**i) for i in levels)
+        self.last_pass = nn.ModuleList()
+        if additive:
+            for level in range(1, len(widths) - 1):
+                self.last_pass.append(_Merge(widths[level], widths[0], adds=True, factor=2**level))
 
     def forward(self, maps: Sequence[Tensor]) -> Tensor:
         maps = list(maps)

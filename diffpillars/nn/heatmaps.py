@@ -29,11 +29,12 @@ class Slots(NamedTuple):
 
 
 def gaussian_radius(size_2d: Tensor) -> Tensor:
-    """``[..., 1]``: CenterNet's radius, in whole cells, for 2D boxes of this width and height."""
+    """CenterNet's radius ``[..., 1]``, in whole cells, for 2D boxes of this width and height."""
     span = size_2d.sum(dim=-1)
     area = size_2d.prod(dim=-1)
-    o = PEAK_OVERLAP
-    return (((o * span) ** 2 + 4 * o * (1 - o) * area).sqrt() - o * span).floor()[..., None]
+    overlap = PEAK_OVERLAP
+    discriminant = (overlap * span) ** 2 + 4 * overlap * (1 - overlap) * area
+    return (discriminant.sqrt() - overlap * span).floor()[..., None]
 
 
 def gaussians(
@@ -63,9 +64,8 @@ def heatmap_loss(logits: Tensor, true: Tensor) -> Tensor:
     is_peak = true == 1
     positive = (1 - p) ** 2 * F.logsigmoid(logits)
     negative = p**2 * F.logsigmoid(-logits)
-    return -torch.where(is_peak, positive, (1 - true) ** 4 * negative).sum() / is_peak.sum().clamp(
-        min=1
-    )
+    total = torch.where(is_peak, positive, (1 - true) ** 4 * negative).sum()
+    return -total / is_peak.sum().clamp(min=1)
 
 
 def top_peaks(logits: Tensor, count: int, min_score: float) -> tuple[Slots, Tensor]:

@@ -24,6 +24,25 @@ def conv_bn_relu(conv: nn.Conv2d | nn.ConvTranspose2d, **norm: float) -> nn.Sequ
     return nn.Sequential(conv, nn.BatchNorm2d(conv.out_channels, **norm), nn.ReLU())  # type: ignore[arg-type]
 
 
+def conv_gn_gelu(inputs: int, width: int, stride: int = 1) -> list[nn.Module]:
+    """The layers of a 3 × 3 convolution, then GroupNorm, then GELU."""
+    return [nn.Conv2d(inputs, width, 3, stride, 1), nn.GroupNorm(16, width), nn.GELU()]
+
+
+def he_sequential(
+    layers: Sequence[nn.Conv2d | nn.Linear], activation: type[nn.Module]
+) -> nn.Sequential:
+    """These layers in turn, with He's initialisation and an activation between each two."""
+    network = nn.Sequential()
+    for layer in layers:
+        nn.init.kaiming_normal_(layer.weight)
+        nn.init.zeros_(layer.get_parameter("bias"))
+        if len(network) > 0:
+            network.append(activation())
+        network.append(layer)
+    return network
+
+
 def cat_channels(maps: Sequence[Tensor]) -> Tensor:
     """Concatenates maps along their channels, into a channels-last map."""
     return torch.cat([x.movedim(1, -1) for x in maps], dim=-1).movedim(-1, 1)
@@ -43,16 +62,18 @@ def in_strips(function: Callable[[slice], Tensor], like: Tensor, reuse: bool = F
     if not like.is_cpu or torch.is_grad_enabled() or torch.compiler.is_compiling():
         return function(slice(0, height))
     step = 4 * max(STRIP_PIXELS * torch.get_num_threads() // (4 * batch * width), 1)
+    result = like
     for first in range(0, height, step):
-        strip = function(rows := slice(first, min(first + step, height)))
-        if not (first or reuse):
-            like = strip.new_empty(batch, height, *strip.shape[2:])
-        like[:, rows] = strip
-    return like
+        rows = slice(first, min(first + step, height))
+        strip = function(rows)
+        if first == 0 and not reuse:
+            result = strip.new_empty(batch, height, *strip.shape[2:])
+        result[:, rows] = strip
+    return result
 
 
 def valid_mask(counts: Tensor, slots: int) -> Tensor:
-    """``[B, slots]``: True for image b's first ``counts[b]`` slots, and False for its padding."""
+    """A mask ``[B, slots]`` of image b's first ``counts[b]`` slots. The others are padding."""
     return torch.arange(slots, device=counts.device) < counts[:, None]
 
 
@@ -94,7 +115,7 @@ class Biased(NamedTuple):
 
 
 def _sum_of_biases(first: Tensor | None, second: Tensor | None) -> Tensor | None:
-    """The sum of those that are given."""
+    """The sum of the biases that are not None."""
     if first is None:
         return second
     if second is None:
@@ -115,8 +136,11 @@ class NormSiLU(nn.GroupNorm):
     """GroupNorm, an optional scale and shift, and SiLU, as one kernel."""
 
     def forward(self, x: Biased, modulation: Tensor | None = None) -> Tensor:  # type: ignore[override]
-        """`modulation` is ``[B, 2·C]``: a scale, then a shift."""
-        scale, shift = (None, None) if modulation is None else modulation.chunk(2, dim=1)
+        """The activated map. `modulation` is ``[B, 2·C]``: a scale, then a shift."""
+        scale = None
+        shift = None
+        if modulation is not None:
+            scale, shift = modulation.chunk(2, dim=1)
         return dp_kernels.group_norm_silu(
             x.map,
             self.num_groups,

@@ -6,15 +6,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from diffpillars.nn.gather import unsqueezed_like
+
 
 def masked_mean(values: Tensor, counted: Tensor) -> Tensor:
     """The mean over the entries whose leading axes `counted` marks, or 0 if it marks none."""
-    counted = counted[(..., *[None] * (values.dim() - counted.dim()))].expand_as(values)
+    counted = unsqueezed_like(counted, values).expand_as(values)
     return values.where(counted, 0).sum() / counted.sum().clamp(min=1)
 
 
 def sigmoid_focal_loss(logits: Tensor, targets: Tensor, *args: Any, **options: Any) -> Tensor:
-    """torchvision's, which is imported at the first call since that takes a second."""
+    """RetinaNet's focal loss, from torchvision, which is slow to import."""
     from torchvision import ops
 
     return ops.sigmoid_focal_loss(logits, targets, *args, **options)
@@ -32,7 +34,7 @@ def giou_loss(sides: Tensor, true: Tensor) -> Tensor:
         width, height = (sides[..., :2] + sides[..., 2:]).unbind(-1)
         return width * height
 
-    shared = area(sides.minimum(true))
+    intersection = area(sides.minimum(true))
     enclosing = area(sides.maximum(true)).clamp(min=1e-6)
-    union = (area(sides) + area(true) - shared).clamp(min=1e-6)
-    return 2 - shared / union - union / enclosing
+    union = (area(sides) + area(true) - intersection).clamp(min=1e-6)
+    return 2 - intersection / union - union / enclosing

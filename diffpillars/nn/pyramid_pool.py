@@ -13,7 +13,7 @@ SAMPLES = 2  # along each side of a cell
 
 
 def pyramid_roi_align(maps: Sequence[Tensor], stride: int, boxes: Tensor, side: int) -> Tensor:
-    """``[B·N, C, side, side]``, as torchvision's `MultiScaleRoIAlign` gives, but with no wait.
+    """The RoIs ``[B·N, C, side, side]`` of torchvision's `MultiScaleRoIAlign`, with no wait.
 
     Args:
         maps: each ``[B, C, h, w]``. The first has this `stride`, and each other twice the last's.
@@ -26,7 +26,7 @@ def pyramid_roi_align(maps: Sequence[Tensor], stride: int, boxes: Tensor, side: 
     levels = (levels - math.log2(stride)).clamp(0, len(maps) - 1)
 
     def pooled(level: int, rois: Tensor) -> Tensor:
-        return roi_align(maps[level], rois, side, 1 / (stride << level), SAMPLES)
+        return roi_align(maps[level], rois, side, 1 / (stride * 2**level), SAMPLES)
 
     if not boxes.is_cpu:  # sorting the boxes by level would wait, so every level reads them all
         windows = pooled(0, rois)

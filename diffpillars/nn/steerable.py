@@ -18,7 +18,10 @@ SCALES = 0.83, 0.9, 1.0
 
 
 def hermite_basis(size: int, scale: float) -> np.ndarray:
-    """``[size + 2, size]``: Heₙ(u/σ)·exp(−u²/2σ²)/σ at whole u. The 2D basis is their products."""
+    """The basis ``[size + 2, size]`` of Heₙ(u/σ)·exp(−u²/2σ²)/σ at whole u.
+
+    The 2D basis is the products of these functions.
+    """
     u = np.arange(size + 2) - (size + 1) // 2
     basis = hermevander(u / scale, size - 1) * np.exp(-0.5 * (u[:, None] / scale) ** 2) / scale
     if size >= 7 and scale == SCALES[0]:
@@ -28,13 +31,14 @@ def hermite_basis(size: int, scale: float) -> np.ndarray:
 
 @cache
 def _steering(size: int) -> tuple[tuple[tuple[float, ...], ...], ...]:
-    """``[scales, size + 2, size]``: maps a filter's taps to its taps at each scale."""
+    """The matrices ``[scales, size + 2, size]`` from a filter's taps to its taps at each scale."""
     to_basis = np.linalg.inv(hermite_basis(size, SCALES[0])[1:-1])
-    return tuple(tuple(map(tuple, (hermite_basis(size, s) @ to_basis).tolist())) for s in SCALES)
+    matrices = [hermite_basis(size, scale) @ to_basis for scale in SCALES]
+    return tuple(tuple(map(tuple, matrix.tolist())) for matrix in matrices)
 
 
 def steered(weight: Tensor) -> Tensor:
-    """``[scales, C_out, C_in, size + 2, size + 2]``: a filter's kernels, each channels-last."""
+    """A filter's kernels ``[scales, C_out, C_in, size + 2, size + 2]``, each channels-last."""
     steering = constant(_steering(weight.shape[-1]), weight.device, weight.dtype)
     with no_autocast(weight.device):
         taps = torch.einsum("sum,svn->suvmn", steering, steering).flatten(3).flatten(1, 2)
@@ -56,10 +60,10 @@ class SteerableConv(nn.Module):
         self.stride = plain.stride
 
     def forward(self, x: Tensor) -> Tensor:
-        pairs = zip(x.chunk(len(SCALES)), steered(self.weight), strict=True)
-        return torch.cat(
-            [F.conv2d(m, k, self.bias, self.stride, k.shape[-1] // 2) for m, k in pairs]
-        )
+        outputs = []
+        for maps, kernel in zip(x.chunk(len(SCALES)), steered(self.weight), strict=True):
+            outputs.append(F.conv2d(maps, kernel, self.bias, self.stride, kernel.shape[-1] // 2))
+        return torch.cat(outputs)
 
 
 def _max_over_scales(x: Tensor) -> Tensor:

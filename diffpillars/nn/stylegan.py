@@ -7,12 +7,19 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from diffpillars.images import Size
 from diffpillars.runtime.devices import constant
 
 GROUP = 4  # the minibatch deviation is taken over this many images
 
 
+def halved(size: Size, times: int) -> Size:
+    """The size of a map after so many halvings."""
+    return Size(size.height // 2**times, size.width // 2**times)
+
+
 def unit_rms(x: Tensor, dim: int = -1) -> Tensor:
+    """Scales `x` to a root mean square of 1 along `dim`, which is StyleGAN's pixel norm."""
     return x * (x.square().mean(dim=dim, keepdim=True) + 1e-8).rsqrt()
 
 
@@ -23,14 +30,15 @@ def scaled_leaky_relu(x: Tensor) -> Tensor:
 def blur(x: Tensor, padding: int, upsample: bool = False) -> Tensor:
     """Filters by [1, 3, 3, 1] / 8 in both directions, after doubling the size if asked to."""
     taps = constant((0.125, 0.375, 0.375, 0.125), x.device, x.dtype)
-    kernel = taps.outer(taps).repeat(channels := x.shape[1], 1, 1, 1)
+    channels = x.shape[1]
+    kernel = taps.outer(taps).repeat(channels, 1, 1, 1)
     if upsample:
         return F.conv_transpose2d(x, 4 * kernel, stride=2, padding=padding, groups=channels)
     return F.conv2d(x, kernel, padding=padding, groups=channels)
 
 
 class EqualizedLinear(nn.Module):
-    """Its weights are scaled as they are used. `rate` multiplies its learning rate."""
+    """A linear layer whose weights are scaled as they are used. `rate` scales its learning rate."""
 
     def __init__(self, inputs: int, outputs: int, rate: float = 1.0, bias: float = 0.0) -> None:
         super().__init__()
@@ -85,18 +93,20 @@ def minibatch_deviation(x: Tensor) -> Tensor:
 
 
 class ResidualDiscriminator(nn.Module):
-    """From images to ``[B, outputs]``. Each of the `widths` after the first halves the size."""
+    """StyleGAN2's discriminator, from images to ``[B, outputs]``.
 
-    def __init__(
-        self, widths: tuple[int, ...], image_size: tuple[int, int], outputs: int, deviation: bool
-    ) -> None:
+    Each of the `widths` after the first halves the size. With `deviation`, the last convolution
+    also reads the `minibatch_deviation`.
+    """
+
+    def __init__(self, widths: tuple[int, ...], size: Size, outputs: int, deviation: bool) -> None:
         super().__init__()
         self.deviation = deviation
         last = widths[-1]
         blocks = (_ResidualBlock(*pair) for pair in pairwise(widths))
         self.blocks = nn.Sequential(EqualizedConv(3, widths[0], 1), *blocks)
-        self.last = EqualizedConv(last + deviation, last, 3)
-        cells = math.prod(side >> len(widths) - 1 for side in image_size)
+        self.last = EqualizedConv(last + 1 if deviation else last, last, 3)
+        cells = math.prod(halved(size, len(widths) - 1))
         hidden = max(last, min(outputs, 512))
         self.hidden = EqualizedLinear(last * cells, hidden)
         self.head = EqualizedLinear(hidden, outputs)

@@ -21,6 +21,8 @@ GROUPS = 8
 
 @dataclass(frozen=True)
 class UNetConfig:
+    """The shape of a `UNet`."""
+
     widths: tuple[int, ...] = (64, 128, 256, 512)
     """Channels of each level, finest first. The middle is as wide as the last."""
     blocks: int = 2
@@ -51,6 +53,8 @@ class UNetConfig:
 
 
 class TimeEmbedding(nn.Module):
+    """Sinusoidal features of the timestep, followed by an MLP."""
+
     def __init__(self, features: int, width: int) -> None:
         super().__init__()
         self.features = features
@@ -62,6 +66,8 @@ class TimeEmbedding(nn.Module):
 
 
 class ResBlock(nn.Module):
+    """Two convolutions and a shortcut. The timestep scales and shifts the second norm."""
+
     def __init__(self, inputs: int, width: int, time_width: int, kernel: int) -> None:
         super().__init__()
         self.merge = Pointwise(inputs, width) if inputs != width else None
@@ -79,12 +85,14 @@ class ResBlock(nn.Module):
 
 
 class Level(nn.Module):
+    """The ResNet blocks at one resolution, then self-attention if it `attends`."""
+
     def __init__(
         self, inputs: int, width: int, time_width: int, config: UNetConfig, attends: bool
     ) -> None:
         super().__init__()
         self.blocks = nn.ModuleList(
-            ResBlock(width if i else inputs, width, time_width, config.kernel)
+            ResBlock(inputs if i == 0 else width, width, time_width, config.kernel)
             for i in range(config.blocks)
         )
         sizes = config.heads, config.head_width, config.max_global_tokens, config.window
@@ -152,18 +160,22 @@ class UNet(nn.Module):
         self.pixels = None
         if config.pixel_width:
             self.pixels = PixelPath(inputs, config.pixel_width, outputs)
-            inputs = outputs = config.pixel_width
+            inputs = config.pixel_width
+            outputs = config.pixel_width
         self.stem = (
             Conv(inputs, widths[0], patch, stride=patch)
             if patch > 1
             else Conv(inputs, widths[0], config.kernel, padding=config.kernel // 2)
         )
-        self.down, self.up, self.shrink, self.narrow = (nn.ModuleList() for _ in range(4))
+        self.down = nn.ModuleList()
+        self.up = nn.ModuleList()
+        self.shrink = nn.ModuleList()  # halves the size on the way down
+        self.narrow = nn.ModuleList()  # returns to the finer level's width on the way up
         for i, width in enumerate(widths):
             attends = i >= config.attention_from
             self.down.append(Level(width, width, time_width, config, attends))
             self.up.append(Level(2 * width, width, time_width, config, attends))
-            if i:
+            if i > 0:
                 self.shrink.append(Conv(widths[i - 1], width, 3, stride=2, padding=1))
                 self.narrow.append(Pointwise(width, widths[i - 1]))
         self.middle = Level(widths[-1], widths[-1], time_width, config, attends=True)

@@ -3,7 +3,7 @@
 | Version | Differs from the next in that |
 |---|---|
 | 1 | some tensors have other names, and the presets limit the number of detections |
-| 2 | one flag, `published`, stands for all the conventions of a detector's release |
+| 2 | `published` stands for all of a release's conventions, and DD3D's FPN has other names |
 
 The tables are keyed by the names of this package's classes, and hold for their subclasses too.
 """
@@ -32,6 +32,10 @@ VERSION_1_NAMES = {
         "shares": "fusion_weights",
     },
 }
+# For each layer of version 2 and earlier that has moved, its path today.
+VERSION_2_PATHS = {
+    "DD3D": {"fpn.laterals": "fpn.fpn.inner_blocks", "fpn.outputs": "fpn.fpn.layer_blocks"},
+}
 # The presets' limits on detections in version 1, as (field, value).
 VERSION_1_CAPS = {
     "DiffusionPillars": [("max_objects", 32)],
@@ -54,12 +58,13 @@ BUNDLED_TAGS = {"277d113555b18a84": {"bf16", "renders-clevr"}}
 
 
 def migrate_tensors(kind: type, tensors: Mapping[str, Tensor], version: int) -> dict[str, Tensor]:
-    """The stored tensors of a model of this class, under today's names."""
-    names = _entry(VERSION_1_NAMES, kind, {}) if version == 1 else {}
-    return {
-        ".".join(names.get(part, part) for part in name.split(".")): tensor
-        for name, tensor in tensors.items()
-    }
+    """The stored tensors of a model of this class, or of its optimiser, under today's names."""
+    renames: dict[str, str] = {}
+    if version == 1:
+        renames |= _entry(VERSION_1_NAMES, kind, {})
+    if version <= 2:
+        renames |= _entry(VERSION_2_PATHS, kind, {})
+    return {_renamed(name, renames): tensor for name, tensor in tensors.items()}
 
 
 def migrate_config(kind: type, fields: Any, version: int) -> Any:
@@ -86,6 +91,14 @@ def stored_tags(metadata: Mapping[str, str]) -> set[str]:
     if "tags" in metadata:
         return set(metadata["tags"].split())
     return set(BUNDLED_TAGS.get(metadata.get("fingerprint", ""), ()))
+
+
+def _renamed(name: str, renames: Mapping[str, str]) -> str:
+    """A dotted name with these replacements, each of one or more whole parts."""
+    dotted = f".{name}."
+    for old, new in renames.items():
+        dotted = dotted.replace(f".{old}.", f".{new}.")
+    return dotted[1:-1]
 
 
 def _entry(table: Mapping[str, Entry], kind: type, default: Entry) -> Entry:

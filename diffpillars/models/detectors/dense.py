@@ -13,6 +13,7 @@ from diffpillars.errors import InputError, require_range
 from diffpillars.models.base import Model, load_matching
 from diffpillars.models.detector import DetectorConfig, indices_to_check
 from diffpillars.models.detectors.ground import GroundedDetector
+from diffpillars.models.detectors.warm_start import copy_entries
 from diffpillars.nn.backbones import BackboneConfig
 from diffpillars.runtime.devices import constant
 from diffpillars.structures import Batch, Instances, geometry
@@ -26,6 +27,8 @@ GROUND_GAIN = 5  # so that the log of the ground's depth varies about as much as
 
 @dataclass(frozen=True, kw_only=True)
 class DenseConfig(DetectorConfig):
+    """The options that every `DenseDetector` has."""
+
     backbone: BackboneConfig
     head_width: int = 256
     ground: float | None = None
@@ -53,7 +56,7 @@ class DenseConfig(DetectorConfig):
     def ground_depth(
         self, pixels: Tensor, projections: Tensor, labels: Tensor | None = None
     ) -> Tensor:
-        """``[B, N]``: the depth at which the rays through `pixels` meet the ground.
+        """The depth ``[B, N]`` at which the rays through `pixels` meet the ground.
 
         With `labels`, they end above it, at the centre of a box of the class's usual height.
         """
@@ -66,10 +69,11 @@ class DenseConfig(DetectorConfig):
     def nearest_pose(self, boxes: Tensor, yaw: Tensor, labels: Tensor) -> Tensor:
         """The boxes, turned as near to `yaw` as their symmetry allows. A round one's yaw is 0."""
         symmetry = self.per_class("symmetry", labels)
-        own = boxes[..., 6]
-        turn = math.tau / symmetry.clamp(min=1)
-        own = (own + turn * ((yaw.detach() - own) / turn).round()).where(symmetry > 0, 0)
-        return torch.cat([boxes[..., :6], own[..., None]], dim=-1)
+        true_yaw = boxes[..., 6]
+        period = math.tau / symmetry.clamp(min=1)
+        turns = ((yaw.detach() - true_yaw) / period).round()
+        nearest = (true_yaw + period * turns).where(symmetry > 0, 0)
+        return torch.cat([boxes[..., :6], nearest[..., None]], dim=-1)
 
 
 class GroundEmbedding(nn.Module):
@@ -88,18 +92,19 @@ class GroundEmbedding(nn.Module):
 
 
 def locations(x: Tensor, stride: int) -> Tensor:
-    """``[H·W, 2]``: the pixel (u, v) at which each cell of a map ``[B, C, H, W]`` stands."""
-    rows, columns = (torch.arange(n, device=x.device).float() * stride for n in x.shape[2:])
+    """The pixel (u, v), as ``[H·W, 2]``, at which each cell of a map ``[B, C, H, W]`` stands."""
+    rows = torch.arange(x.shape[2], device=x.device).float() * stride
+    columns = torch.arange(x.shape[3], device=x.device).float() * stride
     return torch.stack(torch.meshgrid(columns, rows, indexing="xy"), dim=-1).flatten(0, 1)
 
 
 def corner_offsets(sizes: Tensor) -> Tensor:
-    """``[..., 8, 3]``: from a box's centre to its corners, along its own axes."""
+    """The offsets ``[..., 8, 3]`` from a box's centre to its corners, along its own axes."""
     return sizes[..., None, :] * constant(CORNER_SIGNS, sizes.device) / 2
 
 
 def whole_window(images: Tensor) -> Tensor:
-    """``[B, 4]``: the 2D box from the first pixel of images ``[B, 3, H, W]`` to their last."""
+    """The 2D boxes ``[B, 4]`` from the first pixel of images ``[B, 3, H, W]`` to their last."""
     window = 0, 0, images.shape[3] - 1, images.shape[2] - 1
     return constant(window, images.device).expand(images.shape[0], -1)
 
@@ -108,6 +113,8 @@ Config = TypeVar("Config", bound=DenseConfig)
 
 
 class DenseDetector(GroundedDetector[Config]):
+    """A one-stage detector. A subclass adds a neck and heads to its backbone."""
+
     channels_last = True
     infers_in_float32 = False
     class_layers: ClassVar[tuple[str, ...]]
@@ -122,13 +129,14 @@ class DenseDetector(GroundedDetector[Config]):
         self.backbone = config.backbone.build()
 
     def has_targets(self, batch: Batch) -> Tensor:
-        """``[B, N]``: which of the batch's objects its losses teach."""
+        """A mask ``[B, N]`` of the batch's objects that the losses teach."""
         raise NotImplementedError
 
     def check_labels(self, images: Sequence[Instances], dataset: DetectionDataset) -> Iterator[str]:
         yield from super().check_labels(images, dataset)
         indices = indices_to_check(dataset, images)
-        learned = total = 0
+        learned = 0
+        total = 0
         for sample in map(dataset.read, indices):
             learned += int(self.has_targets(self.collate([sample])).sum())
             total += sample.instances.count
@@ -139,23 +147,24 @@ class DenseDetector(GroundedDetector[Config]):
             )
 
     def warm_start(self, source: Model[Any]) -> list[str]:
-        """Each class that both models have keeps its outputs. The depths must be of one kind."""
+        """Copies the weights, with each shared class's outputs, and any depths of the same kind."""
         tensors = source.state_dict()
         own = self.state_dict()
         if not isinstance(source, type(self)):
             return load_matching(self, tensors)
         if (self.config.ground is None) != (source.config.ground is None):
-            tensors = {n: t for n, t in tensors.items() if not n.startswith(self.depth_layers)}
+            tensors = {
+                name: tensor
+                for name, tensor in tensors.items()
+                if not name.startswith(self.depth_layers)
+            }
         pairs = self.config.class_pairs(source.config)
         for name in own.keys() & tensors.keys():
-            if (
-                name.startswith(self.class_layers)
-                and own[name].shape[1:] == tensors[name].shape[1:]
-            ):
-                new = own[name].clone().unflatten(0, (len(self.classes), -1))
+            has_same_inputs = own[name].shape[1:] == tensors[name].shape[1:]
+            if name.startswith(self.class_layers) and has_same_inputs:
+                by_class = own[name].unflatten(0, (len(self.classes), -1))
                 given = tensors[name].unflatten(0, (len(source.classes), -1))
-                new[[*pairs]] = given[[*pairs.values()]]
-                tensors[name] = new.flatten(0, 1)
+                tensors[name] = copy_entries(by_class, given, pairs).flatten(0, 1)
         return load_matching(self, tensors)
 
     def load_imagenet(self) -> None:

@@ -66,15 +66,16 @@ def _depths_and_focals(samples: Iterable[Sample], transform: Transform) -> tuple
     for sample in samples:
         projection = sample.camera.with_size(transform.size(sample.camera)).projection()[None]
         centers = _solid(sample.instances.boxes)[None, :, :3]
-        own = geometry.project_points(centers, projection)[0, :, 2]
-        own = own[own > geometry.NEAR]
-        depths.append(own)
-        focals.append(geometry.intrinsics(projection)[0][0].expand(len(own), 2))
+        depth = geometry.project_points(centers, projection)[0, :, 2]
+        depth = depth[depth > geometry.NEAR]
+        focal, _ = geometry.intrinsics(projection)
+        depths.append(depth)
+        focals.append(focal[0].expand(len(depth), 2))
     return torch.cat(depths), torch.cat(focals)
 
 
 def _solid(boxes: Tensor) -> Tensor:
-    """Those of the boxes ``[N, 7]`` that are not placeholders."""
+    """The boxes ``[N, 7]`` that have a size, and so are not placeholders."""
     return boxes[(boxes[:, 3:6] > 0).all(dim=1)]
 
 

@@ -1,5 +1,6 @@
 """What the detectors' presets share: training schedules, classes and backbones."""
 
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -42,4 +43,5 @@ OVERFITTING = replace(
 
 
 def kitti_steps(epochs: int, batch_size: int) -> int:
-    return epochs * -(-KITTI_FRAMES // batch_size)
+    """The number of steps in so many epochs of KITTI's training split."""
+    return epochs * math.ceil(KITTI_FRAMES / batch_size)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import TypeVar
 
 import torch
@@ -10,9 +11,11 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from diffpillars.errors import InputError, require_range
+from diffpillars.images import Size
 from diffpillars.models.base import Model, Objective
 from diffpillars.models.inference import inference
 from diffpillars.models.recipe import TrainConfig
+from diffpillars.nn.stylegan import halved
 from diffpillars.structures import Batch, Sample
 from diffpillars.structures.latents import Latents
 
@@ -25,6 +28,8 @@ SMALL_TRAINING = replace(GAN_TRAINING, steps=7000, batch_size=16, decay_share=0.
 
 @dataclass(frozen=True, kw_only=True)
 class GanConfig:
+    """The options that every `SceneGan` has."""
+
     image_size: tuple[int, int] = (256, 256)
     """The images' width and height."""
     slots: int = 10
@@ -36,7 +41,7 @@ class GanConfig:
     r1_weight: float
     """The weight of the squared gradient of the discriminator at real images."""
     r1_share: float = 1.0
-    """The share of each batch that this penalty is estimated from."""
+    """The share of each batch that the R1 penalty is estimated from."""
     centered: bool = True
     """Whether the discriminator sees pixels from -1 to 1, and not from 0 to 1."""
 
@@ -44,6 +49,11 @@ class GanConfig:
         require_range(self, 1, math.inf, "slots")
         require_range(self, 0, math.inf, "discriminator_rate", "r1_weight")
         require_range(self, 1e-6, 1, "r1_share")
+
+    @property
+    def size(self) -> Size:
+        """The images' height and width."""
+        return Size.from_option(self.image_size)
 
     def check_halvings(self, name: str, halvings: int) -> None:
         """Raises unless a network with these widths can halve the image so many times."""
@@ -71,7 +81,7 @@ class SceneGan(Model[Config]):
         raise NotImplementedError
 
     def outlines(self, latents: Latents) -> Tensor:
-        """``[B, N, H, W]`` bool: where the model places each object, whatever lies before it."""
+        """Masks ``[B, N, H, W]`` of where each object is placed, whatever lies before it."""
         raise NotImplementedError
 
     def fakes(self, batch: Batch) -> Tensor:
@@ -89,8 +99,11 @@ class SceneGan(Model[Config]):
     def render(self, latents: Latents) -> Tensor:
         """The scenes' images ``[B, 3, H, W]``, in [0, 1]."""
         step = max(RENDERED_PIXELS // math.prod(self.config.image_size), 1)
-        parts = zip(*(field.to(self.device).split(step) for field in latents), strict=True)
-        return torch.cat([self.generator(Latents(*part)) for part in parts]).float().clamp(0, 1)
+        images = []
+        for first in range(0, len(latents.present), step):
+            part = Latents(*(field[first : first + step].to(self.device) for field in latents))
+            images.append(self.generator(part))
+        return torch.cat(images).float().clamp(0, 1)
 
     @property
     def generated_data(self) -> str:
@@ -111,6 +124,7 @@ class SceneGan(Model[Config]):
         return {"adversarial": F.softplus(-logits.float()).mean()}
 
     def discriminator_losses(self, batch: Batch, progress: float) -> dict[str, Tensor]:
+        """The discriminator's logistic losses, and the R1 penalty."""
         with torch.no_grad():
             fakes = self._scaled(self.fakes(batch))
         real = self._scaled(batch.images)
@@ -129,7 +143,7 @@ class SceneGan(Model[Config]):
         return 0
 
     def networks(self) -> list[nn.Module]:
-        """The R1 penalty needs a second derivative, which `torch.compile` does not give."""
+        """The generator alone: `torch.compile` gives no second derivative for the R1 penalty."""
         return [self.generator]
 
     def visualize(self, sample: Sample) -> Tensor:
@@ -140,11 +154,11 @@ class SceneGan(Model[Config]):
 
 
 class StridedDiscriminator(nn.Sequential):
-    """GIRAFFE's: 4 × 4 convolutions of stride 2, and one over the whole of the last map."""
+    """GIRAFFE's discriminator: 4 × 4 convolutions of stride 2, then one over the whole map."""
 
-    def __init__(self, widths: tuple[int, ...], image_size: tuple[int, int], bias: bool) -> None:
+    def __init__(self, widths: tuple[int, ...], size: Size, bias: bool) -> None:
         super().__init__()
-        for before, after in zip((3, *widths), widths, strict=False):
-            self.extend([nn.Conv2d(before, after, 4, 2, 1, bias=bias), nn.LeakyReLU(0.2)])
-        cells = math.prod(side >> len(widths) for side in image_size)
+        for inputs, outputs in pairwise((3, *widths)):
+            self.extend([nn.Conv2d(inputs, outputs, 4, 2, 1, bias=bias), nn.LeakyReLU(0.2)])
+        cells = math.prod(halved(size, len(widths)))
         self.extend([nn.Flatten(), nn.Linear(widths[-1] * cells, 1, bias=bias), nn.Flatten(0)])

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from diffpillars.models.detectors.caddn.config import CaDDNConfig
+from diffpillars.nn.gather import gather_rows
 from diffpillars.structures import Instances
 from diffpillars.structures.geometry import wrapped
 
@@ -34,12 +35,16 @@ def _extents(boxes: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _axis_iou(boxes: Tensor, anchors: Tensor) -> Tensor:
-    """``[B, N, A]``. Working from the centres keeps equal overlaps exactly equal."""
+    """The IoUs ``[B, N, A]`` of the boxes' and the anchors' footprints, turned to the axes.
+
+    Working from the centres keeps equal overlaps exactly equal.
+    """
     center, size = _extents(boxes[:, :, None])
-    other, its_size = _extents(anchors)
-    sides = ((size + its_size) / 2 - (center - other).abs()).minimum(size.minimum(its_size))
-    shared = sides.clamp(min=0).prod(dim=-1)
-    return shared / (size.prod(dim=-1) + its_size.prod(dim=-1) - shared)
+    anchor_center, anchor_size = _extents(anchors)
+    sides = (size + anchor_size) / 2 - (center - anchor_center).abs()
+    sides = sides.minimum(size.minimum(anchor_size))
+    intersection = sides.clamp(min=0).prod(dim=-1)
+    return intersection / (size.prod(dim=-1) + anchor_size.prod(dim=-1) - intersection)
 
 
 def check_anchor_spacing(objects: Instances, config: CaDDNConfig) -> Iterator[str]:
@@ -68,13 +73,13 @@ class Anchors:
         grid = config.encoder.grid
         grid = replace(grid, shape=(grid.shape[0] // 2, grid.shape[1] // 2, 1))
         if config.edge_anchors:  # the outermost anchors stand on the grid's edges
-            x, y = (
-                torch.linspace(grid.lower[i], grid.upper[i], grid.shape[i], device=device)
-                for i in range(2)
+            x = torch.linspace(grid.lower[0], grid.upper[0], grid.shape[0], device=device)
+            y = torch.linspace(grid.lower[1], grid.upper[1], grid.shape[1], device=device)
+            centers_xy = torch.stack(torch.broadcast_tensors(x, y[:, None]), dim=-1).reshape(
+                -1, 1, 2
             )
-            places = torch.stack(torch.broadcast_tensors(x, y[:, None]), dim=-1).reshape(-1, 1, 2)
         else:
-            places = grid.centers(device=device)[..., :2].reshape(-1, 1, 2)
+            centers_xy = grid.centers(device=device)[..., :2].reshape(-1, 1, 2)
         kinds = torch.arange(ROTATIONS * len(config.classes), device=device)
         turn = PUBLISHED_TURN if config.edge_anchors else math.pi / ROTATIONS
         labels = kinds // ROTATIONS
@@ -82,8 +87,8 @@ class Anchors:
         sizes = config.per_class("sizes", labels)
         heights = config.per_class("bottoms", labels) + sizes[:, 2] / 2
         rest = torch.cat([heights[:, None], sizes, yaws[:, None]], dim=1)
-        boxes = F.pad(places, (0, 5)) + F.pad(rest, (2, 0))
-        return cls(config, boxes.flatten(0, 1), labels.repeat(len(places)))
+        boxes = F.pad(centers_xy, (0, 5)) + F.pad(rest, (2, 0))
+        return cls(config, boxes.flatten(0, 1), labels.repeat(len(centers_xy)))
 
     @property
     def symmetry(self) -> Tensor:
@@ -97,10 +102,11 @@ class Anchors:
         boxes = torch.cat([boxes[..., :6], boxes[..., 6:].masked_fill(is_round[..., None], 0)], -1)
         overlaps = _axis_iou(boxes, self.boxes).where(labels[..., None] == self.labels, 0)
         is_best = (overlaps > 0) & (overlaps == overlaps.amax(dim=2, keepdim=True))
+        # A box's best anchors get a bonus of 1, which passes any threshold.
         overlap, matched_idxs = (overlaps + is_best).max(dim=1)
         low, high = self.config.per_class("matches", self.labels).unbind(-1)
         is_positive = overlap >= high
-        boxes = boxes.take_along_dim(matched_idxs[..., None], 1)
+        boxes = gather_rows(boxes, matched_idxs)
 
         parts = (
             (boxes[..., :3] - self.boxes[:, :3]) / self._units(),
@@ -112,7 +118,7 @@ class Anchors:
         return Targets(is_positive, is_positive | (overlap < low), residuals, direction.long())
 
     def decode(self, residuals: Tensor, direction: Tensor) -> Tensor:
-        """``[B, A, 7]``. The residual gives the yaw modulo π, and `direction` picks the half."""
+        """The boxes ``[B, A, 7]``. A residual gives the yaw modulo π, and `direction` the half."""
         centers = self.boxes[:, :3] + residuals[..., :3] * self._units()
         sizes = self.boxes[:, 3:6] * residuals[..., 3:6].clamp(-5, 5).exp()
         yaw = self.boxes[:, 6] + residuals[..., 6]
@@ -124,5 +130,6 @@ class Anchors:
         return torch.cat([centers, sizes, yaw.where(symmetry > 0, 0)[..., None]], dim=-1)
 
     def _units(self) -> Tensor:
+        """The lengths ``[A, 3]`` in which the residuals of x, y and z are measured."""
         diagonal = self.boxes[:, 3:5].norm(dim=1)
         return torch.stack([diagonal, diagonal, self.boxes[:, 5]], dim=1)

@@ -16,6 +16,8 @@ from diffpillars.transforms import KeepFocal, Stretch, Transform
 
 @dataclass(frozen=True, kw_only=True)
 class CaDDNConfig(DetectorConfig):
+    """The options of CaDDN."""
+
     release_conventions: ClassVar = {
         "transform": "keep_focal",
         "edge_anchors": True,
@@ -28,11 +30,11 @@ class CaDDNConfig(DetectorConfig):
     matches: tuple[tuple[float, float], ...]
     """Per class, the IoU below which an anchor is background, and that from which it is matched."""
     widths: tuple[int, ...] = (64, 128, 256)
-    """The channels of the BEV backbone's stages, each of which halves the map."""
+    """The channels of the BEV backbone's stages, own of which halves the map."""
     layers: int = 10
-    """The number of convolutions in each stage, after the one that halves the map."""
+    """The number of convolutions in own stage, after the one that halves the map."""
     merged_width: int = 128
-    """The channels that each stage gives to the head's input."""
+    """The channels that own stage gives to the head's input."""
     norm_momentum: float = 0.01
     candidates: int = 2**20
     """How many of the best anchors enter NMS. The default is more than any preset has."""
@@ -89,7 +91,7 @@ class CaDDNConfig(DetectorConfig):
     def _per_class_fields(self, boxes: Mapping[str, Tensor]) -> dict[str, Any]:
         """Anchors stand where a class's boxes do. A new class gets the loosest `matches`."""
         known = dict(zip(self.classes, self.matches, strict=True))
-        bottoms = (float((each[:, 2] - each[:, 5] / 2).mean()) for each in boxes.values())
+        bottoms = (float((own[:, 2] - own[:, 5] / 2).mean()) for own in boxes.values())
         return super()._per_class_fields(boxes) | {
             "bottoms": tuple(round(z, 3) for z in bottoms),
             "matches": tuple(known.get(name, min(self.matches)) for name in boxes),

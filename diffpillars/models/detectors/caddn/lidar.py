@@ -29,8 +29,10 @@ def _is_kitti_like(to_camera: np.ndarray) -> bool:
 
 def lidar_camera(camera: Camera) -> Camera:
     """The camera in the frame of its LiDAR, or of KITTI's if it has none that is mounted alike."""
-    own = KITTI_MOUNTING if camera.lidar is None else np.array(camera.lidar)
-    axes, origin = np.split(own if _is_kitti_like(own) else KITTI_MOUNTING, [3], axis=1)
+    mounting = KITTI_MOUNTING
+    if camera.lidar is not None and _is_kitti_like(np.array(camera.lidar)):
+        mounting = np.array(camera.lidar)
+    axes, origin = np.split(mounting, [3], axis=1)
     return replace(camera, rotation=axes, position=-np.linalg.solve(axes, origin[:, 0]))  # type: ignore[arg-type]
 
 
@@ -57,7 +59,7 @@ class InLidarFrame(Transform):
 
     def collate(self, samples: Sequence[Sample], classes: Sequence[str]) -> Batch:
         require_samples(samples)
-        return self.inner.collate([*map(in_lidar_frame, samples)], classes)
+        return self.inner.collate([in_lidar_frame(sample) for sample in samples], classes)
 
     def fit(self, image: Tensor, camera: Camera) -> tuple[Tensor, Camera]:
         return self.inner.fit(image, lidar_camera(camera))
@@ -74,14 +76,14 @@ def in_lidar_frame(sample: Sample) -> Sample:
 
 
 def _moved(boxes: Tensor, old: Camera, new: Camera, yaw: float) -> Tensor:
-    """Boxes ``[N, 7]`` of the frame in which a camera is `old`, in that in which it is `new`.
+    """Moves boxes ``[N, 7]`` between two frames, in which one camera is `old` and `new`.
 
     As in OpenPCDet, a box is carried by its bottom and stays upright. It turns only by `yaw`, which
     leaves out the slight angle between the LiDAR and the camera.
     """
-    turn = torch.from_numpy(np.linalg.solve(new.rotation, old.rotation))
+    rotation = torch.from_numpy(np.linalg.solve(new.rotation, old.rotation))
     centers, sizes, yaws = boxes.double().split(3, dim=1)
     rise = sizes * sizes.new_tensor([0, 0, 0.5])
-    bottoms = (centers - rise - turn.new_tensor(old.position)) @ turn.T
-    centers = bottoms + turn.new_tensor(new.position) + rise
+    bottoms = (centers - rise - rotation.new_tensor(old.position)) @ rotation.T
+    centers = bottoms + rotation.new_tensor(new.position) + rise
     return torch.cat([centers, sizes, wrapped(yaws + yaw)], dim=1).to(boxes.dtype)

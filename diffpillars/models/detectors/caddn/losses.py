@@ -21,7 +21,10 @@ FOREGROUND_WEIGHT = 13
 def anchor_losses(
     logits: Tensor, residuals: Tensor, directions: Tensor, true: Targets, anchors: Anchors
 ) -> dict[str, Tensor]:
-    """Each term is divided by an image's positive anchors, and then averaged over the images."""
+    """The class, box and direction losses of the anchors.
+
+    Each term is divided by an image's positive anchors, and then averaged over the images.
+    """
     classes = F.one_hot(anchors.labels, logits.shape[2]) * true.is_positive[..., None]
     focal = sigmoid_focal_loss(logits, classes.float(), ALPHA, GAMMA).sum(dim=-1)
     errors = residuals - true.residuals
@@ -29,11 +32,11 @@ def anchor_losses(
     rate = symmetry.clamp(min=2)[:, None] / 2  # the sine is zero at each heading that looks alike
     errors = torch.cat([errors[..., :6], (rate * errors[..., 6:]).sin() / rate], dim=-1)
     box = F.smooth_l1_loss(errors, torch.zeros_like(errors), beta=BOX_BETA, reduction="none")
-    wrong = F.cross_entropy(directions.mT, true.direction, reduction="none")
+    direction = F.cross_entropy(directions.mT, true.direction, reduction="none")
     terms = {
         "focal": focal * true.is_counted,
         "box": box.sum(dim=-1) * true.is_positive,
-        "direction": wrong * (true.is_positive & (symmetry == 1)),
+        "direction": direction * (true.is_positive & (symmetry == 1)),
     }
     positives = true.is_positive.sum(dim=1).clamp(min=1)
     return {name: (term.sum(dim=1) / positives).mean() for name, term in terms.items()}

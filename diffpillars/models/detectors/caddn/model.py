@@ -18,6 +18,7 @@ from diffpillars.models.detectors.caddn import lidar
 from diffpillars.models.detectors.caddn.anchors import ROTATIONS, Anchors, check_anchor_spacing
 from diffpillars.models.detectors.caddn.config import CaDDNConfig
 from diffpillars.models.detectors.caddn.losses import WEIGHTS, anchor_losses, depth_loss
+from diffpillars.models.detectors.warm_start import copy_entries
 from diffpillars.models.ranking import best_indices
 from diffpillars.models.setup import RunSetup
 from diffpillars.nn.bev_encoder import BEVEncoder
@@ -33,16 +34,12 @@ class BEVBackbone(nn.Module):
     def __init__(self, config: CaDDNConfig) -> None:
         super().__init__()
         block = partial(conv_bn_relu, eps=1e-3, momentum=config.norm_momentum)
-        self.stages = nn.ModuleList(
-            nn.Sequential(
-                block(nn.Conv2d(inputs, width, 3, 2, 1, bias=False)),
-                *(
-                    block(nn.Conv2d(width, width, 3, 1, 1, bias=False))
-                    for _ in range(config.layers)
-                ),
-            )
-            for inputs, width in pairwise((config.encoder.channels, *config.widths))
-        )
+        self.stages = nn.ModuleList()
+        for inputs, width in pairwise((config.encoder.channels, *config.widths)):
+            stage = nn.Sequential(block(nn.Conv2d(inputs, width, 3, 2, 1, bias=False)))
+            for _ in range(config.layers):
+                stage.append(block(nn.Conv2d(width, width, 3, 1, 1, bias=False)))
+            self.stages.append(stage)
         self.upsample = nn.ModuleList(
             block(nn.ConvTranspose2d(width, config.merged_width, 2**i, 2**i, bias=False))
             for i, width in enumerate(config.widths)
@@ -57,6 +54,8 @@ class BEVBackbone(nn.Module):
 
 
 class CaDDN(Detector[CaDDNConfig]):
+    """CaDDN, which lifts image features to the bird's-eye view and finds boxes by anchors there."""
+
     schema = CaDDNConfig
     channels_last = True
     inference_fields = "max_objects", "candidates"
@@ -72,7 +71,8 @@ class CaDDN(Detector[CaDDNConfig]):
         width = config.merged_width * len(config.widths)
         self.head = LinearFP32(width, ROTATIONS * classes * sum(self.outputs))
         nn.init.normal_(self.head.weight, std=1e-3)
-        bias = nn.init.zeros_(self.head.bias).detach().view(-1, sum(self.outputs))
+        nn.init.zeros_(self.head.bias)
+        bias = self.head.bias.detach().view(-1, sum(self.outputs))
         bias[:, :classes] = math.log(OBJECT_PRIOR / (1 - OBJECT_PRIOR))
 
     @property
@@ -80,21 +80,17 @@ class CaDDN(Detector[CaDDNConfig]):
         return self.config.depth_from == "data"
 
     def warm_start(self, source: Model[Any]) -> list[str]:
-        """Each shared class keeps its anchors' outputs, and its logit in those."""
+        """Copies the weights. Each shared class keeps its anchors' outputs, and its logit there."""
         tensors = source.state_dict()
         if not isinstance(source, CaDDN) or source.head.in_features != self.head.in_features:
             return load_matching(self, tensors)
         pairs = self.config.class_pairs(source.config)
 
-        def rows(model: CaDDN, classes: list[int]) -> Tensor:
-            count = len(model.classes)
-            outputs = sum(model.outputs)
-            table = torch.arange(model.head.out_features).view(count, ROTATIONS, outputs)
-            return table[classes][..., [*classes, *range(count, outputs)]].flatten()
-
+        own_rows = self._head_rows(list(pairs))
+        source_rows = source._head_rows(list(pairs.values()))
+        rows = dict(zip(own_rows, source_rows, strict=True))
         for name, own in self.head.state_dict(prefix="head.").items():
-            given = tensors[name][rows(source, [*pairs.values()])]
-            tensors[name] = own.index_put((rows(self, [*pairs]),), given.to(own))
+            tensors[name] = copy_entries(own, tensors[name], rows)
         return load_matching(self, tensors)
 
     def networks(self) -> list[nn.Module]:
@@ -124,13 +120,16 @@ class CaDDN(Detector[CaDDNConfig]):
         return 0
 
     def predict(self, images: Tensor, projections: Tensor) -> Instances:
-        """NMS is over all classes together, by the footprints' IoU.
+        """The boxes that NMS keeps.
+
+        NMS is over all classes together, by the footprints' IoU.
 
         The grid and the boxes are in the frame that `projections` start from.
         """
         config = self.config
         anchors = Anchors.of(self.config, self.device)
-        logits, residuals, directions = self._per_anchor(self.encoder(images, projections)[0])
+        bev, _ = self.encoder(images, projections)
+        logits, residuals, directions = self._per_anchor(bev)
         scores, labels = logits.sigmoid().max(dim=-1)
         found = Instances(anchors.decode(residuals, directions.argmax(dim=-1)), labels, scores)
         if config.candidates < found.count:
@@ -142,7 +141,7 @@ class CaDDN(Detector[CaDDNConfig]):
         return found.gather(kept)
 
     def _config_for_data(self, setup: RunSetup) -> CaDDNConfig:
-        """Data in a world unlike KITTI's keeps the grid in that world, where its labels are."""
+        """The config for the data. Data in a world unlike KITTI's keeps the grid in that world."""
         config = self.config
         dataset = setup.dataset
         if config.frame == "lidar" and not lidar.is_in_kittis_world(dataset.read(0).camera):
@@ -152,7 +151,16 @@ class CaDDN(Detector[CaDDNConfig]):
         boxes = setup.boxes_by_class().items()
         return config.with_classes({name: _in_frame(own, config, dataset) for name, own in boxes})
 
+    def _head_rows(self, labels: list[int]) -> list[int]:
+        """The head's outputs for these classes' anchors, without the other classes' logits."""
+        classes = len(self.classes)
+        per_anchor = sum(self.outputs)
+        rows = torch.arange(self.head.out_features).view(classes, ROTATIONS, per_anchor)
+        columns = [*labels, *range(classes, per_anchor)]
+        return rows[labels][..., columns].flatten().tolist()
+
     def _per_anchor(self, bev: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Each anchor's class logits, residuals and direction logits, as ``[B, A, ...]``."""
         values = self.head(self.backbone(bev).movedim(1, -1))
         return values.reshape(len(bev), -1, sum(self.outputs)).split(self.outputs, dim=-1)
 

@@ -13,8 +13,8 @@ from diffpillars.models.detectors.caddn.model import CaDDN
 from diffpillars.models.detectors.caddn.presets import kitti_caddn
 from diffpillars.models.releases import Release, translated
 
-CANDIDATES = 4096
-KEPT = 500  # that enter and leave the release's NMS
+CANDIDATES = 4096  # the boxes that enter the release's NMS
+KEPT = 500  # the boxes that leave it
 DEEPLAB = "vfe.ffn.ddn.model"
 ASPP = f"{DEEPLAB}.classifier.0"
 BRANCHES = [1, 2, 3, 0, 4]  # each of ours among the release's, whose 1 × 1 branch is the first
@@ -41,6 +41,7 @@ UNUSED = rf"global_step$|{DEEPLAB}\.aux_classifier\."
 
 
 def import_release(release: Release, sampling: str | None) -> Model[Any]:
+    """A CaDDN with a checkpoint's tensors, which samples the frustum as `sampling` says."""
     if sampling not in (None, "2021", "aligned"):
         raise ValueError(f'sampling must be "2021" or "aligned", got {sampling!r}')
     config = kitti_caddn().model
@@ -54,16 +55,16 @@ def import_release(release: Release, sampling: str | None) -> Model[Any]:
 
 def _converted(release: Release, model: CaDDN, name: str, shape: torch.Size) -> Tensor:
     """Our tensor of this name and shape."""
-    taps = (1, 1) * (len(shape) == 2)  # our linear layers are 1 × 1 convolutions there
+    kernel = (1, 1) if len(shape) == 2 else ()  # our linear layers are 1 × 1 convolutions there
     if name.startswith("head."):  # ours is one layer, grouped by anchor
         anchors = ROTATIONS * len(model.classes)
         kind = name.removeprefix("head.")
         parts = [
-            release.take(f"dense_head.{head}.{kind}", anchors * count, *shape[1:], *taps)
+            release.take(f"dense_head.{head}.{kind}", anchors * count, *shape[1:], *kernel)
             for head, count in zip(HEADS, model.outputs, strict=True)
         ]
         return torch.cat([part.unflatten(0, (anchors, -1)) for part in parts], dim=1).view(shape)
-    tensor = release.take(translated(name, NAMES), *shape, *taps).view(shape)
+    tensor = release.take(translated(name, NAMES), *shape, *kernel).view(shape)
     if name == "encoder.depth.project.0.weight":
         return tensor.unflatten(1, (len(BRANCHES), -1))[:, BRANCHES].flatten(1, 2)
     return tensor

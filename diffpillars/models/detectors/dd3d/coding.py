@@ -32,13 +32,14 @@ class BoxGroups(NamedTuple):
         return torch.atan2(self.rotation[..., 1, 0], self.rotation[..., 0, 0])
 
     def corners(self) -> Tensor:
-        """``[B, N, 8, 3]``."""
+        """The boxes' corners ``[B, N, 8, 3]``."""
         center = self.center * self.depth[..., None]
         return center[..., None, :] + corner_offsets(self.size) @ self.rotation.mT
 
     def boxes(self, projections: Tensor) -> Tensor:
-        """``[B, N, 7]`` in the world. Pitch and roll are dropped."""
-        center = geometry.extrinsics(projections)[1].float() + self.center * self.depth[..., None]
+        """The boxes ``[B, N, 7]`` in the world. Pitch and roll are dropped."""
+        _, eye = geometry.extrinsics(projections)
+        center = eye.float() + self.center * self.depth[..., None]
         return torch.cat([center, self.size, self.yaw[..., None]], dim=-1)
 
 
@@ -50,8 +51,10 @@ def depth_units(focals: Tensor) -> Tensor:
 def encode(boxes: Tensor, projections: Tensor) -> BoxGroups:
     """The groups of boxes ``[B, N, 7]``."""
     depth = geometry.project_points(boxes[..., :3], projections)[..., 2].clamp(min=geometry.NEAR)
-    center = (boxes[..., :3] - geometry.extrinsics(projections)[1].float()) / depth[..., None]
-    return BoxGroups(center, depth, *oriented_to_matrix(to_oriented(boxes))[1:])
+    _, eye = geometry.extrinsics(projections)
+    center = (boxes[..., :3] - eye.float()) / depth[..., None]
+    _, size, rotation = oriented_to_matrix(to_oriented(boxes))
+    return BoxGroups(center, depth, size, rotation)
 
 
 def decode(
@@ -63,13 +66,14 @@ def decode(
     """
     quaternion, offset, depth, size, confidence = codes.split(CODE_WIDTHS, dim=-1)
     pixels = points + offset
-    focal = geometry.intrinsics(projections)[0]
+    focal, _ = geometry.intrinsics(projections)
     _, rays = geometry.rays_through(pixels, projections)
     depth = depth[..., 0] / depth_units(focal)
     if config.ground is not None:
         depth = depth + config.ground_depth(pixels, projections, labels)
     size = ((1 + size.tanh()) * config.per_class("sizes", labels)).clamp(min=MIN_SIDE)
-    rotation = _ray_frames(rays, projections) @ oriented_to_matrix(F.pad(quaternion, (6, 0)))[2]
+    _, _, allocentric = oriented_to_matrix(F.pad(quaternion, (6, 0)))
+    rotation = _ray_frames(rays, projections) @ allocentric
     is_round = (config.per_class("symmetry", labels) == 0)[..., None, None]
     rotation = torch.where(is_round, constant(IDENTITY, codes.device), rotation)
     groups = BoxGroups(rays, depth.clamp(MIN_DEPTH, config.max_depth), size, rotation)
@@ -77,7 +81,7 @@ def decode(
 
 
 def _ray_frames(rays: Tensor, projections: Tensor) -> Tensor:
-    """``[B, N, 3, 3]``, whose columns point along each ray, to its left, and up in the image."""
+    """Frames ``[B, N, 3, 3]`` whose columns point along each ray, to its left, and up the image."""
     forward = F.normalize(rays, dim=-1)
     down = geometry.extrinsics(projections)[0][:, None, 1]
     left = F.normalize(torch.linalg.cross(forward, down.float().expand_as(forward)), dim=-1)

@@ -12,15 +12,17 @@ FIRST_STRIDE = 8
 
 @dataclass(frozen=True, kw_only=True)
 class DD3DConfig(DenseConfig):
+    """The options of DD3D."""
+
     tower_layers: int = 4
     level_cuts: tuple[float, ...] = (64, 128, 256, 512)
-    """Between the pyramid's levels, in pixels from a location to its box's farthest side. There
-    is one level more than there are cuts."""
+    """The limits between the pyramid's levels, in pixels from a location to its box's farthest
+    side. There is one level more than there are cuts."""
     depth_means: tuple[float, ...] = (32.594, 15.178, 8.424, 5.004, 4.662)
     """Per level, its objects' mean depth times 500·√(1/fx² + 1/fy²), which is about 1 on KITTI.
     With a ground, this is of the depth beyond where the class would stand."""
     depth_stds: tuple[float, ...] = (14.682, 7.139, 4.345, 2.399, 2.587)
-    """The standard deviations of the same."""
+    """Per level, the standard deviation of the depths that `depth_means` averages."""
     max_depth: float = 80.0
     candidates: int = 1000
     """How many pairs of a location and a class each level hands to NMS."""
@@ -39,7 +41,8 @@ class DD3DConfig(DenseConfig):
         if levels < stages - 1:
             raise InputError(f"a backbone of {stages} stages needs {stages - 2} or more level_cuts")
         for name in ("depth_means", "depth_stds"):
-            if len(values := getattr(self, name)) != levels or not all(map(math.isfinite, values)):
+            values = getattr(self, name)
+            if len(values) != levels or not all(map(math.isfinite, values)):
                 raise InputError(f"{name} needs a number for each of {levels} levels, got {values}")
 
     @property

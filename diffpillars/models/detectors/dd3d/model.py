@@ -1,6 +1,7 @@
 """DD3D as a `Detector`."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -9,17 +10,30 @@ from diffpillars.models.detectors.dd3d import coding
 from diffpillars.models.detectors.dd3d.assignment import assign, is_assigned, pyramid_locations
 from diffpillars.models.detectors.dd3d.config import DD3DConfig
 from diffpillars.models.detectors.dd3d.losses import loss_terms
-from diffpillars.models.detectors.dd3d.network import FPN, Head, HeadOutputs
+from diffpillars.models.detectors.dd3d.network import Head, HeadOutputs, build_fpn
 from diffpillars.models.detectors.dense import DenseDetector, GroundEmbedding, whole_window
 from diffpillars.models.ranking import best_indices
 from diffpillars.nn.backbones import imagenet_normalize
+from diffpillars.nn.gather import gather_rows
 from diffpillars.runtime.devices import no_autocast
 from diffpillars.structures import Batch, Instances, boxes_2d
 
 MIN_DEPTH_SPREAD = 0.1  # as a share of the mean. At 0, the depth head would get no gradient
 
 
+class _Candidates(NamedTuple):
+    """The pairs of a location and a class that enter NMS, as tensors ``[B, K, ...]``."""
+
+    scores: Tensor
+    labels: Tensor
+    points: Tensor
+    sides: Tensor
+    codes: Tensor
+
+
 class DD3D(DenseDetector[DD3DConfig]):
+    """DD3D, which predicts a class, a 2D box and a 3D box at every location of a pyramid."""
+
     schema = DD3DConfig
     inference_fields = "max_objects", "min_score", "candidates", "nms_iou"
     class_layers = "head.class_tower.output.", "head.box_3d_tower.output."
@@ -31,7 +45,7 @@ class DD3D(DenseDetector[DD3DConfig]):
 
     def __init__(self, config: DD3DConfig) -> None:
         super().__init__(config)
-        self.fpn = FPN(config.backbone.widths[1:], config.head_width, len(config.strides))
+        self.fpn = build_fpn(config)
         self.ground = None if config.ground is None else GroundEmbedding(config, config.head_width)
         self.head = Head(config)
 
@@ -39,7 +53,7 @@ class DD3D(DenseDetector[DD3DConfig]):
         return [self.backbone, self.fpn, self.head]
 
     def depth_settings(self, depths: Tensor, focals: Tensor) -> dict[str, Any]:
-        """Every level starts from the mean and the spread of all the depths."""
+        """The mean and the spread of all the depths, from which every level starts."""
         scaled = depths * coding.depth_units(focals)
         mean = float(scaled.mean())
         spread = max(float(scaled.std(correction=0)), MIN_DEPTH_SPREAD * mean)
@@ -54,28 +68,20 @@ class DD3D(DenseDetector[DD3DConfig]):
 
     def losses(self, batch: Batch, progress: float) -> dict[str, Tensor]:
         levels = self._levels(batch.images, batch.projections)
-        out = HeadOutputs(*(torch.cat(parts, dim=1) for parts in zip(*levels, strict=True)))
+        out = HeadOutputs(*_joined(levels))
         with no_autocast(self.device):
             return loss_terms(out, batch, self.config)
 
     def predict(self, images: Tensor, projections: Tensor) -> Instances:
-        """`min_score` cuts class × centerness. A score is its root, times the confidence."""
+        """The boxes that 2D NMS keeps.
+
+        `min_score` cuts class × centerness. A score is its root, times the confidence.
+        """
         config = self.config
-        rows = torch.arange(images.shape[0], device=images.device)[:, None]
-        levels = self._levels(images, projections), pyramid_locations(images, config)
-        candidates = []
-        for out, points in zip(*levels, strict=True):
-            scores = (out.logits.sigmoid() * out.centerness.sigmoid()[..., None]).flatten(1)
-            index = best_indices(scores, config.candidates)
-            scores = scores.gather(1, index)
-            at = index // len(self.classes)
-            labels = index % len(self.classes)
-            candidates.append(
-                (scores, labels, points[at], out.sides[rows, at], out.codes[rows, at, labels])
-            )
-        scores, labels, points, sides, codes = (
-            torch.cat(parts, dim=1) for parts in zip(*candidates, strict=True)
-        )
+        outputs = self._levels(images, projections)
+        locations = pyramid_locations(images, config)
+        levels = [self._candidates(*level) for level in zip(outputs, locations, strict=True)]
+        scores, labels, points, sides, codes = _joined(levels)
         with no_autocast(self.device):
             groups, confidence = coding.decode(codes, points, labels, projections, config)
         found = Instances(
@@ -89,9 +95,27 @@ class DD3D(DenseDetector[DD3DConfig]):
             boxes_2d.nms(found.boxes_2d, found.scores, config.nms_iou, count, found.labels)
         )
 
+    def _candidates(self, out: HeadOutputs, points: Tensor) -> _Candidates:
+        """The best candidates of a level whose locations are at these pixels."""
+        scores = (out.logits.sigmoid() * out.centerness.sigmoid()[..., None]).flatten(1)
+        index = best_indices(scores, self.config.candidates)
+        location = index // len(self.classes)
+        return _Candidates(
+            gather_rows(scores, index),
+            index % len(self.classes),
+            points[location],
+            gather_rows(out.sides, location),
+            gather_rows(out.codes.flatten(1, 2), index),
+        )
+
     def _levels(self, images: Tensor, projections: Tensor) -> list[HeadOutputs]:
         maps = self.fpn(self.backbone(imagenet_normalize(images))[1:])
         if self.ground:
             strided = zip(maps, self.config.strides, strict=True)
             maps = [self.ground(x, stride, projections) for x, stride in strided]
         return self.head(maps)
+
+
+def _joined(levels: Sequence[tuple[Tensor, ...]]) -> list[Tensor]:
+    """Each field of the levels' tuples, concatenated along the axis of the locations."""
+    return [torch.cat(field, dim=1) for field in zip(*levels, strict=True)]

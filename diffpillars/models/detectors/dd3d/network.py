@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from diffpillars.models.detectors.dd3d.config import DD3DConfig
+from diffpillars.nn.fpn import FPN
 from diffpillars.runtime.devices import no_autocast
 
 CLASS_PRIOR = -4.6  # a probability of 0.01
@@ -24,34 +24,20 @@ class HeadOutputs(NamedTuple):
     codes: Tensor  # [B, L, C, 11], which `CODE_WIDTHS` splits
 
 
-def _conv_bn(inputs: int, outputs: int, size: int) -> nn.Module:
-    conv = nn.Conv2d(inputs, outputs, size, padding=size // 2, bias=False)
-    return nn.Sequential(conv, nn.BatchNorm2d(outputs))
-
-
-class FPN(nn.Module):
-    """From maps of these `widths`, each half the size of the last, to `levels` maps of `width`."""
-
-    def __init__(self, widths: Sequence[int], width: int, levels: int) -> None:
-        super().__init__()
-        self.laterals = nn.ModuleList(_conv_bn(inputs, width, 1) for inputs in widths)
-        self.outputs = nn.ModuleList(_conv_bn(width, width, 3) for _ in widths)
-        self.extras = nn.ModuleList(
-            nn.Conv2d(width, width, 3, 2, 1) for _ in range(levels - len(widths))
-        )
-
-    def forward(self, given: Sequence[Tensor]) -> list[Tensor]:
-        maps = [lateral(x) for lateral, x in zip(self.laterals, given, strict=True)]
-        for i in reversed(range(len(maps) - 1)):
-            maps[i] = maps[i] + F.interpolate(maps[i + 1], scale_factor=2)
-        maps = [output(x) for output, x in zip(self.outputs, maps, strict=True)]
-        for i, extra in enumerate(self.extras):
-            maps.append(extra(maps[-1].relu() if i else maps[-1]))
-        return maps
+def build_fpn(config: DD3DConfig) -> FPN:
+    """DD3D's feature pyramid, whose convolutions start as `nn.Conv2d`'s do."""
+    widths = config.backbone.widths[1:]
+    levels = len(config.strides)
+    with torch.random.fork_rng(devices=[]):  # torchvision's own initial weights are not used
+        fpn = FPN(widths, config.head_width, levels, batch_norm=True, learned_extras=True)
+    for layer in fpn.modules():
+        if isinstance(layer, nn.Conv2d):
+            layer.reset_parameters()
+    return fpn
 
 
 class Tower(nn.Module):
-    """The levels share its convolutions, and each has its own BatchNorm."""
+    """A stack of convolutions that the levels share. Each level has its own BatchNorm."""
 
     def __init__(self, config: DD3DConfig, biases: Sequence[float]) -> None:
         """`biases` are the values near which its outputs start."""
@@ -67,7 +53,7 @@ class Tower(nn.Module):
         self.output.bias = nn.Parameter(torch.tensor(biases, dtype=torch.float32))
 
     def forward(self, x: Tensor, level: int) -> Tensor:
-        """``[B, H·W, outputs]``, in float32 under autocast too."""
+        """The outputs ``[B, H·W, outputs]`` on a level's map, in float32 under autocast too."""
         for conv, norm in zip(self.convs, self.norms[level].children(), strict=True):
             x = norm(conv(x)).relu()
         with no_autocast(x.device):
@@ -75,13 +61,16 @@ class Tower(nn.Module):
 
 
 class Head(nn.Module):
+    """The towers for classes, 2D boxes and 3D boxes, and each level's scales on their outputs."""
+
     def __init__(self, config: DD3DConfig) -> None:
         super().__init__()
         classes = len(config.classes)
         strides = config.strides
         self.class_tower = Tower(config, [CLASS_PRIOR] * classes)
         self.box_2d_tower = Tower(config, [1, 1, 1, 1, 0])  # a side at 0 would get no gradient
-        self.box_3d_tower = Tower(config, [1, *[0] * (sum(CODE_WIDTHS) - 1)] * classes)
+        first_code = [1] + [0] * (sum(CODE_WIDTHS) - 1)  # the identity's quaternion, then zeros
+        self.box_3d_tower = Tower(config, first_code * classes)
 
         def per_level(values: Sequence[float]) -> nn.Parameter:
             return nn.Parameter(torch.tensor(values, dtype=torch.float32))

@@ -28,7 +28,7 @@ def cell_range(windows: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def ring(windows: Tensor, height: int, width: int) -> Ring:
-    """For a map of this many cells."""
+    """The ring along each window's border, in a map of `height` × `width` cells."""
     first, last = cell_range(windows)
     left, top = first.long().unbind(-1)
     right, bottom = last.long().unbind(-1)

@@ -23,7 +23,7 @@ GROUND_DEPTH_GAIN = 0.1  # objects stand within a few percent of where their cla
 
 
 class Depths(NamedTuple):
-    """``[B, N, 4]``: the direct depth, the centre line's, and those of the two diagonals."""
+    """Four depths ``[B, N, 4]``: the direct one, the centre line's, and the two diagonals'."""
 
     values: Tensor
     log_sigmas: Tensor
@@ -39,20 +39,19 @@ class Depths(NamedTuple):
 
 
 def zooms(projections: Tensor, config: MonoFlexConfig) -> Tensor:
-    """``[B, 1]``: how much larger things look than in a KITTI frame.
+    """The factor ``[B, 1]`` by which things look larger than in a KITTI frame.
 
     The release does not tell KITTI's cameras apart, so with `release_coding` they count as one.
     """
     focal = geometry.intrinsics(projections)[0][..., 1]
     if config.release_coding:
-        focal = focal.masked_fill(
-            (focal > KITTI_FOCALS[0]) & (focal < KITTI_FOCALS[1]), KITTI_FOCAL
-        )
+        is_kitti = (focal > KITTI_FOCALS[0]) & (focal < KITTI_FOCALS[1])
+        focal = focal.masked_fill(is_kitti, KITTI_FOCAL)
     return focal / KITTI_FOCAL
 
 
 def facing_yaw(centers: Tensor, projections: Tensor, config: MonoFlexConfig) -> Tensor:
-    """``[B, N]``: the yaw at which a box's observation angle α is 0. α is this minus the yaw.
+    """The yaw ``[B, N]`` at which a box's observation angle α is 0. α is this minus the yaw.
 
     The release measures α from KITTI's reference camera, which is the world's origin.
     """
@@ -64,14 +63,14 @@ def facing_yaw(centers: Tensor, projections: Tensor, config: MonoFlexConfig) -> 
 
 
 def line_ends(per_keypoint: Tensor) -> tuple[Tensor, Tensor]:
-    """Of ``[..., 10]``, the five vertical lines' bottoms and tops: the edges, then the centre's."""
+    """The bottoms and the tops ``[..., 5]`` of the four vertical edges and of the centre line."""
     corners, centers = per_keypoint.split([8, 2], dim=-1)
     ends = torch.cat([corners.unflatten(-1, (2, 4)), centers[..., None]], dim=-1)
     return ends[..., 0, :], ends[..., 1, :]
 
 
 def line_groups(per_line: Tensor) -> Tensor:
-    """From ``[..., 5]`` to the means ``[..., 3]`` over the centre line and over each diagonal."""
+    """The means ``[..., 3]`` of the five lines' values: the centre line's, and each diagonal's."""
     return torch.cat([per_line[..., 4:], (per_line[..., :2] + per_line[..., 2:4]) / 2], dim=-1)
 
 
@@ -104,7 +103,8 @@ def decode(
     depths = Depths(values.clamp(MIN_DEPTH, config.max_depth), log_sigmas.clamp(-MAX_LOG, MAX_LOG))
 
     eye, rays = geometry.rays_through(pixels, projections)
-    centers = eye + rays * depths.fused(ensemble)[0][..., None]
+    depth, _ = depths.fused(ensemble)
+    centers = eye + rays * depth[..., None]
     logits, pairs = split_heading(out.heading)
     best = (logits[..., 1] - logits[..., 0]).argmax(dim=-1, keepdim=True)
     angles = torch.atan2(*pairs.unbind(-1)) + constant(BIN_CENTERS, pairs.device)
@@ -115,7 +115,7 @@ def decode(
 
 
 def _keypoint_depths(rows: Tensor, sizes: Tensor, projections: Tensor) -> Tensor:
-    """``[B, N, 3]``, from the keypoints' rows in pixels.
+    """The depths ``[B, N, 3]`` of the groups of lines, from the keypoints' rows in pixels.
 
     The middle of a vertical line of height h, whose ends are in the rows b and t, has the depth
     h·(P₃₃·(b + t)/2 − P₂₃) / (b − t). For a level camera, that is f·h / (b − t).

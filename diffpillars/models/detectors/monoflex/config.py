@@ -11,6 +11,8 @@ from diffpillars.transforms import Pad, Stretch, Transform
 
 @dataclass(frozen=True, kw_only=True)
 class MonoFlexConfig(DenseConfig):
+    """The options of MonoFlex."""
+
     release_conventions: ClassVar = {"transform": "pad", "release_coding": True, "float32": True}
 
     max_depth: float = 100.0

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from diffpillars.models.detectors.monoflex.border import Ring
+from diffpillars.nn.gather import gather_rows
 from diffpillars.nn.layers import LinearFP32
 
 PEAK_PRIOR = -4.6  # a probability of 0.01
@@ -34,11 +35,6 @@ def _output(width: int, biases: Sequence[float]) -> LinearFP32:
     return layer
 
 
-def _rows(values: Tensor, indices: Tensor) -> Tensor:
-    """``values[b, indices[b]]``, of ``[B, L, C]``."""
-    return values.gather(1, indices[..., None].expand(-1, -1, values.shape[2]))
-
-
 class EdgeFusion(nn.Module):
     """Reads the border's features as one strip, and adds what it finds to the outputs there."""
 
@@ -49,12 +45,14 @@ class EdgeFusion(nn.Module):
         self.output = _output(width, [0] * outputs)
 
     def forward(self, hidden: Tensor, out: Tensor, ring: Ring) -> Tensor:
-        strip = self.norm(self.conv(_rows(hidden, ring.indices).mT)).mT
+        strip = self.norm(self.conv(gather_rows(hidden, ring.indices).mT)).mT
         added = self.output(strip) * ring.is_first_lap[..., None]
         return out.scatter_add(1, ring.indices[..., None].expand_as(added), added)
 
 
 class Head(nn.Module):
+    """A 3 × 3 convolution and a linear output, with `EdgeFusion` if it `fuses`."""
+
     def __init__(self, inputs: int, width: int, biases: Sequence[float], fuses: bool) -> None:
         """`biases` are the values near which its outputs start."""
         super().__init__()
@@ -64,13 +62,14 @@ class Head(nn.Module):
         self.edge = EdgeFusion(width, len(biases)) if fuses else None
 
     def forward(self, features: Tensor, ring: Ring, indices: Tensor | None = None) -> Tensor:
-        """``[B, H·W, outputs]``, or ``[B, N, outputs]`` at these `indices` of the flattened map."""
+        """The outputs ``[B, H·W, C]``, or ``[B, N, C]`` at these `indices` of the flattened map."""
         hidden = self.hidden(features).movedim(1, -1).flatten(1, 2)
         if indices is not None and not self.edge:
-            return self.output(_rows(hidden, indices))
+            return self.output(gather_rows(hidden, indices))
         out = self.output(hidden)
-        out = self.edge(hidden, out, ring) if self.edge else out
-        return out if indices is None else _rows(out, indices)
+        if self.edge:
+            out = self.edge(hidden, out, ring)
+        return out if indices is None else gather_rows(out, indices)
 
 
 class BoxHeads(nn.ModuleDict):
@@ -87,7 +86,9 @@ class BoxHeads(nn.ModuleDict):
             "depth": [depth_bias],
             "depth_log_sigma": [0],
         }
-        super().__init__({x: Head(inputs, width, biases[x], x == "offset") for x in biases})
+        super().__init__()
+        for name, values in biases.items():
+            self[name] = Head(inputs, width, values, fuses=name == "offset")
 
     def forward(self, features: Tensor, ring: Ring, cells: Tensor) -> HeadOutputs:
         indices = cells[..., 1] * features.shape[3] + cells[..., 0]

@@ -44,7 +44,7 @@ def loss_terms(
     offset = _l1(out.offset, true.offset)
     errors = (depths.values - true.depth[..., None]).abs()
     precisions = (-depths.log_sigmas).exp()
-    likelihoods = errors * precisions + depths.log_sigmas
+    nll = errors * precisions + depths.log_sigmas
     is_in_box = exists & (true.sides >= 0).all(dim=-1)
     terms = {
         "heatmap": heatmap_loss(heatmap, true.heatmap(heatmap.shape)),
@@ -54,9 +54,9 @@ def loss_terms(
         "size": masked_mean(_l1(found[..., 3:6], given[..., 3:6]), exists),
         "heading": _heading_loss(out.heading, true, batch, config),
         "keypoints": masked_mean(keypoint_errors, is_visible),
-        "depth": masked_mean(likelihoods[..., 0], exists),
+        "depth": masked_mean(nll[..., 0], exists),
         # A group that leaves the image only learns that it is uncertain.
-        "keypoint_depths": masked_mean(likelihoods[..., 1:], is_valid)
+        "keypoint_depths": masked_mean(nll[..., 1:], is_valid)
         + masked_mean((errors.detach() * precisions)[..., 1:], exists[..., None] & ~is_valid),
         "fused_depth": masked_mean((depths.fused()[0] - true.depth).abs(), exists),
         "corners": masked_mean(_l1(keypoints_3d(found), corners)[..., :8], exists),
@@ -76,12 +76,12 @@ def _keypoint_errors(
     Of the poses in which a symmetric object looks the same, the one that fits best is the true one.
     """
     boxes = batch.instances.boxes
-    turn = math.tau / config.per_class("symmetry", labels).clamp(min=1)
-    poses = (
-        config.nearest_pose(boxes, boxes[..., 6] + i * turn, labels)
+    period = math.tau / config.per_class("symmetry", labels).clamp(min=1)
+    poses = [
+        config.nearest_pose(boxes, boxes[..., 6] + i * period, labels)
         for i in range(max(1, *config.symmetry))
-    )
-    pixels, _, is_seen = projected(torch.stack([*map(keypoints_3d, poses)], dim=2), batch)
+    ]
+    pixels, _, is_seen = projected(torch.stack([keypoints_3d(x) for x in poses], dim=2), batch)
     errors = _l1(keypoints[:, :, None], pixels / STRIDE)
     best = errors.sum(dim=-1, keepdim=True).argmin(dim=2, keepdim=True)
     return errors.take_along_dim(best, dim=2)[:, :, 0], is_seen.take_along_dim(best, dim=2)[:, :, 0]
@@ -94,11 +94,13 @@ def _heading_loss(heading: Tensor, true: Targets, batch: Batch, config: MonoFlex
     alpha = coding.facing_yaw(boxes[..., :3], batch.projections, config) - boxes[..., 6]
     centers = constant(coding.BIN_CENTERS, boxes.device)
     residuals = geometry.wrapped((alpha * symmetry)[..., None] - centers)
-    counts = true.exists & (symmetry > 0)
+    has_heading = true.exists & (symmetry > 0)
     is_near = residuals.abs() < BIN_REACH
     logits, pairs = coding.split_heading(heading)
-    wrong = F.binary_cross_entropy_with_logits(
+    bin_loss = F.binary_cross_entropy_with_logits(
         logits[..., 1] - logits[..., 0], is_near.float(), reduction="none"
     )
     errors = _l1(F.normalize(pairs, dim=-1), torch.stack([residuals.sin(), residuals.cos()], -1))
-    return masked_mean(wrong, counts) + masked_mean(errors, counts[..., None] & is_near)
+    return masked_mean(bin_loss, has_heading) + masked_mean(
+        errors, has_heading[..., None] & is_near
+    )

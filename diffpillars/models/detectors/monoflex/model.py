@@ -20,6 +20,8 @@ KITTI_WIDTH = 1280  # of the input in which a KITTI frame has its own focal leng
 
 
 class MonoFlex(DenseDetector[MonoFlexConfig]):
+    """MonoFlex, which reads a box and four depths at each peak of a heatmap."""
+
     schema = MonoFlexConfig
     inference_fields = "max_objects", "min_score", "ensemble", "confidence"
     class_layers = "heatmap.output.", "heatmap.edge.output."
@@ -37,7 +39,8 @@ class MonoFlex(DenseDetector[MonoFlexConfig]):
         priors = [PEAK_PRIOR] * len(config.classes)
         self.heatmap = Head(widths[0], config.head_width, priors, fuses=True)
         depth = config.usual_depth * KITTI_WIDTH / config.image_size[0]
-        self.heads = BoxHeads(widths[0], config.head_width, 0 if self.ground else -math.log(depth))
+        depth_bias = -math.log(depth) if config.ground is None else 0
+        self.heads = BoxHeads(widths[0], config.head_width, depth_bias)
 
     def depth_settings(self, depths: Tensor, focals: Tensor) -> dict[str, Any]:
         """The median of the depths at which a camera with KITTI's view would see them as large."""
@@ -57,7 +60,10 @@ class MonoFlex(DenseDetector[MonoFlexConfig]):
         return loss_terms(heatmap, self.heads(features, ring, true.cells), true, batch, self.config)
 
     def predict(self, images: Tensor, projections: Tensor) -> Instances:
-        """`min_score` cuts the heatmap's peaks, before the depth's confidence scales them."""
+        """The boxes at the heatmap's peaks.
+
+        `min_score` cuts the heatmap's peaks, before the depth's confidence scales them.
+        """
         config = self.config
         framed = self.input_transform.frame(images, projections)
         images = framed.images

@@ -12,9 +12,9 @@ from diffpillars.models.base import Model
 from diffpillars.models.detectors.monoflex.heads import HeadOutputs
 from diffpillars.models.detectors.monoflex.model import MonoFlex
 from diffpillars.models.detectors.monoflex.presets import kitti_monoflex
-from diffpillars.models.releases import Release, translated
+from diffpillars.models.releases import Release, refuse_sampling, translated
 
-PEAKS = 50  # that the release reads in an image
+PEAKS = 50  # the number that the release reads in an image
 ABN_EPSILON = 1e-5  # InPlaceABN scales by |weight| + this
 KEYPOINTS = [0, 3, 2, 1, 4, 7, 6, 5, 8, 9]  # each of ours among the release's, which go clockwise
 SIDES = [0, 2, 1]  # each of ours among the release's length, height and width
@@ -53,8 +53,8 @@ UNUSED = r"backbone\.base\.(fc|level[34]\.project)\."
 
 
 def import_release(release: Release, sampling: str | None) -> Model[Any]:
-    if sampling is not None:
-        raise ValueError("--sampling is for CaDDN")
+    """A MonoFlex with a checkpoint's tensors."""
+    refuse_sampling(sampling)
     release.discard(UNUSED)
     with torch.device("meta"):
         model = MonoFlex(replace(kitti_monoflex().model, max_objects=PEAKS))
@@ -79,13 +79,18 @@ def _converted(release: Release, name: str, shape: torch.Size) -> Tensor:
 
 
 def _output(release: Release, own: str, layer: str, kind: str, shape: torch.Size) -> Tensor:
-    """Our linear layers are 1 × 1 convolutions there, and the heading's is two of them."""
+    """Our weight or bias of a head's last layer, which we call `own` and the release `layer`.
+
+    Our linear layers are 1 × 1 convolutions there, and the heading's is two of them.
+    """
     parts = [layer]
     if "reg_heads" in layer:
         parts = [f"{layer}.{i}" for i in range(2 if "heading" in own else 1)]
-    kernel = () if kind == "bias" else (1,) if "edge" in own else (1, 1)
-    each = shape[0] // len(parts), *shape[1:], *kernel
-    tensor = torch.cat([release.take(f"{part}.{kind}", *each) for part in parts]).view(shape)
+    kernel: tuple[int, ...] = ()
+    if kind == "weight":
+        kernel = (1,) if "edge" in own else (1, 1)
+    part_shape = shape[0] // len(parts), *shape[1:], *kernel
+    tensor = torch.cat([release.take(f"{part}.{kind}", *part_shape) for part in parts]).view(shape)
     if own == "heads.keypoints.output":
         return tensor.unflatten(0, (-1, 2))[KEYPOINTS].flatten(0, 1)
     return tensor[SIDES] if own == "heads.size.output" else tensor

@@ -21,7 +21,7 @@ MIN_TRUNCATED_SIDE = 20
 
 
 class Targets(NamedTuple):
-    """Tensors ``[B, N, ...]``, in the order of the batch's objects."""
+    """MonoFlex's targets, as tensors ``[B, N, ...]`` in the order of the batch's objects."""
 
     exists: Tensor  # whether the object is learned
     is_outside: Tensor  # whether its projected centre is outside the image
@@ -37,11 +37,12 @@ class Targets(NamedTuple):
 
 
 def windows_of(batch: Batch | Framed) -> Tensor:
+    """The 2D box ``[B, 4]`` that each image fills in its input, which may be padded."""
     return batch.extras["windows"] if "windows" in batch.extras else whole_window(batch.images)
 
 
 def keypoints_3d(boxes: Tensor) -> Tensor:
-    """``[B, N, 10, 3]``: the eight corners, the bottom's centre and the top's."""
+    """The keypoints ``[B, N, 10, 3]``: the eight corners, the bottom's centre and the top's."""
     corners = corner_offsets(boxes[..., 3:6])
     offsets = torch.cat([corners, F.pad(corners[..., ::4, 2:], (2, 0))], dim=-2)
     return boxes[..., None, :3] + geometry.rotate_z(offsets, boxes[..., 6:].expand(-1, -1, 10))
@@ -53,28 +54,35 @@ def projected(points: Tensor, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
     pixels = seen[..., :2] / seen[..., 2:].clamp(min=geometry.NEAR)
     depth = seen[..., 2]
     is_inside = (boxes_2d.to_sides(windows_of(batch)[:, None], pixels) >= 0).all(dim=-1)
-    parts = pixels, depth, is_inside & (depth > geometry.NEAR)
-    pixels, depth, is_inside = (x.unflatten(1, points.shape[1:-1]) for x in parts)
-    return pixels, depth, is_inside
+    is_inside = is_inside & (depth > geometry.NEAR)
+    shape = points.shape[1:-1]
+    return pixels.unflatten(1, shape), depth.unflatten(1, shape), is_inside.unflatten(1, shape)
+
+
+def _area(boxes: Tensor) -> Tensor:
+    _, size = boxes_2d.center_and_size(boxes)
+    return size.prod(dim=-1)
 
 
 def encode(batch: Batch, config: MonoFlexConfig) -> Targets:
-    """An object that is centred outside the image gets its peak on the image's border."""
+    """The targets of a batch.
+
+    An object that is centred outside the image gets its peak on the image's border.
+    """
     true = batch.instances
     windows = windows_of(batch)[:, None]
     center, depth, is_inside = projected(true.boxes[..., :3], batch)
     corners, _, is_seen = projected(keypoints_3d(true.boxes), batch)
-    outline = torch.cat(corners.aminmax(dim=2), dim=-1)
-    box = outline.where(is_seen.all(dim=-1, keepdim=True), boxes_2d.clipped(true.boxes_2d, windows))
+    amodal_box = torch.cat(corners.aminmax(dim=2), dim=-1)  # around the projected keypoints
+    is_whole = is_seen.all(dim=-1, keepdim=True)
+    box = amodal_box.where(is_whole, boxes_2d.clipped(true.boxes_2d, windows))
     middle, size = boxes_2d.center_and_size(box)
 
-    whole, shown = (
-        boxes_2d.center_and_size(x)[1].prod(dim=-1)
-        for x in (outline, boxes_2d.clipped(outline, windows))
-    )
+    amodal_area = _area(amodal_box)
+    visible_area = _area(boxes_2d.clipped(amodal_box, windows))
     narrowest = size.amin(dim=-1)
     is_sliver = narrowest <= MIN_TRUNCATED_SIDE * coding.zooms(batch.projections, config)
-    is_sliver &= shown <= (1 - MAX_TRUNCATION) * whole
+    is_sliver &= visible_area <= (1 - MAX_TRUNCATION) * amodal_area
     exists = (true.labels >= 0) & (depth > geometry.NEAR) & (narrowest > 0) & ~is_sliver
 
     # The share of the way from the 2D box's middle to the centre at which each axis leaves.

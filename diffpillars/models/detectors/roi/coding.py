@@ -12,6 +12,7 @@ from torch.nn import functional as F
 
 from diffpillars.models.detectors.roi.config import RoiConfig
 from diffpillars.nn.backbones import STRIDE
+from diffpillars.nn.gather import gather_rows, unsqueezed_like
 from diffpillars.nn.heatmaps import Slots, gaussian_radius, gaussians
 from diffpillars.runtime.devices import constant
 from diffpillars.structures import Batch, geometry
@@ -34,7 +35,7 @@ class BoxCode(NamedTuple):
 
 
 def decode_2d(slots: Slots, offset: Tensor, size: Tensor) -> Tensor:
-    """``[B, N, 4]``: left, top, right and bottom."""
+    """The 2D boxes ``[B, N, 4]`` in cells: left, top, right and bottom."""
     center = slots.cells + offset
     return torch.cat([center - size / 2, center + size / 2], dim=-1)
 
@@ -51,7 +52,8 @@ def encode(batch: Batch, config: RoiConfig) -> tuple[Slots, BoxCode]:
     seen = geometry.project_points(boxes[..., :3], batch.projections)
     depth = seen[..., 2].clamp(min=geometry.NEAR)
     center = seen[..., :2] / depth[..., None] / STRIDE
-    limits = constant(tuple(side // STRIDE for side in batch.images.shape[:1:-1]), boxes.device)
+    height, width = batch.images.shape[2:]
+    limits = constant((width // STRIDE, height // STRIDE), boxes.device)
     cells = center.floor()
     is_used = (labels >= 0) & (depth > geometry.NEAR)
     if not config.all_objects:
@@ -75,18 +77,18 @@ def encode(batch: Batch, config: RoiConfig) -> tuple[Slots, BoxCode]:
 
     count = max(batch.instances.labels.shape[1], 1)
     order = is_used.byte().argsort(dim=1, descending=True, stable=True)[:, :count]
-    rows = torch.arange(len(order), device=order.device)[:, None]
-    is_used = is_used[rows, order]
+    is_used = gather_rows(is_used, order)
 
     def packed(field: Tensor) -> Tensor:
-        return field[rows, order].where(is_used if field.dim() == 2 else is_used[..., None], 0)
+        """The field with the used objects first, and zeros after them."""
+        return gather_rows(field, order).where(unsqueezed_like(is_used, field), 0)
 
     slots = Slots(packed(cells).long(), packed(labels), is_used.sum(dim=1))
     return slots, BoxCode(*map(packed, code))
 
 
 def decode(slots: Slots, code: BoxCode, projections: Tensor, config: RoiConfig) -> Tensor:
-    """``[B, N, 7]``. A round object's yaw is 0."""
+    """The boxes ``[B, N, 7]`` that a code stands for. A round object's yaw is 0."""
     eye, rays = geometry.rays_through((slots.cells + code.offset_3d) * STRIDE, projections)
     sizes = (config.per_class("sizes", slots.labels) + code.size_3d).clamp(min=MIN_SIDE)
     symmetry = config.per_class("symmetry", slots.labels)
@@ -97,6 +99,6 @@ def decode(slots: Slots, code: BoxCode, projections: Tensor, config: RoiConfig) 
 
 
 def heatmap(slots: Slots, size_2d: Tensor, shape: torch.Size) -> Tensor:
-    """``[B, H, W, classes]``: CenterNet's Gaussians, merged by their maximum."""
+    """The true heatmap ``[B, H, W, classes]``: CenterNet's Gaussians, merged by their maximum."""
     radii = gaussian_radius(size_2d).expand_as(size_2d)
     return gaussians(slots.cells, slots.labels, radii, slots.exists, shape)

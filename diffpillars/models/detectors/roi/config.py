@@ -12,6 +12,8 @@ from diffpillars.transforms import Letterbox, Stretch, Transform
 
 @dataclass(frozen=True, kw_only=True)
 class RoiConfig(DetectorConfig):
+    """The options of GUPNet, DEVIANT and DID-M3D."""
+
     release_conventions: ClassVar = {
         "transform": "letterbox",
         "release_coding": True,
@@ -21,7 +23,7 @@ class RoiConfig(DetectorConfig):
 
     backbone: BackboneConfig
     depth_head: Literal["projected", "decoupled"]
-    """GUPNet's, from the object's two heights, or DID-M3D's, from visual and attribute depth."""
+    """The depth head: GUPNet's, from two heights, or DID-M3D's, from visual and attribute depth."""
     bca: bool = False
     """Put bi-contextual attention before the depth bias, or before the attribute depth."""
     head_width: int = 256
@@ -38,8 +40,8 @@ class RoiConfig(DetectorConfig):
     """The ground's z, for a camera whose height or tilt varies. A RoI's coordinate map then holds
     the inverse depth of the ground at each cell, in place of the cell's y."""
     ground_gap: bool = False
-    """For objects that stand on the `ground`, if one is given. GUPNet's bias head then sees, in
-    place of that map, how far beyond the projected depth the object would touch the ground."""
+    """Whether GUPNet's bias head sees, in place of the `ground`'s map, how far beyond the projected
+    depth the object would touch that ground. It suits objects that stand on it."""
     task_periods: int = 140
     """The number of updates of GUPNet's task weights, which it makes once an epoch. 0 is none."""
     all_objects: bool = False

@@ -33,7 +33,7 @@ class Estimate(NamedTuple):
 
 
 class Context(nn.Module):
-    """BCA between `inputs` channels and its own width, with the scene's tokens."""
+    """BCA over objects of `inputs` channels, with the layers that make the scene's tokens."""
 
     def __init__(self, inputs: int, config: RoiConfig) -> None:
         super().__init__()
@@ -46,7 +46,7 @@ class Context(nn.Module):
 
 
 def _restoring(width: int, config: RoiConfig) -> nn.Linear:
-    """From BCA's width back to its input's. As a residual branch, it starts at zero."""
+    """The layer from BCA's width back to its input's. As a residual branch, it starts at zero."""
     layer = nn.Linear(WIDTH, width)
     if config.residual_bca:
         nn.init.zeros_(layer.weight)
@@ -58,6 +58,7 @@ class ProjectedOutput(NamedTuple):
     center: Estimate  # [B, N]
 
     def estimate(self) -> tuple[Tensor, Tensor]:
+        """The depth and its confidence, each ``[B, N]``."""
         return self.center.mean, self.center.confidence
 
 
@@ -95,9 +96,8 @@ class DecoupledOutput(NamedTuple):
         """The depth and its confidence, as means over the RoI's cells, weighted by confidence."""
         center = self.visual + self.attribute
         weights = (-(center.log_variance / 2).clamp(max=80).exp()).flatten(2).softmax(dim=-1)
-        depth, confidence = (
-            (weights * x.flatten(2)).sum(-1) for x in (center.mean, center.confidence)
-        )
+        depth = (weights * center.mean.flatten(2)).sum(-1)
+        confidence = (weights * center.confidence.flatten(2)).sum(-1)
         return depth, confidence
 
 
@@ -111,10 +111,14 @@ class DecoupledDepth(nn.Module):
         usual = config.usual_depth
         if config.release_coding:
             usual *= KITTI_FOCAL / config.image_size[0]
-        self.visual, self.visual_log_variance, self.attribute, self.attribute_log_variance = (
-            dense_head(channels, config.head_width, 1, nn.LeakyReLU(), bias)
-            for bias in (-math.log(usual), 0, 0, 0)
-        )
+
+        def head(bias: float) -> nn.Module:
+            return dense_head(channels, config.head_width, 1, nn.LeakyReLU(), bias)
+
+        self.visual = head(-math.log(usual))
+        self.visual_log_variance = head(0)
+        self.attribute = head(0)
+        self.attribute_log_variance = head(0)
         self.context = Context(flat, config) if config.bca else None
         self.restore = _restoring(flat, config) if config.bca else None
 
@@ -126,11 +130,13 @@ class DecoupledDepth(nn.Module):
         def read(head: nn.Module, features: Tensor) -> Tensor:
             return head(features)[..., 0].unflatten(0, rois.heights.shape)
 
-        plain = attended = rois.features
+        plain = rois.features
+        attended = plain
         if self.context and self.restore:
             attended = self.restore(self.context(self.objects(rois), rois))
             attended = attended.unflatten(1, (SIDE, SIDE, -1)).movedim(-1, 1)
-            attended = plain + attended if self.is_residual else attended
+            if self.is_residual:
+                attended = plain + attended
         zoom = rois.zooms[..., None, None]
         return DecoupledOutput(
             Estimate(

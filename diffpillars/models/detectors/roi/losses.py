@@ -1,57 +1,61 @@
-"""The loss terms of the RoI detectors, and GUPNet's hierarchical weights for them."""
+"""The loss terms of the RoI detectors."""
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch.nn import functional as F
 
-from diffpillars.runtime.devices import constant
+from diffpillars.models.detectors.roi import coding
+from diffpillars.models.detectors.roi.coding import BoxCode
+from diffpillars.models.detectors.roi.config import RoiConfig
+from diffpillars.models.detectors.roi.depth import DecoupledOutput, ProjectedOutput
+from diffpillars.models.detectors.roi.outputs import HeadOutputs
+from diffpillars.models.detectors.roi.rois import roi_crops
+from diffpillars.nn.gather import gather_rows
+from diffpillars.nn.heatmaps import Slots, heatmap_loss
+from diffpillars.nn.losses import masked_mean
+from diffpillars.structures import Batch
 
-TASKS_2D = "heatmap", "offset_2d", "size_2d"
-PREREQUISITES = {
-    **dict.fromkeys(TASKS_2D, ()),
-    **dict.fromkeys(("offset_3d", "size_3d", "heading"), TASKS_2D[1:]),
-    "depth": (*TASKS_2D[1:], "size_3d"),
-}
-WINDOW = 5  # periods
+
+def loss_terms(
+    heatmap: Tensor, out: HeadOutputs, true: BoxCode, batch: Batch, config: RoiConfig
+) -> dict[str, Tensor]:
+    """The unweighted terms, for the heatmap's logits and the heads' outputs at the true cells."""
+    slots = out.rois.slots
+    exists = slots.exists
+    terms = {
+        "offset_2d": masked_mean((out.offset_2d - true.offset_2d).abs(), exists),
+        "size_2d": masked_mean((out.size_2d - true.size_2d).abs(), exists),
+        "offset_3d": masked_mean((out.offset_3d - true.offset_3d).abs(), exists),
+        "heatmap": heatmap_loss(heatmap, coding.heatmap(slots, true.size_2d, heatmap.shape)),
+    }
+    bin_loss = F.cross_entropy(out.bins.mT, true.bin, reduction="none")
+    residual = gather_rows(out.residuals, true.bin[..., None])[..., 0]
+    terms["heading"] = masked_mean(bin_loss + (residual - true.residual).abs(), exists)
+    size_errors = out.size_3d - true.size_3d
+    if isinstance(out.depth, ProjectedOutput):
+        footprint = masked_mean(size_errors[..., :2].abs(), exists)
+        height = true.size_3d[..., 2] + config.per_class("sizes", slots.labels)[..., 2]
+        terms["size_3d"] = (2 * footprint + out.height.loss(height, exists)) / 3
+        terms["depth"] = out.depth.center.loss(true.depth, exists)
+    else:
+        terms["size_3d"] = masked_mean(size_errors.abs(), exists)
+        terms["depth"] = _decoupled_loss(out.depth, slots, true, batch, config)
+    return terms
 
 
-class TaskWeights(nn.Module):
-    """A task's weight rises sooner, the more the losses of its prerequisites have levelled off.
-
-    A run of any length is cut into `periods`, which stand for GUPNet's 140 epochs.
-    """
-
-    history: Tensor  # the first step's losses, then each period's means
-    steps: Tensor  # taken in each period
-
-    def __init__(self, periods: int) -> None:
-        super().__init__()
-        self.register_buffer("history", torch.zeros(periods + 1, len(PREREQUISITES)))
-        self.register_buffer("steps", torch.zeros(periods, dtype=torch.int64))
-
-    def period(self, progress: float) -> int:
-        return min(int(progress * len(self.steps) + 1e-9), len(self.steps) - 1)
-
-    @torch.no_grad()
-    def forward(self, losses: Tensor, progress: float) -> Tensor:
-        """Records a step's `losses`, in the order of `PREREQUISITES`. Returns their weights."""
-        periods = len(self.steps)
-        period = self.period(progress)
-        if self.training:
-            losses = losses.nan_to_num(0, 0, 0).clamp(-6e4, 6e4)  # weights files are float16
-            self.steps[period] += 1
-            mean = self.history[period + 1].lerp(losses, 1 / self.steps[period])
-            self.history[period + 1 if progress else 0 :] = mean  # short runs skip some periods
-
-        needs = tuple(
-            tuple(name in each for name in PREREQUISITES) for each in PREREQUISITES.values()
-        )
-        needed = constant(needs, losses.device, torch.bool)
-        if period <= WINDOW:
-            return (~needed.any(dim=1)).float()
-        falling = self._fall(period) / self._fall(WINDOW).clamp(min=1e-12)
-        readiness = (1 - falling).clamp(0, 1).where(needed, 1).prod(dim=1)
-        return ((period - WINDOW) / (periods - WINDOW)) ** (1 - readiness)
-
-    def _fall(self, period: int) -> Tensor:
-        window = self.history[period - WINDOW : period]
-        return (window[:-2] - window[2:]).mean(dim=0)
+def _decoupled_loss(
+    output: DecoupledOutput, slots: Slots, true: BoxCode, batch: Batch, config: RoiConfig
+) -> Tensor:
+    """DID-M3D's three depth terms. A sparse depth map is averaged over its known pixels."""
+    depth = config.true_depth(batch)
+    boxes_2d = coding.decode_2d(slots, true.offset_2d, true.size_2d)
+    sums, known = roi_crops(torch.stack([depth, depth > 0], dim=1), boxes_2d).unbind(2)
+    surface = sums / known.clamp(min=1e-6)
+    center = true.depth[..., None, None]
+    is_own = (surface > 0) & ((center - surface).abs() < config.surface_reach)
+    is_own &= slots.exists[..., None, None]
+    return (
+        output.visual.loss(surface, is_own)
+        + output.attribute.loss(center - surface, is_own)
+        + (output.visual + output.attribute).loss(center, slots.exists)
+    )

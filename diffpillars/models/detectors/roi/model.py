@@ -2,13 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
-from diffpillars.datasets.base import DetectionDataset, count_labels
+from diffpillars.datasets.base import DetectionDataset
 from diffpillars.errors import InputError
 from diffpillars.images import ImageLike, as_image
 from diffpillars.models.base import Model, load_matching
@@ -19,46 +18,28 @@ from diffpillars.models.detectors.roi.coding import HEADING_BINS, BoxCode
 from diffpillars.models.detectors.roi.config import RoiConfig
 from diffpillars.models.detectors.roi.depth import (
     DecoupledDepth,
-    DecoupledOutput,
     Estimate,
     ProjectedDepth,
-    ProjectedOutput,
 )
-from diffpillars.models.detectors.roi.losses import PREREQUISITES, TaskWeights
+from diffpillars.models.detectors.roi.labels import check_centers, check_ignored
+from diffpillars.models.detectors.roi.losses import loss_terms
+from diffpillars.models.detectors.roi.outputs import DenseOutputs, HeadOutputs
+from diffpillars.models.detectors.roi.task_weights import PREREQUISITES, TaskWeights
+from diffpillars.models.detectors.warm_start import copy_entries
 from diffpillars.models.inference import inference
-from diffpillars.nn.backbones import imagenet_normalize
+from diffpillars.nn.backbones import STRIDE, imagenet_normalize
 from diffpillars.nn.dla_up import DLAUp
-from diffpillars.nn.heatmaps import Slots, heatmap_loss, top_peaks
+from diffpillars.nn.gather import gather_rows
+from diffpillars.nn.heatmaps import Slots, top_peaks
 from diffpillars.nn.layers import LinearFP32, dense_head
-from diffpillars.nn.losses import masked_mean
 from diffpillars.structures import Batch, Camera, Instances, Prediction, Sample, geometry
 
 BCA_OF_WHOLE_ROIS = "depth.context.bca.embed", "depth.restore"  # DID-M3D's read the class too
 
 
-class DenseOutputs(NamedTuple):
-    features: Tensor
-    coarse: Tensor
-    heatmap: Tensor  # [B, H, W, classes], as logits
-    offset_2d: Tensor  # [B, H, W, 2]
-    size_2d: Tensor
-
-
-class HeadOutputs(NamedTuple):
-    """The heads' outputs for each object, as tensors ``[B, N, ...]``."""
-
-    rois: rois.Rois
-    offset_2d: Tensor
-    size_2d: Tensor
-    offset_3d: Tensor
-    size_3d: Tensor
-    height: Estimate
-    bins: Tensor
-    residuals: Tensor
-    depth: ProjectedOutput | DecoupledOutput
-
-
 class RoiDetector(GroundedDetector[RoiConfig]):
+    """GUPNet, DEVIANT or DID-M3D, which read each 3D box from the RoI of a 2D box."""
+
     schema = RoiConfig
     channels_last = True
 
@@ -71,17 +52,19 @@ class RoiDetector(GroundedDetector[RoiConfig]):
         width = config.head_width
         self.backbone = config.backbone.build()
         self.neck = DLAUp(widths)
-        self.heatmap, self.offset_2d, self.size_2d = (
-            dense_head(widths[0], width, outputs, nn.ReLU(), bias)
-            for outputs, bias in ((classes, config.peak_prior), (2, 0), (2, 0))
-        )
-        channels = widths[0] + 2 + classes
-        self.offset_3d, self.size_3d, self.heading = (
-            nn.Sequential(rois.pooled_head(channels, config), LinearFP32(width, outputs))
-            for outputs in (2, 4, 2 * HEADING_BINS)
-        )
-        is_projected = config.depth_head == "projected"
-        self.depth = (ProjectedDepth if is_projected else DecoupledDepth)(channels, config)
+        self.heatmap = dense_head(widths[0], width, classes, nn.ReLU(), config.peak_prior)
+        self.offset_2d = dense_head(widths[0], width, 2, nn.ReLU(), 0)
+        self.size_2d = dense_head(widths[0], width, 2, nn.ReLU(), 0)
+        channels = widths[0] + 2 + classes  # a RoI's features, coordinate map and class
+
+        def roi_head(outputs: int) -> nn.Module:
+            return nn.Sequential(rois.pooled_head(channels, config), LinearFP32(width, outputs))
+
+        self.offset_3d = roi_head(2)
+        self.size_3d = roi_head(4)  # and the height's log-variance
+        self.heading = roi_head(2 * HEADING_BINS)
+        depth_head = ProjectedDepth if config.depth_head == "projected" else DecoupledDepth
+        self.depth = depth_head(channels, config)
         self.task_weights = TaskWeights(config.task_periods) if config.task_periods else None
 
     @property
@@ -89,23 +72,23 @@ class RoiDetector(GroundedDetector[RoiConfig]):
         return self.config.depth_head == "decoupled" and self.config.depth_from == "data"
 
     def warm_start(self, source: Model[Any]) -> list[str]:
-        """Each shared class keeps its heatmap, and its channel of the RoIs."""
+        """Copies the weights. Each shared class keeps its heatmap, and its channel of the RoIs."""
         tensors = source.state_dict()
         own = self.state_dict()
         if not isinstance(source, RoiDetector) or source.classes == self.classes:
             return load_matching(self, tensors)
         pairs = self.config.class_pairs(source.config)
-        shared = self.config.backbone.widths[0] + 2
-        channels = {i: i for i in range(shared)} | {
-            shared + i: shared + j for i, j in pairs.items()
-        }
+        shared = self.config.backbone.widths[0] + 2  # a RoI's channels before those of its class
+        channels = {i: i for i in range(shared)}
+        channels |= {shared + i: shared + j for i, j in pairs.items()}
+        source_channels = shared + len(source.classes)
         for name in own.keys() & tensors.keys():
             given = tensors[name]
-            new = own[name].clone()
-            if name.startswith("heatmap.3") and given.shape[1:] == new.shape[1:]:
-                new[[*pairs]], tensors[name] = given[[*pairs.values()]], new
-            elif given.shape == (*new.shape[:1], shared + len(source.classes), 3, 3):
-                new[:, [*channels]], tensors[name] = given[:, [*channels.values()]], new
+            shape = own[name].shape
+            if name.startswith("heatmap.3") and given.shape[1:] == shape[1:]:
+                tensors[name] = copy_entries(own[name], given, pairs)
+            elif given.shape == (*shape[:1], source_channels, 3, 3):  # it reads the RoIs
+                tensors[name] = copy_entries(own[name], given, channels, dim=1)
             elif self.config.depth_head == "decoupled" and name.startswith(BCA_OF_WHOLE_ROIS):
                 del tensors[name]
         return load_matching(self, tensors)
@@ -118,40 +101,20 @@ class RoiDetector(GroundedDetector[RoiConfig]):
 
     def check_labels(self, images: Sequence[Instances], dataset: DetectionDataset) -> Iterator[str]:
         yield from super().check_labels(images, dataset)
-        ignored = [rows.labels[rows.ignore] for rows in images if rows.ignore is not None]
-        if not self.config.all_objects and (count := sum(map(len, ignored))):
-            labels = (
-                f"{count_labels(ignored, self.classes)}, which are marked `ignore`, as those "
-                "beyond KITTI's hard difficulty are: --model.all-objects learns them too"
-            )
-            if count == sum(rows.count for rows in images):
-                raise InputError(f"the only labels are {labels}")
-            yield f"Not learned: {labels}."
-        yield from _check_centers(dataset, indices_to_check(dataset, images))
+        if not self.config.all_objects:
+            yield from check_ignored(images, self.classes)
+        yield from check_centers(dataset, indices_to_check(dataset, images))
 
     def losses(self, batch: Batch, progress: float) -> dict[str, Tensor]:
-        """The RoIs are the predicted 2D boxes at the true cells, with the true classes."""
+        """The weighted loss terms.
+
+        The RoIs are the predicted 2D boxes at the true cells, with the true classes.
+        """
         slots, true = coding.encode(batch, self.config)
         maps = self._dense_heads(batch.images)
-        exists = slots.exists
         out = self._roi_heads(maps, slots, batch.projections, batch.extras.get("zooms"))
 
-        terms = {
-            name: masked_mean((getattr(out, name) - getattr(true, name)).abs(), exists)
-            for name in ("offset_2d", "size_2d", "offset_3d", "size_3d")
-        }
-        peaks = coding.heatmap(slots, true.size_2d, maps.heatmap.shape)
-        terms["heatmap"] = heatmap_loss(maps.heatmap, peaks)
-        wrong = F.cross_entropy(out.bins.mT, true.bin, reduction="none")
-        residual = out.residuals.gather(2, true.bin[..., None])[..., 0]
-        terms["heading"] = masked_mean(wrong + (residual - true.residual).abs(), exists)
-        if isinstance(out.depth, ProjectedOutput):
-            plan = masked_mean((out.size_3d - true.size_3d)[..., :2].abs(), exists)
-            height = true.size_3d[..., 2] + self.config.per_class("sizes", slots.labels)[..., 2]
-            terms["size_3d"] = (2 * plan + out.height.loss(height, exists)) / 3
-            terms["depth"] = out.depth.center.loss(true.depth, exists)
-        else:
-            terms["depth"] = self._decoupled_loss(out.depth, batch, slots, true)
+        terms = loss_terms(maps.heatmap, out, true, batch, self.config)
 
         values = torch.stack([terms[name] for name in PREREQUISITES])
         if self.task_weights:
@@ -162,8 +125,12 @@ class RoiDetector(GroundedDetector[RoiConfig]):
         return (self.task_weights.period(progress), progress > 0) if self.task_weights else ()
 
     def predict(self, images: Tensor, projections: Tensor) -> Instances:
-        """The heads read `max_objects` RoIs of every image, so a lower limit makes this faster."""
-        return self._detect(images, projections, trim=False)[0]
+        """The boxes at the heatmap's peaks.
+
+        The heads read `max_objects` RoIs of every image, so a lower limit makes this faster.
+        """
+        found, _ = self._detect(images, projections, trim=False)
+        return found
 
     @inference
     def relations(self, image: ImageLike, camera: Camera) -> Tensor:
@@ -196,7 +163,10 @@ class RoiDetector(GroundedDetector[RoiConfig]):
     def _detect(
         self, images: Tensor, projections: Tensor, trim: bool
     ) -> tuple[Instances, HeadOutputs]:
-        """With `trim`, it waits for the device to count the peaks, and reads only their RoIs."""
+        """The boxes, and the heads' outputs that they come from.
+
+        With `trim`, it waits for the device to count the peaks, and reads only their RoIs.
+        """
         config = self.config
         framed = self.input_transform.frame(images, projections)
         projections = framed.projections
@@ -209,7 +179,7 @@ class RoiDetector(GroundedDetector[RoiConfig]):
         out = self._roi_heads(maps, slots, projections, framed.extras.get("zooms"))
         depth, confidence = out.depth.estimate()
         best = out.bins.argmax(dim=-1)
-        residual = out.residuals.gather(2, best[..., None])[..., 0]
+        residual = gather_rows(out.residuals, best[..., None])[..., 0]
         code = BoxCode(
             out.offset_2d, out.size_2d, out.offset_3d, out.size_3d, best, residual, depth
         )
@@ -218,7 +188,7 @@ class RoiDetector(GroundedDetector[RoiConfig]):
         found = Instances(boxes, slots.labels, scores)
         is_kept = slots.exists
         if config.release_coding:
-            boxes_2d = coding.STRIDE * coding.decode_2d(slots, out.offset_2d, out.size_2d)
+            boxes_2d = STRIDE * coding.decode_2d(slots, out.offset_2d, out.size_2d)
             found = replace(found, boxes_2d=framed.restore(boxes_2d))
             is_kept &= (config.per_class("sizes", slots.labels) + out.size_3d >= 0).all(dim=-1)
         else:
@@ -230,34 +200,36 @@ class RoiDetector(GroundedDetector[RoiConfig]):
     def _dense_heads(self, images: Tensor) -> DenseOutputs:
         stages = self.backbone(imagenet_normalize(images))
         features = self.neck(stages)
-        heads = self.heatmap, self.offset_2d, self.size_2d
-        return DenseOutputs(features, stages[-1], *(head(features) for head in heads))
+        return DenseOutputs(
+            features,
+            stages[-1],
+            self.heatmap(features),
+            self.offset_2d(features),
+            self.size_2d(features),
+        )
 
     def _roi_heads(
         self, maps: DenseOutputs, slots: Slots, projections: Tensor, zooms: Tensor | None
     ) -> HeadOutputs:
-        image = torch.arange(len(slots.cells), device=slots.cells.device)[:, None]
-        at = image, slots.cells[..., 1], slots.cells[..., 0]
-        offset_2d = maps.offset_2d[at]
-        size_2d = maps.size_2d[at]
+        """Runs the RoI heads on the predicted 2D box at each slot's cell."""
+        config = self.config
+        cells = slots.cells[..., 1] * maps.heatmap.shape[2] + slots.cells[..., 0]
+        offset_2d = gather_rows(maps.offset_2d.flatten(1, 2), cells)
+        size_2d = gather_rows(maps.size_2d.flatten(1, 2), cells)
         boxes_2d = coding.decode_2d(slots, offset_2d, size_2d)
-        crops = rois.roi_features(maps.features, slots, boxes_2d, projections, self.config)
-        offset_3d, size_3d, heading = (
-            head(crops).unflatten(0, slots.labels.shape)
-            for head in (self.offset_3d, self.size_3d, self.heading)
-        )
-        if not self.config.release_coding:  # a RoI shows where its box is, not its cell
+        crops = rois.roi_features(maps.features, slots, boxes_2d, projections, config)
+        offset_3d = self.offset_3d(crops).unflatten(0, cells.shape)
+        size_3d = self.size_3d(crops).unflatten(0, cells.shape)
+        heading = self.heading(crops).unflatten(0, cells.shape)
+        if not config.release_coding:  # a RoI shows where its box is, not its cell
             offset_3d = offset_3d + offset_2d.detach()
-        usual = self.config.per_class("sizes", slots.labels)
+        usual = config.per_class("sizes", slots.labels)
         height = Estimate(usual[..., 2] + size_3d[..., 2], size_3d[..., 3])
         focal = geometry.intrinsics(projections)[0][..., 1]
-        unit = geometry.KITTI_FOCAL if self.config.release_coding else self.config.image_size[0]
+        unit = geometry.KITTI_FOCAL if config.release_coding else config.image_size[0]
         zooms = focal / unit if zooms is None else zooms[:, None]
-        regions = rois.Rois(
-            crops, slots, size_2d[..., 1] * coding.STRIDE, focal, zooms, maps.coarse
-        )
+        regions = rois.Rois(crops, slots, size_2d[..., 1] * STRIDE, focal, zooms, maps.coarse)
         bins, residuals = heading.chunk(2, dim=-1)
-        config = self.config
         projected = height
         if config.ground_gap and config.ground is not None and config.depth_head == "projected":
             projected = Estimate(height.mean.detach(), height.log_variance)
@@ -265,36 +237,4 @@ class RoiDetector(GroundedDetector[RoiConfig]):
         depth = self.depth(regions, projected)
         return HeadOutputs(
             regions, offset_2d, size_2d, offset_3d, size_3d[..., :3], height, bins, residuals, depth
-        )
-
-    def _decoupled_loss(
-        self, output: DecoupledOutput, batch: Batch, slots: Slots, true: BoxCode
-    ) -> Tensor:
-        """DID-M3D's three depth terms. A sparse depth map is averaged over its known pixels."""
-        depth = self.config.true_depth(batch)
-        boxes_2d = coding.decode_2d(slots, *true[:2])
-        sums, known = rois.roi_crops(torch.stack([depth, depth > 0], dim=1), boxes_2d).unbind(2)
-        surface = sums / known.clamp(min=1e-6)
-        center = true.depth[..., None, None]
-        is_own = (surface > 0) & ((center - surface).abs() < self.config.surface_reach)
-        is_own &= slots.exists[..., None, None]
-        return (
-            output.visual.loss(surface, is_own)
-            + output.attribute.loss(center - surface, is_own)
-            + (output.visual + output.attribute).loss(center, slots.exists)
-        )
-
-
-def _check_centers(dataset: DetectionDataset, indices: Sequence[int]) -> Iterator[str]:
-    """Yields a warning if boxes are centred outside their images, and so have no heatmap peak."""
-    outside = total = 0
-    for sample in map(dataset.read, indices):
-        u, v, depth = sample.camera.project(sample.instances.boxes[:, :3]).unbind(-1)
-        is_inside = (u >= 0) & (u < sample.camera.width) & (v >= 0) & (v < sample.camera.height)
-        outside = outside + int((~is_inside | (depth <= 0)).sum())
-        total = total + len(depth)
-    if outside:
-        yield (
-            f"Not learned: boxes whose centre lies outside the image, which are {outside} of "
-            f"{total} in a sample of {len(indices)} images. CaDDN can learn such boxes."
         )

@@ -14,10 +14,10 @@ from diffpillars.models.detectors.roi.coding import HEADING_BINS
 from diffpillars.models.detectors.roi.config import RoiConfig
 from diffpillars.models.detectors.roi.model import RoiDetector
 from diffpillars.models.detectors.roi.presets import PRESETS
-from diffpillars.models.releases import Release, translated
+from diffpillars.models.releases import Release, refuse_sampling, translated
 from diffpillars.nn.steerable import SCALES, steered
 
-PEAKS = 50  # that the releases read in an image
+PEAKS = 50  # the number that the releases read in an image
 CLASSES = [1, 0, 2]  # each of ours among the releases' Pedestrian, Car, Cyclist
 BINS = [(-k - 3) % HEADING_BINS for k in range(HEADING_BINS)]  # our heading is −alpha − 90°
 NECK = {"project": "proj", "upsample": "up", "fuse": "node"}
@@ -43,8 +43,8 @@ UNUSED = r"backbone\.(fc|level[34]\.project)\."
 
 
 def import_release(preset: str, release: Release, sampling: str | None) -> Model[Any]:
-    if sampling is not None:
-        raise ValueError("--sampling is for CaDDN")
+    """The model of this preset with a checkpoint's tensors."""
+    refuse_sampling(sampling)
     release.without_in_names(r"extra\d\.").discard(UNUSED)
     sizes = release.take("mean_size", 3, 3)[CLASSES].flip(1)  # the releases' are h, w, l
     config = replace(PRESETS[preset]().model, max_objects=PEAKS, task_periods=0)
@@ -59,11 +59,12 @@ def _converted(release: Release, config: RoiConfig, name: str, shape: torch.Size
     """Our tensor of this name and shape."""
     name = translated(name, NAMES)
     layer, _, kind = name.rpartition(".")
-    if config.backbone.equivariant and name.startswith("backbone") and shape[2:] > (1, 1):
+    is_spatial = len(shape) == 4 and shape[2] > 1
+    if config.backbone.equivariant and name.startswith("backbone") and is_spatial:
         return _taps(release, layer, shape)
 
     lacks_row = layer == "size_3d.4" and config.depth_head == "decoupled"  # GUPNet's variance
-    rows = shape[0] - lacks_row
+    rows = shape[0] - 1 if lacks_row else shape[0]
     columns = shape[1:]
     if len(columns) == 1:  # our linear layers are 1 × 1 convolutions there
         tensor = release.take(name, rows, *columns, 1, 1).flatten(1)
@@ -73,7 +74,8 @@ def _converted(release: Release, config: RoiConfig, name: str, shape: torch.Size
     if layer == "heatmap.2":
         return tensor[CLASSES]
     if layer == "size_3d.4":
-        return torch.cat([tensor[:3].flip(0), 0 * tensor[:1] if lacks_row else tensor[3:]])
+        log_variance = torch.zeros_like(tensor[:1]) if lacks_row else tensor[3:]
+        return torch.cat([tensor[:3].flip(0), log_variance])
     if layer == "heading.4":
         return torch.cat([tensor[BINS], -tensor[HEADING_BINS:][BINS]])
     if columns[:1] == (config.backbone.widths[0] + 2 + len(CLASSES),):  # it reads a RoI's class

@@ -17,7 +17,7 @@ from diffpillars.structures import geometry
 SIDE = 7
 INVERSE_DEPTH_GAIN = 10  # so that it varies about as much as a feature does
 LOG_GAP_GAIN = 3
-GAP_LIMITS = (0.1, 20.0)  # the limits are in metres
+GAP_LIMITS = (0.1, 20.0)  # metres
 KITTI_BASELINE = -0.062, 0.0  # metres
 
 
@@ -33,12 +33,12 @@ class Rois(NamedTuple):
 
     @property
     def depth_per_metre(self) -> Tensor:
-        """``[B, N]``: the depth at which an upright metre is as tall as each 2D box."""
+        """The depth ``[B, N]`` at which an upright metre is as tall as each 2D box."""
         return self.focal / self.heights.clamp(min=1)
 
 
 def roi_crops(maps: Tensor, boxes_2d: Tensor) -> Tensor:
-    """``[B, N, C, 7, 7]`` in float32, by RoIAlign of 2D boxes in cells, which get no gradient."""
+    """The RoIAlign ``[B, N, C, 7, 7]``, in float32, of 2D boxes in cells, which get no gradient."""
     from torchvision.ops import roi_align  # slow to import
 
     reach = 2 * max(maps.shape[2:])  # RoIAlign's cost grows with a box's area, so huge ones are cut
@@ -50,7 +50,7 @@ def roi_crops(maps: Tensor, boxes_2d: Tensor) -> Tensor:
 
 
 def _baseline(projections: Tensor) -> Tensor:
-    """``[B, 1, 2]``: the camera's x and y from KITTI's reference camera, at the world's origin.
+    """The camera's x and y ``[B, 1, 2]`` from KITTI's reference camera, at the world's origin.
 
     A camera in any other world gets KITTI's usual values.
     """
@@ -62,7 +62,7 @@ def _baseline(projections: Tensor) -> Tensor:
 
 
 def _coordinate_map(boxes_2d: Tensor, projections: Tensor, config: RoiConfig) -> Tensor:
-    """``[B, N, 7, 7, 2]``: GUPNet's coordinate map, which is each cell's x and y at depth 1."""
+    """GUPNet's coordinate map ``[B, N, 7, 7, 2]``, which is each cell's x and y at depth 1."""
     first, last = (STRIDE * boxes_2d.detach()[..., None]).chunk(2, dim=2)
     u, v = first.lerp(last, torch.linspace(0, 1, SIDE, device=boxes_2d.device)).unbind(2)
     pixels = torch.stack(torch.broadcast_tensors(u[..., None, :], v[..., None]), dim=-1)
@@ -79,7 +79,7 @@ def _coordinate_map(boxes_2d: Tensor, projections: Tensor, config: RoiConfig) ->
 def roi_features(
     features: Tensor, slots: Slots, boxes_2d: Tensor, projections: Tensor, config: RoiConfig
 ) -> Tensor:
-    """``[B·N, C + 2 + classes, 7, 7]``: the features, the `_coordinate_map`, and the class."""
+    """The RoIs ``[B·N, C + 2 + classes, 7, 7]``: features, `_coordinate_map`, and the class."""
     classes = F.one_hot(slots.labels, len(config.classes))
     parts = [
         roi_crops(features, boxes_2d).movedim(2, -1),
@@ -109,15 +109,15 @@ def with_ground_gap(
 
 
 def _filled(values: Tensor, slots: Slots) -> Tensor:
-    """``[B, N, ...]`` as ``[B·N, ...]``, in which the empty slots repeat the batch's objects.
+    """Flattens ``[B, N, ...]`` to ``[B·N, ...]``, and fills empty slots with the batch's objects.
 
     BatchNorm then sees objects alone, and sizes stay fixed.
     """
     exists = slots.exists.flatten()
-    own = torch.arange(exists.shape[0], device=exists.device)
-    objects = own.where(exists, own + len(own)).argsort()  # ONNX has no stable sort
+    index = torch.arange(exists.shape[0], device=exists.device)
+    objects = index.where(exists, index + len(index)).argsort()  # ONNX has no stable sort
     repeats = objects[(~exists).long().cumsum(0) % exists.long().sum().clamp(min=1)]
-    return values.flatten(0, 1)[own.where(exists, repeats)]
+    return values.flatten(0, 1)[index.where(exists, repeats)]
 
 
 def pooled_head(channels: int, config: RoiConfig) -> nn.Sequential:

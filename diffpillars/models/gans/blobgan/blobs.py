@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from diffpillars.images import Size
 from diffpillars.models.gans.blobgan.config import BlobGanConfig
 from diffpillars.nn.stylegan import unit_rms
 from diffpillars.runtime.devices import constant
@@ -32,21 +33,22 @@ def decode(raw: Tensor, counts: Tensor, config: BlobGanConfig) -> Latents:
     raw = raw.float()
     background = raw[:, : sum(widths)]
     rows = raw[:, sum(widths) :].unflatten(1, (config.slots, -1))
-    center, size, aspect, turn, vectors = rows.split([2, 1, 2, 2, sum(widths)], dim=-1)
-    parts = size + config.size_offset, aspect.sigmoid(), F.normalize(turn, dim=-1)
-    objects = torch.cat([*parts, normalized(vectors)], dim=-1)
+    center, size, aspect, direction, vectors = rows.split([2, 1, 2, 2, sum(widths)], dim=-1)
+    geometry = size + config.size_offset, aspect.sigmoid(), F.normalize(direction, dim=-1)
+    objects = torch.cat([*geometry, normalized(vectors)], dim=-1)
     present = torch.arange(config.slots, device=raw.device) < counts[:, None]
     return Latents(center.sigmoid(), objects, present, normalized(background))
 
 
 def jittered(blobs: Latents, reach: tuple[float, float, float]) -> Latents:
-    """With uniform noise of up to `reach` on each centre, size and angle."""
+    """The blobs with uniform noise of up to `reach` on each centre, size and angle."""
     noise = 2 * torch.rand_like(blobs.objects[..., :4]) - 1
     noise = noise * constant((reach[0], *reach), noise.device)
     shift, growth, angle = noise.split([2, 1, 1], dim=-1)
     size, aspect, cos, sin, vectors = blobs.objects.tensor_split([1, 3, 4, GEOMETRY], dim=-1)
-    turn = cos * angle.cos() - sin * angle.sin(), sin * angle.cos() + cos * angle.sin()
-    objects = torch.cat([size + growth, aspect, *turn, vectors], dim=-1)
+    new_cos = cos * angle.cos() - sin * angle.sin()
+    new_sin = sin * angle.cos() + cos * angle.sin()
+    objects = torch.cat([size + growth, aspect, new_cos, new_sin, vectors], dim=-1)
     return blobs._replace(positions=blobs.positions + shift, objects=objects)
 
 
@@ -62,12 +64,13 @@ def covariances(blobs: Latents, variance: float) -> Tensor:
     along, across, cos, sin = _axes(blobs, variance)
     xx = along * cos**2 + across * sin**2
     yy = along * sin**2 + across * cos**2
-    return torch.stack([xx, xy := (along - across) * cos * sin, xy, yy], dim=-1)
+    xy = (along - across) * cos * sin
+    return torch.stack([xx, xy, xy, yy], dim=-1)
 
 
-def opacities(blobs: Latents, variance: float, image_size: tuple[int, int]) -> Tensor:
-    """``[B, N, H, W]``: the sigmoid of the size less the squared Mahalanobis distance."""
-    width, height = image_size
+def opacities(blobs: Latents, variance: float, image_size: Size) -> Tensor:
+    """The opacities ``[B, N, H, W]``: the sigmoid of size less squared Mahalanobis distance."""
+    height, width = image_size
     device = blobs.positions.device
     along, across, cos, sin = (x[..., None, None] for x in _axes(blobs, variance))
     x, y = blobs.positions[..., None, None].unbind(2)

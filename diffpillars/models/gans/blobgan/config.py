@@ -10,7 +10,7 @@ from diffpillars.models.recipe import Recipe
 
 @dataclass(frozen=True, kw_only=True)
 class BlobGanConfig(GanConfig):
-    """The defaults are those of the release at 256 pixels."""
+    """The options of BlobGAN. The defaults are those of the release at 256 pixels."""
 
     discriminator_widths: tuple[int, ...] = (128, 256, 512, 512, 512, 512, 512)
     discriminator_rate: float = 16 / 17
@@ -23,7 +23,7 @@ class BlobGanConfig(GanConfig):
     layout_layers: int = 8
     layout_width: int = 1024
     layout_rate: float = 0.01
-    """It multiplies the layout network's learning rate."""
+    """A factor on the layout network's learning rate."""
     structure: int = 768
     style: int = 512
     widths: tuple[int, ...] = (768, 768, 768, 384, 192)
@@ -32,9 +32,9 @@ class BlobGanConfig(GanConfig):
     """Whether a coarse learned map is added to the background's structure. Without one, a shallow
     generator cannot tell where a pixel is, and draws a flat backdrop."""
     variance: float = 0.02
-    """That of a round blob, in squared widths of the image."""
+    """The variance of a round blob, in squared widths of the image."""
     size_offset: float = 0.0
-    """It is added to each blob's size, which is the logit of the opacity at its centre."""
+    """An offset on each blob's size, which is the logit of the opacity at its centre."""
     jitter: tuple[float, float, float] = (0.04, 0.5, 0.1)
     """The most that training adds to a blob's centre, its size and its angle."""
     encoder_widths: tuple[int, ...] = (128, 256, 512, 512, 512, 512, 512)
@@ -51,9 +51,11 @@ class BlobGanConfig(GanConfig):
         require_range(self, 1e-6, math.inf, "layout_rate", "variance")
         if not all(0 <= reach < math.inf for reach in self.jitter):
             raise InputError(f"jitter must be finite and at least 0, got {self.jitter}")
-        for name in ("widths", "encoder_widths", "discriminator_widths"):
-            first_halves = name == "discriminator_widths" and self.strided_discriminator
-            self.check_halvings(name, len(getattr(self, name)) - 1 + first_halves)
+        self.check_halvings("widths", len(self.widths) - 1)
+        self.check_halvings("encoder_widths", len(self.encoder_widths) - 1)
+        stages = len(self.discriminator_widths)
+        halvings = stages if self.strided_discriminator else stages - 1
+        self.check_halvings("discriminator_widths", halvings)
 
 
 def _published() -> Recipe:

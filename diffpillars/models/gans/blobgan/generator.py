@@ -7,21 +7,24 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from diffpillars.images import Size
 from diffpillars.models.gans.blobgan.blobs import GEOMETRY, composite, opacities, raw_width, splat
 from diffpillars.models.gans.blobgan.config import BlobGanConfig
-from diffpillars.nn.stylegan import EqualizedLinear, blur, scaled_leaky_relu, unit_rms
+from diffpillars.nn.stylegan import EqualizedLinear, blur, halved, scaled_leaky_relu, unit_rms
 from diffpillars.structures.latents import Latents
 
 INPUT_SIZE = 3, 4  # of the learned map, which would paint objects of its own if it were finer
 
 
 class LayoutNetwork(nn.Module):
+    """An MLP from noise to the raw values that `blobs.decode` turns into blobs."""
+
     def __init__(self, config: BlobGanConfig) -> None:
         super().__init__()
-        widths = config.noise, *[config.layout_width] * (config.layout_layers - 1)
+        hidden = [config.layout_width] * (config.layout_layers - 1)
         self.layers = nn.ModuleList(
-            EqualizedLinear(*pair, config.layout_rate)
-            for pair in pairwise((*widths, raw_width(config)))
+            EqualizedLinear(inputs, outputs, config.layout_rate)
+            for inputs, outputs in pairwise([config.noise, *hidden, raw_width(config)])
         )
 
     def forward(self, noise: Tensor) -> Tensor:
@@ -33,12 +36,12 @@ class LayoutNetwork(nn.Module):
 
 
 class StyledConv(nn.Module):
-    """A 3 × 3 layer whose output has this (width, height). Out of training, its noise is fixed."""
+    """A modulated 3 × 3 layer whose output has this `size`. Out of training, its noise is fixed."""
 
     noise: Tensor
 
     def __init__(
-        self, inputs: int, outputs: int, style: int, size: tuple[int, ...], doubles: bool = False
+        self, inputs: int, outputs: int, style: int, size: Size, doubles: bool = False
     ) -> None:
         super().__init__()
         self.doubles = doubles
@@ -46,7 +49,7 @@ class StyledConv(nn.Module):
         self.weight = nn.Parameter(torch.randn(outputs, inputs, 3, 3))
         self.bias = nn.Parameter(torch.zeros(outputs))
         self.noise_gain = nn.Parameter(torch.zeros(1))
-        self.register_buffer("noise", torch.randn(size[::-1]))
+        self.register_buffer("noise", torch.randn(size))
 
     def forward(self, x: Tensor, styles: Tensor, weights: Tensor) -> Tensor:
         x = x * unit_rms(splat(self.style(styles), weights), dim=1)
@@ -60,6 +63,8 @@ class StyledConv(nn.Module):
 
 
 class ToRgb(nn.Module):
+    """A modulated 1 × 1 layer that gives RGB."""
+
     def __init__(self, inputs: int, style: int) -> None:
         super().__init__()
         self.style = EqualizedLinear(style, inputs, bias=1.0)
@@ -72,14 +77,14 @@ class ToRgb(nn.Module):
 
 
 class Generator(nn.Module):
-    """Draws blobs. It also holds the layout network, which is trained with it."""
+    """The network that draws blobs. It also holds the layout network, which is trained with it."""
 
     def __init__(self, config: BlobGanConfig) -> None:
         super().__init__()
         self.config = config
         widths = config.widths
         style = config.style
-        sizes = [tuple(x >> i for x in config.image_size) for i in reversed(range(len(widths)))]
+        sizes = [halved(config.size, i) for i in reversed(range(len(widths)))]
         self.layout = LayoutNetwork(config)
         blank = torch.zeros(1, config.structure, *INPUT_SIZE)
         self.input = nn.Parameter(blank) if config.learned_input else None
@@ -97,7 +102,7 @@ class Generator(nn.Module):
 
     def forward(self, blobs: Latents) -> Tensor:
         config = self.config
-        pyramid = [composite(opacities(blobs, config.variance, config.image_size))]
+        pyramid = [composite(opacities(blobs, config.variance, config.size))]
         for _ in self.doubling:
             pyramid.insert(0, F.avg_pool2d(pyramid[0], 2))  # which is bilinear halving
         vectors = torch.cat([blobs.background[:, None], blobs.objects[..., GEOMETRY:]], dim=1)

@@ -19,6 +19,7 @@ from diffpillars.models.gans.blobgan.generator import Generator
 from diffpillars.models.inference import inference
 from diffpillars.models.recipe import TrainConfig
 from diffpillars.models.setup import RunSetup
+from diffpillars.nn.losses import masked_mean
 from diffpillars.nn.stylegan import ResidualDiscriminator
 from diffpillars.structures import Batch
 from diffpillars.structures.latents import Latents
@@ -40,7 +41,10 @@ def _lpips(device: torch.device) -> nn.Module:
 
 
 class BlobGan(SceneGan[BlobGanConfig]):
-    """Its positions are shares of the image's width and height. Of labels, it reads only counts."""
+    """BlobGAN, and optionally the encoder that inverts it.
+
+    Its positions are shares of the image's width and height. Of labels, it reads only counts.
+    """
 
     schema = BlobGanConfig
     channels_last = True
@@ -48,7 +52,7 @@ class BlobGan(SceneGan[BlobGanConfig]):
 
     def __init__(self, config: BlobGanConfig) -> None:
         super().__init__(config)
-        size = config.image_size
+        size = config.size
         widths = config.discriminator_widths
         self.generator = Generator(config)
         self.discriminator = (
@@ -58,15 +62,17 @@ class BlobGan(SceneGan[BlobGanConfig]):
         )
         if config.inverts:
             outputs = blobs.raw_width(config)
-            self.encoder = ResidualDiscriminator(config.encoder_widths, size, outputs, False)
+            self.encoder = ResidualDiscriminator(
+                config.encoder_widths, size, outputs, deviation=False
+            )
             self.generator.requires_grad_(False)
 
     def draw_latents(
         self, count: int, rng: torch.Generator | None, counts: Tensor | None = None
     ) -> Latents:
-        """`counts` is the number of blobs in each scene. By default, it is drawn uniformly."""
+        """Random scenes, with `counts` blobs in each. By default, the counts are uniform."""
         config = self.config
-        options = dict[str, Any](generator=rng, device=self.device)
+        options: dict[str, Any] = {"generator": rng, "device": self.device}
         raw = self.generator.layout(torch.randn(count, config.noise, **options))
         if counts is None:
             counts = torch.randint(config.fewest_blobs, config.slots + 1, (count,), **options)
@@ -78,7 +84,7 @@ class BlobGan(SceneGan[BlobGanConfig]):
 
     def opacities(self, latents: Latents) -> Tensor:
         """Each blob's opacity at each pixel, ``[B, N, H, W]``."""
-        return blobs.opacities(latents, self.config.variance, self.config.image_size)
+        return blobs.opacities(latents, self.config.variance, self.config.size)
 
     def outlines(self, latents: Latents) -> Tensor:
         """The pixels where a blob's opacity is above a tenth."""
@@ -100,11 +106,11 @@ class BlobGan(SceneGan[BlobGanConfig]):
                 f"each image needs a count from 0 to {config.slots}, got {len(images)} images and "
                 f"the counts {[*counts]}"
             )
-        pixels = torch.stack([resize(as_image(x), config.image_size[::-1]) for x in images])
+        pixels = torch.stack([resize(as_image(image), config.size) for image in images])
         return self._encode(pixels.to(self.device), torch.tensor([*counts], device=self.device))
 
     def fit_config(self, setup: RunSetup) -> BlobGanConfig:
-        """An encoder inverts the earlier GAN as it is, so only its own options stay."""
+        """The config for a run. An encoder takes the earlier GAN's, apart from its own options."""
         own = super().fit_config(setup)
         if own.inverts and setup.origin is None:
             raise InputError(NEEDS_GAN)
@@ -118,7 +124,8 @@ class BlobGan(SceneGan[BlobGanConfig]):
 
     def warm_start(self, source: Model[Any]) -> list[str]:
         fresh = super().warm_start(source)
-        if self.config.inverts and (lost := [x for x in fresh if x.startswith("generator.")]):
+        lost = [name for name in fresh if name.startswith("generator.")]
+        if self.config.inverts and lost:
             raise InputError(f"{NEEDS_GAN}. These have no {lost[0]} of this preset's shape")
         return fresh
 
@@ -132,7 +139,8 @@ class BlobGan(SceneGan[BlobGanConfig]):
         counts = _counts(batch)
         terms = {}
         with torch.no_grad():
-            generated = self.generator(truth := self.draw_latents(len(counts), None, counts))
+            truth = self.draw_latents(len(counts), None, counts)
+            generated = self.generator(truth)
         for name, images in {"real": batch.images, "generated": generated}.items():
             found = self._encode(images, counts)
             pair = 2 * self.generator(found).float() - 1, 2 * images.float() - 1
@@ -144,17 +152,21 @@ class BlobGan(SceneGan[BlobGanConfig]):
     def layout_error(self, found: Latents, truth: Latents) -> Tensor:
         """The mean of the MSEs of x, y, covariance, size, structure and style, over true blobs."""
 
-        def fields(each: Latents) -> list[Tensor]:
-            shape = blobs.covariances(each, self.config.variance), each.objects[..., :1]
-            rows = each.background[:, None], each.objects[..., blobs.GEOMETRY :]
-            vectors = torch.cat(rows, dim=1).tensor_split([self.config.structure], dim=-1)
-            return [*each.positions.split(1, dim=-1), *shape, *vectors]
+        def blob_fields(latents: Latents) -> list[Tensor]:
+            x, y = latents.positions.split(1, dim=-1)
+            covariance = blobs.covariances(latents, self.config.variance)
+            return [x, y, covariance, latents.objects[..., :1]]
 
-        counted = F.pad(truth.present.float(), (1, 0), value=1.0)
+        def vectors(latents: Latents) -> list[Tensor]:
+            """The structures and the styles, whose first rows are the background's."""
+            rows = latents.background[:, None], latents.objects[..., blobs.GEOMETRY :]
+            return list(torch.cat(rows, dim=1).tensor_split([self.config.structure], dim=-1))
+
+        with_background = F.pad(truth.present, (1, 0), value=True)
         errors = []
-        for a, b in zip(fields(found), fields(truth), strict=True):
-            mask = counted[:, -a.shape[1] :]  # only the vectors have a row for the background
-            errors.append(((a - b).square().mean(dim=-1) * mask).sum() / mask.sum().clamp(min=1))
+        for fields, counted in ((blob_fields, truth.present), (vectors, with_background)):
+            for own, true in zip(fields(found), fields(truth), strict=True):
+                errors.append(masked_mean((own - true).square().mean(dim=-1), counted))
         return torch.stack(errors).mean()
 
     def _encode(self, images: Tensor, counts: Tensor) -> Latents:

@@ -10,6 +10,8 @@ from diffpillars.models.recipe import Recipe
 
 @dataclass(frozen=True)
 class FieldConfig:
+    """The shape of a feature field's MLP."""
+
     layers: int = 8
     width: int = 64
     skip: int = 5
@@ -29,7 +31,7 @@ class FieldConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class GiraffeConfig(GanConfig):
-    """The defaults are those of the release's CLEVR model at 256 pixels."""
+    """The options of GIRAFFE. The defaults are those of the release's CLEVR model at 256 pixels."""
 
     discriminator_widths: tuple[int, ...] = (16, 32, 64, 128, 256, 512)
     discriminator_bias: bool = False
@@ -46,7 +48,7 @@ class GiraffeConfig(GanConfig):
     """Above 0, objects are sampled only inside their boxes, and the background is one opaque point
     on the ground. Training then follows the longest so many crossings of a box in each image."""
     density_gain: float = 1.0
-    """It multiplies the objects' densities. Above 1, they also start nearly opaque."""
+    """A factor on the objects' densities. Above 1, they also start nearly opaque."""
     true_sizes: bool = False
     """Whether a box has the size of the training object, and not that of a large one."""
     layouts: int = 4096

@@ -1,16 +1,16 @@
 """GIRAFFE's generator: rays through the objects' and the background's fields, and then to RGB."""
 
-from functools import cache
-
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from diffpillars.datasets.clevr.records import NOMINAL_EYE, camera_at
+from diffpillars.images import Size
 from diffpillars.models.gans.giraffe.config import GiraffeConfig
 from diffpillars.models.gans.giraffe.networks import FeatureField, NeuralRenderer
 from diffpillars.models.gans.giraffe.volume import box_crossings, compose, ray_weights, strata
-from diffpillars.runtime.devices import constant, upload
+from diffpillars.nn.stylegan import halved
+from diffpillars.runtime.devices import cached_tensors, constant, upload
 from diffpillars.structures.geometry import pixel_rays
 from diffpillars.structures.latents import Latents
 
@@ -21,11 +21,11 @@ FAR = 6.0
 EYE = tuple(SCALE * x for x in NOMINAL_EYE)
 
 
-@cache
-def camera_rays(width: int, height: int, device: torch.device) -> Tensor:
+@cached_tensors
+def camera_rays(size: Size, device: torch.device) -> Tensor:
     """The unit direction ``[H·W, 3]`` through each pixel's centre. Do not modify it in place."""
-    projection = camera_at(NOMINAL_EYE, width, height).projection()
-    _, rays = pixel_rays(projection[None], (height, width))
+    projection = camera_at(NOMINAL_EYE, size.width, size.height).projection()
+    _, rays = pixel_rays(projection[None], size)
     return upload(F.normalize(rays.flatten(0, 2), dim=-1), device)
 
 
@@ -37,7 +37,10 @@ def rays_in_boxes(latents: Latents, rays: Tensor) -> tuple[Tensor, Tensor]:
 
 
 class Generator(nn.Module):
-    """A row of `Latents.objects` is the box's half size, the shape code and the appearance code."""
+    """The network that draws GIRAFFE's scenes.
+
+    A row of `Latents.objects` is the box's half size, the shape code and the appearance code.
+    """
 
     def __init__(self, config: GiraffeConfig) -> None:
         super().__init__()
@@ -57,19 +60,21 @@ class Generator(nn.Module):
     def feature_map(self, latents: Latents) -> Tensor:
         """The volume-rendered features ``[B, C, h, w]``."""
         config = self.config
-        width, height = (side >> len(config.renderer_widths) - 1 for side in config.image_size)
-        rays = camera_rays(width, height, latents.positions.device)
+        size = halved(config.size, len(config.renderer_widths) - 1)
+        rays = camera_rays(size, latents.positions.device)
         march = self._march_boxes if config.box_rays else self._march_rays
-        return march(latents, rays).unflatten(1, (height, width)).permute(0, 3, 1, 2)
+        return march(latents, rays).unflatten(1, size).permute(0, 3, 1, 2)
 
     def _density(self, raw: Tensor) -> Tensor:
         return F.relu(raw + torch.randn_like(raw) if self.training else raw)
 
     def _march_rays(self, latents: Latents, rays: Tensor) -> Tensor:
-        """As published: every field is evaluated at the same depths along every ray."""
+        """Integrates as published, with every field evaluated at the same depths along each ray."""
         shape = len(latents.present), len(rays), self.config.samples
         depths = NEAR + (FAR - NEAR) * strata(shape, self.training, rays.device)
-        origins, directions = (x[..., None, :] for x in rays_in_boxes(latents, rays))
+        origins, directions = rays_in_boxes(latents, rays)
+        origins = origins[..., None, :]
+        directions = directions[..., None, :]
         points = origins + depths[:, None, ..., None] * directions  # [B, N, R, S, 3]
         raw, features = self.objects(points, directions, latents.objects[:, :, None, None, 1:])
         inside = (points.abs().amax(dim=-1) <= BOUND) & latents.present[..., None, None]

@@ -18,7 +18,7 @@ from diffpillars.structures.latents import Latents
 
 
 class Giraffe(SceneGan[GiraffeConfig]):
-    """Its positions are CLEVR's x and y. It does not learn them, but draws true layouts."""
+    """GIRAFFE. It does not learn its positions, CLEVR's x and y, but draws true layouts."""
 
     schema = GiraffeConfig
     channels_last = True
@@ -28,7 +28,7 @@ class Giraffe(SceneGan[GiraffeConfig]):
         super().__init__(config)
         self.generator = Generator(config)
         self.discriminator = StridedDiscriminator(
-            config.discriminator_widths, config.image_size, config.discriminator_bias
+            config.discriminator_widths, config.size, config.discriminator_bias
         )
         self.register_buffer("layouts", torch.zeros(config.layouts, config.slots, 3))
 
@@ -52,12 +52,12 @@ class Giraffe(SceneGan[GiraffeConfig]):
         self.layouts.copy_(layouts[torch.arange(len(self.layouts)) % len(layouts)])
 
     def warm_start(self, source: Model[Any]) -> list[str]:
-        """The layouts stay those of this run's data."""
+        """Copies the weights. The layouts stay those of this run's data."""
         return load_matching(self, source.state_dict() | {"layouts": self.layouts})
 
     def draw_latents(self, count: int, rng: torch.Generator | None) -> Latents:
         config = self.config
-        options = dict[str, Any](generator=rng, device=self.device)
+        options: dict[str, Any] = {"generator": rng, "device": self.device}
         layouts = self.layouts[torch.randint(len(self.layouts), (count,), **options)]
         half = layouts[..., 2:]
         present = half[..., 0] > 0
@@ -68,7 +68,7 @@ class Giraffe(SceneGan[GiraffeConfig]):
 
     def outlines(self, latents: Latents) -> Tensor:
         """The pixels whose rays cross the box within which an object may have density."""
-        width, height = self.config.image_size
-        rays = camera_rays(width, height, latents.positions.device)
+        size = self.config.size
+        rays = camera_rays(size, latents.positions.device)
         _, lengths = box_crossings(*rays_in_boxes(latents, rays), BOUND)
-        return ((lengths > 0) & latents.present[..., None]).unflatten(-1, (height, width))
+        return ((lengths > 0) & latents.present[..., None]).unflatten(-1, size)

@@ -36,7 +36,10 @@ class FeatureField(nn.Module):
         self.features = nn.Linear(width, features)
 
     def forward(self, points: Tensor, directions: Tensor, codes: Tensor) -> tuple[Tensor, Tensor]:
-        """The inputs broadcast. `codes` is the shape code, and then the appearance code."""
+        """The raw density and the features at each point.
+
+        The inputs broadcast. `codes` is the shape code, and then the appearance code.
+        """
         config = self.config
         shape, appearance = codes.chunk(2, dim=-1)
         encoded = positional_encoding(points / config.extent, config.octaves)

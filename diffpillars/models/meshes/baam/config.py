@@ -10,8 +10,10 @@ from diffpillars.models.meshes.rcnn.config import MeshDetectorConfig
 
 @dataclass(frozen=True)
 class BaamConfig(MeshDetectorConfig):
+    """The options of BAAM."""
+
     shape_head: Literal["attention", "regression", "pca", "divided"] = "attention"
-    """Attention-guided modelling, or one of the supplement's three other heads."""
+    """The shape head: attention-guided modelling, or one of the supplement's three other heads."""
     rotation_from: Literal["object", "bca"] = "object"
     nms: Literal["3d", "2d"] = "3d"
     nms_window: tuple[float, float] = (2.0, 1.5)

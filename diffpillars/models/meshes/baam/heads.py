@@ -10,6 +10,7 @@ from diffpillars.models.meshes.baam.shapes import feature_mlp, mlp, shape_head
 from diffpillars.models.meshes.rcnn.heads import MeshHeads, normalized_geometry, rotation_loss
 from diffpillars.models.meshes.rcnn.rcnn import Detections2D
 from diffpillars.nn.bca import BCA, WIDTH, GlobalTokens
+from diffpillars.nn.layers import conv_gn_gelu
 from diffpillars.nn.losses import laplace_nll, masked_mean
 from diffpillars.runtime.devices import no_autocast
 from diffpillars.structures import Instances
@@ -28,16 +29,15 @@ class PoseAndShape(NamedTuple):
 
 
 class Heads(MeshHeads):
+    """BAAM's 3D heads, which read each car's appearance, box and keypoints."""
+
     def __init__(self, config: BaamConfig) -> None:
         super().__init__(config)
         channels = config.rcnn.width
         keypoints = config.keypoints
-        hidden = (
-            (nn.Conv2d(inputs, WIDTH, 3, 2, 1), nn.GroupNorm(16, WIDTH), nn.GELU())
-            for inputs in (channels, WIDTH)
-        )
         self.appearance = nn.Sequential(
-            *(layer for triple in hidden for layer in triple),
+            *conv_gn_gelu(channels, WIDTH, stride=2),
+            *conv_gn_gelu(WIDTH, WIDTH, stride=2),
             nn.Conv2d(WIDTH, APPEARANCE, 3, 2, 1),
             nn.Flatten(),
         )
@@ -55,9 +55,10 @@ class Heads(MeshHeads):
             nn.init.xavier_normal_(layer.weight)
 
     def forward(self, found: Detections2D, projections: Tensor) -> PoseAndShape:
-        boxes, points, confidence = (
-            x.flatten(0, 1) for x in normalized_geometry(found, projections)
-        )
+        boxes, points, confidence = normalized_geometry(found, projections)
+        boxes = boxes.flatten(0, 1)
+        points = points.flatten(0, 1)
+        confidence = confidence.flatten(0, 1)
         appearance = self.appearance(found.roi_features.flatten(0, 1))
         tokens = self.tokens(found.coarse)
 
@@ -73,24 +74,28 @@ class Heads(MeshHeads):
             context = self.bca(
                 self.translation_features(x).unflatten(0, slots), found.counts, tokens.float()
             )
-            place = self.translation(context)
+            translation = self.translation(context)
             angles = self.rotation(
                 self.rotation_features(x).unflatten(0, slots) if self.rotation_features else context
             )
             vertices = self.shape(x, self.templates.flatten(1)).view(*slots, -1, 3)
-        return PoseAndShape(torch.cat([angles, place[..., :3]], dim=-1), place[..., 3], vertices)
+        return PoseAndShape(
+            torch.cat([angles, translation[..., :3]], dim=-1), translation[..., 3], vertices
+        )
 
     def losses(self, found: PoseAndShape, true: Instances, exists: Tensor) -> dict[str, Tensor]:
         """The unweighted terms. Unlike in BAAM's release, posed meshes also train the rotation."""
         shift = found.poses[..., 3:] - true.poses[..., 3:]
         mesh = self.templates[true.ids]
         with no_autocast(mesh.device):
-            turned = found.vertices @ rotation_matrices(found.poses[..., :3]).mT
-            turned = turned - mesh @ rotation_matrices(true.poses[..., :3]).mT
-        offsets = {"mesh": found.vertices - mesh, "rotated": turned}
-        offsets |= {
-            "translated": offsets["mesh"] + shift[:, :, None],
-            "posed": turned + shift[:, :, None],
+            rotated = found.vertices @ rotation_matrices(found.poses[..., :3]).mT
+            rotated = rotated - mesh @ rotation_matrices(true.poses[..., :3]).mT
+        unposed = found.vertices - mesh
+        offsets = {
+            "mesh": unposed,
+            "rotated": rotated,
+            "translated": unposed + shift[:, :, None],
+            "posed": rotated + shift[:, :, None],
         }
         terms = {name: (x.square().sum(dim=-1) + 1e-12).sqrt() for name, x in offsets.items()}
         depth = laplace_nll(shift[..., 2], found.log_variance)

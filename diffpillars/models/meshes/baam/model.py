@@ -10,11 +10,19 @@ from diffpillars.models.meshes.rcnn.rcnn import Detections2D
 from diffpillars.structures import Instances
 
 # BAAM weighs the mesh by 3 and the rotated mesh by 0.1, on templates that are 2.85 times too small.
-LOSS_WEIGHTS_3D = {"translation": 0.5, "rotation": 1.0, "mesh": 3 / 2.85, "rotated": 0.1 / 2.85}
-LOSS_WEIGHTS_3D |= {"translated": 0.01, "posed": 0.01}
+LOSS_WEIGHTS_3D = {
+    "translation": 0.5,
+    "rotation": 1.0,
+    "mesh": 3 / 2.85,
+    "rotated": 0.1 / 2.85,
+    "translated": 0.01,
+    "posed": 0.01,
+}
 
 
 class Baam(MeshDetector[BaamConfig]):
+    """BAAM, with bi-contextual attention for the poses and attention-guided meshes."""
+
     schema = BaamConfig
     title = "BAAM"
     keypoint_weight = 0.1
@@ -30,11 +38,12 @@ class Baam(MeshDetector[BaamConfig]):
         return {name: terms[name] * weight for name, weight in LOSS_WEIGHTS_3D.items()}
 
     def estimate(self, found: Detections2D, projections: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """A score falls as the uncertainty of its depth grows."""
+        """The poses, the meshes, and a factor on each score that falls as its depth gets unsure."""
         poses, log_variance, vertices = self.heads(found, projections)
         return poses, vertices, (-(log_variance / 2).exp()).exp()
 
     def suppress(self, cars: Instances) -> Tensor:
         if self.config.nms == "2d":
             return super().suppress(cars)
-        return dp_kernels.nms_center(cars.poses[:, 3::2], cars.scores, self.config.nms_window)
+        x_and_z = cars.poses[:, 3::2]
+        return dp_kernels.nms_center(x_and_z, cars.scores, self.config.nms_window)

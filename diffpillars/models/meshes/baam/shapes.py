@@ -8,17 +8,14 @@ from torch import Tensor, nn
 from diffpillars.models.meshes.baam.config import BaamConfig
 from diffpillars.models.meshes.rcnn.shapes import GROUP_SIZES, Bases, ShapeHead
 from diffpillars.nn.bca import WIDTH
+from diffpillars.nn.layers import he_sequential
 
 PCA_SIZE = 10
 
 
 def mlp(*widths: int) -> nn.Sequential:
     """Linear layers of these widths, with GELU between them and He's initialisation."""
-    layers = [nn.Linear(a, b) for a, b in pairwise(widths)]
-    for layer in layers:
-        nn.init.kaiming_normal_(layer.weight)
-        nn.init.zeros_(layer.bias)
-    return nn.Sequential(*[part for layer in layers for part in (layer, nn.GELU())][:-1])
+    return he_sequential([nn.Linear(*pair) for pair in pairwise(widths)], nn.GELU)
 
 
 def feature_mlp(inputs: int) -> nn.Sequential:
@@ -53,6 +50,8 @@ class AttentionGuided(ShapeHead):
 
 
 class Regression(ShapeHead):
+    """An MLP that gives the vertices directly, and starts at the templates' mean."""
+
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
         self.layers = _zero_mlp(inputs, WIDTH, WIDTH, outputs)
@@ -66,8 +65,9 @@ class Regression(ShapeHead):
 
 
 def shape_head(inputs: int, config: BaamConfig) -> ShapeHead:
-    templates = config.templates[0]
-    outputs = 3 * config.templates[1]
+    """The shape head that the config names, for features of `inputs` channels."""
+    templates, vertices, _ = config.templates
+    outputs = 3 * vertices
     if config.shape_head == "attention":
         return AttentionGuided(inputs, templates, outputs)
     if config.shape_head == "regression":

@@ -20,7 +20,7 @@ class LossWeights:
     translation: float = 0.5
     rotation: float = 1.0
     mesh: float = 1.23
-    """The recalled 10 is for templates that are 2.85 times too small, so this is 10 / 2.85²."""
+    """The vertices' error. The recalled 10 is for templates 2.85 times too small: 10 / 2.85²."""
     subtype: float = 0.5
     """The classification of the car's model."""
     consistency: float = 0.01
@@ -36,8 +36,10 @@ class LossWeights:
 
 @dataclass(frozen=True)
 class GsnetConfig(MeshDetectorConfig):
+    """The options of GSNet."""
+
     image_size: tuple[int, int] = (1873, 1500)
-    """Width and height. Every image is stretched to this, and its camera with it."""
+    """The width and height to which every image is stretched, and its camera with it."""
     rcnn: RcnnConfig = PUBLISHED_RCNN
     nms_iou: float = 0.75
     """The IoU above which 2D NMS drops a car."""

@@ -6,6 +6,7 @@ from torch.nn import functional as F
 
 from diffpillars.models.meshes.gsnet.heads import HeadOutputs, Heads
 from diffpillars.models.meshes.rcnn.heads import rotation_loss
+from diffpillars.nn.gather import gather_padded
 from diffpillars.nn.losses import masked_mean
 from diffpillars.runtime.devices import no_autocast
 from diffpillars.structures import Instances, geometry
@@ -23,7 +24,7 @@ def hybrid_losses(
     landmarks = heads.landmarks[ids]
     wheels = heads.wheels[ids]
     with no_autocast(ids.device):
-        posed = apply_poses(_at(found.vertices, landmarks), found.poses)
+        posed = apply_poses(gather_padded(found.vertices, landmarks), found.poses)
         centers = apply_poses(found.vertices.mean(dim=2, keepdim=True), found.poses)[:, :, 0]
     terms = {
         "translation": (found.poses[..., 3:] - true.poses[..., 3:]).abs().sum(dim=-1),
@@ -35,36 +36,31 @@ def hybrid_losses(
     four = draw_four_cars(true.poses, exists)
     return {name: masked_mean(term, exists) for name, term in terms.items()} | {
         "consistency": masked_mean(_pixel_errors(posed, true.keypoints, projections), is_seen),
-        "coplanar_cars": _coplanarity(_at(centers, four), (four >= 0).all(dim=-1)),
+        "coplanar_cars": _coplanarity(gather_padded(centers, four), (four >= 0).all(dim=-1)),
         "coplanar_wheels": _coplanarity(
-            _at(found.vertices, wheels), exists & (wheels >= 0).all(dim=-1)
+            gather_padded(found.vertices, wheels), exists & (wheels >= 0).all(dim=-1)
         ),
     }
 
 
 def draw_four_cars(true_poses: Tensor, exists: Tensor) -> Tensor:
-    """``[B, 4]``: random detections of four different cars, padded with -1 if there are fewer.
+    """The indices ``[B, 4]`` of random detections of four different cars, padded with -1.
 
     Several detections usually share a true car, and are then known by its pose ``[B, N, 6]``.
     """
     keys = torch.rand_like(exists, dtype=torch.float32).where(exists, -1)
     is_same = (true_poses[:, :, None] == true_poses[:, None]).all(dim=-1)
-    is_first = keys[:, None].where(is_same, -1).argmax(dim=-1) == torch.arange(
-        keys.shape[1], device=keys.device
-    )
-    best, index = F.pad(keys.where(is_first, -1), (0, 4), value=-1).topk(4)
+    chosen = keys[:, None].where(is_same, -1).argmax(dim=-1)  # among the detections of each car
+    is_chosen = chosen == torch.arange(keys.shape[1], device=keys.device)
+    best, index = F.pad(keys.where(is_chosen, -1), (0, 4), value=-1).topk(4)
     return index.where(best >= 0, -1)
-
-
-def _at(points: Tensor, index: Tensor) -> Tensor:
-    """The points ``[..., P, 3]`` that `index` ``[..., Q]`` lists. -1 gives the first."""
-    return points.gather(-2, index.clamp(min=0)[..., None].expand(*index.shape, 3))
 
 
 def _pixel_errors(points: Tensor, keypoints: Tensor, projections: Tensor) -> Tensor:
     """The L1 distances from the images of camera-frame points ``[B, N, K, 3]`` to keypoints."""
-    focal, principal = (x[:, None] for x in geometry.intrinsics(projections))
-    pixels = principal + focal * points[..., :2] / points[..., 2:].clamp(min=MIN_DEPTH)
+    focal, principal = geometry.intrinsics(projections)
+    focal = focal[:, None]
+    pixels = principal[:, None] + focal * points[..., :2] / points[..., 2:].clamp(min=MIN_DEPTH)
     return (pixels - keypoints[..., :2]).abs().sum(dim=-1)
 
 

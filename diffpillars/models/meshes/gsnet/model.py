@@ -16,6 +16,8 @@ from diffpillars.structures import Instances
 
 
 class Gsnet(MeshDetector[GsnetConfig]):
+    """GSNet, whose losses also keep the meshes consistent with keypoints and with the ground."""
+
     schema = GsnetConfig
     title = "GSNet"
     heads: Heads
@@ -24,8 +26,9 @@ class Gsnet(MeshDetector[GsnetConfig]):
         super().__init__(config, Heads)
 
     def prepare(self, dataset: Any) -> None:
-        """Also takes the landmarks, which the consistency and the wheels' terms need."""
-        super().prepare(dataset := as_dataset(dataset, "train"))
+        """Takes the templates, and the landmarks that the consistency and wheels' terms need."""
+        dataset = as_dataset(dataset, "train")
+        super().prepare(dataset)
         self.heads.set_landmarks(dataset.landmarks())
         if unknown := int((self.heads.landmarks < 0).all(dim=0).sum()):
             log(f"{unknown} keypoints have no landmark, so the consistency term leaves them out.")
@@ -38,6 +41,6 @@ class Gsnet(MeshDetector[GsnetConfig]):
         return {name: terms[name] * weight for name, weight in vars(self.config.losses).items()}
 
     def estimate(self, found: Detections2D, projections: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """A score is the box head's probability alone."""
+        """The poses, the meshes, and factors of 1: a score is the box head's probability alone."""
         poses, vertices, _ = self.heads(found, projections)
         return poses, vertices, torch.ones_like(poses[..., 0])

@@ -16,6 +16,8 @@ PUBLISHED_BACKBONE = BackboneConfig("res2net101", deformable=True, frozen=True)
 
 @dataclass(frozen=True)
 class RcnnConfig:
+    """The options of the Keypoint R-CNN."""
+
     backbone: BackboneConfig = PUBLISHED_BACKBONE
     imagenet: bool = True
     """Whether the backbone starts from ImageNet's weights, which are downloaded."""
@@ -72,8 +74,10 @@ class RcnnConfig:
 
 @dataclass(frozen=True)
 class MeshDetectorConfig:
+    """The options that BAAM and GSNet share."""
+
     image_size: tuple[int, int] = (1692, 1355)
-    """Width and height. Every image is stretched to this, and its camera with it."""
+    """The width and height to which every image is stretched, and its camera with it."""
     rcnn: RcnnConfig = RcnnConfig()
     nms_iou: float = 0.5
     """The IoU above which 2D NMS drops a car."""
@@ -108,7 +112,8 @@ class MeshDetectorConfig:
             raise InputError(
                 f"a scene holds at most {MAX_OBJECTS} objects, and an image has {cars}"
             )
-        training, testing = (max(x, PROPOSALS_PER_CAR * cars) for x in self.rcnn.proposals)
+        training = max(self.rcnn.proposals[0], PROPOSALS_PER_CAR * cars)
+        testing = max(self.rcnn.proposals[1], PROPOSALS_PER_CAR * cars)
         candidates = max(self.rcnn.candidates, CANDIDATES_PER_CAR * cars)
         rcnn = replace(self.rcnn, proposals=(training, testing), candidates=candidates)
         return replace(self, rcnn=rcnn, max_objects=max(self.max_objects, cars))

@@ -13,7 +13,7 @@ from diffpillars.structures.meshes import Mesh
 
 
 class MeshHeads(nn.Module):
-    """It holds the templates. A subclass adds its layers, of which `shape` makes the meshes."""
+    """The base of the 3D heads. It holds the templates, and a subclass's `shape` makes meshes."""
 
     templates: Tensor
     faces: Tensor

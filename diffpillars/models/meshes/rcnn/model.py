@@ -39,7 +39,7 @@ Config = TypeVar("Config", bound=MeshDetectorConfig)
 
 
 class MeshDetector(DetectionMixin, Model[Config]):
-    """A subclass gives its 3D heads, and writes `losses_3d` and `estimate`.
+    """A detector of poses and meshes. A subclass gives its heads, `losses_3d` and `estimate`.
 
     Call `prepare` before training it in a loop of your own, so that it has its templates.
     """
@@ -47,7 +47,8 @@ class MeshDetector(DetectionMixin, Model[Config]):
     title: ClassVar[str]
     """The model's name in messages."""
     keypoint_weight: ClassVar[float] = 1.0
-    channels_last = saves_float16 = True
+    channels_last = True
+    saves_float16 = True
     infers_in_float32 = False
     classes = ("car",)
     inference_fields = "max_objects", "rcnn.candidates", "rcnn.proposals"
@@ -88,7 +89,8 @@ class MeshDetector(DetectionMixin, Model[Config]):
         config = super().fit_config(setup)
         dataset = setup.dataset
         most = max((cars.count for cars in dataset.annotations()), default=0)
-        if (fitted := config.with_room_for(most)) != config:
+        fitted = config.with_room_for(most)
+        if fitted != config:
             log(
                 f"An image holds {most} cars, so the model will keep {fitted.rcnn.proposals[1]} "
                 f"proposals, {fitted.rcnn.candidates} candidates and {fitted.max_objects} cars."
@@ -120,14 +122,15 @@ class MeshDetector(DetectionMixin, Model[Config]):
             self.config.rcnn.backbone.load_imagenet(self.rcnn.backbone)
 
     def warm_start(self, source: Model[Any]) -> list[str]:
-        """It keeps what it took from its data, and its shape head if the templates differ."""
+        """Copies the weights, apart from the data's buffers and a shape head of other templates."""
         own = {name: t.clone() for name, t in self.heads.state_dict().items()}
         is_alike = isinstance(source, MeshPredictor) and source.templates.matches(self.templates)
         missing = super().warm_start(source)
         shape = [] if is_alike else [name for name in own if name.startswith("shape.")]
-        kept = *dict(self.heads.named_buffers(recurse=False)), *shape
-        self.heads.load_state_dict({name: own[name] for name in kept}, strict=False)
-        return [*dict.fromkeys([*missing, *(f"heads.{name}" for name in shape)])]
+        buffers = [name for name, _ in self.heads.named_buffers(recurse=False)]
+        self.heads.load_state_dict({name: own[name] for name in buffers + shape}, strict=False)
+        fresh = missing + [f"heads.{name}" for name in shape]
+        return list(dict.fromkeys(fresh))
 
     def networks(self) -> list[nn.Module]:
         return [self.rcnn.backbone, self.rcnn.pyramid]
@@ -144,9 +147,12 @@ class MeshDetector(DetectionMixin, Model[Config]):
                 f"{self.title} has no template meshes yet: call model.prepare(dataset) first"
             )
         found, true, terms = self.rcnn.losses(batch.images, batch.instances)
-        terms["keypoints"] = terms["keypoints"] * (self.keypoint_weight * learns_keypoints)
+        # A term that does not count yet gets a weight of 0, so that every parameter has a gradient.
+        keypoint_weight = self.keypoint_weight if learns_keypoints else 0.0
+        weight_3d = 1.0 if learns_3d else 0.0
+        terms["keypoints"] = terms["keypoints"] * keypoint_weight
         terms_3d = self.losses_3d(found, true, batch.projections)
-        return terms | {name: term * learns_3d for name, term in terms_3d.items()}
+        return terms | {name: term * weight_3d for name, term in terms_3d.items()}
 
     def loss_phase(self, progress: float) -> tuple[bool, bool]:
         return progress >= self.config.keypoints_from, progress >= self.config.solids_from
@@ -173,7 +179,8 @@ class MeshDetector(DetectionMixin, Model[Config]):
 
     def predict_images(self, *arguments: Any, **options: Any) -> list[Prediction]:
         """A scene and its cars for each image, with the cars' areas."""
-        return [*map(self._with_areas, super().predict_images(*arguments, **options))]
+        predictions = super().predict_images(*arguments, **options)
+        return [self._with_areas(prediction) for prediction in predictions]
 
     def default_camera(self, size: Size) -> Camera:
         focal = self.config.default_focal
@@ -209,9 +216,11 @@ class MeshDetector(DetectionMixin, Model[Config]):
         return prediction._replace(instances=replace(cars, areas=areas))
 
     def _nms(self, cars: Instances, counts: Tensor) -> Tensor:
-        """``[B, M]``: the indices of the cars that are kept, padded with -1."""
-        images = (cars.select(b, slice(count)) for b, count in enumerate(counts.tolist()))
-        kept = [x[x >= 0][: self.config.max_objects] for x in map(self.suppress, images)]
+        """The indices ``[B, M]`` of the cars that are kept, padded with -1."""
+        kept = []
+        for image, count in enumerate(counts.tolist()):
+            index = self.suppress(cars.select(image, slice(count)))
+            kept.append(index[index >= 0][: self.config.max_objects])
         return pad_sequence(kept, batch_first=True, padding_value=-1)
 
     def _labels_of(self, dataset: DetectionDataset) -> tuple[Mesh, int]:

@@ -1,6 +1,5 @@
 """The Keypoint R-CNN that gives the 3D heads their boxes, keypoints and features."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -8,13 +7,15 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torchvision.models.detection.faster_rcnn import TwoMLPHead
 from torchvision.models.detection.keypoint_rcnn import KeypointRCNNHeads, KeypointRCNNPredictor
-from torchvision.ops import FeaturePyramidNetwork
 
+from diffpillars.images import Size
 from diffpillars.models.meshes.rcnn import rpn
 from diffpillars.models.meshes.rcnn.config import MeshDetectorConfig
-from diffpillars.models.meshes.rcnn.rpn import RegionProposalNetwork, gather
+from diffpillars.models.meshes.rcnn.rpn import RegionProposalNetwork
 from diffpillars.nn.backbones import imagenet_normalize
 from diffpillars.nn.bifpn import BiFPN
+from diffpillars.nn.fpn import FPN
+from diffpillars.nn.gather import gather_padded, gather_rows
 from diffpillars.nn.layers import LinearFP32, valid_mask
 from diffpillars.nn.losses import masked_mean
 from diffpillars.nn.pyramid_pool import pyramid_roi_align
@@ -43,26 +44,14 @@ class Detections2D(NamedTuple):
         return valid_mask(self.counts, self.boxes_2d.shape[1])
 
 
-class _Fpn(nn.Module):
-    """torchvision's FPN on a list of maps. Each further level subsamples the one before it."""
-
-    def __init__(self, widths: Sequence[int], width: int, levels: int) -> None:
-        super().__init__()
-        self.levels = levels
-        self.fpn = FeaturePyramidNetwork([*widths], width)
-
-    def forward(self, given: Sequence[Tensor]) -> list[Tensor]:
-        maps = [*self.fpn({str(i): x for i, x in enumerate(given)}).values()]
-        while len(maps) < self.levels:
-            maps.append(F.max_pool2d(maps[-1], 1, 2))
-        return maps
-
-
 class KeypointRcnn(nn.Module):
+    """A backbone, a pyramid, an RPN, and the RoI heads for boxes and keypoints."""
+
     def __init__(self, model: MeshDetectorConfig) -> None:
         super().__init__()
-        self.config = (config := model.rcnn)
-        self.size = model.image_size
+        config = model.rcnn
+        self.config = config
+        self.size = Size.from_option(model.image_size)
         width = config.width
         levels = len(config.anchors)
         self.backbone = config.backbone.build()
@@ -70,7 +59,7 @@ class KeypointRcnn(nn.Module):
         self.pyramid = (
             BiFPN(inputs, width, levels, config.pyramid_layers)
             if config.pyramid == "bifpn"
-            else _Fpn(inputs, width, levels)
+            else FPN(inputs, width, levels)
         )
         self.rpn = RegionProposalNetwork(config)
         self.box_head = TwoMLPHead(width * SIDE**2, config.box_width)
@@ -90,31 +79,36 @@ class KeypointRcnn(nn.Module):
         boxes, losses = self.rpn(images, maps, self.size, true.boxes_2d)
         boxes = torch.cat([boxes, true.boxes_2d], dim=1)
         iou, matched_idxs = rpn.box_iou(true.boxes_2d, boxes).max(dim=1)
-        is_real = center_and_size(boxes)[1].amin(dim=-1) > 0
+        is_real = _has_area(boxes)
         index = rpn.sample_balanced(
             iou >= FG_IOU_THRESH, is_real & (iou < FG_IOU_THRESH), self.config.rois
         )
-        boxes = gather(boxes, index)
-        is_car = gather(iou, index) >= FG_IOU_THRESH
-        rows = torch.arange(len(boxes), device=boxes.device)[:, None]
-        matched_idxs = gather(matched_idxs, index)
+        boxes = gather_padded(boxes, index)
+        is_car = gather_padded(iou, index) >= FG_IOU_THRESH
+        matched_idxs = gather_padded(matched_idxs, index)
 
         pyramid = self._pooled_levels(maps)
         deltas, logits = self._boxes(pyramid, boxes)
-        classes = (1 + true.ids[rows, matched_idxs] * self.config.classify) * is_car
+        classes = is_car.long()  # 0 is the background
+        if self.config.classify:
+            classes = (1 + gather_rows(true.ids, matched_idxs)).where(is_car, 0)
         losses["class"] = masked_mean(
             F.cross_entropy(logits.mT, classes, reduction="none"), index >= 0
         )
         stds = constant(DELTA_STDS, boxes.device)
-        wanted = rpn.encode(true.boxes_2d[rows, matched_idxs], boxes) / stds
-        errors = F.smooth_l1_loss(deltas, wanted, reduction="none", beta=BOX_BETA).sum(dim=-1)
+        target_deltas = rpn.encode(gather_rows(true.boxes_2d, matched_idxs), boxes) / stds
+        errors = F.smooth_l1_loss(deltas, target_deltas, reduction="none", beta=BOX_BETA).sum(
+            dim=-1
+        )
         losses["box"] = masked_mean(errors * is_car, index >= 0)
 
         counts = is_car.sum(dim=1)
         # The cars come first, and are at most half. A GPU takes that many, as counting would wait.
-        cars = slice(max(int(counts.max()) if counts.is_cpu else index.shape[1] // 2, 1))
+        most = int(counts.max()) if counts.is_cpu else index.shape[1] // 2
+        cars = slice(max(most, 1))
         boxes = rpn.decode(deltas[:, cars] * stds, boxes[:, cars], self.size)
         found, log_probabilities = self._keypoints(pyramid, boxes, counts, maps[-1])
+        rows = torch.arange(len(boxes), device=boxes.device)[:, None]
         true = true.select(rows, matched_idxs[:, cars])
         losses["keypoints"] = _keypoint_loss(log_probabilities, true.keypoints, found)
         return found, true, losses
@@ -127,23 +121,24 @@ class KeypointRcnn(nn.Module):
         proposals, _ = self.rpn(images, maps, self.size)
         deltas, logits = self._boxes(pyramid, proposals)
         boxes = rpn.decode(deltas * constant(DELTA_STDS, proposals.device), proposals, self.size)
-        scores = (
-            logits.softmax(dim=-1)[..., 1:] * (center_and_size(boxes)[1].amin(-1, True) > 0)
-        ).mT
+        scores = (logits.softmax(dim=-1)[..., 1:] * _has_area(boxes)[..., None]).mT
 
         batch, classes, count = scores.shape
         by_class = scores.flatten(0, 1)
         kept = nms(boxes.repeat_interleave(classes, 0), by_class, rpn.NMS_IOU, count)
-        scores, pairs = (
-            gather(by_class, kept).view(batch, -1).topk(min(config.candidates, classes * count))
-        )
+        scores = gather_padded(by_class, kept).view(batch, -1)
+        scores, best = scores.topk(min(config.candidates, classes * count))
         counts = (scores > config.min_probability).sum(dim=1)
-        scores, pairs = (x[:, : max(int(counts.max()), 1)] for x in (scores, pairs))
-        boxes = gather(boxes, kept.view(batch, -1).gather(1, pairs))
-        return self._keypoints(pyramid, boxes, counts, maps[-1])[0], pairs // count, scores
+        most = max(int(counts.max()), 1)
+        best = best[:, :most]
+        boxes = gather_padded(boxes, gather_rows(kept.view(batch, -1), best))
+        found, _ = self._keypoints(pyramid, boxes, counts, maps[-1])
+        return found, best // count, scores[:, :most]
 
     def _maps(self, images: Tensor) -> tuple[Tensor, list[Tensor]]:
-        right, below = (-side % self.config.coarsest_stride for side in self.size)
+        """The images, normalised and padded to the coarsest stride, and the pyramid's maps."""
+        right = -self.size.width % self.config.coarsest_stride
+        below = -self.size.height % self.config.coarsest_stride
         images = F.pad(imagenet_normalize(images), (0, right, 0, below))
         return images, self.pyramid(self.backbone(images)[-self.config.pooled_levels :])
 
@@ -153,10 +148,9 @@ class KeypointRcnn(nn.Module):
         return [x.to(torch.float32, memory_format=torch.contiguous_format) for x in levels]
 
     def _boxes(self, pyramid: list[Tensor], boxes: Tensor) -> tuple[Tensor, Tensor]:
-        out = self.box_out(
-            self.box_head(pyramid_roi_align(pyramid, self.config.finest_stride, boxes, SIDE))
-        )
-        out = out.unflatten(0, boxes.shape[:2])
+        """The box head's deltas ``[B, N, 4]`` and class logits for these proposals."""
+        features = pyramid_roi_align(pyramid, self.config.finest_stride, boxes, SIDE)
+        out = self.box_out(self.box_head(features)).unflatten(0, boxes.shape[:2])
         return out[..., :4], out[..., 4:]
 
     def _keypoints(
@@ -167,7 +161,8 @@ class KeypointRcnn(nn.Module):
         coarse: Tensor,
     ) -> tuple[Detections2D, Tensor]:
         """Returns the detections, and the keypoints' log-probabilities ``[B, N, K, S, S]``."""
-        roi_features = detail = pyramid_roi_align(pyramid, self.config.finest_stride, boxes, SIDE)
+        roi_features = pyramid_roi_align(pyramid, self.config.finest_stride, boxes, SIDE)
+        detail = roi_features
         if self.config.keypoint_side != SIDE:
             detail = pyramid_roi_align(
                 pyramid, self.config.finest_stride, boxes, self.config.keypoint_side
@@ -182,19 +177,25 @@ class KeypointRcnn(nn.Module):
 def encode_keypoints(keypoints: Tensor, boxes: Tensor, side: int) -> tuple[Tensor, Tensor]:
     """Each keypoint's heatmap cell ``[B, N, K]``, and whether it is visible and within its box."""
     boxes = boxes[:, :, None]
-    place = (keypoints[..., :2] - boxes[..., :2]) / center_and_size(boxes)[1].clamp(min=0.01)
-    cells = (place * side).floor().long()
+    relative = (keypoints[..., :2] - boxes[..., :2]) / center_and_size(boxes)[1].clamp(min=0.01)
+    cells = (relative * side).floor().long()
     counted = (keypoints[..., 2] > 0) & ((cells >= 0) & (cells < side)).all(-1)
     return (cells[..., 1] * side + cells[..., 0]) * counted, counted
 
 
 def decode_keypoints(log_probabilities: Tensor, boxes: Tensor) -> Tensor:
-    """``[B, N, K, 3]``: the pixel and the probability of each heatmap's peak."""
+    """The keypoints ``[B, N, K, 3]``: the pixel and the probability of each heatmap's peak."""
     best, cell = log_probabilities.flatten(3).max(dim=-1)
     side = log_probabilities.shape[-1]
-    place = (torch.stack([cell % side, cell // side], dim=-1) + 0.5) / side
-    pixels = boxes[:, :, None, :2].lerp(boxes[:, :, None, 2:], place)
+    relative = (torch.stack([cell % side, cell // side], dim=-1) + 0.5) / side
+    pixels = boxes[:, :, None, :2].lerp(boxes[:, :, None, 2:], relative)
     return torch.cat([pixels, best.exp()[..., None]], dim=-1)
+
+
+def _has_area(boxes: Tensor) -> Tensor:
+    """A mask ``[B, N]`` of the boxes that are not padding."""
+    _, size = center_and_size(boxes)
+    return size.amin(dim=-1) > 0
 
 
 def _keypoint_loss(log_probabilities: Tensor, true: Tensor, found: Detections2D) -> Tensor:

@@ -90,15 +90,15 @@ class SlotCoding(nn.Module):
     def encode(self, batch: SceneBatch) -> Tensor:
         boxes, labels, _ = batch.objects
         is_present = labels[..., None] >= 0
-        folds = self._folds(labels.clamp(0))[..., None]
-        angle = folds * boxes[..., 6:]
+        symmetry = self._symmetry(labels.clamp(0))[..., None]
+        angle = symmetry * boxes[..., 6:]
         parts = [
             (_geometry(boxes) - self.mean) / self.spread,
             CLASS_GAIN * F.one_hot(labels.clamp(0), len(self.config.classes)),
-            torch.cat([angle.cos(), angle.sin()], dim=-1) * (folds > 0),
+            torch.cat([angle.cos(), angle.sin()], dim=-1) * (symmetry > 0),
             self.appearance.encode(batch.appearances),
         ]
-        presence = PRESENCE_GAIN * (2.0 * is_present - 1)
+        presence = torch.where(is_present, PRESENCE_GAIN, -PRESENCE_GAIN)
         objects = torch.cat([presence, torch.cat(parts, dim=-1).where(is_present, 0)], dim=-1)
         slots = torch.cat([self.setting.encode(batch.settings)[:, None], objects], dim=1)
         return rearrange(slots.clamp(-LIMIT, LIMIT), "b n c -> b c 1 n")
@@ -107,8 +107,9 @@ class SlotCoding(nn.Module):
         slots = rearrange(slots, "b c 1 n -> b n c")
         presence, geometry, classes, heading, appearance = slots[:, 1:].split(self.widths, dim=-1)
         centers, log_sizes = (geometry * self.spread + self.mean).split(3, dim=-1)
-        folds = self._folds(labels := classes.argmax(dim=-1))
-        yaws = (heading[..., 1].atan2(heading[..., 0]) / folds).where(folds > 0, 0)
+        labels = classes.argmax(dim=-1)
+        symmetry = self._symmetry(labels)
+        yaws = (heading[..., 1].atan2(heading[..., 0]) / symmetry).where(symmetry > 0, 0)
         boxes = torch.cat([centers, log_sizes.exp(), yaws[..., None]], dim=-1)
         settings = self.setting.decode(slots[:, 0])
         length = self.config.appearance
@@ -119,7 +120,7 @@ class SlotCoding(nn.Module):
             settings[:, length:].unflatten(1, (-1, 3)),
         )
 
-    def _folds(self, labels: Tensor) -> Tensor:
+    def _symmetry(self, labels: Tensor) -> Tensor:
         return constant(self.config.symmetry, labels.device)[labels]
 
 

@@ -10,6 +10,8 @@ from diffpillars.io.weights import BUNDLED_FINGERPRINT
 
 @dataclass(frozen=True)
 class ScenePriorConfig:
+    """The options of the scene prior."""
+
     diffusion: DiffusionConfig
     slots: int = 10
     """The most objects in a scene."""
@@ -18,7 +20,7 @@ class ScenePriorConfig:
     pair_width: int = 48
     """Channels of the layer that compares each slot with every other."""
     scenes: int = 6000
-    """It learns from the first so many images of its data."""
+    """The number of images, from the first of its data, that the prior learns from."""
     image_size: tuple[int, int] = (192, 128)
     """Width and height of the generated images in which those scenes are found."""
     quarter_turns: bool = True
@@ -42,4 +44,6 @@ class ScenePriorConfig:
 
     @property
     def round_classes(self) -> list[str]:
-        return [name for name, folds in zip(self.classes, self.symmetry, strict=True) if not folds]
+        """The classes that look the same from every side."""
+        pairs = zip(self.classes, self.symmetry, strict=True)
+        return [name for name, symmetry in pairs if symmetry == 0]

@@ -72,7 +72,7 @@ class PairLayer(nn.Module):
 
 
 class SlotDenoiser(Denoiser):
-    """Its condition comes from `make_condition`. Given values replace both input and output."""
+    """A denoiser of slots. The values that `make_condition` gives replace its input and output."""
 
     def __init__(self, config: ScenePriorConfig, channels: int) -> None:
         conditions = FLAGS + 1 + config.slots + config.pair_width
@@ -86,7 +86,8 @@ class SlotDenoiser(Denoiser):
         given, mask = condition.float().chunk(2, dim=1)
         alpha_bar = schedule_at(t)[0].float()
         x_t = (self.config.scale * alpha_bar.sqrt() * given).where(mask > 0, x_t)
-        slots, flags = (rearrange(x, "b c 1 n -> b n c") for x in (x_t, mask[:, :FLAGS]))
+        slots = rearrange(x_t, "b c 1 n -> b n c")
+        flags = rearrange(mask[:, :FLAGS], "b c 1 n -> b n c")
         index = torch.eye(slots.shape[1], device=slots.device).expand(len(slots), -1, -1)
         time = (t / T).view(-1, 1, 1).expand(-1, slots.shape[1], 1)
         features = [slots[..., : self.compared], flags, index[..., :1], 4 * time - 2, time.log()]

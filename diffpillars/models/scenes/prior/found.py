@@ -36,7 +36,7 @@ class FoundScenes(DerivedData):
 def find_scenes(dataset: DetectionDataset, config: ScenePriorConfig, device: str) -> FoundScenes:
     """Runs the bundled model on the first images, with their cameras. It reads no label."""
     model = as_detector(load_model(device=device, precision="bf16"))
-    scenes = list[Scene]()
+    scenes: list[Scene] = []
     if model.fingerprint != config.weights:
         raise InputError(
             f"the prior is for weights {config.weights}, and the bundled ones are "
@@ -47,7 +47,8 @@ def find_scenes(dataset: DetectionDataset, config: ScenePriorConfig, device: str
         samples = [dataset.read(i) for i in indices[first : first + IMAGES_AT_ONCE]]
         images = [x.image for x in samples]
         cameras = [x.camera for x in samples]
-        if (width := min(camera.width for camera in cameras)) < config.image_size[0]:
+        width = min(camera.width for camera in cameras)
+        if width < config.image_size[0]:
             raise InputError(
                 f"{dataset.name} has an image {width} pixels wide, and the bundled model misses "
                 f"objects below {config.image_size[0]}. Lower --model.image-size to accept that"

@@ -22,14 +22,15 @@ from diffpillars.models.scenes.prior.coding import PLACE, PRESENCE, PRESENCE_GAI
 from diffpillars.models.scenes.prior.config import ScenePriorConfig
 from diffpillars.models.scenes.prior.denoiser import SlotDenoiser, make_condition
 from diffpillars.models.scenes.prior.found import FoundScenes, find_scenes
+from diffpillars.nn.gather import gather_rows
 from diffpillars.runtime.console import log
 from diffpillars.runtime.devices import no_autocast
 from diffpillars.runtime.seeding import derive_seed
 from diffpillars.structures import Instances, Scene, SceneObject
 from diffpillars.structures.geometry import rotate_z
 
-KEEP_SHARE = 0.3
-COUNT_SHARE = 0.3  # of training scenes, that have some objects or the count given
+KEEP_SHARE = 0.3  # of the training scenes have some of their objects given
+COUNT_SHARE = 0.3  # of the training scenes have their number of objects given
 PLACE_WEIGHT = 12.0  # of x and y in the loss: they alone keep objects apart
 SCENES_AT_ONCE = 250
 MAX_DRAWS = 50  # of one scene. With ten objects, up to one draw in five overlaps
@@ -39,7 +40,8 @@ class ScenePrior(Model[ScenePriorConfig]):
     """Draws new scenes, with their appearances, which the bundled model can render."""
 
     schema = ScenePriorConfig
-    channels_last = saves_float16 = True
+    channels_last = True
+    saves_float16 = True
     inference_fields = "diffusion.steps", "diffusion.sampler"
 
     def __init__(self, config: ScenePriorConfig) -> None:
@@ -84,12 +86,14 @@ class ScenePrior(Model[ScenePriorConfig]):
         """The denoising loss. Some scenes have their first objects given, or their count."""
         with no_autocast(self.device):
             slots = self.coding.encode(self._augmented(batch))
-        keeps, share, counts = torch.rand(3, len(slots), device=self.device)
-        kept = (share * (batch.objects.labels >= 0).sum(dim=1)).ceil() * (keeps < KEEP_SHARE)
-        condition = make_condition(slots, kept, counts < COUNT_SHARE)
+        keep_draw, kept_share, count_draw = torch.rand(3, len(slots), device=self.device)
+        counts = (batch.objects.labels >= 0).sum(dim=1)
+        kept = (kept_share * counts).ceil().where(keep_draw < KEEP_SHARE, 0)
+        condition = make_condition(slots, kept, count_draw < COUNT_SHARE)
         weights = torch.ones_like(slots[:1])
         weights[:, PLACE, :, 1:] *= PLACE_WEIGHT
-        return {"scene": self.denoiser.denoising_loss(slots, condition, weights)[1]}
+        _, loss = self.denoiser.denoising_loss(slots, condition, weights)
+        return {"scene": loss}
 
     def loss_phase(self, progress: float) -> int:
         return 0
@@ -106,7 +110,7 @@ class ScenePrior(Model[ScenePriorConfig]):
             boxes = torch.cat([centers, boxes[..., 3:6], yaws], dim=-1)
         return batch._replace(
             objects=Instances(boxes, labels).gather(order),
-            appearances=batch.appearances.take_along_dim(order[..., None], dim=1),
+            appearances=gather_rows(batch.appearances, order),
         )
 
     @inference
@@ -137,8 +141,8 @@ class ScenePrior(Model[ScenePriorConfig]):
         with no_autocast(self.device):
             condition = self._condition(keep, count)
         kept = len(keep.objects) if keep else 0
-        scenes = dict[int, Scene]()
-        waiting = [*dict.fromkeys(seeds)]
+        scenes: dict[int, Scene] = {}
+        waiting = list(dict.fromkeys(seeds))
         for draw in range(MAX_DRAWS):
             noise_seeds = [derive_seed(seed % 2**64, draw) if draw else seed for seed in waiting]
             drawn = self._draw(noise_seeds, condition, keep, steps, sampler)
@@ -181,8 +185,9 @@ class ScenePrior(Model[ScenePriorConfig]):
                 raise InputError(f"count must be from {kept} to {config.slots}, got {count}")
             slots[:, PRESENCE, :, 1:] = -PRESENCE_GAIN
             slots[:, PRESENCE, :, 1 : 1 + int(count)] = PRESENCE_GAIN
-        given = (torch.tensor([x], device=self.device) for x in (kept, count is not None))
-        return make_condition(slots, *given)
+        kept_counts = torch.tensor([kept], device=self.device)
+        knows_count = torch.tensor([count is not None], device=self.device)
+        return make_condition(slots, kept_counts, knows_count)
 
     def _check_kept(self, keep: Scene) -> None:
         require_type("keep", keep, Scene)
@@ -193,26 +198,29 @@ class ScenePrior(Model[ScenePriorConfig]):
                 f"the prior's scenes hold at most {config.slots} objects, so it cannot keep "
                 f"{len(keep.objects)}"
             )
-        if keep.weights not in (None, config.weights) or {*map(len, vectors)} != {
-            config.appearance
-        }:
+        has_other_length = any(len(vector) != config.appearance for vector in vectors)
+        if keep.weights not in (None, config.weights) or has_other_length:
             raise InputError(
                 f"the scene to keep needs appearances of {config.appearance} values that weights "
                 f"{config.weights} found"
             )
 
     def _scenes(self, slots: Tensor, keep: Scene | None) -> Iterator[Scene]:
+        """The scenes that sampled slots stand for, each with the objects of `keep` first."""
         with no_autocast(self.device):
-            (boxes, labels, _), *vectors = self.coding.decode(slots)
+            batch = self.coding.decode(slots)
+        boxes = batch.objects.boxes.tolist()
+        labels = batch.objects.labels.tolist()
+        appearances = batch.appearances.tolist()
+        backgrounds = batch.backgrounds.tolist()
+        lamps = batch.lamps.tolist()
         camera = camera_at(NOMINAL_EYE, *OFFICIAL_SIZE)
         kept = keep.objects if keep else ()
-        for *columns, background, lamps in zip(
-            *(x.tolist() for x in (boxes, labels, *vectors)), strict=True
-        ):
+        for row in range(len(slots)):
             drawn = [
-                SceneObject(self.classes[label], 1.0, box, appearance)
-                for box, label, appearance in [*zip(*columns, strict=True)][len(kept) :]
-                if label >= 0
+                SceneObject(self.classes[label], 1.0, boxes[row][slot], appearances[row][slot])
+                for slot, label in enumerate(labels[row])
+                if slot >= len(kept) and label >= 0
             ]
-            scene = keep or Scene(camera, background, (), lamps=lamps)
+            scene = keep or Scene(camera, backgrounds[row], (), lamps=lamps[row])
             yield replace(scene, objects=(*kept, *drawn), weights=self.config.weights)

@@ -17,7 +17,7 @@ from diffpillars.models.catalog import preset as make_preset
 from diffpillars.models.detectors.caddn.anchors import Anchors
 from diffpillars.models.detectors.caddn.losses import depth_bins
 from diffpillars.models.detectors.roi import coding
-from diffpillars.models.detectors.roi.losses import PREREQUISITES, TaskWeights
+from diffpillars.models.detectors.roi.task_weights import PREREQUISITES, TaskWeights
 from diffpillars.nn.heatmaps import top_peaks
 from diffpillars.structures import collate
 from diffpillars.training.batches import make_batches

@@ -52,7 +52,7 @@ def test_a_blobs_opacity_is_the_sigmoid_of_its_size_less_the_mahalanobis_distanc
     pixels = torch.cartesian_prod(torch.arange(16), torch.arange(24)).flip(1) / 24
     offsets = pixels.double() - torch.tensor([0.4, 0.7 * 16 / 24])
     want = (1.5 - (offsets @ covariance.inverse() * offsets).sum(dim=1)).sigmoid().view(16, 24)
-    assert_close(blobs.opacities(blob, 0.02, (24, 16))[0, 0], want, atol=1e-6, rtol=0)
+    assert_close(blobs.opacities(blob, 0.02, (16, 24))[0, 0], want, atol=1e-6, rtol=0)
     assert_close(blobs.covariances(blob, 0.02).view(2, 2), covariance)
 
 

@@ -32,6 +32,7 @@ from diffpillars.models.meshes.baam import PRESETS, Baam
 from diffpillars.models.meshes.baam.heads import Heads, PoseAndShape
 from diffpillars.models.meshes.rcnn import rpn, shapes
 from diffpillars.nn.deformable import DeformableConv
+from diffpillars.nn.gather import gather_padded
 from diffpillars.structures import Instances
 from diffpillars.structures.meshes import Mesh, upright_boxes
 from diffpillars.training.step import train_step
@@ -60,7 +61,7 @@ def test_samples_are_at_most_half_objects():
         number >= torch.tensor([[12], [12], [28]]),
     )
     index = rpn.sample_balanced(is_object, is_background, 8)
-    kinds = rpn.gather(2 * is_object + is_background, index)
+    kinds = gather_padded(2 * is_object + is_background, index)
     assert kinds.tolist() == [[2] * 4 + [1] * 4, [2] + [1] * 7, [1] * 2 + [0] * 6]
 
 
