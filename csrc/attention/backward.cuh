@@ -275,6 +275,7 @@ __global__ void __launch_bounds__(kBackwardThreads, 1)
   __syncthreads();
   keys.clear_missing(shared.scores[0]);
   keys.clear_missing(shared.scores[1]);
+  __syncthreads();  // The first tile reads them in vain, which a race checker would still report.
 
   const auto finish = [&](const Piece<T>& piece, int tile) {
     if constexpr (kAdds) {
