@@ -133,7 +133,8 @@ def test_attention(shape, keys, lengths, precision, backward, race_sdpa):
     shapes = [(batch, heads, count, width) for count in (tokens, keys, keys)]
     inputs = [torch.randn(size, dtype=DTYPE, device=DEVICE) for size in shapes]
     leaves = [t.detach().requires_grad_(backward) for t in inputs]
-    calls_sdpa = lengths is None and sdpa.is_faster(*leaves, precision[0])
+    dtype = precision[0]
+    calls_sdpa = lengths is None and sdpa.is_enabled(dtype) and sdpa.is_faster(*leaves, dtype)
     race_sdpa(
         title,
         partial(dp_kernels.attention, key_lengths=lengths),

@@ -130,11 +130,11 @@ def attention(
         Arguments("attention").constant("scale", scale)
         scale = float(scale)
     call = _check_sequences("attention", q, k, v, key_lengths, scale)
-    scale, uses_sdpa = call.derived
+    scale, prefers_sdpa = call.derived
     if scale <= 0:  # The kernels take a row's maximum before scaling, so they need scale > 0.
         q = q * (-1 if scale else 0)
         scale = -scale or 1.0
-    if uses_sdpa:
+    if prefers_sdpa and sdpa.is_enabled(call.autocast_dtype or q.dtype):
         return sdpa.attention(q, k, v, scale)
     return call.run(_attention, *call.autocast(q, k, v), key_lengths, scale)[0]
 
@@ -169,7 +169,7 @@ def _check_sequences(
     key_lengths: Tensor | None,
     scale: float | None,
 ) -> tuple[float, bool]:
-    """Checks the arguments of `attention`. Returns the scale, and whether SDPA takes the call."""
+    """Checks the arguments of `attention`. Returns the scale, and whether SDPA is the faster."""
     check.tensor("q", q, "B heads N d")
     check.tensor("k", k, "B heads M d")
     check.tensor("v", v, "B heads M d")

@@ -31,11 +31,16 @@ def _with_strides(strides: tuple[int, ...], grad: Tensor | None) -> Tensor | Non
     return grad.new_empty_strided(grad.shape, strides).copy_(grad)
 
 
+def is_enabled(dtype: torch.dtype) -> bool:
+    """Whether SDPA's fused kernel for this dtype is switched on. `sdpa_kernel` can change that."""
+    return flash_sdp_enabled() if dtype.itemsize == 2 else mem_efficient_sdp_enabled()
+
+
 def is_faster(q: Tensor, k: Tensor, v: Tensor, dtype: torch.dtype) -> bool:
-    """Whether SDPA should take these inputs, once they are cast to `dtype`."""
+    """Whether SDPA should take these inputs once they are cast to `dtype`, if it `is_enabled`."""
     if not q.is_cuda or torch.compiler.is_compiling() or internals.is_intercepted():
         return False
-    if torch.are_deterministic_algorithms_enabled() or not _has_fused_kernel(q, k, v, dtype):
+    if torch.are_deterministic_algorithms_enabled() or not _has_fused_kernel(q, k, v):
         return False
     needs_gradients = torch.is_grad_enabled() and any(t.requires_grad for t in (q, k, v))
     subject = "plain_attention_with_gradients" if needs_gradients else "plain_attention"
@@ -43,10 +48,9 @@ def is_faster(q: Tensor, k: Tensor, v: Tensor, dtype: torch.dtype) -> bool:
     return choice_of(entry_name(subject, dtype, width), q.device) == "sdpa"
 
 
-def _has_fused_kernel(q: Tensor, k: Tensor, v: Tensor, dtype: torch.dtype) -> bool:
-    """Otherwise SDPA would store all the scores."""
-    is_enabled = flash_sdp_enabled() if dtype.itemsize == 2 else mem_efficient_sdp_enabled()
-    if not is_enabled or q.shape[3] % 8 or max(q.shape[:2]) > LONGEST_GRID_AXIS:
+def _has_fused_kernel(q: Tensor, k: Tensor, v: Tensor) -> bool:
+    """Whether a fused kernel takes these layouts. Without one, SDPA would store all the scores."""
+    if q.shape[3] % 8 or max(q.shape[:2]) > LONGEST_GRID_AXIS:
         return False
     return all(_is_aligned(t) and 0 < t.numel() < 2**31 for t in (q, k, v))
 

@@ -85,3 +85,11 @@ def test_it_keeps_what_sdpa_would_do_slowly_or_not_at_all(spy):
     assert not spy.called
     dp_kernels.attention(q, k, v)
     assert spy.called
+
+
+def test_a_repeated_call_notices_that_the_fused_kernel_was_switched_off(spy, monkeypatch):
+    inputs = operands()
+    dp_kernels.attention(*inputs)
+    monkeypatch.setattr(sdpa, "flash_sdp_enabled", lambda: False)
+    dp_kernels.attention(*inputs)
+    assert spy.call_count == 1
