@@ -19,8 +19,8 @@ GAIN = 1.05  # a candidate must be this much faster than the default, or noise w
 ROUNDS = 7
 COMPILING = 0.55  # the share of the time in which other processes compile
 RESERVE = 0.1  # the share that is kept for the last candidate, whose compilation cannot be stopped
-# The share of values that may exceed the limit: float32 misplaces the few voxels next to a camera.
-OUTLIERS = 1e-3
+# The share of a result that may exceed the limit: float32 misplaces the voxels next to a camera.
+OUTLIERS = {"frustum_to_bev": 1e-3, "frustum_to_voxel": 1e-3}
 SHARES_KERNELS_WITH = {"window_attention": "attention", "group_norm": "group_norm_silu"}
 
 
@@ -136,7 +136,8 @@ def _try(choice: Choice, calls: Sequence[Workload]) -> Trial:
         is_half = results[0].element_size() == 2
         limit = HALF_TOLERANCE if is_half else OPS[workload.op].tolerance
         pairs = zip(results, expected, strict=True)
-        largest = max(relative_error(got, want, OUTLIERS) for got, want in pairs)
+        outliers = OUTLIERS.get(workload.op, 0)
+        largest = max(relative_error(got, want, outliers) for got, want in pairs)
         if largest > limit:
             detail = f"{workload.op} is off by {largest:.1e}, and the limit is {limit:.0e}"
             return Trial(choice, None, detail, is_wrong=True)

@@ -89,6 +89,24 @@ def test_a_candidate_that_is_wrong_is_never_chosen(choices, times, monkeypatch, 
     assert dp_kernels.tuned_choices()[ENTRY] == choices[3]
 
 
+def test_one_wrong_value_rules_a_candidate_out(choices, times, monkeypatch):
+    def plan(kernel, *args, plain=TritonKernel.plan):
+        launcher = plain(kernel, *args)
+        if kernel.name.endswith("backward") or tables.choice_of(ENTRY, GPU) != choices[2]:
+            return launcher
+
+        def spoiled(*args):
+            y, stats = launcher(*args)
+            y[0, 0, 0, 0] += 1
+            return y, stats
+
+        return spoiled
+
+    monkeypatch.setattr(TritonKernel, "plan", plan)
+    outcome, _ = dp_kernels.tune(ops=["group_norm"])
+    assert [trial.is_wrong for trial in outcome.trials] == [False, False, True, False]
+
+
 def test_a_run_that_is_out_of_time_is_continued_by_the_next(times, monkeypatch):
     clock = [0]
     monkeypatch.setattr(search, "time", mock.Mock(monotonic=lambda: clock[0]))
