@@ -32,7 +32,10 @@ def tune(
     log(f"Compiling and timing the candidates, for up to {seconds:g} seconds.")
     if not json:
         print(_line(*HEADER), _line(*("-" * width for width in WIDTHS)), sep="\n", flush=True)
-    outcomes = dp_kernels.tune(gpu, ops or None, seconds, None if json else _print_row)
+    try:
+        outcomes = dp_kernels.tune(gpu, ops or None, seconds, None if json else _print_row)
+    except RuntimeError as error:
+        raise CheckFailed(str(error).removeprefix("tune: ")) from error
     if json:
         rows = [x._asdict() | {"trials": [each._asdict() for each in x.trials]} for x in outcomes]
         print(dumps(rows, indent=2))

@@ -6,6 +6,7 @@ from statistics import geometric_mean, median
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from dp_kernels._core.gpus import gpu_obstacle
 from dp_kernels._core.verify import HALF_TOLERANCE, relative_error
@@ -56,6 +57,9 @@ def tune(
         ops: names among those of `backends()`. By default, all that have candidates.
         seconds: the time to take. Another call starts with the entries that this did not reach.
         report: is called with each entry's outcome, as soon as it is known.
+
+    Raises:
+        RuntimeError: if the GPU cannot run the ops, or a candidate leaves it unusable.
     """
     deadline = time.monotonic() + seconds * (1 - RESERVE)
     names = chosen_ops("tune", ops)
@@ -108,6 +112,13 @@ def _tune_entry(entry: str, device: torch.device, deadline: float) -> Tuned:
             return Tuned(entry, None, [])
         with tables.overridden(preconditions(entry, table) | {entry: choice}):
             trials.append(_try(choice, calls))
+        if _has_faulted():
+            tables.save_choice(device, entry, table[entry])  # so the next run takes it last
+            raise RuntimeError(
+                f"tune: the candidate {choice} for {entry} left the GPU unusable in this process "
+                f"({trials[-1].detail}). The entry keeps its default. Run this again to tune the "
+                "others"
+            )
     chosen = fastest(trials)
     if chosen is not None:
         tables.save_choice(device, entry, chosen)
@@ -126,23 +137,36 @@ def fastest(trials: Sequence[Trial]) -> Choice | None:
 
 def _try(choice: Choice, calls: Sequence[Workload]) -> Trial:
     times = []
-    for workload in calls:
-        try:
+    try:
+        for workload in calls:
             call = workload.prepared()
-            results = call()
-            expected = workload.expected
-        except Exception as error:  # as when its tiles need more shared memory than there is
-            return Trial(choice, None, f"{type(error).__name__}: {error}".splitlines()[0])
-        is_half = results[0].element_size() == 2
-        limit = HALF_TOLERANCE if is_half else OPS[workload.op].tolerance
-        pairs = zip(results, expected, strict=True)
-        outliers = OUTLIERS.get(workload.op, 0)
-        largest = max(relative_error(got, want, outliers) for got, want in pairs)
-        if largest > limit:
-            detail = f"{workload.op} is off by {largest:.1e}, and the limit is {limit:.0e}"
-            return Trial(choice, None, detail, is_wrong=True)
-        times.append(_queued_microseconds(call))
+            if detail := _disagreement(workload, call()):
+                return Trial(choice, None, detail, is_wrong=True)
+            times.append(_queued_microseconds(call))
+    except Exception as error:  # as when its tiles need more shared memory than there is
+        return Trial(choice, None, f"{type(error).__name__}: {error}".splitlines()[0])
     return Trial(choice, geometric_mean(times))
+
+
+def _disagreement(workload: Workload, results: Sequence[Tensor]) -> str | None:
+    """Says how far the results are from the reference's, if that is too far."""
+    is_half = results[0].element_size() == 2
+    limit = HALF_TOLERANCE if is_half else OPS[workload.op].tolerance
+    pairs = zip(results, workload.expected, strict=True)
+    outliers = OUTLIERS.get(workload.op, 0)
+    largest = max(relative_error(got, want, outliers) for got, want in pairs)
+    if largest <= limit:
+        return None
+    return f"{workload.op} is off by {largest:.1e}, and the limit is {limit:.0e}"
+
+
+def _has_faulted() -> bool:
+    """Whether a kernel has made an error, such as an illegal access, that CUDA cannot outlive."""
+    try:
+        torch.cuda.synchronize()
+    except RuntimeError:
+        return True
+    return False
 
 
 def _queued_microseconds(call: Callable[[], object]) -> float:

@@ -107,6 +107,26 @@ def test_one_wrong_value_rules_a_candidate_out(choices, times, monkeypatch):
     assert [trial.is_wrong for trial in outcome.trials] == [False, False, True, False]
 
 
+def test_a_candidate_that_faults_is_named_and_does_not_block_the_next_run(
+    choices, monkeypatch, capsys
+):
+    """CUDA reports a fault at some later wait, and then at every call."""
+    fault = mock.Mock(side_effect=RuntimeError("CUDA error: an illegal memory access"))
+    with monkeypatch.context() as patch:
+
+        def timed(call):
+            if tables.choice_of(ENTRY, GPU) == choices[1]:
+                patch.setattr(torch.cuda, "synchronize", fault)
+            torch.cuda.synchronize()
+            return 100
+
+        patch.setattr(search, "_queued_microseconds", timed)
+        assert main(["tune", "--ops", "group_norm"]) == 1
+    assert f"the candidate {choices[1]} for {ENTRY} left the GPU" in capsys.readouterr().err
+    assert dp_kernels.tuned_choices() == {ENTRY: choices[0]}
+    assert search._entries(GPU, ["group_norm_silu"]) == ["norm 32-bit", ENTRY]
+
+
 def test_a_run_that_is_out_of_time_is_continued_by_the_next(times, monkeypatch):
     clock = [0]
     monkeypatch.setattr(search, "time", mock.Mock(monotonic=lambda: clock[0]))
