@@ -22,6 +22,8 @@ COMPILING = 0.55  # the share of the time in which other processes compile
 RESERVE = 0.1  # the share that is kept for the last candidate, whose compilation cannot be stopped
 # The share of a result that may exceed the limit: float32 misplaces the voxels next to a camera.
 OUTLIERS = {"frustum_to_bev": 1e-3, "frustum_to_voxel": 1e-3}
+# A 16-bit entry is timed in bfloat16. These have other code for float16, which it also serves.
+CUDA_CANDIDATES = "cuda", "slabs"
 SHARES_KERNELS_WITH = {"window_attention": "attention", "group_norm": "group_norm_silu"}
 
 
@@ -138,6 +140,10 @@ def fastest(trials: Sequence[Trial]) -> Choice | None:
 def _try(choice: Choice, calls: Sequence[Workload]) -> Trial:
     times = []
     try:
+        if choice in CUDA_CANDIDATES:
+            for workload in (each.in_float16() for each in calls if each.is_bfloat16):
+                if detail := _disagreement(workload, workload.prepared()()):
+                    return Trial(choice, None, f"in float16, {detail}", is_wrong=True)
         for workload in calls:
             call = workload.prepared()
             if detail := _disagreement(workload, call()):

@@ -4,7 +4,7 @@ They resemble the benchmarks' calls, with other sizes, so nothing is chosen on a
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal
 
@@ -40,6 +40,18 @@ class Workload:
     batched: dict[str, Tensor]  # the arguments whose first axis is the batch
     shared: dict[str, Tensor] = field(default_factory=dict)
     options: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def is_bfloat16(self) -> bool:
+        return any(t.dtype == torch.bfloat16 for t in self.batched.values())
+
+    def in_float16(self) -> "Workload":
+        """Returns the same call with float16 in place of bfloat16."""
+
+        def converted(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+            return {k: t.half() if t.dtype == torch.bfloat16 else t for k, t in tensors.items()}
+
+        return replace(self, batched=converted(self.batched), shared=converted(self.shared))
 
     def prepared(self) -> Callable[[], Sequence[Tensor]]:
         """Returns a call with the present choices. It gives the result, and then any gradients."""

@@ -127,6 +127,20 @@ def test_a_candidate_that_faults_is_named_and_does_not_block_the_next_run(
     assert search._entries(GPU, ["group_norm_silu"]) == ["norm 32-bit", ENTRY]
 
 
+@pytest.mark.parametrize("factor", [1, 1.1])
+def test_a_cuda_candidate_must_also_be_right_in_float16(factor, monkeypatch):
+    def plan(kernel, *args, plain=TritonKernel.plan):
+        launcher = plain(kernel, *args)
+        if kernel.name.endswith("backward") and args[0].dtype == torch.float16:
+            return lambda grad, *rest: launcher(factor * grad, *rest)
+        return launcher
+
+    monkeypatch.setattr(TritonKernel, "plan", plan)
+    monkeypatch.setattr(search, "_queued_microseconds", lambda call: 100)
+    trial = search._try("cuda", small_workloads(ENTRY, GPU))
+    assert trial.detail.startswith("in float16") == trial.is_wrong == (factor != 1)
+
+
 def test_a_run_that_is_out_of_time_is_continued_by_the_next(times, monkeypatch):
     clock = [0]
     monkeypatch.setattr(search, "time", mock.Mock(monotonic=lambda: clock[0]))
