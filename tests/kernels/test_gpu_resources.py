@@ -82,7 +82,7 @@ def test_a_first_step_compiles_few_variants_and_none_spills(preset, architecture
 
 @pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
-@pytest.mark.parametrize("architecture", [75, 80, 86, 90, 120])
+@pytest.mark.parametrize("architecture", [75, 80, 86, 89, 90, 120])
 def test_no_cuda_kernel_spills(architecture, tmp_path):
     if f"sm_{architecture}" not in subprocess.check_output(["nvcc", "--list-gpu-code"], text=True):
         pytest.skip("this nvcc does not know the architecture")
