@@ -17,7 +17,7 @@ from benchmarks.candidates import each_kernel
 from benchmarks.measure import as_call
 from benchmarks.stock import window_attention
 from benchmarks.workloads import DEVICE, DTYPE, ON_GPU, both_directions, compiled, sized
-from dp_kernels import sdpa
+from dp_kernels.cuda import sdpa
 from tests import null_gpu
 
 BACKENDS = {"flash": SDPBackend.FLASH_ATTENTION}

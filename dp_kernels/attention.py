@@ -9,11 +9,11 @@ from typing import Any
 
 from torch import Tensor
 
-from dp_kernels import sdpa
 from dp_kernels._core.examples import Examples
 from dp_kernels._core.layouts import TOKENS_FIRST, empty_channels_last, empty_in_order
 from dp_kernels.calls import checked
 from dp_kernels.checks import INTEGERS, Arguments, widened
+from dp_kernels.cuda import sdpa
 from dp_kernels.dispatch import TritonKernel
 from dp_kernels.ops import declare
 

@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from dp_kernels import corner_order, polyhedra, rotations
-from dp_kernels._core import internals
+from dp_kernels._core import corner_order, internals, polyhedra, rotations
 from dp_kernels.checks import Arguments
 
 # KITTI's camera has x right, y down and z forward. Without a calibration, boxes are in the frame

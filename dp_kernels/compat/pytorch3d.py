@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from dp_kernels import oriented_box_iou, polyhedra
+from dp_kernels import oriented_box_iou
+from dp_kernels._core import polyhedra
 from dp_kernels.checks import Arguments, widened
 from dp_kernels.convert import oriented_from_matrix, oriented_to_corners
 

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from dp_kernels._core.polyhedra import volume_in_cube
 from dp_kernels.convert import oriented_to_corners, oriented_to_matrix
-from dp_kernels.polyhedra import volume_in_cube
 
 
 def _is_solid(boxes: Tensor) -> Tensor:

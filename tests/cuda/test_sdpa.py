@@ -7,7 +7,8 @@ import torch
 from torch.nn import functional as F
 
 import dp_kernels
-from dp_kernels import reference, sdpa
+from dp_kernels import reference
+from dp_kernels.cuda import sdpa
 from dp_kernels.tuning.tables import overridden
 from tests.kernels.helpers import assert_matches_reference, choosing
 

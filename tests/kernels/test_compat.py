@@ -252,7 +252,7 @@ def test_box3d_overlap(taper, dtype, device):
 
 
 def test_box3d_overlap_takes_rounded_corners_as_boxes(monkeypatch):
-    monkeypatch.setattr("dp_kernels.polyhedra.shared_volume", None)
+    monkeypatch.setattr("dp_kernels._core.polyhedra.shared_volume", None)
     corners, shift = solids(100).float(), torch.tensor([600, 1600, 0])
     want = pytorch3d.box3d_overlap(corners, corners)[1]
     for rounded in corners.round(decimals=4), corners + shift - shift:

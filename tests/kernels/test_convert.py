@@ -7,7 +7,8 @@ import torchvision
 from packaging.version import Version
 from torch.testing import assert_close
 
-from dp_kernels import box_iou_3d, box_iou_bev, convert, corner_order
+from dp_kernels import box_iou_3d, box_iou_bev, convert
+from dp_kernels._core import corner_order
 from tests.kernels.helpers import random_boxes
 
 # R0_rect @ Tr_velo_to_cam, rounded, as on KITTI's car: the axes are within a degree of aligned.
