@@ -5,35 +5,36 @@
 
 namespace dp::deformable::gpu {
 
-// What each thread found of its sample, for the rest of its group to read. The spare column puts a
-// group's threads on different banks.
+// A value for each of the four corner pixels of each thread's sample, in shared memory for the rest
+// of its group to read. The spare column puts a group's threads on different banks.
 template <typename T, typename Real>
-using Board = Four<T>[kGroupSize][kQueries<Real> + 1];
+using SharedCorners = Vector4<T>[kGroupSize][kQueries<Real> + 1];
 
-template <typename T, typename Real, typename Of>
-DP_INLINE void post(Board<T, Real>& board, const Of& of) {
-  board[group_rank()][group_index()] = {{of(0), of(1), of(2), of(3)}};
+// Stores value_at(k) for each corner k of this thread's sample.
+template <typename T, typename Real, typename ValueAt>
+DP_INLINE void store_corners(SharedCorners<T, Real>& shared, const ValueAt& value_at) {
+  shared[group_rank()][group_index()] = {{value_at(0), value_at(1), value_at(2), value_at(3)}};
 }
 
 template <typename Stored, typename Real = Widened<Stored>>
 __global__ void __launch_bounds__(kThreads<Real>, 4) forward_kernel(TiledProblem p) {
-  __shared__ Board<int, Real> rows;
-  __shared__ Board<Real, Real> scales;
+  __shared__ SharedCorners<int, Real> rows;
+  __shared__ SharedCorners<Real, Real> scales;
   for (int64_t block = blockIdx.x; block < p.blocks; block += gridDim.x) {
-    const Place<Stored> place(p, block);
+    const QueryHead<Stored> query(p, block);
     each_block<Real, 1>(p.channels, [&](auto sum, int64_t first, int count) {
-      const Rows<const Stored> value = place.value(first, count);
+      const Rows<const Stored> value = query.value(first, count);
       for (int chunk = 0; chunk < p.points; chunk += kGroupSize) {
-        const Sample<Real> own = place.sample(chunk + group_rank());
+        const Sample<Real> own = query.sample(chunk + group_rank());
         __syncwarp();
-        post<int, Real>(rows, [&](int k) { return own.row(k); });
-        post<Real, Real>(scales, [&](int k) { return own.scale(k); });
+        store_corners<int, Real>(rows, [&](int k) { return own.row(k); });
+        store_corners<Real, Real>(scales, [&](int k) { return own.scale(k); });
         __syncwarp();
         for (int pair = 0; pair < lesser(p.points - chunk, kGroupSize); pair += 2) {
           DP_UNROLL
           for (int i = pair; i < pair + 2; ++i) {
-            const Four<int> row = rows[i][group_index()];
-            const Four<Real> scale = scales[i][group_index()];
+            const Vector4<int> row = rows[i][group_index()];
+            const Vector4<Real> scale = scales[i][group_index()];
             DP_UNROLL
             for (int k = 0; k < 4; ++k) {
               sum = sum + value.template load<Real>(row.of[k]) * scale.of[k];
@@ -41,7 +42,7 @@ __global__ void __launch_bounds__(kThreads<Real>, 4) forward_kernel(TiledProblem
           }
         }
       }
-      if (place.has_query()) sum.store(place.result() + first, count);
+      if (query.has_query()) sum.store(query.result() + first, count);
     });
   }
 }
@@ -49,13 +50,13 @@ __global__ void __launch_bounds__(kThreads<Real>, 4) forward_kernel(TiledProblem
 // Sums the threads' parts of the dots of kCount samples from `first` on. Each exchange halves the
 // sums that a thread keeps, until it has those of the sample that its rank names.
 template <int kCount, typename Real, typename Parts>
-DP_INLINE Four<Real> transposed_sums(int first, int end, const Parts& parts_of) {
+DP_INLINE Vector4<Real> transposed_sums(int first, int end, const Parts& parts_of) {
   if constexpr (kCount == 1) {
     return parts_of(first);
   } else {
     constexpr int kHalf = kCount / 2;
     const bool is_higher = group_rank() & kHalf;
-    Four<Real> low = transposed_sums<kHalf, Real>(first, end, parts_of), high = {};
+    Vector4<Real> low = transposed_sums<kHalf, Real>(first, end, parts_of), high = {};
     if (kHalf == 1 || first + kHalf < end) {
       high = transposed_sums<kHalf, Real>(first + kHalf, end, parts_of);
     }
@@ -70,33 +71,34 @@ DP_INLINE Four<Real> transposed_sums(int first, int end, const Parts& parts_of) 
 
 template <typename Stored, typename Real = Widened<Stored>>
 __global__ void __launch_bounds__(kThreads<Real>, 3) sample_gradients_kernel(TiledProblem p) {
-  __shared__ Board<int, Real> rows;
+  __shared__ SharedCorners<int, Real> rows;
   for (int64_t block = blockIdx.x; block < p.blocks; block += gridDim.x) {
-    const Place<Stored> place(p, block);
+    const QueryHead<Stored> query(p, block);
     for (int chunk = 0; chunk < p.points; chunk += kGroupSize) {
       const int own = chunk + group_rank();
       __syncwarp();
-      post<int, Real>(rows, [sample = place.sample(own)](int k) { return sample.row(k); });
+      store_corners<int, Real>(rows, [sample = query.sample(own)](int k) { return sample.row(k); });
       __syncwarp();
       Real dots[4] = {};
       each_block<Real, 1>(p.channels, [&](auto zeros, int64_t first, int count) {
-        const Rows<const Stored> value = place.value(first, count);
-        const auto grad = zeros.load_if(place.has_query(), place.result() + first, count);
-        const Four<Real> sums = transposed_sums<kGroupSize, Real>(0, p.points - chunk, [&](int i) {
-          const Four<int> row = rows[i][group_index()];
-          Four<Real> parts;
-          DP_UNROLL
-          for (int k = 0; k < 4; ++k) {
-            parts.of[k] = grad.products(value.template load<Real>(row.of[k]));
-          }
-          return parts;
-        });
+        const Rows<const Stored> value = query.value(first, count);
+        const auto grad = zeros.load_if(query.has_query(), query.result() + first, count);
+        const Vector4<Real> sums =
+            transposed_sums<kGroupSize, Real>(0, p.points - chunk, [&](int i) {
+              const Vector4<int> row = rows[i][group_index()];
+              Vector4<Real> parts;
+              DP_UNROLL
+              for (int k = 0; k < 4; ++k) {
+                parts.of[k] = grad.products(value.template load<Real>(row.of[k]));
+              }
+              return parts;
+            });
         DP_UNROLL
         for (int k = 0; k < 4; ++k) dots[k] += sums.of[k];
       });
-      if (!place.has_sample(own)) continue;
-      const Sample<Real> sample = place.sample(own);  // again, since keeping it would spill
-      const int64_t at = place.sample_index(own);
+      if (!query.has_sample(own)) continue;
+      const Sample<Real> sample = query.sample(own);  // again, since keeping it would spill
+      const int64_t at = query.sample_index(own);
       write_gradients(dots, sample.x.above, sample.y.above, sample.weight, sample.height,
                       sample.width, static_cast<Real*>(p.grad_locations) + 2 * at,
                       static_cast<Real*>(p.grad_weights) + at);

@@ -17,9 +17,9 @@ struct Taps {
   static constexpr int kWindowColumns = 24;
 
   // A group reads kPerGroup consecutive taps, four at a time, from its own column.
-  Four<int> rows[kGroupSize][kQueries<Real>];
-  Four<Real> scales[kGroupSize][kQueries<Real>];
-  Four<uint8_t> queries[kGroupSize][kQueries<Real>];
+  Vector4<int> rows[kGroupSize][kQueries<Real>];
+  Vector4<Real> scales[kGroupSize][kQueries<Real>];
+  Vector4<uint8_t> queries[kGroupSize][kQueries<Real>];
   int buckets[kCount];  // how many taps each has, and later where they start
   int count;
 
@@ -77,9 +77,9 @@ __global__ void __launch_bounds__(kThreads<Real>, 4)
   __shared__ Taps<Real> taps;
   __shared__ Unit<Real> grads[kQueries<Real>][kGroupSize];
   for (int64_t block = blockIdx.x; block < p.blocks; block += gridDim.x) {
-    const Place<Stored> place(p, block);
+    const QueryHead<Stored> query(p, block);
     for (int chunk = 0; chunk < p.points; chunk += kGroupSize) {
-      const Sample<Real> own = place.sample(chunk + group_rank());
+      const Sample<Real> own = query.sample(chunk + group_rank());
       kRepeatable ? taps.list(own) : taps.sort(own, (chunk + group_rank()) / p.points_per_level);
       each_block<Real, 1>(p.channels, [&](auto zeros, int64_t first, int count) {
         // A thread's channels are those that it adds, which need not be neighbours.
@@ -87,14 +87,14 @@ __global__ void __launch_bounds__(kThreads<Real>, 4)
         for (int c = 0; c < kRowUnit; ++c) {
           const int channel =
               kRepeatable ? group_rank() * kRowUnit + c : coalesced_place<Real>(group_rank(), c);
-          const bool exists = place.has_query() && channel < count;
+          const bool exists = query.has_query() && channel < count;
           grads[group_index()][group_rank()].values[c] =
-              exists ? Real(place.result()[first + channel]) : 0;
+              exists ? Real(query.result()[first + channel]) : 0;
         }
         __syncthreads();
         auto sum = zeros;
         int row = -1;
-        const int64_t offset = place.value_offset + first;
+        const int64_t offset = query.value_offset + first;
         const auto add_run = [&](bool has_ended) {
           if (!(has_ended & (row >= 0))) return;
           if constexpr (kRepeatable) {
@@ -106,9 +106,9 @@ __global__ void __launch_bounds__(kThreads<Real>, 4)
         };
         const int left = lesser(taps.count - group_index() * taps.kPerGroup, taps.kPerGroup);
         for (int step = 0; 4 * step < left; ++step) {
-          const Four<int> rows = taps.rows[step][group_index()];
-          const Four<Real> scales = taps.scales[step][group_index()];
-          const Four<uint8_t> queries = taps.queries[step][group_index()];
+          const Vector4<int> rows = taps.rows[step][group_index()];
+          const Vector4<Real> scales = taps.scales[step][group_index()];
+          const Vector4<uint8_t> queries = taps.queries[step][group_index()];
           DP_UNROLL
           for (int k = 0; k < 4; ++k) {
             const auto grad = zeros.load(grads[queries.of[k]]->values, kWidth);

@@ -18,9 +18,9 @@ template <typename Real>
 constexpr int kThreads = kQueries<Real> * kGroupSize;
 constexpr int kBand = 4;  // the rows of pixels in a tile, if there is a query at each
 
-// One value for each of a sample's pixels, which one instruction reads from shared memory.
+// Four values that one instruction reads from shared memory, such as those of a sample's corners.
 template <typename T>
-struct alignas(sizeof(T) < 4 ? 4 : 16) Four {
+struct alignas(sizeof(T) < 4 ? 4 : 16) Vector4 {
   T of[4];
 };
 
@@ -81,9 +81,9 @@ struct TiledProblem : Problem {
 
 // The head of the query that this thread's group takes in a block.
 template <typename Stored, typename Real = Widened<Stored>>
-class Place {
+class QueryHead {
  public:
-  DP_INLINE Place(const TiledProblem& p, int64_t block) : p_(p) {
+  DP_INLINE QueryHead(const TiledProblem& p, int64_t block) : p_(p) {
     const int64_t tile = block / p.heads, b = tile / p.tiles;
     const int64_t turn = (tile - b * p.tiles) * kQueries<Real> + group_index();
     head_ = block - tile * p.heads;

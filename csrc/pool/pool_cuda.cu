@@ -8,11 +8,11 @@ namespace dp::pool::gpu {
 
 // The image column with this index, counting through all cameras and samples.
 template <typename Stored>
-struct Place {
+struct LocatedColumn {
   int64_t b, camera, u;
   Column<Stored> column;
 
-  DP_INLINE Place(const Problem& p, int64_t index)
+  DP_INLINE LocatedColumn(const Problem& p, int64_t index)
       : b(index / p.width / p.cameras),
         camera(index / p.width - b * p.cameras),
         u(index % p.width),
@@ -42,7 +42,7 @@ struct Forward {
   Sums<Widened<Stored>> voxels;
 
   DP_INLINE void operator()(int64_t i) const {
-    const Place<Stored> at(p, i / p.depths);
+    const LocatedColumn<Stored> at(p, i / p.depths);
     scatter(at.column, i % p.depths, 0, p.cell_count, voxels, at.b * p.cell_count * p.channels);
   }
 };
@@ -55,7 +55,7 @@ struct Backward {
   Images grad_features, grad_depth;
 
   DP_INLINE void operator()(int64_t i) const {
-    const Place<Stored> at(p, i / p.height);
+    const LocatedColumn<Stored> at(p, i / p.height);
     const int v = i % p.height;
     gather(at.column, v, grad + at.b * p.cell_count * p.channels, p.cell_count,
            at.template start<Stored>(grad_features) + v * grad_features.per_row,
