@@ -91,7 +91,9 @@ def _example(make: Examples) -> dict[str, Any]:
     if make.regular:
         return {name: make.leaf(2, 3, 256, 32) for name in "qkv"}
     queries, keys, width = make.sizes((5, 9, 16), (200, 300, 32))
-    q, k, v = (make.leaf(2, 3, count, width) for count in (queries, keys, keys))
+    q = make.leaf(2, 3, queries, width)
+    k = make.leaf(2, 3, keys, width)
+    v = make.leaf(2, 3, keys, width)
     return {"q": q, "k": k, "v": v, "key_lengths": make.tensor([keys, keys // 2])}
 
 
@@ -132,11 +134,17 @@ def attention(
     call = _check_sequences("attention", q, k, v, key_lengths, scale)
     scale, prefers_sdpa = call.derived
     if scale <= 0:  # The kernels take a row's maximum before scaling, so they need scale > 0.
-        q = q * (-1 if scale else 0)
-        scale = -scale or 1.0
+        q, scale = _with_positive_scale(q, scale)
     if prefers_sdpa and sdpa.is_enabled(call.autocast_dtype or q.dtype):
         return sdpa.attention(q, k, v, scale)
     return call.run(_attention, *call.autocast(q, k, v), key_lengths, scale)[0]
+
+
+def _with_positive_scale(q: Tensor, scale: float) -> tuple[Tensor, float]:
+    """Returns queries and a positive scale that give the same scores as a scale of at most 0."""
+    if scale == 0:
+        return q * 0, 1.0
+    return -q, -scale
 
 
 @declare(_window_attention, _window_example, autocasts=True)

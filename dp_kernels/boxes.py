@@ -17,8 +17,14 @@ from dp_kernels.dispatch import CudaKernel
 from dp_kernels.ops import declare
 
 # The numbers of the enum `Metric` in csrc/boxes/metrics.h.
-_METRICS = {"box_iou_bev": 0, "box_iou_3d": 1, "box_giou_3d": 2, "box_diou_3d": 3}
-_METRICS |= {"box_intersection_bev": 4, "box_intersection_3d": 5}
+_METRICS = {
+    "box_iou_bev": 0,
+    "box_iou_3d": 1,
+    "box_giou_3d": 2,
+    "box_diou_3d": 3,
+    "box_intersection_bev": 4,
+    "box_intersection_3d": 5,
+}
 
 
 @CudaKernel
@@ -49,8 +55,11 @@ def _save(ctx: Any, inputs: tuple[Tensor, Tensor, int], output: Tensor) -> None:
 
 def _gradients(aligned: bool, ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     kernel = _aligned_iou_backward if aligned else _pairwise_iou_backward
-    a, b = (t.contiguous() for t in ctx.saved_tensors)
-    grad_a = grad_b = None
+    a, b = ctx.saved_tensors
+    a = a.contiguous()
+    b = b.contiguous()
+    grad_a = None
+    grad_b = None
     if ctx.needs_input_grad[0]:
         grad = grad.contiguous()
         grad_a = kernel(grad, a, b, ctx.metric)
@@ -64,8 +73,8 @@ _aligned_iou.differentiable(_save, partial(_gradients, True))
 
 
 def _pairwise_example(make: Examples) -> dict[str, Any]:
-    a, b = (make.boxes(2, count).requires_grad_() for count in make.sizes((5, 40), (70, 300)))
-    return {"a": a, "b": b}
+    rows, columns = make.sizes((5, 40), (70, 300))
+    return {"a": make.boxes(2, rows).requires_grad_(), "b": make.boxes(2, columns).requires_grad_()}
 
 
 def _aligned_example(make: Examples) -> dict[str, Any]:

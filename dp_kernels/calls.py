@@ -1,7 +1,7 @@
 """Checks an op's arguments once per layout, and caches the kernel launcher for that layout.
 
 A call's layout is everything about its arguments except the values in its tensors: their shapes,
-strides, dtypes and devices, and the other arguments themselves. See `layouts.layout_key`.
+strides, dtypes and devices, and the other arguments themselves. See `_core.layouts`.
 """
 
 from collections.abc import Callable
@@ -31,9 +31,9 @@ class Call:
     def autocast(self, *tensors: Any) -> tuple[Any, ...]:
         """Returns the tensors that `Arguments.one_dtype` checked, cast to the autocast dtype."""
         dtype = self.autocast_dtype
-        return (
-            tensors if dtype is None else tuple([t if t is None else t.to(dtype) for t in tensors])
-        )
+        if dtype is None:
+            return tensors
+        return tuple([None if t is None else t.to(dtype) for t in tensors])
 
     def run(self, kernel: Kernel, *args: Any) -> Any:
         """Runs the kernel and returns its results.
@@ -77,7 +77,8 @@ def checked(checker: Callable[..., Any]) -> Callable[..., Call]:
     calls: LayoutCache[Call] = LayoutCache()
 
     def check(op: str, *args: Any) -> Call:
-        if is_compiling() or internals.is_intercepted() or (layout := layout_key(args)) is None:
+        layout = None if is_compiling() or internals.is_intercepted() else layout_key(args)
+        if layout is None:
             return Call(op, checker, args)
         mode = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
         is_deterministic = torch.are_deterministic_algorithms_enabled()

@@ -19,9 +19,8 @@ class Arguments:
     """Checks one call's tensors against their layouts and against each other."""
 
     def __init__(self, op: str, gpu: GpuBackend | None = None) -> None:
-        """`op` is the name for error messages. `gpu` is None for a function in plain PyTorch."""
-        self.op = op
-        self.gpu = gpu
+        self.op = op  # the name for error messages
+        self.gpu = gpu  # None for a function in plain PyTorch
         self.autocast_dtype: torch.dtype | None = None
         self.sizes: dict[str, int] = {}
         self.first: tuple[str, torch.device] | None = None
@@ -53,13 +52,7 @@ class Arguments:
         axes = layout.split()
         shape = value.shape
         sizes = self.sizes.copy()
-        leads = axes[0] == "..."
-        fits = len(shape) >= len(axes) - 1 if leads else len(shape) == len(axes)
-        for back in range(-1, leads - len(axes) - 1, -1) if fits else ():
-            axis = axes[back]
-            size = shape[back]
-            fits = fits and size == (int(axis) if axis.isdigit() else sizes.setdefault(axis, size))
-        if not fits:
+        if not _fits(shape, axes, sizes):
             known = [f"{a}={self.sizes[a]}" if a in self.sizes else a for a in axes]
             raise ValueError(
                 f"{self.op}: {name} must have shape [{', '.join(known)}], got {list(shape)}"
@@ -134,6 +127,23 @@ class Arguments:
     def no_float64_on_gpu(self, value: Tensor) -> None:
         if value.is_cuda and value.dtype == torch.float64:
             raise TypeError(f"{self.op}: float64 runs on the CPU only; use float32 on cuda")
+
+
+def _fits(shape: torch.Size, axes: list[str], sizes: dict[str, int]) -> bool:
+    """Whether a shape has these axes. It adds the sizes of newly named ones to `sizes`."""
+    if axes[0] == "...":
+        axes = axes[1:]
+    elif len(shape) > len(axes):
+        return False
+    if len(shape) < len(axes):
+        return False
+    for from_end in range(1, len(axes) + 1):
+        axis = axes[-from_end]
+        size = shape[-from_end]
+        wanted = int(axis) if axis.isdigit() else sizes.setdefault(axis, size)
+        if size != wanted:
+            return False
+    return True
 
 
 def widened(dtype: torch.dtype) -> torch.dtype:

@@ -274,9 +274,10 @@ def _transform_angle(matrix: Tensor, angle: Tensor) -> Tensor:
 
 def _from_plane(boxes: Tensor, to_yaw: float) -> Tensor:
     center, size, angle = boxes.split_with_sizes([2, 2, 1], dim=-1)
-    level = torch.zeros_like(angle), torch.ones_like(angle)
+    z = torch.zeros_like(angle)
+    dz = torch.ones_like(angle)
     yaw = angle if to_yaw == 1 else angle * to_yaw
-    return torch.cat([center, level[0], size, level[1], yaw], dim=-1)
+    return torch.cat([center, z, size, dz, yaw], dim=-1)
 
 
 def _to_plane(boxes: Tensor, from_yaw: float) -> Tensor:

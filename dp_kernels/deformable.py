@@ -20,7 +20,7 @@ MAX_SIDE = 2**22  # as in csrc/deformable/binding.h
 def _deformable_attention(
     value: Tensor, locations: Tensor, weights: Tensor, shapes: Tensor | None, sizes: list[int]
 ) -> Tensor:
-    """The levels' (H, W) are in `shapes` or, if that is None, one after another in `sizes`."""
+    """The forward pass. The levels' (H, W) are in `shapes` or, if that is None, flat in `sizes`."""
     return value.new_empty(*weights.shape[:2], value.shape[2] * value.shape[3])
 
 

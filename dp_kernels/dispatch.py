@@ -74,7 +74,8 @@ class Kernel:
 
         def eager_forward(ctx: Any, *args: Any) -> Any:
             inputs = args[:-1]
-            output = args[-1](*inputs)
+            launcher = args[-1]
+            output = launcher(*inputs)
             save(ctx, inputs, output)
             return output
 
@@ -123,10 +124,13 @@ class Kernel:
         return self._launch(self.dispatch, *args)
 
     def _launch(self, otherwise: Launcher, *args: Any) -> Any:
-        if (key := layout_key(args)) is None:
+        """Runs the cached launcher for these arguments, or `otherwise` if none can be cached."""
+        layout = layout_key(args)
+        if layout is None:
             return otherwise(*args)
-        key = key, torch.are_deterministic_algorithms_enabled()
-        return (self._launchers.get(key) or self._launchers.remember(key, self.plan(*args)))(*args)
+        key = layout, torch.are_deterministic_algorithms_enabled()
+        launcher = self._launchers.get(key) or self._launchers.remember(key, self.plan(*args))
+        return launcher(*args)
 
     def _vmap_rule(self, info: Any, axes: Sequence[Any], *args: Any) -> tuple[Any, Any]:
         """The rule for `torch.vmap`, which `jacrev` needs. It calls the op once for each item."""
@@ -142,7 +146,8 @@ class Kernel:
                 *(x.select(axis, i).contiguous() if type(axis) is int else x for x, axis in pairs)
             )
 
-        results = map_tensors(lambda *parts: torch.stack(parts), *map(item, range(info.batch_size)))
+        items = [item(i) for i in range(info.batch_size)]
+        results = map_tensors(lambda *parts: torch.stack(parts), *items)
         return results, map_tensors(lambda _: 0, results)
 
     def _refuse_derivative(self, ctx: Any, *grads: Tensor) -> None:

@@ -9,22 +9,22 @@ from typing import Any, Literal
 from torch import Tensor
 
 from dp_kernels._core.examples import Examples
+from dp_kernels._core.geometry import spacing_code
 from dp_kernels._core.layouts import empty_channels_last, empty_image_gradient
 from dp_kernels.calls import checked
 from dp_kernels.checks import Arguments
 from dp_kernels.dispatch import TritonKernel
 from dp_kernels.ops import declare
-from dp_kernels.structures import SPACINGS, UNALIGNED, DepthBins, VoxelGrid
+from dp_kernels.structures import DepthBins, VoxelGrid
 
-Geometry = tuple[list[float], list[int], int, bool]
+PlainGeometry = tuple[list[float], list[int], int, bool]  # the fields of `_core.geometry.Geometry`
 Reduce = Literal["sum", "mean"]
 
 
 def _image_gradients(features: Tensor, depth: Tensor | None) -> tuple[Tensor, Tensor]:
-    """Without a depth, its gradient is an empty tensor."""
-    return empty_image_gradient(features), (
-        features.new_empty(0) if depth is None else empty_image_gradient(depth)
-    )
+    """Allocates the gradients of the features and the depth. Without a depth, the last is empty."""
+    grad_depth = features.new_empty(0) if depth is None else empty_image_gradient(depth)
+    return empty_image_gradient(features), grad_depth
 
 
 @TritonKernel
@@ -37,7 +37,8 @@ def _frustum_to_voxel(
     spacing: int,
     mean: bool,
 ) -> Tensor:
-    return empty_channels_last(features, (features.shape[0], features.shape[-3], *shape[::-1]))
+    nx, ny, nz = shape
+    return empty_channels_last(features, (features.shape[0], features.shape[-3], nz, ny, nx))
 
 
 @TritonKernel
@@ -75,7 +76,8 @@ def _frustum_to_bev(
     spacing: int,
     mean: bool,
 ) -> Tensor:
-    return empty_channels_last(features, (features.shape[0], weight.shape[0], shape[1], shape[0]))
+    nx, ny, _ = shape
+    return empty_channels_last(features, (features.shape[0], weight.shape[0], ny, nx))
 
 
 @TritonKernel
@@ -214,7 +216,7 @@ def frustum_to_bev(
 @checked
 def _check_to_voxel(
     check: Arguments, features: Tensor, depth: Tensor | None, *space: Any
-) -> Geometry:
+) -> PlainGeometry:
     geometry = _check_frustum(check, features, depth, *space)
     check.one_dtype(features=features, depth=depth)
     return geometry
@@ -231,9 +233,10 @@ def _check_collapse(check: Arguments, voxels: Tensor, weight: Tensor) -> None:
 @checked
 def _check_to_bev(
     check: Arguments, weight: Tensor, features: Tensor, depth: Tensor | None, *space: Any
-) -> Geometry:
-    _, shape, *_ = geometry = _check_frustum(check, features, depth, *space)
-    _check_weight(check, weight, shape[2])
+) -> PlainGeometry:
+    geometry = _check_frustum(check, features, depth, *space)
+    _, shape, _, _ = geometry
+    _check_weight(check, weight, levels=shape[2])
     check.one_dtype(features=features, depth=depth, weight=weight)
     return geometry
 
@@ -246,7 +249,7 @@ def _check_frustum(
     grid: VoxelGrid,
     bins: DepthBins | None,
     reduce: Reduce,
-) -> Geometry:
+) -> PlainGeometry:
     check.instance("grid", grid, VoxelGrid)
     check_reduce(check, reduce)
     if (depth is None) != (bins is None):
@@ -284,15 +287,9 @@ def _check_weight(check: Arguments, weight: Tensor, levels: int) -> None:
     check.tensor("weight", weight, "C_out C·Z")
 
 
-def _geometry(grid: VoxelGrid, bins: DepthBins | None, reduce: Reduce) -> Geometry:
-    """Returns the grid and the bins as the kernels' last four arguments.
-
-    `metric` lists the first voxel's centre, a voxel's size, and the near and far depths. `shape` is
-    the grid's (X, Y, Z), `spacing` is an index into `SPACINGS` that may have `UNALIGNED` added, and
-    `mean` says how cameras combine.
-    """
+def _geometry(grid: VoxelGrid, bins: DepthBins | None, reduce: Reduce) -> PlainGeometry:
+    """Returns the grid and the bins as the kernels' last four arguments."""
     first = [low + step / 2 for low, step in zip(grid.lower, grid.cell_size, strict=True)]
     bins = bins or DepthBins(0, 1, 1)  # which the kernels then ignore
     metric = [*first, *grid.cell_size, float(bins.near), float(bins.far)]
-    spacing = SPACINGS.index(bins.spacing) + (0 if bins.align_corners else UNALIGNED)
-    return metric, list(grid.shape), spacing, reduce == "mean"
+    return metric, list(grid.shape), spacing_code(bins), reduce == "mean"

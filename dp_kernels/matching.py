@@ -83,8 +83,13 @@ def match_detections(
     present = np.flatnonzero(detection_roles)
     order = present[np.argsort(-scores[present])]
     falling = scores[order]
+    # The last detection of each run of equal scores.
     ends = np.flatnonzero(falling != np.append(falling[1:], np.nan)[: len(falling)])
-    hits, false, similar = changes[order].cumsum(axis=0)[ends].T
+    true_positives, false_positives, similarities = changes[order].cumsum(axis=0)[ends].T
     return Tallies(
-        falling[ends], hits.astype(int), false.astype(int), similar, falling[leading[order]]
+        falling[ends],
+        true_positives.astype(int),
+        false_positives.astype(int),
+        similarities,
+        falling[leading[order]],
     )

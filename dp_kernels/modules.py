@@ -89,7 +89,7 @@ class BEVPool(nn.Module):
         self._move_depths(torch.as_tensor(depths).device)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """The depths follow the module's device. As a buffer, `half()` would also round them."""
+        """Moves the depths with the module. As a buffer, `half()` would also round them."""
         self._move_depths(fn(self.depths).device)
         return self
 
@@ -123,20 +123,20 @@ class DeformableAttention(nn.Module):
         super().__init__()
         check = Arguments("DeformableAttention")
         self.samples = (heads, levels, points)
-        for name, size in zip(
-            ("channels", "heads", "levels", "points"), (channels, *self.samples), strict=True
-        ):
+        sizes = {"channels": channels, "heads": heads, "levels": levels, "points": points}
+        for name, size in sizes.items():
             check.count(name, size, least=1)
         if channels % heads:
             raise ValueError(f"{check.op}: heads must divide the {channels} channels, got {heads}")
         self.sampling_offsets = nn.Linear(channels, 2 * math.prod(self.samples))
         self.attention_weights = nn.Linear(channels, math.prod(self.samples))
-        self.value_proj, self.output_proj = (nn.Linear(channels, channels) for _ in range(2))
+        self.value_proj = nn.Linear(channels, channels)
+        self.output_proj = nn.Linear(channels, channels)
         self.reset_parameters()
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
-        """Each head starts with even weights on points 1, 2, ... pixels away in its direction."""
+        """Starts each head with even weights on points 1, 2, ... pixels away in its direction."""
         heads, levels, points = self.samples
         for parameter in self.parameters():
             parameter.zero_()
@@ -168,9 +168,9 @@ class DeformableAttention(nn.Module):
         """
         heads, levels, points = self.samples
         check = Arguments("DeformableAttention")
-        is_box = getattr(reference, "shape", ())[-1:] == (4,)
         check.tensor("query", query, f"B Q {self.value_proj.in_features}")
         given = getattr(reference, "shape", ())
+        is_box = given[-1:] == (4,)
         batch_axis = 1 if given[:1] == (1,) else "B"
         level_axis = 1 if given[2:3] == (1,) else levels
         check.tensor("reference", reference, f"{batch_axis} Q {level_axis} {4 if is_box else 2}")
@@ -190,13 +190,17 @@ class DeformableAttention(nn.Module):
         else:
             offsets = offsets / _level_sizes(shapes, offsets).flip(-1)[:, None]
         weights = self.attention_weights(query).unflatten(-1, (heads, -1)).softmax(-1, dtype=exact)
-        samples = around[..., :2] + offsets, weights.unflatten(-1, (levels, points))
-        result = deformable_attention(value.unflatten(-1, (heads, -1)), shapes, *samples)
+        locations = around[..., :2] + offsets
+        weights = weights.unflatten(-1, (levels, points))
+        result = deformable_attention(value.unflatten(-1, (heads, -1)), shapes, locations, weights)
         return self.output_proj(result)
 
 
 def _level_sizes(shapes: Tensor | Sequence[Sequence[int]], like: Tensor) -> Tensor:
-    """A list is filled in on the device, since a CUDA graph cannot capture a copy from the host."""
+    """Returns the levels' (H, W) as ``[L, 2]`` on the device of `like`.
+
+    A list is filled in on the device, since a CUDA graph cannot capture a copy from the host.
+    """
     if isinstance(shapes, Tensor):
         return shapes.to(like.device, non_blocking=True)
     return torch.stack([like.new_full((), n) for shape in shapes for n in shape]).view(-1, 2)

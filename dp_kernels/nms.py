@@ -30,9 +30,10 @@ Window = Pair | Sequence[Pair]
 
 
 def _results(scores: Tensor, max_keep: int) -> tuple[Tensor, Tensor]:
-    """The kept indices padded with -1, and their counts."""
-    shapes = (scores.shape[0], max_keep), scores.shape[:1]
-    kept, counts = (scores.new_empty(shape, dtype=torch.int64) for shape in shapes)
+    """Allocates the kept indices, which are padded with -1, and their counts."""
+    batch = scores.shape[0]
+    kept = scores.new_empty(batch, max_keep, dtype=torch.int64)
+    counts = scores.new_empty(batch, dtype=torch.int64)
     return kept, counts
 
 
@@ -46,7 +47,7 @@ def _nms_by_overlap(
     per_label: bool,
     in_3d: bool,
 ) -> tuple[Tensor, Tensor]:
-    """`limits` holds the rule's numbers or, if `per_label`, those of each label in turn."""
+    """NMS by IoU. `limits` holds the rule's numbers or, if `per_label`, those of each label."""
     return _results(scores, max_keep)
 
 
@@ -216,7 +217,12 @@ def batched_nms_circle(
 
 
 def _by_overlap(
-    op: str, boxes: Tensor, scores: Tensor, given: Limit, max_keep: int | None, labels: Any
+    op: str,
+    boxes: Tensor,
+    scores: Tensor,
+    given: Limit,
+    max_keep: int | None,
+    labels: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     call = _check(op, "boxes", boxes, 7, scores, max_keep, labels)
     limits, per_label = _limits(op, "iou_threshold", given, labels)
@@ -227,7 +233,12 @@ def _by_overlap(
 
 
 def _by_center(
-    op: str, centers: Tensor, scores: Tensor, window: Window, max_keep: int | None, labels: Any
+    op: str,
+    centers: Tensor,
+    scores: Tensor,
+    window: Window,
+    max_keep: int | None,
+    labels: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     call = _check(op, "centers", centers, 2, scores, max_keep, labels)
     limits = _limits(op, "window", window, labels, is_pair=True)
@@ -235,7 +246,12 @@ def _by_center(
 
 
 def _by_circle(
-    op: str, centers: Tensor, scores: Tensor, radius: Limit, max_keep: int | None, labels: Any
+    op: str,
+    centers: Tensor,
+    scores: Tensor,
+    radius: Limit,
+    max_keep: int | None,
+    labels: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     call = _check(op, "centers", centers, 2, scores, max_keep, labels)
     limits = _limits(op, "radius", radius, labels)
@@ -246,8 +262,10 @@ def _numbers(value: Any, is_pair: bool) -> list[float] | None:
     """Returns the numbers of one limit, or None if `value` is not one."""
     if not is_pair:
         return [float(value)] if isinstance(value, float | Real) else None
-    is_valid = isinstance(value, tuple | list) and len(value) == 2
-    return [*map(float, value)] if is_valid and all(isinstance(x, Real) for x in value) else None
+    has_two = isinstance(value, tuple | list) and len(value) == 2
+    if has_two and all(isinstance(x, Real) for x in value):
+        return [float(x) for x in value]
+    return None
 
 
 def _limits(

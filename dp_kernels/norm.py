@@ -102,8 +102,9 @@ def _gradients(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, .
     if grad is None:
         return (None,) * 10
     saved = ctx.saved_tensors
+    inputs = saved[1:]  # after `stats`. Only those that are not None get a gradient
     grads = iter(_group_norm_backward(grad, *saved, *ctx.options))
-    return *[None if t is None else next(grads) for t in saved[1:]], None, None, None, None
+    return *[None if t is None else next(grads) for t in inputs], None, None, None, None
 
 
 _group_norm.differentiable(_save, _gradients)
@@ -188,7 +189,8 @@ def _check(
     eps: float,
 ) -> tuple[bool, bool, int, float]:
     """Checks the arguments, and returns the kernel's `channels_first`, `silu`, `groups`, `eps`."""
-    check.tensor("x", x, "B C" + "".join(f" S{i}" for i in range(getattr(x, "ndim", 2) - 2)))
+    spatial_axes = [f"S{i}" for i in range(getattr(x, "ndim", 2) - 2)]
+    check.tensor("x", x, " ".join(["B", "C", *spatial_axes]))
     check.no_float64_on_gpu(x)
     parameters = {
         "weight": weight,

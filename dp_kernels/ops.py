@@ -46,7 +46,9 @@ def declare(
 
 def chosen_ops(caller: str, names: Iterable[str] | None) -> list[str]:
     """Returns `names` as a list, or all ops' names for None. Raises on an unknown name."""
-    chosen = list(OPS if names is None else [names] if isinstance(names, str) else names)
+    if names is None:
+        return list(OPS)
+    chosen = [names] if isinstance(names, str) else list(names)
     if unknown := [name for name in chosen if name not in OPS]:
         raise ValueError(f"{caller}: there is no op {unknown[0]!r}; the ops are {', '.join(OPS)}")
     return chosen
@@ -54,7 +56,8 @@ def chosen_ops(caller: str, names: Iterable[str] | None) -> list[str]:
 
 def backends() -> dict[str, dict[str, str | None]]:
     """Returns each op's kind of kernel on ``"cpu"`` and on ``"cuda"``, or None if not installed."""
-    return {
-        name: {"cpu": kernel.cpu, "cuda": kernel.gpu.name if kernel.gpu.is_installed else None}
-        for name, (_, kernel, *_) in OPS.items()
-    }
+    kinds = {}
+    for name, op in OPS.items():
+        gpu = op.kernel.gpu
+        kinds[name] = {"cpu": op.kernel.cpu, "cuda": gpu.name if gpu.is_installed else None}
+    return kinds

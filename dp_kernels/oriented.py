@@ -28,9 +28,12 @@ def _save(ctx: Any, inputs: tuple[Tensor, Tensor, bool], output: Tensor) -> None
 
 
 def _gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    a, b = (t.contiguous() for t in ctx.saved_tensors)
+    a, b = ctx.saved_tensors
+    a = a.contiguous()
+    b = b.contiguous()
     aligned = ctx.aligned
-    grad_a = grad_b = None
+    grad_a = None
+    grad_b = None
     if ctx.needs_input_grad[0]:
         grad_a = _oriented_iou_backward(grad, a, b, aligned)
     if ctx.needs_input_grad[1]:
@@ -46,7 +49,8 @@ def _example(make: Examples) -> dict[str, Any]:
         parts = make.boxes(2, count)[..., :6], make.constant(2, count, 4) - 0.5
         return torch.cat(parts, dim=-1).requires_grad_()
 
-    return dict(zip("ab", map(boxes, make.sizes((5, 9), (9, 270))), strict=True))
+    rows, columns = make.sizes((5, 9), (9, 270))
+    return {"a": boxes(rows), "b": boxes(columns)}
 
 
 @declare(_oriented_iou, _example)

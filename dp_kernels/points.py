@@ -54,11 +54,12 @@ def _locate(op: str, points: Tensor, boxes: Tensor) -> Tensor:
         return _run(call, points, boxes)
 
     # The samples that share their boxes become one cloud, so that no box is indexed twice.
+    # The axes along which they do move to `first`:`last`, and then merge with the points' axis.
     last = len(call.derived)
     boxes = boxes[(None,) * (last + 2 - boxes.dim())]
     shared = [axis for axis in range(last) if boxes.shape[axis] == 1]
     first = last - len(shared)
-    moved = [*range(first, last)]
+    moved = list(range(first, last))
     points = points.expand(*call.derived, -1, 3).movedim(shared, moved)
     boxes = boxes.movedim(shared, moved).flatten(first, last)
     result = _run(call, points.flatten(first, last), boxes)

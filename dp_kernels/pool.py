@@ -24,7 +24,7 @@ def _frustum_cells(
     metric: list[float],
     shape: list[int],
 ) -> Tensor:
-    """`metric` lists the grid's lower corner and a cell's size. `shape` is its (X, Y, Z)."""
+    """Finds the cells. `metric` is the grid's lower corner and cell size, `shape` its (X, Y, Z)."""
     sizes = *projection.shape[:2], depths.shape[0], height, width
     return projection.new_empty(sizes, dtype=torch.int32)
 
@@ -33,7 +33,8 @@ def _frustum_cells(
 def _bev_pool(
     features: Tensor, depth: Tensor, cells: Tensor, shape: list[int], deterministic: bool
 ) -> Tensor:
-    return empty_channels_last(features, (features.shape[0], features.shape[2], *shape[::-1]))
+    nx, ny, nz = shape
+    return empty_channels_last(features, (features.shape[0], features.shape[2], nz, ny, nx))
 
 
 @CudaKernel
@@ -128,7 +129,8 @@ def _check_cells(
     check.constant("depths", depths)
     sides = check.image_size(size)
     shape = _check_grid(check, grid)
-    return *sides, [*map(float, (*grid.lower, *grid.cell_size))], shape
+    metric = [float(length) for length in (*grid.lower, *grid.cell_size)]
+    return *sides, metric, shape
 
 
 @checked

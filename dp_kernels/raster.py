@@ -17,7 +17,7 @@ from dp_kernels.structures import Raster
 def _rasterize_pillars(
     boxes: Tensor, table: Tensor, projection: Tensor, height: int, width: int
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """`table` is ``[B, 1 + N, C]``: the background's features, followed by each box's."""
+    """The forward pass. `table` ``[B, 1 + N, C]`` has the background's row, then each box's."""
     pixels = (table.shape[0], height, width)
     image = table.new_empty(*pixels, table.shape[2])
     return image, table.new_empty(pixels), table.new_empty(pixels, dtype=torch.int64)

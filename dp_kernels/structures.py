@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 SPACINGS = ("lid", "uniform", "sid")
-UNALIGNED = 4  # The kernels take an index into SPACINGS, plus this without `align_corners`.
 
 
 def _plain(value: Any) -> Any:
@@ -48,7 +47,8 @@ class VoxelGrid:
             low + (torch.arange(count, dtype=dtype, device=device) + 0.5) * step
             for low, count, step in zip(self.lower, self.shape, self.cell_size, strict=True)
         )
-        return torch.stack(torch.meshgrid(z, y, x, indexing="ij")[::-1], dim=-1)
+        z, y, x = torch.meshgrid(z, y, x, indexing="ij")
+        return torch.stack([x, y, z], dim=-1)
 
 
 @dataclass(frozen=True)

@@ -137,11 +137,12 @@ def trace_surfaces(
     unread = shapes.bevel[..., None].expand(-1, -1, _MATERIAL_COLUMNS)
     tensors = _packed_scene(shapes, lamps, projection, unread)
     values, mask = call.run(_trace_surfaces, *tensors, list(ground), *size, samples)
-    seen, mirrored = (
-        Surfaces._make((*layer.tensor_split((3, 6), dim=1), index))
-        for layer, index in zip(values.unbind(1), mask.unbind(1), strict=True)
-    )
-    return seen, mirrored
+    return _surfaces(values[:, 0], mask[:, 0]), _surfaces(values[:, 1], mask[:, 1])
+
+
+def _surfaces(values: Tensor, mask: Tensor) -> Surfaces:
+    point, normal, irradiance = values.tensor_split((3, 6), dim=1)
+    return Surfaces(point, normal, irradiance, mask)
 
 
 @checked

@@ -21,6 +21,7 @@ def is_misordered(corners: Tensor, *, upright: bool = False) -> Tensor:
     exact = corners.detach().to(widened(corners.dtype))
     offsets = exact - exact.mean(-2, keepdim=True)
     index = torch.arange(8, device=corners.device)
+    # [3, 8, 1]: the sign of each corner along x, y and z, in the right order.
     signs = 2 * (torch.stack([(index + 1) // 2, index // 2, index // 4]) % 2)[..., None] - 1
     half_edges = (signs * offsets[..., None, :, :]).mean(-2)
     fitted = (signs * half_edges[..., None, :]).sum(-3)

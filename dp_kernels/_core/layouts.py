@@ -96,7 +96,8 @@ def layout_key(values: Sequence[Any]) -> Hashable | None:
         elif value is None or kind is int or kind is float or kind is bool:
             key += kind, value
         elif isinstance(value, _SEQUENCES):
-            if (inner := layout_key(value)) is None:
+            inner = layout_key(value)
+            if inner is None:
                 return None
             key += kind, inner
         elif isinstance(value, Tensor) or kind.__hash__ is None:

@@ -19,10 +19,9 @@ _RING = (1, 2), (2, 3), (3, 7), (7, 4), (4, 5), (5, 1)
 
 
 def faces_of(corners: Tensor) -> Tensor:
-    """Returns ``[..., 6, 4, 3]``."""
-    return torch.stack([corners[..., i, :] for face in FACES for i in face], -2).unflatten(
-        -2, (6, 4)
-    )
+    """Returns the four corners of each of a solid's six faces, as ``[..., 6, 4, 3]``."""
+    listed = torch.stack([corners[..., i, :] for face in FACES for i in face], dim=-2)
+    return listed.unflatten(-2, (6, 4))
 
 
 def fitted_box(corners: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -79,7 +79,9 @@ def quaternion_to_euler(quaternion: Tensor, order: str) -> Tensor:
     if not repeats:
         a, b, c, d = a - c, b + d, c + a, d - b
     lengths = torch.stack([c, d, a, b], dim=-1).unflatten(-1, (2, 2)).norm(dim=-1)
-    middle = 2 * torch.atan2(*lengths.unbind(-1)) - (not repeats) * math.pi / 2
+    middle = 2 * torch.atan2(*lengths.unbind(-1))
+    if not repeats:
+        middle = middle - math.pi / 2
     # In gimbal lock one of these two is free. It is taken as 0, which has a finite gradient.
     half_sum = torch.atan2(b, a.where(lengths[..., 1] > 0, 1))
     half_difference = torch.atan2(d, c.where(lengths[..., 0] > 0, 1))

@@ -1,8 +1,10 @@
+"""Prepares arguments as several of the other libraries' functions need them."""
+
 from torch import Tensor
 
 
 def detached(*tensors: Tensor) -> list[Tensor]:
-    """For an op that has no gradient in its own library, where its result often is a target."""
+    """Detaches the inputs of an op that has no gradient in its library, and often gives targets."""
     return [t.detach() if getattr(t, "requires_grad", False) else t for t in tensors]
 
 

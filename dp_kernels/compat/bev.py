@@ -46,13 +46,14 @@ def bev_pool(feats: Tensor, coords: Tensor, B: Size, D: Size, H: Size, W: Size) 
     check = Arguments("bev_pool")
     check.tensor("feats", feats, "P C")
     check.tensor("coords", coords, "P 4", (*INTEGERS, *FLOATS))
-    sizes = [
-        check.count(name, int(n), least=1) for name, n in zip("WHDB", (W, H, D, B), strict=True)
-    ]
+    width = check.count("W", int(W), least=1)
+    height = check.count("H", int(H), least=1)
+    levels = check.count("D", int(D), least=1)
+    batch = check.count("B", int(B), least=1)
     h, w, d, b = coords.long().unbind(dim=1)
-    cells = _cells([w, h, d, b], sizes).view(1, 1, 1, 1, -1)
-    voxels = _pool(feats.T[None, None, :, None], None, cells, [*sizes[:2], sizes[2] * sizes[3]])
-    return _unstacked(voxels, sizes[3])
+    cells = _cells([w, h, d, b], [width, height, levels, batch]).view(1, 1, 1, 1, -1)
+    voxels = _pool(feats.T[None, None, :, None], None, cells, [width, height, levels * batch])
+    return _unstacked(voxels, batch)
 
 
 def bev_pool_v2(
@@ -88,8 +89,10 @@ def bev_pool_v2(
             "bev_pool_v2: each point must occur once in ranks_depth, with its own pixel in "
             "ranks_feat and a voxel in ranks_bev, as BEVDet's voxel_pooling_prepare_v2 gives them"
         )
-    images = feat.float().movedim(-1, 2), depth, cells.view(depth.shape)
-    features, depth, cells = (t.flatten(0, 1)[None] for t in images)
+    # All the samples' cameras become those of one sample, whose grids are stacked along z.
+    features = feat.float().movedim(-1, 2).flatten(0, 1)[None]
+    depth = depth.flatten(0, 1)[None]
+    cells = cells.view(depth.shape)
     return _unstacked(_pool(features, depth, cells, (nx, ny, nz * batch)), batch)
 
 
@@ -128,5 +131,6 @@ def voxel_pooling_inference(
         voxel_num: the grid's (X, Y, Z).
     """
     cells, shape = _columns("voxel_pooling_inference", geom_xyz, voxel_num)
-    features, depth = (t.unflatten(0, cells.shape[:2]) for t in (context_features, depth_features))
+    features = context_features.unflatten(0, cells.shape[:2])
+    depth = depth_features.unflatten(0, cells.shape[:2])
     return _pool(features, depth, cells, shape).squeeze(2)

@@ -61,7 +61,9 @@ def box_iou_rotated(
     """
     if mode not in ("iou", "iof"):
         raise ValueError(f'box_iou_rotated: mode must be "iou" or "iof", got {mode!r}')
-    a, b = (from_mmcv(x, clockwise=clockwise) for x in detached(bboxes1, bboxes2))
+    bboxes1, bboxes2 = detached(bboxes1, bboxes2)
+    a = from_mmcv(bboxes1, clockwise=clockwise)
+    b = from_mmcv(bboxes2, clockwise=clockwise)
     if mode == "iou":
         return dp_kernels.box_iou_bev(a, b, aligned=aligned)
     shared = dp_kernels.box_intersection_bev(a, b, aligned=aligned)
@@ -115,7 +117,7 @@ points_in_boxes_cpu = points_in_boxes_all
 
 
 def _centered(function: str, boxes: Tensor) -> Tensor:
-    """It works in float64, so that a point on a box's bottom stays on it."""
+    """Moves z from the boxes' bottom to their centre, in float64 so that the bottom stays put."""
     Arguments(function).tensor("boxes", boxes, "B T 7")
     centered = boxes.detach().to(torch.float64, copy=True)
     centered[..., 2].add_(centered[..., 5], alpha=0.5)

@@ -21,7 +21,8 @@ def circle_nms(dets: np.ndarray, thresh: float, post_max_size: int = 83) -> list
     if not thresh >= 0:
         raise ValueError(f"circle_nms: thresh must not be negative, got {thresh}")
     dtype = np.result_type(rows.dtype, np.float32)
-    centers, scores = (torch.from_numpy(x[None].astype(dtype)) for x in (rows[:, :2], rows[:, 2]))
+    centers = torch.from_numpy(rows[None, :, :2].astype(dtype))
+    scores = torch.from_numpy(rows[None, :, 2].astype(dtype))
     kept, count = batched_nms_circle(
         centers, scores, math.sqrt(thresh), min(post_max_size, len(rows))
     )

@@ -28,7 +28,7 @@ Array = Tensor | np.ndarray
 
 
 def _as_tensor(values: Array) -> Tensor:
-    """OpenPCDet turns an array of any dtype into float32."""
+    """Returns an array of any dtype as a float32 tensor, as OpenPCDet does."""
     return torch.from_numpy(values.astype(np.float32)) if isinstance(values, np.ndarray) else values
 
 

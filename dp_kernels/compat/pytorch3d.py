@@ -72,7 +72,7 @@ def _other_pairs(corners: Tensor, boxes: Tensor, is_box: Tensor, count: int) -> 
 
 
 def _check_faces(corners: Tensor, boxes: Tensor, is_box: Tensor, eps: float) -> None:
-    """Users catch two of these errors by PyTorch3D's words, so the messages include them."""
+    """Raises for a bad face. Users catch two errors by PyTorch3D's words, so those are kept."""
     smallest = (boxes[:, 3:6] * boxes[:, 3:6].roll(1, dims=1)).amin(dim=1)
     if not is_box.all():
         first, *others = polyhedra.faces_of(corners).unbind(dim=2)

@@ -19,13 +19,14 @@ PAD = 16  # as in csrc/common/matmul.h
 
 _to_voxel = compiled_op("_to_voxel")
 _to_voxel_backward = compiled_op("_to_voxel_backward")
-_from_voxels, _from_voxels_backward = map(compiled_op, ("_from_voxels", "_from_voxels_backward"))
+_from_voxels = compiled_op("_from_voxels")
+_from_voxels_backward = compiled_op("_from_voxels_backward")
 _to_bev = compiled_op("_to_bev")
 _to_bev_backward = compiled_op("_to_bev_backward")
 
 
 def _padded(tensor: Tensor, axes: int) -> Tensor:
-    """Returns it contiguous, in at least float32, its last `axes` padded to multiples of `PAD`."""
+    """Returns the tensor contiguous and widened, its last `axes` padded to multiples of `PAD`."""
     shape = *tensor.shape[:-axes], *(size + -size % PAD for size in tensor.shape[-axes:])
     if shape == tensor.shape:
         return tensor.contiguous().to(widened(tensor.dtype))
@@ -35,6 +36,7 @@ def _padded(tensor: Tensor, axes: int) -> Tensor:
 
 
 def _image_gradient(padded: Tensor, image: Tensor | None, features: Tensor) -> Tensor:
+    """Returns a pass's gradient in the shape and dtype of `image`, or an empty one for None."""
     if image is None:
         return features.new_empty(0)
     gradient = padded if image.dim() == 5 else padded[:, 0]
@@ -50,14 +52,16 @@ def _frustum(
     spacing: int,
     mean: bool,
 ) -> tuple[Tensor, Tensor, Tensor, list[float]]:
-    """The passes always take a camera axis, and a depth with no bins in place of None."""
+    """Returns the passes' last arguments, with a camera axis, and no bins in place of no depth."""
     depth = features[..., :0, :, :] if depth is None else depth
     if features.dim() == 4:
         features = features[:, None]
         depth = depth[:, None]
         projection = projection[:, None]
-    images = _padded(features.movedim(2, -1), 1), depth.movedim(2, -1).to(widened(depth.dtype))
-    return *images, projection.double().contiguous(), [*metric, shape[0], spacing, float(mean)]
+    features = _padded(features.movedim(2, -1), 1)
+    depth = depth.movedim(2, -1).to(widened(depth.dtype))
+    numbers = [*metric, shape[0], spacing, float(mean)]
+    return features, depth, projection.double().contiguous(), numbers
 
 
 def _cells(voxels: Tensor) -> Tensor:
@@ -71,18 +75,21 @@ def _level(bev: Tensor) -> Tensor:
 
 
 def frustum_to_voxel(
-    features: Tensor, depth: Tensor | None, projection: Tensor, *grid: Any
+    features: Tensor, depth: Tensor | None, projection: Tensor, *geometry: Any
 ) -> Tensor:
-    voxels = empty_channels_last(features, (len(features), features.shape[-3], *grid[1][::-1]))
-    _to_voxel(_cells(voxels), *_frustum(features, depth, projection, *grid))
+    _, (nx, ny, nz), _, _ = geometry
+    voxels = empty_channels_last(features, (len(features), features.shape[-3], nz, ny, nx))
+    _to_voxel(_cells(voxels), *_frustum(features, depth, projection, *geometry))
     return voxels
 
 
-def frustum_to_voxel_backward(grad: Tensor, *inputs: Any) -> tuple[Tensor, ...]:
-    frustum = _frustum(*inputs)
-    grads = [t.new_zeros(t.shape) for t in frustum[:2]]
-    _to_voxel_backward(*grads, _cells(grad), *frustum)
-    return tuple(map(_image_gradient, grads, inputs, [inputs[0]] * 2))
+def frustum_to_voxel_backward(
+    grad: Tensor, features: Tensor, depth: Tensor | None, projection: Tensor, *geometry: Any
+) -> tuple[Tensor, Tensor]:
+    frustum = _frustum(features, depth, projection, *geometry)
+    sums = [image.new_zeros(image.shape) for image in frustum[:2]]
+    _to_voxel_backward(*sums, _cells(grad), *frustum)
+    return _image_gradient(sums[0], features, features), _image_gradient(sums[1], depth, features)
 
 
 def bev_collapse(voxels: Tensor, weight: Tensor) -> Tensor:
@@ -102,12 +109,12 @@ def bev_collapse_backward(grad: Tensor, voxels: Tensor, weight: Tensor) -> tuple
 
 
 def frustum_to_bev(
-    features: Tensor, depth: Tensor | None, projection: Tensor, weight: Tensor, *grid: Any
+    features: Tensor, depth: Tensor | None, projection: Tensor, weight: Tensor, *geometry: Any
 ) -> Tensor:
-    nx, ny, nz = grid[1]
+    _, (nx, ny, nz), _, _ = geometry
     bev = empty_channels_last(features, (len(features), len(weight), ny, nx))
     levels = _padded(weight_by_level(weight, features.shape[-3], nz), 2)
-    _to_bev(_level(bev), levels, VECTOR_BYTES, *_frustum(features, depth, projection, *grid))
+    _to_bev(_level(bev), levels, VECTOR_BYTES, *_frustum(features, depth, projection, *geometry))
     return bev
 
 
@@ -117,12 +124,15 @@ def frustum_to_bev_backward(
     depth: Tensor | None,
     projection: Tensor,
     weight: Tensor,
-    *grid: Any,
+    *geometry: Any,
 ) -> tuple[Tensor, ...]:
-    frustum = _frustum(features, depth, projection, *grid)
+    frustum = _frustum(features, depth, projection, *geometry)
     channels = features.shape[-3]
-    transposed = _padded(weight_by_level(weight, channels, grid[1][2]).mT, 2)
-    *images, levels = (t.new_zeros(t.shape) for t in (*frustum[:2], transposed.mT))
-    _to_bev_backward(*images, levels, _level(grad), transposed, VECTOR_BYTES, *frustum)
-    grads = map(_image_gradient, images, (features, depth), [features] * 2)
-    return *grads, weight_from_levels(levels, weight, channels)
+    _, (_, _, nz), _, _ = geometry
+    transposed = _padded(weight_by_level(weight, channels, nz).mT, 2)
+    sums = [image.new_zeros(image.shape) for image in frustum[:2]]
+    grad_levels = transposed.new_zeros(transposed.mT.shape)
+    _to_bev_backward(*sums, grad_levels, _level(grad), transposed, VECTOR_BYTES, *frustum)
+    grad_features = _image_gradient(sums[0], features, features)
+    grad_depth = _image_gradient(sums[1], depth, features)
+    return grad_features, grad_depth, weight_from_levels(grad_levels, weight, channels)

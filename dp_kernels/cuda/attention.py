@@ -18,7 +18,7 @@ LARGEST_WINDOW = 1024
 
 
 def _is_aligned(tensor: Tensor, channel_axis: int) -> bool:
-    """Whether the kernels can load its channels 16 bytes at a time."""
+    """Whether the kernels can load a tensor's channels 16 bytes at a time."""
     others = [axis for axis in range(4) if axis != channel_axis and tensor.shape[axis] > 1]
     strides = [tensor.stride(axis) for axis in others]
     has_vectors = tensor.stride(channel_axis) == 1 and tensor.data_ptr() % 16 == 0
@@ -27,7 +27,7 @@ def _is_aligned(tensor: Tensor, channel_axis: int) -> bool:
 
 
 def _suits(entry: str, like: Tensor, width: int, tokens: int) -> bool:
-    """`tokens` are those of a sequence that the kernel divides among its blocks."""
+    """Whether the kernel is chosen, and suits dividing a sequence of `tokens` among its blocks."""
     if width != WIDTH or tokens <= BLOCK // 2 or not availability.is_available(like):
         return False
     adds_atomically = entry.endswith("backward") and tokens > BLOCK
@@ -45,7 +45,7 @@ def _for_sequences(name: str, tensors: Sequence[Tensor], tokens: int) -> Launche
 
 
 def _for_windows(entry: str, images: Sequence[Tensor], heads: int, window: int) -> Launcher | None:
-    """The first of the `images` is `qkv`."""
+    """Returns the launcher for windows, if it suits the `images`, of which the first is `qkv`."""
     _, channels, height, width = images[0].shape
     tokens = min(window, height) * min(window, width)
     if not _suits(entry, images[0], channels // 3 // heads, tokens):

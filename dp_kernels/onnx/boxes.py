@@ -40,14 +40,15 @@ def _overlap(function: Callable[..., Tensor], a: Tensor, b: Tensor, axes: int, i
     a = a.double()
     b = b.double()
     sides = a[..., 3 : 3 + axes], b[..., 3 : 3 + axes]
-    of_a, of_b = (own.prod(-1) for own in sides)
+    volume_a = sides[0].prod(-1)
+    volume_b = sides[1].prod(-1)
     # The references work in the frame of their first box. In a huge one's, the other vanishes.
-    is_first = (of_a <= of_b)[..., None]
+    is_first = (volume_a <= volume_b)[..., None]
     overlaps = function(a.where(is_first, b), b.where(is_first, a), aligned=True)
     ratio = torch.maximum(*sides).amax(-1) / torch.minimum(*sides).amin(-1)
-    noise = (NOISE * ratio).clamp(max=LARGEST_NOISE) * of_a.minimum(of_b)
+    noise = (NOISE * ratio).clamp(max=LARGEST_NOISE) * volume_a.minimum(volume_b)
     if iou:
-        noise = noise / of_a.maximum(of_b)
+        noise = noise / volume_a.maximum(volume_b)
     return overlaps.masked_fill(overlaps < noise, 0).to(dtype)
 
 
@@ -68,7 +69,7 @@ def pairwise_iou(a: Tensor, b: Tensor, metric: int) -> Tensor:
 
 
 def pairwise_metric(a: Tensor, b: Tensor, metric: int, wanted: Tensor | None = None) -> Tensor:
-    """`wanted` is a mask of the pairs to compute. The results for the others are unspecified."""
+    """Returns the metric of the pairs in the mask `wanted`, or of all. Others' are unspecified."""
     is_near = _are_near(a, b, axes=2)
     chosen = is_near if wanted is None else is_near & wanted
     return _on_pairs(partial(_metric, metric=metric), a, b, chosen)
@@ -89,10 +90,12 @@ def _are_near(a: Tensor, b: Tensor, axes: int) -> Tensor:
     first = a.double().mT[..., None]
     second = b.double().mT[..., None, :]
     gaps = first[..., :axes, :, :] - second[..., :axes, :, :]
-    sizes = (t[..., 3 : 3 + axes, :, :] for t in (first, second))
-    one, other = ((size * size).sum(-3).sqrt() for size in sizes)
-    distances = (gaps * gaps).sum(-3).sqrt()
-    return distances < 0.501 * (one + other)  # with a margin for rounding
+    diagonals = _length(first[..., 3 : 3 + axes, :, :]) + _length(second[..., 3 : 3 + axes, :, :])
+    return _length(gaps) < 0.501 * diagonals  # with a margin for rounding
+
+
+def _length(vectors: Tensor) -> Tensor:
+    return (vectors * vectors).sum(-3).sqrt()
 
 
 def _on_pairs(
@@ -100,7 +103,8 @@ def _on_pairs(
 ) -> Tensor:
     """Computes the `chosen` pairs ``[..., N, M]``, since clipping is slow. Others are left at 0."""
     # Tracing needs to know that the list is not empty, so it always has the first pair.
-    rows, columns = (torch.arange(n, device=a.device) for n in chosen.shape[-2:])
+    rows = torch.arange(chosen.shape[-2], device=a.device)
+    columns = torch.arange(chosen.shape[-1], device=a.device)
     chosen = chosen | ((rows == 0)[:, None] & (columns == 0))
     *batch, i, j = chosen.nonzero().unbind(1)
     require(i.shape[0] > 0)

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from dp_kernels._core.geometry import Geometry
 from dp_kernels.checks import widened
 from dp_kernels.onnx.loop import while_loop
-from dp_kernels.structures import SPACINGS, UNALIGNED
 
 OUTSIDE = -2  # a coordinate whose taps both miss the axis
 
@@ -32,26 +32,29 @@ def _taps(x: Tensor, size: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     return indices, torch.stack([1 - above, above])
 
 
-def _bin_terms(near: float, far: float, count: int, spacing: int) -> list[float]:
+def _bin_terms(geometry: Geometry, count: int) -> list[float]:
     """Returns (a, b, c, d) such that depth w is read at bin c·f(a·w + b) + d.
 
     The function f is the square root for "lid", the logarithm for "sid", and otherwise nothing.
     """
-    kind = SPACINGS[spacing % UNALIGNED]
+    *_, near, far = geometry.metric
     a = 1.0
     b = -near
     c = count / (far - near)
     d = 0.0
-    if kind == "lid":
+    if geometry.spacing == "lid":
         a = count * (count + 1) / (far - near)
         b = 0.25 - near * a
         c = 1
         d = -0.5
-    elif kind == "sid":
-        a = b = 1 / (1 + near)
+    elif geometry.spacing == "sid":
+        a = 1 / (1 + near)
+        b = a
         c = count / math.log((1 + far) / (1 + near))
-    gain, shift = (1, 0) if spacing < UNALIGNED else (count / (count - 1), 0.5)
-    return [a, b, c * gain, d * gain - shift]
+    if geometry.align_corners:
+        return [a, b, c, d]
+    gain = count / (count - 1)
+    return [a, b, c * gain, d * gain - 0.5]
 
 
 class _Frustum:
@@ -61,20 +64,13 @@ class _Frustum:
     """
 
     def __init__(
-        self,
-        features: Tensor,
-        depth: Tensor | None,
-        projection: Tensor,
-        metric: list[float],
-        shape: list[int],
-        spacing: int,
-        mean: bool,
+        self, features: Tensor, depth: Tensor | None, projection: Tensor, geometry: Geometry
     ) -> None:
         exact = widened(features.dtype)
-        x, y, z, dx, dy, dz, near, far = metric
-        self.shape = shape
-        self.spacing = SPACINGS[spacing % UNALIGNED]
-        self.mean = mean and features.dim() == 5
+        x, y, z, dx, dy, dz, _, _ = geometry.metric
+        self.shape = geometry.shape
+        self.spacing = geometry.spacing
+        self.mean = geometry.mean and features.dim() == 5
         if features.dim() == 4:
             features = features[:, None]
             projection = projection[:, None]
@@ -85,14 +81,18 @@ class _Frustum:
         self.tensors = [features, projection]
         if depth is not None:
             self.bins = int(depth.shape[-3])
-            terms = projection.new_tensor(_bin_terms(near, far, self.bins, spacing))
+            terms = projection.new_tensor(_bin_terms(geometry, self.bins))
             depth = F.pad(depth.detach().to(exact).movedim(-3, -1), (0, 1, 0, 1, 0, 1))
             self.tensors += depth.flatten(), terms
 
     def _bin_at(self, w: Tensor, terms: Tensor) -> Tensor:
         a, b, c, d = terms.unbind()
         x = a * w + b
-        x = c * (x.sqrt() if self.spacing == "lid" else x.log() if self.spacing == "sid" else x) + d
+        if self.spacing == "lid":
+            x = x.sqrt()
+        elif self.spacing == "sid":
+            x = x.log()
+        x = c * x + d
         return x.where((x > -1) & (x < self.bins), OUTSIDE)
 
     def sample(self, levels: Tensor, features: Tensor, projection: Tensor, *rest: Tensor) -> Tensor:
@@ -104,7 +104,8 @@ class _Frustum:
         dtype = features.dtype
         height = padded_height - 1
         width = padded_width - 1
-        x, y = (torch.arange(n, device=levels.device) for n in self.shape[:2])
+        x = torch.arange(self.shape[0], device=levels.device)
+        y = torch.arange(self.shape[1], device=levels.device)
         per_x, per_y, per_z, origin = projection[..., None, None, None].unbind(3)
         points = origin + per_z * levels[:, None, None] + per_y * y[:, None] + per_x * x
         uw, vw, w = points.unbind(2)
@@ -129,12 +130,16 @@ class _Frustum:
             scales = scales * (depths * shares[:, None]).sum(0)
         if self.mean:
             scales = scales / sees.sum(1, keepdim=True).clamp(min=1)
-        pixels, scales = (t.permute(1, 3, 4, 5, 2, 0).flatten(4) for t in (pixels, scales))
+        taps_last = 1, 3, 4, 5, 2, 0
+        pixels = pixels.permute(taps_last).flatten(4)  # [B, Z, Y, X, 4·N]
+        scales = scales.permute(taps_last).flatten(4)
         return (scales[..., None, :] @ torch.embedding(features.flatten(0, 3), pixels)).squeeze(-2)
 
 
-def frustum_to_voxel(features: Tensor, *rest: Any) -> Tensor:
-    frustum = _Frustum(features, *rest)
+def frustum_to_voxel(
+    features: Tensor, depth: Tensor | None, projection: Tensor, *space: Any
+) -> Tensor:
+    frustum = _Frustum(features, depth, projection, Geometry(*space))
     levels = torch.arange(frustum.shape[2], device=features.device)
     return frustum.sample(levels, *frustum.tensors).movedim(-1, 1).to(features.dtype)
 
@@ -147,7 +152,7 @@ def frustum_to_bev(
     features: Tensor, depth: Tensor | None, projection: Tensor, weight: Tensor, *space: Any
 ) -> Tensor:
     """Adds up the levels in an ONNX Loop, so that only one level's voxels exist at a time."""
-    frustum = _Frustum(features, depth, projection, *space)
+    frustum = _Frustum(features, depth, projection, Geometry(*space))
     nx, ny, nz = frustum.shape
     weights = weight.detach().to(widened(weight.dtype)).unflatten(1, (-1, nz)).permute(2, 1, 0)
 

@@ -28,7 +28,8 @@ def frustum_cells(
     origin = c * (w - shift_w) - a * shift_u - b * shift_v - lower * determinant  # [B, N, D, 3]
     parts = torch.stack(torch.broadcast_tensors(origin, a * w, b * w, step * determinant))
     origin, per_u, per_v, unit = parts.movedim(-1, 1)[..., None, None]
-    v, u = (torch.arange(n, device=depths.device).double() for n in (height, width))
+    v = torch.arange(height, device=depths.device).double()
+    u = torch.arange(width, device=depths.device).double()
     x, y, z = ((origin + per_v * v[:, None] + per_u * u) / unit).floor()
     nx, ny, nz = shape
     is_inside = (x >= 0) & (x < nx) & (y >= 0) & (y < ny) & (z >= 0) & (z < nz)
@@ -38,8 +39,10 @@ def frustum_cells(
 def bev_pool(
     features: Tensor, depth: Tensor, cells: Tensor, shape: list[int], deterministic: bool
 ) -> Tensor:
-    """Sums with ScatterElements. The reference's `index_add` would become ScatterND, which ONNX
-    Runtime runs on several threads that may add to one cell at once.
+    """Sums each cell's points with ONNX's ScatterElements.
+
+    The reference's `index_add` would become ScatterND, which ONNX Runtime runs on several threads
+    that may add to one cell at once.
     """
     exact = widened(features.dtype)
     count = math.prod(shape)
@@ -50,4 +53,5 @@ def bev_pool(
     targets = cells.where((cells >= 0) & (cells < count), count)  # a spare cell takes the rest
     sums = products.new_zeros(*products.shape[:2], count + 1)
     sums = sums.scatter_add(2, targets.expand_as(products), products)
-    return sums[..., :count].unflatten(2, shape[::-1]).to(features.dtype)
+    nx, ny, nz = shape
+    return sums[..., :count].unflatten(2, (nz, ny, nx)).to(features.dtype)

@@ -6,6 +6,6 @@ from dp_kernels._core.internals import is_exporting
 
 
 def cos_and_sin(angle: Tensor) -> tuple[Tensor, Tensor]:
-    """An exported graph finds both from sines, as ONNX Runtime 1.24 has no float64 Cos."""
+    """Returns (cos, sin). An export uses only Sin, as ONNX Runtime 1.24 lacks float64 Cos."""
     cos = 1 - 2 * (angle / 2).sin().square() if is_exporting() else angle.cos()
     return cos, angle.sin()

@@ -105,7 +105,7 @@ def _pairs(a: Tensor, b: Tensor, aligned: bool) -> _Pairs:
 
 def _level(boxes: Tensor) -> Tensor:
     """Returns the boxes one unit high, all at the same z."""
-    is_z_or_dz = torch.arange(7, device=boxes.device) % 3 == 2
+    is_z_or_dz = torch.arange(7, device=boxes.device) % 3 == 2  # columns 2 and 5
     return boxes.masked_fill(is_z_or_dz, 1)
 
 

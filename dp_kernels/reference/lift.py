@@ -56,7 +56,8 @@ def frustum_to_voxel(
     exact = torch.promote_types(volume.dtype, torch.float32)
     coordinates = frustum_coordinates(projection.to(exact).flatten(0, -3), grid, bins)
     # With align_corners=True an axis of one cell has no coordinates; this form is the same sample.
-    sizes = [coordinates.new_full((), n) for n in volume.shape[:-4:-1]]  # no copy from the host
+    count, height, width = volume.shape[-3:]
+    sizes = [coordinates.new_full((), n) for n in (width, height, count)]  # no copy from the host
     normalized = (2 * coordinates + 1) / torch.stack(sizes) - 1
     images = volume.to(exact).flatten(0, -5)
     voxels = F.grid_sample(images, normalized.clamp(-4, 4), align_corners=False)
@@ -64,7 +65,6 @@ def frustum_to_voxel(
         voxels = voxels.unflatten(0, features.shape[:2]).sum(dim=1)
     if features.dim() == 5 and reduce == "mean":
         u, v, w = project_centers(projection.to(exact), grid)
-        height, width = features.shape[3:]
         sees = (w > 0) & w.isfinite() & (u > -1) & (u < width) & (v > -1) & (v < height)
         voxels = voxels / sees.sum(dim=1, keepdim=True).clamp(min=1)
     return voxels.to(volume.dtype)

@@ -21,7 +21,8 @@ def rasterize_meshes(
     faces = faces.long().expand(views, -1, -1)
     faces = faces.where((faces >= 0) & (faces < count), count)
 
-    depth, face = (pixels.new_zeros(views, *size, dtype=d) for d in (torch.float32, torch.int64))
+    depth = pixels.new_zeros(views, *size, dtype=torch.float32)
+    face = pixels.new_zeros(views, *size, dtype=torch.int64)
     for b, matrix in enumerate(projection.to(dtype)):
         inverse = torch.linalg.inv(matrix[:, :3])
         eye = -inverse @ matrix[:, 3]

@@ -19,7 +19,7 @@ def _greedy(
     limits: Tensor,
     suppresses: Callable[[Tensor, Tensor, Tensor], Tensor],
 ) -> Tensor:
-    """`limits` has one row for all labels, or one for each."""
+    """Returns the kept indices. `limits` has one row for all labels, or one for each."""
     waiting = scores.argsort(descending=True, stable=True)
     kept = [waiting[:0]]
     while len(waiting):

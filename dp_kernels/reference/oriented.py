@@ -16,7 +16,8 @@ def oriented_box_iou(a: Tensor, b: Tensor, *, aligned: bool = False) -> Tensor:
         a = a[..., :, None, :]
         b = b[..., None, :, :]
     is_valid = _is_solid(a) & _is_solid(b)
-    a, b = (boxes.where(_is_solid(boxes)[..., None], 1) for boxes in (a, b))
+    a = a.where(_is_solid(a)[..., None], 1)
+    b = b.where(_is_solid(b)[..., None], 1)
     center, size, axes = oriented_to_matrix(b)
     around_zero = torch.cat([torch.zeros_like(a[..., :3]), a[..., 3:]], dim=-1)
     corners = oriented_to_corners(around_zero) + (a[..., :3] - center)[..., None, :]

@@ -13,7 +13,9 @@ def frustum_cells(
     projection: Tensor, depths: Tensor, size: tuple[int, int], grid: VoxelGrid
 ) -> Tensor:
     camera = projection.double()
-    rows, columns = (torch.arange(n).to(camera) for n in size)
+    height, width = size
+    rows = torch.arange(height).to(camera)
+    columns = torch.arange(width).to(camera)
     w, v, u = torch.meshgrid(depths.double(), rows, columns, indexing="ij")
     targets = torch.stack([u * w, v * w, w]).flatten(1) - camera[..., 3:]
     points = torch.linalg.inv_ex(camera[..., :3]).inverse @ targets
@@ -35,7 +37,7 @@ def bev_pool(features: Tensor, depth: Tensor, cells: Tensor, grid: VoxelGrid) ->
     rows = torch.where((cells >= 0) & (cells < count), cells, count)
     rows = rows + (count + 1) * torch.arange(batch, device=cells.device)[:, None]
     sums = products.new_zeros(batch * (count + 1), channels)
-    sums = sums.index_add(0, rows.flatten(), products.flatten(0, 4)).view(
-        batch, count + 1, channels
-    )
-    return sums[:, :count].unflatten(1, grid.shape[::-1]).movedim(-1, 1).to(features.dtype)
+    sums = sums.index_add(0, rows.flatten(), products.flatten(0, 4))
+    sums = sums.view(batch, count + 1, channels)
+    nx, ny, nz = grid.shape
+    return sums[:, :count].unflatten(1, (nz, ny, nx)).movedim(-1, 1).to(features.dtype)

@@ -141,7 +141,7 @@ class Lamp(NamedTuple):
     @classmethod
     def each_of(cls, lamps: Lamps) -> list["Lamp"]:
         position = lamps.position.double()
-        normal = -unit(lamps.position.double())
+        normal = -unit(position)
         u = tangent_of(normal)
         fields = position, lamps.side.double()[..., None], lamps.power.double() / math.pi
         frame = u, cross(normal, u), normal

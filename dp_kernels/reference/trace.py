@@ -18,13 +18,16 @@ from dp_kernels.structures import Ground, Lamps, Materials, Raster, Shapes, Surf
 # the next. Two choose the place in the pixel, two the point on the lamps, and three the first
 # scattering.
 STEPS = 0.7548777, 0.5698403, 0.2928932, 0.6339746, 0.4142136, 0.6180340, 0.1339746
+# Limits on the light that is added at once, against fireflies.
 REFLECTION_CAP = 4.0
-SCATTERED_CAP = 0.5  # limits on the light added at once, against fireflies
+SCATTERED_CAP = 0.5
 
 
 def _pixels(projection: Tensor, size: tuple[int, int]) -> Tensor:
     """Returns the (u, v) of every pixel, as ``[B, H·W, 2]``."""
-    rows, columns = (torch.arange(n, device=projection.device).double() for n in size)
+    height, width = size
+    rows = torch.arange(height, device=projection.device).double()
+    columns = torch.arange(width, device=projection.device).double()
     return torch.cartesian_prod(rows, columns).flip(1).expand(len(projection), -1, -1)
 
 
@@ -64,14 +67,15 @@ def _mix(z: Tensor) -> Tensor:
     """SplitMix64's output function, on int64 values that stand for unsigned ones."""
 
     def xorshift(z: Tensor, bits: int) -> Tensor:
-        return z ^ (z >> bits & (1 << 64 - bits) - 1)
+        unsigned_mask = (1 << (64 - bits)) - 1
+        return z ^ ((z >> bits) & unsigned_mask)
 
     z = xorshift(z + (0x9E3779B97F4A7C15 - 2**64), 30) * (0xBF58476D1CE4E5B9 - 2**64)
     return xorshift(xorshift(z, 27) * (0x94D049BB133111EB - 2**64), 31)
 
 
 def _uniform(bits: Tensor, which: int) -> Tensor:
-    return (bits >> 21 * which & 0x1FFFFF).double() / 2**21
+    return ((bits >> (21 * which)) & 0x1FFFFF).double() / 2**21
 
 
 def _capped(light: Tensor, cap: Tensor) -> Tensor:
@@ -179,7 +183,7 @@ def trace_scenes(
     weight = torch.ones_like(origin)
     cap = torch.full_like(first[..., :1], torch.inf)
     left = None
-    is_mirrored = keys != keys
+    is_mirrored = torch.zeros_like(keys, dtype=torch.bool)
     for bounce in range(bounces + 1):
         hits = cast(shapes, ground, origin, direction, left)
         surface = _Surface(hits, direction, shapes, materials, ground.albedo)
@@ -191,11 +195,12 @@ def trace_scenes(
             direct += (surface.reflectance(towards) * lamp.intensity * share).where(share > 0, 0)
         light += _capped(weight * direct, cap)
 
-        bits = _mix(keys + (bounce << 32) + path)
-        later = [_uniform(bits, which) for which in range(3)]
-        direction, gain, is_mirrored = surface.scatter(
-            *later if bounce else draws[..., 4:].split(1, -1)
-        )
+        if bounce == 0:
+            uniforms = list(draws[..., 4:].split(1, -1))
+        else:
+            bits = _mix(keys + (bounce << 32) + path)
+            uniforms = [_uniform(bits, which) for which in range(3)]
+        direction, gain, is_mirrored = surface.scatter(*uniforms)
         weight = (weight * gain).where(hits.surface[..., None] != SKY, 0)
         origin = hits.offset_point
         left = hits.surface

@@ -67,7 +67,7 @@ class _Problem:
         if self.window:
             self.sizes = heads, window**2, window**2, *image
             self.sequences = batch * heads * cdiv(image[0], window) * cdiv(image[1], window)
-            self.regular = image[0] % window == image[1] % window == 0
+            self.regular = image[0] % window == 0 and image[1] % window == 0
         else:
             self.sizes = heads, rows, keys, rows, 1
             self.sequences = batch * heads
@@ -77,9 +77,9 @@ class _Problem:
         return Config(*tile_sizes(entry, self.like, max(self.padded, 32)))
 
     def _launch(self, kernel: Any, config: Config, outer: int, inner: int) -> Launch:
-        """Each program takes one block of the `outer` tokens, and loops over the `inner` ones."""
+        """Plans a launch in which a program takes a block of `outer` tokens, and all `inner`."""
         block_m, block_n, warps, stages, three_tf32 = config
-        even = self.regular and outer > 0 and outer % block_m == inner % block_n == 0
+        even = self.regular and outer > 0 and outer % block_m == 0 and inner % block_n == 0
         sizes = self.width, self.padded, self.window, block_m, block_n, even, three_tf32
         tiling = Tiling(*map(tl.constexpr, sizes))
         grid = (self.sequences * max(cdiv(outer, block_m), 1),)
@@ -157,7 +157,8 @@ def attention_backward(
     inputs = _sequence_inputs(q, k, v)
     at_grad = _addressing(grad.stride())
     at_out = _addressing(out.stride())
-    new_q, new_k = (allocator(t, t.shape, TOKENS_FIRST) for t in (q, k))
+    new_q = allocator(q, q.shape, TOKENS_FIRST)
+    new_k = allocator(k, k.shape, TOKENS_FIRST)
     at_q = _output_addressing(q)
     at_k = _output_addressing(k)
 

@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from dp_kernels import structures
+from dp_kernels._core import geometry
 from dp_kernels.triton.tiles import block, load_block
 
 LID = tl.constexpr(0)
 UNIFORM = tl.constexpr(1)
-UNALIGNED = tl.constexpr(structures.UNALIGNED)
+UNALIGNED = tl.constexpr(geometry.UNALIGNED)
 
 
 class Frustum(NamedTuple):

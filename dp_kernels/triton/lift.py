@@ -15,17 +15,17 @@ import triton.language as tl
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
+from dp_kernels._core.geometry import Geometry
 from dp_kernels._core.layouts import channels_last, image_order, weight_by_level, weight_from_levels
 from dp_kernels.dispatch import Launcher
-from dp_kernels.structures import UNALIGNED
 from dp_kernels.triton import collapse_kernels, gather_kernels, lift_kernels
 from dp_kernels.triton.frustum import Frustum
 from dp_kernels.triton.launch import Launch, allocator, densifier
 from dp_kernels.triton.tiles import Tiling
 from dp_kernels.tuning.tables import tile_sizes
 
-OUTPUTS = 64
-BINS = 128  # the most output channels, and depth bins, in one block
+OUTPUTS = 64  # the most output channels in one block
+BINS = 128  # the most depth bins in one block
 VECTOR = 8  # channels are padded to a multiple of this, so that rows are read 16 bytes at a time
 WEIGHT_PROGRAMS = 1024  # about this many programs each sum a part of the weight's gradient
 # The deterministic backward handles as many samples at once as have this many voxels, or pixels
@@ -63,20 +63,19 @@ class _Tiles:
         config = Config(*tile_sizes(kernel.__name__, like))
         # Rows that are not aligned take far more registers. Two kernels loop over the outputs.
         is_narrow = outputs % VECTOR and kernel.__name__ in ("scatter_bwd", "collapse_bwd")
-        blocks = (
-            _block(channels, 16 if channels % VECTOR else config.channels),
-            _block(outputs, 16 if is_narrow else OUTPUTS),
-        )
-        sizes = channels, outputs, *blocks, config.across, config.down, mean
+        channel_block = _block(channels, 16 if channels % VECTOR else config.channels)
+        output_block = _block(outputs, 16 if is_narrow else OUTPUTS)
+        sizes = channels, outputs, channel_block, output_block, config.across, config.down, mean
         self.kernel = kernel
         self.like = like
         self.tiling = Tiling(*map(tl.constexpr, sizes))
         # Without `maxnreg`, the compiler may spill a few registers in order to fit more programs.
         most = min(config.registers, 2**16 // (32 * config.warps))
         self.options = {"num_warps": config.warps, "num_stages": config.stages, "maxnreg": most}
-        self.count = plane[0] * cdiv(plane[1], config.down) * cdiv(plane[2], config.across)
-        self.channel_blocks = cdiv(channels, blocks[0])
-        self.output_blocks = cdiv(outputs, blocks[1])
+        batch, ny, nx = plane
+        self.count = batch * cdiv(ny, config.down) * cdiv(nx, config.across)
+        self.channel_blocks = cdiv(channels, channel_block)
+        self.output_blocks = cdiv(outputs, output_block)
 
     def launch(self, grid: Sequence[int], *sizes: Any, after: Sequence[int] = ()) -> Launch:
         """Prepares a launch whose last arguments are `sizes`, the tiling and `after`."""
@@ -95,7 +94,8 @@ class _Tiles:
         count = self.count  # and not `self`, which would keep an input alive
 
         def partial_sums(grad: Tensor, source: tuple[Any, ...]) -> Tensor:
-            accumulate(partials := new_partials(), grad, count, source)
+            partials = new_partials()
+            accumulate(partials, grad, count, source)
             return partials
 
         return partial_sums
@@ -107,7 +107,8 @@ def _padder(like: Tensor, order: Sequence[int] | None, channels: int) -> Callabl
     Those are the innermost axis of `order`, or axis 1 if it is None.
     """
     axis = order[-1] if order else 1
-    if channels == (given := like.shape[axis]):
+    given = like.shape[axis]
+    if channels == given:
         return densifier(like, order)
     allocate = allocator(like, (*like.shape[:axis], channels, *like.shape[axis + 1 :]), order)
 
@@ -127,50 +128,61 @@ def _weight_packer(
     return lambda weight: padded(weight_by_level(weight, given, levels))
 
 
+def _bin_scale(spacing: str, bins: int, near: float, far: float) -> float:
+    """Returns the factor in the spacing's formula, as `bin_scale` in csrc/lift/spacing.h does."""
+    if spacing == "lid":
+        return bins * (bins + 1) / (far - near)
+    if spacing == "uniform":
+        return bins / (far - near)
+    return bins / (math.log1p(far) - math.log1p(near))
+
+
 class _Views:
     """A call's geometry, and the layout of its images with channels padded to `unit`s."""
 
     def __init__(
-        self, features: Tensor, depth: Tensor | None, geometry: Sequence[Any], unit: int = 1
+        self, features: Tensor, depth: Tensor | None, geometry: Geometry, unit: int = 1
     ) -> None:
-        (*grid, near, far), shape, spacing, mean = geometry
+        *grid, near, far = geometry.metric
         self.like = features.new_empty(0)
-        self.space = (tuple(shape), spacing)
-        self.lead = features.shape[:-3]
-        self.given = features.shape[-3]
+        self.shape = geometry.shape
+        self.levels = geometry.shape[2]
+        self.space = tuple(geometry.shape), geometry.spacing_code  # two arguments of each kernel
+        self.lead = features.shape[:-3]  # [B] or [B, N]
+        self.given = features.shape[-3]  # the channels before padding
         self.size = features.shape[-2:]
         self.batch = len(features)
         self.cameras = math.prod(self.lead[1:])
         self.channels = cdiv(self.given, unit) * unit
-        self.mean = mean and self.cameras > 1
+        self.mean = geometry.mean and self.cameras > 1
         self.order = image_order(features.dim())
         self.has_depth = depth is not None
-        self.bins = bins = 1 if depth is None else depth.shape[-3]
-        scale = (
-            bins * (bins + 1) / (far - near),
-            bins / (far - near),
-            bins / (math.log1p(far) - math.log1p(near)),
-        )[spacing % UNALIGNED]
+        self.bins = 1 if depth is None else depth.shape[-3]
+        scale = _bin_scale(geometry.spacing, self.bins, near, far)
         strides = [0 if depth is None else depth.stride(axis) for axis in self.order]
-        strides[1:1] = [0] * (5 - len(strides))  # for the camera axis, if there is none
-        self._rest = self.cameras, *self.size, bins, *strides, *map(float, (*grid, near, scale))
+        if features.dim() == 4:
+            strides.insert(1, 0)  # for the axis of cameras
+        lengths = [float(length) for length in (*grid, near, scale)]
+        self._numbers = self.cameras, *self.size, self.bins, *strides, *lengths  # of a `Frustum`
         self._padded = _padder(features, self.order, self.channels)
-        self.levels = shape[2]
 
     def frustum(self, features: Tensor, depth: Tensor | None, projection: Tensor) -> Frustum:
         tensors = self._padded(features), depth, projection.float().contiguous()
-        return Frustum._make(tensors + self._rest)
+        return Frustum._make(tensors + self._numbers)
 
     def tiles(self, kernel: Any, outputs: int = 1) -> _Tiles:
         """Returns the kernel's tiles of the grid's plane, over the whole batch."""
-        (nx, ny, _), _ = self.space
+        nx, ny, _ = self.shape
         return _Tiles(kernel, self.like, (self.batch, ny, nx), self.channels, outputs, self.mean)
 
     def allocator(self, planes: int, dtype: torch.dtype | None = None) -> Callable[[], Tensor]:
         return allocator(self.like, (*self.lead, planes, *self.size), self.order, dtype)
 
     def gradient_allocators(self, dtype: torch.dtype | None = None) -> list[Callable[[], Tensor]]:
-        """For the padded features, and for the depth, whose gradient is empty if there is none."""
+        """Returns allocators for the gradients of the padded features and of the depth.
+
+        Without a depth, its gradient is empty.
+        """
         no_depth = allocator(self.like, (0,), dtype=dtype)
         depth = self.allocator(self.bins, dtype) if self.has_depth else no_depth
         return [self.allocator(self.channels, dtype), depth]
@@ -188,59 +200,69 @@ def _backward(views: _Views, outputs: int | None) -> Backward:
     """
     width = views.channels if outputs is None else outputs
     if torch.are_deterministic_algorithms_enabled():
-        images = _by_pixels(views, width)
+        image_gradients = _gathering_backward(views, width)
     else:
-        images = _by_voxels(views, width)
+        image_gradients = _scattering_backward(views, width)
     if outputs is None:
-        return lambda *given: (*images(*given), None)
+        return lambda grad, weight, frustum: (*image_gradients(grad, weight, frustum), None)
     tiles = views.tiles(lift_kernels.to_bev_bwd_weight, outputs)
     partial_sums = tiles.weight_gradient(views.levels, *views.space)
-    return lambda *given: (*images(*given), partial_sums(given[0], given[2]))
 
-
-def _by_voxels(views: _Views, outputs: int) -> Backward:
-    tiles = views.tiles(lift_kernels.scatter_bwd, outputs)
-    dtype = views.like.dtype
-    grid = tiles.count * views.cameras * views.levels, tiles.channel_blocks
-    scatter = tiles.launch(grid, *views.space)
-    new_sums = views.gradient_allocators(torch.float32)
-
-    def gradients(upstream: Tensor, weight: Tensor | None, frustum: Frustum) -> tuple[Tensor, ...]:
-        sums = new_sums[0]().zero_(), new_sums[1]().zero_()
-        scatter(sums, upstream, weight, frustum)
-        return sums[0].to(dtype), sums[1].to(dtype)
+    def gradients(grad: Tensor, weight: Tensor | None, frustum: Frustum) -> tuple[Tensor, ...]:
+        return *image_gradients(grad, weight, frustum), partial_sums(grad, frustum)
 
     return gradients
 
 
-def _by_pixels(views: _Views, outputs: int) -> Backward:
-    (nx, ny, nz), _ = views.space
+def _scattering_backward(views: _Views, outputs: int) -> Backward:
+    """Returns the images' backward in which each voxel adds to its pixels atomically."""
+    tiles = views.tiles(lift_kernels.scatter_bwd, outputs)
+    dtype = views.like.dtype
+    grid = tiles.count * views.cameras * views.levels, tiles.channel_blocks
+    scatter = tiles.launch(grid, *views.space)
+    new_features, new_depth = views.gradient_allocators(torch.float32)
+
+    def gradients(upstream: Tensor, weight: Tensor | None, frustum: Frustum) -> tuple[Tensor, ...]:
+        grad_features = new_features().zero_()
+        grad_depth = new_depth().zero_()
+        scatter((grad_features, grad_depth), upstream, weight, frustum)
+        return grad_features.to(dtype), grad_depth.to(dtype)
+
+    return gradients
+
+
+def _gathering_backward(views: _Views, outputs: int) -> Backward:
+    """Returns the images' deterministic backward, in which each pixel sums over its voxels."""
+    nx, ny, nz = views.shape
     batch = views.batch
-    new_grads = views.gradient_allocators()
+    new_features, new_depth = views.gradient_allocators()
     per_sample = max(nx * ny, math.prod(views.size)) * nz * max(views.cameras, 1)
     step = max(SORTED_VOXELS // per_sample, 1)
 
     @cache
     def gather_for(first: int) -> Callable[..., None]:
-        """Each slice of the batch has its own launcher, as its alignment may differ."""
+        """Returns the launcher for one slice of the batch, since their alignments may differ."""
         return _plan_gather(views, min(step, batch - first) * views.cameras, outputs)
 
     def gradients(upstream: Tensor, weight: Tensor | None, frustum: Frustum) -> tuple[Tensor, ...]:
-        grads = new_grads[0](), new_grads[1]()
+        grad_features = new_features()
+        grad_depth = new_depth()
         for first in range(0, batch, step):
             some = slice(first, first + step)
-            part = Frustum._make(
-                [*(t if t is None else t[some] for t in frustum[:3]), *frustum[3:]]
+            part = frustum._replace(
+                features=frustum.features[some],
+                depth=None if frustum.depth is None else frustum.depth[some],
+                projection=frustum.projection[some],
             )
-            gather_for(first)((grads[0][some], grads[1][some]), upstream[some], weight, part)
-        return grads
+            gather_for(first)((grad_features[some], grad_depth[some]), upstream[some], weight, part)
+        return grad_features, grad_depth
 
     return gradients
 
 
 def _plan_gather(views: _Views, images: int, outputs: int) -> Callable[..., None]:
     """Returns the deterministic backward for this many images, which sorts voxels by pixel."""
-    (nx, ny, nz), _ = views.space
+    nx, ny, nz = views.shape
     height, width = views.size
     like = views.like
     squares = images * nz * (height + 1) * (width + 1)
@@ -266,8 +288,9 @@ def _plan_gather(views: _Views, images: int, outputs: int) -> Callable[..., None
 
 
 def frustum_to_voxel(features: Tensor, depth: Tensor | None, _: Tensor, *geometry: Any) -> Launcher:
-    views = _Views(features, depth, geometry)
-    new_voxels = allocator(features, (views.batch, views.channels, *geometry[1][::-1]), VOLUME)
+    views = _Views(features, depth, Geometry(*geometry))
+    nx, ny, nz = views.shape
+    new_voxels = allocator(features, (views.batch, views.channels, nz, ny, nx), VOLUME)
     tiles = views.tiles(lift_kernels.to_voxel_fwd)
     sample = tiles.launch((tiles.count,), *views.space)
 
@@ -282,17 +305,26 @@ def frustum_to_voxel(features: Tensor, depth: Tensor | None, _: Tensor, *geometr
 def frustum_to_voxel_backward(
     grad: Tensor, features: Tensor, depth: Tensor | None, _: Tensor, *geometry: Any
 ) -> Launcher:
-    views = _Views(features, depth, geometry)
+    views = _Views(features, depth, Geometry(*geometry))
     dense = densifier(grad, VOLUME)
     gradients = _backward(views, None)
-    return lambda grad, *inputs: gradients(dense(grad), None, views.frustum(*inputs[:3]))[:2]
+
+    def launch(
+        grad: Tensor, features: Tensor, depth: Tensor | None, projection: Tensor, *_: Any
+    ) -> tuple[Tensor, Tensor]:
+        grad = dense(grad)
+        source = views.frustum(features, depth, projection)
+        grad_features, grad_depth, _no_weight = gradients(grad, None, source)
+        return grad_features, grad_depth
+
+    return launch
 
 
 def frustum_to_bev(
     features: Tensor, depth: Tensor | None, _: Tensor, weight: Tensor, *geometry: Any
 ) -> Launcher:
-    views = _Views(features, depth, geometry, VECTOR)
-    nx, ny, nz = geometry[1]
+    views = _Views(features, depth, Geometry(*geometry), VECTOR)
+    nx, ny, nz = views.shape
     by_level = _weight_packer(weight, views.given, nz, views.channels)
     new_bev = allocator(features, (views.batch, len(weight), ny, nx), IMAGE)
     tiles = views.tiles(lift_kernels.to_bev_fwd, len(weight))
@@ -311,18 +343,23 @@ def frustum_to_bev(
 def frustum_to_bev_backward(
     grad: Tensor, features: Tensor, depth: Tensor | None, _: Tensor, weight: Tensor, *geometry: Any
 ) -> Launcher:
-    views = _Views(features, depth, geometry, VECTOR)
+    views = _Views(features, depth, Geometry(*geometry), VECTOR)
     dense = densifier(grad, IMAGE)
     given = views.given
-    levels = geometry[1][2]
-    by_level = _weight_packer(weight, given, levels, views.channels)
+    by_level = _weight_packer(weight, given, views.levels, views.channels)
     gradients = _backward(views, len(weight))
     new_features = views.allocator(given)
 
-    def launch(grad: Tensor, *inputs: Any) -> tuple[Tensor, Tensor, Tensor]:
+    def launch(
+        grad: Tensor,
+        features: Tensor,
+        depth: Tensor | None,
+        projection: Tensor,
+        weight: Tensor,
+        *_: Any,
+    ) -> tuple[Tensor, Tensor, Tensor]:
         grad = dense(grad)
-        source = views.frustum(*inputs[:3])
-        weight = inputs[3]
+        source = views.frustum(features, depth, projection)
         grad_features, grad_depth, partials = gradients(grad, by_level(weight), source)
         if views.channels != given:
             grad_features = new_features().copy_(grad_features.narrow(-3, 0, given))
@@ -336,14 +373,14 @@ def _voxel_reader(voxels: Tensor) -> Callable[[Tensor], tuple[Any, ...]]:
 
     It copies the voxels only if their Y and X axes cannot be merged into one.
     """
-    shape = voxels.shape
-    strides = voxels.stride()
-    if 1 in shape[3:] or strides[3] == shape[4] * strides[4]:
-        steps = strides[0], strides[2], strides[4 if shape[4] > 1 else 3], strides[1]
+    _, channels, levels, ny, nx = voxels.shape
+    per_sample, per_channel, per_level, per_row, per_column = voxels.stride()
+    if 1 in (ny, nx) or per_row == nx * per_column:
+        per_cell = per_column if nx > 1 else per_row
+        steps = per_sample, per_level, per_cell, per_channel
         return lambda voxels: (voxels, *steps)
     dense = densifier(voxels, VOLUME)
-    channels, levels = shape[1:3]
-    cells = shape[3] * shape[4]
+    cells = ny * nx
     return lambda voxels: (dense(voxels), levels * cells * channels, cells * channels, channels, 1)
 
 

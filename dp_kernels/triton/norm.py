@@ -45,9 +45,11 @@ class _Problem:
         self.silu = silu
         values, self.warps, self.stages, programs = Config(*tile_sizes("norm", x))
         width = next_power_of_2(channels)
-        self.rows = (
-            min(next_power_of_2(pixels), 512) if channels_first else values // min(width, 64)
-        )
+        if channels_first:
+            self.rows = min(next_power_of_2(pixels), 512)
+        else:
+            self.rows = values // min(width, 64)
+        self.innermost = pixels if channels_first else channels  # the size of that axis
         self.columns = min(values // self.rows, width)
         blocks = batch * cdiv(channels, self.columns)
         split_size = cdiv(pixels, self.rows * min(cdiv(programs, blocks), MAX_SPLITS)) * self.rows
@@ -57,8 +59,7 @@ class _Problem:
 
     def over_tiles(self, kernel: Any, activates: bool = True) -> Launch:
         """Returns the launch of a kernel that reads or writes the whole tensor."""
-        row = self.sizes[3 if self.channels_first else 1]
-        unit = VECTOR if row % VECTOR == 0 else 1
+        unit = VECTOR if self.innermost % VECTOR == 0 else 1
         constants = self.channels_first, self.silu and activates, self.rows, self.columns, unit
         tiling = Tiling(*map(tl.constexpr, (*constants, self.stages)))
         grid = (self.programs,)
@@ -71,7 +72,15 @@ class _Problem:
 
 def _strides(*parameters: Tensor | None) -> tuple[tuple[int, ...], ...]:
     """Returns the strides of each parameter per sample and per channel."""
-    return tuple((0, 0) if t is None else (0, *t.stride())[-2:] for t in parameters)
+    strides: list[tuple[int, ...]] = []
+    for parameter in parameters:
+        if parameter is None:
+            strides.append((0, 0))
+        elif parameter.dim() == 1:
+            strides.append((0, parameter.stride(0)))
+        else:
+            strides.append(parameter.stride())
+    return tuple(strides)
 
 
 def group_norm(x: Tensor, input_bias: Tensor | None, *rest: Any) -> Launcher:
@@ -98,7 +107,9 @@ def group_norm(x: Tensor, input_bias: Tensor | None, *rest: Any) -> Launcher:
         stats = new_stats()
         partials = new_partials()
         sums(partials, x)
-        reduce(stats, partials, ((input_bias,), input_bias_strides), (rest[:4], strides), rest[-1])
+        affine = rest[:4]
+        eps = rest[-1]
+        reduce(stats, partials, ((input_bias,), input_bias_strides), (affine, strides), eps)
         write(y, x, stats)
         return y, stats
 
@@ -129,9 +140,11 @@ def group_norm_backward(grad: Tensor, stats: Tensor, x: Tensor, *rest: Any) -> L
         stats = stats.contiguous()
         grad_x = new_grad_x()
         partials = new_partials()
-        grads = tuple([make and make() for make in allocators])
+        # Those of input_bias, weight and bias, which are [C], and then of scale and shift.
+        grads = tuple([None if make is None else make() for make in allocators])
+        affine = rest[1:5]
         sums(partials, grad, x, stats)
-        reduce(grads[3:], partials, stats, (rest[1:5], strides))
+        reduce(grads[3:], partials, stats, (affine, strides))
         write(grad_x, grads[:3], partials, grad, x, stats)
         return [grad_x, *[t for t in grads if t is not None]]
 

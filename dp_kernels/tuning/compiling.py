@@ -21,7 +21,7 @@ WORKER_BYTES = 2 * 2**30  # of the GPU's memory, for a CUDA context and the inpu
 
 
 def compile_ahead(entries: Sequence[str], device: torch.device, seconds: float) -> None:
-    """Returns within `seconds`. The first entries are the likeliest to be compiled by then."""
+    """Compiles the entries' candidates, the first ones first, for up to `seconds`."""
     deadline = time.monotonic() + seconds
     free_bytes, _ = torch.cuda.mem_get_info(device)
     cores = len(os.sched_getaffinity(0))

@@ -18,7 +18,7 @@ class Timing(NamedTuple):
 
 
 def time_on_gpu(call: Callable[[], object], head_start: float = 0) -> Timing:
-    """The GPU first spins for at least `head_start` milliseconds, while the host launches the call.
+    """Times one call, which the host launches while the GPU spins for `head_start` milliseconds.
 
     Without a head start, the time to launch counts. No head start can queue a call that waits for
     the GPU, or that makes more launches than the driver's queue holds.

@@ -31,7 +31,7 @@ def _kernels_hash() -> str:
 
 
 def path_for(device: torch.device) -> Path:
-    """Its name holds all that a choice depends on, so a file that is out of date is not found."""
+    """Returns the GPU's file. Its name has all that a choice depends on, so none is ever stale."""
     triton = import_module("triton").__version__ if find_spec("triton") else "none"
     gpu = torch.cuda.get_device_name(device)
     name = f"{gpu}-torch-{torch.__version__}-triton-{triton}-{_kernels_hash()}"

@@ -1,5 +1,6 @@
 """Checks and times each entry's candidates on a GPU, and keeps the fastest."""
 
+import math
 import time
 from collections.abc import Callable, Iterable, Sequence
 from statistics import geometric_mean, median
@@ -65,7 +66,7 @@ def tune(
     """
     deadline = time.monotonic() + seconds * (1 - RESERVE)
     names = chosen_ops("tune", ops)
-    if not 0 < seconds < float("inf"):
+    if not 0 < seconds < math.inf:
         raise ValueError(f"tune: seconds must be positive and finite, got {seconds}")
     device = _checked_device(device)
     entries = _entries(device, [SHARES_KERNELS_WITH.get(name, name) for name in names])
@@ -98,7 +99,10 @@ def _checked_device(given: torch.device | str) -> torch.device:
 
 
 def _entries(device: torch.device, ops: Sequence[str]) -> list[str]:
-    """In order of what they can gain: choices of kernels, 16-bit tiles, and 32-bit tiles."""
+    """Returns these ops' entries, the untuned ones first.
+
+    Each part is in order of what it can gain: choices of kernels, 16-bit tiles, and 32-bit tiles.
+    """
     table = tables.defaults(tables.architecture_of(device))
     done = tables.tuned_choices(device)
     entries = [x for x in table if op_of(x) in ops and len(candidates(x, table[x])) > 1]
@@ -128,13 +132,15 @@ def _tune_entry(entry: str, device: torch.device, deadline: float) -> Tuned:
 
 
 def fastest(trials: Sequence[Trial]) -> Choice | None:
-    """The default, which is the first, unless it has no time or another is clearly faster."""
-    handicapped = [
-        (trial.microseconds * (GAIN if i else 1), i)
-        for i, trial in enumerate(trials)
-        if trial.microseconds is not None
-    ]
-    return trials[min(handicapped)[1]].choice if handicapped else None
+    """Returns the default, which is first, unless it has no time or another is clearly faster."""
+    default, *others = trials
+    best = None if default.microseconds is None else default.choice
+    time_to_beat = math.inf if default.microseconds is None else default.microseconds / GAIN
+    for trial in others:
+        if trial.microseconds is not None and trial.microseconds < time_to_beat:
+            best = trial.choice
+            time_to_beat = trial.microseconds
+    return best
 
 
 def _try(choice: Choice, calls: Sequence[Workload]) -> Trial:

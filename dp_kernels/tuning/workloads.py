@@ -70,8 +70,10 @@ class Workload:
 
     @cached_property
     def expected(self) -> list[Tensor]:
-        """What the call should give, from the float64 reference. That takes a few samples at a
-        time, since it needs far more memory than the op."""
+        """The results that the call should give, from the float64 reference.
+
+        That takes a few samples at a time, since it needs far more memory than the op.
+        """
         result = OPS[self.op].function(**self.batched, **self.shared, **self.options)
         step = max(REFERENCE_VALUES // result[0].numel(), 1)
         upstream = _upstream(result)
@@ -79,6 +81,7 @@ class Workload:
             self._reference(slice(first, first + step), upstream)
             for first in range(0, len(result), step)
         ]
+        # The result and the batched arguments' gradients are joined. The shared ones' are summed.
         per_sample = 1 + len([name for name in self.batched if name not in CONSTANTS])
         return [
             torch.cat(each) if i < per_sample else torch.stack(each).sum(dim=0)
