@@ -17,7 +17,7 @@ from benchmarks.candidates import each_kernel
 from benchmarks.measure import as_call
 from benchmarks.stock import window_attention
 from benchmarks.workloads import DEVICE, DTYPE, ON_GPU, both_directions, compiled, sized
-from dp_kernels import sdpa
+from dp_kernels.cuda import sdpa
 from tests import null_gpu
 
 BACKENDS = {"flash": SDPBackend.FLASH_ATTENTION}
@@ -133,7 +133,8 @@ def test_attention(shape, keys, lengths, precision, backward, race_sdpa):
     shapes = [(batch, heads, count, width) for count in (tokens, keys, keys)]
     inputs = [torch.randn(size, dtype=DTYPE, device=DEVICE) for size in shapes]
     leaves = [t.detach().requires_grad_(backward) for t in inputs]
-    calls_sdpa = lengths is None and sdpa.is_faster(*leaves, precision[0])
+    dtype = precision[0]
+    calls_sdpa = lengths is None and sdpa.is_enabled(dtype) and sdpa.is_faster(*leaves, dtype)
     race_sdpa(
         title,
         partial(dp_kernels.attention, key_lengths=lengths),

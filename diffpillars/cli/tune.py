@@ -33,7 +33,10 @@ def tune(
     log(f"Compiling and timing the candidates, for up to {seconds:g} seconds.")
     if not json:
         print(table_head(HEADER, WIDTHS), flush=True)
-    outcomes = dp_kernels.tune(gpu, ops or None, seconds, None if json else _print_row)
+    try:
+        outcomes = dp_kernels.tune(gpu, ops or None, seconds, None if json else _print_row)
+    except RuntimeError as error:
+        raise CheckFailed(str(error).removeprefix("tune: ")) from error
     if json:
         print(dumps([_as_json(outcome) for outcome in outcomes], indent=2))
     _conclude(outcomes)

@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from dp_kernels import oriented_box_iou, polyhedra
+from dp_kernels import oriented_box_iou
+from dp_kernels._core import polyhedra
 from dp_kernels.checks import Arguments, widened
 from dp_kernels.convert import oriented_from_matrix, oriented_to_corners
 
@@ -71,7 +72,7 @@ def _other_pairs(corners: Tensor, boxes: Tensor, is_box: Tensor, count: int) -> 
 
 
 def _check_faces(corners: Tensor, boxes: Tensor, is_box: Tensor, eps: float) -> None:
-    """Users catch two of these errors by PyTorch3D's words, so the messages include them."""
+    """Raises for a bad face. Users catch two errors by PyTorch3D's words, so those are kept."""
     smallest = (boxes[:, 3:6] * boxes[:, 3:6].roll(1, dims=1)).amin(dim=1)
     if not is_box.all():
         first, *others = polyhedra.faces_of(corners).unbind(dim=2)

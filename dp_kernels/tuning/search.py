@@ -1,11 +1,13 @@
 """Checks and times each entry's candidates on a GPU, and keeps the fastest."""
 
+import math
 import time
 from collections.abc import Callable, Iterable, Sequence
 from statistics import geometric_mean, median
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from dp_kernels._core.gpus import gpu_obstacle
 from dp_kernels._core.verify import HALF_TOLERANCE, relative_error
@@ -19,8 +21,10 @@ GAIN = 1.05  # a candidate must be this much faster than the default, or noise w
 ROUNDS = 7
 COMPILING = 0.55  # the share of the time in which other processes compile
 RESERVE = 0.1  # the share that is kept for the last candidate, whose compilation cannot be stopped
-# The share of values that may exceed the limit: float32 misplaces the few voxels next to a camera.
-OUTLIERS = 1e-3
+# The share of a result that may exceed the limit: float32 misplaces the voxels next to a camera.
+OUTLIERS = {"frustum_to_bev": 1e-3, "frustum_to_voxel": 1e-3}
+# A 16-bit entry is timed in bfloat16. These have other code for float16, which it also serves.
+CUDA_CANDIDATES = "cuda", "slabs"
 SHARES_KERNELS_WITH = {"window_attention": "attention", "group_norm": "group_norm_silu"}
 
 
@@ -56,10 +60,13 @@ def tune(
         ops: names among those of `backends()`. By default, all that have candidates.
         seconds: the time to take. Another call starts with the entries that this did not reach.
         report: is called with each entry's outcome, as soon as it is known.
+
+    Raises:
+        RuntimeError: if the GPU cannot run the ops, or a candidate leaves it unusable.
     """
     deadline = time.monotonic() + seconds * (1 - RESERVE)
     names = chosen_ops("tune", ops)
-    if not 0 < seconds < float("inf"):
+    if not 0 < seconds < math.inf:
         raise ValueError(f"tune: seconds must be positive and finite, got {seconds}")
     device = _checked_device(device)
     entries = _entries(device, [SHARES_KERNELS_WITH.get(name, name) for name in names])
@@ -92,7 +99,10 @@ def _checked_device(given: torch.device | str) -> torch.device:
 
 
 def _entries(device: torch.device, ops: Sequence[str]) -> list[str]:
-    """In order of what they can gain: choices of kernels, 16-bit tiles, and 32-bit tiles."""
+    """Returns these ops' entries, the untuned ones first.
+
+    Each part is in order of what it can gain: choices of kernels, 16-bit tiles, and 32-bit tiles.
+    """
     table = tables.defaults(tables.architecture_of(device))
     done = tables.tuned_choices(device)
     entries = [x for x in table if op_of(x) in ops and len(candidates(x, table[x])) > 1]
@@ -108,6 +118,13 @@ def _tune_entry(entry: str, device: torch.device, deadline: float) -> Tuned:
             return Tuned(entry, None, [])
         with tables.overridden(preconditions(entry, table) | {entry: choice}):
             trials.append(_try(choice, calls))
+        if _has_faulted():
+            tables.save_choice(device, entry, table[entry])  # so the next run takes it last
+            raise RuntimeError(
+                f"tune: the candidate {choice} for {entry} left the GPU unusable in this process "
+                f"({trials[-1].detail}). The entry keeps its default. Run this again to tune the "
+                "others"
+            )
     chosen = fastest(trials)
     if chosen is not None:
         tables.save_choice(device, entry, chosen)
@@ -115,33 +132,53 @@ def _tune_entry(entry: str, device: torch.device, deadline: float) -> Tuned:
 
 
 def fastest(trials: Sequence[Trial]) -> Choice | None:
-    """The default, which is the first, unless it has no time or another is clearly faster."""
-    handicapped = [
-        (trial.microseconds * (GAIN if i else 1), i)
-        for i, trial in enumerate(trials)
-        if trial.microseconds is not None
-    ]
-    return trials[min(handicapped)[1]].choice if handicapped else None
+    """Returns the default, which is first, unless it has no time or another is clearly faster."""
+    default, *others = trials
+    best = None if default.microseconds is None else default.choice
+    time_to_beat = math.inf if default.microseconds is None else default.microseconds / GAIN
+    for trial in others:
+        if trial.microseconds is not None and trial.microseconds < time_to_beat:
+            best = trial.choice
+            time_to_beat = trial.microseconds
+    return best
 
 
 def _try(choice: Choice, calls: Sequence[Workload]) -> Trial:
     times = []
-    for workload in calls:
-        try:
+    try:
+        if choice in CUDA_CANDIDATES:
+            for workload in (each.in_float16() for each in calls if each.is_bfloat16):
+                if detail := _disagreement(workload, workload.prepared()()):
+                    return Trial(choice, None, f"in float16, {detail}", is_wrong=True)
+        for workload in calls:
             call = workload.prepared()
-            results = call()
-            expected = workload.expected
-        except Exception as error:  # as when its tiles need more shared memory than there is
-            return Trial(choice, None, f"{type(error).__name__}: {error}".splitlines()[0])
-        is_half = results[0].element_size() == 2
-        limit = HALF_TOLERANCE if is_half else OPS[workload.op].tolerance
-        pairs = zip(results, expected, strict=True)
-        largest = max(relative_error(got, want, OUTLIERS) for got, want in pairs)
-        if largest > limit:
-            detail = f"{workload.op} is off by {largest:.1e}, and the limit is {limit:.0e}"
-            return Trial(choice, None, detail, is_wrong=True)
-        times.append(_queued_microseconds(call))
+            if detail := _disagreement(workload, call()):
+                return Trial(choice, None, detail, is_wrong=True)
+            times.append(_queued_microseconds(call))
+    except Exception as error:  # as when its tiles need more shared memory than there is
+        return Trial(choice, None, f"{type(error).__name__}: {error}".splitlines()[0])
     return Trial(choice, geometric_mean(times))
+
+
+def _disagreement(workload: Workload, results: Sequence[Tensor]) -> str | None:
+    """Says how far the results are from the reference's, if that is too far."""
+    is_half = results[0].element_size() == 2
+    limit = HALF_TOLERANCE if is_half else OPS[workload.op].tolerance
+    pairs = zip(results, workload.expected, strict=True)
+    outliers = OUTLIERS.get(workload.op, 0)
+    largest = max(relative_error(got, want, outliers) for got, want in pairs)
+    if largest <= limit:
+        return None
+    return f"{workload.op} is off by {largest:.1e}, and the limit is {limit:.0e}"
+
+
+def _has_faulted() -> bool:
+    """Whether a kernel has made an error, such as an illegal access, that CUDA cannot outlive."""
+    try:
+        torch.cuda.synchronize()
+    except RuntimeError:
+        return True
+    return False
 
 
 def _queued_microseconds(call: Callable[[], object]) -> float:

@@ -4,7 +4,7 @@ They resemble the benchmarks' calls, with other sizes, so nothing is chosen on a
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal
 
@@ -41,6 +41,18 @@ class Workload:
     shared: dict[str, Tensor] = field(default_factory=dict)
     options: dict[str, Any] = field(default_factory=dict)
 
+    @property
+    def is_bfloat16(self) -> bool:
+        return any(t.dtype == torch.bfloat16 for t in self.batched.values())
+
+    def in_float16(self) -> "Workload":
+        """Returns the same call with float16 in place of bfloat16."""
+
+        def converted(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+            return {k: t.half() if t.dtype == torch.bfloat16 else t for k, t in tensors.items()}
+
+        return replace(self, batched=converted(self.batched), shared=converted(self.shared))
+
     def prepared(self) -> Callable[[], Sequence[Tensor]]:
         """Returns a call with the present choices. It gives the result, and then any gradients."""
         function = OPS[self.op].function
@@ -58,8 +70,10 @@ class Workload:
 
     @cached_property
     def expected(self) -> list[Tensor]:
-        """What the call should give, from the float64 reference. That takes a few samples at a
-        time, since it needs far more memory than the op."""
+        """The results that the call should give, from the float64 reference.
+
+        That takes a few samples at a time, since it needs far more memory than the op.
+        """
         result = OPS[self.op].function(**self.batched, **self.shared, **self.options)
         step = max(REFERENCE_VALUES // result[0].numel(), 1)
         upstream = _upstream(result)
@@ -67,6 +81,7 @@ class Workload:
             self._reference(slice(first, first + step), upstream)
             for first in range(0, len(result), step)
         ]
+        # The result and the batched arguments' gradients are joined. The shared ones' are summed.
         per_sample = 1 + len([name for name in self.batched if name not in CONSTANTS])
         return [
             torch.cat(each) if i < per_sample else torch.stack(each).sum(dim=0)

@@ -89,6 +89,58 @@ def test_a_candidate_that_is_wrong_is_never_chosen(choices, times, monkeypatch, 
     assert dp_kernels.tuned_choices()[ENTRY] == choices[3]
 
 
+def test_one_wrong_value_rules_a_candidate_out(choices, times, monkeypatch):
+    def plan(kernel, *args, plain=TritonKernel.plan):
+        launcher = plain(kernel, *args)
+        if kernel.name.endswith("backward") or tables.choice_of(ENTRY, GPU) != choices[2]:
+            return launcher
+
+        def spoiled(*args):
+            y, stats = launcher(*args)
+            y[0, 0, 0, 0] += 1
+            return y, stats
+
+        return spoiled
+
+    monkeypatch.setattr(TritonKernel, "plan", plan)
+    outcome, _ = dp_kernels.tune(ops=["group_norm"])
+    assert [trial.is_wrong for trial in outcome.trials] == [False, False, True, False]
+
+
+def test_a_candidate_that_faults_is_named_and_does_not_block_the_next_run(
+    choices, monkeypatch, capsys
+):
+    """CUDA reports a fault at some later wait, and then at every call."""
+    fault = mock.Mock(side_effect=RuntimeError("CUDA error: an illegal memory access"))
+    with monkeypatch.context() as patch:
+
+        def timed(call):
+            if tables.choice_of(ENTRY, GPU) == choices[1]:
+                patch.setattr(torch.cuda, "synchronize", fault)
+            torch.cuda.synchronize()
+            return 100
+
+        patch.setattr(search, "_queued_microseconds", timed)
+        assert main(["tune", "--ops", "group_norm"]) == 1
+    assert f"the candidate {choices[1]} for {ENTRY} left the GPU" in capsys.readouterr().err
+    assert dp_kernels.tuned_choices() == {ENTRY: choices[0]}
+    assert search._entries(GPU, ["group_norm_silu"]) == ["norm 32-bit", ENTRY]
+
+
+@pytest.mark.parametrize("factor", [1, 1.1])
+def test_a_cuda_candidate_must_also_be_right_in_float16(factor, monkeypatch):
+    def plan(kernel, *args, plain=TritonKernel.plan):
+        launcher = plain(kernel, *args)
+        if kernel.name.endswith("backward") and args[0].dtype == torch.float16:
+            return lambda grad, *rest: launcher(factor * grad, *rest)
+        return launcher
+
+    monkeypatch.setattr(TritonKernel, "plan", plan)
+    monkeypatch.setattr(search, "_queued_microseconds", lambda call: 100)
+    trial = search._try("cuda", small_workloads(ENTRY, GPU))
+    assert trial.detail.startswith("in float16") == trial.is_wrong == (factor != 1)
+
+
 def test_a_run_that_is_out_of_time_is_continued_by_the_next(times, monkeypatch):
     clock = [0]
     monkeypatch.setattr(search, "time", mock.Mock(monotonic=lambda: clock[0]))
