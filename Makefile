@@ -4,24 +4,30 @@ INSTALLED := .venv/.installed
 # Without cached bytecode, every process that a test starts would compile torch's sources again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow gpu gpu-bundle bench bench-small bench-host sanitize rivals lint install dist
+.PHONY: demo test test-native test-null-gpu test-slow gpu gpu-bundle bench bench-small bench-host sanitize rivals lint install dist
 
 # Each run gets a folder of its own, so that none overwrites another.
 demo: $(INSTALLED)
 	$(BIN)/diffpillars demo --out out/demo-$$(date +%Y%m%d-%H%M%S)
 
-# Most tests use one core, so two run at a time. Those that take gigabytes share one worker.
-PARALLEL := -n 2 --dist loadgroup --benchmark-disable
+# Most tests use one core, so two run at a time. tests/conftest.py groups and orders them.
+PARALLEL := -n 2 --dist loadgroup --no-loadscope-reorder
 # glibc keeps freed tensors' memory, since faulting it in anew is slow in a virtual machine.
 KEEP := MALLOC_MMAP_THRESHOLD_=1073741824 MALLOC_TRIM_THRESHOLD_=2147483647
 MARKS := not slow
-PYTEST = -m pytest $(PARALLEL) -m "$(MARKS)"
+PYTEST = -m pytest --benchmark-disable -m "$(MARKS)"
 test: $(INSTALLED)
-	$(KEEP) OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST)
+	$(MAKE) --no-print-directory --jobs=2 --keep-going --output-sync test-native test-null-gpu
+
+test-native: $(INSTALLED)
+	$(KEEP) OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST) $(PARALLEL)
+
+# It takes one process, since two would compile the same Triton kernels side by side.
+test-null-gpu: $(INSTALLED)
 	$(KEEP) OMP_NUM_THREADS=1 $(BIN)/python -m tests.null_gpu --if-possible --values -- $(PYTEST) tests/cuda
 
 test-slow: $(INSTALLED)
-	$(KEEP) OMP_NUM_THREADS=1 $(BIN)/python -m pytest $(PARALLEL) -m slow
+	$(MAKE) --no-print-directory test-native MARKS=slow
 
 # With a bundle and no .venv, this uses $(PYTHON)'s own packages and installs nothing into it.
 OFFLINE := $(if $(wildcard $(BIN)/python),,$(wildcard gpu-bundle))

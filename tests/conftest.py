@@ -19,6 +19,22 @@ settings.load_profile("seeded")
 gc.set_threshold(20_000)
 
 
+@pytest.hookimpl(tryfirst=True)  # before xdist reads the groups
+def pytest_collection_modifyitems(config, items):
+    """Gives each file's quick tests to one worker, so that what they share is made once."""
+    if not hasattr(config, "workerinput"):
+        return
+    # The longest group starts first, so that no core waits for it at the end.
+    items.sort(key=lambda item: item.get_closest_marker("xdist_group") is None)
+    for item in items:
+        if not (item.get_closest_marker("xdist_group") or item.get_closest_marker("slow")):
+            item.add_marker(pytest.mark.xdist_group(item.module.__name__))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # what was imported stays, so no collection need walk it
+
+
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)

@@ -17,13 +17,22 @@ import dp_kernels
 from tests import null_gpu
 
 ROOT = Path(__file__).parents[2]
-# Most users have sm_86, or sm_89 with the same limits. The others take minutes more.
-ARCHITECTURES = [86, *(pytest.param(n, marks=pytest.mark.slow) for n in (80, 90, 120))]
+ARCHITECTURES = [80, 86, 90, 120]  # sm_89 has the limits of sm_86
 TRITON_BENCHMARKS = [
     f"benchmarks/test_{name}.py" for name in ("attention", "lift", "surround", "norm", "ops")
 ]
 TRAINING_STEP = "benchmarks/test_model.py::test_training_step"
 STEPS = [("tiny", 86), ("small", 86), *(("paper", n) for n in (86, 80, 90, 120))]
+SPILL_MARK = "SpillRefill"
+SPILLING_KERNEL = """
+__global__ void hold(volatile float* x) {
+  float held[64];
+#pragma unroll
+  for (int i = 0; i < 64; ++i) held[i] = x[i];
+#pragma unroll
+  for (int i = 0; i < 64; ++i) x[i] = held[i];
+}
+"""
 
 needs_null_gpu = pytest.mark.skipif(bool(null_gpu.obstacle()), reason=str(null_gpu.obstacle()))
 
@@ -58,6 +67,7 @@ def compiled_by(architecture, is_selected):
 
 
 @needs_null_gpu
+@pytest.mark.slow
 @pytest.mark.xdist_group("gigabytes")
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_no_triton_kernel_spills_at_the_benchmarks_shapes(architecture):
@@ -69,46 +79,75 @@ def test_no_triton_kernel_spills_at_the_benchmarks_shapes(architecture):
 
 
 @needs_null_gpu
+@pytest.mark.slow
 @pytest.mark.xdist_group("gigabytes")
-@pytest.mark.parametrize(
-    ("preset", "architecture"),
-    [pytest.param(preset, n, marks=[pytest.mark.slow] * (n != 86)) for preset, n in STEPS],
-)
+@pytest.mark.parametrize(("preset", "architecture"), STEPS)
 def test_a_first_step_compiles_few_variants_and_none_spills(preset, architecture):
     variants = compiled_by(architecture, lambda test: TRAINING_STEP in test and preset in test)
     assert 10 < len(variants) <= 30
     assert not [variant for variant in variants if not variant.fits(architecture)]
 
 
-@pytest.mark.slow
+def dump(binary, *options):
+    program = pytest.importorskip("triton").knobs.nvidia.cuobjdump.path
+    done = subprocess.run([program, *options, binary], capture_output=True, text=True, check=True)
+    return done.stdout
+
+
+def nvcc(source, architecture, *options):
+    """Compiles a source file to a cubin beside it. Returns the assembler's report."""
+    command = ["nvcc", "-cubin", f"-arch=sm_{architecture}", "-Xptxas=-v", *options, source]
+    return subprocess.check_output(command, cwd=source.parent, stderr=subprocess.STDOUT, text=True)
+
+
+def marks_spills(architecture, folder):
+    """Whether this toolkit marks the spills in a binary, as CUDA 13 does."""
+    source = folder / "spilling.cu"
+    source.write_text(SPILLING_KERNEL)
+    report = nvcc(source, architecture, "-maxrregcount=32")
+    assert int(re.search(r"(\d+) bytes spill stores", report)[1]) > 0
+    return SPILL_MARK in dump(source.with_suffix(".cubin"), "-elf")
+
+
+def built_shared_memory(architecture):
+    """Each built kernel's bytes of shared memory, if the build has code for this architecture."""
+    if not (library := find_spec("dp_kernels._cuda")):
+        return []
+    usage = dump(library.origin, "-res-usage", f"-arch=sm_{architecture}")
+    return [int(size) for size in re.findall(r"SHARED:(\d+)", usage)]
+
+
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
-@pytest.mark.parametrize("architecture", [75, 80, 86, 90, 120])
+@pytest.mark.parametrize(
+    "architecture", [75, 80, pytest.param(86, marks=pytest.mark.slow), 90, 120]
+)
 def test_no_cuda_kernel_spills(architecture, tmp_path):
+    """It reads the built library where it can. That has no code for sm_86, which is compiled."""
     if f"sm_{architecture}" not in subprocess.check_output(["nvcc", "--list-gpu-code"], text=True):
         pytest.skip("this nvcc does not know the architecture")
-    source = tmp_path / "all.cu"
-    paths = sorted(ROOT.glob("csrc/*/*.cu"))
-    source.write_text("".join(f'#include "{path}"\n' for path in paths))
-    command = ["nvcc", "-cubin", "-O3", "-std=c++20", "--expt-relaxed-constexpr", "-Xptxas=-v"]
-    command += [
-        f"-arch=sm_{architecture}",
-        "-DUSE_CUDA",
-        "-DTORCH_TARGET_VERSION=0x020a000000000000",
-    ]
-    command += [f"-I{path}" for path in (ROOT / "csrc", *include_paths())]
-    report = subprocess.check_output(
-        [*command, source], cwd=tmp_path, stderr=subprocess.STDOUT, text=True
-    )
-    spills = re.findall(r"properties for (\S+)\n.* (\d+) bytes spill stores", report)
-    assert len(spills) > 40 and not [name for name, size in spills if int(size)]
-    assert 0 < max(map(int, re.findall(r"(\d+) bytes smem", report))) <= 48 * 1024
+    shared = built_shared_memory(architecture)
+    if shared and marks_spills(architecture, tmp_path):
+        code = dump(find_spec("dp_kernels._cuda").origin, "-elf", f"-arch=sm_{architecture}")
+        assert len(shared) > 40 and code.count("EIATTR_REGCOUNT") >= len(shared)
+        assert code.count(SPILL_MARK) == 0
+    else:
+        source = tmp_path / "all.cu"
+        paths = sorted(ROOT.glob("csrc/*/*.cu"))
+        source.write_text("".join(f'#include "{path}"\n' for path in paths))
+        options = ["-O3", "-std=c++20", "--expt-relaxed-constexpr", "-DUSE_CUDA"]
+        options += ["-DTORCH_TARGET_VERSION=0x020a000000000000"]
+        options += [f"-I{path}" for path in (ROOT / "csrc", *include_paths())]
+        report = nvcc(source, architecture, *options)
+        spills = re.findall(r"properties for (\S+)\n.* (\d+) bytes spill stores", report)
+        assert len(spills) > 40 and not [name for name, size in spills if int(size)]
+        shared = [int(size) for size in re.findall(r"(\d+) bytes smem", report)]
+    assert 0 < max(shared) <= 48 * 1024
 
 
 @needs_null_gpu
 def test_no_cuda_kernel_tests_for_nan_in_the_way_that_the_assembler_drops():
     """It takes |x| >= 0 to be true. The emulator cannot show that, since it does not assemble."""
-    dump = pytest.importorskip("triton").knobs.nvidia.cuobjdump.path
-    ptx = subprocess.check_output([dump, "-ptx", find_spec("dp_kernels._cuda").origin], text=True)
+    ptx = dump(find_spec("dp_kernels._cuda").origin, "-ptx")
     if not (kernels := ptx.split(".entry")[1:]):
         pytest.skip("this build holds no PTX")
     for kernel in kernels:

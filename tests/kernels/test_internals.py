@@ -22,12 +22,10 @@ def outcomes():
     return {(name, change): (error, warnings) for name, change, error, warnings in rows}
 
 
-@pytest.mark.xdist_group("private names")
 def test_this_torch_needs_no_fallback(outcomes):
     assert outcomes[None, None] == (None, [])
 
 
-@pytest.mark.xdist_group("private names")
 @pytest.mark.parametrize("change", CHANGES)
 @pytest.mark.parametrize("name", NAMES)
 def test_the_ops_warn_and_are_right_without_a_private_name(name, change, outcomes):

@@ -8,12 +8,13 @@ import pytest
 from diffpillars import DiffusionPillars
 from diffpillars.api.rendering import DEMO_IMAGE
 from diffpillars.cli import main
+from diffpillars.training.loop import train_loop
 from tests.model.built_pascal import write_pascal
 from tests.model.painted_kitti import write_painted_kitti
 from tests.model.stand_ins import write_stand_in
 
 # `make gpu` also runs where the studio's packages are missing.
-collect_ignore_glob = [] if all(map(find_spec, ("flask", "playwright"))) else ["test_studio*.py"]
+collect_ignore_glob = [] if all(map(find_spec, ("flask", "playwright"))) else ["studio/*"]
 
 
 @pytest.fixture(scope="session")
@@ -45,6 +46,16 @@ def cli(tmp_path, monkeypatch, capsys):
         return err if fails else out
 
     return run
+
+
+@pytest.fixture
+def no_log_pictures(monkeypatch):
+    """Training draws no picture for its log, which takes longer than the steps of a short run."""
+
+    def without_preview(state, batches, folder, preview, *rest):
+        train_loop(state, batches, folder, None, *rest)
+
+    monkeypatch.setattr("diffpillars.training.run.train_loop", without_preview)
 
 
 @pytest.fixture

@@ -3,6 +3,7 @@ import shlex
 from dataclasses import replace
 from pathlib import Path
 
+import pytest
 import torch
 from torch.utils._pytree import tree_flatten
 
@@ -18,6 +19,12 @@ SHRUNK = (
     "clevr-small --no-imagenet --device cpu --model.image-size 48 32 --training.batch-size 2 "
     "--model.detector.unet.widths 16 16 --model.renderer.unet.widths 16 16 "
     "--model.encoder.grid.shape 16 16 2 --training.precision fp32"
+)
+
+# In place of the `device` fixture, for work that is quick on a GPU.
+slow_on_cpu = pytest.mark.parametrize(
+    "device",
+    [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.gpu)],
 )
 
 

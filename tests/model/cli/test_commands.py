@@ -68,6 +68,7 @@ def test_edits_score_near_reconstruction_and_far_above_their_floors(cli, generat
     assert re.search(r"new view +model +\d", cli("evaluate --limit 1 --data", generated))
 
 
+@pytest.mark.slow
 def test_the_bundled_weights_meet_their_targets_on_official_images(cli, official):
     line = "evaluate --split train --json"
     figures = json.loads(cli(f"{line} --no-render --data", official / "CLEVR_v1.0"))

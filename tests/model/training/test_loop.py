@@ -17,11 +17,12 @@ from diffpillars.training.folder import CHECKPOINT, LOGS, WEIGHTS, RunFolder
 from diffpillars.training.loop import train_loop
 from diffpillars.training.muon import Muon, orthogonalize
 from diffpillars.training.step import train_step
-from tests.model.helpers import miniature, start
+from tests.model.helpers import miniature, slow_on_cpu, start
 
 CLASSES, RESIDUALS, DIRECTION, APPEARANCE = {0, 1, 2}, set(range(3, 10)), {10}, set(range(11, 43))
 
 
+@slow_on_cpu
 def test_the_paper_preset_takes_optimiser_steps_at_full_size(device):
     recipe = PRESETS["clevr-paper"]()
     state, batches = start(replace(recipe, training=replace(recipe.training, batch_size=1)), device)

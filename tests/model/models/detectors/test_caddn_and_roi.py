@@ -24,6 +24,7 @@ from diffpillars.training.batches import make_batches
 from diffpillars.training.state import TrainState
 from diffpillars.training.step import train_step
 from diffpillars.transforms.augment import flipped, randomly_cropped
+from tests.model.helpers import slow_on_cpu
 
 NAMES = "caddn", "gupnet", "deviant", "did-m3d"
 DENSE = "dd3d", "monoflex"  # whose targets have a file of their own
@@ -131,6 +132,7 @@ def prepared(preset, source, device, model=None, **training):
     return state, make_batches(source, config, network, torch.device(device))
 
 
+@slow_on_cpu
 @pytest.mark.xdist_group("gigabytes")
 @pytest.mark.parametrize("name", NAMES + DENSE)
 def test_each_published_preset_takes_a_step_at_full_size(name, painted, device):
@@ -144,6 +146,7 @@ def test_each_published_preset_takes_a_step_at_full_size(name, painted, device):
     assert not torch.equal(first, before)
 
 
+@slow_on_cpu
 @pytest.mark.parametrize(
     "name",
     [
@@ -155,23 +158,13 @@ def test_each_published_preset_takes_a_step_at_full_size(name, painted, device):
     ],
 )
 def test_a_short_overfit_finds_the_cars(name, painted, device, cli):
-    source, model = Kitti(painted, "train", depth=True), {"image_size": (96, 64)}
-    model |= {"bca": True} if name.endswith("-bca") else {}
+    """The shipped preset, on whole batches of two small images, for two thirds of its steps."""
+    source = Kitti(painted, "train")
+    model = {"image_size": (192, 96)}
+    if name.endswith("-bca"):
+        model["bca"] = True
     preset = f"overfit-{name.removesuffix('-bca')}"
-    config = make_preset(preset).model
-    if name == "caddn":
-        grid = dp_kernels.VoxelGrid((4, -6, -2), (16, 6, 0), (24, 24, 3))
-        model["encoder"] = replace(config.encoder, grid=grid, bins=dp_kernels.DepthBins(4, 16, 16))
-    elif name == "dd3d":
-        model |= {"depth_means": (45, 45, 45)}
-    elif name == "monoflex":
-        model |= {"usual_depth": 6.0}
-    else:
-        model |= {"usual_depth": 6.0, "max_objects": 4, "head_norm": False}
-    options = {"steps": 150, "batch_size": 2, "warmup_steps": 5}
-    if name in ("gupnet-bca", "deviant"):  # at the preset's rate, their 2D heights do not settle
-        options["learning_rate"] = 1e-3
-    state, batches = prepared(preset, source, device, model | {"depth_from": "data"}, **options)
+    state, batches = prepared(preset, source, device, model, steps=200, batch_size=2)
     batch = batches(0)
     for _ in range(state.config.steps):
         train_step(state, batch)
@@ -187,6 +180,20 @@ def test_a_short_overfit_finds_the_cars(name, painted, device, cli):
     direct = json.loads(cli(f"evaluate {model} --json"))
     assert written["loose"]["Car"]["3d"] == direct["loose"]["Car"]["3d"]
     assert direct["loose"]["Car"]["3d"]["R40"]["hard"] == pytest.approx(5)  # all three
+
+
+@pytest.mark.parametrize("name", ["caddn", "did-m3d"])
+def test_depth_maps_give_the_losses_of_the_boxes_that_they_show(name, painted):
+    """The `overfit-` presets learn depth from the boxes' faces, and the others from such maps."""
+
+    def losses(depth_from):
+        torch.manual_seed(0)
+        source = Kitti(painted, "train", depth=True)
+        model = {"image_size": (192, 96), "depth_from": depth_from}
+        state, batches = prepared(f"overfit-{name}", source, "cpu", model, batch_size=2)
+        return state.model.losses(batches(0), 1.0)
+
+    torch.testing.assert_close(losses("data"), losses("boxes"), rtol=1e-3, atol=0)
 
 
 @pytest.mark.parametrize("name", ["caddn", "gupnet", "did-m3d", *DENSE])

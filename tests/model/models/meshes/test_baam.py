@@ -35,7 +35,7 @@ from diffpillars.nn.deformable import DeformableConv
 from diffpillars.structures import Instances
 from diffpillars.structures.meshes import Mesh, upright_boxes
 from diffpillars.training.step import train_step
-from tests.model.helpers import prepared
+from tests.model.helpers import prepared, slow_on_cpu
 from tools.real_heads import translation_errors
 
 TINY = PRESETS["streets-baam"]()
@@ -112,6 +112,7 @@ def test_losses_are_the_published_formulas():
     assert torch.autograd.grad(terms["rotated"], poses)[0][0, 0, 2] > 0
 
 
+@slow_on_cpu
 @pytest.mark.xdist_group("gigabytes")
 @pytest.mark.real_gpu
 def test_the_published_model_takes_a_step_and_finds_cars(device):
