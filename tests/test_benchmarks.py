@@ -10,6 +10,7 @@ from importlib.metadata import packages_distributions
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from benchmarks import race, report
@@ -89,27 +90,55 @@ def test_the_run_goes_on_after_a_test_has_left_the_gpu_unusable(tmp_path):
     assert re.search("FAILED .*test_breaks - .*CUDA error", output) and " 1 passed" in output
 
 
-def collected(*arguments):
-    """The benchmarks that these arguments choose, where only the dependencies are installed."""
+CHOICES = (
+    "benchmarks --all",
+    "benchmarks/test_mesh.py",
+    "benchmarks -k mesh",
+    "benchmarks -m real_gpu",
+)
+# Each choice is collected in a fork of its own, so that the slow imports are done once.
+COLLECTING = """
+import json, os, sys
+blocked, choices = json.loads(sys.argv[1])
+sys.modules.update(dict.fromkeys(blocked))
+import pytest, timm, torch._dynamo
+for choice in choices:
+    print("CHOICE", flush=True)
+    if os.fork() == 0:
+        pytest.main(["--collect-only", "-q", "-p", "pytest_benchmark.plugin", *choice.split()])
+        sys.stdout.flush()
+        os._exit(0)
+    os.wait()
+"""
+
+
+@pytest.fixture(scope="module")
+def collected():
+    """The benchmarks that each choice takes, where only the dependencies are installed."""
     project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
-    extras = {canonicalize_name(name) for name in project["optional-dependencies"]["test"]}
+    requirements = map(Requirement, project["optional-dependencies"]["test"])
+    extras = {canonicalize_name(requirement.name) for requirement in requirements}
     owners = packages_distributions().items()
     blocked = [module for module, names in owners if extras & set(map(canonicalize_name, names))]
-    script = f"import sys, pytest; sys.modules.update(dict.fromkeys({blocked})); pytest.main()"
-    options = "--collect-only", "-q", "-p", "pytest_benchmark.plugin"
+    choices = ["benchmarks", *CHOICES]
     done = subprocess.run(
-        [sys.executable, "-c", script, *options, *arguments],
+        [sys.executable, "-c", COLLECTING, json.dumps([blocked, choices])],
         cwd=ROOT,
         env=ON_CPU | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"},
         capture_output=True,
         text=True,
     )
+    assert done.returncode == 0, done.stderr
     assert "hypothesis" in blocked and "error" not in done.stdout, done.stdout + done.stderr
-    return re.findall(r"(?m)^benchmarks/\w+\.py::test_(\w+)", done.stdout)
+    outputs = done.stdout.split("CHOICE")[1:]
+    return {
+        choice: re.findall(r"(?m)^benchmarks/\w+\.py::test_(\w+)", output)
+        for choice, output in zip(choices, outputs, strict=True)
+    }
 
 
-def test_the_default_is_the_headline_and_needs_no_extra_package():
-    names = collected("benchmarks")
+def test_the_default_is_the_headline_and_needs_no_extra_package(collected):
+    names = collected["benchmarks"]
     assert len(names) < 15
     assert set(names) == {
         *("frustum_to_bev", "frustum_to_bev_of_six_cameras", "bev_pool", "deformable_attention"),
@@ -117,12 +146,9 @@ def test_the_default_is_the_headline_and_needs_no_extra_package():
     }
 
 
-@pytest.mark.parametrize(
-    "arguments",
-    ["benchmarks --all", "benchmarks/test_mesh.py", "benchmarks -k mesh", "benchmarks -m real_gpu"],
-)
-def test_any_other_choice_is_made_among_all_benchmarks(arguments):
-    assert "rasterize_meshes" in collected(*arguments.split())
+@pytest.mark.parametrize("choice", CHOICES)
+def test_any_other_choice_is_made_among_all_benchmarks(choice, collected):
+    assert "rasterize_meshes" in collected[choice]
 
 
 def test_a_head_start_covers_the_hosts_time_and_contenders_take_turns(benchmark, monkeypatch):

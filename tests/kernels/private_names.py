@@ -105,7 +105,11 @@ def _outcome(name, change):
 
 
 if __name__ == "__main__":
-    import torch._dynamo  # which torch.func and dispatch modes would import in each process
+    # torch.func, dispatch modes and forward-mode gradients would import these in each process.
+    import torch._dynamo
+
+    with forward_ad.dual_level():
+        forward_ad.make_dual(torch.zeros(1), torch.zeros(1))
 
     assert "dp_kernels" not in sys.modules
     torch.set_num_threads(1)

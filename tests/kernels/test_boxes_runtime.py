@@ -8,6 +8,7 @@ import dp_kernels
 from dp_kernels import box_iou_bev, reference
 from tests.kernels.calls import Call, example
 from tests.kernels.helpers import random_boxes, require_memory, with_gradients
+from tests.marks import slow_on_cpu
 
 OPS = [op for op in dp_kernels.backends() if "box" in op or "nms" in op]
 
@@ -17,6 +18,7 @@ def constants(op, device, seed=0):
     return {name: x.detach() if isinstance(x, torch.Tensor) else x for name, x in arguments}
 
 
+@slow_on_cpu
 @pytest.mark.xdist_group("gigabytes")
 def test_more_than_two_to_the_31_pairs(device):
     require_memory(device, 14)

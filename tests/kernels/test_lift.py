@@ -20,6 +20,7 @@ from tests.kernels.helpers import (
     skip_interpreted_bfloat16,
     with_gradients,
 )
+from tests.marks import slow_on_cpu
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's, on NaN
 
@@ -233,6 +234,7 @@ def test_the_deterministic_gpu_backward_adds_nothing_atomically(op, interpreter,
     assert_matches_reference(call, inputs)
 
 
+@slow_on_cpu
 @pytest.mark.xdist_group("gigabytes")
 def test_a_volume_of_more_than_two_to_the_31_values(device, either_mode):
     require_memory(device, 14)

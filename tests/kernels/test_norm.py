@@ -17,6 +17,7 @@ from tests.kernels.helpers import (
     with_gradients,
 )
 from tests.kernels.isa import each_dtype, on_threads
+from tests.marks import slow_on_cpu
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # Triton warns of overflow.
 layouts = pytest.mark.parametrize(
@@ -272,6 +273,7 @@ def test_results_repeat_with_any_number_of_threads(biased, shape, channels_first
     assert_close(on_threads(1, run), on_threads(5, run), rtol=0, atol=0)
 
 
+@slow_on_cpu
 @pytest.mark.xdist_group("gigabytes")
 def test_more_than_two_to_the_31_values(device):
     require_memory(device, 14)

@@ -3,7 +3,6 @@ import shlex
 from dataclasses import replace
 from pathlib import Path
 
-import pytest
 import torch
 from torch.utils._pytree import tree_flatten
 
@@ -15,17 +14,13 @@ from diffpillars.nn.unet import UNetConfig
 from diffpillars.training.batches import make_batches
 from diffpillars.training.state import TrainState
 
-SHRUNK = (
+WHOLE_BACKBONE = (
     "clevr-small --no-imagenet --device cpu --model.image-size 48 32 --training.batch-size 2 "
     "--model.detector.unet.widths 16 16 --model.renderer.unet.widths 16 16 "
     "--model.encoder.grid.shape 16 16 2 --training.precision fp32"
 )
-
-# In place of the `device` fixture, for work that is quick on a GPU.
-slow_on_cpu = pytest.mark.parametrize(
-    "device",
-    [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.gpu)],
-)
+# The backbone's third stage has most of the weights, which a run steps, hashes and saves.
+SHRUNK = f"{WHOLE_BACKBONE} --model.encoder.backbone.stages 2 --model.encoder.lifted-stages 2"
 
 
 def assert_close(got, want, **options):
@@ -41,10 +36,11 @@ def miniature(preset="clevr-tiny", **training):
     model, unet = recipe.model, UNetConfig((16, 16), 1, heads=1, max_global_tokens=300, window=12)
     fine = {"patch": 2, "pixel_width": 16} if model.renderer.unet.pixel_width else {}
     grid = replace(model.encoder.grid, shape=(24, 24, 2))
+    encoder = replace(model.encoder, grid=grid, channels=8, aspp_width=8, lifted_stages=2)
     model = replace(
         model,
         image_size=(48, 32),
-        encoder=replace(model.encoder, grid=grid, channels=8, aspp_width=8),
+        encoder=replace(encoder, backbone=replace(encoder.backbone, stages=2)),
         detector=replace(model.detector, unet=unet),
         renderer=replace(model.renderer, unet=replace(unet, **fine)),
     )

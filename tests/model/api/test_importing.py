@@ -23,7 +23,7 @@ from diffpillars.models.detectors.roi.release import import_release
 from diffpillars.models.releases import Release
 from tests.model.stand_ins import stand_in_state, write_stand_in
 
-pytestmark = pytest.mark.xdist_group("gigabytes")
+pytestmark = [pytest.mark.xdist_group("gigabytes"), pytest.mark.usefixtures("no_log_pictures")]
 
 
 @pytest.fixture(scope="module")

@@ -16,6 +16,8 @@ from diffpillars.runtime.devices import choose_device
 from dp_kernels._core.native import CUDA
 from tests.kernels.calls import RecordedOps
 
+pytestmark = pytest.mark.usefixtures("no_log_pictures")
+
 TRAIN = "train clevr-tiny --no-imagenet --model.image-size 48 32 --training.batch-size 2"
 
 

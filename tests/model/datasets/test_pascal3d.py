@@ -41,6 +41,8 @@ from diffpillars.transforms.augment import cropped, flipped
 from tests.model import built_pascal as built
 from tests.model.built_pascal import EMPTY, car, viewpoint, write_annotation
 
+pytestmark = pytest.mark.usefixtures("no_log_pictures")
+
 FIRST = "Annotations/car_imagenet/n01_1.mat"
 
 

@@ -12,6 +12,8 @@ from diffpillars.training.folder import OUTDATED, WEIGHTS
 from diffpillars.training.loop import train_loop
 from tests.model.helpers import SHRUNK
 
+pytestmark = pytest.mark.usefixtures("no_log_pictures")
+
 
 def test_the_ablation_trains_and_scores_five_variants(cli, generated, monkeypatch):
     line = f"ablate {SHRUNK} --split val --training.steps 1 --out table"

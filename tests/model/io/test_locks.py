@@ -17,6 +17,8 @@ from diffpillars.training.checkpoint import FORMAT_VERSION
 from diffpillars.training.folder import CHECKPOINT, WEIGHTS
 from tests.model.helpers import SHRUNK, contents, forked, hidden
 
+pytestmark = pytest.mark.usefixtures("no_log_pictures")
+
 TRAIN = f"train {SHRUNK} --training.checkpoint-every 2"
 SMALL = "--width 48 --height 32 --samples 1 --device cpu"
 IMAGES = " ".join(f"{i}.png" for i in range(6))

@@ -17,7 +17,8 @@ from diffpillars.training.folder import CHECKPOINT, LOGS, WEIGHTS, RunFolder
 from diffpillars.training.loop import train_loop
 from diffpillars.training.muon import Muon, orthogonalize
 from diffpillars.training.step import train_step
-from tests.model.helpers import miniature, slow_on_cpu, start
+from tests.marks import slow_on_cpu
+from tests.model.helpers import miniature, start
 
 CLASSES, RESIDUALS, DIRECTION, APPEARANCE = {0, 1, 2}, set(range(3, 10)), {10}, set(range(11, 43))
 

@@ -22,7 +22,7 @@ from diffpillars.datasets.scene_folder import SceneFolder
 from diffpillars.training.distributed import ProcessGroup
 from diffpillars.training.folder import CHECKPOINT, WEIGHTS
 from tests import ROOT
-from tests.model.helpers import SHRUNK, forked, miniature, start
+from tests.model.helpers import WHOLE_BACKBONE, forked, miniature, start
 
 
 def launch(*arguments):
@@ -54,7 +54,7 @@ def interrupted(process, checkpoint, number, delay):
 def test_a_run_that_is_killed_and_stopped_ends_as_an_unbroken_one(tmp_path, capfd):
     def line(folder, every, workers):
         options = f"--training.steps 16 --training.checkpoint-every {every} --workers {workers}"
-        return f"train {SHRUNK} {options} --resume --out '{tmp_path / folder}'"
+        return f"train {WHOLE_BACKBONE} {options} --resume --out '{tmp_path / folder}'"
 
     def train(*options):
         return launch("-m", "diffpillars", *shlex.split(line(*options)))
@@ -125,7 +125,7 @@ def own(cli, generated):
     return Path("mine/train")
 
 
-OWN = f"train {SHRUNK} --data mine --out run --training.steps 1"
+OWN = f"train {WHOLE_BACKBONE} --data mine --out run --training.steps 1"
 CLASSES = "--model.layout.classes crate ball --model.layout.symmetry 4 0 --model.solids.bevels 0 1"
 
 

@@ -43,6 +43,7 @@ def test_a_run_that_starts_from_its_folders_weights_and_diverges_leaves_them(cli
     assert [event.step for event in log.Scalars("loss/total")] == [1, 2, 3, 4]
 
 
+@pytest.mark.usefixtures("no_log_pictures")
 def test_a_run_keeps_the_replaced_run_that_it_starts_from_and_no_other(cli):
     cli(f"{TRAIN} --training.steps 1 --out out")
     for name in ("replaced-run-1", "replaced-run-2"):
@@ -53,6 +54,7 @@ def test_a_run_keeps_the_replaced_run_that_it_starts_from_and_no_other(cli):
     assert [*map(str, Path("out").glob(f"*/{WEIGHTS}"))] == [init]
 
 
+@pytest.mark.usefixtures("no_log_pictures")
 def test_resuming_knows_data_by_its_content(cli):
     for seed, folder in enumerate(("one/data", "two/data")):
         cli(f"generate {SMALL} --count 3 --seed {seed} --out {folder}")
@@ -71,6 +73,7 @@ def test_resuming_knows_data_by_its_content(cli):
     assert "Trained 2 steps" in cli(f"{resume} renamed")
 
 
+@pytest.mark.usefixtures("no_log_pictures")
 def test_a_run_that_stopped_at_a_broken_image_resumes_once_it_is_mended(cli):
     cli(f"generate {SMALL} --count 6 --out data")
     line = f"{TRAIN} --data data --out out --training.steps"
@@ -86,6 +89,7 @@ def test_a_run_that_stopped_at_a_broken_image_resumes_once_it_is_mended(cli):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGHUP], ids=lambda x: x.name)
+@pytest.mark.usefixtures("no_log_pictures")
 def test_a_stopped_run_is_saved_and_keeps_the_run_that_it_replaces(number, cli, monkeypatch):
     if signal.getsignal(number) == signal.SIG_IGN:
         pytest.skip("the tests were started with this signal ignored, as nohup does")

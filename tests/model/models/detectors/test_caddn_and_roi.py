@@ -24,7 +24,9 @@ from diffpillars.training.batches import make_batches
 from diffpillars.training.state import TrainState
 from diffpillars.training.step import train_step
 from diffpillars.transforms.augment import flipped, randomly_cropped
-from tests.model.helpers import slow_on_cpu
+from tests.marks import slow_on_cpu
+
+pytestmark = pytest.mark.usefixtures("no_log_pictures")
 
 NAMES = "caddn", "gupnet", "deviant", "did-m3d"
 DENSE = "dd3d", "monoflex"  # whose targets have a file of their own

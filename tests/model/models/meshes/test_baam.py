@@ -35,8 +35,11 @@ from diffpillars.nn.deformable import DeformableConv
 from diffpillars.structures import Instances
 from diffpillars.structures.meshes import Mesh, upright_boxes
 from diffpillars.training.step import train_step
-from tests.model.helpers import prepared, slow_on_cpu
+from tests.marks import slow_on_cpu
+from tests.model.helpers import prepared
 from tools.real_heads import translation_errors
+
+pytestmark = pytest.mark.usefixtures("no_log_pictures")
 
 TINY = PRESETS["streets-baam"]()
 
