@@ -16,6 +16,8 @@ from diffpillars.runtime.devices import choose_device
 from dp_kernels._core.native import CUDA
 from tests.kernels.calls import RecordedOps
 
+pytestmark = pytest.mark.usefixtures("no_log_pictures")
+
 TRAIN = "train clevr-tiny --no-imagenet --model.image-size 48 32 --training.batch-size 2"
 
 
@@ -68,6 +70,7 @@ def test_edits_score_near_reconstruction_and_far_above_their_floors(cli, generat
     assert re.search(r"new view +model +\d", cli("evaluate --limit 1 --data", generated))
 
 
+@pytest.mark.slow
 def test_the_bundled_weights_meet_their_targets_on_official_images(cli, official):
     line = "evaluate --split train --json"
     figures = json.loads(cli(f"{line} --no-render --data", official / "CLEVR_v1.0"))

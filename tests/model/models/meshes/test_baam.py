@@ -36,8 +36,11 @@ from diffpillars.nn.gather import gather_padded
 from diffpillars.structures import Instances
 from diffpillars.structures.meshes import Mesh, upright_boxes
 from diffpillars.training.step import train_step
+from tests.marks import slow_on_cpu
 from tests.model.helpers import prepared
 from tools.real_heads import translation_errors
+
+pytestmark = pytest.mark.usefixtures("no_log_pictures")
 
 TINY = PRESETS["streets-baam"]()
 
@@ -113,6 +116,7 @@ def test_losses_are_the_published_formulas():
     assert torch.autograd.grad(terms["rotated"], poses)[0][0, 0, 2] > 0
 
 
+@slow_on_cpu
 @pytest.mark.xdist_group("gigabytes")
 @pytest.mark.real_gpu
 def test_the_published_model_takes_a_step_and_finds_cars(device):
