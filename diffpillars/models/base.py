@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import cached_property, wraps
 from pathlib import Path
 from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar, cast
@@ -312,14 +313,17 @@ class Model(nn.Module, Generic[Config]):
         waiting, found = defaultdict[tuple[int, int], list[Any]](list), dict[int, Prediction]()
 
         def flush(size: tuple[int, int]) -> None:
-            indices, pixels, views = zip(*waiting.pop(size), strict=True)
-            found.update(zip(indices, self._predictions(pixels, views, **options), strict=True))
+            indices, pixels, views, given = zip(*waiting.pop(size), strict=True)
+            predictions = self._predictions(pixels, views, **options)
+            for index, camera, each in zip(indices, given, predictions, strict=True):
+                found[index] = each._replace(scene=replace(each.scene, camera=camera))
 
         for index, (image, camera) in enumerate(zip(map(as_image, images), each, strict=True)):
             if camera is None:
                 camera = self.camera_for(image)
-            size = self._checked_size(image, camera)
-            waiting[size].append((index, resize(image, size), camera))
+            image, view = self._checked(image, camera)
+            size = self.size_for(view)
+            waiting[size].append((index, resize(image, size), view, camera))
             if len(waiting[size]) >= self.inference_batch_size(size):
                 flush(size)
         for size in [*waiting]:
@@ -333,8 +337,10 @@ class Model(nn.Module, Generic[Config]):
 
     def inputs(self, images: Sequence[Tensor], cameras: Sequence[Camera]) -> tuple[Tensor, Tensor]:
         """The arguments of `predict`, on the model's device and at the first image's input size."""
-        size, *_ = (self._checked_size(*pair) for pair in zip(images, cameras, strict=True))
-        return self._stacked([resize(image, size) for image in images], cameras)
+        pairs = [self._checked(*pair) for pair in zip(images, cameras, strict=True)]
+        views = [view for _, view in pairs]
+        size = self.size_for(views[0])
+        return self._stacked([resize(image, size) for image, _ in pairs], views)
 
     def adopt(self, scene: Scene) -> Scene:
         """For a `Renderer`: the scene in a form that it can draw, or an error that says why not."""
@@ -369,11 +375,17 @@ class Model(nn.Module, Generic[Config]):
             raise ValueError(f"it holds a {name}, not a {cls.__name__}")
         return cls
 
-    def _checked_size(self, image: Tensor, camera: Camera) -> tuple[int, int]:
+    def _checked(self, image: Tensor, camera: Camera) -> tuple[Tensor, Camera]:
+        """The `_prepared` image and camera, if the given ones can be used."""
         require_type("camera", camera, Camera)
         camera.check_image(image)
         camera.check_pose()
-        return self.size_for(camera)
+        self.size_for(camera)  # which may refuse the image's shape
+        return self._prepared(image, camera)
+
+    def _prepared(self, image: Tensor, camera: Camera) -> tuple[Tensor, Camera]:
+        """What the model reads of an image, before it is resized, and the camera of that."""
+        return image, camera
 
     def _stacked(
         self, images: Sequence[Tensor], cameras: Sequence[Camera]

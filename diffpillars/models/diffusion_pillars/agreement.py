@@ -5,13 +5,11 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor
 
-from diffpillars.errors import UnexplainedImage
 from diffpillars.images import resize
 from diffpillars.structures import Scene
 
 GAMMA = 2.2
 MAX_GAIN = 1.4  # a picture may be this much brighter or darker than the render, in each channel
-MIN_EXPLAINED = 0.75  # chosen on generated validation scenes
 
 
 class Comparison(NamedTuple):
@@ -36,13 +34,3 @@ class Comparison(NamedTuple):
         """The share of the picture's variance that the render explains. A blank one has none."""
         error, variance = (self.given - self.drawn).square().mean(), self.given.var((1, 2)).mean()
         return float((1 - error / variance).nan_to_num(0).clamp(min=0))
-
-
-def require_explained(image: Tensor, scene: Scene, model: Any) -> None:
-    if (share := Comparison.of(image, scene, model).explained) < MIN_EXPLAINED:
-        camera = "" if scene.camera.estimated else " from that camera"
-        raise UnexplainedImage(
-            f"The weights cannot explain this picture{camera}: they know only CLEVR's cubes, "
-            f"spheres and cylinders, and what they found matches {share:.0%} of it, where "
-            f"{MIN_EXPLAINED:.0%} is needed."
-        )

@@ -1,15 +1,15 @@
 """Moves a camera so that a render of a CLEVR scene lies on the picture: direct image alignment."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from diffpillars.datasets.clevr.layouts import HALF_SIZES
 from diffpillars.datasets.clevr.records import ObjectRecord
 from diffpillars.datasets.clevr.tracing import TraceInput, trace
+from diffpillars.models.diffusion_pillars.crops import lie_inside, size_gaps
 from diffpillars.structures import Camera, Scene
 from diffpillars.structures.geometry import rays_through
 
@@ -17,6 +17,7 @@ STEP = 1e-3  # of the finite differences
 # These were chosen on generated validation scenes. The sizes' errors are shares of the sizes.
 PIXEL_ERROR, OUTLIER = 0.05, 0.03
 USUAL_SIZE_ERROR, OTHER_SIZE_ERROR, USUAL_SIZE_MARGIN = 0.001, 0.1, 0.1
+USUAL_SHARE = 0.7
 
 
 def aligned(
@@ -25,6 +26,7 @@ def aligned(
     scene: Scene,
     given: Tensor,
     drawn: Tensor,
+    usual_sizes: bool,
 ) -> np.ndarray:
     """The `unknowns` after a Gauss-Newton step over them and each object's place and size.
 
@@ -34,6 +36,7 @@ def aligned(
         scene: The objects that were found under ``camera_at(unknowns)``.
         given: The picture, at the size at which it is compared.
         drawn: The objects' render, at that size.
+        usual_sizes: Whether the objects are taken to have CLEVR's two sizes.
     """
     height, width = drawn.shape[1:]
     camera, boxes = scene.camera.resized(width, height), scene.boxes.double()
@@ -53,33 +56,53 @@ def aligned(
     slopes = torch.cat([slopes[..., :-3], own.flatten(2)], dim=-1).flatten(0, 1)
     errors = (given - drawn)[:, rows, columns].flatten().double()
 
-    size_means, size_stds = _size_prior(boxes)
+    size_means, size_stds = _size_prior(scene, usual_sizes)
     means = torch.cat([-torch.from_numpy(unknowns), torch.zeros(2 * len(boxes)), size_means])
-    precisions = torch.cat([torch.ones(len(unknowns) + 2 * len(boxes)), size_stds]) ** -2
-    step = torch.zeros_like(means)
-    for _ in range(4):  # reweighted, so that pixels that the render gets wrong count little
-        weighted = slopes.T / (1 + ((errors - slopes @ step) / OUTLIER) ** 2) / PIXEL_ERROR**2
-        normal = weighted @ slopes + precisions.diag()
-        step = torch.linalg.solve(normal, weighted @ errors + precisions * means)
+    stds = torch.cat([torch.ones(len(unknowns) + 2 * len(boxes)), size_stds])
+    step = robust_step(slopes, errors, means, stds, PIXEL_ERROR, OUTLIER)
     return unknowns + step[: len(unknowns)].numpy()
 
 
-def _size_prior(boxes: Tensor) -> tuple[Tensor, Tensor]:
-    """The mean and deviation of each object's growth, to a size of CLEVR's if most are near one."""
-    sides = 2 * torch.tensor([*HALF_SIZES.values()])
-    gaps = sides.log() - boxes[:, 3:6].log().mean(dim=1, keepdim=True)
-    gaps = gaps.take_along_dim(gaps.abs().argmin(dim=1, keepdim=True), dim=1)[:, 0]
-    is_usual = gaps.abs() < USUAL_SIZE_MARGIN
-    is_usual &= is_usual.float().mean() > 0.7
+def robust_step(
+    slopes: Tensor, errors: Tensor, means: Tensor, stds: Tensor, noise: float, outlier: float
+) -> Tensor:
+    """Solves ``slopes @ step = errors`` under a Gaussian prior of these `means` and `stds`.
+
+    The errors have a standard deviation of `noise`, and any that stay above `outlier` count little.
+    """
+    precisions = stds**-2
+    step = torch.zeros_like(means)
+    for _ in range(4):
+        weighted = slopes.T / (1 + ((errors - slopes @ step) / outlier) ** 2) / noise**2
+        normal = weighted @ slopes + precisions.diag()
+        step = torch.linalg.solve(normal, weighted @ errors + precisions * means)
+    return step
+
+
+def have_usual_sizes(scene: Scene, margin: float) -> bool:
+    """Whether most objects in full view are within this share of one of CLEVR's two sizes."""
+    gaps = size_gaps(scene.boxes[lie_inside(scene)])
+    return bool((gaps.abs() < margin).float().mean() > USUAL_SHARE)
+
+
+def gray_solids(labels: Sequence[str], boxes: Tensor) -> list[ObjectRecord]:
+    """Found objects as the tracer takes them, in grey rubber and standing on the ground."""
+    return [
+        ObjectRecord(label, "", "rubber", "gray", (x, y, height / 2), yaw)  # type: ignore[arg-type]
+        for label, (x, y, _, _, _, height, yaw) in zip(labels, boxes.tolist(), strict=True)
+    ]
+
+
+def _size_prior(scene: Scene, usual_sizes: bool) -> tuple[Tensor, Tensor]:
+    """The mean and deviation of each object's growth."""
+    gaps = size_gaps(scene.boxes.double())
+    is_usual = (gaps.abs() < USUAL_SIZE_MARGIN) & lie_inside(scene) & usual_sizes
     return gaps * is_usual, torch.where(is_usual, USUAL_SIZE_ERROR, OTHER_SIZE_ERROR)
 
 
 def _object_pixels(scene: Scene, camera: Camera) -> tuple[tuple[Tensor, ...], Tensor, Tensor]:
     """The pixels on or beside an object, the index of the nearest such object, and its points."""
-    records = [
-        ObjectRecord(x.label, "", "rubber", "gray", (*x.box[:2], x.box[5] / 2), x.box[6])  # type: ignore[arg-type]
-        for x in scene.objects
-    ]
+    records = gray_solids(scene.labels, scene.boxes)
     _, depth, mask = trace([TraceInput(records, camera)], samples=0)
     nearness, sources = F.max_pool2d((1 / depth).where(mask >= 0, 0), 3, 1, 1, return_indices=True)
     pixels = nearness[0].nonzero(as_tuple=True)

@@ -1,40 +1,45 @@
 """Estimates the camera of a CLEVR picture that comes without one.
 
 A small network guesses it. The objects that are found under that guess are rendered, and the camera
-is moved until that render lies on the picture. CLEVR's objects stand on the ground and have one of
-two sizes, which fixes the distance and the elevation. The azimuth can hardly be seen, and keeps its
-usual value.
+is moved until that render lies on the picture. CLEVR's objects stand on the ground, which fixes the
+elevation, and have one of two sizes, which fixes the distance. If they have other sizes, the light
+fixes it. The azimuth can hardly be seen, and keeps its usual value unless it is far from that.
 """
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from diffpillars.datasets.clevr.records import FOCAL_PER_WIDTH, NOMINAL_EYE, OFFICIAL_SIZE
-from diffpillars.images import resize
-from diffpillars.models.diffusion_pillars import camera_network
 from diffpillars.models.diffusion_pillars.agreement import Comparison
-from diffpillars.models.diffusion_pillars.alignment import aligned
+from diffpillars.models.diffusion_pillars.alignment import aligned, have_usual_sizes
+from diffpillars.models.diffusion_pillars.camera_network import OFFSET, POSE, SIDES
+from diffpillars.models.diffusion_pillars.lighting import distance_by_light
+from diffpillars.models.diffusion_pillars.plain_picture import PlainPicture
 from diffpillars.structures import Camera
 
 DISTANCE = math.hypot(*NOMINAL_EYE)
 ELEVATION, AZIMUTH = math.asin(NOMINAL_EYE[2] / DISTANCE), math.atan2(*NOMINAL_EYE[1::-1])
-ROUNDS = 2  # of finding the objects and aligning their render
-# A picture is the whole frame if it has its shape and seems to lack less than the first share of
-# its sides. One of another shape may be the whole frame, stretched, up to the second.
+# Of CLEVR's distance, elevation and azimuth: their standard deviations, and what lies beyond them.
+JITTER = np.array([0.3, 0.025, 0.04])
+UNUSUAL_POSE = np.array([1.0, 0.075, 0.25])
+# A round finds the objects and aligns their render. In each, sizes count as CLEVR's within this.
+SIZE_MARGINS = 0.1, 0.04
+# A picture is the whole frame if it has its shape and seems to differ by less than the first share
+# of its sides. One of another shape may be the whole frame, stretched, up to the second.
 WHOLE_MARGIN, STRETCHED_MARGIN = 0.1, 0.3
 
 
 @dataclass(frozen=True)
 class Guess:
-    """A Gaussian over a camera's five unknowns.
+    """A Gaussian over a camera's six unknowns.
 
-    They are its distance and elevation beyond the nominal ones, the logarithm of the picture's
-    width over the whole frame's, and the offset of the picture's centre in frame widths.
+    They are its distance, elevation and azimuth beyond the nominal ones, the logarithm of the
+    picture's width over the whole frame's, and the offset of the picture's centre in frame widths.
     """
 
     mean: np.ndarray
@@ -42,54 +47,85 @@ class Guess:
     size: tuple[int, int]  # the picture's height and width
     stretch: float = 1.0  # the vertical focal length over the horizontal one
 
-    def camera(self, deviations: np.ndarray) -> Camera:
+    @classmethod
+    def whole(cls, picture: PlainPicture) -> Self:
+        """That the picture is the whole frame, stretched to its shape."""
+        mean, std = (np.pad(x, (0, 3)) for x in _pose(picture))
+        return cls(mean, std, picture.size, _stretch(picture))
+
+    @classmethod
+    def crop(cls, picture: PlainPicture) -> Self:
+        """That the picture has square pixels, and shows any part of the view."""
+        mean, std = picture.hunch
+        log_widths = mean[SIDES] - (0, math.log(_stretch(picture)))
+        log_width = np.average(log_widths, weights=std[SIDES] ** -2)
+        pose, pose_std = _pose(picture)
+        return cls(
+            np.array([*pose, log_width, *mean[OFFSET]]),
+            np.array([*pose_std, std[SIDES].max(), *std[OFFSET]]),
+            picture.size,
+        )
+
+    def camera(self, deviations: np.ndarray | float = 0) -> Camera:
         """The camera whose unknowns lie so many standard deviations from the mean."""
-        distance, elevation, log_width, *offset = self.mean + self.std * deviations
-        distance, elevation, (height, width) = DISTANCE + distance, ELEVATION + elevation, self.size
-        across = distance * math.cos(elevation)
-        eye = across * math.cos(AZIMUTH), across * math.sin(AZIMUTH), distance * math.sin(elevation)
+        *pose, log_width, across, down = self.mean + self.std * deviations
+        distance, elevation, azimuth = np.add(pose, (DISTANCE, ELEVATION, AZIMUTH))
+        reach = distance * math.cos(elevation)
+        eye = reach * math.cos(azimuth), reach * math.sin(azimuth), distance * math.sin(elevation)
+        height, width = self.size
         frame = width / math.exp(log_width) * np.array([1, self.stretch])  # its width, in pixels
         camera = Camera.look_at(eye, focal=1, width=width, height=height)
-        focal, principal = FOCAL_PER_WIDTH * frame, camera.principal - frame * offset
+        focal = FOCAL_PER_WIDTH * frame
+        principal = camera.principal - frame * (across, down)
         return replace(camera, focal=focal.tolist(), principal=principal.tolist(), estimated=True)
 
 
+class Estimate(NamedTuple):
+    camera: Camera
+    explained: float  # how much of the picture the last round's render explained
+
+
 @torch.no_grad()
-def estimate_camera(image: Tensor, model: Any) -> Camera:
+def estimate_camera(picture: PlainPicture, model: Any) -> Estimate:
     """`model` is a `DiffusionPillars` that renders CLEVR closely."""
-    fits = (_refined(guess, image, model) for guess in _guesses(image))
-    return max(fits, key=lambda fit: fit[1])[0]
+    estimates = (_refined(guess, picture.image, model) for guess in guesses(picture))
+    return max(estimates, key=lambda estimate: estimate.explained)
 
 
-def _guesses(image: Tensor) -> list[Guess]:
-    """That the picture is the whole frame, that it is a crop with square pixels, or both."""
-    with torch.autocast("cpu", enabled=False):
-        outputs = camera_network.bundled_network()(resize(image, camera_network.SIZE).cpu()[None])
-    mean, std = (x[0].double().numpy() for x in outputs)
-    spreads = np.array(camera_network.SPREADS)  # which bound its guesses about other pictures
-    mean, std = mean.clip(-6 * spreads, 6 * spreads), std.clip(1e-3 * spreads, spreads)
-
-    size, log_sides = (image.shape[1], image.shape[2]), mean[2:4]
-    stretch = size[0] / size[1] * OFFICIAL_SIZE[0] / OFFICIAL_SIZE[1]
-    # For the whole frame, CLEVR's own jitter is about as narrow as the guess, and cannot be misled.
-    whole = Guess(np.zeros(5), np.pad(spreads[:2], (0, 3)), size, stretch)
-    log_width = np.average(log_sides - (0, math.log(stretch)), weights=std[2:4] ** -2)
-    crop = Guess(
-        np.array([*mean[:2], min(log_width, WHOLE_MARGIN), *mean[4:]]),
-        np.array([*std[:2], std[2:4].min(), *std[4:]]),
-        size,
-    )
-    if abs(stretch - 1) < 0.01:
-        return [whole] if log_width > -WHOLE_MARGIN else [crop, whole]
-    return [crop, whole] if abs(log_sides).max() < STRETCHED_MARGIN else [crop]
+def guesses(picture: PlainPicture) -> list[Guess]:
+    """That the picture is the whole frame, that it is a crop, or both."""
+    whole, crop = Guess.whole(picture), Guess.crop(picture)
+    lack = abs(picture.hunch.mean[SIDES]).max()
+    if abs(whole.stretch - 1) < 0.01 and lack < WHOLE_MARGIN:
+        return [whole]
+    return [crop, whole] if lack < STRETCHED_MARGIN else [crop]
 
 
-def _refined(guess: Guess, image: Tensor, model: Any) -> tuple[Camera, float]:
-    """The camera, and how much of the picture the last round's render explained."""
+def _stretch(picture: PlainPicture) -> float:
+    height, width = picture.size
+    return height / width * OFFICIAL_SIZE[0] / OFFICIAL_SIZE[1]
+
+
+def _pose(picture: PlainPicture) -> tuple[np.ndarray, np.ndarray]:
+    """The mean and deviation of the pose. Within CLEVR's jitter, the network knows no better."""
+    mean, std = (x[POSE] for x in picture.hunch)
+    is_unusual = abs(mean) > UNUSUAL_POSE
+    std = np.where(is_unusual, np.maximum(std, JITTER), JITTER)
+    return mean * is_unusual, std * (1, 1, 0)
+
+
+def _refined(guess: Guess, image: Tensor, model: Any) -> Estimate:
     deviations = np.zeros(len(guess.mean))
-    for _ in range(ROUNDS):
-        scene = model.predict_images([image], guess.camera(deviations))[0].scene
+    for margin in SIZE_MARGINS:
+        scene = model.scene_in(image, guess.camera(deviations))
         pictures = Comparison.of(image, scene, model)
-        if scene.objects:
-            deviations = aligned(deviations, guess.camera, scene, *pictures).clip(-4, 4)
-    return guess.camera(deviations), pictures.explained
+        if not scene.objects:
+            return Estimate(scene.camera, pictures.explained)
+        is_usual = have_usual_sizes(scene, margin)
+        deviations = aligned(deviations, guess.camera, scene, *pictures, is_usual).clip(-4, 4)
+    camera = guess.camera(deviations)
+    if not is_usual and not guess.std[3]:
+        distance = distance_by_light(image, model.scene_in(image, camera), DISTANCE + guess.mean[0])
+        position = np.multiply(distance / math.hypot(*camera.position), camera.position)
+        camera = replace(camera, position=position)
+    return Estimate(camera, pictures.explained)

@@ -21,7 +21,7 @@ def pipeline_figure(model: Any, sample: Sample, sampling: dict[str, Any]) -> Ten
     """The figure of a `DiffusionPillars` as an image. `sampling` holds its methods' keywords."""
     image, camera = sample.image, sample.camera
     maps = model.sample_layout(*model.inputs([image], [camera]), **sampling)
-    scene = model.decode(maps, [camera])[0].scene
+    scene = model.predict_images([image], [camera], **sampling)[0].scene
     by_label = palette(model.classes)
     colors = torch.tensor(list(by_label.values()), dtype=torch.float32)
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -21,7 +22,6 @@ from diffpillars.images import ImageLike, as_image, resize
 from diffpillars.models.base import Model, inference
 from diffpillars.models.catalog import load_model
 from diffpillars.models.detector import check_max_objects
-from diffpillars.models.diffusion_pillars.agreement import require_explained
 from diffpillars.models.diffusion_pillars.camera_estimation import estimate_camera
 from diffpillars.models.diffusion_pillars.config import (
     MAX_ASPECT,
@@ -29,10 +29,13 @@ from diffpillars.models.diffusion_pillars.config import (
     DiffusionPillarsConfig,
     working_size,
 )
+from diffpillars.models.diffusion_pillars.crops import are_sure, is_estimated_crop
 from diffpillars.models.diffusion_pillars.lamps import LampFinder
 from diffpillars.models.diffusion_pillars.layout import Layout
 from diffpillars.models.diffusion_pillars.losses import detection_losses
 from diffpillars.models.diffusion_pillars.pillars import GEOMETRY_CHANNELS, draw_pillars
+from diffpillars.models.diffusion_pillars.plain_picture import PlainPicture
+from diffpillars.models.diffusion_pillars.refusals import require_trusted
 from diffpillars.models.diffusion_pillars.scene_migration import translators
 from diffpillars.models.diffusion_pillars.solids import draw_solids
 from diffpillars.models.weights import BUNDLED_FINGERPRINT, BUNDLED_PRIOR, BUNDLED_WEIGHTS
@@ -106,7 +109,7 @@ class DiffusionPillars(Model[DiffusionPillarsConfig]):
     def size_for(self, camera: Camera) -> tuple[int, int]:
         """Where CLEVR is known to be meant, objects get the size that they had in training."""
         usual = self.input_size(camera.size)  # which also refuses a picture that is too long
-        if not (camera.estimated or self.fingerprint == BUNDLED_FINGERPRINT):
+        if not self._expects_clevr(camera):
             return usual
         steps = self.config.image_size[0] / SIZE_STEP  # in a whole frame's width
         height, width = (
@@ -183,18 +186,42 @@ class DiffusionPillars(Model[DiffusionPillarsConfig]):
 
     def camera_for(self, image: Tensor) -> Camera:
         """The bundled weights estimate it, whichever weights this model has."""
+        size = image.shape[1], image.shape[2]
+        self.input_size(size)  # which refuses a picture that is too long
+        picture = PlainPicture.of(image)
         with no_autocast(self.device):
-            return estimate_camera(
-                image, self if self.fingerprint == BUNDLED_FINGERPRINT else _bundled()
-            )
+            estimate = estimate_camera(picture, self._judge())
+        return picture.original_camera(estimate.camera, size)
 
     def check_explained(self, image: ImageLike, scene: Scene) -> None:
         """Other weights may render poorly, so of those only an estimated camera is checked."""
-        if self.fingerprint == BUNDLED_FINGERPRINT:
-            require_explained(as_image(image), scene, self)
-        elif scene.camera.estimated:
-            (found,) = _bundled().predict_images([image], scene.camera)
-            _bundled().check_explained(image, found.scene)
+        if not self._expects_clevr(scene.camera):
+            return
+        picture = PlainPicture.of(as_image(image))
+        camera = picture.own_camera(scene.camera)
+        judge = self._judge()
+        if judge is not self or is_estimated_crop(camera):  # whose scene lacks some cut objects
+            scene = judge.scene_in(picture.image, camera)
+        require_trusted(picture, replace(scene, camera=camera), judge)
+
+    def scene_in(self, image: Tensor, camera: Camera) -> Scene:
+        """All that the detector finds in the image as it is, with its margins and its tones."""
+        inputs = self._stacked([resize(image, self.size_for(camera))], [camera])
+        return self.decode(self.sample_layout(*inputs), [camera])[0].scene
+
+    def _expects_clevr(self, camera: Camera) -> bool:
+        """Other weights that are given a camera may have learned any kind of picture."""
+        return camera.estimated or self.fingerprint == BUNDLED_FINGERPRINT
+
+    def _judge(self) -> "DiffusionPillars":
+        """The bundled weights, which are known to render CLEVR closely."""
+        return self if self.fingerprint == BUNDLED_FINGERPRINT else _bundled()
+
+    def _prepared(self, image: Tensor, camera: Camera) -> tuple[Tensor, Camera]:
+        if not self._expects_clevr(camera):
+            return image, camera
+        picture = PlainPicture.of(image)
+        return picture.image, picture.own_camera(camera)
 
     def inference_options(self, seed: int = 0, **options: Any) -> dict[str, Any]:
         steps, sampler = options.pop("steps", None), options.pop("sampler", None)
@@ -253,7 +280,11 @@ class DiffusionPillars(Model[DiffusionPillarsConfig]):
     def _predictions(
         self, images: Sequence[Tensor], cameras: Sequence[Camera], **options: Any
     ) -> list[Prediction]:
-        return self.decode(self.sample_layout(*self._stacked(images, cameras), **options), cameras)
+        maps = self.sample_layout(*self._stacked(images, cameras), **options)
+        return [
+            found.select(are_sure(found.scene)) if is_estimated_crop(found.scene.camera) else found
+            for found in self.decode(maps, cameras)
+        ]
 
     def adopt(self, scene: Scene) -> Scene:
         """The scene with appearances that these weights can read, or an error that says why not.

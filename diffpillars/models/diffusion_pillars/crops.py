@@ -1,0 +1,49 @@
+"""What a picture that shows only a part of CLEVR's frame can tell of its objects."""
+
+import torch
+from torch import Tensor
+
+from diffpillars.datasets.clevr.layouts import HALF_SIZES
+from diffpillars.datasets.clevr.records import NOMINAL_CAMERA
+from diffpillars.structures import Camera, Scene
+from diffpillars.structures.geometry import project_boxes
+
+MAX_CROP_SHARE = 0.95  # a picture that shows more of the frame counts as all of it
+# These were chosen on generated validation scenes.
+MIN_SHARE = 0.32  # a crop that shows less of the frame tells too little
+MIN_SCORE, MIN_CUT_SCORE = 0.6, 0.9  # of an object in a crop, and of one that its edge cuts
+MAX_CUT_SIZE_GAP = 0.06
+
+
+def frame_share(camera: Camera) -> float:
+    """How much of the official frame a picture can show, by its angles of view."""
+    share = 1.0
+    for side, focal, whole in zip(camera.size, camera.focal[::-1], NOMINAL_CAMERA.size, strict=True):
+        share *= min(side / focal * NOMINAL_CAMERA.focal[0] / whole, 1)
+    return share
+
+
+def is_estimated_crop(camera: Camera) -> bool:
+    return camera.estimated and frame_share(camera) < MAX_CROP_SHARE
+
+
+def lie_inside(scene: Scene) -> Tensor:
+    """Whether each object's box lies wholly in the picture."""
+    size = scene.camera.size
+    corners = project_boxes(scene.boxes[None], scene.camera.projection()[None], size)[0]
+    first, last = corners.chunk(2, dim=1)
+    return ((first > 0) & (last < torch.tensor(size[::-1]) - 1)).all(dim=1)
+
+
+def size_gaps(boxes: Tensor) -> Tensor:
+    """The logarithm of the growth that would give each box the nearer of CLEVR's two sizes."""
+    sides = 2 * torch.tensor([*HALF_SIZES.values()])
+    gaps = sides.log() - boxes[:, 3:6].log().mean(dim=1, keepdim=True)
+    return gaps.take_along_dim(gaps.abs().argmin(dim=1, keepdim=True), dim=1)[:, 0]
+
+
+def are_sure(scene: Scene) -> Tensor:
+    """Which of a crop's objects to keep. One that its edge cuts often gets a wrong box."""
+    is_plausible = size_gaps(scene.boxes).abs() < MAX_CUT_SIZE_GAP
+    is_clear = is_plausible & (scene.scores > MIN_CUT_SCORE)
+    return torch.where(lie_inside(scene), scene.scores > MIN_SCORE, is_clear)
