@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,13 +12,14 @@ from diffpillars.datasets.augment import cropped
 from diffpillars.models.dense import DenseDetector, GroundEmbedding, whole_window
 from diffpillars.models.monoflex import border, coding, targets
 from diffpillars.models.monoflex.config import MonoFlexConfig
+from diffpillars.models.monoflex.framing import Framing, centered_window
 from diffpillars.models.monoflex.heads import PEAK_PRIOR, BoxHeads, Head
 from diffpillars.models.monoflex.losses import loss_terms
 from diffpillars.nn.backbones import STRIDE, imagenet_normalize
 from diffpillars.nn.deformable import make_deformable
 from diffpillars.nn.dla_up import DLAUp
 from diffpillars.nn.heatmaps import top_peaks
-from diffpillars.structures import Batch, Instances, Sample, boxes_2d
+from diffpillars.structures import Batch, Instances, Sample, boxes_2d, geometry
 from diffpillars.structures.batch import require_samples
 
 KITTI_WIDTH = 1280  # of the input in which a KITTI frame has its own focal length
@@ -27,6 +29,8 @@ class MonoFlex(DenseDetector[MonoFlexConfig]):
     schema = MonoFlexConfig
     inference_fields = "max_objects", "min_score", "ensemble", "confidence"
     class_layers = "heatmap.output.", "heatmap.edge.output."
+    depth_layers = ("heads.depth.output.",)
+    depth_fields = ("usual_depth",)
     why_unlearned = "which are centred behind the camera, or of which the image shows only a sliver"
 
     def __init__(self, config: MonoFlexConfig) -> None:
@@ -52,6 +56,11 @@ class MonoFlex(DenseDetector[MonoFlexConfig]):
         scale = min(1, height / size[0], width / size[1])
         return max(round(scale * size[0]), 1), max(round(scale * size[1]), 1)
 
+    def depth_settings(self, depths: Tensor, focals: Tensor) -> dict[str, Any]:
+        """The median of the depths at which a camera with KITTI's view would see them as large."""
+        kitti_focal = geometry.KITTI_FOCAL * self.config.image_size[0] / KITTI_WIDTH
+        return {"usual_depth": round(float((depths * kitti_focal / focals[:, 1]).median()), 3)}
+
     def config_after(self, earlier: MonoFlexConfig) -> MonoFlexConfig:
         config = super().config_after(earlier)
         if config.backbone != earlier.backbone:
@@ -66,7 +75,7 @@ class MonoFlex(DenseDetector[MonoFlexConfig]):
         padded, windows, size = [], [], self.config.image_size
         for sample in samples:
             sample = replace(sample, edit=None).resized(self.size_for(sample.camera))
-            windows.append(window := border.centered_window(sample.camera.size, size))
+            windows.append(window := centered_window(sample.camera.size, size))
             padded.append(cropped(sample, -window[0], -window[1], *size))
         return super().collate(padded)._replace(windows=torch.tensor(windows).float())
 
@@ -84,8 +93,10 @@ class MonoFlex(DenseDetector[MonoFlexConfig]):
     def predict(self, images: Tensor, projections: Tensor) -> Instances:
         """`min_score` cuts the heatmap's peaks, before the depth's confidence scales them."""
         config = self.config
-        if config.published:
-            images, projections, windows = border.centered(images, projections, config.image_size)
+        framing = Framing.of(images, config.image_size) if config.published else None
+        if framing:
+            windows = framing.windows(images.shape[0])
+            images, projections = framing.images(images), framing.projections(projections)
         else:
             windows = whole_window(images)
         features, ring, heatmap = self._maps(images, projections, windows)
@@ -96,9 +107,11 @@ class MonoFlex(DenseDetector[MonoFlexConfig]):
         )
         _, sigma = depths.fused(config.ensemble)
         confidence = 1 - sigma.clamp(0.01, 1.0) if config.confidence == "linear" else (-sigma).exp()
-        pixels = STRIDE * slots.cells - windows[:, None, :2]
-        outlines = boxes_2d.from_sides(STRIDE * out.box_2d.relu(), pixels)
-        outlines = boxes_2d.clipped(outlines, whole_window(images)[:, None])
+        outlines = boxes_2d.from_sides(STRIDE * out.box_2d.relu(), STRIDE * slots.cells)
+        # As in the release, they end at the input's size, counted from the image's first pixel.
+        limits = whole_window(images) + windows[:, :2].repeat(1, 2)
+        outlines = boxes_2d.clipped(outlines, limits[:, None])
+        outlines = framing.restored(outlines) if framing else outlines
         return Instances(boxes, slots.labels, peaks * confidence, outlines).where(slots.exists)
 
     def _maps(
