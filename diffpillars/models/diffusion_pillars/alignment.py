@@ -15,9 +15,10 @@ from diffpillars.structures.geometry import rays_through
 
 STEP = 1e-3  # of the finite differences
 # These were chosen on generated validation scenes. The sizes' errors are shares of the sizes.
-PIXEL_ERROR, OUTLIER = 0.05, 0.03
-USUAL_SIZE_ERROR, OTHER_SIZE_ERROR, USUAL_SIZE_MARGIN = 0.001, 0.1, 0.1
-USUAL_SHARE = 0.7
+PIXEL_ERROR = 0.05
+OUTLIER = 0.03
+USUAL_SIZE_ERROR = 0.001
+OTHER_SIZE_ERROR = 0.1
 
 
 def aligned(
@@ -26,7 +27,7 @@ def aligned(
     scene: Scene,
     given: Tensor,
     drawn: Tensor,
-    usual_sizes: bool,
+    size_margin: float,
 ) -> np.ndarray:
     """The `unknowns` after a Gauss-Newton step over them and each object's place and size.
 
@@ -36,7 +37,7 @@ def aligned(
         scene: The objects that were found under ``camera_at(unknowns)``.
         given: The picture, at the size at which it is compared.
         drawn: The objects' render, at that size.
-        usual_sizes: Whether the objects are taken to have CLEVR's two sizes.
+        size_margin: An object within this share of one of CLEVR's sizes is taken to have it.
     """
     height, width = drawn.shape[1:]
     camera, boxes = scene.camera.resized(width, height), scene.boxes.double()
@@ -56,7 +57,7 @@ def aligned(
     slopes = torch.cat([slopes[..., :-3], own.flatten(2)], dim=-1).flatten(0, 1)
     errors = (given - drawn)[:, rows, columns].flatten().double()
 
-    size_means, size_stds = _size_prior(scene, usual_sizes)
+    size_means, size_stds = _size_prior(scene, size_margin)
     means = torch.cat([-torch.from_numpy(unknowns), torch.zeros(2 * len(boxes)), size_means])
     stds = torch.cat([torch.ones(len(unknowns) + 2 * len(boxes)), size_stds])
     step = robust_step(slopes, errors, means, stds, PIXEL_ERROR, OUTLIER)
@@ -79,12 +80,6 @@ def robust_step(
     return step
 
 
-def have_usual_sizes(scene: Scene, margin: float) -> bool:
-    """Whether most objects in full view are within this share of one of CLEVR's two sizes."""
-    gaps = size_gaps(scene.boxes[lie_inside(scene)])
-    return bool((gaps.abs() < margin).float().mean() > USUAL_SHARE)
-
-
 def gray_solids(labels: Sequence[str], boxes: Tensor) -> list[ObjectRecord]:
     """Found objects as the tracer takes them, in grey rubber and standing on the ground."""
     return [
@@ -93,10 +88,10 @@ def gray_solids(labels: Sequence[str], boxes: Tensor) -> list[ObjectRecord]:
     ]
 
 
-def _size_prior(scene: Scene, usual_sizes: bool) -> tuple[Tensor, Tensor]:
+def _size_prior(scene: Scene, margin: float) -> tuple[Tensor, Tensor]:
     """The mean and deviation of each object's growth."""
     gaps = size_gaps(scene.boxes.double())
-    is_usual = (gaps.abs() < USUAL_SIZE_MARGIN) & lie_inside(scene) & usual_sizes
+    is_usual = (gaps.abs() < margin) & lie_inside(scene)
     return gaps * is_usual, torch.where(is_usual, USUAL_SIZE_ERROR, OTHER_SIZE_ERROR)
 
 

@@ -16,8 +16,9 @@ from torch import Tensor
 
 from diffpillars.datasets.clevr.records import FOCAL_PER_WIDTH, NOMINAL_EYE, OFFICIAL_SIZE
 from diffpillars.models.diffusion_pillars.agreement import Comparison
-from diffpillars.models.diffusion_pillars.alignment import aligned, have_usual_sizes
+from diffpillars.models.diffusion_pillars.alignment import aligned
 from diffpillars.models.diffusion_pillars.camera_network import OFFSET, POSE, SIDES
+from diffpillars.models.diffusion_pillars.crops import have_usual_sizes
 from diffpillars.models.diffusion_pillars.lighting import distance_by_light
 from diffpillars.models.diffusion_pillars.plain_picture import PlainPicture
 from diffpillars.structures import Camera
@@ -29,9 +30,12 @@ JITTER = np.array([0.3, 0.025, 0.04])
 UNUSUAL_POSE = np.array([1.0, 0.075, 0.25])
 # A round finds the objects and aligns their render. In each, sizes count as CLEVR's within this.
 SIZE_MARGINS = 0.1, 0.04
-# A picture is the whole frame if it has its shape and seems to differ by less than the first share
-# of its sides. One of another shape may be the whole frame, stretched, up to the second.
-WHOLE_MARGIN, STRETCHED_MARGIN = 0.1, 0.3
+CROP_SIZE_MARGINS = 0.25, 0.1  # wider, because only the sizes can correct a crop's zoom
+# These are shares by which a picture's sides seem to differ from the frame's. Below the first, one
+# of the frame's shape is the whole frame. Below the second, any picture may be. That is twice the
+# most that was seen in whole frames of generated validation scenes.
+WHOLE_MARGIN = 0.1
+STRETCHED_MARGIN = 0.14
 
 
 @dataclass(frozen=True)
@@ -65,6 +69,10 @@ class Guess:
             np.array([*pose_std, std[SIDES].max(), *std[OFFSET]]),
             picture.size,
         )
+
+    @property
+    def is_crop(self) -> bool:
+        return bool(self.std[3])
 
     def camera(self, deviations: np.ndarray | float = 0) -> Camera:
         """The camera whose unknowns lie so many standard deviations from the mean."""
@@ -115,16 +123,18 @@ def _pose(picture: PlainPicture) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _refined(guess: Guess, image: Tensor, model: Any) -> Estimate:
+    """The guess's camera, after it has moved until the objects' render lies on the image."""
     deviations = np.zeros(len(guess.mean))
-    for margin in SIZE_MARGINS:
+    for margin in CROP_SIZE_MARGINS if guess.is_crop else SIZE_MARGINS:
         scene = model.scene_in(image, guess.camera(deviations))
         pictures = Comparison.of(image, scene, model)
         if not scene.objects:
             return Estimate(scene.camera, pictures.explained)
-        is_usual = have_usual_sizes(scene, margin)
-        deviations = aligned(deviations, guess.camera, scene, *pictures, is_usual).clip(-4, 4)
+        uses_sizes = guess.is_crop or have_usual_sizes(scene, margin)
+        size_margin = margin if uses_sizes else 0
+        deviations = aligned(deviations, guess.camera, scene, *pictures, size_margin).clip(-4, 4)
     camera = guess.camera(deviations)
-    if not is_usual and not guess.std[3]:
+    if not uses_sizes:
         distance = distance_by_light(image, model.scene_in(image, camera), DISTANCE + guess.mean[0])
         position = np.multiply(distance / math.hypot(*camera.position), camera.position)
         camera = replace(camera, position=position)

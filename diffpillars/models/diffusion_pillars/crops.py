@@ -1,5 +1,6 @@
 """What a picture that shows only a part of CLEVR's frame can tell of its objects."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,16 +12,17 @@ from diffpillars.structures.geometry import project_boxes
 MAX_CROP_SHARE = 0.95  # a picture that shows more of the frame counts as all of it
 # These were chosen on generated validation scenes.
 MIN_SHARE = 0.32  # a crop that shows less of the frame tells too little
-MIN_SCORE, MIN_CUT_SCORE = 0.6, 0.9  # of an object in a crop, and of one that its edge cuts
+MIN_SCORE = 0.6  # of an object in a crop
+MIN_CUT_SCORE = 0.9  # of one that the crop's edge cuts
 MAX_CUT_SIZE_GAP = 0.06
+USUAL_SHARE = 0.7  # of a scene's objects, which must have CLEVR's sizes for the scene to have them
 
 
 def frame_share(camera: Camera) -> float:
     """How much of the official frame a picture can show, by its angles of view."""
-    share = 1.0
-    for side, focal, whole in zip(camera.size, camera.focal[::-1], NOMINAL_CAMERA.size, strict=True):
-        share *= min(side / focal * NOMINAL_CAMERA.focal[0] / whole, 1)
-    return share
+    view = np.divide(camera.size, camera.focal[::-1])
+    whole_view = np.divide(NOMINAL_CAMERA.size, NOMINAL_CAMERA.focal[::-1])
+    return float(np.minimum(view / whole_view, 1).prod())
 
 
 def is_estimated_crop(camera: Camera) -> bool:
@@ -40,6 +42,12 @@ def size_gaps(boxes: Tensor) -> Tensor:
     sides = 2 * torch.tensor([*HALF_SIZES.values()])
     gaps = sides.log() - boxes[:, 3:6].log().mean(dim=1, keepdim=True)
     return gaps.take_along_dim(gaps.abs().argmin(dim=1, keepdim=True), dim=1)[:, 0]
+
+
+def have_usual_sizes(scene: Scene, margin: float) -> bool:
+    """Whether most objects in full view are within this share of one of CLEVR's two sizes."""
+    gaps = size_gaps(scene.boxes[lie_inside(scene)])
+    return bool((gaps.abs() < margin).float().mean() > USUAL_SHARE)
 
 
 def are_sure(scene: Scene) -> Tensor:

@@ -8,13 +8,22 @@ import numpy as np
 from diffpillars.errors import UnexplainedImage
 from diffpillars.models.diffusion_pillars.agreement import Comparison
 from diffpillars.models.diffusion_pillars.camera_estimation import estimate_camera, guesses
-from diffpillars.models.diffusion_pillars.crops import MIN_SHARE, frame_share
+from diffpillars.models.diffusion_pillars.crops import (
+    MIN_SHARE,
+    frame_share,
+    have_usual_sizes,
+    is_estimated_crop,
+)
 from diffpillars.models.diffusion_pillars.plain_picture import PlainPicture
 from diffpillars.structures import Camera, Scene
 
-MIN_EXPLAINED = 0.75  # chosen on generated validation scenes
+# These were chosen on generated validation scenes.
+MIN_EXPLAINED = 0.75
+MAX_CROP_SIZE_GAP = 0.03
 # Each is beyond CLEVR's own jitter, so that its nominal camera passes for any of its pictures.
-MAX_TILT, MAX_TURN, MAX_ZOOM = 5.0, 20.0, 1.12
+MAX_TILT = 5.0  # degrees
+MAX_TURN = 20.0  # degrees
+MAX_ZOOM = 1.12
 
 
 class View(NamedTuple):
@@ -54,6 +63,12 @@ def require_trusted(picture: PlainPicture, scene: Scene, model: Any) -> None:
         )
     if camera.estimated and not scene.objects:
         raise UnexplainedImage("No cube, sphere or cylinder was found in this picture.")
+    if is_estimated_crop(camera) and not have_usual_sizes(scene, MAX_CROP_SIZE_GAP):
+        raise UnexplainedImage(
+            "This seems to be a part of a picture, and it does not show how large the objects "
+            "are: that takes whole objects of CLEVR's two sizes. Use the whole picture, or give "
+            "its camera."
+        )
 
 
 def _require_same_view(picture: PlainPicture, camera: Camera, explained: float, model: Any) -> None:
