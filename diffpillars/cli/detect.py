@@ -32,7 +32,7 @@ def detect(
     BAAM and GSNet also write official results to OUT/car_poses, meshes to OUT/meshes, and pictures
     to OUT/overlays and OUT/above.
 
-    If an image cannot be read, or the bundled weights cannot explain it, the others are still done.
+    If an image cannot be read, or is refused as no CLEVR scene, the others are still done.
     The command names it, and exits with 1.
 
     Args:

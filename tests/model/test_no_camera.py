@@ -24,6 +24,7 @@ from diffpillars import (
     preset,
     save_image,
 )
+from diffpillars.datasets.clevr.records import NOMINAL_CAMERA
 from diffpillars.rendering import DEMO_CAMERA, DEMO_IMAGE
 from diffpillars.structures.geometry import project_boxes
 from tools import fit_camera
@@ -99,7 +100,7 @@ def test_a_picture_of_something_else_is_refused(kind, bundled):
         "one pixel": torch.rand(3, 1, 1),
         "upside down": load_image(DEMO_IMAGE).flip(1),
     }[kind]
-    with pytest.raises(UnexplainedImage, match=r"cannot explain this picture.*force=True"):
+    with pytest.raises(UnexplainedImage, match=r"does not look like a CLEVR.*force=True"):
         bundled.reconstruct(image)
 
 
@@ -107,15 +108,14 @@ def test_street_photos_are_refused(kitti, bundled, tmp_path):
     photos = sorted(kitti.glob("training/image_2/*.png"))
     with pytest.raises(InputError, match="10 of 10 images failed") as info:
         detect(bundled, photos, out=tmp_path)
-    assert str(info.value).count("cannot explain this picture") == 10 and not [
-        *tmp_path.glob("*.json")
-    ]
+    assert str(info.value).count("does not look like a CLEVR scene") == 10
+    assert not [*tmp_path.glob("*.json")]
 
 
 def test_a_wrong_camera_is_refused_unless_forced(bundled):
     true = Camera.load(DEMO_CAMERA)
     wrong = replace(true, focal=(262, 262))
-    with pytest.raises(UnexplainedImage, match=r"Image 1: .* from that camera"):
+    with pytest.raises(UnexplainedImage, match=r"Image 1: The camera does not fit"):
         bundled.reconstruct_batch([DEMO_IMAGE] * 2, [true, wrong])
     assert bundled.reconstruct(DEMO_IMAGE, wrong, force=True).camera == wrong
 
@@ -137,7 +137,7 @@ def test_detect_says_that_it_estimated_and_refuses_only_the_bad_image(cli):
     assert Scene.load("test/a.json") == Scene.load("guessed/a.json")
 
     save_image(torch.rand(3, 64, 96), "b.png")
-    with pytest.raises(InputError, match=r"b\.png: The weights cannot explain"):
+    with pytest.raises(InputError, match=r"b\.png: This does not look like"):
         detect(None, ["a.png", "b.png"], out="both")
     assert [path.name for path in Path("both").glob("*.json")] == ["a.json"]
     assert "Wrote 2 scene" in cli("detect a.png b.png --out both --resume --force")
@@ -154,12 +154,10 @@ def test_the_demo_takes_a_picture_of_your_own(cli):
 
 
 def test_the_camera_networks_targets_describe_its_window(tmp_path):
-    ramps = torch.meshgrid(torch.arange(160), torch.arange(240), torch.arange(1), indexing="ij")
-    image = torch.cat(ramps, dim=-1).byte().permute(2, 0, 1)[None]  # each pixel's row and column
-    for seed in range(5):
-        window, true = fit_camera.example((image, (0.0, 0.0)), random.Random(seed))
-        center = (window.float().mean(dim=(1, 2))[[1, 0]] - torch.tensor([119.5, 79.5])) / 240
-        assert center.tolist() == pytest.approx(true[4:].tolist(), abs=0.003)
-        assert int(window[1].max() - window[1].min()) == pytest.approx(240 * true[2].exp(), abs=4)
+    window = NOMINAL_CAMERA.orbit(20, 5).cropped(120, 0, 360, 160)
+    pose = 0, math.radians(5), math.radians(20)
+    sides = math.log(0.75), math.log(0.5)
+    offset = 60 / 480, -80 / 480
+    assert fit_camera.targets(window) == pytest.approx([*pose, *sides, *offset], abs=1e-5)
     fit_camera.main(tmp_path / "network", scenes=2, steps=2)
     assert (tmp_path / "network").stat().st_size > 10**6
