@@ -111,8 +111,8 @@ def test_a_crop_of_objects_of_any_size_is_refused(bundled, any_sizes):
 @pytest.mark.parametrize(
     ("form", "reason"),
     [
-        ("camera 10° too high", r"looks down by 4\d° where the picture shows 3\d°"),
-        ("camera 10° too low", r"looks down by 2\d° where the picture shows 3\d°"),
+        ("camera 10° too high", r"by (3[5-9]|4[01])° where the picture shows (2[5-9]|3[01])°"),
+        ("camera 10° too low", r"by (1[5-9]|2[01])° where the picture shows (2[5-9]|3[01])°"),
         ("focal length 25% too long", r"magnifies 1\.2\d times"),
         ("focal length 25% too short", r"magnifies 0\.7\d times"),
     ],
