@@ -119,7 +119,8 @@ def built_shared_memory(architecture):
 
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
 @pytest.mark.parametrize(
-    "architecture", [75, 80, 90, 120, *(pytest.param(sm, marks=pytest.mark.slow) for sm in (86, 89))]
+    "architecture",
+    [75, 80, 90, 120, *(pytest.param(sm, marks=pytest.mark.slow) for sm in (86, 89))],
 )
 def test_no_cuda_kernel_spills(architecture, tmp_path):
     """It reads the built library where it can. Code for sm_86 and sm_89 is compiled here."""

@@ -13,7 +13,7 @@ from diffpillars.models.catalog import preset as make_preset
 from diffpillars.models.detectors.caddn.anchors import Anchors
 from diffpillars.models.detectors.roi import coding
 from diffpillars.models.scenes.diffusion_pillars.layout import Layout, LayoutConfig
-from diffpillars.models.scenes.diffusion_pillars.model import BEVMaps
+from diffpillars.models.scenes.diffusion_pillars.scenes import BEVMaps
 from diffpillars.structures import Sample, collate
 from diffpillars.structures.scene import MAX_OBJECTS
 from diffpillars.training.checkpoint import load_checkpoint, save_checkpoint

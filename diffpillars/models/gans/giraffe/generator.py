@@ -10,8 +10,7 @@ from diffpillars.models.gans.giraffe.config import GiraffeConfig
 from diffpillars.models.gans.giraffe.networks import FeatureField, NeuralRenderer
 from diffpillars.models.gans.giraffe.volume import box_crossings, compose, ray_weights, strata
 from diffpillars.nn.stylegan import halved
-from diffpillars.runtime.constants import cached_tensors
-from diffpillars.runtime.constants import constant
+from diffpillars.runtime.constants import cached_tensors, constant
 from diffpillars.runtime.devices import upload
 from diffpillars.structures.geometry import pixel_rays
 from diffpillars.structures.latents import Latents

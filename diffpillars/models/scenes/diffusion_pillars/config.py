@@ -12,8 +12,8 @@ from diffpillars.errors import InputError, require_range
 from diffpillars.models.detector import symmetries
 from diffpillars.models.scenes.diffusion_pillars.layout import LayoutConfig
 from diffpillars.models.scenes.diffusion_pillars.losses import LossConfig
+from diffpillars.models.scenes.diffusion_pillars.sizes import SIZE_STEP
 from diffpillars.models.scenes.diffusion_pillars.solids import SolidsConfig
-from diffpillars.models.scenes.diffusion_pillars.transform import SIZE_STEP
 from diffpillars.nn.bev_encoder import EncoderConfig
 
 PLAIN_BOXES = SolidsConfig()
@@ -53,7 +53,8 @@ class DiffusionPillarsConfig:
         """The config for other classes. The mean of their boxes ``[N, 7]`` becomes the anchor."""
         if self.solids.bevels:
             raise InputError("this preset draws CLEVR's solids: for other classes, use clevr-tiny")
-        z, dx, dy, dz = (round(x, 3) for x in torch.cat([*boxes.values()]).mean(0)[2:6].tolist())
+        mean_box = torch.cat(list(boxes.values())).mean(dim=0)
+        z, dx, dy, dz = (round(value, 3) for value in mean_box[2:6].tolist())
         symmetry = symmetries([*boxes], self.layout.classes, self.layout.symmetry)
         layout = replace(self.layout, classes=(*boxes,), symmetry=symmetry, anchor=(z, dx, dy, dz))
         return replace(self, layout=layout)

@@ -22,7 +22,7 @@ def pipeline_figure(model: Any, sample: Sample, sampling: dict[str, Any]) -> Ten
     image = sample.image
     camera = sample.camera
     maps = model.sample_layout(*model.inputs([image], [camera]), **sampling)
-    scene = model.decode(maps, [camera])[0].scene
+    scene = model.predict_images([image], [camera], **sampling)[0].scene
     by_label = palette(model.classes)
     colors = torch.tensor(list(by_label.values()), dtype=torch.float32)
 

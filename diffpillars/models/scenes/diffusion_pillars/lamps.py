@@ -31,7 +31,8 @@ class LampFinder(nn.Module):
         )
         layers: list[nn.Module] = []
         for i, (inputs, width) in enumerate(pairwise(WIDTHS)):
-            layers += [nn.Conv2d(inputs, width, 3, stride=2 - i % 2, padding=1), nn.SiLU()]
+            stride = 2 if i % 2 == 0 else 1
+            layers += [nn.Conv2d(inputs, width, 3, stride, padding=1), nn.SiLU()]
         layers += [nn.Flatten(), nn.Linear(WIDTHS[-1] * (CELLS // 8) ** 2, 128), nn.SiLU()]
         self.net = nn.Sequential(*layers, nn.Linear(128, 3 * lamps))
 
@@ -46,7 +47,9 @@ class LampFinder(nn.Module):
         points = F.pad(self.ground.centers(device=images.device)[0], (0, 1), value=1)
         uvw = einsum(projections, points, "b i j, y x j -> b y x i")
         size = constant((images.shape[3], images.shape[2]), images.device)
-        places = ((uvw[..., :2] / uvw[..., 2:] + 0.5) * 2 / size - 1).where(uvw[..., 2:] > 0, 2)
+        depths = uvw[..., 2:]
+        places = (uvw[..., :2] / depths + 0.5) * 2 / size - 1
+        places = places.where(depths > 0, 2)  # cells behind the camera are read outside the image
         with_ones = F.pad(images, (0, 0, 0, 0, 0, 1), value=1)
         rgb, seen = F.grid_sample(with_ones, places, align_corners=False).split(3, dim=1)
         gray = rgb.mean(dim=1, keepdim=True)

@@ -94,7 +94,8 @@ class Layout:
         yaw = boxes[..., 6]
         order = self._symmetry(labels)
         if self.config.heading == "symmetric":
-            heading = torch.stack([(order * yaw).sin(), (order * yaw).cos() * (order > 0)], dim=-1)
+            angle = order * yaw
+            heading = torch.stack([angle.sin(), angle.cos().where(order > 0, 0)], dim=-1)
         else:
             heading = torch.stack([yaw.sin(), (yaw.cos() > 0).float()], dim=-1)
         values = [
@@ -117,7 +118,11 @@ class Layout:
         class_scores = self.class_scores(layout)
         best = class_scores.amax(dim=1, keepdim=True)
         peaks = _cells(best.where(best == F.max_pool2d(best, 3, 1, 1), 0))[..., 0]
-        count = 4 * slots if slots else max(int((peaks > config.min_score).sum(dim=1).max()), 1)
+        if slots:
+            count = 4 * slots
+        else:
+            counts = (peaks > config.min_score).sum(dim=1)
+            count = max(int(counts.max()), 1)
         scores, peak = peaks.topk(min(count, peaks.shape[1]))
 
         origin, unit, size, size_gain = self._anchors(layout)
@@ -127,10 +132,11 @@ class Layout:
 
         def mean_near(peak: Tensor) -> Tensor:
             near = self._distances(centers[..., :2].take_along_dim(peak, 1)) < config.radius
-            weights = near.scatter(2, peak, True) * _cells(best).mT.square()
+            weights = _cells(best).mT.square().where(near.scatter(2, peak, True), 0)
             return F.normalize(weights, p=1, dim=-1, eps=1e-30) @ values
 
-        means = torch.cat([*map(mean_near, peak[..., None].split(PEAKS_AT_ONCE, dim=1))], dim=1)
+        groups = peak[..., None].split(PEAKS_AT_ONCE, dim=1)
+        means = torch.cat([mean_near(group) for group in groups], dim=1)
 
         labels = means[..., BOX_CHANNELS:].argmax(dim=-1)
         sizes = size * (means[..., 3:6] / size_gain).clamp(-4, 4).exp()
@@ -146,8 +152,11 @@ class Layout:
         """Yields a warning if objects of one image stand so close that their peaks would merge."""
         gap = max(self.config.radius, 2 * max(self.grid.cell_size[:2]))
         close = 0
-        for centers in (rows.boxes[:, :2] for rows in images):
-            close += int((((centers[:, None] - centers).norm(dim=2) <= gap).sum(dim=1) > 1).sum())
+        for rows in images:
+            centers = rows.boxes[:, :2]
+            is_near = (centers[:, None] - centers).norm(dim=2) <= gap
+            has_neighbor = is_near.fill_diagonal_(False).any(dim=1)
+            close += int(has_neighbor.count_nonzero())
         if close:
             yield (
                 f"{close} of {sum(rows.count for rows in images)} boxes lie within {gap:.2g} of "

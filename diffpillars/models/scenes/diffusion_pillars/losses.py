@@ -57,7 +57,8 @@ def detection_losses(
     predicted: Tensor, true: Tensor, direction_bit: bool, beta: float = 1 / 9
 ) -> dict[str, Tensor]:
     """The terms of equations 11 and 12, each divided by the number of positive cells."""
-    predicted, true = (rearrange(t, "b c y x -> (b y x) c") for t in (predicted, true))
+    predicted = rearrange(predicted, "b c y x -> (b y x) c")
+    true = rearrange(true, "b c y x -> (b y x) c")
     classes = true[:, :-BOX_CHANNELS]
     positive = classes.sum(dim=1)
     count = positive.sum().clamp(min=1)

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -13,32 +13,36 @@ from torch.nn import functional as F
 from diffpillars.datasets.base import DetectionDataset
 from diffpillars.diffusion.denoiser import Denoiser, DenoiserOutput
 from diffpillars.diffusion.samplers import Sampler, timesteps
-from diffpillars.errors import InputError, require_type
-from diffpillars.images import ImageLike, as_image, resize
-from diffpillars.io.migrations.scenes import translators
-from diffpillars.io.weights import BUNDLED_PRIOR, BUNDLED_WEIGHTS
+from diffpillars.errors import require_type
+from diffpillars.images import ImageLike, Size, as_image, resize
+from diffpillars.io.weights import BUNDLED_WEIGHTS
 from diffpillars.models.base import Model
-from diffpillars.models.catalog import load_model
 from diffpillars.models.detection import DetectionMixin
 from diffpillars.models.detector import check_max_objects
 from diffpillars.models.inference import inference
-from diffpillars.models.protocols import SceneSampler, refuse_options
-from diffpillars.models.scenes.diffusion_pillars.agreement import require_explained
-from diffpillars.models.scenes.diffusion_pillars.camera_estimation import estimate_camera
+from diffpillars.models.protocols import refuse_options
+from diffpillars.models.scenes.diffusion_pillars.condition import (
+    condition_channels,
+    draw_condition,
+    scene_condition,
+)
 from diffpillars.models.scenes.diffusion_pillars.config import DiffusionPillarsConfig
 from diffpillars.models.scenes.diffusion_pillars.lamps import LampFinder
 from diffpillars.models.scenes.diffusion_pillars.layout import Layout
 from diffpillars.models.scenes.diffusion_pillars.losses import detection_losses
-from diffpillars.models.scenes.diffusion_pillars.pillars import GEOMETRY_CHANNELS, draw_pillars
-from diffpillars.models.scenes.diffusion_pillars.solids import draw_solids
-from diffpillars.models.scenes.diffusion_pillars.transform import (
-    SIZE_STEP,
-    WorkingSize,
-    check_shape,
-    working_size,
+from diffpillars.models.scenes.diffusion_pillars.pictures.camera_estimation import camera_of
+from diffpillars.models.scenes.diffusion_pillars.pictures.crops import without_doubtful_objects
+from diffpillars.models.scenes.diffusion_pillars.pictures.refusals import require_trusted
+from diffpillars.models.scenes.diffusion_pillars.scene_prior import prior_for
+from diffpillars.models.scenes.diffusion_pillars.scenes import (
+    BEVMaps,
+    SampledScene,
+    decode_scenes,
+    drawable,
 )
+from diffpillars.models.scenes.diffusion_pillars.transform import WorkingSize
 from diffpillars.nn.bev_encoder import BEVEncoder
-from diffpillars.runtime.precision import autocast_dtype, has_fast_bf16, no_autocast
+from diffpillars.runtime.precision import has_fast_bf16, no_autocast
 from diffpillars.structures import (
     Batch,
     Camera,
@@ -47,29 +51,11 @@ from diffpillars.structures import (
     Renderer,
     Sample,
     Scene,
-    SceneObject,
 )
-from diffpillars.structures.instances import class_indices
-from diffpillars.transforms import Transform
 
 PICTURE_STEPS = 4  # sampling steps for the training log's picture
 LAYOUT_LIMIT = 8.0  # no residual of a plausible box comes near this
 MIN_TRAINING_SLOTS = 32  # for predicted boxes, or as many as the batch has true ones
-
-
-class BEVMaps(NamedTuple):
-    """What the model infers from a batch of images."""
-
-    layout: Tensor  # [B, channels, Y, X]
-    appearance: Tensor  # [B, appearance, Y, X]
-    lamps: Tensor  # [B, L, 3]
-
-
-class SampledScene(NamedTuple):
-    """A new scene, and its render from its own camera."""
-
-    scene: Scene
-    image: Tensor  # [3, H, W]
 
 
 class DiffusionPillars(DetectionMixin, Renderer, Model[DiffusionPillarsConfig]):
@@ -81,7 +67,8 @@ class DiffusionPillars(DetectionMixin, Renderer, Model[DiffusionPillarsConfig]):
     """
 
     schema = DiffusionPillarsConfig
-    channels_last = saves_float16 = True
+    channels_last = True
+    saves_float16 = True
     infers_in_float32 = False
     inference_fields = "layout.max_objects", "renderer.steps"
 
@@ -89,15 +76,11 @@ class DiffusionPillars(DetectionMixin, Renderer, Model[DiffusionPillarsConfig]):
         super().__init__(config)
         self.layout = Layout(config.layout, config.encoder.grid)
         appearance = config.layout.appearance
-        features = len(self.classes) + appearance
-        pillars = features + GEOMETRY_CHANNELS * config.pillar_geometry
-        if config.solids.bevels:
-            pillars = config.solids.channels(features)
         self.encoder = BEVEncoder(config.encoder)
         self.detector = Denoiser(
             config.detector, self.layout.channels, config.encoder.channels, LAYOUT_LIMIT, appearance
         )
-        self.renderer = Denoiser(config.renderer, 3, pillars, limit=1.0)
+        self.renderer = Denoiser(config.renderer, 3, condition_channels(config), limit=1.0)
         self.renderer.requires_grad_(config.losses.image > 0)
         lamps = len(config.solids.lamps) if config.solids.bevels else 0
         self.lamp_finder = LampFinder(lamps, config.encoder.grid) if lamps else None
@@ -112,7 +95,7 @@ class DiffusionPillars(DetectionMixin, Renderer, Model[DiffusionPillarsConfig]):
         return self.config.layout.classes
 
     @property
-    def input_transform(self) -> Transform:
+    def input_transform(self) -> WorkingSize:
         return WorkingSize(self.config.image_size[0], self.renders_clevr)
 
     @property
@@ -134,14 +117,8 @@ class DiffusionPillars(DetectionMixin, Renderer, Model[DiffusionPillarsConfig]):
         config = self.config
         boxes = Instances.concatenate(images).boxes
         yield from config.encoder.check_boxes(boxes)
-        if config.solids.bevels and (
-            hidden := sum(map(config.solids.hides, boxes[:, :3].tolist()))
-        ):
-            raise InputError(
-                f"{hidden} boxes lie below z = 0 or behind --model.solids.backdrop, where the "
-                "renderer cannot see them: move the backdrop, or use clevr-tiny, which assumes "
-                "no ground"
-            )
+        if config.solids.bevels:
+            config.solids.require_visible(boxes)
         yield from check_max_objects(images, config.layout.max_objects, "layout.max-objects")
         yield from self.layout.check_spacing(images)
 
@@ -159,7 +136,7 @@ class DiffusionPillars(DetectionMixin, Renderer, Model[DiffusionPillarsConfig]):
             terms["image"] = self._image_loss(batch, estimate)
         if self.lamp_finder:
             found = self._find_lamps(batch.images, batch.projections)
-            terms["lamps"] = F.mse_loss(found, self._lamps_or_usual(batch.lamps))
+            terms["lamps"] = F.mse_loss(found, config.solids.lamps_or_usual(batch.lamps))
         weights = config.losses.weights(progress)
         return {name: weights[name] * value for name, value in terms.items()}
 
@@ -169,37 +146,37 @@ class DiffusionPillars(DetectionMixin, Renderer, Model[DiffusionPillarsConfig]):
     def _image_loss(self, batch: Batch, estimate: DenoiserOutput) -> Tensor:
         """The renderer's loss on the render targets, with the appearances found in the inputs."""
         config = self.config
-        targets = batch.render_targets or batch
         with no_autocast(self.device):
-            boxes, labels, _ = batch.instances
-            drawn = F.pad(
-                targets.instances.boxes, (0, 0, 0, labels.shape[1] - targets.instances.count)
-            )
             if config.pillar_boxes == "predicted":
-                slots = max(MIN_TRAINING_SLOTS, boxes.shape[1])
+                targets = batch
+                slots = max(MIN_TRAINING_SLOTS, batch.instances.count)
                 boxes, labels, _ = self.layout.decode(estimate.clean.detach(), slots)
                 drawn = boxes
-                targets = batch
+            else:
+                targets = batch.render_targets or batch
+                boxes, labels, _ = batch.instances
+                padding = batch.instances.count - targets.instances.count
+                drawn = F.pad(targets.instances.boxes, (0, 0, 0, padding))
             scores, _ = self.layout.pool(self.layout.class_scores(estimate.clean), boxes)
             objects = Instances(drawn, labels, scores.gather(2, labels.clamp(0)[..., None])[..., 0])
             appearance, background = self.layout.pool(estimate.extra, boxes)
-        size = targets.images.shape[2], targets.images.shape[3]
-        lamps = self._lamps_or_usual(targets.lamps)
-        pillars = self._draw(objects, appearance, background, lamps, targets.projections, size)
-        return self.renderer.denoising_loss(2 * targets.images - 1, pillars)[1]
+        size = Size.of(targets.images)
+        condition = draw_condition(
+            config, objects, appearance, background, targets.lamps, targets.projections, size
+        )
+        return self.renderer.denoising_loss(2 * targets.images - 1, condition)[1]
 
     def camera_for(self, image: Tensor) -> Camera:
-        """The bundled weights estimate it, whichever weights this model has."""
+        """The image's camera, which weights that render CLEVR estimate, whichever these are."""
         with no_autocast(self.device):
-            return estimate_camera(image, self if self.renders_clevr else _bundled())
+            return camera_of(image, self if self.renders_clevr else _bundled())
 
     def check_explained(self, image: ImageLike, scene: Scene) -> None:
-        """Other weights may render poorly, so of those only an estimated camera is checked."""
+        """Refuses a wrong scene. Of weights that may render poorly, only an estimated camera."""
         if self.renders_clevr:
-            require_explained(as_image(image), scene, self)
+            require_trusted(as_image(image), scene.camera, self, scene)
         elif scene.camera.estimated:
-            (found,) = _bundled().predict_images([image], scene.camera)
-            _bundled().check_explained(image, found.scene)
+            require_trusted(as_image(image), scene.camera, _bundled())
 
     def inference_options(self, seed: int = 0, **options: Any) -> dict[str, Any]:
         steps = options.pop("steps", None)
@@ -233,62 +210,26 @@ class DiffusionPillars(DetectionMixin, Renderer, Model[DiffusionPillarsConfig]):
     @torch.no_grad()
     def decode(self, maps: BEVMaps, cameras: Sequence[Camera]) -> list[Prediction]:
         """Each image's scene, with its objects' appearances, its background and its lamps."""
-        with no_autocast(self.device):
-            found = self.layout.decode(maps.layout)
-            appearance, background = self.layout.pool(maps.appearance, found.boxes)
-        found = found.map(Tensor.cpu)
-        appearance = appearance.cpu()
-        predictions = []
-        for b, (floor, lamps) in enumerate(
-            zip(background.tolist(), maps.lamps.tolist(), strict=True)
-        ):
-            rows = found.select(b, kept := found.labels[b] >= 0)
-            columns = (field.tolist() for field in (*rows, appearance[b, kept]))
-            items = tuple(
-                SceneObject(self.classes[label], score, box, vector)
-                for box, label, score, vector in zip(*columns, strict=True)
-            )
-            scene = Scene(cameras[b], floor, items, self.fingerprint, lamps)
-            predictions.append(Prediction(scene, rows))
-        return predictions
+        return decode_scenes(maps, self.layout, cameras, self.fingerprint)
 
     def visualize(self, sample: Sample, **options: Any) -> Tensor:
         """A figure of every stage, from the image to edited renders."""
-        from diffpillars.models.scenes.diffusion_pillars.figure import (
-            pipeline_figure,  # slow to import
-        )
+        from diffpillars.models.scenes.diffusion_pillars import figure  # slow to import
 
-        return pipeline_figure(self, sample, {"steps": PICTURE_STEPS} | options)
+        return figure.pipeline_figure(self, sample, {"steps": PICTURE_STEPS} | options)
 
     def _predictions(
         self, images: Tensor, projections: Tensor, cameras: Sequence[Camera], **options: Any
     ) -> list[Prediction]:
-        return self.decode(self.sample_layout(images, projections, **options), cameras)
+        maps = self.sample_layout(images, projections, **options)
+        return [without_doubtful_objects(found) for found in self.decode(maps, cameras)]
 
     def adopt(self, scene: Scene) -> Scene:
         """The scene with appearances that these weights can read, or an error that says why not.
 
         The bundled weights translate the scenes of earlier bundled weights.
         """
-        scene = super().adopt(scene)
-        translator = None
-        length = self.config.layout.appearance
-        if scene.weights and self.fingerprint and scene.weights != self.fingerprint:
-            if not (translator := translators().get((scene.weights, self.fingerprint))):
-                raise InputError(
-                    f"the scene was made by weights {scene.weights}, and its appearances mean "
-                    f"nothing to weights {self.fingerprint}: render with the former, "
-                    "or detect again"
-                )
-            length = translator.old
-        class_indices(scene.labels, self.classes)
-        self._lamps_or_usual(scene.lamp_positions[None])
-        check_shape(scene.camera.size)
-        vectors = {f"object {i}'s appearance": o.appearance for i, o in enumerate(scene.objects)}
-        for name, vector in (vectors | {"the background": scene.background}).items():
-            if len(vector) != length:
-                raise InputError(f"{name} must have {length} values, got {len(vector)}")
-        return translator(scene, self.fingerprint) if translator else scene
+        return drawable(super().adopt(scene), self.config, self.fingerprint)
 
     @torch.no_grad()
     def pillars(self, scene: Scene, camera: Camera | None = None) -> Tensor:
@@ -296,16 +237,7 @@ class DiffusionPillars(DetectionMixin, Renderer, Model[DiffusionPillarsConfig]):
         scene = self.adopt(scene)
         camera = scene.camera if camera is None else camera
         require_type("camera", camera, Camera)
-        least = self.config.image_size[0]
-        width = min(max(camera.width, least), self.config.render_zoom * least)
-        size = working_size(camera.size, round(width / SIZE_STEP) * SIZE_STEP)
-        projections = camera.with_size(size).projection()[None].to(self.device)
-        fields = scene.boxes, class_indices(scene.labels, self.classes), scene.scores
-        objects = Instances(*(field[None].to(self.device) for field in fields))
-        vectors = [scene.background, *(item.appearance for item in scene.objects)]
-        table = torch.tensor([vectors], device=self.device)
-        lamps = self._lamps_or_usual(scene.lamp_positions[None].to(self.device))
-        return self._draw(objects, table[:, 1:], table[:, 0], lamps, projections, size)[0]
+        return scene_condition(self.config, scene, camera, self.device)
 
     @inference
     def render(
@@ -341,52 +273,11 @@ class DiffusionPillars(DetectionMixin, Renderer, Model[DiffusionPillarsConfig]):
 
     def scene_prior(self, prior: Any = None) -> Any:
         """The bundled prior, this one, or that of a file, if these weights suit it."""
-        if not isinstance(prior, Model):
-            prior = _bundled_prior(self.device) if prior is None else load_model(prior, self.device)
-        if not isinstance(prior, SceneSampler):
-            raise InputError(f"the prior is a {type(prior).__name__}, which draws no scenes")
-        if prior.config.weights != self.fingerprint:
-            raise InputError(
-                f"the prior draws appearances for weights {prior.config.weights}, which mean "
-                "nothing to these weights: sample with the bundled ones"
-            )
-        return prior
+        return prior_for(self, prior)
 
     def _find_lamps(self, images: Tensor, projections: Tensor) -> Tensor:
         usual = self.config.solids.usual_lamps(self.device).expand(len(images), -1, -1)
         return usual + self.lamp_finder(images, projections) if self.lamp_finder else usual
-
-    def _lamps_or_usual(self, lamps: Tensor) -> Tensor:
-        """The lamps' positions ``[B, L, 3]``, or their usual places if none are given."""
-        usual = self.config.solids.usual_lamps(self.device)
-        if not (lamps.shape[1] and len(usual)):
-            return usual.expand(len(lamps), -1, -1)
-        if lamps.shape[1] != len(usual):
-            raise InputError(f"the model knows {len(usual)} lamps, got {lamps.shape[1]}")
-        return lamps
-
-    def _draw(
-        self,
-        objects: Instances,
-        appearance: Tensor,
-        background: Tensor,
-        lamps: Tensor,
-        projections: Tensor,
-        size: tuple[int, int],
-    ) -> Tensor:
-        config = self.config
-        features = (objects, appearance, background)
-        view = (projections, size)
-        dtype = autocast_dtype(self.device)
-        with no_autocast(self.device):
-            if config.solids.bevels:
-                return draw_solids(*features, lamps, *view, self.classes, config.solids, dtype)
-            return draw_pillars(*features, *view, len(self.classes), config.pillar_geometry)
-
-
-@cache
-def _bundled_prior(device: torch.device) -> Model[Any]:
-    return load_model(BUNDLED_PRIOR, device)
 
 
 @cache

@@ -6,6 +6,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 import dp_kernels
+from diffpillars.images import Size
 from diffpillars.runtime.constants import constant
 from diffpillars.structures import Instances
 from diffpillars.structures.geometry import pixel_rays, rotate_z
@@ -25,7 +26,7 @@ def draw_pillars(
     appearance: Tensor,
     background: Tensor,
     projections: Tensor,
-    size: tuple[int, int],
+    size: Size,
     classes: int,
     with_geometry: bool,
 ) -> Tensor:
@@ -46,17 +47,15 @@ def _geometry(raster: dp_kernels.Raster, boxes: Tensor, projections: Tensor) -> 
 
     A ray that misses every box hits the ground, or the horizon, and stays in the world's frame.
     """
-    batch, height, width = raster.mask.shape
-    eye, rays = pixel_rays(projections, (height, width))
+    eye, rays = pixel_rays(projections, Size.of(raster.mask))
     hit = raster.mask[..., None] >= 0
     to_ground = eye[..., 2:].abs() / (-rays[..., 2:]).clamp(min=1e-3)
     points = eye + rays * raster.depth[..., None].where(hit, to_ground)
 
-    samples = rearrange(torch.arange(batch, device=boxes.device), "b -> b 1 1")
+    samples = rearrange(torch.arange(len(boxes), device=boxes.device), "b -> b 1 1")
     box = F.pad(boxes, (0, 0, 1, 0))[samples, raster.mask + 1]
     in_box = (rotate_z(points - box[..., :3], -box[..., 6]) / box[..., 3:6] * 2).where(hit, 0)
-    in_world = points.where(hit, F.pad(points[..., :2], (0, 1))) / constant(
-        WORLD_UNITS, points.device
-    )
+    on_ground = F.pad(points[..., :2], (0, 1))
+    in_world = points.where(hit, on_ground) / constant(WORLD_UNITS, points.device)
     directions = rotate_z(F.normalize(rays, dim=-1), -box[..., 6])
     return torch.cat([in_box, 2 * (in_world / 2).tanh(), directions], dim=-1)

@@ -12,6 +12,7 @@ from torch.nn import functional as F
 
 import dp_kernels
 from diffpillars.errors import InputError
+from diffpillars.images import Size
 from diffpillars.models.scenes.diffusion_pillars.pillars import WORLD_UNITS, object_features
 from diffpillars.nn.layers import in_strips
 from diffpillars.runtime.constants import constant
@@ -20,6 +21,7 @@ from diffpillars.structures.camera import Vector
 from diffpillars.structures.geometry import pixel_rays
 
 MIRRORED_FEATURES = 12  # how many features of the reflected object each pixel gets
+GEOMETRY_PLANES = 18  # the channels of `_geometry` that belong to no lamp
 SHININESS = 8.0, 200.0  # of a broad and of a narrow highlight
 
 
@@ -47,17 +49,40 @@ class SolidsConfig:
     def channels(self, features: int) -> int:
         """The G-buffer's channels, if an object has this many class and appearance features."""
         lit = (2 + len(SHININESS)) * len(self.lamps)
-        return features + min(features, MIRRORED_FEATURES) + 18 + lit
+        return features + min(features, MIRRORED_FEATURES) + GEOMETRY_PLANES + lit
 
     def hides(self, point: Vector) -> bool:
         """Whether the point lies under the ground, or behind the backdrop."""
         x, y, z = point
         heading, start, radius = self.backdrop
-        past = max(x * math.cos(heading) + y * math.sin(heading) - start, 0) if radius else 0
-        return z < 0 or (past > 0 and math.hypot(past, min(z - radius, 0)) > radius)
+        if z < 0:
+            return True
+        past_start = x * math.cos(heading) + y * math.sin(heading) - start
+        if radius == 0 or past_start <= 0:
+            return False
+        return math.hypot(past_start, min(z - radius, 0)) > radius
 
     def usual_lamps(self, device: torch.device) -> Tensor:
         return constant(tuple(map(tuple, self.lamps)), device).view(-1, 3)
+
+    def lamps_or_usual(self, lamps: Tensor) -> Tensor:
+        """The lamps' positions ``[B, L, 3]``, or their usual places if none are given."""
+        usual = self.usual_lamps(lamps.device)
+        if lamps.shape[1] == 0 or len(usual) == 0:
+            return usual.expand(len(lamps), -1, -1)
+        if lamps.shape[1] != len(usual):
+            raise InputError(f"the model knows {len(usual)} lamps, got {lamps.shape[1]}")
+        return lamps
+
+    def require_visible(self, boxes: Tensor) -> None:
+        """Raises if the ground or the backdrop would hide any of these boxes ``[N, 7]``."""
+        hidden = [center for center in boxes[:, :3].tolist() if self.hides(center)]
+        if hidden:
+            raise InputError(
+                f"{len(hidden)} boxes lie below z = 0 or behind --model.solids.backdrop, where the "
+                "renderer cannot see them: move the backdrop, or use clevr-tiny, which assumes "
+                "no ground"
+            )
 
 
 def draw_solids(
@@ -66,7 +91,7 @@ def draw_solids(
     background: Tensor,
     lamps: Tensor,
     projections: Tensor,
-    size: tuple[int, int],
+    size: Size,
     classes: tuple[str, ...],
     config: SolidsConfig,
     dtype: torch.dtype,
@@ -96,7 +121,8 @@ def draw_solids(
     _, rays = pixel_rays(projections, size)
 
     def strip(rows: slice) -> Tensor:
-        own, other = (type(x)(*(field[..., rows, :] for field in x)) for x in (seen, mirrored))
+        own = _rows(seen, rows)
+        other = _rows(mirrored, rows)
         geometry = _geometry(own, other, lamps, rays[:, rows].movedim(-1, 1).contiguous())
         parts = [
             F.embedding(own.mask + first_rows, table).to(dtype),
@@ -106,6 +132,10 @@ def draw_solids(
         return torch.cat(parts, dim=-1)
 
     return in_strips(strip, seen.mask).movedim(-1, 1)
+
+
+def _rows(surfaces: dp_kernels.Surfaces, rows: slice) -> dp_kernels.Surfaces:
+    return dp_kernels.Surfaces(*(field[..., rows, :] for field in surfaces))
 
 
 def _geometry(
@@ -125,11 +155,15 @@ def _geometry(
     highlights = [3 * seen.irradiance * (k * off_mirror).clamp(-30, 0).exp() for k in SHININESS]
 
     gap = mirrored.point - seen.point
-    mirrors = mirrored.mask[:, None]
+    mirrors_sky = mirrored.mask[:, None] == -2
+    mirrors_ground = mirrored.mask[:, None] == -1
+    mirrors_object = mirrored.mask[:, None] >= 0
+    mirrored_nearness = (1 / (1 + _dot(gap, gap))).masked_fill(mirrors_sky, 0)
+    ground_nearness = (-4 * seen.point[:, 2:].abs()).clamp(min=-30).exp()
     in_world = seen.point / constant(WORLD_UNITS, lamps.device)[:, None, None]
     planes = [2 * (in_world / 2).tanh(), seen.normal, rays, reflected, facing]
-    planes += [(mirrors > -2) / (1 + _dot(gap, gap)), mirrors == -1, mirrors >= 0]
-    planes += [mirrored.normal[:, 2:], (-4 * seen.point[:, 2:].abs()).clamp(min=-30).exp()]
+    planes += [mirrored_nearness, mirrors_ground, mirrors_object, mirrored.normal[:, 2:]]
+    planes += [ground_nearness]
     light = [seen.irradiance, mirrored.irradiance, *highlights]
     return torch.cat([*planes, *light], dim=1).clamp_(max=8)
 

@@ -3,13 +3,19 @@
 import math
 from dataclasses import dataclass
 
+from torch import Tensor
+
 from diffpillars.datasets.clevr.records import FOCAL_PER_WIDTH
-from diffpillars.errors import InputError
+from diffpillars.models.scenes.diffusion_pillars.pictures.plain_picture import PlainPicture
+from diffpillars.models.scenes.diffusion_pillars.sizes import (
+    MAX_ASPECT,
+    SIZE_STEP,
+    check_shape,
+    working_size,
+)
 from diffpillars.structures import Camera, Size
 from diffpillars.transforms import Transform
 
-SIZE_STEP = 16  # the backbone's coarsest stride
-MAX_ASPECT = 4
 MAX_SIDE = 4  # of an input that is scaled to CLEVR's focal length, in widths of `image_size`
 
 
@@ -17,7 +23,8 @@ MAX_SIDE = 4  # of an input that is scaled to CLEVR's focal length, in widths of
 class WorkingSize(Transform):
     """Scales a picture to a width, and keeps its shape.
 
-    Where CLEVR is known to be meant, it gives objects the size that they had in training instead.
+    Where CLEVR is known to be meant, it gives objects the size that they had in training instead,
+    after it has cut off the picture's margins and restored CLEVR's tones.
     """
 
     width: int
@@ -36,20 +43,13 @@ class WorkingSize(Transform):
         least = SIZE_STEP * math.ceil(max(height, width, 1) / MAX_ASPECT / SIZE_STEP)
         return Size(max(height, least), max(width, least))
 
+    def fit(self, image: Tensor, camera: Camera) -> tuple[Tensor, Camera]:
+        check_shape(camera.size)
+        if not self.expects_clevr(camera):
+            return super().fit(image, camera)
+        picture = PlainPicture.of(image)
+        return super().fit(picture.image, picture.own_camera(camera))
+
     def _side_at_clevrs_focal(self, side: int, focal: float) -> int:
         widths = min(FOCAL_PER_WIDTH * side / focal, MAX_SIDE)  # of a whole frame
         return SIZE_STEP * round(widths * (self.width / SIZE_STEP))
-
-
-def check_shape(size: Size) -> None:
-    """Raises if a picture is too long for the model."""
-    if not 1 / MAX_ASPECT <= size.height / size.width <= MAX_ASPECT:
-        raise InputError(
-            f"a picture's sides may differ at most fourfold, got {size.width} x {size.height}"
-        )
-
-
-def working_size(size: Size, width: int) -> Size:
-    """The size at which a picture is handled, if its width becomes `width`."""
-    check_shape(size)
-    return Size(max(round(width * size.height / size.width / SIZE_STEP), 1) * SIZE_STEP, width)

@@ -5,13 +5,20 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor
 
-from diffpillars.errors import UnexplainedImage
 from diffpillars.images import resize
-from diffpillars.structures import Scene
+from diffpillars.structures import Camera, Scene
 
 GAMMA = 2.2
 MAX_GAIN = 1.4  # a picture may be this much brighter or darker than the render, in each channel
-MIN_EXPLAINED = 0.75  # chosen on generated validation scenes
+
+
+def scene_in(image: Tensor, camera: Camera, model: Any) -> Scene:
+    """All that `model`, a `DiffusionPillars`, finds in an image that is already plain."""
+    size = model.input_transform.size(camera)
+    images = resize(image, size)[None].to(model.device)
+    projections = camera.with_size(size).projection()[None].to(model.device)
+    (found,) = model.decode(model.sample_layout(images, projections), [camera])
+    return found.scene
 
 
 class Comparison(NamedTuple):
@@ -37,13 +44,3 @@ class Comparison(NamedTuple):
         error = (self.given - self.drawn).square().mean()
         variance = self.given.var((1, 2)).mean()
         return float((1 - error / variance).nan_to_num(0).clamp(min=0))
-
-
-def require_explained(image: Tensor, scene: Scene, model: Any) -> None:
-    if (share := Comparison.of(image, scene, model).explained) < MIN_EXPLAINED:
-        camera = "" if scene.camera.estimated else " from that camera"
-        raise UnexplainedImage(
-            f"The weights cannot explain this picture{camera}: they know only CLEVR's cubes, "
-            f"spheres and cylinders, and what they found matches {share:.0%} of it, where "
-            f"{MIN_EXPLAINED:.0%} is needed."
-        )
