@@ -44,11 +44,11 @@ def _for_sequences(name: str, tensors: Sequence[Tensor], tokens: int) -> Launche
     return availability.launcher(name)
 
 
-def _for_windows(entry: str, images: Sequence[Tensor], heads: int, window: int) -> Launcher | None:
+def _for_windows(name: str, images: Sequence[Tensor], heads: int, window: int) -> Launcher | None:
     """Returns the launcher for windows, if it suits the `images`, of which the first is `qkv`."""
     _, channels, height, width = images[0].shape
     tokens = min(window, height) * min(window, width)
-    if not _suits(entry, images[0], channels // 3 // heads, tokens):
+    if not _suits(name, images[0], channels // 3 // heads, tokens):
         return None
     if LARGEST_WINDOW < window < max(height, width):
         return None
@@ -56,7 +56,7 @@ def _for_windows(entry: str, images: Sequence[Tensor], heads: int, window: int) 
         has_even_pixels = 1 in (height, width) or image.stride(2) == width * image.stride(3)
         if not (has_even_pixels and _is_aligned(image, 1)):
             return None
-    return availability.launcher(f"window_{entry}")
+    return availability.launcher(name)
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> Launcher | None:
@@ -72,7 +72,7 @@ def attention_backward(
 
 
 def window_attention(qkv: Tensor, heads: int, window: int) -> Launcher | None:
-    return _for_windows("attention", [qkv], heads, window)
+    return _for_windows("window_attention", [qkv], heads, window)
 
 
 def window_attention_backward(
@@ -80,4 +80,4 @@ def window_attention_backward(
 ) -> Launcher | None:
     if not lse.is_contiguous():
         return None
-    return _for_windows("attention_backward", (qkv, out, grad), heads, window)
+    return _for_windows("window_attention_backward", (qkv, out, grad), heads, window)

@@ -24,6 +24,7 @@ REFERENCE_VALUES = 2**18  # the reference takes about this many of a result's va
 # The op that runs each kernel, by the start of the kernel's name. The first that fits counts.
 OP_OF = {
     "plain_attention": "attention",
+    "window_attention": "attention",
     "attention": "attention",
     "bev_pool": "bev_pool",
     "norm": "group_norm_silu",
@@ -166,11 +167,13 @@ def _attention(subject: str, passes: Passes, make: _Random, width: int) -> list[
 
     if subject.startswith("plain_attention"):
         return [sequences(12, 2048), sequences(96, 384)]
+    if subject.startswith("window_attention"):
+        return [windows(16), windows(32)]
     if "one_pass" in subject:  # which is for short sequences
         return [sequences(384, 128), windows(8)]
     lengths = torch.tensor([900, 650, 300] * 4, device=make.device)
     if subject in ("attention", "attention_backward"):
-        return [sequences(12, 2048), sequences(12, 900, key_lengths=lengths), windows(16)]
+        return [sequences(12, 2048), sequences(12, 900, key_lengths=lengths)]
     return [sequences(12, 900, key_lengths=lengths), windows(32)]
 
 

@@ -66,7 +66,8 @@ def perfect_dd3d(model, sample):
     points = torch.cat(assignment.pyramid_locations(batch.images, config))
     logits, sides = torch.full((len(points), 3), -30.0), torch.ones(len(points), 4)
     centerness, codes = torch.zeros(len(points)), torch.ones(len(points), 3, 11)
-    for at, k, distances in zip(*(x[positives.exists] for x in positives[:3]), strict=True):
+    slots = positives.indices, positives.matched_idxs, positives.sides
+    for at, k, distances in zip(*(x[positives.exists] for x in slots), strict=True):
         box, label = batch.instances.boxes[0, k].double(), batch.instances.labels[0, k]
         *pixel, depth = camera.project(box[:3]).tolist()
         z = (ray := box[:3].numpy() - camera.position) / np.linalg.norm(ray)
