@@ -66,6 +66,8 @@ def visit(window, url):
     with window.new_page() as tab:
         tab.on("request", lambda request: asked.append(request.url))
         tab.on("pageerror", lambda error: errors.append(error))
+        # A tab's first route takes effect late, so `held` would let an early request slip past.
+        tab.route("**/never", lambda route: route.abort())
         tab.goto(url)
         user = User(tab, Client(url))
         user.wait()
