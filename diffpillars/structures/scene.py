@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -128,23 +128,24 @@ class Scene:
 
     def save(self, path: str | Path, extra: Mapping[str, Any] = {}) -> None:
         """Writes the scene file, with any `extra` fields, which `load` passes over."""
-        write_json(Path(path), {"format_version": FORMAT_VERSION, **vars(self), **extra}, indent=1)
+        own = {field.name: getattr(self, field.name) for field in fields(self)}
+        write_json(Path(path), {"format_version": FORMAT_VERSION, **own, **extra}, indent=1)
 
     @classmethod
     def load(cls, path: str | Path) -> Self:
         with reading(Path(path), "scene file"):
-            fields = read_fields(Path(path))
-            check_version(fields.get("format_version"), FORMAT_VERSION)
-            written = msgspec.convert(fields.get("objects"), list[dict[str, Any]] | None) or []
-            fields = {"background": ()} | fields
+            stored = read_fields(Path(path))
+            check_version(stored.get("format_version"), FORMAT_VERSION)
+            written = msgspec.convert(stored.get("objects"), list[dict[str, Any]] | None) or []
+            stored = {"background": ()} | stored
             if written:
-                fields["objects"] = [{"score": 1.0} | item for item in written]
-            scene = msgspec.convert(fields, cls, strict=False)
-            for i, (given, item) in enumerate(zip(written, scene.objects, strict=True)):
-                if unknown := sorted(given.keys() - vars(item).keys()):  # a misspelled edit
-                    known = ", ".join(vars(item))
+                stored["objects"] = [{"score": 1.0} | item for item in written]
+            scene = msgspec.convert(stored, cls, strict=False)
+            known = [field.name for field in fields(SceneObject)]
+            for i, given in enumerate(written):
+                if unknown := sorted(given.keys() - known):  # a misspelled edit
                     raise ValueError(
-                        f"objects[{i}] has the field {unknown[0]!r}, not one of {known}"
+                        f"objects[{i}] has the field {unknown[0]!r}, not one of {', '.join(known)}"
                     )
             return scene
 

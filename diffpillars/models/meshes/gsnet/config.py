@@ -1,7 +1,7 @@
 """Everything that decides a GSNet's shape and its losses. The defaults are for ApolloCar3D."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 from diffpillars.errors import require_range
 from diffpillars.models.meshes.rcnn.config import MeshDetectorConfig, RcnnConfig
@@ -31,7 +31,7 @@ class LossWeights:
     """The distance of one of a car's wheels from the plane through the other three."""
 
     def __post_init__(self) -> None:
-        require_range(self, 0, math.inf, *vars(self))
+        require_range(self, 0, math.inf, *asdict(self))
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """The whole model: a Keypoint R-CNN, the fused features' heads, and 2D NMS."""
 
+from dataclasses import asdict
 from typing import Any
 
 import torch
@@ -39,7 +40,7 @@ class Gsnet(MeshDetector[GsnetConfig]):
     ) -> dict[str, Tensor]:
         outputs = self.heads(found, projections)
         terms = hybrid_losses(self.heads, outputs, true, found.exists, projections)
-        return {name: terms[name] * weight for name, weight in vars(self.config.losses).items()}
+        return {name: terms[name] * weight for name, weight in asdict(self.config.losses).items()}
 
     def estimate(self, found: Detections2D, projections: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The poses, the meshes, and factors of 1: a score is the box head's probability alone."""

@@ -139,6 +139,15 @@ def test_each_loss_term_reaches_the_parameters_that_it_should():
     assert set().union(*want.values()) == {name.split(".")[1] for name in names}
 
 
+def test_the_weights_that_an_override_leaves_out_keep_their_terms():
+    source = Streets(1, size=(160, 64))
+    recipe = TINY.override({"model.losses": {"mesh": 2.0}, "model.image_size": source.size})
+    model = build_model(recipe.model)
+    model.prepare(source)
+    terms = model.losses(model.collate([source[0]]), 0)
+    assert terms.keys() >= {"mesh", "translation", "rotation", "coplanar_wheels"}
+
+
 def test_an_image_without_cars_gets_empty_results(streets, cli):
     model = build_model(TINY.override({"model.rcnn.min_probability": 1}).model)
     model.prepare(Streets(1))
