@@ -30,6 +30,7 @@ REPLACED_MEMBERS = {
     "size_for": "`input_transform`, as a `diffpillars.Transform` with a method `size(camera)`",
     "mixes_sizes": "`input_transform`, as a `diffpillars.Transform` with `any_size = True`",
     "config_after": "`fit_config(setup)`, which finds the earlier config in `setup.earlier`",
+    "config_for": "`fit_config(setup)`, which finds the data in `setup.dataset`",
     "check_new_start": "`fit_config(setup)`, whose `setup.origin` is None in a new start",
     "adapted": "`warm_start(source)`, which may pass the tensors to `load_matching`",
 }
@@ -66,6 +67,7 @@ class Model(nn.Module, Generic[Config]):
     """The config's fields that no trained tensor depends on, which a resumed run may change."""
 
     def __init_subclass__(cls, **options: Any) -> None:
+        """Applies `REPLACED_MEMBERS` and `MIXINS` to what classes outside the package define."""
         super().__init_subclass__(**options)
         defined = {name for kind in cls.__mro__ if not is_packaged(kind) for name in vars(kind)}
         for name, replacement in REPLACED_MEMBERS.items():
