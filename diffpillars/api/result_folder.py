@@ -47,7 +47,7 @@ class ResultFolder:
         self._made_by = model_digests(model, options)
         self._stems = [dataset.source(index).stem for index in range(len(dataset))]
         # The files that may go with a scene file which does not list its own.
-        self._usual_patterns = {SCENE, *model.writers(True)}
+        self._usual_patterns = {SCENE, *model.writers(pictures=True)}
         for kind in DATASETS:
             self._usual_patterns.update(kind.result_files)
         self._place = out  # where new results go first

@@ -63,7 +63,8 @@ def parse_run(
         make_recipe = presets[preset]
         recipe = make_recipe().override(changes) if is_named else make_recipe()
         description = make_recipe.__doc__ or ""
-        runs[preset] = description, kind(**vars(recipe), out=out / preset)
+        run = kind(model=recipe.model, training=recipe.training, out=out / preset)
+        runs[preset] = description, run
     prog = f"diffpillars {name}"
     return tyro.extras.overridable_config_cli(runs, args=args, prog=prog, config=STYLE)
 

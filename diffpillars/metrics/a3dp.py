@@ -32,7 +32,9 @@ REL = _levels((0.1, 0.01), (30, 3))
 
 
 class Pair(NamedTuple):
-    truth: int
+    """A true car that a detection may match."""
+
+    truth: int  # the car's index
     errors: tuple[float, float, float]  # the negated similarity, the distance and the angle
 
 
@@ -52,12 +54,12 @@ class Frame(NamedTuple):
             if not pairs:
                 continue
             for are_ignored in (False, True):  # a car that counts goes before one that does not
-                bar = level
+                limits = level
                 for truth, errors in pairs:
                     is_free = truth not in taken and ignored[truth] == are_ignored
-                    if is_free and all(a <= b for a, b in zip(errors, bar, strict=True)):
+                    if is_free and all(a <= b for a, b in zip(errors, limits, strict=True)):
                         matched[detection] = truth
-                        bar = errors
+                        limits = errors
                 if matched[detection] >= 0:
                     taken.add(matched[detection])
                     break
@@ -94,11 +96,12 @@ class A3dp:
         degrees = ((traces - 1) / 2).clamp(-1, 1).arccos().rad2deg().numpy()
         shifts = found_poses[..., 3:] - true_poses[:, 3:]
         metres = shifts.norm(dim=2).numpy()
-        shares = (shifts.abs().sum(2) / true_poses[:, 3:].norm(dim=1)).numpy()
+        relative_errors = (shifts.abs().sum(2) / true_poses[:, 3:].norm(dim=1)).numpy()
 
-        known: dict[tuple[int, int, int], float] = {}  # similarities, which variants may share
+        # Variants that have the same similarity function compute each pair's only once.
+        known: dict[tuple[int, int, int], float] = {}
         for name, (levels, similarity) in self._variants.items():
-            distances = shares if levels is REL else metres
+            distances = relative_errors if levels is REL else metres
             pairs: list[list[Pair]] = [[] for _ in order]
             is_close = (distances <= levels[0, 1]) & (degrees <= levels[0, 2])
             for i, j in np.argwhere(is_close).tolist():
@@ -128,28 +131,33 @@ class A3dp:
 
 
 def _toolkit(frames: list[Frame]) -> dict[str, float]:
+    """The figures that ApolloScape's toolkit prints, under its names."""
     aps, recalls = _curves(frames, TOOLKIT)
-    bands = {name: _curves(frames, TOOLKIT, band) for name, band in AREA_RANGES.items()}
+    by_area = {
+        name: _curves(frames, TOOLKIT, area_range) for name, area_range in AREA_RANGES.items()
+    }
     figures = {"AP": aps, "AP_c0": aps[0], "AP_c3": aps[3]}
-    figures |= {f"AP_{name}": ap for name, (ap, _) in bands.items()}
-    figures |= {f"AR_{most}": _curves(frames, TOOLKIT, most=most)[1] for most in (1, 10)}
-    figures |= {"AR_100": recalls} | {f"AR_{name}": recall for name, (_, recall) in bands.items()}
+    figures |= {f"AP_{name}": ap for name, (ap, _) in by_area.items()}
+    for count in (1, 10):
+        _, figures[f"AR_{count}"] = _curves(frames, TOOLKIT, max_detections=count)
+    figures["AR_100"] = recalls
+    figures |= {f"AR_{name}": recall for name, (_, recall) in by_area.items()}
     return {name: float(np.mean(values)) for name, values in figures.items()}
 
 
 def _curves(
     frames: Sequence[Frame],
     levels: np.ndarray,
-    band: tuple[float, float] = (-np.inf, np.inf),
-    most: int = MAX_DETECTIONS,
+    area_range: tuple[float, float] = (-np.inf, np.inf),
+    max_detections: int = MAX_DETECTIONS,
 ) -> tuple[np.ndarray, np.ndarray]:
     """The average precision and the final recall at each level."""
 
     def outside(areas: np.ndarray) -> np.ndarray:
-        return (areas < band[0]) | (areas > band[1])
+        return (areas < area_range[0]) | (areas > area_range[1])
 
     def pooled(parts: Iterable[np.ndarray]) -> np.ndarray:
-        return np.concatenate([part[:most] for part in parts])
+        return np.concatenate([part[:max_detections] for part in parts])
 
     ignored = [outside(frame.true_areas) for frame in frames]
     truths = sum((~flags).sum() for flags in ignored)

@@ -32,7 +32,7 @@ MAX_BASELINE = 0.1  # metres. KITTI's colour camera is 6 cm from its reference c
 def symmetries(
     classes: Sequence[str], known: Sequence[str], symmetry: Sequence[int]
 ) -> tuple[int, ...]:
-    """For each class, the `symmetry` of the `known` class of its name, or else 1."""
+    """Each class's order of symmetry: that of the `known` class of its name, or else 1."""
     by_name = dict(zip(known, symmetry, strict=True))
     return tuple(by_name.get(spelling(name, known), 1) for name in classes)
 
@@ -114,9 +114,10 @@ class DetectorConfig:
         return self
 
     def with_conventions_of(self, other: Self, *limits: str) -> Self:
-        """The config with another's conventions.
+        """The config with another's values of the fields in `release_conventions`.
 
-        If those are a release's, it also takes such of these `limits` as have their defaults here.
+        `limits` names further fields, such as "max_objects". If the other follows a release, each
+        of them is copied too, unless this config has changed it from its default.
         """
         names = list(self.release_conventions)
         if other.follows_release:
@@ -127,7 +128,7 @@ class DetectorConfig:
         return next(field.default for field in fields(self) if field.name == name)
 
     def class_pairs(self, other: "DetectorConfig") -> dict[int, int]:
-        """For each class that the other config has too, its index here and its index there."""
+        """Maps the index of each class that the other config has too to its index there."""
         pairs = {}
         for index, own_name in enumerate(self.classes):
             name = spelling(own_name, other.classes)

@@ -20,7 +20,7 @@ from diffpillars.training.convolutions import narrow_gradients_in_float32
 from diffpillars.training.state import TrainState
 
 PADDING_STEP = 8  # a graph's batches are padded to a multiple of this many objects an image
-WORTHWHILE_REPLAYS = 10
+WORTHWHILE_REPLAYS = 10  # a graph that is replayed fewer times counts as little used
 
 
 def train_step(state: TrainState, batch: Batch) -> dict[str, Tensor]:
@@ -53,19 +53,19 @@ def _queue(
         state.model.train()
 
     for (name, optimizer), rate in zip(state.optimizers.items(), learning_rates, strict=True):
-        objective = f"/{name}" if name else ""
+        suffix = f"/{name}" if name else ""
         optimizer.clear_gradients()
         with narrow_gradients_in_float32() if uses_cpu_bf16 else nullcontext():
             with torch.autocast(device.type, torch.bfloat16, enabled=uses_bf16):
                 losses = optimizer.losses(batch, state.progress)
             terms = torch.stack(list(losses.values()))
             optimizer.backward(terms.sum())
-        names.extend(f"loss{objective}/{term}" for term in (*losses, "total"))
+        names.extend(f"loss{suffix}/{term}" for term in (*losses, "total"))
         terms = state.group.mean(terms.detach())
         totals = torch.stack([terms.sum(), optimizer.clip_gradients()])
         state.has_failed.masked_fill_(~totals.isfinite().all(), 1)
         optimizer.step(state.step, rate, state.has_failed)
-        names.append(f"gradient_norm{objective}")
+        names.append(f"gradient_norm{suffix}")
         values += [terms, totals]
     state.update_ema(ema_rate)
     return names, torch.cat(values)

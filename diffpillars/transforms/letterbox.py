@@ -63,7 +63,7 @@ class Letterbox(Transform):
         scale = 1 / steps.where(is_alike, step)
         shift = (wanted - scale * given) / 2
 
-        levels = (images.float() * 255).round().double()
+        levels = (images.float() * 255).round().double()  # the releases resample 8-bit pixels
         levels = _resampled(levels, -1, given[0], self.width, step)
         levels = _resampled(levels, -2, given[1], self.height, step)
         framed = levels.floor().float() / 255  # as Pillow's affine transform rounds
@@ -75,7 +75,7 @@ class Letterbox(Transform):
         return Framed(framed, _warped(projections, scale, shift), {"zooms": zooms}, scale, shift)
 
     def _framed_sample(self, sample: Sample, framed: Framed) -> Sample:
-        """The sample with the framed image, and with the camera, depth and 2D labels of that."""
+        """The sample with the framed image, and its camera, depth and 2D labels moved to match."""
         camera = sample.camera
         scale = torch.as_tensor(framed.scale)
         shift = torch.as_tensor(framed.shift)
@@ -104,7 +104,10 @@ class Letterbox(Transform):
 
 
 def _resampled(levels: Tensor, dim: int, side: Tensor, count: int, step: Tensor) -> Tensor:
-    """`count` linear samples along an axis of length `side`, about its middle. Outside is black."""
+    """Resamples the axis `dim`, of length `side`, linearly at `count` points that are `step` apart.
+
+    The points are centred on the axis's middle. Those outside the image are black.
+    """
     centers = (torch.arange(count, device=levels.device) + 0.5).double()
     positions = centers * step + (side - step * count) / 2
     first = (positions - 0.5).floor()

@@ -64,19 +64,19 @@ class Matcher:
         if setting == "loose" and metric != "2d" and category.loose is not None:
             min_overlap = category.loose
         close = above(self.overlaps[metric], min_overlap)
-        turn = true.column("alpha")[close.truth] - found.column("alpha")[close.detection]
+        alpha_error = true.column("alpha")[close.truth] - found.column("alpha")[close.detection]
         true_roles, found_roles = self.roles(class_key(name), category.neighbour, metric, level)
         tallies = match_detections(
             close,
             true_roles,
             found_roles,
             found.column("score"),
-            similarity=(1 + np.cos(turn)) / 2,
+            similarity=(1 + np.cos(alpha_error)) / 2,
             forgiven=self._forgiven(class_key(name), metric, min_overlap),
         )
         is_counted = true_roles == Role.COUNTED
         objects = int(is_counted.sum())
-        at = devkit_thresholds(tallies, objects)
+        thresholds = devkit_thresholds(tallies, objects)
         # The last tally counts every detection. There is none if nothing was detected.
         hits = int(tallies.true_positives[-1:].sum())
         false_positives = int(tallies.false_positives[-1:].sum())
@@ -84,7 +84,7 @@ class Matcher:
         if metric == "2d" and self.has_alpha and NO_ANGLE not in true.column("alpha")[is_counted]:
             gains["aos"] = tallies.similarity
         for title, gain in gains.items():
-            precision = interpolated_precision(tallies, gain, at, RECALL_POSITIONS + 1)
+            precision = interpolated_precision(tallies, gain, thresholds, RECALL_POSITIONS + 1)
             yield Curve(
                 setting, name, title, level, min_overlap, objects, precision, hits, false_positives
             )
@@ -138,7 +138,9 @@ def _world_boxes(objects: KittiObjects) -> Tensor:
 
 def _footprints(objects: KittiObjects) -> Tensor:
     """The world boxes with a height of 1, since BEV also scores those that have none."""
-    return _world_boxes(objects).index_fill(1, torch.tensor(5), 1)
+    boxes = _world_boxes(objects).clone()
+    boxes[:, 5] = 1
+    return boxes
 
 
 def _has_box(objects: KittiObjects, metric: str) -> np.ndarray:
@@ -161,4 +163,5 @@ def _image_iou(a: Tensor, b: Tensor) -> Tensor:
 
 
 def _cover(region: Tensor, box: Tensor) -> Tensor:
+    """The share of each 2D box's area that lies in its region."""
     return _shared_area(region, box) / _area(box)

@@ -56,7 +56,7 @@ class GanConfig:
         return Size.from_option(self.image_size)
 
     def check_halvings(self, name: str, halvings: int) -> None:
-        """Raises unless a network with these widths can halve the image so many times."""
+        """Raises unless the field `name` holds widths, and images can be halved so many times."""
         widths = getattr(self, name)
         if not widths or min(widths) < 1:
             raise InputError(f"{name} must be positive numbers of channels, got {widths}")
@@ -140,6 +140,7 @@ class SceneGan(Model[Config]):
         }
 
     def loss_phase(self, progress: float) -> Hashable:
+        """The one phase of the whole run, since no loss depends on `progress`."""
         return 0
 
     def networks(self) -> list[nn.Module]:

@@ -44,12 +44,14 @@ def windows_of(batch: Batch | Framed) -> Tensor:
 def keypoints_3d(boxes: Tensor) -> Tensor:
     """The keypoints ``[B, N, 10, 3]``: the eight corners, the bottom's centre and the top's."""
     corners = corner_offsets(boxes[..., 3:6])
-    offsets = torch.cat([corners, F.pad(corners[..., ::4, 2:], (2, 0))], dim=-2)
+    face_heights = corners[..., ::4, 2:]  # the z of one bottom corner and of one top corner
+    face_centers = F.pad(face_heights, (2, 0))  # with x = y = 0
+    offsets = torch.cat([corners, face_centers], dim=-2)
     return boxes[..., None, :3] + geometry.rotate_z(offsets, boxes[..., 6:].expand(-1, -1, 10))
 
 
 def projected(points: Tensor, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
-    """For points ``[B, ..., 3]``, their pixels, their depths, and whether they are in the image."""
+    """Projects points ``[B, ..., 3]``. Returns pixels, depths, and whether each is in the image."""
     seen = geometry.project_points(points.flatten(1, -2), batch.projections)
     pixels = seen[..., :2] / seen[..., 2:].clamp(min=geometry.NEAR)
     depth = seen[..., 2]
@@ -92,16 +94,16 @@ def encode(batch: Batch, config: MonoFlexConfig) -> Targets:
     cells = (middle.lerp(center, share) / STRIDE).round().clamp(*border.cell_range(windows[:, 0]))
     sides = boxes_2d.to_sides(box / STRIDE, cells)
     along_border = (sides[..., :2].minimum(sides[..., 2:]) / 2).floor().clamp(min=0)
-    radii = gaussian_radius(size / STRIDE).where(
-        is_inside[..., None], along_border * (shares > share)
-    )
+    # A peak on the border spreads along it, and not along the axis that leaves the image first.
+    border_radii = along_border.where(shares > share, 0)
+    radii = gaussian_radius(size / STRIDE).where(is_inside[..., None], border_radii)
     return Targets(
-        exists,
-        exists & ~is_inside,
-        true.labels.clamp(min=0),
-        cells.long(),
-        radii,
-        sides,
-        center / STRIDE - cells,
-        depth,
+        exists=exists,
+        is_outside=exists & ~is_inside,
+        labels=true.labels.clamp(min=0),
+        cells=cells.long(),
+        radii=radii,
+        sides=sides,
+        offset=center / STRIDE - cells,
+        depth=depth,
     )
