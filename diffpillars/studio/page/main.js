@@ -5,6 +5,8 @@ import { Gesture } from "./gesture.js";
 import { ObjectList } from "./list.js";
 import {
   clearAlert,
+  focusAlert,
+  isAlertFocused,
   showAlert,
   showDropped,
   showOutage,
@@ -75,7 +77,7 @@ function show() {
   }
   for (const control of controls.filter(({ isOrphaned }) => isOrphaned)) {
     if (control.isTyping || control.isDragging) showAlert(ORPHANED);
-    if (control.isTyping) control.text.blur(); // or its next keys would begin an edit of another
+    if (control.isTyping) focusAlert(); // or its next keys would edit or delete an object
     control.finish();
   }
   const object = state.objects[state.selected];
@@ -127,11 +129,12 @@ function download(file) {
   setTimeout(() => URL.revokeObjectURL(link.href), 60_000);
 }
 
-/** The command of a key, if it has one. In a field or on a slider, Delete deletes no object. */
+/** The command of a key, if it has one. A field, a slider or an alert keeps Delete to itself. */
 function shortcut({ key, ctrlKey, metaKey, shiftKey, target }) {
   if (ctrlKey || metaKey) return { z: shiftKey ? "Redo" : "Undo", y: "Redo" }[key.toLowerCase()];
   const isDelete = key === "Delete" || key === "Backspace";
-  return isDelete && !(target instanceof HTMLInputElement) ? "Delete" : undefined;
+  const isTaken = target instanceof HTMLInputElement || isAlertFocused();
+  return isDelete && !isTaken ? "Delete" : undefined;
 }
 
 for (const type of ["Undo", "Redo", "Copy", "Delete"]) {

@@ -52,6 +52,15 @@ export function showAlert(words) {
   refusal.hidden = false;
 }
 
+/** Gives the keys to the alert, until it is cleared or the user clicks elsewhere. */
+export function focusAlert() {
+  reason.focus();
+}
+
+export function isAlertFocused() {
+  return !refusal.hidden && document.activeElement === reason;
+}
+
 /** An edit that got no answer may still have arrived, just before the server went. */
 export function showDropped(count) {
   const edits = count === 1 ? "edit was" : `${count} edits were`;

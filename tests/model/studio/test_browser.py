@@ -515,6 +515,23 @@ def test_edits_while_a_file_opens_never_reach_its_objects(user, model, studio):
     assert user.boxes == before
 
 
+@pytest.mark.parametrize("field", ["x", "Orbit"])
+def test_backspace_in_a_number_that_a_camera_interrupts_deletes_no_object(field, user, model):
+    with slow(user, model, lambda: user.choose("camera.json", DEMO_CAMERA.read_bytes())):
+        user.field(field).click()
+        with edit_arrives(user):
+            user.tab.keyboard.type("1")
+    expect(user.alert).to_contain_text("the rest of your edit was not made")
+    before = user.boxes
+    for key in ("2", "Backspace", "Enter", "Delete"):
+        user.tab.keyboard.press(key)
+    assert user.boxes == before
+
+    user.tab.mouse.click(*user.number("render", 0))
+    user.tab.keyboard.press("Backspace")
+    assert user.boxes == before[1:]
+
+
 def test_two_tabs_never_edit_or_undo_what_they_have_not_seen(user, window, studio):
     before = user.boxes
     with visit(window, studio.url) as other:
