@@ -3,7 +3,7 @@
 import copy
 import json
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +17,11 @@ from diffpillars.models.detection import as_instances
 from diffpillars.models.detector import Detector
 from diffpillars.models.ranking import best_indices
 from diffpillars.structures import Camera
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
+
+INPUTS = "images", "projections"
 
 
 class _Graph(nn.Module):
@@ -47,6 +52,8 @@ def export_onnx(
         out: The file to write.
         overwrite: Whether it may replace a file.
     """
+    import onnx  # slow to import
+
     out = Path(out)
     if isinstance(model, Model):
         model = copy.deepcopy(model).cpu()
@@ -61,15 +68,45 @@ def export_onnx(
     width, height = model.config.image_size
     camera = Camera.look_at((0, 0, 0), (1, 0, 0), focal=width / 2, width=width, height=height)
     example = torch.zeros(1, 3, height, width), camera.projection()[None]
-    dynamic_axes = {2: "height", 3: "width"} if model.input_transform.any_size else None
-    graph = _Graph(model).eval().requires_grad_(False)
     with claim(out.parent, [out], overwrite), atomic(out) as partial:
-        program: Any = torch.onnx.export(
-            graph,
-            example,
-            output_names=[*graph(*example)],
-            dynamic_shapes=(dynamic_axes, None),
-            verbose=False,
-        )
-        program.model.metadata_props["classes"] = json.dumps(model.classes)
-        program.save(partial, external_data=False)
+        graph = _whole_graph(model, example)
+        onnx.helper.set_model_props(graph, {"classes": json.dumps(model.classes)})
+        onnx.save(graph, partial, format="protobuf")
+
+
+def _whole_graph(model: Detector[Any], example: tuple[Tensor, Tensor]) -> "ModelProto":
+    """The graph of `predict`, after that of its transform's `exported_fit`, if there is one."""
+    from onnx import compose
+
+    network = _Graph(model).eval().requires_grad_(False)
+    outputs = [*network(*example)]
+    transform = model.input_transform
+    fit = transform.exported_fit()
+    if fit is None:
+        return _traced(network, example, "", outputs, transform.any_size)
+    # They are traced apart, as a network cannot be traced with sizes that are read from a tensor.
+    fitted = [f"fitted_{name}" for name in INPUTS]
+    first = _traced(fit.eval(), example, "", fitted, any_size=True)
+    first = compose.add_prefix(first, "fit/", rename_inputs=False, rename_outputs=False)
+    second = _traced(network, example, "fitted_", outputs, any_size=True)
+    return compose.merge_models(first, second, [(name, name) for name in fitted])
+
+
+def _traced(
+    module: nn.Module,
+    example: tuple[Tensor, Tensor],
+    prefix: str,
+    outputs: list[str],
+    any_size: bool,
+) -> "ModelProto":
+    """A module's graph, with `prefix` before the names of its inputs and of their sizes."""
+    axes = {2: f"{prefix}height", 3: f"{prefix}width"} if any_size else None
+    program: Any = torch.onnx.export(
+        module,
+        example,
+        input_names=[prefix + name for name in INPUTS],
+        output_names=outputs,
+        dynamic_shapes=(axes, None),
+        verbose=False,
+    )
+    return program.model_proto

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from diffpillars.images import Size, resize
 from diffpillars.structures import Batch, Camera, Prediction, Sample, collate
@@ -52,6 +52,13 @@ class Transform:
         """The image that `predict` is given, and the camera of that image."""
         size = self.size(camera)
         return resize(image, size), camera.with_size(size)
+
+    def exported_fit(self) -> nn.Module | None:
+        """A module of (images, projections) that an exported graph runs in place of `fit`.
+
+        None means that `predict` needs no fitting, or has one size of input.
+        """
+        return None
 
     def frame(self, images: Tensor, projections: Tensor) -> Framed:
         """The part of the fitting that runs on the device, on a batch."""

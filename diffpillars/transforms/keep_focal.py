@@ -4,11 +4,15 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+import torch
+from torch import Tensor, nn
+
 from diffpillars.structures import Batch, Camera, Sample, Size, collate
 from diffpillars.structures.batch import require_samples
-from diffpillars.structures.geometry import KITTI_FOCAL, KITTI_FOCALS
+from diffpillars.structures.geometry import KITTI_FOCAL, KITTI_FOCALS, intrinsics
 from diffpillars.transforms.augment import cropped
 from diffpillars.transforms.base import Transform
+from diffpillars.transforms.resampling import moved_projections, resampled, sides_of
 
 MAX_AREA = 4  # of an input, in units of width × height
 
@@ -41,3 +45,32 @@ class KeepFocal(Transform):
         height = max(sample.camera.height for sample in scaled)
         padded = [cropped(sample, 0, 0, width, height) for sample in scaled]
         return collate(padded, classes, lambda camera: camera.size)
+
+    def exported_fit(self) -> nn.Module:
+        return _ToKittiFocal(MAX_AREA * self.width * self.height)
+
+
+class _ToKittiFocal(nn.Module):
+    """`KeepFocal.fit` for a batch of one image, with the focal lengths that its projection has."""
+
+    def __init__(self, max_pixels: int) -> None:
+        super().__init__()
+        self.max_pixels = max_pixels
+
+    def forward(self, images: Tensor, projections: Tensor) -> tuple[Tensor, Tensor]:
+        given = sides_of(images)
+        focals = intrinsics(projections)[0].flatten()
+        low, high = KITTI_FOCALS
+        is_kittis = ((focals > low) & (focals < high)).all()
+        scaled = torch.where(is_kittis, given, given * KITTI_FOCAL / focals)
+        shrinkage = (self.max_pixels / (scaled[0] * scaled[1])).sqrt().clamp(max=1)
+        shown = (shrinkage * scaled).round().clamp(min=2)
+        width, height = shown.long().tolist()
+        torch._check(width >= 2)  # tracing cannot see the clamp
+        torch._check(height >= 2)
+
+        scale = shown / given
+        shift = (scale - 1) / 2
+        first = torch.zeros_like(shown)
+        fitted = resampled(images, Size(height, width), scale, shift, first, shown - 1)
+        return fitted, moved_projections(projections, scale, shift)

@@ -12,6 +12,7 @@ from diffpillars.structures import Batch, Camera, Sample, Size, collate
 from diffpillars.structures.batch import require_samples
 from diffpillars.transforms.augment import cropped
 from diffpillars.transforms.base import Framed, Transform
+from diffpillars.transforms.resampling import moved_projections, resampled, sides_of
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,8 +46,7 @@ class Pad(Transform):
 
         It computes with float64 (u, v) tensors, so that one exported graph serves any size.
         """
-        sides = images.shape[3], images.shape[2]
-        given = torch.stack([images.new_full((), side, dtype=torch.float64) for side in sides])
+        given = sides_of(images)
         wanted = constant((self.width, self.height), images.device, torch.float64)
         shown = (given * (wanted / given).amin(dim=0).clamp(max=1)).round().clamp(min=1)
         first = ((wanted - shown) / 2).floor()  # the first input pixel that the image covers
@@ -60,13 +60,9 @@ class Pad(Transform):
             left, top, right, bottom = self._window(size)
             framed = F.pad(images, (left, self.width - 1 - right, top, self.height - 1 - bottom))
         else:
-            across = _cubic_weights(size.width, self.width, scale[0], shift[0], first[0], last[0])
-            down = _cubic_weights(size.height, self.height, scale[1], shift[1], first[1], last[1])
-            framed = (down.to(images.dtype) @ images @ across.to(images.dtype).T).clamp(0, 1)
+            framed = resampled(images, Size(self.height, self.width), scale, shift, first, last)
 
-        rows, depth = projections.split([2, 1], dim=1)
-        rows = scale[:, None] * rows + shift[:, None] * depth
-        projections = torch.cat([rows.to(depth.dtype), depth], dim=1)
+        projections = moved_projections(projections, scale, shift)
         windows = torch.cat([first, last]).float().expand(images.shape[0], -1)
         return Framed(framed, projections, {"windows": windows}, scale, shift)
 
@@ -75,20 +71,3 @@ class Pad(Transform):
         left = (self.width - size.width) // 2
         top = (self.height - size.height) // 2
         return left, top, left + size.width - 1, top + size.height - 1
-
-
-def _cubic_weights(
-    source_count: int, target_count: int, scale: Tensor, shift: Tensor, first: Tensor, last: Tensor
-) -> Tensor:
-    """The share of each of the image's pixels in each of the input's, along one axis.
-
-    This is Keys' cubic with a = −0.5, widened against aliasing, as in `images.resize`. At a scale
-    of 1 it only moves the pixels. A matrix exports where an antialiased resize to a varying size is
-    not portable. Targets outside `first` to `last` are black.
-    """
-    targets = torch.arange(target_count, device=scale.device).double()[:, None]
-    sources = torch.arange(source_count, device=scale.device).double() * scale + shift
-    t = (targets - sources).abs().float().clamp(max=2)
-    weights = torch.where(t < 1, (1.5 * t - 2.5) * t * t + 1, -0.5 * (t - 1) * (t - 2) ** 2)
-    is_shown = (targets >= first) & (targets <= last)
-    return (weights / weights.sum(dim=1, keepdim=True)).where(is_shown, 0)

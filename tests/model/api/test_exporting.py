@@ -55,16 +55,21 @@ def noise(size):
     return torch.rand(3, *size), camera
 
 
+def take_statistics(model, images, projections):
+    """Gives each BatchNorm the statistics of this batch."""
+    for module in model.modules():
+        if isinstance(module, torch.nn.BatchNorm2d):
+            module.momentum = 1
+    model.predict(images, projections)
+
+
 def small_monoflex():
     """A published MonoFlex whose random weights respond to the picture."""
     changes = {"image_size": (96, 64), "min_score": 0, "max_objects": 4}
     config = preset("overfit-monoflex").model.with_published(True)
     config = replace(config, confidence="exponential", **changes)
     model = build_model(config).requires_grad_(False)
-    for module in model.modules():
-        if isinstance(module, torch.nn.BatchNorm2d):
-            module.momentum = 1
-    model.predict(torch.rand(2, 3, 64, 96), torch.eye(3, 4).double().expand(2, 3, 4))
+    take_statistics(model, torch.rand(2, 3, 64, 96), torch.eye(3, 4).double().expand(2, 3, 4))
     model.heatmap.output.weight.mul_(300)  # so that no two peaks are nearly equal
     return model.eval()
 
@@ -145,6 +150,26 @@ def test_a_published_monoflex_shrinks_a_large_photo_as_detect_does(tmp_path):
     for image, camera in map(noise, [(50, 90), (150, 400), (300, 200)]):
         feed = {"images": image[None], "projections": camera.projection()[None]}
         names = ["boxes", "labels", "scores", "boxes_2d"]
+        got = session.run(names, {name: x.numpy() for name, x in feed.items()})
+        want = model.predict_images([image], camera)[0].instances.fields()
+        got = {name: torch.from_numpy(x[0]) for name, x in zip(names, got, strict=True)}
+        assert_close(got, want, rtol=0, atol=1e-3)
+
+
+@pytest.mark.slow
+def test_a_published_caddn_scales_a_photo_to_kittis_focal_length_as_detect_does(tmp_path):
+    changes = {"image_size": (96, 64), "min_score": 0, "max_objects": 5, "transform": "keep_focal"}
+    model = build_model(replace(preset("clevr-caddn").model, **changes)).requires_grad_(False)
+    view = SyntheticClevr(1, size=(96, 64), samples=1)[0]
+    image = torch.rand(3, 64, 96)
+    take_statistics(model, image[None], view.camera.projection()[None])
+    export_onnx(model.eval(), tmp_path / "a.onnx")
+    session = onnxruntime.InferenceSession(tmp_path / "a.onnx")
+    # The photo is kept, shrunk, enlarged, and enlarged as far as the area's limit.
+    for focal in (710, 1100, 500, 100):
+        camera = replace(view.camera, focal=(focal, focal))
+        feed = {"images": image[None], "projections": camera.projection()[None]}
+        names = ["boxes", "labels", "scores"]
         got = session.run(names, {name: x.numpy() for name, x in feed.items()})
         want = model.predict_images([image], camera)[0].instances.fields()
         got = {name: torch.from_numpy(x[0]) for name, x in zip(names, got, strict=True)}

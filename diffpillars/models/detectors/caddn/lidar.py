@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from diffpillars.structures import Batch, Camera, Prediction, Sample, Size
 from diffpillars.structures.batch import require_samples
@@ -63,6 +63,9 @@ class InLidarFrame(Transform):
 
     def fit(self, image: Tensor, camera: Camera) -> tuple[Tensor, Camera]:
         return self.inner.fit(image, lidar_camera(camera))
+
+    def exported_fit(self) -> nn.Module | None:
+        return self.inner.exported_fit()
 
     def restore(self, prediction: Prediction, camera: Camera) -> Prediction:
         boxes = _moved(prediction.instances.boxes, lidar_camera(camera), camera, camera.heading)
