@@ -65,7 +65,7 @@ def detect(
 
     Raises:
         InputError: if an option cannot be used, or at the end if any image could not be read,
-            or if an image file is one that the model cannot explain.
+            or is one that the model cannot explain.
     """
     if resume and overwrite:
         raise InputError("pass --resume or --overwrite, not both")
@@ -98,9 +98,7 @@ def detect(
         )
         waiting = [index for index in range(len(dataset)) if index not in done]
         failures = {}
-        results = predict_dataset(
-            detector, dataset, waiting, options, checks=bool(paths) and not force
-        )
+        results = predict_dataset(detector, dataset, waiting, options, checks=not force)
         for index, result in progress_bar(results, "detect", "image", total=len(waiting)):
             if isinstance(result, InputError):
                 failures[index] = result

@@ -24,7 +24,7 @@ def test_a_label_with_only_a_2d_box_is_left_out_of_the_scene():
 def test_a_split_may_have_its_own_image_2(cli):
     root = FILES / "kitti_split_folder_layout/data"
     assert Kitti(root, "mini_train").annotations()[0].count == 1
-    cli("detect --split mini_train --out out --data", root)
+    cli("detect --force --split mini_train --out out --data", root)
     assert Scene.load("out/000000.json").camera.focal == (520.5, 522.5)
     assert "the splits are mini_train" in cli("detect --out other --data", root, fails=True)
 
@@ -66,7 +66,7 @@ def test_the_default_output_of_clevrs_generator(absent, tmp_path, cli):
     for path in root.glob(absent):
         path.unlink()
     assert sum(rows.count for rows in open_dataset(root, "new").annotations()) == 6
-    cli("detect --data output --out found")
+    cli("detect --force --data output --out found")
     camera = Scene.load("found/CLEVR_new_000001.json").camera
     assert camera.position == pytest.approx([7.3, -6.6, 5.5], abs=0.05)
 

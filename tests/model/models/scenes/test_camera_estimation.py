@@ -120,6 +120,15 @@ def test_a_wrong_camera_is_refused_unless_forced(bundled):
     assert bundled.reconstruct(DEMO_IMAGE, wrong, force=True).camera == wrong
 
 
+def test_a_data_sets_wrong_camera_is_refused_unless_forced(bundled, tmp_path):
+    camera = replace(Camera.load(DEMO_CAMERA), focal=(680, 680))
+    sample = replace(SyntheticClevr(1, samples=1)[0], image=load_image(DEMO_IMAGE), camera=camera)
+    with pytest.raises(InputError, match="The camera does not fit"):
+        detect(bundled, data=[sample], out=tmp_path)
+    assert not [*tmp_path.glob("*.json")]
+    assert len(detect(bundled, data=[sample], out=tmp_path, force=True).scenes) == 1
+
+
 def test_other_weights_get_the_same_camera_and_are_not_judged_by_their_renders(bundled):
     untrained = build_model(preset("clevr-tiny").model)
     assert untrained.reconstruct(DEMO_IMAGE).camera == bundled.reconstruct(DEMO_IMAGE).camera
