@@ -105,7 +105,7 @@ class A3dp:
             pairs: list[list[Pair]] = [[] for _ in order]
             is_close = (distances <= levels[0, 1]) & (degrees <= levels[0, 2])
             for i, j in np.argwhere(is_close).tolist():
-                key = id(similarity), i, j
+                key = id(similarity), i, j  # a callable need not be hashable
                 if key not in known:
                     known[key] = similarity(found, i, int(true.ids[j]))
                 pairs[i].append(Pair(j, (-known[key], distances[i, j], degrees[i, j])))

@@ -67,7 +67,8 @@ def from_above(sample: Sample, prediction: Prediction) -> Tensor:
     column = x * camera.focal[0] + camera.principal[0] * z
     is_in_view = (column >= 0) & (column <= camera.width * z)
     is_line = (x % 10 * scale < 1) | (z % 10 * scale < 1)
-    picture = (0.9 + 0.1 * is_in_view - 0.15 * is_line).expand(3, -1, -1)
+    ground = torch.where(is_in_view, 1.0, 0.9)
+    picture = torch.where(is_line, ground - 0.15, ground).expand(3, -1, -1)
     picture = _painted(picture, face, mesh, found.count, torch.tensor([0.3, 0.9, 0.3]))
     for true_x, _, true_z in true_centers.tolist():
         picture[:, torch.hypot(x - true_x, z - true_z) * scale < 3.5] = 0

@@ -185,5 +185,6 @@ class Apollo(CarDataset):
             fit[i] = 1 / (1 + (gaps / (last - first + 1)).sum(dim=1))
         keypoints = torch.zeros(len(boxes_2d), KEYPOINTS, 3)
         for i, car in zip(*linear_sum_assignment(inside * fit, maximize=True), strict=True):
-            keypoints[car] = sets[i] * (inside[i, car] >= 0.5)
+            if inside[i, car] >= 0.5:
+                keypoints[car] = sets[i]
         return keypoints

@@ -103,7 +103,7 @@ class Anchors:
         overlaps = _axis_iou(boxes, self.boxes).where(labels[..., None] == self.labels, 0)
         is_best = (overlaps > 0) & (overlaps == overlaps.amax(dim=2, keepdim=True))
         # A box's best anchors get a bonus of 1, which passes any threshold.
-        overlap, matched_idxs = (overlaps + is_best).max(dim=1)
+        overlap, matched_idxs = torch.where(is_best, overlaps + 1, overlaps).max(dim=1)
         low, high = self.config.per_class("matches", self.labels).unbind(-1)
         is_positive = overlap >= high
         boxes = gather_rows(boxes, matched_idxs)

@@ -116,7 +116,8 @@ class Generator(nn.Module):
 
         totals = torch.zeros_like(lengths).scatter(1, chosen, thickness.sum(dim=-1)).view_as(near)
         on_ray = ray[:, None].expand(-1, near.shape[1], -1)
-        in_front = (totals.gather(2, on_ray) * (near.gather(2, on_ray) < entry[:, None])).sum(dim=1)
+        is_nearer = near.gather(2, on_ray) < entry[:, None]
+        in_front = totals.gather(2, on_ray).where(is_nearer, 0).sum(dim=1)
 
         ground = (-EYE[2] / rays[:, 2:].clamp(max=-1e-6)).clamp(max=FAR)
         points = constant(EYE, rays.device) + ground * rays
