@@ -17,6 +17,7 @@ from diffpillars.structures import Batch, Camera, Sample, Size, collate, geometr
 from diffpillars.structures.batch import require_samples
 from diffpillars.structures.geometry import KITTI_FOCAL, KITTI_FOCALS
 from diffpillars.transforms.base import Framed, Transform
+from diffpillars.transforms.resampling import moved_projections, sides_of
 
 SAME_SHAPE = 0.02  # two aspect ratios within this share of each other count as equal
 IGNORED_OFFSET = 0.01  # metres. The releases ignore P2[2, 3], which is 3 to 5 mm
@@ -54,8 +55,7 @@ class Letterbox(Transform):
 
         It computes with float64 (u, v) tensors, so that one exported graph serves any size.
         """
-        sides = images.shape[3], images.shape[2]
-        given = torch.stack([images.new_full((), side, dtype=torch.float64) for side in sides])
+        given = sides_of(images)
         wanted = constant((self.width, self.height), images.device, torch.float64)
         steps = given / wanted
         is_alike = (steps[1] / steps[0] - 1).abs() < SAME_SHAPE
@@ -72,7 +72,8 @@ class Letterbox(Transform):
         focal = geometry.intrinsics(projections)[0][:, 0, 1]
         is_kitti = (focal > KITTI_FOCALS[0]) & (focal < KITTI_FOCALS[1])
         zooms = scale[1].float() * (focal / KITTI_FOCAL).masked_fill(is_kitti, 1)
-        return Framed(framed, _warped(projections, scale, shift), {"zooms": zooms}, scale, shift)
+        projections = moved_projections(_without_small_offset(projections), scale, shift)
+        return Framed(framed, projections, {"zooms": zooms}, scale, shift)
 
     def _framed_sample(self, sample: Sample, framed: Framed) -> Sample:
         """The sample with the framed image, and its camera, depth and 2D labels moved to match."""
@@ -119,9 +120,9 @@ def _resampled(levels: Tensor, dim: int, side: Tensor, count: int, step: Tensor)
     return levels.where(is_inside.view(shape), 0)
 
 
-def _warped(projections: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
-    """The projections ``[B, 3, 4]`` after each pixel p has moved to scale·p + shift."""
+def _without_small_offset(projections: Tensor) -> Tensor:
+    """Float64 projections ``[B, 3, 4]``, in which a depth offset up to `IGNORED_OFFSET` is 0."""
     rows, depth = projections.double().split([2, 1], dim=1)
     offset = depth[..., 3:].where(depth[..., 3:].abs() > IGNORED_OFFSET, 0)
     depth = torch.cat([depth[..., :3], offset], dim=-1)
-    return torch.cat([scale[:, None] * rows + shift[:, None] * depth, depth], dim=1)
+    return torch.cat([rows, depth], dim=1)
