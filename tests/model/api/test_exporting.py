@@ -49,6 +49,15 @@ def assert_matches(path, model, samples):
         assert_close(got, want.fields(), rtol=0, atol=1e-3)
 
 
+def assert_finds_as_detect(session, names, model, image, camera):
+    """The graph gets the photo and its projection as they are, and gives the outputs `names`."""
+    feed = {"images": image[None], "projections": camera.projection()[None]}
+    got = session.run(names, {name: x.numpy() for name, x in feed.items()})
+    want = model.predict_images([image], camera)[0].instances.fields()
+    got = {name: torch.from_numpy(x[0]) for name, x in zip(names, got, strict=True)}
+    assert_close(got, want, rtol=0, atol=1e-3)
+
+
 def noise(size):
     """A picture of (height, width) in which no two places score alike, and its camera."""
     camera = Camera.look_at((0, 0, 0), (1, 0, 0), focal=200, width=size[1], height=size[0])
@@ -148,12 +157,9 @@ def test_a_published_monoflex_shrinks_a_large_photo_as_detect_does(tmp_path):
     export_onnx(model, tmp_path / "a.onnx")
     session = onnxruntime.InferenceSession(tmp_path / "a.onnx")
     for image, camera in map(noise, [(50, 90), (150, 400), (300, 200)]):
-        feed = {"images": image[None], "projections": camera.projection()[None]}
-        names = ["boxes", "labels", "scores", "boxes_2d"]
-        got = session.run(names, {name: x.numpy() for name, x in feed.items()})
-        want = model.predict_images([image], camera)[0].instances.fields()
-        got = {name: torch.from_numpy(x[0]) for name, x in zip(names, got, strict=True)}
-        assert_close(got, want, rtol=0, atol=1e-3)
+        assert_finds_as_detect(
+            session, ["boxes", "labels", "scores", "boxes_2d"], model, image, camera
+        )
 
 
 @pytest.mark.slow
@@ -168,12 +174,7 @@ def test_a_published_caddn_scales_a_photo_to_kittis_focal_length_as_detect_does(
     # The photo is kept, shrunk, enlarged, and enlarged as far as the area's limit.
     for focal in (710, 1100, 500, 100):
         camera = replace(view.camera, focal=(focal, focal))
-        feed = {"images": image[None], "projections": camera.projection()[None]}
-        names = ["boxes", "labels", "scores"]
-        got = session.run(names, {name: x.numpy() for name, x in feed.items()})
-        want = model.predict_images([image], camera)[0].instances.fields()
-        got = {name: torch.from_numpy(x[0]) for name, x in zip(names, got, strict=True)}
-        assert_close(got, want, rtol=0, atol=1e-3)
+        assert_finds_as_detect(session, ["boxes", "labels", "scores"], model, image, camera)
 
 
 def test_monoflexs_predict_shrinks_a_large_photo_as_detect_does():
