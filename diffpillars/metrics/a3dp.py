@@ -139,7 +139,8 @@ def _toolkit(frames: list[Frame]) -> dict[str, float]:
     figures = {"AP": aps, "AP_c0": aps[0], "AP_c3": aps[3]}
     figures |= {f"AP_{name}": ap for name, (ap, _) in by_area.items()}
     for count in (1, 10):
-        _, figures[f"AR_{count}"] = _curves(frames, TOOLKIT, max_detections=count)
+        _, capped_recalls = _curves(frames, TOOLKIT, max_detections=count)
+        figures[f"AR_{count}"] = capped_recalls
     figures["AR_100"] = recalls
     figures |= {f"AR_{name}": recall for name, (_, recall) in by_area.items()}
     return {name: float(np.mean(values)) for name, values in figures.items()}

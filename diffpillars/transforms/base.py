@@ -54,9 +54,10 @@ class Transform:
         return resize(image, size), camera.with_size(size)
 
     def exported_fit(self) -> nn.Module | None:
-        """A module of (images, projections) that an exported graph runs in place of `fit`.
+        """A module that does the work of `fit` at the start of an exported graph, or None.
 
-        None means that `predict` needs no fitting, or has one size of input.
+        It takes images and projections, and returns them fitted. With None, the graph gives its
+        inputs to `predict` as they are.
         """
         return None
 
