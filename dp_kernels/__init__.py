@@ -33,6 +33,7 @@ from dp_kernels.nms import (
     nms_circle,
 )
 from dp_kernels.norm import group_norm, group_norm_silu
+from dp_kernels.occupancy import cast_rays
 from dp_kernels.ops import backends
 from dp_kernels.oriented import oriented_box_iou
 from dp_kernels.points import points_in_boxes, points_to_boxes
@@ -45,6 +46,7 @@ from dp_kernels.structures import (
     Materials,
     MeshRaster,
     Raster,
+    RayHits,
     Shapes,
     Surfaces,
     VoxelGrid,
@@ -65,6 +67,7 @@ __all__ = [
     "MeshRaster",
     "OpCheck",
     "Raster",
+    "RayHits",
     "Role",
     "Shapes",
     "Surfaces",
@@ -86,6 +89,7 @@ __all__ = [
     "box_intersection_bev",
     "box_iou_3d",
     "box_iou_bev",
+    "cast_rays",
     "check_ops",
     "convert",
     "deformable_attention",

@@ -98,6 +98,13 @@ class MeshRaster(NamedTuple):
     face: Tensor  # int64: its index, or -1
 
 
+class RayHits(NamedTuple):
+    """Where each ray ends in an occupancy grid."""
+
+    distance: Tensor  # [B, ...]: at which it leaves that voxel, or -1 if it misses the grid
+    voxel: Tensor  # [B, ..., 3], int64: the voxel's (x, y, z)
+
+
 class Surfaces(NamedTuple):
     """One layer of a G-buffer. The three float fields are zero where a pixel's ray hits nothing."""
 

@@ -23,6 +23,7 @@ from dp_kernels.reference.nms import (
     nms_circle,
 )
 from dp_kernels.reference.norm import group_norm, group_norm_silu
+from dp_kernels.reference.occupancy import cast_rays
 from dp_kernels.reference.oriented import oriented_box_iou
 from dp_kernels.reference.points import points_in_boxes, points_to_boxes
 from dp_kernels.reference.pool import bev_pool, frustum_cells
@@ -43,6 +44,7 @@ __all__ = [
     "box_intersection_bev",
     "box_iou_3d",
     "box_iou_bev",
+    "cast_rays",
     "deformable_attention",
     "frustum_cells",
     "frustum_to_bev",

@@ -174,6 +174,7 @@ def test_no_public_name_is_left_out():
     with_the_ops = (
         "DepthBins Ground Lamps Materials MeshRaster Raster Shapes Surfaces OpCheck check_ops"
     )
+    with_the_ops += " RayHits"
     take_no_tensors = "Candidates Role Tallies match_detections backends gpu_obstacle"
     take_no_tensors += " tune tuned_choices Tuned Trial"
     covered = {*OPS, *OTHER_NAMES, *with_the_ops.split(), *take_no_tensors.split()}

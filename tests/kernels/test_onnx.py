@@ -22,7 +22,7 @@ from tests.onnx_limits import assert_is_portable
 onnxruntime = pytest.importorskip("onnxruntime")
 checker = pytest.importorskip("onnx.checker")
 
-REFUSED = ["rasterize_meshes", "rasterize_pillars", "trace_scenes", "trace_surfaces"]
+REFUSED = ["cast_rays", "rasterize_meshes", "rasterize_pillars", "trace_scenes", "trace_surfaces"]
 QUICK = {"bev_collapse", "box_diou_3d", "group_norm", "nms_circle", "points_to_boxes"}
 # These take long to export, and have tests of their own below.
 APART = ["batched_nms_3d", "batched_nms_bev", "nms_bev", "oriented_box_iou"]
