@@ -8,8 +8,12 @@
 
 // clang-format off
 #include "simd/vector.h"
+#include "simd/copy.h"
 #include "attention/matmul.h"
 #include "attention/packing.h"
+#include "attention/mask.h"
+#include "attention/dropout.h"
+#include "attention/mask_gradient.h"
 #include "attention/blocks.h"
 #include "attention/forward.h"
 #include "attention/few_queries.h"

@@ -32,7 +32,7 @@ int64_t threads_for(const Problem& p) {
 }
 
 void run(void (*pass)(const Problem&, TaskQueue&), const Problem& p, int64_t count) {
-  run_tasks(count, threads_for(p), [&](TaskQueue& tasks) {
+  run_tasks(count, threads_for(p), p.grad_mask.turns != nullptr, [&](TaskQueue& tasks) {
     [[maybe_unused]] const FlushSubnormals flush;
     pass(p, tasks);
   });
@@ -99,6 +99,61 @@ Problem sequence_problem(const Tensor& q, const Tensor& k, const Tensor& v,
   return p;
 }
 
+Mask mask_of(const Tensor& mask, const Problem& p) {
+  STD_TORCH_CHECK(mask.is_cpu() && mask.dim() == 4, "mask must be a CPU tensor with four axes");
+  const Sizes scores = {p.batch, p.heads, p.queries, p.keys};
+  int64_t strides[4];
+  for (int axis = 0; axis < 4; ++axis) {
+    const int64_t size = mask.size(axis);
+    STD_TORCH_CHECK(size == 1 || size == scores[axis], "mask has the wrong shape");
+    strides[axis] = size == 1 ? 0 : mask.stride(axis);
+  }
+  const ScalarType dtype = mask.scalar_type();
+  STD_TORCH_CHECK(dtype == ScalarType::Bool || dtype == p.dtype || dtype == widened(p.dtype),
+                  "mask has the wrong dtype");
+  return {.exists = true,
+          .data = in<char>(mask),
+          .dtype = dtype,
+          .value_bytes = int64_t(mask.element_size()),
+          .per_sample = strides[0],
+          .per_head = strides[1],
+          .per_query = strides[2],
+          .per_key = strides[3]};
+}
+
+Dropout dropout_of(const Tensor& seed, int64_t threshold, double gain) {
+  expect_strided(seed, "seed", {1}, ScalarType::Long);
+  return {true, *in<uint64_t>(seed), int32_t(threshold), gain};
+}
+
+Sizes lse_sizes(const Problem& p) {
+  if (p.mask.is_additive()) return {p.batch, p.heads, p.queries, 2};
+  return {p.batch, p.heads, p.queries};
+}
+
+// Runs the backward, and returns the gradient of the mask as `MaskGradient` describes it.
+Tensor run_backward_with_mask_gradient(Problem& p, const Tensor& mask) {
+  STD_TORCH_CHECK(p.mask.is_additive() && mask.size(3) == p.keys, "mask has no gradient");
+  MaskGradient& grad = p.grad_mask;
+  const int64_t blocks = ceil_div(p.queries, kQueryBlock);
+  grad.samples = mask.size(0);
+  grad.heads = mask.size(1);
+  grad.sums_queries = mask.size(2) != p.queries;
+  grad.rows = grad.sums_queries ? blocks : p.queries;
+  const int64_t slices = grad.samples * grad.heads;
+  const bool is_sum = grad.sums_queries || slices != p.sequences();
+  Tensor result = empty_in_order({grad.samples, grad.heads, grad.rows, p.keys}, {0, 1, 2, 3},
+                                 is_sum ? widened(p.dtype) : p.mask.dtype);
+  std::vector<std::atomic<int64_t>> turns(slices * blocks);
+  if (is_sum) {
+    torch::stable::zero_(result);
+    grad.turns = turns.data();
+  }
+  grad.data = result.data_ptr();
+  run_backward(p);
+  return result;
+}
+
 Problem window_problem(const Tensor& qkv, int64_t heads, int64_t window) {
   STD_TORCH_CHECK(qkv.dim() == 4 && qkv.is_cpu(), "qkv must be a CPU tensor with four axes");
   STD_TORCH_CHECK(heads > 0 && window > 0, "heads and window must be positive");
@@ -119,31 +174,42 @@ Problem window_problem(const Tensor& qkv, int64_t heads, int64_t window) {
 }
 
 std::tuple<Tensor, Tensor> attention(Tensor q, Tensor k, Tensor v,
-                                     std::optional<Tensor> key_lengths, double scale) {
+                                     std::optional<Tensor> key_lengths, double scale,
+                                     std::optional<Tensor> mask, std::optional<Tensor> seed,
+                                     int64_t threshold, double gain) {
   Problem p = sequence_problem(q, k, v, key_lengths, scale);
+  if (mask) p.mask = mask_of(*mask, p);
+  if (seed) p.dropout = dropout_of(*seed, threshold, gain);
   Tensor out = empty_in_order({p.batch, p.heads, p.queries, p.head_dim}, kTokensFirst, p.dtype);
-  Tensor lse = empty_in_order({p.batch, p.heads, p.queries}, {0, 1, 2}, widened(p.dtype));
+  const Sizes row_major = p.mask.is_additive() ? Sizes{0, 1, 2, 3} : Sizes{0, 1, 2};
+  Tensor lse = empty_in_order(lse_sizes(p), row_major, widened(p.dtype));
   p.out = tokens_of(out), p.lse = tokens_of(lse);
   run_forward(p);
   return {out, lse};
 }
 
-std::tuple<Tensor, Tensor, Tensor> attention_backward(Tensor grad, Tensor q, Tensor k, Tensor v,
-                                                      std::optional<Tensor> key_lengths, Tensor out,
-                                                      Tensor lse, double scale) {
+std::tuple<Tensor, Tensor, Tensor, Tensor> attention_backward(
+    Tensor grad, Tensor q, Tensor k, Tensor v, std::optional<Tensor> key_lengths, Tensor out,
+    Tensor lse, double scale, std::optional<Tensor> mask, bool mask_needs_grad,
+    std::optional<Tensor> seed, int64_t threshold, double gain) {
   Problem p = sequence_problem(q, k, v, key_lengths, scale);
+  if (mask) p.mask = mask_of(*mask, p);
+  if (seed) p.dropout = dropout_of(*seed, threshold, gain);
   const Sizes of_queries = {p.batch, p.heads, p.queries, p.head_dim};
   const Sizes of_keys = {p.batch, p.heads, p.keys, p.head_dim};
   expect_strided(grad, "grad", of_queries, p.dtype);
   expect_strided(out, "out", of_queries, p.dtype);
-  expect_strided(lse, "lse", {p.batch, p.heads, p.queries}, widened(p.dtype));
+  expect_strided(lse, "lse", lse_sizes(p), widened(p.dtype));
   Tensor grad_q = empty_in_order(of_queries, kTokensFirst, p.dtype);
   Tensor grad_k = empty_in_order(of_keys, kTokensFirst, p.dtype);
   Tensor grad_v = empty_in_order(of_keys, kTokensFirst, p.dtype);
   p.grad_out = tokens_of(grad), p.out = tokens_of(out), p.lse = tokens_of(lse);
   p.grad_q = tokens_of(grad_q), p.grad_k = tokens_of(grad_k), p.grad_v = tokens_of(grad_v);
+  if (mask && mask_needs_grad) {
+    return {grad_q, grad_k, grad_v, run_backward_with_mask_gradient(p, *mask)};
+  }
   run_backward(p);
-  return {grad_q, grad_k, grad_v};
+  return {grad_q, grad_k, grad_v, empty_in_order({0}, {0}, p.dtype)};
 }
 
 std::tuple<Tensor, Tensor> window_attention(Tensor qkv, int64_t heads, int64_t window) {
@@ -177,10 +243,12 @@ Tensor window_attention_backward(Tensor grad, Tensor qkv, Tensor out, Tensor lse
 STABLE_TORCH_LIBRARY_FRAGMENT(dp_kernels, m) {
   m.def(
       "_cpu_attention(Tensor q, Tensor k, Tensor v, Tensor? key_lengths, "
-      "float scale) -> (Tensor, Tensor)");
+      "float scale, Tensor? mask, Tensor? seed, int threshold, float gain) -> (Tensor, Tensor)");
   m.def(
       "_cpu_attention_backward(Tensor grad, Tensor q, Tensor k, Tensor v, "
-      "Tensor? key_lengths, Tensor out, Tensor lse, float scale) -> (Tensor, Tensor, Tensor)");
+      "Tensor? key_lengths, Tensor out, Tensor lse, float scale, Tensor? mask, "
+      "bool mask_needs_grad, Tensor? seed, int threshold, float gain) "
+      "-> (Tensor, Tensor, Tensor, Tensor)");
   m.def(
       "_cpu_window_attention(Tensor qkv, int heads, int window) -> "
       "(Tensor, Tensor)");

@@ -9,6 +9,7 @@ template <typename T>
 class Backward : public BlockLoop<T, Backward<T>> {
   using Base = BlockLoop<T, Backward>;
   using Base::dim, Base::io, Base::keys, Base::L, Base::p, Base::prefetcher, Base::queries;
+  using Base::dropout, Base::mask;
   using Base::queries_t, Base::scores, Base::sums, Base::values, Base::words;
   using typename Base::V;
   friend Base;
@@ -70,11 +71,15 @@ class Backward : public BlockLoop<T, Backward<T>> {
         sum = dot(sum, out_t.vectors(c)[j], grad_out_t.vectors(c)[j]);
       }
       // An infinite lse gives weights of zero to the lanes beyond the last query.
-      delta[j] = sum, lse[j] = splat(std::numeric_limits<T>::infinity());
+      lse[j] = splat(std::numeric_limits<T>::infinity());
+      top_weight[j] = V{};
+      delta[j] = sum;
     }
     TokenCursor cursor(p.lse, io.sequence, block.first);
     for (int64_t i = 0; i < block.count; ++i) {
-      lse[i / L][i % L] = static_cast<const T*>(p.lse.data)[cursor.next()];
+      const T* saved = static_cast<const T*>(p.lse.data) + cursor.next();
+      lse[i / L][i % L] = saved[0];
+      if (p.mask.is_additive()) top_weight[i / L][i % L] = saved[p.lse.per_channel];
     }
     follows_few_queries = has_few_queries<T>(p) && has_large_scores(block.count);
     Base::read_block(p.q, block, queries, queries_t);
@@ -92,46 +97,108 @@ class Backward : public BlockLoop<T, Backward<T>> {
   void add_keys(const Step& step) {
     const int64_t key_count = step.keys.count, count = step.queries.count, slot = step.slot;
     // This is the left operand of the two products that sum over the queries.
-    const Left<T> by_query = rows_of(kPerWord == 2 ? narrow_scores : scores);
+    const Matrix<T>& by_query = kPerWord == 2 ? narrow_scores : scores;
 
-    const auto weigh = [this, factor = Base::log2_scale](int64_t i, int64_t j, V upper, V lower) {
-      // `FewQueries` rounds its scores differently, so one may exceed the lse.
-      upper = Base::weight(min(lse[j], upper), lse[j], factor);
-      lower = Base::weight(min(lse[j], lower), lse[j], factor);
-      scores.vectors(i)[j] = upper, scores.vectors(i + 1)[j] = lower;
-      store_narrow(i, j, upper, lower);
+    find_weights(step);
+    if (p.dropout.exists) drop_weights(step);
+    multiply(rows_of(p.dropout.exists ? kept_weights : by_query), grad_out.by_token(), key_count,
+             dim, count, prefetcher, Accumulate{grad_values, slot, step.is_first});
+
+    if (p.dropout.exists) {
+      find_score_grads<true>(step);
+    } else {
+      find_score_grads<false>(step);
+    }
+    if (p.grad_mask.data) mask_gradient.keep(by_query, step);
+    multiply(rows_of(by_query), queries.by_token(), key_count, dim, count, prefetcher,
+             Accumulate{grad_keys, slot, step.is_first});
+    multiply(Base::channel_rows(p.k, keys, step), scores, dim, count, key_count, prefetcher,
+             Accumulate{sums, 0, false});
+    if (step.is_last) end_keys(step);
+  }
+
+  void skip_keys(const Step& step) const {
+    if (step.is_first) {
+      grad_keys.clear(round_up(step.keys.count, kRowUnit), step.slot);
+      grad_values.clear(round_up(step.keys.count, kRowUnit), step.slot);
+    }
+    if (step.is_last) end_keys(step);
+  }
+
+  // Writes the gradients of a step's keys and values, or this split's share of them.
+  void end_keys(const Step& step) const {
+    if (p.splits == 1) return write_key_grads(step.keys, step.slot);
+    for (int64_t i = 0; i < step.keys.count; ++i) {
+      T* to = partial(task_, step.keys.first + i);
+      std::copy_n(grad_keys.row(step.slot + i), dim, to);
+      std::copy_n(grad_values.row(step.slot + i), dim, to + dim);
+    }
+  }
+
+  // Fills `scores` with the softmax's weights.
+  void find_weights(const Step& step) {
+    const auto multiply_keys = [&](const auto& finish) {
+      multiply(Base::token_rows(p.k, keys, step), queries_t, step.keys.count, step.queries.count,
+               dim, prefetcher, finish);
     };
+    const T factor = Base::log2_scale;
+    if (!follows_few_queries && !Base::is_masked()) {
+      return multiply_keys([this, factor](int64_t i, int64_t j, V upper, V lower) {
+        store_weights(i, j, weight_of(upper, j, factor), weight_of(lower, j, factor));
+      });
+    }
     if (follows_few_queries) {
       find_scores_of_few_queries(step.keys);
-      for (int64_t i = 0; i < round_up(key_count, kRowUnit); i += 2) {
-        weigh(i, 0, scores.vectors(i)[0], scores.vectors(i + 1)[0]);
-      }
     } else {
-      multiply(Base::token_rows(p.k, keys, step), queries_t, key_count, count, dim, prefetcher,
-               weigh);
+      multiply_keys([this](int64_t i, int64_t j, V upper, V lower) {
+        scores.vectors(i)[j] = upper;
+        scores.vectors(i + 1)[j] = lower;
+      });
     }
-    multiply(by_query, grad_out.by_token(), key_count, dim, count, prefetcher,
-             Accumulate{grad_values, slot, step.is_first});
+    for (int64_t j = 0; j * L < step.queries.count; ++j) {
+      if (Base::is_masked()) mask.apply(scores, j, V{});
+      const V share = p.mask.is_additive() ? top_weight[j] : splat(T(1));
+      for (int64_t i = 0; i < round_up(step.keys.count, kRowUnit); i += 2) {
+        store_weights(i, j, share * weight_of(scores.vectors(i)[j], j, factor),
+                      share * weight_of(scores.vectors(i + 1)[j], j, factor));
+      }
+    }
+  }
 
-    // The gradient of the scores replaces the weights. Where a word holds two values, row i / 2 is
-    // written after rows i and i + 1 are read, so no row is lost that is still needed.
-    multiply(Base::token_rows(p.v, values, step), grad_out_t, key_count, count, dim, prefetcher,
-             [this](int64_t i, int64_t j, V upper, V lower) {
+  // `FewQueries` rounds its scores differently, so one may exceed the lse.
+  DP_INLINE V weight_of(V score, int64_t j, T factor) const {
+    return Base::weight(min(lse[j], score), lse[j], factor);
+  }
+
+  DP_INLINE void store_weights(int64_t i, int64_t j, V upper, V lower) const {
+    scores.vectors(i)[j] = upper;
+    scores.vectors(i + 1)[j] = lower;
+    store_narrow(i, j, upper, lower);
+  }
+
+  void drop_weights(const Step& step) const {
+    for (int64_t i = 0; i < round_up(step.keys.count, kRowUnit); ++i) {
+      for (int64_t j = 0; j * L < step.queries.count; ++j) {
+        store(kept_weights.elements(i) + j * L, dropout.kept(i, j, scores.vectors(i)[j]));
+      }
+    }
+  }
+
+  // The gradient of the scores replaces the weights. Where a word holds two values, row i / 2 is
+  // written after rows i and i + 1 are read, so no row is lost that is still needed.
+  template <bool drops>
+  void find_score_grads(const Step& step) {
+    multiply(Base::token_rows(p.v, values, step), grad_out_t, step.keys.count, step.queries.count,
+             dim, prefetcher, [this](int64_t i, int64_t j, V upper, V lower) {
+               if constexpr (drops) {
+                 upper = dropout.kept(i, j, upper * gain);
+                 lower = dropout.kept(i + 1, j, lower * gain);
+               }
                upper = scores.vectors(i)[j] * (upper - delta[j]);
                lower = scores.vectors(i + 1)[j] * (lower - delta[j]);
                store_row_pair(scores, i, j, upper, lower);
                store_narrow(i, j, upper, lower);
              });
-    multiply(by_query, queries.by_token(), key_count, dim, count, prefetcher,
-             Accumulate{grad_keys, slot, step.is_first});
-    multiply(Base::channel_rows(p.k, keys, step), scores, dim, count, key_count, prefetcher,
-             Accumulate{sums, 0, false});
-
-    if (step.is_last && p.splits == 1) write_key_grads(step.keys, slot);
-    for (int64_t i = 0; step.is_last && p.splits > 1 && i < key_count; ++i) {
-      T* to = partial(task_, step.keys.first + i);
-      std::copy_n(grad_values.row(slot + i), dim, std::copy_n(grad_keys.row(slot + i), dim, to));
-    }
   }
 
   // Fills `scores` with the very numbers that `FewQueries` found the lse from. `multiply` is
@@ -149,11 +216,14 @@ class Backward : public BlockLoop<T, Backward<T>> {
     });
   }
 
-  void end_queries(Block block) const { Base::write_sums(p.grad_q, block, p.scale); }
+  void end_queries(Block block, int64_t number) const {
+    Base::write_sums(p.grad_q, block, p.scale);
+    if (p.grad_mask.data) mask_gradient.write(io.sequence, block, number);
+  }
 
   void write_key_grads(Block block, int64_t slot) const {
     io.write(p.grad_k, block.first, block.count, grad_keys, slot, p.scale);
-    io.write(p.grad_v, block.first, block.count, grad_values, slot, 1);
+    io.write(p.grad_v, block.first, block.count, grad_values, slot, gain);
   }
 
   void zero_unused_keys() const {
@@ -194,8 +264,12 @@ class Backward : public BlockLoop<T, Backward<T>> {
   const Matrix<T> grad_out_t{words, kQueryBlock};
   const Matrix<T> narrow_scores{kPerWord == 2 ? kKeyBlock : 0, kQueryBlock / 2};
   const Matrix<T> grad_keys{Base::key_capacity, dim}, grad_values{Base::key_capacity, dim};
-  V lse[kQueryBlock / L];
-  V delta[kQueryBlock / L];  // This is grad_out . out, which the softmax's gradient subtracts.
+  const Matrix<T> kept_weights{p.dropout.exists ? kKeyBlock : 0, kQueryBlock / kPerWord};
+  const T gain = p.dropout.gain;
+  const MaskGradientWriter<T> mask_gradient{p};
+  V lse[kQueryBlock / L];         // With an additive mask, this is the largest score,
+  V top_weight[kQueryBlock / L];  // and this is its weight.
+  V delta[kQueryBlock / L];       // This is grad_out . out, which the softmax's gradient subtracts.
 };
 
 }  // namespace dp::attention::DP_ISA_NAME

@@ -4,27 +4,13 @@
 
 namespace dp::attention::DP_ISA_NAME {
 
-// A block of scores, of this many keys by kQueryBlock queries, stays in the L1 cache.
-constexpr int64_t kKeyBlock = 64;
-
-// A range of a sequence's tokens.
-struct Block {
-  int64_t first, count;
-};
-
-// One iteration of the inner loop.
-struct Step {
-  Block queries, keys;
-  int64_t slot;            // The row at which the keys and values are packed.
-  bool is_first, is_last;  // Whether these are the first or the last queries of the task.
-};
-
 // One thread's buffers and loops. `Pass` derives from this, and provides:
 //
 //   pair_keys(step)                 finishes the packing of a block of keys and values
 //   begin_queries(block)            reads a block of queries
 //   add_keys(step)                  does the work of one step
-//   end_queries(block)              writes the results for a block of queries
+//   skip_keys(step)                 takes the place of add_keys where the mask hides every score
+//   end_queries(block, number)      writes the results for a block of queries
 //   prefetch_queries(s, block)      queues what begin_queries will read from sequence s
 //   prefetch_results(step)          queues the memory that will soon be written
 template <typename T, typename Pass>
@@ -42,15 +28,21 @@ class BlockLoop {
     for (int64_t b = begin; b < end; ++b) {
       const Block block = query_block(io.sequence, b);
       pass.begin_queries(block);
+      if (p.dropout.exists) dropout.draw_queries(io.sequence, block);
       sums.clear(round_up(dim, kRowUnit));
       for (int64_t key = 0; key < io.sequence.valid_keys; key += kKeyBlock) {
         const Step step{block, key_block(io.sequence, key), keeps_keys ? key : 0, b == begin,
                         b + 1 == end};
         if (key == packed) pack_keys(step), pass.pair_keys(step);
         if (prefetches) queue_prefetches(step, b);
+        if (p.mask.exists && !mask.read(io.sequence, block, step.keys)) {
+          pass.skip_keys(step);
+          continue;
+        }
+        if (p.dropout.exists) dropout.draw_keys(io.sequence, step.keys);
         pass.add_keys(step);
       }
-      pass.end_queries(block);
+      pass.end_queries(block, b);
     }
   }
 
@@ -97,9 +89,14 @@ class BlockLoop {
     return exp2<kPerWord == 2>((score - reference) * log2_scale);
   }
 
+  // Whether the mask changes the scores of the current step.
+  bool is_masked() const { return p.mask.exists && !mask.is_neutral(); }
+
   const Problem& p;
   TokenIo<T> io;
   Prefetcher prefetcher;
+  MaskBlock<T> mask{p};
+  DropoutBlock<T> dropout{p};
   const int64_t dim = p.head_dim, words = ceil_div(dim, kPerWord);
   const T log2_scale = p.log2_scale<T>();
   // With a single block of queries no key is needed twice, so all key blocks share one slot.
@@ -147,6 +144,16 @@ class BlockLoop {
     prefetcher.add(p.k, s, first, count), prefetcher.add(p.v, s, first, count);
   }
 
+  void prefetch_mask(const Step& step, int64_t b) {
+    const Sequence& s = io.sequence;
+    const int64_t next_key = step.keys.first + step.keys.count;
+    if (next_key < s.valid_keys) {
+      mask.prefetch(s, step.queries, key_block(s, next_key), prefetcher);
+    } else if (step.queries.first + step.queries.count < s.queries) {
+      mask.prefetch(s, query_block(s, b + 1), key_block(s, 0), prefetcher);
+    }
+  }
+
   // Queues what the next step will read. A thread's next task is usually the next in order.
   void queue_prefetches(const Step& step, int64_t b) {
     Pass& pass = static_cast<Pass&>(*this);
@@ -164,6 +171,7 @@ class BlockLoop {
       }
     }
     pass.prefetch_results(step);
+    if (p.mask.exists) prefetch_mask(step, b);
   }
 
   const int64_t sequences = p.sequences();

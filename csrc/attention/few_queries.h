@@ -11,7 +11,7 @@ namespace dp::attention::DP_ISA_NAME {
 template <typename T>
 bool has_few_queries(const Problem& p) {
   return p.queries <= kLanes<T> / 4 && p.keys >= kLanes<T> && !p.window && p.q.per_channel == 1 &&
-         p.k.per_channel == 1 && p.v.per_channel == 1;
+         p.k.per_channel == 1 && p.v.per_channel == 1 && !p.mask.exists && !p.dropout.exists;
 }
 
 template <typename Stored>

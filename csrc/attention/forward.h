@@ -8,6 +8,7 @@ template <typename T>
 class Forward : public BlockLoop<T, Forward<T>> {
   using Base = BlockLoop<T, Forward>;
   using Base::dim, Base::io, Base::keys, Base::L, Base::log2_scale, Base::p, Base::prefetcher;
+  using Base::dropout, Base::mask;
   using Base::queries, Base::queries_t, Base::scores, Base::sums, Base::values;
   using typename Base::V;
   friend Base;
@@ -41,7 +42,14 @@ class Forward : public BlockLoop<T, Forward<T>> {
                scores.vectors(i)[j] = upper, scores.vectors(i + 1)[j] = lower;
                new_max[j] = max(new_max[j], max(upper, lower));
              });
-    for (int64_t j = 0; j * L < count; ++j) update_softmax(j, key_count);
+    for (int64_t j = 0; j * L < count; ++j) {
+      if (Base::is_masked()) new_max[j] = mask.apply(scores, j, row_max[j]);
+      if (p.dropout.exists) {
+        update_softmax<true>(j, key_count);
+      } else {
+        update_softmax<false>(j, key_count);
+      }
+    }
     multiply(Base::channel_rows(p.v, values, step), scores, dim, count, key_count, prefetcher,
              [this](int64_t c, int64_t j, V upper, V lower) {
                V &first = sums.vectors(c)[j], &second = sums.vectors(c + 1)[j];
@@ -49,7 +57,10 @@ class Forward : public BlockLoop<T, Forward<T>> {
              });
   }
 
+  void skip_keys(const Step&) const {}
+
   // Turns the scores of one vector of queries into weights, and updates their maximum and sum.
+  template <bool drops>
   void update_softmax(int64_t j, int64_t key_count) {
     for (int64_t i = key_count; i % kRowUnit; ++i) {
       scores.vectors(i)[j] = splat(-std::numeric_limits<T>::infinity());
@@ -61,25 +72,39 @@ class Forward : public BlockLoop<T, Forward<T>> {
       V w[kRowUnit];
       DP_UNROLL
       for (int r = 0; r < kRowUnit; ++r) w[r] = Base::weight(scores.vectors(i + r)[j], top, factor);
-      store_row_pair(scores, i, j, w[0], w[1]), store_row_pair(scores, i + 2, j, w[2], w[3]);
       sum += (w[0] + w[1]) + (w[2] + w[3]);
+      if constexpr (drops) {
+        DP_UNROLL
+        for (int r = 0; r < kRowUnit; ++r) w[r] = dropout.kept(i + r, j, w[r]);
+      }
+      store_row_pair(scores, i, j, w[0], w[1]);
+      store_row_pair(scores, i + 2, j, w[2], w[3]);
     }
     rescale[j] = exp2((row_max[j] - top) * factor);
     row_max[j] = top, row_sum[j] = row_sum[j] * rescale[j] + sum;
   }
 
-  // Normalises and writes the output, and writes the lse. Without keys, both are zero.
-  void end_queries(Block block) {
-    const bool has_keys = io.sequence.valid_keys > 0;
-    for (int64_t j = 0; has_keys && j * L < block.count; ++j) {
-      const V inverse = 1 / row_sum[j];
-      for (int64_t c = 0; c < dim; ++c) sums.vectors(c)[j] *= inverse;
+  // Normalises and writes the output, and writes the lse. A query that sees no key gives zeros.
+  void end_queries(Block block, int64_t) {
+    const bool may_see_nothing = p.mask.exists || !io.sequence.valid_keys;
+    V inverse[kQueryBlock / L];
+    for (int64_t j = 0; j * L < block.count; ++j) {
+      inverse[j] = 1 / row_sum[j];
+      if (may_see_nothing) inverse[j] = row_sum[j] == 0 ? V{} : inverse[j];
+      for (int64_t c = 0; c < dim; ++c) sums.vectors(c)[j] *= inverse[j];
     }
-    Base::write_sums(p.out, block, 1);
+    Base::write_sums(p.out, block, p.dropout.gain);
     TokenCursor cursor(p.lse, io.sequence, block.first);
     for (int64_t i = 0; i < block.count; ++i) {
-      const T top = row_max[i / L][i % L], sum = row_sum[i / L][i % L];
-      static_cast<T*>(p.lse.data)[cursor.next()] = has_keys ? top + std::log2(sum) / log2_scale : 0;
+      T* lse = static_cast<T*>(p.lse.data) + cursor.next();
+      const T top = row_max[i / L][i % L];
+      const T sum = row_sum[i / L][i % L];
+      if (p.mask.is_additive()) {
+        lse[0] = top;
+        lse[p.lse.per_channel] = inverse[i / L][i % L];
+      } else {
+        lse[0] = may_see_nothing && sum == 0 ? 0 : top + std::log2(sum) / log2_scale;
+      }
     }
   }
 

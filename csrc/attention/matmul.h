@@ -30,7 +30,9 @@ class Matrix {
   T* row(int64_t i) const { return data_ + i * stride_; }
   Vec<T>* vectors(int64_t i) const { return reinterpret_cast<Vec<T>*>(row(i)); }
   Element<T>* elements(int64_t i) const { return reinterpret_cast<Element<T>*>(row(i)); }
-  void clear(int64_t rows) const { memset(data_, 0, rows * stride_ * sizeof(T)); }
+  void clear(int64_t rows, int64_t first = 0) const {
+    memset(row(first), 0, rows * stride_ * sizeof(T));
+  }
 
  private:
   // Rows that are a multiple of 512 bytes apart would compete for a few sets of the L1 cache.

@@ -4,6 +4,16 @@
 
 namespace dp::attention::DP_ISA_NAME {
 
+constexpr CopyAxis kNoAxis = {1, 0, 0};
+
+// Calls `body` with a value of this dtype, which must be one that is computed in T.
+template <typename T, typename Body>
+void dispatch_stored(ScalarType dtype, const Body& body) {
+  dispatch_floating(dtype, [&](auto stored) {
+    if constexpr (std::is_same_v<Widened<decltype(stored)>, T>) body(stored);
+  });
+}
+
 // Reads and writes the tokens of one sequence, for a kernel that computes in T.
 template <typename T>
 struct TokenIo {

@@ -24,6 +24,12 @@ class Prefetcher {
     end_ = greater(end_, end);
   }
 
+  // Queues a range of memory, in pieces of the size of a token.
+  void add_bytes(const char* first, int64_t bytes) {
+    for (int64_t i = 0; i < bytes && end_ < kCapacity; i += token_bytes_)
+      tokens_[end_++] = first + i;
+  }
+
   // Starts to load the next `count` queued tokens into the L2 cache.
   [[gnu::always_inline]] void issue(int64_t count) {
     for (const int64_t end = lesser(next_ + count, end_); next_ < end; ++next_) {

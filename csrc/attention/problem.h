@@ -4,7 +4,9 @@
 // windows, each window of each head is a sequence of its own, whose tokens are in row-major order.
 #pragma once
 
+#include <atomic>
 #include <limits>
+#include <thread>
 
 #include "simd/launch.h"
 
@@ -47,6 +49,52 @@ class TokenCursor {
   int64_t columns_, column_, per_column_, wrap_, offset_;
 };
 
+// A range of a sequence's tokens.
+struct Block {
+  int64_t first, count;
+};
+
+// One iteration of the kernels' inner loop.
+struct Step {
+  Block queries, keys;
+  int64_t slot;            // The row at which the keys and values are packed.
+  bool is_first, is_last;  // Whether these are the first or the last queries of the task.
+};
+
+// A mask of booleans, or of terms that are added to the scaled scores. Its strides are in elements,
+// and are zero along the axes where it is broadcast.
+struct Mask {
+  bool exists = false;
+  const char* data = nullptr;
+  ScalarType dtype = ScalarType::Bool;
+  int64_t value_bytes = 1;
+  int64_t per_sample = 0, per_head = 0, per_query = 0, per_key = 0;
+
+  bool is_additive() const { return dtype != ScalarType::Bool; }
+
+  const char* entry(const Sequence& s, int64_t query, int64_t key) const {
+    const int64_t corner = s.sample * per_sample + s.head * per_head;
+    return data + (corner + query * per_query + key * per_key) * value_bytes;
+  }
+};
+
+// The gradient of an additive mask, as a contiguous [samples, heads, rows, keys].
+struct MaskGradient {
+  void* data = nullptr;  // This is null if there is nothing to write.
+  int64_t samples = 0, heads = 0, rows = 0;
+  bool sums_queries = false;  // If so, a row is the sum over one block of queries.
+  // If the gradient is a sum, it has the widened dtype, and this counts the sequences that have
+  // added to each sample's and head's blocks of queries. Otherwise this is null.
+  std::atomic<int64_t>* turns = nullptr;
+};
+
+struct Dropout {
+  bool exists = false;
+  uint64_t seed = 0;
+  int32_t threshold = 0;  // A weight is kept if its draw is at least this.
+  double gain = 1;        // The factor on the weights that are kept.
+};
+
 struct Problem {
   ScalarType dtype;
   int64_t value_bytes;
@@ -58,8 +106,12 @@ struct Problem {
   int64_t window = 0;                     // This is 0 for plain sequences.
   int64_t height = 0, width = 0;          // The size of the image, if there are windows.
 
+  Mask mask = {};
+  MaskGradient grad_mask = {};
+  Dropout dropout = {};
+
   // `lse` has one channel. It is log(sum of exp(scale * q.k)) / scale, so it is in the units of
-  // q.k.
+  // q.k. With an additive mask it has two: the largest masked score, and the weight of that score.
   Operand q = {}, k = {}, v = {}, out = {}, lse = {};
   Operand grad_out = {}, grad_q = {}, grad_k = {}, grad_v = {};
 
@@ -70,10 +122,11 @@ struct Problem {
   void* partial_grads = nullptr;
 
   // Returns the scale in base 2. The limits keep both it and the lse, which is divided by it,
-  // finite.
+  // finite. An additive mask has already scaled the scores.
   template <typename T>
   T log2_scale() const {
     using Limits = std::numeric_limits<T>;
+    if (mask.is_additive()) return M_LOG2E;
     return clamp<double>(scale * M_LOG2E, Limits::min() * 0x1p26, Limits::max());
   }
 
@@ -98,5 +151,7 @@ struct Problem {
 
 // The kernels take up to this many queries at a time.
 constexpr int64_t kQueryBlock = 96;
+// A block of scores, of this many keys by kQueryBlock queries, stays in the L1 cache.
+constexpr int64_t kKeyBlock = 64;
 
 }  // namespace dp::attention

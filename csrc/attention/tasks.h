@@ -28,10 +28,12 @@ class TaskQueue {
 };
 
 // Calls worker(queue) on up to `threads` threads, which share the task numbers below `count`.
+// If `in_order`, each task starts before the next, so a task may wait for an earlier one.
 template <typename Worker>
-void run_tasks(int64_t count, int64_t threads, const Worker& worker) {
+void run_tasks(int64_t count, int64_t threads, bool in_order, const Worker& worker) {
   threads = lesser(threads, count);
-  Tasks runs{threads == 1 ? 1 : lesser(count, 32 * threads)};
+  const int64_t most_runs = in_order ? count : 32 * threads;
+  Tasks runs{threads == 1 ? 1 : lesser(count, most_runs)};
   const auto work = [&](int64_t, int64_t) {
     TaskQueue queue(runs, count);
     worker(queue);
