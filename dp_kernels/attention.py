@@ -1,18 +1,23 @@
 """Fused softmax attention, over sequences or within the windows of a feature map.
 
 Each forward kernel returns the output and `lse`, the log-sum-exp of each query's scores, from which
-the backward kernel recomputes the softmax. Its units differ between the CPU and the GPU. Outputs
-and gradients are laid out in memory as ``[B, N, heads, d]``, or channels-last for windows.
+the backward kernel recomputes the softmax. Its units differ between the CPU and the GPU. Beside an
+additive mask's terms, such as -1e9, the logarithm would be lost to rounding. So `lse` then holds
+two numbers for each query: its largest score, and a measure of the sum relative to that.
+
+Outputs and gradients are laid out in memory as ``[B, N, heads, d]``, or channels-last for windows.
 """
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from dp_kernels._core.dropout import new_seed
 from dp_kernels._core.examples import Examples
 from dp_kernels._core.layouts import TOKENS_FIRST, empty_channels_last, empty_in_order
 from dp_kernels.calls import checked
-from dp_kernels.checks import INTEGERS, Arguments, widened
+from dp_kernels.checks import FLOATS, INTEGERS, Arguments, widened
 from dp_kernels.cuda import sdpa
 from dp_kernels.dispatch import TritonKernel
 from dp_kernels.ops import declare
@@ -22,9 +27,17 @@ MAX_GPU_HEAD_WIDTH = 128
 
 @TritonKernel
 def _attention(
-    q: Tensor, k: Tensor, v: Tensor, key_lengths: Tensor | None, scale: float
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    key_lengths: Tensor | None,
+    scale: float,
+    mask: Tensor | None,
+    seed: Tensor | None,
+    dropout: float,
 ) -> tuple[Tensor, Tensor]:
-    lse = q.new_empty(q.shape[:3], dtype=widened(q.dtype))
+    is_additive = mask is not None and mask.is_floating_point()
+    lse = q.new_empty((*q.shape[:3], 2) if is_additive else q.shape[:3], dtype=widened(q.dtype))
     return empty_in_order(q, q.shape, TOKENS_FIRST), lse
 
 
@@ -38,9 +51,15 @@ def _attention_backward(
     out: Tensor,
     lse: Tensor,
     scale: float,
-) -> tuple[Tensor, Tensor, Tensor]:
+    mask: Tensor | None,
+    seed: Tensor | None,
+    dropout: float,
+    mask_needs_grad: bool,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     grad_q, grad_k, grad_v = (empty_in_order(t, t.shape, TOKENS_FIRST) for t in (q, k, v))
-    return grad_q, grad_k, grad_v
+    if mask is not None and mask_needs_grad:
+        return grad_q, grad_k, grad_v, mask.new_empty(mask.shape)
+    return grad_q, grad_k, grad_v, q.new_empty(0)
 
 
 @TritonKernel
@@ -58,16 +77,24 @@ def _window_attention_backward(
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.scale = inputs[4]
+    q, k, v, key_lengths, ctx.scale, mask, seed, ctx.dropout = inputs
     ctx.mark_non_differentiable(output[1])
     ctx.set_materialize_grads(False)
-    ctx.save_for_backward(*inputs[:4], *output)
+    ctx.save_for_backward(q, k, v, key_lengths, *output, mask, seed)
 
 
 def _gradients(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
     if grad is None:
-        return (None,) * 5
-    return *_attention_backward(grad, *ctx.saved_tensors, ctx.scale), None, None
+        return (None,) * 8
+    *saved, mask, seed = ctx.saved_tensors
+    # A term that all of a query's keys share has no effect on its softmax.
+    mask_has_effect = ctx.needs_input_grad[5] and bool(mask.shape[3] > 1)
+    *grads, grad_mask = _attention_backward(
+        grad, *saved, ctx.scale, mask, seed, ctx.dropout, mask_has_effect
+    )
+    if not mask_has_effect:
+        grad_mask = torch.zeros_like(mask) if ctx.needs_input_grad[5] else None
+    return *grads, None, None, grad_mask, None, None
 
 
 def _save_windows(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
@@ -94,7 +121,8 @@ def _example(make: Examples) -> dict[str, Any]:
     q = make.leaf(2, 3, queries, width)
     k = make.leaf(2, 3, keys, width)
     v = make.leaf(2, 3, keys, width)
-    return {"q": q, "k": k, "v": v, "key_lengths": make.tensor([keys, keys // 2])}
+    lengths = make.tensor([keys, keys // 2])
+    return {"q": q, "k": k, "v": v, "key_lengths": lengths, "mask": make.leaf(3, queries, keys)}
 
 
 def _window_example(make: Examples) -> dict[str, Any]:
@@ -110,10 +138,12 @@ def attention(
     *,
     scale: float | None = None,
     key_lengths: Tensor | None = None,
+    mask: Tensor | None = None,
+    dropout: float = 0.0,
 ) -> Tensor:
-    """Computes softmax(scale·q kᵀ) v without storing the scores.
+    """Computes dropout(softmax(scale·q kᵀ + mask)) v without storing the scores.
 
-    Gradients flow to q, k and v. On a GPU they are deterministic only under
+    Gradients flow to q, k, v and an additive mask. On a GPU they are deterministic only under
     ``torch.use_deterministic_algorithms(True)``. An eager call without `key_lengths` runs
     PyTorch's `scaled_dot_product_attention`, where that GPU's table says so.
 
@@ -123,21 +153,28 @@ def attention(
         v: The values, ``[B, heads, M, d]``.
         scale: The factor on the scores. The default is 1/√d.
         key_lengths: ``[B]`` integers, clamped to 0..M. Sample b ignores its keys and values from
-            ``key_lengths[b]`` on, whatever they hold. With no keys, the result is zero.
+            ``key_lengths[b]`` on, whatever they hold.
+        mask: Any shape that broadcasts to ``[B, heads, N, M]``. It is either boolean, and True
+            where a query may see a key, or floats that are added to the scaled scores.
+        dropout: The probability that a weight becomes zero. The others are divided by
+            1 − dropout. The draws follow torch's generator. Pass 0 when evaluating.
 
     Returns:
-        ``[B, heads, N, d]``.
+        ``[B, heads, N, d]``. A query that sees no key gives zeros.
     """
     if scale is not None and isinstance(scale, Tensor):
         Arguments("attention").constant("scale", scale)
         scale = float(scale)
-    call = _check_sequences("attention", q, k, v, key_lengths, scale)
-    scale, prefers_sdpa = call.derived
+    call = _check_sequences("attention", q, k, v, key_lengths, scale, mask, dropout)
+    scale, dropout, mask_dtype, prefers_sdpa = call.derived
     if scale <= 0:  # The kernels take a row's maximum before scaling, so they need scale > 0.
         q, scale = _with_positive_scale(q, scale)
-    if prefers_sdpa and sdpa.is_enabled(call.autocast_dtype or q.dtype):
-        return sdpa.attention(q, k, v, scale)
-    return call.run(_attention, *call.autocast(q, k, v), key_lengths, scale)[0]
+    if mask is not None:
+        mask = mask.to(mask_dtype)[(None,) * (4 - mask.dim())]
+    if prefers_sdpa and sdpa.is_enabled(call.autocast_dtype or q.dtype, mask):
+        return sdpa.attention(q, k, v, scale, mask, dropout)
+    seed = new_seed(q.device) if dropout else None
+    return call.run(_attention, *call.autocast(q, k, v), key_lengths, scale, mask, seed, dropout)[0]
 
 
 def _with_positive_scale(q: Tensor, scale: float) -> tuple[Tensor, float]:
@@ -176,8 +213,14 @@ def _check_sequences(
     v: Tensor,
     key_lengths: Tensor | None,
     scale: float | None,
-) -> tuple[float, bool]:
-    """Checks the arguments of `attention`. Returns the scale, and whether SDPA is the faster."""
+    mask: Tensor | None,
+    dropout: float,
+) -> tuple[float, float, torch.dtype | None, bool]:
+    """Checks the arguments of `attention`.
+
+    Returns the scale, the dropout, the dtype in which the kernels take the mask, and whether SDPA
+    is the faster.
+    """
     check.tensor("q", q, "B heads N d")
     check.tensor("k", k, "B heads M d")
     check.tensor("v", v, "B heads M d")
@@ -186,9 +229,28 @@ def _check_sequences(
         check.tensor("key_lengths", key_lengths, "B", INTEGERS)
     scale = width**-0.5 if scale is None else scale
     check.number("scale", scale)
+    check.number("dropout", dropout)
+    if not 0 <= dropout <= 1:
+        raise ValueError(f"attention: dropout must be in [0, 1], got {dropout}")
     check.one_dtype(q=q, k=k, v=v)
     dtype = check.autocast_dtype or q.dtype
-    return float(scale), key_lengths is None and sdpa.is_faster(q, k, v, dtype)
+    mask_dtype = None
+    if mask is not None:
+        _check_mask(check, mask, [*q.shape[:3], k.shape[2]])
+        mask_dtype = mask.dtype if mask.dtype in (torch.bool, dtype) else widened(dtype)
+    # SDPA's fused kernels divide by zero at a dropout of 1.
+    prefers_sdpa = key_lengths is None and dropout < 1 and sdpa.is_faster(q, k, v, dtype, mask)
+    return float(scale), float(dropout), mask_dtype, prefers_sdpa
+
+
+def _check_mask(check: Arguments, mask: Tensor, scores: list[int]) -> None:
+    check.tensor("mask", mask, "...", (torch.bool, *FLOATS))
+    pairs = zip(reversed(mask.shape), reversed(scores), strict=False)
+    if mask.dim() > 4 or any(size != full and size != 1 for size, full in pairs):
+        raise ValueError(
+            f"attention: mask must have shape [B, heads, N, M] = {scores}, or one that broadcasts "
+            f"to it, got {list(mask.shape)}"
+        )
 
 
 @checked

@@ -87,7 +87,9 @@ class MaskBlock {
     const int64_t per_query = p.mask.per_query;
     const int64_t per_key = p.mask.per_key;
     uint64_t rows[kQueryBlock] = {};
-    if (per_key == 1) {
+    if (per_key == 1 && per_query == 0) {
+      std::fill_n(rows, count, pack_booleans(entries, key_count));
+    } else if (per_key == 1) {
       for (int64_t q = 0; q < count; ++q) {
         rows[q] = pack_booleans(entries + q * per_query, key_count);
       }

@@ -59,16 +59,27 @@ def _for_windows(name: str, images: Sequence[Tensor], heads: int, window: int) -
     return availability.launcher(name)
 
 
-def attention(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> Launcher | None:
-    return _for_sequences("attention", (q, k, v), q.shape[2])
+def attention(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Launcher | None:
+    *_, mask, seed, _ = rest
+    if mask is not None or seed is not None:
+        return None
+    launcher = _for_sequences("attention", (q, k, v), q.shape[2])
+    if launcher is None:
+        return None
+    return lambda q, k, v, key_lengths, scale, *_: launcher(q, k, v, key_lengths, scale)
 
 
 def attention_backward(
-    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, _: Any, out: Tensor, lse: Tensor, scale: float
+    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, _: Any, out: Tensor, lse: Tensor, *rest: Any
 ) -> Launcher | None:
-    if not lse.is_contiguous():
+    _, mask, seed, *_ = rest
+    if mask is not None or seed is not None or not lse.is_contiguous():
         return None
-    return _for_sequences("attention_backward", (q, k, v, out, grad), k.shape[2])
+    launcher = _for_sequences("attention_backward", (q, k, v, out, grad), k.shape[2])
+    if launcher is None:
+        return None
+    # The CUDA kernel takes the arguments that come before the mask, and gives no gradient for that.
+    return lambda grad, *others: (*launcher(grad, *others[:7]), grad.new_empty(0))
 
 
 def window_attention(qkv: Tensor, heads: int, window: int) -> Launcher | None:

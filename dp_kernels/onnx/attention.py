@@ -4,17 +4,25 @@ import torch
 from torch import Tensor
 
 from dp_kernels import reference
+from dp_kernels.reference.attention import weights_and_values
 
 
 def attention(
-    q: Tensor, k: Tensor, v: Tensor, key_lengths: Tensor | None, scale: float
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    key_lengths: Tensor | None,
+    scale: float,
+    mask: Tensor | None,
+    seed: Tensor | None,
+    dropout: float,
 ) -> tuple[Tensor, None]:
-    if key_lengths is None:
-        return reference.attention(q, k, v, scale=scale), None
-    lengths = key_lengths.long()
-    result = reference.attention(q, k, v, scale=scale, key_lengths=lengths)
-    # The exporter rounds float64's lowest score to -inf, whose softmax is NaN without any key.
-    return result.masked_fill(lengths[:, None, None, None] <= 0, 0), None
+    """Any dropout becomes ONNX's own, whose draws are the runtime's."""
+    lengths = None if key_lengths is None else key_lengths.long()
+    weights, v = weights_and_values(q, k, v, scale, lengths, mask)
+    if dropout:
+        weights = torch.nn.functional.dropout(weights, dropout)
+    return weights @ v, None
 
 
 def window_attention(qkv: Tensor, heads: int, window: int) -> tuple[Tensor, None]:

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from dp_kernels._core.dropout import gain_of, kept_weights, new_seed
+
 
 def attention(
     q: Tensor,
@@ -11,14 +13,42 @@ def attention(
     *,
     scale: float | None = None,
     key_lengths: Tensor | None = None,
+    mask: Tensor | None = None,
+    dropout: float = 0.0,
 ) -> Tensor:
+    weights, v = weights_and_values(q, k, v, scale, key_lengths, mask)
+    if dropout:
+        kept = kept_weights(new_seed(q.device), weights.shape, dropout)
+        weights = weights.masked_fill(~kept, 0) * gain_of(dropout)
+    return weights @ v
+
+
+def weights_and_values(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    scale: float | None,
+    key_lengths: Tensor | None,
+    mask: Tensor | None,
+) -> tuple[Tensor, Tensor]:
+    """Returns the softmax's weights, and v with zeros from `key_lengths` on."""
     scale = q.shape[-1] ** -0.5 if scale is None else scale
-    if key_lengths is None:
-        return (q @ k.transpose(-2, -1) * scale).softmax(-1) @ v
-    ignored = (torch.arange(k.shape[2], device=k.device) >= key_lengths[:, None])[:, None, :, None]
-    scores = q @ k.masked_fill(ignored, 0).mT * scale
-    scores = scores.masked_fill(ignored.mT, torch.finfo(scores.dtype).min)
-    return scores.softmax(-1) @ v.masked_fill(ignored, 0)
+    if key_lengths is None and mask is None:
+        return (q @ k.mT * scale).softmax(-1), v
+    visible = torch.ones((1, 1, 1, k.shape[2]), dtype=torch.bool, device=k.device)
+    if key_lengths is not None:
+        visible = torch.arange(k.shape[2], device=k.device) < key_lengths[:, None, None, None]
+        k = k.masked_fill(~visible.mT, 0)
+        v = v.masked_fill(~visible.mT, 0)
+    scores = q @ k.mT * scale
+    if mask is not None and mask.dtype == torch.bool:
+        visible = visible & mask
+    elif mask is not None:
+        visible = visible & (mask != -torch.inf)
+        scores = scores + mask
+    sees_nothing = ~visible.any(-1, keepdim=True)
+    scores = scores.masked_fill(~visible, -torch.inf).masked_fill(sees_nothing, 0)
+    return scores.softmax(-1).masked_fill(sees_nothing, 0).to(v.dtype), v
 
 
 def window_attention(qkv: Tensor, heads: int, window: int) -> Tensor:

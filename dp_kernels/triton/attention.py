@@ -5,33 +5,20 @@ and returns a launcher for all arguments with the same shapes and strides.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
-import triton.language as tl
 from torch import Tensor
-from triton import cdiv, next_power_of_2
 
 from dp_kernels._core.layouts import TOKENS_FIRST, channels_last, dense_strides
 from dp_kernels.dispatch import Launcher
-from dp_kernels.triton import attention_kernels as kernels
-from dp_kernels.triton.attention_indexing import Tiling
-from dp_kernels.triton.launch import Launch, allocator, densifier
-from dp_kernels.tuning.tables import tile_sizes
+from dp_kernels.triton.attention_options import dropout_preparer, mask_preparer
+from dp_kernels.triton.attention_plan import Problem
+from dp_kernels.triton.launch import allocator, densifier
 
-MIN_PROGRAMS = 256  # A launch with fewer programs uses blocks of 64 rows, to fill the GPU.
 CHANNELS_LAST = channels_last(4)
 
 # The offset of an operand in its tensor, then its strides per sample, row, head and channel.
 Addressing = tuple[int, int, int, int, int]
-
-
-class Config(NamedTuple):
-    block_m: int
-    block_n: int
-    warps: int
-    stages: int
-    three_tf32: int  # 1 if float32 products run on tensor cores
 
 
 def _addressing(strides: Sequence[int]) -> Addressing:
@@ -41,83 +28,6 @@ def _addressing(strides: Sequence[int]) -> Addressing:
 
 def _output_addressing(like: Tensor) -> Addressing:
     return _addressing(dense_strides(like.shape, TOKENS_FIRST))
-
-
-class _Problem:
-    """Chooses the launches for queries of `shape` ``[B, heads, N, d]``.
-
-    With a `window`, the N rows are the pixels of a feature map whose height and width are `image`.
-    """
-
-    def __init__(
-        self,
-        like: Tensor,
-        shape: Sequence[int],
-        keys: int,
-        is_ragged: bool = False,
-        image: Sequence[int] = (),
-        window: int = 0,
-    ) -> None:
-        batch, heads, rows, self.width = shape
-        self.like = like
-        self.padded = max(next_power_of_2(self.width), 16)
-        self.new_statistics = allocator(like, (batch, heads, rows), dtype=torch.float32)
-        # A window that covers the whole map is treated as a plain sequence.
-        self.window = window if window < max(image, default=0) else 0
-        if self.window:
-            self.sizes = heads, window**2, window**2, *image
-            self.sequences = batch * heads * cdiv(image[0], window) * cdiv(image[1], window)
-            self.regular = image[0] % window == 0 and image[1] % window == 0
-        else:
-            self.sizes = heads, rows, keys, rows, 1
-            self.sequences = batch * heads
-            self.regular = not is_ragged
-
-    def _config(self, entry: str) -> Config:
-        return Config(*tile_sizes(entry, self.like, max(self.padded, 32)))
-
-    def _launch(self, kernel: Any, config: Config, outer: int, inner: int) -> Launch:
-        """Plans a launch in which a program takes a block of `outer` tokens, and all `inner`."""
-        block_m, block_n, warps, stages, three_tf32 = config
-        even = self.regular and outer > 0 and outer % block_m == 0 and inner % block_n == 0
-        sizes = self.width, self.padded, self.window, block_m, block_n, even, three_tf32
-        tiling = Tiling(*map(tl.constexpr, sizes))
-        grid = (self.sequences * max(cdiv(outer, block_m), 1),)
-        return Launch(
-            kernel, grid, self.like, self.sizes, tiling, num_warps=warps, num_stages=stages
-        )
-
-    def _tuned_launch(self, kernel: Any, outer: int, inner: int) -> Launch:
-        config = self._config(kernel.__name__)
-        if config.block_m > 64 and (
-            outer <= 64 or self.sequences * outer < MIN_PROGRAMS * config.block_m
-        ):
-            config = config._replace(block_m=64, warps=4)
-        return self._launch(kernel, config, outer, inner)
-
-    def forward(self) -> Launch:
-        return self._tuned_launch(kernels.attention_fwd, *self.sizes[1:3])
-
-    def backward(self) -> Callable[..., None]:
-        """Returns a function that takes `grads`, `saved`, `inputs` and `scale` of the kernels."""
-        queries, keys = self.sizes[1:3]
-        config = self._config("attention_bwd_one_pass")
-        if keys <= config.block_m:
-            if keys <= 64 < config.block_m:
-                config = config._replace(block_m=64, warps=4)
-            one_pass = self._launch(kernels.attention_bwd_kv, config, keys, queries)
-            return lambda grads, *rest: one_pass(grads, None, *rest)
-
-        new_delta = self.new_statistics
-        for_queries = self._tuned_launch(kernels.attention_bwd_q, queries, keys)
-        for_keys = self._tuned_launch(kernels.attention_bwd_kv, keys, queries)
-
-        def two_passes(grads: tuple[Any, ...], *rest: Any) -> None:
-            delta = new_delta()
-            for_queries(grads[0], delta, *rest)
-            for_keys(grads, delta, *rest)
-
-        return two_passes
 
 
 def _sequence_inputs(*qkv: Tensor) -> Callable[..., tuple[Any, ...]]:
@@ -131,30 +41,51 @@ def _sequence_inputs(*qkv: Tensor) -> Callable[..., tuple[Any, ...]]:
     return inputs
 
 
-def attention(q: Tensor, k: Tensor, v: Tensor, key_lengths: Tensor | None, _: float) -> Launcher:
-    problem = _Problem(q, q.shape, k.shape[2], key_lengths is not None)
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    key_lengths: Tensor | None,
+    _: float,
+    mask: Tensor | None,
+    seed: Tensor | None,
+    dropout: float,
+) -> Launcher:
+    problem = Problem(q, q.shape, k.shape[2], key_lengths is not None, mask, seed is not None)
     forward = problem.forward()
     inputs = _sequence_inputs(q, k, v)
+    prepare_mask = mask_preparer(mask, k.shape[2])
+    prepare_dropout = dropout_preparer(q, k, seed, dropout)
     at_out = _output_addressing(q)
     new_out = allocator(q, q.shape, TOKENS_FIRST)
-    new_lse = problem.new_statistics
+    new_lse = problem.new_lse
 
-    def launch(
-        q: Tensor, k: Tensor, v: Tensor, key_lengths: Tensor | None, scale: float
-    ) -> tuple[Tensor, Tensor]:
+    def launch(*arguments: Any) -> tuple[Tensor, Tensor]:
+        *given, scale, mask, seed, _ = arguments
         out = new_out()
         lse = new_lse()
-        forward((out, at_out), lse, inputs(q, k, v, key_lengths), scale)
+        forward(
+            (out, at_out), lse, inputs(*given), scale, prepare_mask(mask), prepare_dropout(seed)
+        )
         return out, lse
 
     return launch
 
 
 def attention_backward(
-    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, key_lengths: Tensor | None, out: Tensor, *_: Any
+    grad: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    key_lengths: Tensor | None,
+    out: Tensor,
+    *rest: Any,
 ) -> Launcher:
-    backward = _Problem(q, q.shape, k.shape[2], key_lengths is not None).backward()
+    *_, mask, seed, dropout, mask_needs_grad = rest
+    problem = Problem(q, q.shape, k.shape[2], key_lengths is not None, mask, seed is not None)
+    backward = problem.backward(mask_needs_grad)
     inputs = _sequence_inputs(q, k, v)
+    prepare_dropout = dropout_preparer(q, k, seed, dropout)
     at_grad = _addressing(grad.stride())
     at_out = _addressing(out.stride())
     new_q = allocator(q, q.shape, TOKENS_FIRST)
@@ -162,14 +93,15 @@ def attention_backward(
     at_q = _output_addressing(q)
     at_k = _output_addressing(k)
 
-    def launch(grad: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
-        *given, out, lse, scale = rest
+    def launch(grad: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        *given, out, lse, scale, mask, seed, _, _ = rest
         grad_q = new_q()
         grad_k = new_k()
         grad_v = new_k()
+        grads = (grad_q, at_q), (grad_k, at_k), (grad_v, at_k)
         saved = (grad, at_grad), (out, at_out), lse.contiguous()
-        backward(((grad_q, at_q), (grad_k, at_k), (grad_v, at_k)), saved, inputs(*given), scale)
-        return grad_q, grad_k, grad_v
+        grad_mask = backward(grads, saved, inputs(*given), scale, mask, prepare_dropout(seed))
+        return grad_q, grad_k, grad_v, grad.new_empty(0) if grad_mask is None else grad_mask
 
     return launch
 
@@ -203,12 +135,11 @@ def _readable(
     return densifier(image, CHANNELS_LAST), _dense_image_addressing(shape, width, parts)
 
 
-def _windows(qkv: Tensor, heads: int, window: int) -> _Problem:
+def _windows(qkv: Tensor, heads: int, window: int) -> Problem:
     batch, channels, *image = qkv.shape
     pixels = image[0] * image[1]
-    return _Problem(
-        qkv, (batch, heads, pixels, channels // 3 // heads), pixels, False, image, window
-    )
+    shape = batch, heads, pixels, channels // 3 // heads
+    return Problem(qkv, shape, pixels, image=image, window=window)
 
 
 def window_attention(qkv: Tensor, heads: int, window: int) -> Launcher:
@@ -218,14 +149,15 @@ def window_attention(qkv: Tensor, heads: int, window: int) -> Launcher:
     scale = problem.width**-0.5
     readable, (at_q, at_k, at_v) = _readable(qkv, problem.width, 3)
     new_out = allocator(qkv, shape, CHANNELS_LAST)
-    new_lse = problem.new_statistics
+    new_lse = problem.new_lse
     (at_out,) = _dense_image_addressing(shape, problem.width, 1)
 
     def launch(qkv: Tensor, *_: int) -> tuple[Tensor, Tensor]:
         qkv = readable(qkv)
         out = new_out()
         lse = new_lse()
-        forward((out, at_out), lse, ((qkv, at_q), (qkv, at_k), (qkv, at_v), None), scale)
+        inputs = (qkv, at_q), (qkv, at_k), (qkv, at_v), None
+        forward((out, at_out), lse, inputs, scale, None, None)
         return out, lse
 
     return launch
@@ -251,6 +183,8 @@ def window_attention_backward(
             ((readable_grad(grad), at_grad), (readable_out(out), at_out), lse.contiguous()),
             ((qkv, at_q), (qkv, at_k), (qkv, at_v), None),
             width**-0.5,
+            None,
+            None,
         )
         return result
 

@@ -22,6 +22,8 @@ class Tiling(NamedTuple):
     BLOCK_N: Any  # The number of tokens that its inner loop reads in each step.
     EVEN: Any  # Whether every block is full, so that no mask is needed.
     THREE_TF32: Any  # Whether a float32 product is three TF32 products of high and low parts.
+    MASK: Any  # The kind of mask, as `attention_masks.py` numbers them.
+    ALIGNMENT: Any  # A power of two that divides M, and the offset of each row of an additive mask.
 
 
 @triton.jit

@@ -169,7 +169,7 @@ def test_the_large_gpu_blocks_on_a_gpu(kernel, tokens, width, either_mode):
 
 @pytest.mark.parametrize("tokens", [300, 384])
 def test_the_large_gpu_blocks(tokens, interpreter, monkeypatch):
-    monkeypatch.setattr("dp_kernels.triton.attention.MIN_PROGRAMS", 0)
+    monkeypatch.setattr("dp_kernels.triton.attention_plan.MIN_PROGRAMS", 0)
     assert_matches_reference(plain, operands(1, 1, tokens, tokens), dtype=torch.float16)
 
 
