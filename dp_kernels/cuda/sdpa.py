@@ -21,7 +21,7 @@ def attention(
     q: Tensor, k: Tensor, v: Tensor, scale: float, mask: Tensor | None, dropout: float
 ) -> Tensor:
     if mask is not None and mask.dtype == torch.bool:
-        # For cuDNN, torch 2.10 would use a finite term, and a query without keys would see them all.
+        # For cuDNN, torch 2.10 uses a finite term, so a query without keys would see them all.
         mask = torch.where(mask, q.new_zeros(()), -torch.inf)
     out = F.scaled_dot_product_attention(q, k, v, mask, dropout, scale=scale)
     if out.requires_grad:
