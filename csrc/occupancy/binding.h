@@ -3,9 +3,15 @@
 #pragma once
 
 #include "common/strided.h"
-#include "occupancy/ray.h"
 
 namespace dp::occupancy {
+
+constexpr int kSteps = 8;  // that a ray takes before it reads their voxels
+
+struct Grid {
+  Vec3<double> lower, cell;
+  Vec3<int> shape;
+};
 
 // Vectors [batch, fans, count, 3] with any strides, so that rays can share an origin or direction.
 template <typename T>
@@ -35,13 +41,6 @@ struct Problem {
 
   DP_HD const uint8_t* occupied_in(int64_t sample) const {
     return occupied + sample * grid.shape.x * grid.shape.y * grid.shape.z;
-  }
-
-  // Writes the results of ray i, which ends in the voxel that has this index.
-  DP_HD void write_end(int64_t i, const Ray& ray, int index) const {
-    const int row = index / grid.shape.x;
-    const Vec3<int> voxel{index % grid.shape.x, row % grid.shape.y, row / grid.shape.y};
-    write(i, ray.exit_distance(voxel), voxel);
   }
 
   DP_HD void write_miss(int64_t i) const { write(i, -1, {0, 0, 0}); }

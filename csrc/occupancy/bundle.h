@@ -5,151 +5,203 @@
 // vectors stay full however much the rays differ in length.
 //
 // This header is compiled once for each instruction set: see simd/for_each_isa.h.
+#include "occupancy/ray.h"
+#include "simd/vector.h"
 
 namespace dp::occupancy::DP_ISA_NAME {
 
-constexpr int kSteps = 8;
-constexpr int kTogether = 16;  // the rays of the widest vector loop
+using Doubles = simd::DP_ISA_NAME::Vec<double>;
+constexpr int kLanes = simd::DP_ISA_NAME::kLanes<double>;
+using Indices = simd::DP_ISA_NAME::VectorType<int, kLanes>::type;
+// The vectors that step in turns, since each step must wait for the comparisons of the one before.
+constexpr int kTogether = 3;
+static_assert(kBundle % (kTogether * kLanes) == 0);
 
-// Rays as a structure of arrays.
-class Bundle {
- public:
-  DP_INLINE Ray operator[](int i) const { return {x_[i], y_[i], z_[i], speed_[i]}; }
+// A number for each ray of a bundle. It is read and written for one ray, or for a vector of them.
+template <typename T>
+struct alignas(64) Column {
+  T values[kBundle] = {};
 
-  DP_INLINE void set(int i, const Ray& ray) {
-    x_.set(i, ray.x);
-    y_.set(i, ray.y);
-    z_.set(i, ray.z);
-    speed_[i] = ray.speed;
+  template <typename V = T>
+  DP_INLINE V get(int i) const {
+    V v;
+    memcpy(&v, values + i, sizeof(V));
+    return v;
+  }
+
+  template <typename V>
+  DP_INLINE void set(int i, V v) {
+    memcpy(values + i, &v, sizeof(V));
+  }
+};
+
+struct AxisColumns {
+  Column<double> sign, origin, pace, face;
+
+  template <typename V>
+  DP_INLINE Axis<V> get(int i) const {
+    return {sign.get<V>(i), origin.get<V>(i), pace.get<V>(i), face.get<V>(i)};
+  }
+
+  template <typename V>
+  DP_INLINE void set(int i, const Axis<V>& axis) {
+    sign.set(i, axis.sign);
+    origin.set(i, axis.origin);
+    pace.set(i, axis.pace);
+    face.set(i, axis.face);
+  }
+};
+
+struct RayColumns {
+  AxisColumns x, y, z;
+  Column<double> speed;
+
+  template <typename V>
+  DP_INLINE Ray<V> get(int i) const {
+    return {x.get<V>(i), y.get<V>(i), z.get<V>(i), speed.get<V>(i)};
+  }
+
+  template <typename V>
+  DP_INLINE void set(int i, const Ray<V>& ray) {
+    x.set(i, ray.x);
+    y.set(i, ray.y);
+    z.set(i, ray.z);
+    speed.set(i, ray.speed);
   }
 
   // Stores the part of a ray that walking changes.
-  DP_INLINE void set_faces(int i, const Ray& ray) {
-    x_.face[i] = ray.x.face;
-    y_.face[i] = ray.y.face;
-    z_.face[i] = ray.z.face;
+  template <typename V>
+  DP_INLINE void set_faces(int i, const Ray<V>& ray) {
+    x.face.set(i, ray.x.face);
+    y.face.set(i, ray.y.face);
+    z.face.set(i, ray.z.face);
   }
-
- private:
-  struct Axes {
-    double sign[kBundle], origin[kBundle], pace[kBundle], face[kBundle];
-
-    DP_INLINE Axis operator[](int i) const { return {sign[i], origin[i], pace[i], face[i]}; }
-
-    DP_INLINE void set(int i, const Axis& axis) {
-      sign[i] = axis.sign;
-      origin[i] = axis.origin;
-      pace[i] = axis.pace;
-      face[i] = axis.face;
-    }
-  };
-
-  alignas(64) Axes x_ = {}, y_ = {}, z_ = {};
-  double speed_[kBundle] = {};
 };
 
+struct VectorColumns {
+  Column<double> x, y, z;
+
+  DP_INLINE Vec3<Doubles> get(int i) const {
+    return {x.get<Doubles>(i), y.get<Doubles>(i), z.get<Doubles>(i)};
+  }
+
+  DP_INLINE void set(int i, Vec3<double> vector) {
+    x.set(i, vector.x);
+    y.set(i, vector.y);
+    z.set(i, vector.z);
+  }
+};
+
+// The last vectors are filled up with rays of no meaning, whose voxels are never read.
 template <typename T>
-class Caster {
+class Bundle {
  public:
-  explicit Caster(const Problem<T>& problem) : problem_(problem) {}
+  explicit Bundle(const Problem<T>& problem) : problem_(problem) {}
 
   // Casts up to kBundle rays of one sample, from its ray `first` on.
   DP_INLINE void cast(int64_t sample, int64_t first) {
     const int64_t per_sample = problem_.fans * problem_.count;
-    left_ = lesser<int64_t>(per_sample - first, kBundle);
-    load(sample, first);
-    enter(sample * per_sample + first);
-    while (left_ > 0) {
-      walk();
-      finish(problem_.occupied_in(sample));
+    int left = lesser<int64_t>(per_sample - first, kBundle);
+    load(sample, first, left);
+    left = enter(sample * per_sample + first, left);
+    while (left > 0) {
+      walk(left);
+      left = finish(problem_.occupied_in(sample), left);
     }
   }
 
  private:
-  DP_INLINE void load(int64_t sample, int64_t first) {
-    double given[6][kBundle];
+  DP_INLINE void load(int64_t sample, int64_t first, int count) {
     int64_t fan = first / problem_.count;
     int64_t ray = first % problem_.count;
-    const int count = left_;
     for (int i = 0; i < count; ++i) {
-      const auto copy = [&](int row, Vec3<double> vector) {
-        given[row][i] = vector.x;
-        given[row + 1][i] = vector.y;
-        given[row + 2][i] = vector.z;
-      };
-      copy(0, problem_.origins.at(sample, fan, ray));
-      copy(3, problem_.directions.at(sample, fan, ray));
+      origins_.set(i, problem_.origins.at(sample, fan, ray));
+      directions_.set(i, problem_.directions.at(sample, fan, ray));
       if (++ray == problem_.count) {
         ray = 0;
         ++fan;
       }
     }
-    const Grid grid = problem_.grid;
-    DP_VECTORISE
-    for (int i = 0; i < count; ++i) {
-      const Ray loaded = Ray::of({given[0][i], given[1][i], given[2][i]},
-                                 {given[3][i], given[4][i], given[5][i]}, grid);
-      rays_.set(i, loaded);
-      is_inside_[i] = loaded.is_inside(grid.shape);
+    for (int i = 0; i < count; i += kLanes) {
+      const auto rays = Ray<Doubles>::of(origins_.get(i), directions_.get(i), problem_.grid);
+      rays_.set(i, rays);
+      is_inside_.set(i, rays.is_inside(problem_.grid.shape));
     }
   }
 
-  // Brings the rays that start outside to the grid, and removes those that miss it.
-  DP_INLINE void enter(int64_t first_result) {
-    for (int i = left_ - 1; i >= 0; --i) {
+  // Brings the rays that start outside to the grid, and removes those that miss it. This and
+  // `finish` return the number of rays that are left.
+  DP_INLINE int enter(int64_t first_result, int left) {
+    for (int i = left - 1; i >= 0; --i) {
       results_[i] = first_result + i;
-      if (is_inside_[i]) continue;
-      Ray ray = rays_[i];
+      if (is_inside_.get(i)) continue;
+      Ray<double> ray = rays_.get<double>(i);
       if (ray.enter(problem_.grid.shape)) {
         rays_.set_faces(i, ray);
       } else {
         problem_.write_miss(results_[i]);
-        remove(i);
+        move(--left, i);
       }
     }
+    return left;
   }
 
-  // The last vector is filled up with rays that have been removed, whose voxels are never read.
-  DP_INLINE void walk() {
+  DP_INLINE void walk(int left) {
     const Vec3<int> shape = problem_.grid.shape;
-    const int count = (left_ + kTogether - 1) / kTogether * kTogether;
-    DP_VECTORISE
-    for (int i = 0; i < count; ++i) {
-      Ray ray = rays_[i];
-      ray.walk<kSteps>(shape, [&](int k, int index) { path_[k][i] = index; });
-      rays_.set_faces(i, ray);
+    for (int first = 0; first < left; first += kTogether * kLanes) {
+      Walker<Doubles> walkers[kTogether];
+      const auto each = [&](const auto& visit) {
+        DP_UNROLL
+        for (int v = 0; v < kTogether; ++v) visit(walkers[v], first + v * kLanes);
+      };
+      each(
+          [&](auto& walker, int i) { walker = Walker<Doubles>::of(rays_.get<Doubles>(i), shape); });
+      for (int k = 0; k < kSteps; ++k) {
+        each([&](auto& walker, int i) {
+          path_[k].set(i, __builtin_convertvector(walker.index, Indices));
+          walker.step();
+        });
+      }
+      each([&](auto& walker, int i) { rays_.set_faces(i, walker.ray); });
     }
   }
 
-  DP_INLINE void finish(const uint8_t* occupied) {
-    for (int i = left_ - 1; i >= 0; --i) {
-      const int end = end_of_walk<kSteps>(occupied, [&](int k) { return path_[k][i]; });
-      if (end < 0) continue;
-      problem_.write_end(results_[i], rays_[i], end);
-      remove(i);
+  // The rays that have ended are listed first, since a branch on each would be hard to predict.
+  DP_INLINE int finish(const uint8_t* occupied, int left) {
+    int ended[kBundle];
+    int count = 0;
+    for (int i = 0; i < left; ++i) {
+      ended[count] = i;
+      count += has_ended(occupied, [&](int k) { return path_[k].get(i); });
     }
+    while (count > 0) {
+      const int i = ended[--count];
+      const int end = end_of_walk(occupied, [&](int k) { return path_[k].get(i); });
+      rays_.get<double>(i).write_end(problem_, results_[i], end);
+      move(--left, i);
+    }
+    return left;
   }
 
-  DP_INLINE void remove(int i) {
-    --left_;
-    rays_.set(i, rays_[left_]);
-    results_[i] = results_[left_];
+  DP_INLINE void move(int from, int to) {
+    rays_.set(to, rays_.get<double>(from));
+    results_[to] = results_[from];
   }
 
-  Bundle rays_;
-  int path_[kSteps][kBundle];  // the voxels of the last walk
-  int is_inside_[kBundle];
+  VectorColumns origins_, directions_;
+  RayColumns rays_;
+  Column<int> path_[kSteps];  // the voxels of the last walk
+  Column<int64_t> is_inside_;
   int64_t results_[kBundle];  // each ray's place among the results
   const Problem<T> problem_;
-  int left_ = 0;
 };
 
 // A task is one bundle.
 template <typename T>
 [[gnu::flatten]] void cast_bundles(const Problem<T>& problem, Tasks& tasks) {
-  Caster<T> caster(problem);
+  Bundle<T> bundle(problem);
   const int64_t per_sample = tasks.count / problem.batch;
-  for (int64_t task; tasks.take(task);) caster.cast(task / per_sample, task % per_sample * kBundle);
+  for (int64_t task; tasks.take(task);) bundle.cast(task / per_sample, task % per_sample * kBundle);
 }
 
 }  // namespace dp::occupancy::DP_ISA_NAME

@@ -5,10 +5,12 @@
 #include "common/cuda.cuh"
 #include "occupancy/binding.h"
 
+#define DP_ISA_NAME gpu
+#include "occupancy/ray.h"
+#undef DP_ISA_NAME
+
 namespace dp::occupancy {
 namespace {
-
-constexpr int kSteps = 8;
 
 // Work item: one ray.
 template <typename T>
@@ -20,18 +22,22 @@ struct CastRay {
     const int64_t fan = i / problem.count % problem.fans;
     const int64_t number = i % problem.count;
     const Vec3<int> shape = problem.grid.shape;
-    Ray ray = Ray::of(problem.origins.at(sample, fan, number),
-                      problem.directions.at(sample, fan, number), problem.grid);
+    auto ray = gpu::Ray<double>::of(problem.origins.at(sample, fan, number),
+                                    problem.directions.at(sample, fan, number), problem.grid);
     if (!ray.is_inside(shape) && !ray.enter(shape)) return problem.write_miss(i);
 
     const uint8_t* const occupied = problem.occupied_in(sample);
-    int end = -1;
-    while (end < 0) {
-      int path[kSteps];
-      ray.walk<kSteps>(shape, [&](int k, int index) { path[k] = index; });
-      end = end_of_walk<kSteps>(occupied, [&](int k) { return path[k]; });
-    }
-    problem.write_end(i, ray, end);
+    auto walker = gpu::Walker<double>::of(ray, shape);
+    int path[kSteps];
+    const auto index_at = [&](int k) { return path[k]; };
+    do {
+      DP_UNROLL
+      for (int k = 0; k < kSteps; ++k) {
+        path[k] = int(walker.index);
+        walker.step();
+      }
+    } while (!gpu::has_ended(occupied, index_at));
+    ray.write_end(problem, i, gpu::end_of_walk(occupied, index_at));
   }
 };
 

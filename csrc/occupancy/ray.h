@@ -1,44 +1,64 @@
-// A ray's walk through a voxel grid, in float64, for the CPU and the GPU.
+// A ray's walk through a voxel grid, in float64, for the CPU and the GPU. The type V is a double,
+// or on the CPU a vector that holds one for each of several rays.
 //
 // The ray passes the voxels in the order of the times at which it crosses their faces. Each time is
 // computed from its face alone, and not by adding up steps. So a ray from far away jumps to the
-// grid without changing its path. No product feeds a sum, so a fused multiply-add cannot change it.
-#pragma once
+// grid without changing its path, and a fused multiply-add cannot change that path either.
+//
+// This header is compiled once for each instruction set, and once for the GPU: see
+// simd/for_each_isa.h.
 
-#include "common/geometry.h"
+namespace dp::occupancy::DP_ISA_NAME {
 
-namespace dp::occupancy {
+template <typename V, typename Function>
+DP_HD V in_each_lane(V v, const Function& function) {
+  if constexpr (std::is_same_v<V, double>) {
+    return function(v);
+  } else {
+    V result = {};
+    for (size_t i = 0; i < sizeof(V) / sizeof(double); ++i) result[i] = function(v[i]);
+    return result;
+  }
+}
 
-struct Grid {
-  Vec3<double> lower, cell;
-  Vec3<int> shape;
-};
+template <typename V>
+DP_HD V magnitude(V v) {
+  return v < 0 ? -v : v;
+}
+
+template <typename V>
+DP_HD V smaller(V a, V b) {
+  return a < b ? a : b;
+}
 
 // A ray along one axis, in voxels. If it runs backwards the axis is mirrored, so that its faces are
 // numbered from -count to 0 and it always meets them in ascending order.
+template <typename V>
 struct Axis {
-  double sign;    // -1 if the axis is mirrored, and otherwise 1
-  double origin;  // mirrored too
-  double pace;    // the time that it takes to cross a voxel, which may be infinite
-  double face;    // the next one that it crosses
+  V sign;    // -1 if the axis is mirrored, and otherwise 1
+  V origin;  // mirrored too
+  V pace;    // the time that it takes to cross a voxel, which may be infinite
+  V face;    // the next one that it crosses
 
-  static DP_HD Axis of(double origin, double signed_pace) {
-    const bool is_backwards = (signed_pace < 0) & (signed_pace > -HUGE_VAL);
-    const double sign = is_backwards ? -1 : 1;
-    Axis axis{sign, sign * origin, fabs(signed_pace), 0};
-    axis.face = axis.face_after(floor(origin));
+  static DP_HD Axis of(V position, V velocity, double lower, double cell) {
+    const V origin = (position - lower) / cell;
+    const V signed_pace = cell / velocity;
+    const V one = V{} + 1;
+    const V sign = (signed_pace < 0) & (signed_pace > -HUGE_VAL) ? -one : one;
+    Axis axis{sign, sign * origin, magnitude(signed_pace), V{}};
+    axis.face = axis.face_after(in_each_lane(origin, [](double x) { return floor(x); }));
     return axis;
   }
 
-  DP_HD double face_after(double voxel) const { return sign > 0 ? voxel + 1 : -voxel; }
-  DP_HD double voxel() const { return sign > 0 ? face - 1 : -face; }
-  DP_HD double time_at(double any_face) const { return (any_face - origin) * pace; }
+  DP_HD V face_after(V voxel) const { return sign * voxel + (0.5 + 0.5 * sign); }
+  DP_HD V voxel() const { return sign > 0 ? face - 1 : -face; }
+  DP_HD V time_at(V any_face) const { return (any_face - origin) * pace; }
 
   // The faces through which it enters and leaves a grid of `count` voxels.
-  DP_HD double first_face(double count) const { return sign > 0 ? 0 : -count; }
-  DP_HD double last_face(double count) const { return sign > 0 ? count : 0; }
+  DP_HD V first_face(double count) const { return last_face(count) - count; }
+  DP_HD V last_face(double count) const { return sign > 0 ? V{} + count : V{}; }
 
-  DP_HD bool is_inside(double count) const {
+  DP_HD auto is_inside(double count) const {
     return (face > first_face(count)) & (face <= last_face(count));
   }
 
@@ -63,25 +83,24 @@ struct Axis {
   }
 };
 
-// It holds only doubles, so that a loop over many rays is vectorised without conversions.
+template <typename V>
 struct Ray {
-  Axis x, y, z;
-  double speed;  // distance per time, or NaN for a ray that has no direction or is not finite
+  Axis<V> x, y, z;
+  V speed;  // distance per time, or NaN for a ray that has no direction or is not finite
 
-  static DP_HD Ray of(Vec3<double> origin, Vec3<double> direction, const Grid& grid) {
-    const Vec3<double> offset = origin - grid.lower;
-    const Vec3<double> at{offset.x / grid.cell.x, offset.y / grid.cell.y, offset.z / grid.cell.z};
-    const double largest =
-        Vec3<double>{fabs(direction.x), fabs(direction.y), fabs(direction.z)}.largest();
-    const Vec3<double> velocity{direction.x / largest, direction.y / largest,
-                                direction.z / largest};
-    const bool is_placed = is_finite(at.x) & is_finite(at.y) & is_finite(at.z);
-    const double speed = velocity.length();
-    return {Axis::of(at.x, grid.cell.x / velocity.x), Axis::of(at.y, grid.cell.y / velocity.y),
-            Axis::of(at.z, grid.cell.z / velocity.z), is_placed ? speed : NAN};
+  static DP_HD Ray of(const Vec3<V>& origin, const Vec3<V>& direction, const Grid& grid) {
+    const V across = smaller(-magnitude(direction.x), -magnitude(direction.y));
+    const V largest = -smaller(across, -magnitude(direction.z));
+    const Vec3<V> velocity{direction.x / largest, direction.y / largest, direction.z / largest};
+    const auto x = Axis<V>::of(origin.x, velocity.x, grid.lower.x, grid.cell.x);
+    const auto y = Axis<V>::of(origin.y, velocity.y, grid.lower.y, grid.cell.y);
+    const auto z = Axis<V>::of(origin.z, velocity.z, grid.lower.z, grid.cell.z);
+    const V square = velocity.x * velocity.x + velocity.y * velocity.y + velocity.z * velocity.z;
+    const V zero_if_finite = 0 * x.origin + 0 * y.origin + 0 * z.origin;
+    return {x, y, z, in_each_lane(square, [](double s) { return sqrt(s); }) + zero_if_finite};
   }
 
-  DP_HD bool is_inside(Vec3<int> shape) const {
+  DP_HD auto is_inside(Vec3<int> shape) const {
     return x.is_inside(shape.x) & y.is_inside(shape.y) & z.is_inside(shape.z) & (speed > 0);
   }
 
@@ -100,56 +119,70 @@ struct Ray {
     return is_inside(shape);
   }
 
-  // The index of its voxel in a contiguous [Z, Y, X] grid.
-  DP_HD double index(Vec3<int> shape) const {
-    return (z.voxel() * shape.y + y.voxel()) * shape.x + x.voxel();
-  }
-
-  // Calls record(k, index) for its own voxel and the next kSteps - 1, and moves on to the one after
-  // them. It never leaves the grid: it stays in the last voxel, whose index then repeats.
-  template <int kSteps, typename Record>
-  DP_HD void walk(Vec3<int> shape, const Record& record) {
-    const Vec3<double> last{x.last_face(shape.x), y.last_face(shape.y), z.last_face(shape.z)};
-    const Vec3<double> stride{x.sign, y.sign * shape.x, z.sign * shape.x * shape.y};
-    double at = index(shape);
-    DP_UNROLL
-    for (int k = 0; k < kSteps; ++k) {
-      record(k, int(at));
-      const Vec3<double> time{x.time_at(x.face), y.time_at(y.face), z.time_at(z.face)};
-      const bool moves_x = (time.x < lesser(time.y, time.z)) & (x.face < last.x);
-      const bool moves_y = (time.y <= time.x) & (time.y < time.z) & (y.face < last.y);
-      const bool moves_z = (time.z <= lesser(time.x, time.y)) & (z.face < last.z);
-      x.face += moves_x ? 1. : 0.;
-      y.face += moves_y ? 1. : 0.;
-      z.face += moves_z ? 1. : 0.;
-      at += moves_x ? stride.x : moves_y ? stride.y : moves_z ? stride.z : 0.;
-    }
-  }
-
-  // The distance from its origin at which it leaves a voxel on its path.
-  DP_HD double exit_distance(Vec3<int> voxel) const {
-    const double across =
-        lesser(x.time_at(x.face_after(voxel.x)), y.time_at(y.face_after(voxel.y)));
-    return lesser(across, z.time_at(z.face_after(voxel.z))) * speed;
+  // Writes the results of ray i, which ends in the voxel that has this index.
+  template <typename T>
+  DP_HD void write_end(const Problem<T>& problem, int64_t i, int index) const {
+    const Vec3<int> shape = problem.grid.shape;
+    const int row = index / shape.x;
+    const Vec3<int> voxel{index % shape.x, row % shape.y, row / shape.y};
+    const V across = smaller(x.time_at(x.face_after(voxel.x)), y.time_at(y.face_after(voxel.y)));
+    problem.write(i, smaller(across, z.time_at(z.face_after(voxel.z))) * speed, voxel);
   }
 };
 
-// Returns the index of the voxel in which a ray ends, among the kSteps of one walk, or -1 if it
-// goes on. The voxels are all read before any is tested, so that the loads overlap.
-template <int kSteps, typename IndexAt>
-DP_HD int end_of_walk(const uint8_t* occupied, const IndexAt& index_at) {
-  const int last = index_at(kSteps - 1);
-  uint8_t any = 0;
+// A ray on its way. It never leaves the grid: it stays in the last voxel, whose index then repeats.
+template <typename V>
+struct Walker {
+  Ray<V> ray;
+  Vec3<V> last, stride;
+  V index;  // of its voxel, in a contiguous [Z, Y, X] grid
+
+  static DP_HD Walker of(const Ray<V>& ray, Vec3<int> shape) {
+    const double row = shape.x;
+    const double level = row * shape.y;
+    return {ray,
+            {ray.x.last_face(shape.x), ray.y.last_face(shape.y), ray.z.last_face(shape.z)},
+            {ray.x.sign, ray.y.sign * row, ray.z.sign * level},
+            ray.x.voxel() + ray.y.voxel() * row + ray.z.voxel() * level};
+  }
+
+  DP_HD void step() {
+    const V x = ray.x.time_at(ray.x.face);
+    const V y = ray.y.time_at(ray.y.face);
+    const V z = ray.z.time_at(ray.z.face);
+    const auto moves_x = (x < smaller(y, z)) & (ray.x.face < last.x);
+    const auto moves_y = (y <= x) & (y < z) & (ray.y.face < last.y);
+    const auto moves_z = (z <= smaller(x, y)) & (ray.z.face < last.z);
+    ray.x.face = moves_x ? ray.x.face + 1 : ray.x.face;
+    ray.y.face = moves_y ? ray.y.face + 1 : ray.y.face;
+    ray.z.face = moves_z ? ray.z.face + 1 : ray.z.face;
+    index = moves_x ? index + stride.x : index;
+    index = moves_y ? index + stride.y : index;
+    index = moves_z ? index + stride.z : index;
+  }
+};
+
+// Whether a ray ends in one of its last kSteps voxels. It reads them all, so that the loads
+// overlap.
+template <typename IndexAt>
+DP_HD bool has_ended(const uint8_t* occupied, const IndexAt& index_at) {
+  uint8_t any = index_at(kSteps - 1) == index_at(kSteps - 2);
   DP_UNROLL
   for (int k = 0; k < kSteps; ++k) any |= occupied[index_at(k)];
-  if (!any) return last == index_at(kSteps - 2) ? last : -1;
-  int end = last;
+  return any;
+}
+
+// The index of the voxel in which such a ray ends.
+template <typename IndexAt>
+DP_HD int end_of_walk(const uint8_t* occupied, const IndexAt& index_at) {
+  int end = index_at(kSteps - 1);
   DP_UNROLL
   for (int k = kSteps - 2; k >= 0; --k) {
     const int index = index_at(k);
-    end = occupied[index] ? index : end;
+    const int is_hit = -int(occupied[index] != 0);  // a mask, which needs no branch
+    end = (index & is_hit) | (end & ~is_hit);
   }
   return end;
 }
 
-}  // namespace dp::occupancy
+}  // namespace dp::occupancy::DP_ISA_NAME
