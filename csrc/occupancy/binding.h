@@ -43,9 +43,7 @@ struct Problem {
     return occupied + sample * grid.shape.x * grid.shape.y * grid.shape.z;
   }
 
-  DP_HD void write_miss(int64_t i) const { write(i, -1, {0, 0, 0}); }
-
-  DP_HD void write(int64_t i, double distance, Vec3<int> voxel) const {
+  DP_HD void write(int64_t i, double distance, Vec3<double> voxel) const {
     distances[i] = T(distance);
     voxels[3 * i] = voxel.x;
     voxels[3 * i + 1] = voxel.y;

@@ -101,13 +101,14 @@ class Bundle {
   // Casts up to kBundle rays of one sample, from its ray `first` on.
   DP_INLINE void cast(int64_t sample, int64_t first) {
     const int64_t per_sample = problem_.fans * problem_.count;
-    int left = lesser<int64_t>(per_sample - first, kBundle);
-    load(sample, first, left);
-    left = enter(sample * per_sample + first, left);
+    const int count = lesser<int64_t>(per_sample - first, kBundle);
+    load(sample, first, count);
+    int left = enter(count);
     while (left > 0) {
       walk(left);
       left = finish(problem_.occupied_in(sample), left);
     }
+    write(sample * per_sample + first, count);
   }
 
  private:
@@ -124,6 +125,7 @@ class Bundle {
     }
     for (int i = 0; i < count; i += kLanes) {
       const auto rays = Ray<Doubles>::of(origins_.get(i), directions_.get(i), problem_.grid);
+      given_.set(i, rays);
       rays_.set(i, rays);
       is_inside_.set(i, rays.is_inside(problem_.grid.shape));
     }
@@ -131,15 +133,15 @@ class Bundle {
 
   // Brings the rays that start outside to the grid, and removes those that miss it. This and
   // `finish` return the number of rays that are left.
-  DP_INLINE int enter(int64_t first_result, int left) {
+  DP_INLINE int enter(int left) {
     for (int i = left - 1; i >= 0; --i) {
-      results_[i] = first_result + i;
+      numbers_[i] = i;
       if (is_inside_.get(i)) continue;
       Ray<double> ray = rays_.get<double>(i);
       if (ray.enter(problem_.grid.shape)) {
         rays_.set_faces(i, ray);
       } else {
-        problem_.write_miss(results_[i]);
+        ends_.values[i] = -1;
         move(--left, i);
       }
     }
@@ -176,8 +178,7 @@ class Bundle {
     }
     while (count > 0) {
       const int i = ended[--count];
-      const int end = end_of_walk(occupied, [&](int k) { return path_[k].get(i); });
-      rays_.get<double>(i).write_end(problem_, results_[i], end);
+      ends_.values[numbers_[i]] = end_of_walk(occupied, [&](int k) { return path_[k].get(i); });
       move(--left, i);
     }
     return left;
@@ -185,14 +186,28 @@ class Bundle {
 
   DP_INLINE void move(int from, int to) {
     rays_.set(to, rays_.get<double>(from));
-    results_[to] = results_[from];
+    numbers_[to] = numbers_[from];
+  }
+
+  DP_INLINE void write(int64_t first_result, int count) {
+    for (int i = 0; i < count; i += kLanes) {
+      const Doubles ends = __builtin_convertvector(ends_.get<Indices>(i), Doubles);
+      const auto [distance, voxel] = given_.get<Doubles>(i).hit_at(ends, problem_.grid.shape);
+      for (int j = 0; j < lesser(count - i, kLanes); ++j) {
+        problem_.write(first_result + i + j, distance[j], {voxel.x[j], voxel.y[j], voxel.z[j]});
+      }
+    }
   }
 
   VectorColumns origins_, directions_;
+  // These are in the order of the results.
+  RayColumns given_;
+  Column<int64_t> is_inside_;
+  Column<int> ends_;
+  // These are of the rays that are left.
   RayColumns rays_;
   Column<int> path_[kSteps];  // the voxels of the last walk
-  Column<int64_t> is_inside_;
-  int64_t results_[kBundle];  // each ray's place among the results
+  int numbers_[kBundle];      // each one's place among the given rays
   const Problem<T> problem_;
 };
 

@@ -24,12 +24,21 @@ struct CastRay {
     const Vec3<int> shape = problem.grid.shape;
     auto ray = gpu::Ray<double>::of(problem.origins.at(sample, fan, number),
                                     problem.directions.at(sample, fan, number), problem.grid);
-    if (!ray.is_inside(shape) && !ray.enter(shape)) return problem.write_miss(i);
+    const bool meets_grid = ray.is_inside(shape) || ray.enter(shape);
+    const auto hit = ray.hit_at(meets_grid ? walk(ray, problem.occupied_in(sample)) : -1, shape);
+    problem.write(i, hit.distance, hit.voxel);
+  }
 
-    const uint8_t* const occupied = problem.occupied_in(sample);
-    auto walker = gpu::Walker<double>::of(ray, shape);
-    int path[kSteps];
-    const auto index_at = [&](int k) { return path[k]; };
+  // Returns the index of the voxel in which the ray ends.
+  DP_HD int walk(const gpu::Ray<double>& ray, const uint8_t* occupied) const {
+    auto walker = gpu::Walker<double>::of(ray, problem.grid.shape);
+    int path[kSteps] = {};
+    const auto index_at = [&](int step) {  // path[step] would keep the path out of registers
+      int index = path[0];
+      DP_UNROLL
+      for (int k = 1; k < kSteps; ++k) index = k == step ? path[k] : index;
+      return index;
+    };
     do {
       DP_UNROLL
       for (int k = 0; k < kSteps; ++k) {
@@ -37,7 +46,7 @@ struct CastRay {
         walker.step();
       }
     } while (!gpu::has_ended(occupied, index_at));
-    ray.write_end(problem, i, gpu::end_of_walk(occupied, index_at));
+    return gpu::end_of_walk(occupied, index_at);
   }
 };
 

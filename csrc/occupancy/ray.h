@@ -22,6 +22,11 @@ DP_HD V in_each_lane(V v, const Function& function) {
 }
 
 template <typename V>
+DP_HD V rounded_down(V v) {
+  return in_each_lane(v, [](double x) { return floor(x); });
+}
+
+template <typename V>
 DP_HD V magnitude(V v) {
   return v < 0 ? -v : v;
 }
@@ -46,7 +51,7 @@ struct Axis {
     const V one = V{} + 1;
     const V sign = (signed_pace < 0) & (signed_pace > -HUGE_VAL) ? -one : one;
     Axis axis{sign, sign * origin, magnitude(signed_pace), V{}};
-    axis.face = axis.face_after(in_each_lane(origin, [](double x) { return floor(x); }));
+    axis.face = axis.face_after(rounded_down(origin));
     return axis;
   }
 
@@ -81,6 +86,12 @@ struct Axis {
     }
     return next;
   }
+};
+
+template <typename V>
+struct Hit {
+  V distance;
+  Vec3<V> voxel;
 };
 
 template <typename V>
@@ -119,14 +130,15 @@ struct Ray {
     return is_inside(shape);
   }
 
-  // Writes the results of ray i, which ends in the voxel that has this index.
-  template <typename T>
-  DP_HD void write_end(const Problem<T>& problem, int64_t i, int index) const {
-    const Vec3<int> shape = problem.grid.shape;
-    const int row = index / shape.x;
-    const Vec3<int> voxel{index % shape.x, row % shape.y, row / shape.y};
+  // The results of a ray that ends in the voxel that has this index, or of a miss if that is -1.
+  DP_HD Hit<V> hit_at(V index, Vec3<int> shape) const {
+    const V inside = index < 0 ? V{} : index;
+    const V row = rounded_down(inside / double(shape.x));
+    const V level = rounded_down(row / double(shape.y));
+    const Vec3<V> voxel{inside - row * double(shape.x), row - level * double(shape.y), level};
     const V across = smaller(x.time_at(x.face_after(voxel.x)), y.time_at(y.face_after(voxel.y)));
-    problem.write(i, smaller(across, z.time_at(z.face_after(voxel.z))) * speed, voxel);
+    const V distance = smaller(across, z.time_at(z.face_after(voxel.z))) * speed;
+    return {index < 0 ? V{} - 1 : distance, voxel};
   }
 };
 
@@ -175,14 +187,10 @@ DP_HD bool has_ended(const uint8_t* occupied, const IndexAt& index_at) {
 // The index of the voxel in which such a ray ends.
 template <typename IndexAt>
 DP_HD int end_of_walk(const uint8_t* occupied, const IndexAt& index_at) {
-  int end = index_at(kSteps - 1);
+  unsigned stops = 1;
   DP_UNROLL
-  for (int k = kSteps - 2; k >= 0; --k) {
-    const int index = index_at(k);
-    const int is_hit = -int(occupied[index] != 0);  // a mask, which needs no branch
-    end = (index & is_hit) | (end & ~is_hit);
-  }
-  return end;
+  for (int k = kSteps - 2; k >= 0; --k) stops = 2 * stops + (occupied[index_at(k)] != 0);
+  return index_at(lowest_bit(stops));
 }
 
 }  // namespace dp::occupancy::DP_ISA_NAME
