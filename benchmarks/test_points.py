@@ -1,5 +1,7 @@
 """Points in boxes, against the broadcast form under torch.compile and, on a GPU, against mmcv."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -7,6 +9,7 @@ import dp_kernels
 from benchmarks import mmcv_ops
 from benchmarks.test_boxes import CAR
 from benchmarks.workloads import DEVICE, ON_GPU, compiled, sized
+from dp_kernels import convert
 
 
 def lidar_scene(count, cars):
@@ -35,7 +38,15 @@ def broadcast(points, boxes):
     return (along.abs() <= half[0]) & (across.abs() <= half[1]) & (z.abs() <= half[2])
 
 
-def lowest(points, boxes):
+def oriented_broadcast(points, boxes):
+    center, size, axes = convert.oriented_to_matrix(boxes)
+    x, y, z = (points[:, i, None] - center[:, i] for i in range(3))
+    along = [x * axes[:, 0, k] + y * axes[:, 1, k] + z * axes[:, 2, k] for k in range(3)]
+    is_within = [along[k].abs() <= size[:, k] / 2 for k in range(3)]
+    return is_within[0] & is_within[1] & is_within[2]
+
+
+def lowest(points, boxes, broadcast=broadcast):
     indices = torch.arange(len(boxes), dtype=torch.int32, device=boxes.device)
     first = indices.where(broadcast(points, boxes), len(boxes)).amin(dim=1)
     return first.where(first < len(boxes), -1)
@@ -65,4 +76,28 @@ def test_points(op, count, cars, shuffled, race):
         rivals,
         [points, boxes],
         tolerance=1e-2,  # in float32, the rivals put a few points on the other side of a face
+    )
+
+
+@pytest.mark.parametrize(
+    ("op", "count", "cars"),
+    [
+        ("points_to_oriented_boxes", 120_000, 100),
+        ("points_to_oriented_boxes", 17_408, 37),
+        ("points_in_oriented_boxes", 120_000, 100),
+    ],
+)
+def test_points_in_oriented_boxes(op, count, cars, race):
+    points, boxes = lidar_scene(sized(count, 1280), cars)
+    pitch_and_roll = 0.1 * torch.randn_like(boxes[:, :2])
+    boxes = convert.oriented_from_euler(torch.cat([boxes, pitch_and_roll], dim=1), "ZYX")
+    rival = oriented_broadcast
+    if op == "points_to_oriented_boxes":
+        rival = partial(lowest, broadcast=oriented_broadcast)
+    race(
+        f"{op} {count:,} points, {cars} cars",
+        getattr(dp_kernels, op),
+        {"compiled": compiled(rival)},
+        [points, boxes],
+        tolerance=1e-2,
     )

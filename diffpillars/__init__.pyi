@@ -17,6 +17,7 @@ from .datasets.pascal3d import Pascal3D
 from .errors import InputError, TrainingStopped, UnexplainedImage
 from .images import load_image, save_animation, save_image
 from .metrics.evaluator import Evaluator
+from .metrics.occupancy import RayIoU
 from .models.base import Model, Objective, load_matching
 from .models.catalog import build_model, load_model, preset
 from .models.detection import DetectionMixin
@@ -60,6 +61,7 @@ __all__ = [
     "Objective",
     "Pascal3D",
     "Prediction",
+    "RayIoU",
     "Recipe",
     "Renderer",
     "RunSetup",

@@ -36,9 +36,15 @@ from dp_kernels.norm import group_norm, group_norm_silu
 from dp_kernels.occupancy import cast_rays
 from dp_kernels.ops import backends
 from dp_kernels.oriented import oriented_box_iou
-from dp_kernels.points import points_in_boxes, points_to_boxes
+from dp_kernels.points import (
+    points_in_boxes,
+    points_in_oriented_boxes,
+    points_to_boxes,
+    points_to_oriented_boxes,
+)
 from dp_kernels.pool import bev_pool, frustum_cells
 from dp_kernels.raster import rasterize_pillars
+from dp_kernels.soft_nms import batched_soft_nms_3d, batched_soft_nms_bev, soft_nms_3d, soft_nms_bev
 from dp_kernels.structures import (
     DepthBins,
     Ground,
@@ -81,6 +87,8 @@ __all__ = [
     "batched_nms_bev",
     "batched_nms_center",
     "batched_nms_circle",
+    "batched_soft_nms_3d",
+    "batched_soft_nms_bev",
     "bev_collapse",
     "bev_pool",
     "box_diou_3d",
@@ -107,10 +115,14 @@ __all__ = [
     "nms_circle",
     "oriented_box_iou",
     "points_in_boxes",
+    "points_in_oriented_boxes",
     "points_to_boxes",
+    "points_to_oriented_boxes",
     "rasterize_meshes",
     "rasterize_pillars",
     "reference",
+    "soft_nms_3d",
+    "soft_nms_bev",
     "trace_scenes",
     "trace_surfaces",
     "tune",

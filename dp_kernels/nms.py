@@ -104,7 +104,7 @@ def nms_bev(
 
     It compares the IoU of the footprints, and ignores z and dz. See `nms_3d` for the arguments.
     """
-    return _without_padding(*_by_overlap("nms_bev", boxes, scores, iou_threshold, None, labels))
+    return without_padding(*_by_overlap("nms_bev", boxes, scores, iou_threshold, None, labels))
 
 
 @declare(_nms_by_overlap, _box_example)
@@ -123,7 +123,7 @@ def nms_3d(
         iou_threshold: a number or, with `labels`, a sequence with one for each label from 0 up.
         labels: ``[N]`` integers. If given, a box suppresses only those of its own label.
     """
-    return _without_padding(*_by_overlap("nms_3d", boxes, scores, iou_threshold, None, labels))
+    return without_padding(*_by_overlap("nms_3d", boxes, scores, iou_threshold, None, labels))
 
 
 @declare(_nms_by_center, _center_example)
@@ -136,7 +136,7 @@ def nms_center(
     rule, whose window is (2.0, 1.5) metres in the camera's x and z. See `nms_3d` for the other
     arguments.
     """
-    return _without_padding(*_by_center("nms_center", centers, scores, window, None, labels))
+    return without_padding(*_by_center("nms_center", centers, scores, window, None, labels))
 
 
 @declare(_nms_by_circle, _circle_example)
@@ -149,7 +149,7 @@ def nms_circle(
     squared, and is computed in float32 unless the centres are float64. See `nms_3d` for the other
     arguments.
     """
-    return _without_padding(*_by_circle("nms_circle", centers, scores, radius, None, labels))
+    return without_padding(*_by_circle("nms_circle", centers, scores, radius, None, labels))
 
 
 @declare(_nms_by_overlap, lambda make: _box_example(make, 2))
@@ -228,7 +228,7 @@ def _by_overlap(
     limits, per_label = _limits(op, "iou_threshold", given, labels)
     if not all(0 <= threshold <= 1 for threshold in limits):
         raise ValueError(f"{op}: iou_threshold must be in [0, 1], got {given}")
-    batch = _kernel_inputs(call, boxes, scores, labels)
+    batch = kernel_inputs(call, boxes, scores, labels)
     return call.run(_nms_by_overlap, *batch, limits, per_label, op.endswith("3d"))
 
 
@@ -242,7 +242,7 @@ def _by_center(
 ) -> tuple[Tensor, Tensor]:
     call = _check(op, "centers", centers, 2, scores, max_keep, labels)
     limits = _limits(op, "window", window, labels, is_pair=True)
-    return call.run(_nms_by_center, *_kernel_inputs(call, centers, scores, labels), *limits)
+    return call.run(_nms_by_center, *kernel_inputs(call, centers, scores, labels), *limits)
 
 
 def _by_circle(
@@ -255,7 +255,7 @@ def _by_circle(
 ) -> tuple[Tensor, Tensor]:
     call = _check(op, "centers", centers, 2, scores, max_keep, labels)
     limits = _limits(op, "radius", radius, labels)
-    return call.run(_nms_by_circle, *_kernel_inputs(call, centers, scores, labels), *limits)
+    return call.run(_nms_by_circle, *kernel_inputs(call, centers, scores, labels), *limits)
 
 
 def _numbers(value: Any, is_pair: bool) -> list[float] | None:
@@ -289,8 +289,7 @@ def _limits(
     return limits, per_label
 
 
-@checked
-def _check(
+def check_detections(
     check: Arguments,
     name: str,
     detections: Tensor,
@@ -308,7 +307,10 @@ def _check(
     return detections.shape[0] if axes == "N" else check.count("max_keep", max_keep, least=0)
 
 
-def _kernel_inputs(
+_check = checked(check_detections)
+
+
+def kernel_inputs(
     call: Call, detections: Tensor, scores: Tensor, labels: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor | None, int]:
     """Returns the kernels' first arguments: batched detections, scores, labels, max_keep."""
@@ -320,7 +322,7 @@ def _kernel_inputs(
     return as_real(detections.detach()), as_real(scores.detach()), labels, call.derived
 
 
-def _without_padding(kept: Tensor, counts: Tensor) -> Tensor:
+def without_padding(kept: Tensor, counts: Tensor) -> Tensor:
     if torch.jit.is_tracing():  # its graph must not keep the example's count
         return kept[kept >= 0]
     count = counts.item()

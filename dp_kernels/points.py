@@ -24,6 +24,13 @@ def _example(make: Examples) -> dict[str, Any]:
     return {"points": 6 * make.constant(2, points, 3) - 3, "boxes": make.boxes(2, boxes)}
 
 
+def _oriented_example(make: Examples) -> dict[str, Any]:
+    arguments = _example(make)
+    boxes = arguments["boxes"]
+    quaternions = make.constant(*boxes.shape[:-1], 4) - 0.5
+    return arguments | {"boxes": torch.cat([boxes[..., :6], quaternions], dim=-1)}
+
+
 @declare(_locate_points, _example)
 def points_in_boxes(points: Tensor, boxes: Tensor) -> Tensor:
     """Returns whether each box holds each point, as bool ``[..., P, N]``.
@@ -48,6 +55,21 @@ def points_to_boxes(points: Tensor, boxes: Tensor) -> Tensor:
     return _locate("points_to_boxes", points, boxes)
 
 
+@declare(_locate_points, _oriented_example)
+def points_in_oriented_boxes(points: Tensor, boxes: Tensor) -> Tensor:
+    """`points_in_boxes` for boxes ``[..., N, 10]`` that may pitch and roll.
+
+    A box is ``[x, y, z, dx, dy, dz, qw, qx, qy, qz]``, as `oriented_box_iou` describes.
+    """
+    return _locate("points_in_oriented_boxes", points, boxes)
+
+
+@declare(_locate_points, _oriented_example)
+def points_to_oriented_boxes(points: Tensor, boxes: Tensor) -> Tensor:
+    """`points_to_boxes` for the boxes ``[..., N, 10]`` of `points_in_oriented_boxes`."""
+    return _locate("points_to_oriented_boxes", points, boxes)
+
+
 def _locate(op: str, points: Tensor, boxes: Tensor) -> Tensor:
     call = _check(op, points, boxes)
     if call.derived is None:
@@ -68,11 +90,11 @@ def _locate(op: str, points: Tensor, boxes: Tensor) -> Tensor:
 
 def _run(call: Call, points: Tensor, boxes: Tensor) -> Tensor:
     given = as_real(points.detach()), as_real(boxes.detach())
-    return call.run(_locate_points, *given, call.op == "points_in_boxes")
+    return call.run(_locate_points, *given, call.op.startswith("points_in"))
 
 
 @checked
 def _check(check: Arguments, points: Tensor, boxes: Tensor) -> torch.Size | None:
     check.tensor("points", points, "... P 3")
-    check.tensor("boxes", boxes, "... N 7")
+    check.tensor("boxes", boxes, "... N 10" if "oriented" in check.op else "... N 7")
     return check.broadcast(points=points, boxes=boxes)

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "common/strided.h"
+#include "points/solids.h"
 
 namespace dp::points {
 
@@ -27,24 +28,23 @@ struct Bins {
   }
 };
 
+template <typename Solid>
 struct Index {
-  const Box<double>* boxes;  // [batch, count]
-  Bins* axes;                // [batch, groups, 2]
-  uint64_t* masks;           // [batch, groups, 2, bin_count]
+  const Solid* boxes;  // [batch, count]
+  Bins* axes;          // [batch, groups, 2]
+  uint64_t* masks;     // [batch, groups, 2, bin_count]
   int64_t count, groups;
   int bin_count;
 
   // Work item: builds one axis of one group. Each lane owns every `lanes`-th bin.
   DP_HD void operator()(int64_t i, int lane, int lanes) const {
     const int64_t first = i / 2 % groups * kGroup;
-    const Box<double>* group = boxes + i / 2 / groups * count + first;
+    const Solid* group = boxes + i / 2 / groups * count + first;
     const auto each_extent = [&](const auto& visit) {
       for (int j = 0; j < lesser<int64_t>(count - first, kGroup); ++j) {
-        const Box<double>& box = group[j];
-        const double c = fabs(i % 2 ? box.s : box.c), s = fabs(i % 2 ? box.c : box.s);
+        const Solid& box = group[j];
         const double center = i % 2 ? box.center.y : box.center.x;
-        const double rounding = 1e-14 * (fabs(center) + box.half.x + box.half.y);
-        const double reach = box.half.x * c + box.half.y * s + rounding;
+        const double reach = box.reach(i % 2) + 1e-14 * fabs(center);
         if (box.has_volume) visit(j, center - reach, center + reach);
       }
     };
@@ -69,9 +69,9 @@ struct Index {
 
 // Work item: up to kCount <= 64 consecutive points of one sample. The result is either `flags`,
 // which starts as zeros, or `lowest`.
-template <typename T, int kCount>
+template <typename Solid, typename T, int kCount>
 struct Locate {
-  Index index;
+  Index<Solid> index;
   const T* points;
   int64_t per_sample, items_per_sample;
   bool* flags;
@@ -108,7 +108,7 @@ struct Locate {
 
  private:
   // Tests point i against box base + j, for each bit j of `near`.
-  DP_HD void test(int64_t i, const Box<double>* boxes, int64_t base, uint64_t near) const {
+  DP_HD void test(int64_t i, const Solid* boxes, int64_t base, uint64_t near) const {
     const Vec3<double> point{points[3 * i], points[3 * i + 1], points[3 * i + 2]};
     do {
       const int64_t j = base + lowest_bit(near);
@@ -125,12 +125,11 @@ struct Locate {
 };
 
 // Returns bool [..., P, N] if `all`, and otherwise each point's lowest box [..., P].
-template <typename Backend>
-Tensor locate_points(Tensor points, Tensor boxes, bool all) {
-  STD_TORCH_CHECK(points.dim() >= 2 && boxes.dim() >= 2, "expected [..., P, 3] and [..., N, 7]");
+template <typename Backend, typename Solid>
+Tensor locate_in(const Tensor& points, const Tensor& boxes, bool all) {
   Sizes sizes = sizes_of(points), box_sizes = sizes;
   const int64_t P = sizes.end()[-2], N = boxes.size(boxes.dim() - 2);
-  sizes.back() = 3, box_sizes.end()[-2] = N, box_sizes.back() = 7;
+  sizes.back() = 3, box_sizes.end()[-2] = N, box_sizes.back() = Solid::kWidth;
   expect(points, "points", sizes, points.scalar_type(), points);
   expect(boxes, "boxes", box_sizes, boxes.scalar_type(), points);
   sizes.pop_back();
@@ -142,28 +141,38 @@ Tensor locate_points(Tensor points, Tensor boxes, bool all) {
 
   const int64_t batch = points.numel() / 3 / P, groups = ceil_div(N, kGroup);
   Tensor unpacked = boxes;
-  dispatch_real(
-      boxes, [&](auto real) { unpacked = unpack<Box<double>, decltype(real)>(backend, boxes, 7); });
+  dispatch_real(boxes, [&](auto real) {
+    unpacked = unpack<Solid, decltype(real)>(backend, boxes, Solid::kWidth);
+  });
   const int64_t axis_count = 2 * batch * groups;
   const int bin_count = bins_for(P, N);
   const int64_t axis_bytes = sizeof(Bins) + bin_count * sizeof(uint64_t);
   const Tensor memory = empty(points, {axis_count, axis_bytes}, ScalarType::Byte);
   Bins* const axes = out<Bins>(memory);
   uint64_t* const masks = reinterpret_cast<uint64_t*>(axes + axis_count);
-  const Index index{in<Box<double>>(unpacked), axes, masks, N, groups, bin_count};
+  const Index<Solid> index{in<Solid>(unpacked), axes, masks, N, groups, bin_count};
   backend.each_row(axis_count, 16, index);
   dispatch_real(points, [&](auto real) {
     using T = decltype(real);
     constexpr int kCount = Backend::kPoints;
-    const Locate<T, kCount> item{index,
-                                 in<T>(points),
-                                 P,
-                                 ceil_div(P, kCount),
-                                 all ? out<bool>(result) : nullptr,
-                                 all ? nullptr : out<int64_t>(result)};
+    const Locate<Solid, T, kCount> item{index,
+                                        in<T>(points),
+                                        P,
+                                        ceil_div(P, kCount),
+                                        all ? out<bool>(result) : nullptr,
+                                        all ? nullptr : out<int64_t>(result)};
     backend.each(batch * item.items_per_sample, 1 + 512 / (1 + groups), item);
   });
   return result;
+}
+
+// The boxes' number of values says which kind they are.
+template <typename Backend>
+Tensor locate_points(Tensor points, Tensor boxes, bool all) {
+  STD_TORCH_CHECK(points.dim() >= 2 && boxes.dim() >= 2, "points and boxes need two axes or more");
+  if (boxes.size(boxes.dim() - 1) == Tilted::kWidth)
+    return locate_in<Backend, Tilted>(points, boxes, all);
+  return locate_in<Backend, Upright>(points, boxes, all);
 }
 
 }  // namespace dp::points

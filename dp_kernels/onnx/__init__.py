@@ -26,6 +26,7 @@ FORMS: dict[str, Callable[..., Any]] = {
     "nms_by_overlap": nms.nms_by_overlap,
     "oriented_iou": boxes.oriented_iou,
     "pairwise_iou": boxes.pairwise_iou,
+    "soft_nms": nms.soft_nms,
     "window_attention": attention.window_attention,
 }
 

@@ -116,6 +116,9 @@ def _on_pairs(
 def locate_points(points: Tensor, boxes: Tensor, all: bool) -> Tensor:
     points = _with_spare_row(points).double()
     boxes = _with_spare_row(boxes).double()
+    is_upright = boxes.shape[-1] == 7
     if all:
-        return reference.points_in_boxes(points, boxes)[..., :-1, :-1]
-    return reference.points_to_boxes(points, boxes)[..., :-1]
+        flags = reference.points_in_boxes if is_upright else reference.points_in_oriented_boxes
+        return flags(points, boxes)[..., :-1, :-1]
+    lowest = reference.points_to_boxes if is_upright else reference.points_to_oriented_boxes
+    return lowest(points, boxes)[..., :-1]

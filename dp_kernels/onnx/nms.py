@@ -1,4 +1,4 @@
-"""Greedy NMS as one ONNX Loop, which takes a step for each detection that it keeps.
+"""Greedy or soft NMS as one ONNX Loop, which takes a step for each detection that it keeps.
 
 Outside the loop, axes count from the front. ONNX Runtime 1.24 does not reduce an empty tensor along
 one that is counted from the end.
@@ -73,6 +73,50 @@ def nms_by_circle(
     is_finite = centers.isfinite().all(2)
     table = centers.new_tensor(limits).view(-1, 1)
     return _greedy(centers, is_finite, scores, labels, max_keep, table, per_label, rule)
+
+
+def soft_nms(
+    boxes: Tensor,
+    scores: Tensor,
+    labels: Tensor | None,
+    max_keep: int,
+    iou_threshold: float,
+    is_gaussian: bool,
+    sigma: float,
+    min_score: float,
+    in_3d: bool,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """A box has a score in `waiting` until it is kept or dropped, and in `final` once kept."""
+    metric = METRICS.index(reference.box_iou_3d if in_3d else reference.box_iou_bev)
+    dtype = scores.dtype
+
+    def is_unfinished(room: Tensor, waiting: Tensor, final: Tensor) -> Tensor:
+        return (waiting.sum() > 0) & (room[0] > 0)
+
+    def keep_best(*given: Tensor) -> tuple[Tensor, ...]:
+        room, waiting, final, boxes, groups, threshold, spread, least = given
+        best = waiting.argmax(dim=1, keepdim=True)
+        is_other = torch.arange(waiting.shape[1], device=best.device) != best
+        rivals = is_other & (waiting > 0) & (groups == groups.gather(1, best))
+        iou = pairwise_metric(_rows(boxes, best), boxes, metric, wanted=rivals[:, None])[:, 0]
+        factor = torch.exp(-iou * iou / spread) if is_gaussian else 1 - iou
+        lowered = (waiting * factor).where(rivals & (iou.to(dtype) > threshold), waiting)
+        final = final + waiting.masked_fill(is_other, 0)
+        return room - 1, lowered.where(is_other & (lowered > least), 0), final
+
+    # A spare last box, which is never kept, lets a step run even if there are no others.
+    boxes = F.pad(boxes.double(), (0, 0, 0, 1))
+    waiting = F.pad(scores.double(), (0, 1))
+    groups = torch.zeros_like(waiting).long() if labels is None else F.pad(labels, (0, 1))
+    least = scores.new_tensor([min_score]).double()
+    waiting = waiting.where(waiting > least, 0)
+    start = groups.new_full((1,), max_keep), waiting, torch.zeros_like(waiting)
+    constants = boxes, groups, scores.new_tensor([iou_threshold]), boxes.new_tensor([sigma]), least
+    final = while_loop(is_unfinished, keep_best, start, constants, max_keep + 1)[2]
+
+    kept_scores, order = F.pad(final, (0, max_keep)).topk(max_keep, dim=1)
+    kept = order.masked_fill(kept_scores == 0, -1)
+    return kept, kept_scores.to(dtype), (kept >= 0).sum(1)
 
 
 def _ranking_keys(scores: Tensor) -> Tensor:

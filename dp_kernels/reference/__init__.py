@@ -25,9 +25,20 @@ from dp_kernels.reference.nms import (
 from dp_kernels.reference.norm import group_norm, group_norm_silu
 from dp_kernels.reference.occupancy import cast_rays
 from dp_kernels.reference.oriented import oriented_box_iou
-from dp_kernels.reference.points import points_in_boxes, points_to_boxes
+from dp_kernels.reference.points import (
+    points_in_boxes,
+    points_in_oriented_boxes,
+    points_to_boxes,
+    points_to_oriented_boxes,
+)
 from dp_kernels.reference.pool import bev_pool, frustum_cells
 from dp_kernels.reference.raster import rasterize_pillars
+from dp_kernels.reference.soft_nms import (
+    batched_soft_nms_3d,
+    batched_soft_nms_bev,
+    soft_nms_3d,
+    soft_nms_bev,
+)
 from dp_kernels.reference.trace import trace_scenes, trace_surfaces
 
 __all__ = [
@@ -36,6 +47,8 @@ __all__ = [
     "batched_nms_bev",
     "batched_nms_center",
     "batched_nms_circle",
+    "batched_soft_nms_3d",
+    "batched_soft_nms_bev",
     "bev_collapse",
     "bev_pool",
     "box_diou_3d",
@@ -57,9 +70,13 @@ __all__ = [
     "nms_circle",
     "oriented_box_iou",
     "points_in_boxes",
+    "points_in_oriented_boxes",
     "points_to_boxes",
+    "points_to_oriented_boxes",
     "rasterize_meshes",
     "rasterize_pillars",
+    "soft_nms_3d",
+    "soft_nms_bev",
     "trace_scenes",
     "trace_surfaces",
     "window_attention",

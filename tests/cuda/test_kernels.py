@@ -26,6 +26,8 @@ COUNTING = (
     "nms_3d",
     "nms_center",
     "nms_circle",
+    "soft_nms_bev",
+    "soft_nms_3d",
 )  # their results' sizes depend on the values
 
 

@@ -51,7 +51,7 @@ def test_gradients_repeat_exactly_with_any_number_of_threads(device):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("op", [op for op in OPS if not op.startswith("nms")])
+@pytest.mark.parametrize("op", [op for op in OPS if not op.startswith(("nms", "soft_nms"))])
 def test_a_cuda_graph_replays_on_new_inputs(op):
     function, arguments, fresh = (
         getattr(dp_kernels, op),

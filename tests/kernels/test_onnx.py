@@ -26,6 +26,7 @@ REFUSED = ["cast_rays", "rasterize_meshes", "rasterize_pillars", "trace_scenes",
 QUICK = {"bev_collapse", "box_diou_3d", "group_norm", "nms_circle", "points_to_boxes"}
 # These take long to export, and have tests of their own below.
 APART = ["batched_nms_3d", "batched_nms_bev", "nms_bev", "oriented_box_iou"]
+APART += ["batched_soft_nms_3d", "batched_soft_nms_bev", "soft_nms_bev"]
 
 
 class Exported:
@@ -347,6 +348,15 @@ def test_nms_in_3d_stops_at_max_keep():
         return dp_kernels.batched_nms_3d(boxes, scores, 0.01, 7, labels=labels)
 
     check_nms(function)
+
+
+@pytest.mark.slow
+def test_soft_nms_with_padding_and_ties(loop_node):
+    def function(boxes, scores, labels):
+        rule = {"method": "gaussian", "min_score": 0.2, "labels": labels}
+        return dp_kernels.batched_soft_nms_bev(boxes, scores, 0.05, 40, **rule)
+
+    assert loops_in(check_nms(function)) == [loop_node]
 
 
 @pytest.mark.slow

@@ -74,7 +74,7 @@ def test_a_jit_trace_serves_other_values(op):
     assert_close(traced(*others), function(*others), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("op", [op for op in OPS if not op.startswith("nms_")])
+@pytest.mark.parametrize("op", [op for op in OPS if not op.startswith(("nms_", "soft_nms_"))])
 def test_vmap_over_no_items(op):
     function, inputs = example_call(op, seed=0)
     got = torch.vmap(function)(*(x[None][:0] for x in inputs))
