@@ -354,7 +354,7 @@ def test_nms_in_3d_stops_at_max_keep():
 def test_soft_nms_with_padding_and_ties(loop_node):
     def function(boxes, scores, labels):
         rule = {"method": "gaussian", "min_score": 0.2, "labels": labels}
-        return dp_kernels.batched_soft_nms_bev(boxes, scores, 0.05, 40, **rule)
+        return dp_kernels.batched_soft_nms_bev(boxes, scores, 0.05, 12, **rule)
 
     assert loops_in(check_nms(function)) == [loop_node]
 

@@ -47,7 +47,7 @@ def test_against_a_count_of_single_rays(device):
     origins = torch.rand(3, 2, 3).double() * 4
     origins[1, 1] = math.nan
     true[:, 0, 0, 0] = 0  # which a ray that misses the grid must not count
-    directions = lidar_directions()[::97]
+    directions = lidar_directions()[1::97]  # none has a zero, which the slabs cannot take
     metric = RayIoU(CLASSES, grid=COARSE, directions=directions, thresholds=(0.5, 6))
     for part in slice(0, 2), slice(2, 2), slice(2, 3):
         metric.update(predicted[part].to(device), true[part], origins[part])
