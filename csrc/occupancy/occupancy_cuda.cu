@@ -7,7 +7,6 @@
 
 #define DP_ISA_NAME gpu
 #include "occupancy/ray.h"
-#undef DP_ISA_NAME
 
 namespace dp::occupancy {
 namespace {
