@@ -8,6 +8,7 @@ metric depth and pixel centres lie at integer (u, v). The tensors' device choose
 from dp_kernels import convert, reference
 from dp_kernels._core.gpus import gpu_obstacle
 from dp_kernels._core.verify import OpCheck, check_ops
+from dp_kernels.aggregation import deformable_aggregation
 from dp_kernels.attention import attention, window_attention
 from dp_kernels.boxes import (
     box_diou_3d,
@@ -17,6 +18,7 @@ from dp_kernels.boxes import (
     box_iou_3d,
     box_iou_bev,
 )
+from dp_kernels.deform_conv import DeformConv2d, deform_conv2d
 from dp_kernels.deformable import deformable_attention
 from dp_kernels.lift import bev_collapse, frustum_to_bev, frustum_to_voxel
 from dp_kernels.matching import Candidates, Role, Tallies, match_detections
@@ -64,6 +66,7 @@ from dp_kernels.tuning.tables import tuned_choices
 __all__ = [
     "BEVPool",
     "Candidates",
+    "DeformConv2d",
     "DeformableAttention",
     "DepthBins",
     "FrustumToBEV",
@@ -100,6 +103,8 @@ __all__ = [
     "cast_rays",
     "check_ops",
     "convert",
+    "deform_conv2d",
+    "deformable_aggregation",
     "deformable_attention",
     "feature_projection",
     "frustum_cells",

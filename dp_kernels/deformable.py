@@ -3,17 +3,14 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from dp_kernels._core import sampling
 from dp_kernels._core.examples import Examples
 from dp_kernels.calls import checked
-from dp_kernels.checks import INTEGERS, Arguments, widened
+from dp_kernels.checks import Arguments
 from dp_kernels.dispatch import CudaKernel
 from dp_kernels.ops import declare
-
-MAX_LEVELS = 64
-MAX_SIDE = 2**22  # as in csrc/deformable/binding.h
 
 
 @CudaKernel
@@ -37,18 +34,7 @@ def _deformable_attention_backward(
     return tuple(t.new_empty(t.shape) for t in (value, locations, weights))
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[:4])
-    ctx.sizes = inputs[4]
-
-
-def _gradients(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
-    is_deterministic = torch.are_deterministic_algorithms_enabled()
-    grads = _deformable_attention_backward(grad, *ctx.saved_tensors, ctx.sizes, is_deterministic)
-    return *grads, None, None
-
-
-_deformable_attention.differentiable(_save, _gradients)
+sampling.attach_gradients(_deformable_attention, _deformable_attention_backward)
 
 
 def _example(make: Examples) -> dict[str, Any]:
@@ -87,11 +73,20 @@ def deformable_attention(
         ``[B, Q, heads·d]``.
     """
     call = _check("deformable_attention", value, shapes, locations, weights)
-    dtype = widened(value.dtype)
-    table = shapes.long() if isinstance(shapes, Tensor) else None
-    return call.run(
-        _deformable_attention, value, locations.to(dtype), weights.to(dtype), table, call.derived
-    )
+    arguments = sampling.kernel_arguments(value, shapes, locations, weights, call.derived)
+    return call.run(_deformable_attention, *arguments)
+
+
+def deformable_attention_gradients(
+    grad: Tensor, value: Tensor, shapes: sampling.LevelShapes, locations: Tensor, weights: Tensor
+) -> tuple[Tensor, ...]:
+    """Returns the gradients of `value`, `locations` and `weights`, given that of the result.
+
+    This is the backward kernel alone, for code that has an `autograd.Function` of its own.
+    """
+    call = _check("deformable_attention", value, shapes, locations, weights)
+    arguments = sampling.kernel_arguments(value, shapes, locations, weights, call.derived)
+    return sampling.run_backward(_deformable_attention_backward, grad, *arguments)
 
 
 @checked
@@ -102,28 +97,8 @@ def _check(
     check.tensor("value", value, "B S heads d")
     check.tensor("locations", locations, "B Q heads L P 2")
     check.tensor("weights", weights, "B Q heads L P")
-    pixels = value.shape[1]
-    levels = weights.shape[3]
-    if levels > MAX_LEVELS or pixels * value.shape[2] >= 2**31:
+    if value.shape[1] * value.shape[2] >= 2**31:
         raise ValueError(
-            f"{check.op}: takes up to {MAX_LEVELS} levels, and S·heads below 2³¹, got {levels} "
-            f"levels and a value of shape {list(value.shape)}"
+            f"{check.op}: takes S·heads below 2³¹, got a value of shape {list(value.shape)}"
         )
-    if isinstance(shapes, Tensor):
-        placed = Arguments(check.op) if shapes.is_cpu else check  # the CPU suits any device
-        placed.sizes["L"] = levels
-        placed.tensor("shapes", shapes, "L 2", INTEGERS)
-        return []
-    is_list = isinstance(shapes, tuple | list) and len(shapes) == levels
-    if not is_list or not all(isinstance(x, tuple | list) and len(x) == 2 for x in shapes):
-        raise TypeError(
-            f"{check.op}: shapes must be a tensor or a list of {levels} pairs (H, W), got {shapes}"
-        )
-    sizes = [check.count("each size in shapes", n, least=0) for shape in shapes for n in shape]
-    total = sum([sizes[i] * sizes[i + 1] for i in range(0, len(sizes), 2)])
-    if total != pixels or any(n > MAX_SIDE for n in sizes):
-        raise ValueError(
-            f"{check.op}: shapes must hold sizes up to 2²² whose products add up to the S={pixels} "
-            f"pixels of value, got {shapes} with {total}"
-        )
-    return sizes
+    return sampling.check_levels(check, shapes, "value")

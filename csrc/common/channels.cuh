@@ -15,10 +15,18 @@ namespace dp::simd::gpu {
 
 constexpr int kGroupSize = 8, kRowUnit = 4;
 constexpr int kGroups = kSmallBlock / kGroupSize;  // in a thread block
-constexpr int kLongBlock = 3;                      // a thread's loads from one block of channels
+constexpr int kShortBlock = 1, kLongBlock = 3;  // a thread's loads from one block of channels
 
 DP_INLINE int group_rank() { return threadIdx.x % kGroupSize; }
 DP_INLINE unsigned group_mask() { return 0xffu << (threadIdx.x % kWarp - group_rank()); }
+
+// All of a group's threads must call this.
+template <typename Real>
+DP_INLINE Real group_sum(Real x) {
+  DP_UNROLL
+  for (int apart = kGroupSize / 2; apart > 0; apart /= 2) x += __shfl_xor_sync(group_mask(), x, apart);
+  return x;
+}
 
 template <typename T>
 struct alignas(sizeof(T) == 2 ? 8 : 16) Unit {
@@ -76,13 +84,12 @@ struct Channels {
     return x;
   }
 
-  DP_INLINE Real dot(const Channels& other) const {
-    Real sum = products(other);
+  DP_INLINE Real dot(const Channels& other) const { return group_sum(products(other)); }
+
+  // Adds this thread's part of the dot product with each of four blocks to `totals`.
+  DP_INLINE void add_dots(const Channels (&others)[4], Real* totals) const {
     DP_UNROLL
-    for (int apart = kGroupSize / 2; apart > 0; apart /= 2) {
-      sum += __shfl_xor_sync(group_mask(), sum, apart);
-    }
-    return sum;
+    for (int k = 0; k < 4; ++k) totals[k] += products(others[k]);
   }
 
   // This thread's part of the dot product.

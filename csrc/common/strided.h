@@ -27,6 +27,9 @@ inline Sizes sizes_of(const Tensor& t) {
   return {sizes.begin(), sizes.end()};
 }
 
+// Returns a contiguous tensor with the sizes, the dtype and the device of `t`.
+inline Tensor contiguous_like(const Tensor& t) { return empty(t, sizes_of(t), t.scalar_type()); }
+
 // Requires `t` to be of these sizes and dtype, and on the device of `peer`. It may have any
 // strides.
 inline void expect_strided(const Tensor& t, const char* name, const Sizes& sizes, ScalarType dtype,

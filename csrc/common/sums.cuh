@@ -43,6 +43,12 @@ struct Sums {
     add_repeatably(offset, x, count);
   }
 
+  // `exists` must be the same on all of a group's threads.
+  template <int kUnits>
+  DP_INLINE void add_if(bool exists, int64_t offset, const Channels<Real, kUnits>& x, int count) const {
+    if (exists) add(offset, x, count);
+  }
+
   // For the two passes of deterministic mode.
   template <int kUnits>
   DP_INLINE void add_repeatably(int64_t offset, const Channels<Real, kUnits>& x, int count) const {

@@ -2,33 +2,9 @@
 // has the signatures.
 #pragma once
 
-#include "common/strided.h"
+#include "deformable/levels.h"
 
 namespace dp::deformable {
-
-constexpr int kMaxLevels = 64;
-constexpr int64_t kMaxSide = 1 << 22;  // float32 still holds half pixels exactly up to here
-constexpr int kInvalid = -1;
-
-// Each level's (H, W). They are passed by value unless they are already in a GPU's memory.
-struct Shapes {
-  const int64_t* on_device;
-  int64_t listed[2 * kMaxLevels];
-  int levels;
-
-  DP_HD int64_t operator[](int i) const { return on_device ? on_device[i] : listed[i]; }
-
-  // Returns the first pixel of a level, or kInvalid unless all levels have `pixels` together.
-  DP_HD int64_t start(int level, int64_t pixels) const {
-    int64_t total = 0, first = 0;
-    for (int i = 0; i < levels; ++i) {
-      const int64_t height = (*this)[2 * i], width = (*this)[2 * i + 1];
-      if (lesser(height, width) < 0 || greater(height, width) > kMaxSide) return kInvalid;
-      first = i == level ? total : first, total += height * width;
-    }
-    return total == pixels ? first : kInvalid;
-  }
-};
 
 // A row is the channels of one head at one pixel, or for one query.
 struct Problem {
@@ -40,22 +16,6 @@ struct Problem {
   const void *value, *locations, *weights;
   void* result;  // or, in the backward pass, its gradient
   void *grad_locations, *grad_weights;
-};
-
-// Work item: describes the level of one of a query's samples.
-struct DescribeSample {
-  Shapes shapes;
-  int64_t pixels;
-  int heads, points;
-  int *heights, *widths, *first_rows;
-
-  DP_HD void operator()(int64_t i) const {
-    const int level = i % points / (points / shapes.levels);
-    const int64_t start = shapes.start(level, pixels);
-    const bool is_valid = start != kInvalid;
-    heights[i] = is_valid ? shapes[2 * level] : 0, widths[i] = is_valid ? shapes[2 * level + 1] : 0;
-    first_rows[i] = is_valid ? start * heads + i / points : kInvalid;
-  }
 };
 
 inline const Sizes kRowMajor = {0, 1, 2, 3};
@@ -74,20 +34,16 @@ class Call {
     expect_strided(locations, "locations", {B, Q, heads, L, P, 2}, widened(dtype), value);
     expect_strided(weights, "weights", {B, Q, heads, L, P}, widened(dtype), value);
     STD_TORCH_CHECK(
-        L <= kMaxLevels && greater(S * heads, samples + 8) <= INT32_MAX && value.size(3) <= 1 << 28,
-        "there are too many levels, pixels, points or channels");
-    const Shapes levels = read_shapes(value, shapes, sizes, L);
+        greater(S * heads, samples + 8) <= INT32_MAX && value.size(3) <= 1 << 28,
+        "there are too many pixels, points or channels");
+    const Levels<Kernels> levels("deformable_attention", value, S, L, shapes, sizes);
     result_rows = {B, Q, heads, value.size(3)};
     is_empty = !value.size(3) || !weights.numel();
     if (is_empty) return;
 
-    const Tensor table = empty(value, {3, samples}, ScalarType::Int);
-    int *heights = out<int>(table), *widths = heights + samples, *first_rows = widths + samples;
-    const DescribeSample describe{levels, S, int(heads), int(L * P), heights, widths, first_rows};
-    typename Kernels::Backend(value).each(samples, 1 << 14, describe);
+    const int* table = static_cast<const int*>(keep(levels.table(heads, P)));
     unit = Kernels::row_unit(value.size(3), double(Q) * L * P / S);
     const Tensor rows = Padded::input(value, kRowMajor, unit);
-    keep(table);
     p = {dtype,
          B,
          S,
@@ -96,9 +52,9 @@ class Call {
          int(heads),
          int(L * P),
          int(P),
-         heights,
-         widths,
-         first_rows,
+         table,
+         table + samples,
+         table + 2 * samples,
          keep(rows),
          keep(contiguous_tensor(locations)),
          keep(contiguous_tensor(weights))};
@@ -112,27 +68,6 @@ class Call {
   bool is_empty;
 
  private:
-  Shapes read_shapes(const Tensor& value, const std::optional<Tensor>& shapes, Sizes sizes,
-                     int64_t levels) {
-    Shapes read = {nullptr, {}, int(levels)};
-    if (shapes) {
-      expect_strided(*shapes, "shapes", {levels, 2}, ScalarType::Long,
-                     shapes->is_cpu() ? *shapes : value);
-      const auto* given = static_cast<const int64_t*>(keep(contiguous_tensor(*shapes)));
-      if (Kernels::kIsGpu && shapes->device() == value.device())
-        return read.on_device = given, read;
-      sizes.assign(given, given + 2 * levels);
-    }
-    STD_TORCH_CHECK(int64_t(sizes.size()) == 2 * levels, "shapes has the wrong length");
-    std::copy(sizes.begin(), sizes.end(), read.listed);
-    STD_TORCH_CHECK(
-        read.start(0, value.size(1)) != kInvalid,
-        "deformable_attention: shapes must hold sizes from 0 to 2^22 whose products H*W "
-        "add up to the ",
-        value.size(1), " pixels of value");
-    return read;
-  }
-
   std::vector<Tensor> kept_;
 };
 
@@ -159,8 +94,9 @@ std::tuple<Tensor, Tensor, Tensor> deformable_attention_backward(Tensor grad, Te
   Call<Kernels> call(value, locations, weights, shapes, sizes);
   const Sizes& n = call.result_rows;
   expect_strided(grad, "grad", {n[0], n[1], n[2] * n[3]}, value.scalar_type(), value);
-  const auto like = [](const Tensor& t) { return empty(t, sizes_of(t), t.scalar_type()); };
-  Tensor grad_value = like(value), grad_locations = like(locations), grad_weights = like(weights);
+  Tensor grad_value = contiguous_like(value);
+  Tensor grad_locations = contiguous_like(locations);
+  Tensor grad_weights = contiguous_like(weights);
   if (call.is_empty) return {zero_(grad_value), zero_(grad_locations), zero_(grad_weights)};
 
   Problem& p = call.p;

@@ -1,4 +1,5 @@
-// One bilinear sample of deformable attention, and its gradients, on the CPU and the GPU.
+// One bilinear sample and its gradients, on the CPU and the GPU. Deformable attention, aggregation
+// and convolution share it.
 //
 // This header is compiled once for each instruction set, and for CUDA: see simd/for_each_isa.h and
 // common/channels.cuh.
@@ -19,6 +20,14 @@ struct Position {
     const Real above = std::fma(near, n, Real(-0.5) - low);
     const Real borrowed = lesser<Real>(std::floor(above), 0);  // -1 if `low` was rounded up
     return {int(low + borrowed), above - borrowed};
+  }
+
+  // The position `offset` pixels from pixel `start`. The two are never added as floats, so this too
+  // is as accurate on a large map as on a small one.
+  static DP_INLINE Position shifted(int start, Real offset) {
+    const Real near = clamp<Real>(offset, -4 * kMaxSide, 4 * kMaxSide);  // NaN is far off too
+    const Real whole = std::floor(near);
+    return {start + int(whole), near - whole};
   }
 };
 

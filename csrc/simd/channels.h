@@ -7,7 +7,13 @@
 namespace dp::simd::DP_ISA_NAME {
 
 // A row belongs to a group of threads, which on the CPU has one member.
+constexpr int kGroupSize = 1;
 DP_INLINE int group_rank() { return 0; }
+
+template <typename Real>
+DP_INLINE Real group_sum(Real x) {
+  return x;
+}
 
 // The most vectors in a block, for a kernel that holds many blocks at once and for one that holds
 // two or three.

@@ -8,14 +8,16 @@ from collections.abc import Callable
 from typing import Any
 
 from dp_kernels._core.internals import is_exporting as is_exporting
-from dp_kernels.onnx import attention, boxes, lift, nms, norm, pool
+from dp_kernels.onnx import attention, boxes, deformable, lift, nms, norm, pool
 
 FORMS: dict[str, Callable[..., Any]] = {
     "aligned_iou": boxes.aligned_iou,
     "attention": attention.attention,
     "bev_collapse": lift.bev_collapse,
     "bev_pool": pool.bev_pool,
-    "deformable_attention": attention.deformable_attention,
+    "deform_conv2d": deformable.deform_conv2d,
+    "deformable_aggregation": deformable.deformable_aggregation,
+    "deformable_attention": deformable.deformable_attention,
     "frustum_cells": pool.frustum_cells,
     "frustum_to_bev": lift.frustum_to_bev,
     "frustum_to_voxel": lift.frustum_to_voxel,

@@ -1,4 +1,4 @@
-"""Attention over sequences, within windows, and at sampled locations."""
+"""Attention over sequences and within windows."""
 
 import torch
 from torch import Tensor
@@ -52,10 +52,3 @@ def window_attention(qkv: Tensor, heads: int, window: int) -> tuple[Tensor, None
     sequence = (sample * tops.shape[0] + y // window) * lefts.shape[0] + x // window
     position = y % window * columns[x // window, 0] + x % window
     return result[sequence, position].flatten(3).movedim(3, 1), None
-
-
-def deformable_attention(
-    value: Tensor, locations: Tensor, weights: Tensor, shapes: Tensor | None, sizes: list[int]
-) -> Tensor:
-    levels = list(zip(sizes[::2], sizes[1::2], strict=True)) if shapes is None else shapes
-    return reference.deformable_attention(value, levels, locations, weights)

@@ -1,5 +1,6 @@
 """The specification: each op of `backends()` in plain PyTorch, with the same signature."""
 
+from dp_kernels.reference.aggregation import deformable_aggregation
 from dp_kernels.reference.attention import attention, window_attention
 from dp_kernels.reference.boxes import (
     box_diou_3d,
@@ -9,6 +10,7 @@ from dp_kernels.reference.boxes import (
     box_iou_3d,
     box_iou_bev,
 )
+from dp_kernels.reference.deform_conv import deform_conv2d
 from dp_kernels.reference.deformable import deformable_attention
 from dp_kernels.reference.lift import bev_collapse, frustum_to_bev, frustum_to_voxel
 from dp_kernels.reference.mesh import rasterize_meshes
@@ -58,6 +60,8 @@ __all__ = [
     "box_iou_3d",
     "box_iou_bev",
     "cast_rays",
+    "deform_conv2d",
+    "deformable_aggregation",
     "deformable_attention",
     "frustum_cells",
     "frustum_to_bev",

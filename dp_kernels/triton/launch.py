@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from triton import next_power_of_2
 
 from dp_kernels._core.internals import Relaunch, triton_relauncher
 from dp_kernels._core.layouts import dense_strides
@@ -41,6 +42,11 @@ class Launch:
             if compiled is not self.compiled:  # Triton's interpreter compiles nothing
                 self.compiled = compiled
                 self.relaunch = triton_relauncher(compiled, self.grid, self.device, args)
+
+
+def block_size(size: int, most: int) -> int:
+    """Returns the side of a block for `size` values. A matrix product needs at least 16."""
+    return min(max(next_power_of_2(size), 16), most)
 
 
 def allocator(

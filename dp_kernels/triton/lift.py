@@ -20,7 +20,7 @@ from dp_kernels._core.layouts import channels_last, image_order, weight_by_level
 from dp_kernels.dispatch import Launcher
 from dp_kernels.triton import collapse_kernels, gather_kernels, lift_kernels
 from dp_kernels.triton.frustum import Frustum
-from dp_kernels.triton.launch import Launch, allocator, densifier
+from dp_kernels.triton.launch import Launch, allocator, block_size, densifier
 from dp_kernels.triton.tiles import Tiling
 from dp_kernels.tuning.tables import tile_sizes
 
@@ -44,10 +44,6 @@ class Config(NamedTuple):
     registers: int  # the most for each thread. With fewer, more programs run at once
 
 
-def _block(size: int, most: int) -> int:
-    return min(max(next_power_of_2(size), 16), most)
-
-
 class _Tiles:
     """How a kernel cuts a ``[B, Y, X]`` plane, and its channels in and out, into tiles."""
 
@@ -63,8 +59,8 @@ class _Tiles:
         config = Config(*tile_sizes(kernel.__name__, like))
         # Rows that are not aligned take far more registers. Two kernels loop over the outputs.
         is_narrow = outputs % VECTOR and kernel.__name__ in ("scatter_bwd", "collapse_bwd")
-        channel_block = _block(channels, 16 if channels % VECTOR else config.channels)
-        output_block = _block(outputs, 16 if is_narrow else OUTPUTS)
+        channel_block = block_size(channels, 16 if channels % VECTOR else config.channels)
+        output_block = block_size(outputs, 16 if is_narrow else OUTPUTS)
         sizes = channels, outputs, channel_block, output_block, config.across, config.down, mean
         self.kernel = kernel
         self.like = like
@@ -271,7 +267,7 @@ def _plan_gather(views: _Views, images: int, outputs: int) -> Callable[..., None
     tiles = _Tiles(gather_kernels.voxel_keys, like, (images, ny, nx), 16)
     find_keys = tiles.launch((tiles.count * nz,), *views.space)
     plane = (images, height, width)
-    block = _block(views.bins, BINS)
+    block = block_size(views.bins, BINS)
     tiles = _Tiles(gather_kernels.gather_bwd, like, plane, views.channels, outputs, views.mean)
     sum_pixels = tiles.launch((tiles.count, cdiv(views.bins, block)), *views.space, after=[block])
 

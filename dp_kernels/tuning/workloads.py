@@ -28,6 +28,7 @@ OP_OF = {
     "attention": "attention",
     "bev_pool": "bev_pool",
     "norm": "group_norm_silu",
+    "conv": "deform_conv2d",
     "collapse": "bev_collapse",
     "to_voxel": "frustum_to_voxel",
     "": "frustum_to_bev",
@@ -151,6 +152,8 @@ def workloads(entry: str, device: torch.device) -> list[Workload]:
         return _norm(make)
     if subject == "bev_pool":
         return _pool(make)
+    if subject.startswith("conv"):
+        return _convolution(passes, make)
     return _lift(op_of(entry), passes, make)
 
 
@@ -184,6 +187,19 @@ def _norm(make: _Random) -> list[Workload]:
         return Workload("group_norm_silu", "both", batched, shared, {"groups": 8})
 
     return [workload(make.image(12, 128, 96, 96)), workload(make.image(4, 32, 40, 48))]
+
+
+def _convolution(passes: Passes, make: _Random) -> list[Workload]:
+    def workload(channels: int, *size: int) -> Workload:
+        batched = {
+            "input": make.image(4, channels, *size),
+            "offset": make.tensor(4, 18, *size),
+            "mask": make.tensor(4, 9, *size).sigmoid(),
+        }
+        shared = {"weight": make.tensor(channels, channels, 3, 3) / channels**0.5}
+        return Workload("deform_conv2d", passes, batched, shared, {"padding": 1})
+
+    return [workload(256, 48, 80), workload(128, 72, 96)]
 
 
 def _around(size: tuple[int, int]) -> Tensor:
