@@ -25,10 +25,15 @@ from benchmarks.rival_wheels import unpacked
 from tools.gpu_bundle import BUNDLE, MMCV_RELEASE, MMCV_VERSION, download_mmcv
 
 MODULE = "mmcv_rivals"
-SOURCES = "iou3d", "diff_iou_rotated", "points_in_boxes", "ms_deform_attn"
+SOURCES = "iou3d", "diff_iou_rotated", "points_in_boxes", "ms_deform_attn", "modulated_deform_conv"
 BINDING = """
 #include <torch/extension.h>
-using at::Tensor;
+#include "../csrc/pytorch/modulated_deform_conv.cpp"
+#define ON_CUDA(step) decltype(step##_impl) step##_cuda; \\
+  static const bool step = (DEVICE_REGISTRY(step##_impl).Register(at::kCUDA, step##_cuda), true);
+ON_CUDA(modulated_deformable_im2col)
+ON_CUDA(modulated_deformable_col2im)
+ON_CUDA(modulated_deformable_col2im_coord)
 void IoU3DBoxesOverlapBevForwardCUDAKernelLauncher(int, Tensor, int, Tensor, Tensor);
 void IoU3DNMS3DForwardCUDAKernelLauncher(Tensor, Tensor&, Tensor&, float);
 Tensor DiffIoURotatedSortVerticesCUDAKernelLauncher(Tensor, Tensor, Tensor);
@@ -49,6 +54,8 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) {
   });
   m.def("deformable_forward", &ms_deform_attn_cuda_forward);
   m.def("deformable_backward", &ms_deform_attn_cuda_backward);
+  m.def("conv_forward", &modulated_deform_conv_forward);
+  m.def("conv_backward", &modulated_deform_conv_backward);
 }
 """
 
@@ -68,6 +75,30 @@ class _Deformable(torch.autograd.Function):
         value, locations, weights = (torch.zeros_like(tensors[i]) for i in (0, 3, 4))
         ctx.kernels.deformable_backward(*tensors, grad.contiguous(), value, locations, weights, 64)
         return None, value, None, None, locations, weights
+
+
+class _Convolution(torch.autograd.Function):
+    """Calls mmcv's modulated convolution, with 3 × 3 taps, a padding of 1 and no bias."""
+
+    @staticmethod
+    def forward(ctx, kernels, input, offset, weight, mask):
+        ctx.kernels = kernels
+        ctx.options = 3, 3, 1, 1, 1, 1, 1, 1, input.shape[1] // weight.shape[1], 1, False
+        ctx.save_for_backward(input, offset, weight, mask)
+        none = input.new_empty(0)
+        result = input.new_empty(len(input), len(weight), *offset.shape[2:])
+        kernels.conv_forward(input, weight, none, none, offset, mask, result, none, *ctx.options)
+        return result
+
+    @staticmethod
+    def backward(ctx, grad):
+        input, offset, weight, mask = ctx.saved_tensors
+        none = input.new_empty(0)
+        grad_input, grad_offset, grad_weight, grad_mask = map(torch.zeros_like, ctx.saved_tensors)
+        given = input, weight, none, none, offset, mask, none
+        grads = grad_input, grad_weight, none, grad_offset, grad_mask
+        ctx.kernels.conv_backward(*given, *grads, grad.contiguous(), *ctx.options)
+        return None, grad_input, grad_offset, grad_weight, grad_mask
 
 
 def _library(capability):
@@ -131,7 +162,11 @@ def load():
     sys.modules["mmcv.utils"].ext_loader = SimpleNamespace(load_ext=lambda *_: extension)
     modules = [import_module(f"mmcv.ops.{name}") for name in SOURCES[:3]]
     names = {k: x for module in modules for k, x in vars(module).items()}
-    return SimpleNamespace(**names, deformable_attention=partial(_Deformable.apply, extension))
+    return SimpleNamespace(
+        **names,
+        deformable_attention=partial(_Deformable.apply, extension),
+        modulated_conv=partial(_Convolution.apply, extension),
+    )
 
 
 if __name__ == "__main__":

@@ -46,14 +46,16 @@ def vision3d():
 
 @rival_loader
 def deformops():
-    """Its module `registry`."""
+    """Its package, with `registry` and its stand-in for torchvision imported."""
     if sys.version_info < (3, 12):
         return not_installed("it needs Python 3.12, and then `python -m benchmarks.rival_wheels`")
     wheel = _wheel("deformops")
     if not wheel:
         return NOT_DOWNLOADED
     sys.path.append(str(unpacked(wheel)))
-    return import_module("deformops.registry")
+    import_module("deformops.registry")
+    import_module("deformops.integrations.torchvision")
+    return import_module("deformops")
 
 
 if __name__ == "__main__":

@@ -66,7 +66,8 @@ def gpu_rivals(shapes):
     table = torch.tensor(shapes, device=DEVICE)
     starts = torch.tensor([sum(h * w for h, w in shapes[:i]) for i in range(len(shapes))]).to(table)
     mmcv = mmcv_ops.load()
-    registry = rival_wheels.deformops()
+    deformops = rival_wheels.deformops()
+    registry = deformops and deformops.registry
     return {
         "mmcv": mmcv
         and (lambda value, *rest: mmcv.deformable_attention(value, table, starts, *rest)),

@@ -34,8 +34,8 @@ struct Aggregate {
   }
 };
 
-// Work item: the gradients from one view. The items are ordered by sample, camera, anchor and point,
-// since a camera mostly sees all of an anchor's points or none.
+// Work item: the gradients from one view. The items are ordered by sample, camera, anchor and
+// point, since a camera mostly sees all of an anchor's points or none.
 template <typename Stored>
 struct Differentiate {
   Problem p;

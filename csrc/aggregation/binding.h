@@ -29,7 +29,8 @@ class Call {
     STD_TORCH_CHECK(features.dim() == 4 && weights.dim() == 6,
                     "features or weights has the wrong shape");
     const int64_t B = features.size(0), N = features.size(1), S = features.size(2);
-    const int64_t A = weights.size(1), P = weights.size(2), L = weights.size(4), G = weights.size(5);
+    const int64_t A = weights.size(1), P = weights.size(2), L = weights.size(4),
+                  G = weights.size(5);
     const int64_t C = features.size(3);
     const ScalarType dtype = features.scalar_type();
     expect_strided(locations, "locations", {B, A, P, N, 2}, widened(dtype), features);
@@ -37,16 +38,27 @@ class Call {
     STD_TORCH_CHECK(G > 0 && C % G == 0, "the groups must divide the channels");
     STD_TORCH_CHECK(greater(greater(S, P * N), L * G) <= INT32_MAX,
                     "there are too many pixels, points or groups");
-    const deformable::Levels<Kernels> levels("deformable_aggregation", features, S, L, shapes, sizes);
+    const deformable::Levels<Kernels> levels("deformable_aggregation", features, S, L, shapes,
+                                             sizes);
     p.groups = G;
     result_sizes = {B, A, C};
     is_empty = !C || !weights.numel();
     if (is_empty) return;
 
     const Tensor rows = padded(features, dtype).filled();
-    p = {dtype, B, A, S, rows.size(1), int(N), int(P), int(L), int(G),
-         static_cast<const int*>(keep(levels.table(1, 1))), keep(rows),
-         keep(contiguous_tensor(locations)), keep(contiguous_tensor(weights))};
+    p = {dtype,
+         B,
+         A,
+         S,
+         rows.size(1),
+         int(N),
+         int(P),
+         int(L),
+         int(G),
+         static_cast<const int*>(keep(levels.table(1, 1))),
+         keep(rows),
+         keep(contiguous_tensor(locations)),
+         keep(contiguous_tensor(weights))};
   }
 
   // Returns `t`, whose last axis is the channels, with one row for each group.
@@ -79,9 +91,11 @@ Tensor deformable_aggregation(Tensor features, Tensor locations, Tensor weights,
 }
 
 template <typename Kernels>
-std::tuple<Tensor, Tensor, Tensor> deformable_aggregation_backward(
-    Tensor grad, Tensor features, Tensor locations, Tensor weights, std::optional<Tensor> shapes,
-    Sizes sizes, bool deterministic) {
+std::tuple<Tensor, Tensor, Tensor> deformable_aggregation_backward(Tensor grad, Tensor features,
+                                                                   Tensor locations, Tensor weights,
+                                                                   std::optional<Tensor> shapes,
+                                                                   Sizes sizes,
+                                                                   bool deterministic) {
   using torch::stable::zero_;
   Call<Kernels> call(features, locations, weights, shapes, sizes);
   expect_strided(grad, "grad", call.result_sizes, features.scalar_type(), features);

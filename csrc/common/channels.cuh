@@ -15,7 +15,7 @@ namespace dp::simd::gpu {
 
 constexpr int kGroupSize = 8, kRowUnit = 4;
 constexpr int kGroups = kSmallBlock / kGroupSize;  // in a thread block
-constexpr int kShortBlock = 1, kLongBlock = 3;  // a thread's loads from one block of channels
+constexpr int kShortBlock = 1, kLongBlock = 3;     // a thread's loads from one block of channels
 
 DP_INLINE int group_rank() { return threadIdx.x % kGroupSize; }
 DP_INLINE unsigned group_mask() { return 0xffu << (threadIdx.x % kWarp - group_rank()); }
@@ -24,7 +24,8 @@ DP_INLINE unsigned group_mask() { return 0xffu << (threadIdx.x % kWarp - group_r
 template <typename Real>
 DP_INLINE Real group_sum(Real x) {
   DP_UNROLL
-  for (int apart = kGroupSize / 2; apart > 0; apart /= 2) x += __shfl_xor_sync(group_mask(), x, apart);
+  for (int apart = kGroupSize / 2; apart > 0; apart /= 2)
+    x += __shfl_xor_sync(group_mask(), x, apart);
   return x;
 }
 

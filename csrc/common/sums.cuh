@@ -45,7 +45,8 @@ struct Sums {
 
   // `exists` must be the same on all of a group's threads.
   template <int kUnits>
-  DP_INLINE void add_if(bool exists, int64_t offset, const Channels<Real, kUnits>& x, int count) const {
+  DP_INLINE void add_if(bool exists, int64_t offset, const Channels<Real, kUnits>& x,
+                        int count) const {
     if (exists) add(offset, x, count);
   }
 

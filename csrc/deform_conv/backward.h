@@ -15,7 +15,8 @@ class BlockGradients {
         outputs_(p.group_outputs()),
         grad_stride_(round_up(outputs_, kPad) + kPad),
         memory_((2 * (p.taps() * outputs_ + p.input_pixels() + kTile) * g.block +
-                 kTile * grad_stride_) * sizeof(Real)) {}
+                 kTile * grad_stride_) *
+                sizeof(Real)) {}
 
   // Handles `count` channels from `channel` on, in one part of the batch.
   void run(int64_t channel, int64_t count, int64_t part, int64_t lane) {

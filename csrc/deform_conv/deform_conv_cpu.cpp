@@ -13,7 +13,7 @@ namespace {
 
 using Optional = std::optional<Tensor>;
 
-constexpr double kGrain = 1 << 22;        // This many products take some tens of microseconds.
+constexpr double kGrain = 1 << 22;         // This many products take some tens of microseconds.
 constexpr int64_t kRoundValues = 1 << 21;  // of the input, which the forward pass copies at once
 constexpr int64_t kMostLanes = 8, kWantedTasks = 16;
 
@@ -25,8 +25,9 @@ class Call {
  public:
   Call(const Tensor& input, const Tensor& offset, const Tensor& weight, const Optional& mask,
        const Sizes& window) {
-    STD_TORCH_CHECK(input.dim() == 4 && offset.dim() == 4 && weight.dim() == 4 && window.size() == 6,
-                    "input, offset, weight or window has the wrong shape");
+    STD_TORCH_CHECK(
+        input.dim() == 4 && offset.dim() == 4 && weight.dim() == 4 && window.size() == 6,
+        "input, offset, weight or window has the wrong shape");
     p.dtype = widened(input.scalar_type());
     p.batch = input.size(0);
     p.channels = input.size(1);
@@ -65,7 +66,8 @@ class Call {
   template <typename Pass>
   void run(void (*worker)(const Problem&, const Pass&, Tasks&), const Pass& pass, int64_t count) {
     if (count == 0) return;
-    const double products = double(p.batch) * p.pixels() * p.depth() * (p.outputs + p.groups * kPanel);
+    const double products =
+        double(p.batch) * p.pixels() * p.depth() * (p.outputs + p.groups * kPanel);
     Tasks tasks{count};
     simd::on_threads(lesser(simd::threads_for(products, kGrain), count),
                      [&] { worker(p, pass, tasks); });
@@ -138,11 +140,15 @@ std::vector<Tensor> deform_conv2d_backward(Tensor grad, Tensor input, Tensor off
   };
   const int64_t planes = p.offset_groups * p.taps();
   const Tensor grad_input =
-      wants_inputs ? simd::empty_in_order(sizes_of(input), planar ? kPlanar : kChannelsLast, p.dtype)
-                   : empty(input, {0}, p.dtype);
-  const Tensor grad_offset = zeros(input, stacked(g.lanes, call.sizes(2 * planes), wants_inputs), p.dtype);
-  const Tensor grad_mask = zeros(input, stacked(g.lanes, call.sizes(planes), wants_inputs), p.dtype);
-  const Tensor grad_weight = empty(input, stacked(g.parts, sizes_of(weight), wants_weight), p.dtype);
+      wants_inputs
+          ? simd::empty_in_order(sizes_of(input), planar ? kPlanar : kChannelsLast, p.dtype)
+          : empty(input, {0}, p.dtype);
+  const Tensor grad_offset =
+      zeros(input, stacked(g.lanes, call.sizes(2 * planes), wants_inputs), p.dtype);
+  const Tensor grad_mask =
+      zeros(input, stacked(g.lanes, call.sizes(planes), wants_inputs), p.dtype);
+  const Tensor grad_weight =
+      empty(input, stacked(g.parts, sizes_of(weight), wants_weight), p.dtype);
   prefer_huge_pages(grad_weight);
   if (wants_inputs) g.grad_input = call.strided(grad_input);
   g.grad_offset = grad_offset.data_ptr();

@@ -82,7 +82,8 @@ void convolve_group(const Problem& p, const Forward& f, Tile<Real>& tile, int64_
                   totals + i * panel.width);
     }
   });
-  const Real* rows = static_cast<Real*>(f.rows) + (b - f.first_sample) * p.input_pixels() * p.channels;
+  const Real* rows =
+      static_cast<Real*>(f.rows) + (b - f.first_sample) * p.input_pixels() * p.channels;
   for (int64_t start = 0; start < p.depth(); start += kDepth) {
     const int64_t depth = lesser(p.depth() - start, kDepth);
     make_columns(p, tile, rows, group, start, start + depth, columns);
@@ -94,7 +95,8 @@ void convolve_group(const Problem& p, const Forward& f, Tile<Real>& tile, int64_
   }
   each_panel([&](const Panel<Real>& panel, const Real* totals) {
     copy_matrix(totals, p.result.at<Real>(b, panel.first, tile.first),
-                {tile.size, panel.width, p.result.strides[2]}, {panel.count, 1, p.result.strides[1]});
+                {tile.size, panel.width, p.result.strides[2]},
+                {panel.count, 1, p.result.strides[1]});
   });
 }
 

@@ -32,7 +32,8 @@ class Tile {
     }
   }
 
-  // Fills `samples` with those of one tap, for the channels that share their offsets with `channel`.
+  // Fills `samples` with those of one tap, for the channels that share their offsets with
+  // `channel`.
   template <bool kBackward>
   void locate(int64_t tap, int64_t channel) {
     const int64_t offset_group = channel / (p_.channels / p_.offset_groups);
@@ -80,7 +81,7 @@ class Tile {
 
   const Problem& p_;
   const int64_t b_;
-  int64_t plane_ = 0;                // of the mask, for the tap that was located last
+  int64_t plane_ = 0;               // of the mask, for the tap that was located last
   int tops_[kTile], lefts_[kTile];  // the input pixel of each output pixel's first tap
   Real ones_[kTile];
 };

@@ -33,9 +33,8 @@ class Call {
     const ScalarType dtype = value.scalar_type();
     expect_strided(locations, "locations", {B, Q, heads, L, P, 2}, widened(dtype), value);
     expect_strided(weights, "weights", {B, Q, heads, L, P}, widened(dtype), value);
-    STD_TORCH_CHECK(
-        greater(S * heads, samples + 8) <= INT32_MAX && value.size(3) <= 1 << 28,
-        "there are too many pixels, points or channels");
+    STD_TORCH_CHECK(greater(S * heads, samples + 8) <= INT32_MAX && value.size(3) <= 1 << 28,
+                    "there are too many pixels, points or channels");
     const Levels<Kernels> levels("deformable_attention", value, S, L, shapes, sizes);
     result_rows = {B, Q, heads, value.size(3)};
     is_empty = !value.size(3) || !weights.numel();

@@ -67,9 +67,9 @@ class Levels {
     }
     STD_TORCH_CHECK(int64_t(sizes.size()) == 2 * count, "shapes has the wrong length");
     std::copy(sizes.begin(), sizes.end(), shapes_.listed);
-    STD_TORCH_CHECK(shapes_.start(0, pixels) != kInvalid, op,
-                    ": shapes must hold sizes from 0 to 2^22 whose products H*W add up to S=",
-                    pixels);
+    STD_TORCH_CHECK(
+        shapes_.start(0, pixels) != kInvalid, op,
+        ": shapes must hold sizes from 0 to 2^22 whose products H*W add up to S=", pixels);
   }
 
   // Returns the height, the width and the first row of each sample's level, as [3, samples]. The
@@ -79,8 +79,8 @@ class Levels {
     const int64_t samples = heads * points;
     const Tensor result = empty(maps_, {3, samples}, ScalarType::Int);
     int* const heights = out<int>(result);
-    const DescribeSample describe{
-        shapes_, pixels_, int(heads), int(points), heights, heights + samples, heights + 2 * samples};
+    const DescribeSample describe{shapes_, pixels_,           int(heads),           int(points),
+                                  heights, heights + samples, heights + 2 * samples};
     typename Kernels::Backend(maps_).each(samples, 1 << 14, describe);
     return result;
   }

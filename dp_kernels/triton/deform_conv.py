@@ -136,7 +136,9 @@ def _input_gradients(
     by_tap = densifier(weight, BY_TAP)
     needs_copy = planar or input.dtype != torch.float32
 
-    def launch(grad: Tensor, source: tuple[Any, ...], weight: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def launch(
+        grad: Tensor, source: tuple[Any, ...], weight: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
         grad_offset = new_grad_offset()
         grad_mask = new_grad_mask()
         rest = grad_offset, grad_mask, grad, source, by_tap(weight)

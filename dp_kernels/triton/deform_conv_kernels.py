@@ -54,6 +54,12 @@ def _channel_block(index: tl.tensor, L: Layer) -> tl.tuple:
 
 
 @triton.jit
+def _tap_of_block(step: tl.tensor, L: Layer) -> tl.tuple:
+    """Returns a tap and a block. Taps come innermost, since they read nearly the same pixels."""
+    return step % L.TAPS, _channel_block(step // L.TAPS, L)
+
+
+@triton.jit
 def _shifted(start: tl.tensor, offset: tl.tensor) -> tl.tuple:
     """Returns the pixel at or before `start` + `offset`, and the fraction beyond it."""
     near = tl.where(tl.abs(offset) < FAR, offset, FAR)
@@ -71,7 +77,7 @@ def _plane(b: tl.tensor, channel: tl.tensor, tap: tl.tensor, L: Layer) -> tl.ten
 def _locate(
     source: tl.tuple, sizes: tl.tuple, tile: tl.tuple, channel: tl.tensor, tap: tl.tensor, L: Layer
 ) -> tl.tuple:
-    """Returns each sample's upper left pixel as y and x, its fractions beyond that, and its mask."""
+    """Returns each sample's upper left pixel (y, x), its fractions beyond that, and its mask."""
     _, offset, mask = source
     _, _, pixels, across, stride_y, stride_x, padding_y, padding_x, dilation_y, dilation_x = sizes
     b, pixel, exists = tile
@@ -170,10 +176,8 @@ def conv_fwd(
     group = tl.program_id(1) // OUTPUT_BLOCKS
     outputs = _output_block(group, tl.program_id(1) % OUTPUT_BLOCKS, L)
     total = tl.zeros((L.BLOCK_PIXELS, L.BLOCK_OUTPUTS), tl.float32)
-    # The taps come innermost, since they read nearly the same pixels.
     for step in range(BLOCKS * L.TAPS):
-        tap = step % L.TAPS
-        block = _channel_block(group * BLOCKS + step // L.TAPS, L)
+        tap, block = _tap_of_block(group * BLOCKS * L.TAPS + step, L)
         at, exists = _weight_block(tap, outputs, block, L)
         matrix = tl.trans(tl.load(weight + at, exists, 0.0))
         total = _add_product(total, _columns(source, sizes, tile, block, tap, L), matrix)
@@ -261,8 +265,7 @@ def conv_bwd_weight(
     L: Layer,
 ) -> None:
     """A program sums one block of one tap's weights over a share of the tiles."""
-    tap = tl.program_id(0) % L.TAPS
-    block = _channel_block(tl.program_id(0) // L.TAPS, L)
+    tap, block = _tap_of_block(tl.program_id(0), L)
     outputs = _output_block(block[0] // L.GROUP_CHANNELS, tl.program_id(1), L)
     share = tl.program_id(2)
     total = tl.zeros((L.BLOCK_OUTPUTS, L.BLOCK_CHANNELS), tl.float32)

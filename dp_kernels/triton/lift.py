@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 import triton.language as tl
 from torch import Tensor
-from triton import cdiv, next_power_of_2
+from triton import cdiv
 
 from dp_kernels._core.geometry import Geometry
 from dp_kernels._core.layouts import channels_last, image_order, weight_by_level, weight_from_levels

@@ -78,7 +78,15 @@ def test_an_input_at_an_unaligned_address_gets_its_own_kernel(op):
 
 
 @pytest.mark.parametrize(
-    "op", ["frustum_to_voxel", "frustum_to_bev", "bev_pool", "deformable_attention"]
+    "op",
+    [
+        "frustum_to_voxel",
+        "frustum_to_bev",
+        "bev_pool",
+        "deformable_attention",
+        "deformable_aggregation",
+        "deform_conv2d",
+    ],
 )
 def test_a_repeated_call_follows_deterministic_mode(op, monkeypatch):
     monkeypatch.setattr("dp_kernels.triton.lift.SORTED_VOXELS", 1)  # a sample at a time

@@ -212,7 +212,7 @@ def test_the_cpu_gives_the_same_bits_on_any_number_of_threads():
 @on_a_gpu
 @pytest.mark.real_gpu
 def test_deterministic_sums_are_right_at_any_scale_and_ignore_their_order(backend, either_mode):
-    call, inputs = problem(1, 2, 2, (2, 2), (1, 2), padding=(2, 3))
+    call, inputs = problem(1, 2, 1, (4, 9), (1, 2))
     inputs[2] *= torch.tensor([1e-20, 1e20])[:, None, None]
     want = results(torchvision.ops, call, inputs, dtype=torch.float64)[1]
     grads = []
@@ -220,7 +220,7 @@ def test_deterministic_sums_are_right_at_any_scale_and_ignore_their_order(backen
         with tables.overridden({"conv_bwd_inputs 32-bit": [pixels, 16, 16, 4, 1]}):
             grads.append(results(dp_kernels, call, inputs, backend)[1])
     assert_close(grads, [want] * 2, rtol=1e-4, atol=0)
-    assert torch.equal(*grads) or not torch.are_deterministic_algorithms_enabled()
+    assert torch.equal(*grads) == torch.are_deterministic_algorithms_enabled()
 
 
 @on_a_gpu

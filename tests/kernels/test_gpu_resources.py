@@ -19,7 +19,8 @@ from tests import null_gpu
 ROOT = Path(__file__).parents[2]
 ARCHITECTURES = [80, 86, 90, 120]  # sm_89 has the limits of sm_86
 TRITON_BENCHMARKS = [
-    f"benchmarks/test_{name}.py" for name in ("attention", "lift", "surround", "norm", "ops")
+    f"benchmarks/test_{name}.py"
+    for name in ("attention", "lift", "surround", "norm", "deform_conv", "ops")
 ]
 TRAINING_STEP = "benchmarks/test_model.py::test_training_step"
 STEPS = [("tiny", 86), ("small", 86), *(("paper", n) for n in (86, 80, 90, 120))]
