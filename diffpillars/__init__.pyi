@@ -38,6 +38,7 @@ from .structures import (
     SceneObject,
     Size,
 )
+from .training.callbacks import TrainingStep
 from .transforms import Stretch, Transform
 
 __all__ = [
@@ -74,6 +75,7 @@ __all__ = [
     "Stretch",
     "SyntheticClevr",
     "TrainConfig",
+    "TrainingStep",
     "TrainingStopped",
     "Transform",
     "UnexplainedImage",

@@ -5,7 +5,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from diffpillars.api.inference import predict_dataset
 from diffpillars.api.result_folder import ResultFolder
 from diffpillars.datasets.base import DetectionDataset
 from diffpillars.datasets.catalog import as_dataset, dataset_class
@@ -13,6 +12,7 @@ from diffpillars.datasets.image_files import ImageFiles
 from diffpillars.errors import InputError
 from diffpillars.models.base import Model
 from diffpillars.models.catalog import as_detector
+from diffpillars.models.dataset_inference import predict_dataset
 from diffpillars.models.detection import camera_for
 from diffpillars.models.protocols import inference_options
 from diffpillars.runtime.console import progress_bar

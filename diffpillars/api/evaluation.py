@@ -8,13 +8,13 @@ from typing import Any
 
 import torch
 
-from diffpillars.api.inference import predict_dataset
 from diffpillars.datasets.base import EvaluationOptions
 from diffpillars.datasets.catalog import as_dataset
 from diffpillars.errors import InputError
 from diffpillars.metrics.evaluator import Evaluator
 from diffpillars.models.base import Model
 from diffpillars.models.catalog import as_detector
+from diffpillars.models.dataset_inference import predict_dataset
 from diffpillars.models.protocols import inference_options
 from diffpillars.runtime.console import progress_bar
 from diffpillars.structures import Camera, Prediction
@@ -46,6 +46,7 @@ def evaluate(
     render: bool = True,
     edits: int = 50,
     classes: Mapping[str, float | None] | Sequence[str] = (),
+    iou: float | None = None,
     all_objects: bool = False,
     cameras: bool = True,
     **sampling: Any,
@@ -59,7 +60,8 @@ def evaluate(
         limit: Score only this many images, from the first.
         render: Also score the model's pictures, if it can render.
         edits: In generated data, the number of scenes whose edits are scored.
-        classes: For KITTI's layout, the classes to score, as `score_kitti` takes them.
+        classes: The classes to score, each with any overlap of its own, as ``{"crate": 0.5}``.
+        iou: The overlap that a match must exceed, in place of the data set's.
         all_objects: For KITTI's layout, count every object, with no difficulty rule.
         cameras: False hides the images' cameras from the model, and scores its boxes alone. A scene
             with an estimated camera is first turned about the origin to the true camera's azimuth.
@@ -80,6 +82,7 @@ def evaluate(
         classes=classes,
         all_objects=all_objects,
         inference=options,
+        iou=iou,
     )
     evaluator = dataset.evaluator(detector, scoring)
     results = predict_dataset(detector, dataset, range(count), options, hides_cameras=not cameras)

@@ -19,7 +19,7 @@ COMMANDS = {
     "score": "score a detector's result files as KITTI or ApolloCar3D does",
     "generate": "trace random CLEVR scenes into a data set",
     "streets": "draw random street scenes into a data set for BAAM and GSNet",
-    "train": "train a preset",
+    "train": "train a preset or a recipe file",
     "import": "convert a detector's published KITTI checkpoint",
     "export": "write a detector as an ONNX file",
     "ablate": "train and score the variants of DiffusionPillars or of BAAM",

@@ -14,6 +14,7 @@ def evaluate(
     no_camera: bool = False,
     edits: int = 50,
     classes: Classes = (),
+    iou: float | None = None,
     all_objects: AllObjects = False,
     json: Json = False,
 ) -> None:
@@ -30,6 +31,7 @@ def evaluate(
         no_camera: Let the model estimate each camera, and score the boxes after turning them to
             the true camera's azimuth. No renders are scored.
         edits: In generated data, the number of scenes whose edits are scored.
+        iou: The overlap that a match must exceed. By default 0.7, or KITTI's own for each class.
     """
     figures = diffpillars.evaluate(
         options.load(),
@@ -40,6 +42,7 @@ def evaluate(
         cameras=not no_camera,
         edits=edits,
         classes=classes,
+        iou=iou,
         all_objects=all_objects,
         **options.sampling,
     )

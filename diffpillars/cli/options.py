@@ -22,8 +22,8 @@ Classes = Annotated[
     tuple[str, ...],
     tyro.conf.arg(
         metavar="NAME[=IOU] ...",
-        help="The KITTI-format classes to score, and the overlap that a match must exceed, as in "
-        "Sedan=0.7 Bus=0.5. A name alone gets KITTI's overlaps for that class, or else Car's.",
+        help="The classes to score, and the overlap that a match must exceed, as in Sedan=0.7 "
+        "Bus=0.5. In KITTI's format, a name alone gets that class's overlaps, or else Car's.",
     ),
 ]
 AllObjects = Annotated[
@@ -33,10 +33,12 @@ AllObjects = Annotated[
     ),
 ]
 
-STYLE = (tyro.conf.FlagCreatePairsOff,)
+STYLE = (tyro.conf.FlagCreatePairsOff,)  # for commands whose switches are all off by default
 # These set several of a detector's options at once, which later flags may change again.
 PUBLISHED_FLAGS = {"--model.published": True, "--model.no-published": False}
-RunType = TypeVar("RunType")
+SHORT_OPTIONS = {"--steps": "--training.steps", "--seed": "--training.seed"}
+SHORT_NOTE = "--steps and --seed are short for --training.steps and --training.seed."
+RunType = TypeVar("RunType", bound="diffpillars.Recipe")
 
 
 def command(name: str, run: Callable[..., None]) -> Callable[[Sequence[str]], None]:
@@ -50,23 +52,39 @@ def parse_run(
     presets: Mapping[str, Callable[[], "diffpillars.Recipe"]],
     out: Path,
     args: Sequence[str],
+    about: str | None = None,
 ) -> RunType:
     """A `kind` of run for the preset that `args` name, with the fields that they change."""
-    switches = [PUBLISHED_FLAGS[arg] for arg in args if arg in PUBLISHED_FLAGS]
-    changes = {"model.published": switches[-1]} if switches else {}
-    args = [arg for arg in args if arg not in PUBLISHED_FLAGS]
-    # Only the preset that is named is built. Without one, the help lists them all.
-    is_named = bool(args) and args[0] in presets
-    names = [args[0]] if is_named else list(presets)
-    runs = {}
-    for preset in names:
-        make_recipe = presets[preset]
-        recipe = make_recipe().override(changes) if is_named else make_recipe()
-        description = make_recipe.__doc__ or ""
-        run = kind(model=recipe.model, training=recipe.training, out=out / preset)
-        runs[preset] = description, run
     prog = f"diffpillars {name}"
-    return tyro.extras.overridable_config_cli(runs, args=args, prog=prog, config=STYLE)
+    if not args or args[0] not in presets:  # the help, or the error, lists them all
+        runs = {}
+        for preset, make_recipe in presets.items():
+            recipe = make_recipe()
+            runs[preset] = make_recipe.__doc__ or "", kind(recipe.model, recipe.training)
+        return tyro.extras.overridable_config_cli(runs, args=args, prog=prog, description=about)
+    make_recipe = presets[args[0]]
+    recipe = make_recipe()
+    run = kind(recipe.model, recipe.training, out=out / args[0])
+    return parse_changes(name, run, make_recipe.__doc__ or "", args)
+
+
+def parse_changes(name: str, run: RunType, description: str, args: Sequence[str]) -> RunType:
+    """The run that the first of `args` names, with the fields that the others change."""
+    options = []
+    for arg in args[1:]:
+        option, equals, value = arg.partition("=")
+        if arg in PUBLISHED_FLAGS:
+            run = run.override({"model.published": PUBLISHED_FLAGS[arg]})
+        else:
+            options.append(SHORT_OPTIONS.get(option, option) + equals + value)
+    return tyro.cli(
+        type(run),
+        default=run,
+        args=options,
+        prog=f"diffpillars {name} {args[0]}",
+        description=f"{description}\n\n{SHORT_NOTE}",
+        config=(tyro.conf.AvoidSubcommands,),
+    )
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import tyro
 
-from diffpillars.cli.options import STYLE, Device, Seed
+from diffpillars.cli.options import Device, Seed
 from diffpillars.experiments.tables import Table
 
 
@@ -14,7 +14,7 @@ class TableOptions:
     """The options of every table's command. A subclass adds its own, and its docstring is help."""
 
     imagenet: bool = True
-    """Backbones start from ImageNet's weights, which are downloaded, unless this is given."""
+    """Whether backbones start from ImageNet's weights, which are downloaded."""
     resume: bool = False
     """Continue each run in --out from its checkpoint."""
     overwrite: bool = False
@@ -31,7 +31,7 @@ def table_command(
     """A subcommand's `main`, which passes each option that is not None to the `experiment`."""
 
     def main(args: Sequence[str]) -> None:
-        options = tyro.cli(kind, args=args, prog=f"diffpillars {name}", config=STYLE)
+        options = tyro.cli(kind, args=args, prog=f"diffpillars {name}")
         given = {key: value for key, value in vars(options).items() if value is not None}
         print(experiment(**given).markdown)
 

@@ -36,11 +36,12 @@ class EvaluationOptions(NamedTuple):
     """The arguments of `diffpillars.evaluate` that an evaluator may need."""
 
     indices: Sequence[int]  # the samples that will be scored, in their order
-    render: bool
-    edits: int
-    classes: Mapping[str, float | None] | Sequence[str]
-    all_objects: bool
-    inference: Mapping[str, Any]  # keyword arguments for the model's `render`
+    render: bool = False
+    edits: int = 0
+    classes: Mapping[str, float | None] | Sequence[str] = ()
+    all_objects: bool = False
+    inference: Mapping[str, Any] = {}  # keyword arguments for the model's `render`
+    iou: float | None = None
 
 
 class _Inspected(NamedTuple):
@@ -151,7 +152,6 @@ class DetectionDataset(Dataset[Sample]):
 
     def evaluator(self, model: Predictor, options: EvaluationOptions) -> Evaluator:
         """How a model is scored. By default, by AP, and by its renders if it is a `Renderer`."""
-        self.check_options(options)
         return SceneEvaluator(*scene_arguments(self, model, options))
 
     def check_options(self, options: EvaluationOptions) -> None:
@@ -194,9 +194,11 @@ def scene_arguments(
     dataset: DetectionDataset, model: Predictor, options: EvaluationOptions
 ) -> SceneArguments:
     """The arguments of a `SceneEvaluator`, with a renderer only if pictures are to be scored."""
+    dataset.check_options(options._replace(classes=(), iou=None))
+    overlaps = options.classes, options.iou
     if not (options.render and isinstance(model, Renderer)):
-        return SceneArguments(model, None, None, {})
-    return SceneArguments(model, model, _mean_image(dataset), options.inference)
+        return SceneArguments(model, None, None, {}, *overlaps)
+    return SceneArguments(model, model, _mean_image(dataset), options.inference, *overlaps)
 
 
 def _mean_image(dataset: DetectionDataset) -> Tensor | None:

@@ -29,8 +29,8 @@ def is_packaged(kind: type) -> bool:
     return kind.__module__.startswith("diffpillars.")
 
 
-def save_weights(model: Any, path: Path) -> None:
-    """Writes a weights file, in float16 where the model `saves_float16` and a tensor fits."""
+def stored_tensors(model: Any) -> dict[str, Tensor]:
+    """The tensors of a model's file: in float16 where it `saves_float16` and a tensor fits."""
     tensors = {name: t.cpu().contiguous() for name, t in model.state_dict().items()}
     buffers = dict(model.named_buffers(remove_duplicate=False))  # a mask may hold infinities
     for name, tensor in tensors.items():
@@ -38,6 +38,12 @@ def save_weights(model: Any, path: Path) -> None:
             raise FloatingPointError(f"cannot save the weights: {name} is not finite")
         if model.saves_float16 and tensor.is_floating_point() and tensor.half().isfinite().all():
             tensors[name] = tensor.half()
+    return tensors
+
+
+def save_weights(model: Any, path: Path, **notes: object) -> None:
+    """Writes a weights file, with any `notes` among its metadata."""
+    tensors = stored_tensors(model)
     origin = {} if is_packaged(type(model)) else {"module": type(model).__module__}
     write_tensors(
         path,
@@ -48,6 +54,7 @@ def save_weights(model: Any, path: Path) -> None:
         fingerprint=_fingerprint(tensors),
         tags=" ".join(sorted(model.weights_tags)),
         **origin,
+        **notes,
     )
 
 
@@ -80,7 +87,7 @@ def load_weights(path: Path, find_class: Callable[[str, str | None], Any], into:
         if model is None:
             fields = lift_caps(kind, json.loads(metadata["config"]), version)
             with torch.device("meta") if is_meta else nullcontext():
-                model = _rebuilt(kind, migrate_config(kind, fields, version)).eval()
+                model = rebuilt(kind, migrate_config(kind, fields, version)).eval()
         wanted = model.state_dict()
         if misfit(wanted, tensors):
             raise ValueError("its tensors do not fit its config")
@@ -129,7 +136,7 @@ def _fingerprint(tensors: dict[str, Tensor]) -> str:
     return digest.hexdigest()[:16]
 
 
-def _rebuilt(kind: Any, fields: Any) -> Any:
+def rebuilt(kind: Any, fields: Any) -> Any:
     """A new model of this class, whose config has these fields."""
     arguments = [] if kind.schema is None else [msgspec.convert(fields, kind.schema)]
     parameters = [*inspect.signature(kind).parameters][len(arguments) :]

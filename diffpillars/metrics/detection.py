@@ -1,12 +1,15 @@
 """Average precision: the steps that every data set shares, and AP over scenes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from diffpillars.errors import InputError
 from diffpillars.structures import Scene
 from dp_kernels import Candidates, Role, Tallies, match_detections
 
@@ -14,6 +17,34 @@ RECALL_POSITIONS = 40
 _PAIRS_AT_ONCE = 2**18
 
 Overlap = Callable[[Tensor, Tensor], Tensor]
+
+
+def class_overlaps(
+    classes: Mapping[str, Any] | Sequence[str], iou: float | None = None
+) -> list[tuple[str, float | None]]:
+    """Each name in ``{"Bus": 0.5}`` or ``["Bus=0.5"]``, with its overlap or else with `iou`."""
+    if iou is not None and not _is_overlap(iou):
+        raise InputError(f"--iou must be from 0 to below 1, got {iou!r}")
+    entries: list[tuple[str, Any]] = []
+    if isinstance(classes, Mapping):
+        entries += classes.items()
+    else:
+        for text in classes.split() if isinstance(classes, str) else classes:
+            name, equals, value = text.partition("=")
+            entries.append((name, value if equals else None))
+    for name, value in entries:
+        if value is not None and not _is_overlap(value):
+            raise InputError(
+                f"the overlap of {name} must be from 0 to below 1, as in --classes Sedan=0.7 "
+                f"Bus=0.5, got {value!r}"
+            )
+    return [(name, iou if value is None else float(value)) for name, value in entries]
+
+
+def _is_overlap(value: Any) -> bool:
+    with suppress(TypeError, ValueError):
+        return 0 <= float(value) < 1
+    return False
 
 
 def overlapping_pairs(

@@ -9,6 +9,12 @@ from diffpillars.structures import Prediction, Sample
 class Evaluator(ABC):
     """Collects one image's prediction at a time, and then computes the metrics."""
 
+    metric: str = ""
+    """The figure by which validation chooses the best weights. Dots lead into nested figures, a *
+    takes the mean of all that match, and a name that starts with "min:" is minimised."""
+    reads_images: bool = True
+    """Whether `update` needs the pixels. If not, validation's processes do not exchange them."""
+
     @abstractmethod
     def update(self, sample: Sample, prediction: Prediction) -> None:
         """Adds an image. Images come in the order of `EvaluationOptions.indices`."""

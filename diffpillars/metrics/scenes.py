@@ -1,7 +1,7 @@
 """The default evaluator: average precision of the boxes, and the quality of re-rendered images."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -9,23 +9,34 @@ from torch import Tensor
 
 import dp_kernels
 from diffpillars.errors import InputError
-from diffpillars.metrics.detection import RECALL_POSITIONS, average_precision
+from diffpillars.metrics.box_errors import ERRORS, mean_errors, mean_of_known, nearest_pairs
+from diffpillars.metrics.detection import RECALL_POSITIONS, average_precision, class_overlaps
 from diffpillars.metrics.evaluator import Evaluator
 from diffpillars.metrics.images import Quality, mean_quality, quality
 from diffpillars.runtime.console import log
 from diffpillars.structures import Prediction, Predictor, Renderer, Sample, Scene
+from diffpillars.structures.roles import HasSymmetry
+from diffpillars.structures.scene import spelling
 
 MIN_IOU = 0.7
 STRICT_IOU = 0.9
-APS: dict[
-    str, tuple[Callable[..., Tensor], float, bool]
-] = {  # each one's `iou`, `min_iou` and `by_rank`
-    "ap_bev": (dp_kernels.box_iou_bev, MIN_IOU, False),
-    "ap_3d": (dp_kernels.box_iou_3d, MIN_IOU, False),
-    "ap_bev_90": (dp_kernels.box_iou_bev, STRICT_IOU, False),
-    "ap_3d_90": (dp_kernels.box_iou_3d, STRICT_IOU, False),
-    "kitti_bev": (dp_kernels.box_iou_bev, MIN_IOU, True),
-    "kitti_3d": (dp_kernels.box_iou_3d, MIN_IOU, True),
+
+
+class ApRule(NamedTuple):
+    """How one of the APs matches boxes."""
+
+    iou: Callable[..., Tensor]
+    min_iou: float | None = None  # None stands for the class's own
+    by_rank: bool = False
+
+
+APS = {
+    "ap_bev": ApRule(dp_kernels.box_iou_bev),
+    "ap_3d": ApRule(dp_kernels.box_iou_3d),
+    "ap_bev_90": ApRule(dp_kernels.box_iou_bev, STRICT_IOU),
+    "ap_3d_90": ApRule(dp_kernels.box_iou_3d, STRICT_IOU),
+    "kitti_bev": ApRule(dp_kernels.box_iou_bev, by_rank=True),
+    "kitti_3d": ApRule(dp_kernels.box_iou_3d, by_rank=True),
 }
 
 Qualities = defaultdict[str, list[Quality]]  # by the name of what made the pictures
@@ -38,13 +49,18 @@ class SceneArguments(NamedTuple):
     renderer: Renderer | None
     mean_image: Tensor | None
     options: Mapping[str, Any]
+    classes: Mapping[str, float | None] | Sequence[str] = ()
+    iou: float | None = None
 
 
 class SceneEvaluator(Evaluator):
     """Scores boxes by AP. Given a `renderer`, it also scores a render of each predicted scene.
 
     `mean_image` is scored beside every render as a baseline, and `options` go to `render`.
+    `classes` and `iou` are those of `evaluate`.
     """
+
+    metric = "ap_3d"
 
     def __init__(
         self,
@@ -52,11 +68,21 @@ class SceneEvaluator(Evaluator):
         renderer: Renderer | None = None,
         mean_image: Tensor | None = None,
         options: Mapping[str, Any] = {},
+        classes: Mapping[str, float | None] | Sequence[str] = (),
+        iou: float | None = None,
     ) -> None:
         self.model = model
         self.renderer = renderer
         self.mean_image = mean_image
         self.options = options
+        self.reads_images = renderer is not None
+        self.min_iou = MIN_IOU if iou is None else iou
+        self.overlaps = {
+            spelling(name, model.classes): overlap
+            for name, overlap in class_overlaps(classes, self.min_iou)
+        }
+        if unknown := [name for name in self.overlaps if name not in model.classes]:
+            raise InputError(f"these weights know {', '.join(model.classes)}, not {unknown[0]}")
         self.predicted: list[Scene] = []
         self.true: list[Scene] = []
         self.ignored: list[bool] = []  # for every true object
@@ -88,20 +114,22 @@ class SceneEvaluator(Evaluator):
         """AP, as a mean over the classes that occur, and image quality, as one over the images."""
         every = (label for scene in self.true for label in scene.labels)
         labels = [label for label, ignored in zip(every, self.ignored, strict=True) if not ignored]
+        if absent := [name for name in self.overlaps if name not in labels]:
+            raise InputError(f"there is no true {absent[0]} to score against")
+        if self.overlaps:
+            labels = [label for label in labels if label in self.overlaps]
         if not labels:
             raise InputError("there are no true objects to score against")
         if unknown := sorted({*labels} - {*self.model.classes}):
             known = ", ".join(self.model.classes)
             log(f"These weights know {known}, not {unknown[0]}: see --weights.")
-        classes = {}
-        for label in sorted(set(labels)):
-            aps = {
-                name: average_precision(self.predicted, self.true, label, *rule, self.ignored)
-                for name, rule in APS.items()
-            }
-            classes[label] = aps | {"objects": labels.count(label)}
+        classes = {
+            label: self._score_class(label) | {"objects": labels.count(label)}
+            for label in sorted(set(labels))
+        }
         return {
             **{name: fmean(row[name] for row in classes.values()) for name in APS},
+            **{name: mean_of_known([row[name] for row in classes.values()]) for name in ERRORS},
             **mean_quality(self.renders["model"]),
             "mean_image": mean_quality(self.renders["mean_image"]),
             "edits": {
@@ -112,16 +140,40 @@ class SceneEvaluator(Evaluator):
             "classes": classes,
             "images": len(self.true),
             "detections": sum(len(scene.objects) for scene in self.predicted),
-            "min_iou": MIN_IOU,
+            "min_iou": self.min_iou,
             "recall_positions": RECALL_POSITIONS,
             "weights": self.model.fingerprint,
         }
+
+    def _score_class(self, label: str) -> dict[str, Any]:
+        """A class's APs, and the errors of its boxes."""
+        own_iou = self.overlaps.get(label, self.min_iou) or 0.0
+        figures: dict[str, Any] = {}
+        for name, (iou, min_iou, by_rank) in APS.items():
+            figures[name] = average_precision(
+                self.predicted, self.true, label, iou, min_iou or own_iou, by_rank, self.ignored
+            )
+        is_ignored = iter(self.ignored)
+        pairs = []
+        for found, true in zip(self.predicted, self.true, strict=True):
+            counted = [item for item in true.objects if not next(is_ignored)]
+            pairs += nearest_pairs(found, counted, label)
+        symmetry = 1
+        if isinstance(self.model, HasSymmetry) and label in self.model.classes:
+            symmetry = self.model.symmetry[self.model.classes.index(label)]
+        return figures | mean_errors(pairs, symmetry) | {"matched": len(pairs), "min_iou": own_iou}
 
     def format(self, figures: dict[str, Any]) -> str:
         width = max([10, *map(len, figures["classes"])])
         lines = [f"{figures['images']} images", " " * width + "".join(f"{x:>11}" for x in APS)]
         for label, row in (figures["classes"] | {"mean": figures}).items():
             lines.append(f"{label:{width}}" + "".join(f"{row[name]:11.2f}" for name in APS))
+        lines += ["", " " * width + "".join(f"{x:>16}" for x in (*ERRORS, "matched", "min_iou"))]
+        for label, row in (figures["classes"] | {"mean": figures}).items():
+            cells = ["-" if row[name] is None else f"{row[name]:.3f}" for name in ERRORS]
+            if row is not figures:
+                cells += [f"{row['matched']} of {row['objects']}", f"{row['min_iou']:g}"]
+            lines.append(f"{label:{width}}" + "".join(f"{cell:>16}" for cell in cells))
         if figures["psnr"] is not None:
             lines += [
                 "",

@@ -186,8 +186,18 @@ class Model(nn.Module, Generic[Config]):
         """Stacks samples at its input size and with its classes: a `DataLoader`'s `collate_fn`."""
         return self.input_transform.collate(samples, self.classes)
 
+    def forward(self, batch: Batch, progress: float) -> dict[str, Tensor]:
+        """Returns `losses`, so that DistributedDataParallel and accelerate can wrap the model.
+
+        `train` calls `losses` itself, so a subclass may define `forward` as it likes.
+        """
+        return self.losses(batch, progress)
+
     def losses(self, batch: Batch, progress: float) -> dict[str, Tensor]:
-        """The weighted loss terms by name. `progress` runs from 0 to 1 over the training run."""
+        """The weighted loss terms by name. `progress` runs from 0 to 1 over the training run.
+
+        `train` only logs a number whose name starts with "metrics/".
+        """
         raise NotImplementedError(f"{type(self).__name__} needs a method losses(batch, progress)")
 
     def objectives(self, training: TrainConfig) -> dict[str, Objective]:

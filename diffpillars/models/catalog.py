@@ -93,7 +93,7 @@ def load_model(
     """
     if precision not in ("auto", "bf16", "fp32"):
         raise InputError(f"precision must be auto, bf16 or fp32, got {precision!r}")
-    model = load_weights(Path(path or BUNDLED_WEIGHTS), _model_class)
+    model = load_weights(Path(path or BUNDLED_WEIGHTS), model_class)
     return set_up_inference(model, choose_device(device), precision)
 
 
@@ -129,7 +129,7 @@ def _folders() -> Iterator[ModuleType]:
     return (import_module(f"diffpillars.models.{folder}") for folder in MODELS.values())
 
 
-def _model_class(name: str, module: str | None) -> type[Model[Any]]:
+def model_class(name: str, module: str | None) -> type[Model[Any]]:
     """The class that a weights file names, which is this package's unless it names a `module`.
 
     That module is never imported, and the class may have moved to another.

@@ -187,6 +187,10 @@ class Detector(DetectionMixin, Model[Config]):
         return self.config.input_transform()
 
     @property
+    def symmetry(self) -> tuple[int, ...]:
+        return self.config.symmetry
+
+    @property
     def generated_data(self) -> str:
         return "clevr"
 

@@ -61,9 +61,15 @@ class TrainConfig:
     repeat_threshold: float = 0.0
     """Images of a class that is in a smaller share f of the images are drawn √(this / f) times
     as often, as in LVIS's repeat factor sampling."""
+    accumulate: int = 1
+    """Each process takes its samples in this many parts, and adds up their gradients. That saves
+    memory, and a step still has `batch_size` samples."""
+    backbone_rate: float = 1.0
+    """The backbone's learning rate, as a multiple of the rest's."""
 
     def __post_init__(self) -> None:
-        require_range(self, 1, math.inf, "steps", "batch_size", "checkpoint_every")
+        require_range(self, 1, math.inf, "steps", "batch_size", "checkpoint_every", "accumulate")
+        require_range(self, 0, math.inf, "backbone_rate")
         require_range(self, 0, math.inf, "learning_rate", "weight_decay", "warmup_steps")
         require_range(self, 0, 2**63, "seed")
         require_range(self, 1e-9, math.inf, "max_grad_norm")

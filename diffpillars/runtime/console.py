@@ -6,6 +6,9 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
+SECONDS_BETWEEN_LINES = 10.0
+LINE = "{desc}: {unit} {n_fmt} of {total_fmt}{postfix}, {rate_fmt}, {remaining} left"
+
 
 def is_main_process() -> bool:
     """Whether this process writes the files and messages: the only one, or torchrun's rank 0."""
@@ -13,15 +16,35 @@ def is_main_process() -> bool:
 
 
 def log(message: str) -> None:
-    """Prints a message on standard error, in the main process only."""
+    """Prints a message on standard error, above any progress bar, in the main process only."""
+    from tqdm import tqdm  # `diffpillars --help` imports this module, and should be quick
+
     if is_main_process():
         with suppress(OSError):  # the file that collects a job's messages may be on a full disk
-            print(message, file=sys.stderr, flush=True)
+            tqdm.write(message, sys.stderr)
+            sys.stderr.flush()
+
+
+class _Lines:
+    """A stream for a progress bar, which prints each of its states on a line of its own."""
+
+    def write(self, text: str) -> None:
+        if text.strip():
+            with suppress(OSError):
+                print(text.strip(), file=sys.stderr, flush=True)
 
 
 def progress_bar(items: Iterable[Any] | None, title: str, unit: str, **options: Any) -> Any:
-    """A tqdm bar that shows in a terminal or a notebook, but not in a log file."""
-    from tqdm import tqdm  # `diffpillars --help` imports this module, and should be quick
+    """A tqdm bar in a terminal or a notebook. A pipe or a file gets a line every so often."""
+    from tqdm import tqdm
 
-    is_shown = is_main_process() and (sys.stderr.isatty() or "ipykernel" in sys.modules)
-    return tqdm(items, title, unit=unit, disable=not is_shown, **options)
+    if not (sys.stderr.isatty() or "ipykernel" in sys.modules):
+        options |= {
+            "file": _Lines(),
+            "bar_format": LINE,
+            "delay": SECONDS_BETWEEN_LINES,
+            "mininterval": SECONDS_BETWEEN_LINES,
+            "miniters": 1,
+            "position": 0,
+        }
+    return tqdm(items, title, unit=unit, disable=not is_main_process(), **options)

@@ -32,6 +32,15 @@ class MeshPredictor(Protocol):
         """The template meshes. Every predicted mesh has their faces."""
 
 
+@runtime_checkable
+class HasSymmetry(Protocol):
+    """A model that knows which headings of its classes look alike."""
+
+    @property
+    def symmetry(self) -> tuple[int, ...]:
+        """Each class's order of symmetry: 1 for a car, 4 for a cube, 0 if it is round."""
+
+
 class Renderer:
     """A mixin for a model that draws scenes, so that they can be edited and its pictures scored."""
 

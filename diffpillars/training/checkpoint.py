@@ -18,7 +18,12 @@ from diffpillars.training.damage import signs_of_damage
 from diffpillars.training.state import TrainState
 
 FORMAT_VERSION = 3
-MAY_CHANGE = "training.steps", "training.checkpoint_every", "training.precision"
+MAY_CHANGE = (
+    "training.steps",
+    "training.checkpoint_every",
+    "training.precision",
+    "training.accumulate",
+)
 
 
 def save_checkpoint(state: TrainState, path: Path) -> None:
@@ -87,7 +92,7 @@ def _read(path: Path, kind: type) -> tuple[dict[str, Tensor], dict[str, str], di
         raise ValueError("it holds weights alone, with no training state")
     version = json.loads(metadata["format_version"])
     recipe = msgspec.convert(json.loads(metadata["recipe"]), dict)
-    recipe |= _flattened({"model": migrate_config(kind, _under("model.", recipe), version)})
+    recipe |= flattened({"model": migrate_config(kind, _under("model.", recipe), version)})
     return migrate_tensors(kind, tensors, version), metadata, recipe
 
 
@@ -101,7 +106,7 @@ def _tensors(state: TrainState) -> dict[str, Tensor]:
     parts = {"model": state.model.state_dict(), "ema": state.ema.state_dict()}
     for name, optimizer in state.optimizers.items():
         parts[f"optimizer.{name}" if name else "optimizer"] = optimizer.state_dict()
-    return _flattened(parts)
+    return flattened(parts)
 
 
 def _optimizer_layout(state: TrainState) -> tuple[dict[str, dict[str, Tensor]], list[str]]:
@@ -110,7 +115,7 @@ def _optimizer_layout(state: TrainState) -> tuple[dict[str, dict[str, Tensor]], 
     names: dict[Tensor, str] = {p: name for name, p in state.model.named_parameters()}
     parameters = [p for group in optimizer.fused.param_groups for p in group["params"]]
     adam = {names[p]: optimizer.fused.state[p] for p in parameters}
-    return adam, [names[p] for p in optimizer.muon.parameters]
+    return adam, [names[p] for muon in optimizer.muons.values() for p in muon.parameters]
 
 
 def _require_same_recipe(state: TrainState, saved: dict[str, Any], is_repaired: bool) -> None:
@@ -160,16 +165,16 @@ def _config(kind: type, saved: dict[str, Any], prefix: str) -> Any:
 
 def _as_json(recipe: dict[str, Any]) -> dict[str, Any]:
     """The recipe's values by dotted names, as they are after a round trip through JSON."""
-    return _flattened(json.loads(msgspec.json.encode(recipe)))
+    return flattened(json.loads(msgspec.json.encode(recipe)))
 
 
-def _flattened(tree: Any, prefix: str = "") -> dict[str, Any]:
+def flattened(tree: Any, prefix: str = "") -> dict[str, Any]:
     """The leaves of nested dictionaries, by dotted names."""
     if not isinstance(tree, dict):
         return {prefix.lstrip("."): tree}
     leaves: dict[str, Any] = {}
     for key, branch in tree.items():
-        leaves |= _flattened(branch, f"{prefix}.{key}")
+        leaves |= flattened(branch, f"{prefix}.{key}")
     return leaves
 
 

@@ -3,13 +3,15 @@
 import atexit
 import os
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, distributed
 
 from diffpillars.errors import InputError
 from diffpillars.runtime.devices import choose_device
+
+Value = TypeVar("Value")
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,21 @@ class ProcessGroup:
     def any(self, flag: bool) -> bool:
         """Whether the flag is set in any process. This waits for them all, but for no GPU."""
         return bool(self.mean(torch.tensor(float(flag))))
+
+    def gather(self, value: Value) -> list[Value]:
+        """Every process's value, in the order of their ranks. Any tensors must be on the CPU."""
+        values = [value] * self.world_size
+        if self.world_size > 1:
+            distributed.all_gather_object(values, value, self.host_group)
+        return values
+
+    def from_main(self, value: Value) -> Value:
+        """The main process's value. Any tensors must be on the CPU."""
+        values = [value]
+        if self.world_size > 1:
+            cpu = torch.device("cpu")
+            distributed.broadcast_object_list(values, src=0, group=self.host_group, device=cpu)
+        return values[0]
 
     def all_equal(self, value: int) -> bool:
         """Whether all processes have the same value."""

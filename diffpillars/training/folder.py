@@ -1,20 +1,25 @@
 """A run's folder. An earlier run's files stay in it until this run has taken its last step."""
 
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from diffpillars.files import REPLACED, atomic, remove, unused, writing
-from diffpillars.io.weights import BF16_TAG
 from diffpillars.runtime.console import log
 from diffpillars.training.checkpoint import save_checkpoint
 from diffpillars.training.log import Log
+from diffpillars.training.recipe_file import is_handwritten, write_recipe
 from diffpillars.training.state import TrainState
 
 CHECKPOINT = "checkpoint.safetensors"
 WEIGHTS = "weights.safetensors"
+BEST = "best.safetensors"
+RECIPE = "recipe.yaml"
+LINES = "log.jsonl"
 LOGS = "tensorboard"
 NEW_LOGS = "tensorboard-new"  # those of a run that has not yet replaced the folder's earlier one
+NEW_LINES = "log-new.jsonl"
 KEPT = "kept"  # marks an earlier run whose weights a later one started from
 UNREADABLE = "unreadable-data"  # marks a run that stopped at a file, which may since be repaired
 
@@ -31,24 +36,29 @@ class FirstSaveCallback:
 
 @dataclass
 class RunFolder:
-    """Writes a run's log, weights and checkpoint."""
+    """Writes a run's recipe, log, weights and checkpoint."""
 
     path: Path
     replaces: bool = False  # whether it holds another run, which the first save sets aside
     init: Path | None = None  # the weights that this run starts from, which it never deletes
     on_first_save: FirstSaveCallback | None = None
+    recipe: str = ""  # the text of its recipe file
+    facts: dict[str, Any] = field(default_factory=dict)  # for the first line of its log
 
-    def open_log(self, first_step: int) -> Log:
+    def open_log(self, state: TrainState) -> Log:
         """Starts the run's log, apart from that of any run that it has yet to replace."""
         remove(self.path / NEW_LOGS)
-        logs = self.path / (NEW_LOGS if self.replaces else LOGS)
-        self.log = Log(logs, first_step)
+        remove(self.path / NEW_LINES)
+        logs, lines = (NEW_LOGS, NEW_LINES) if self.replaces else (LOGS, LINES)
+        self.log = Log(self.path / logs, self.path / lines, state.step + 1)
+        self.log.start(state.step, self.facts)
+        if not self.replaces:
+            self._write_recipe()
         return self.log
 
     def save(self, state: TrainState) -> None:
         """Writes the weights and the checkpoint. Both are written before either is replaced."""
-        state.copy_unaveraged()
-        state.ema.weights_tags = {BF16_TAG} if state.config.uses_bf16(state.device) else set()
+        state.complete_ema()
         with atomic(self.path / WEIGHTS) as weights, atomic(self.path / CHECKPOINT) as checkpoint:
             with writing(self.path / WEIGHTS):
                 state.ema.save(weights)
@@ -75,18 +85,26 @@ class RunFolder:
         return [folder for folder in folders if not (folder / KEPT).exists()]
 
     def _starts_from(self, folder: Path) -> bool:
-        return self.init is not None and self.init.resolve() == (folder / WEIGHTS).resolve()
+        weights = [(folder / name).resolve() for name in (WEIGHTS, BEST)]
+        return self.init is not None and self.init.resolve() in weights
+
+    def _write_recipe(self) -> None:
+        if self.recipe:
+            write_recipe(self.path / RECIPE, self.recipe)
 
     def _set_earlier_run_aside(self) -> None:
         aside = unused(self.path / f"{REPLACED}-run")
         aside.mkdir()
         if self._starts_from(self.path):
             _keep(aside)
-        for name in (LOGS, WEIGHTS, CHECKPOINT):
+        recipe = [] if is_handwritten(self.path / RECIPE) else [RECIPE]
+        for name in (*recipe, LINES, LOGS, BEST, WEIGHTS, CHECKPOINT):
             with suppress(FileNotFoundError):
                 (self.path / name).rename(aside / name)
         with suppress(OSError):  # the log may not have been written
             self.log.folder = self.log.folder.rename(self.path / LOGS)
+            self.log.lines = self.log.lines.rename(self.path / LINES)
+        self._write_recipe()
 
 
 def _keep(earlier_run: Path) -> None:

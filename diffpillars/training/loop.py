@@ -1,19 +1,25 @@
-"""The training loop: steps, logs and checkpoints. It knows a model only as a `Model`."""
+"""The training loop: steps, logs, checkpoints and validation. It knows a model as a `Model`."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from diffpillars.files import WriteError
 from diffpillars.models.protocols import Visualizer
 from diffpillars.runtime.console import log, progress_bar
 from diffpillars.structures import Batch, Sample
+from diffpillars.training.callbacks import Callback, TrainingStep, run_callbacks
 from diffpillars.training.folder import RunFolder
 from diffpillars.training.log import Log
+from diffpillars.training.optimizer import REPORTED
 from diffpillars.training.state import TrainState
 from diffpillars.training.step import train_step
+from diffpillars.training.validation import Validation
 
 LOG_EVERY = 5  # steps between copies of their losses to the host
 
@@ -30,20 +36,64 @@ class _PendingLosses:
             self.copied = torch.cuda.current_stream(values.device).record_event()
 
     def read(self) -> dict[int, dict[str, float]]:
-        """Each step's values by name. Raises at the first value that is not finite."""
+        """Each step's values by name. Raises at the first loss or norm that is not finite."""
         if self.copied and not self.copied.query():
             self.copied.synchronize()
         values = iter(self.values.tolist())
         rows = {step: {name: next(values) for name in names} for step, names in self.names.items()}
         for step, row in rows.items():
             for name, value in row.items():
-                if not math.isfinite(value):
+                if not (math.isfinite(value) or name.startswith(REPORTED)):
                     raise FloatingPointError(
                         f"{name} is {value} at step {step}, and nothing of that step was saved. "
-                        "Resuming would repeat it, so start a run with a lower rate, and with "
-                        "--init from the last weights if the folder has any"
+                        "Resuming would repeat it, so start a run with a lower rate. "
+                        "If the folder has weights, --init starts from them"
                     )
         return rows
+
+
+class _Recorder:
+    """Logs the steps' losses, and saves checkpoints. Only the main process writes anything."""
+
+    def __init__(self, state: TrainState, folder: RunFolder, progress: Any) -> None:
+        self.state = state
+        self.folder = folder
+        self.progress = progress
+        self.writer = folder.open_log(state) if state.group.is_main else None
+        self.first_step = state.step + 1
+        self.saved_step = state.step
+        self.latest: dict[int, dict[str, Tensor]] = {}
+        self.pending: list[_PendingLosses] = []
+
+    def add(self, losses: dict[str, Tensor]) -> None:
+        """Takes a step's losses. Those that a GPU has yet to compute are read at a later call."""
+        self.latest[self.state.step] = losses
+        if self.state.step == self.first_step or self.state.step % LOG_EVERY == 0:
+            self._log(may_wait=1 if self.state.device.type == "cuda" else 0)
+        self.progress.update()
+
+    def save(self) -> None:
+        """Logs all losses so far, and saves this step unless it is saved."""
+        self._log(may_wait=0)
+        if self.writer and self.state.step != self.saved_step:
+            self.folder.save(self.state)
+            log(f"Step {self.state.step} is saved in {self.folder.path}.")
+        self.saved_step = self.state.step
+
+    def _log(self, may_wait: int) -> None:
+        """Every process has the same losses, so all stop together at one that is not finite."""
+        if self.latest:
+            self.pending.append(_PendingLosses(self.latest))
+            self.latest = {}
+        rows: dict[int, dict[str, float]] = {}
+        while len(self.pending) > may_wait:
+            rows |= self.pending.pop(0).read()
+        for step, row in rows.items():
+            totals = [name for name in row if name.startswith("loss") and name.endswith("/total")]
+            self.progress.set_postfix(loss=f"{sum(row[x] for x in totals):.3g}", refresh=False)
+            row["learning_rate"] = self.state.config.learning_rate_at(step - 1)
+        if self.writer and rows:
+            self.writer.scalars(rows)
 
 
 def train_loop(
@@ -53,58 +103,62 @@ def train_loop(
     preview: Sample | None = None,
     must_stop: Callable[[], bool] = lambda: False,
     take_step: Callable[[Batch], dict[str, Tensor]] | None = None,
+    validation: Validation | None = None,
+    callbacks: Sequence[Callback] = (),
 ) -> None:
-    """Trains to the config's last step, or saves and returns once any process `must_stop`.
+    """Trains to the last step, or saves and returns once any process or callback wants to stop.
 
     Each checkpoint logs the EMA's picture of `preview`. `take_step` replaces `train_step`.
     """
     config = state.config
-    group = state.group
     take_step = take_step or partial(train_step, state)
-    writer = folder.open_log(state.step + 1) if group.is_main else None
-    latest: dict[int, dict[str, Tensor]] = {}
-    pending: list[_PendingLosses] = []
 
-    def record(saves: bool) -> None:
-        """Logs the losses. Unless it saves, the latest wait for the next call, so a GPU stays busy.
+    def conclude(losses: Mapping[str, Tensor]) -> bool:
+        """Validates the step if that is due, and tells the callbacks. Returns whether to stop."""
+        metrics = None
+        if validation and validation.is_due(state):
+            recorder.save()  # first, so that a kill during the validation costs no step
+            metrics = validation(state, must_stop)
+            if recorder.writer and metrics is not None:
+                recorder.writer.validation(state.step, metrics)
+        wants_to_stop = False
+        if callbacks:
+            best = validation.best if validation and validation.best else (None, None)
+            news = TrainingStep(state.step, state.model, state.ema, losses, metrics, *best)
+            wants_to_stop = run_callbacks(callbacks, news)
+        return state.group.any(wants_to_stop or must_stop())
 
-        Every process has the same losses, so all stop together at one that is not finite.
-        """
-        if latest:
-            pending.append(_PendingLosses(latest))
-            latest.clear()
-        rows: dict[int, dict[str, float]] = {}
-        may_wait = 0 if saves else 1
-        while len(pending) > may_wait:
-            rows |= pending.pop(0).read()
-        if writer is None:
-            return
-        for step, row in rows.items():
-            total = sum(value for name, value in row.items() if name.endswith("/total"))
-            progress.set_postfix(loss=f"{total:.3g}", refresh=False)
-            row["learning_rate"] = config.learning_rate_at(step - 1)
-        writer.scalars(rows)
-        if saves:
-            folder.save(state)
-
-    first = state.step
-    stops = False
-    with progress_bar(None, "train", "step", initial=first, total=config.steps) as progress:
+    with progress_bar(None, "train", "step", initial=state.step, total=config.steps) as progress:
+        recorder = _Recorder(state, folder, progress)
+        stops = False
+        if validation and validation.is_due(state):  # the run may have been killed during it
+            stops = conclude({})
         while state.step < config.steps and not stops:
-            try:
+            with _saving_on_error(recorder):
                 batch = batches(state.step)
-            except Exception:  # one unreadable image should not cost the steps before it
-                record(saves=state.step > first)
-                raise
             losses = take_step(batch)
-            latest[state.step] = losses
-            progress.update()
-            stops = group.any(must_stop())
+            recorder.add(losses)
             is_due = state.step % config.checkpoint_every == 0 or state.step == config.steps
-            if stops or is_due or state.step % LOG_EVERY == 0:
-                record(saves=stops or is_due)
-            if writer and preview and is_due and not stops:
-                _log_picture(writer, state, preview)
+            if is_due:
+                recorder.save()
+            with _saving_on_error(recorder):
+                stops = conclude(losses)
+            if stops:
+                recorder.save()
+            elif is_due and recorder.writer and preview:
+                _log_picture(recorder.writer, state, preview)
+
+
+@contextmanager
+def _saving_on_error(recorder: _Recorder) -> Iterator[None]:
+    """An unreadable image or a faulty callback should not cost the steps before it."""
+    try:
+        yield
+    except (FloatingPointError, WriteError):  # saving is what failed
+        raise
+    except Exception:
+        recorder.save()
+        raise
 
 
 def _log_picture(writer: Log, state: TrainState, preview: Sample) -> None:

@@ -3,17 +3,29 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, fields
+from numbers import Integral
 from pathlib import Path
-from typing import Any
+from typing import Any, get_type_hints
 
 from diffpillars.errors import InputError
 from diffpillars.io.locks import claim
 from diffpillars.models.base import Model
 from diffpillars.models.catalog import preset
 from diffpillars.models.recipe import Recipe, TrainConfig
-from diffpillars.training.folder import CHECKPOINT, WEIGHTS
+from diffpillars.training.folder import BEST, CHECKPOINT, WEIGHTS
+from diffpillars.training.recipe_file import SUFFIXES, read_recipe
 
 MAX_WORKERS = 256
+VALIDATION = (
+    "val_data",
+    "val_split",
+    "eval_every",
+    "val_metric",
+    "val_limit",
+    "val_iou",
+    "val_all_objects",
+)
+RECORDED = ("data", "split", "classes", "init", "imagenet", "bca", *VALIDATION)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,7 +33,7 @@ class Run(Recipe):
     """A recipe, and where and how it is carried out."""
 
     out: Path = Path("runs")
-    """The folder for the checkpoint, the weights and TensorBoard's logs."""
+    """The folder for the checkpoint, the weights, the recipe and the logs."""
     data: Path | None = None
     """A data set's folder. It is required unless the preset generates its own scenes."""
     split: str = "train"
@@ -32,7 +44,7 @@ class Run(Recipe):
     init: Path | None = None
     """Start from a weights file, or from "bundled", wherever its tensors fit the model."""
     imagenet: bool = True
-    """The backbone starts from ImageNet's weights, which are downloaded, unless this is given."""
+    """Whether the backbone starts from ImageNet's weights, which are downloaded."""
     resume: bool = False
     """Continue from the checkpoint in --out, or start if the run has saved none yet."""
     overwrite: bool = False
@@ -48,11 +60,64 @@ class Run(Recipe):
     """cpu, cuda, cuda:N, or auto for a GPU if one is usable."""
     bca: bool = False
     """Add bi-contextual attention to GUPNet, DEVIANT or DID-M3D. It sets --model.bca."""
+    val_data: Path | None = None
+    """Validate on this data set. By default it is --data, or else 100 generated scenes."""
+    val_split: str | None = None
+    """Validate on this split. By default it is val."""
+    eval_every: int | None = None
+    """Validate after this many steps, and at the end. By default, at each checkpoint. Any of the
+    options of validation turns it on."""
+    val_metric: str | None = None
+    """The figure that chooses best.safetensors, such as ap_bev or min:position_error. By default,
+    the data set's own."""
+    val_limit: int | None = None
+    """Validate on only this many images, from the first."""
+    val_iou: float | None = None
+    """The overlap that a match must exceed in validation. By default, the data set's own."""
+    val_all_objects: bool = False
+    """Validate on every KITTI-format object, with no difficulty rule and no need for 2D boxes."""
+
+    @property
+    def validates(self) -> bool:
+        given = (getattr(self, name) for name in VALIDATION)
+        return any(value is not None and value is not False for value in given)
+
+    def recorded(self) -> dict[str, Any]:
+        """The options that its recipe file holds. Data that is no folder is only named there."""
+        options = {name: getattr(self, name) for name in RECORDED}
+        if isinstance(self.classes, str):
+            options["classes"] = [self.classes]
+        if isinstance(self.model, Model) and self.model.fingerprint and not self.init:
+            options["init"] = self.model.weights_path
+        for name in ("data", "val_data", "init"):
+            value = options[name]
+            if not isinstance(value, str | Path | None):
+                options[name] = f"<a {type(value).__name__} that was given in Python>"
+            elif value is not None and Path(value).exists():
+                options[name] = Path(value).absolute()
+        return options
 
 
-def make_run(recipe: str | Recipe | Model[Any], **options: Any) -> Run:
+def load_run(path: Path) -> Run:
+    """The run of a recipe file. Its folder is the file's own, if a run has saved there."""
+    types = {name: kind for name, kind in get_type_hints(Run).items() if name in RECORDED}
+    recipe, options = read_recipe(path, types)
+    out = path.parent if (path.parent / CHECKPOINT).exists() else Path("runs", path.stem)
+    return Run(recipe.model, recipe.training, out=out, **options)
+
+
+def is_recipe_file(name: object) -> bool:
+    return isinstance(name, str | Path) and Path(name).suffix.lower() in SUFFIXES
+
+
+def make_run(recipe: str | Path | Recipe | Model[Any], **options: Any) -> Run:
     """The `Run` that `train` carries out for these arguments."""
-    if isinstance(recipe, Model):
+    if isinstance(recipe, str | Path) and is_recipe_file(recipe):
+        recipe = load_run(Path(recipe))
+        name = recipe.out.name
+        given = {key: value for key, value in options.items() if key != "out" or value}
+        options = {key: getattr(recipe, key) for key in (*RECORDED, "out")} | given
+    elif isinstance(recipe, Model):
         name = type(recipe).__name__
         recipe = Recipe(recipe, TrainConfig())
         options = {"imagenet": False} | options
@@ -63,7 +128,8 @@ def make_run(recipe: str | Recipe | Model[Any], **options: Any) -> Run:
         name = type(recipe.model).__name__.removesuffix("Config")
     else:
         raise InputError(
-            f"train takes a preset's name, a Recipe or a Model, got {type(recipe).__name__}"
+            "train takes a preset's name, a .yaml file, a Recipe or a Model, "
+            f"got {type(recipe).__name__}"
         )
     run_options = [field.name for field in fields(Run) if field.kw_only]
     training_options = [field.name for field in fields(TrainConfig)]
@@ -87,8 +153,11 @@ def claim_run(run: Run) -> Iterator[bool]:
         raise InputError("--compile makes its own graphs, so leave out --cuda-graph True")
     if run.workers is not None and not 0 <= run.workers <= MAX_WORKERS:
         raise InputError(f"--workers must be between 0 and {MAX_WORKERS}, got {run.workers}")
+    for option, count in {"--eval-every": run.eval_every, "--val-limit": run.val_limit}.items():
+        if count is not None and not (isinstance(count, Integral) and count >= 1):
+            raise InputError(f"{option} must be a whole number from 1 up, got {count!r}")
     with claim(run.out, [run.out / WEIGHTS], overwrite=True):
-        saved = [path for path in (run.out / CHECKPOINT, run.out / WEIGHTS) if path.exists()]
+        saved = [run.out / x for x in (CHECKPOINT, WEIGHTS, BEST) if (run.out / x).exists()]
         if saved and not (run.resume or run.overwrite):
             raise InputError(
                 f"{saved[0]} already exists: choose another --out, or pass --resume or --overwrite"

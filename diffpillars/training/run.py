@@ -1,7 +1,7 @@
 """Carries out a training run: locks its folder, starts it, and runs the loop."""
 
 import signal
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -21,6 +21,8 @@ from diffpillars.runtime.graphs import CaptureError
 from diffpillars.runtime.seeding import preserving_random_state
 from diffpillars.runtime.signals import deferred_signals
 from diffpillars.training.batches import make_batches
+from diffpillars.training.callbacks import Callback
+from diffpillars.training.description import describe, introduction
 from diffpillars.training.distributed import join_processes
 from diffpillars.training.folder import (
     CHECKPOINT,
@@ -32,14 +34,19 @@ from diffpillars.training.folder import (
 from diffpillars.training.loop import train_loop
 from diffpillars.training.options import Run, claim_run
 from diffpillars.training.prefetch import default_workers, prefetched
+from diffpillars.training.recipe_file import recipe_text
 from diffpillars.training.start import start
 from diffpillars.training.state import TrainState
 from diffpillars.training.step import GraphedStep, compile_networks, graph_obstacle
+from diffpillars.training.validation import Validation
 
 
 @preserving_random_state()
-def execute(run: Run, on_first_save: FirstSaveCallback | None = None) -> Model[Any]:
-    """Trains to the run's last step. Returns the model with the weights that it saved."""
+def execute(
+    run: Run, on_first_save: FirstSaveCallback | None = None, callbacks: Sequence[Callback] = ()
+) -> Model[Any]:
+    """Trains until the last step, or a callback's stop. Returns the model that it saved."""
+    options = run.recorded()  # while a given model still knows the file that it came from
     # The folder is checked before the processes meet, when none of them can yet have written it.
     with claim_run(run) as exists:
         group, device = join_processes(run.device)
@@ -51,9 +58,14 @@ def execute(run: Run, on_first_save: FirstSaveCallback | None = None) -> Model[A
             _borrowing(run.model, run.compile) if is_built else nullcontext(),
         ):
             state, dataset = start(run, run.resume and exists, group, device)
+            validation = Validation(run, state.ema) if run.validates else None
+            if validation and state.step:
+                validation.resume(state)
             init = Path(run.init) if run.init else None
             folder = RunFolder(run.out, run.overwrite and exists, init, on_first_save)
-            _fit(run, state, dataset, folder)
+            folder.recipe = recipe_text(run, type(state.model), options)
+            folder.facts = describe(run, state, dataset, validation)
+            _fit(run, state, dataset, folder, validation, callbacks)
         if not is_built:
             model = load_weights(run.out / WEIGHTS, lambda name, module: type(state.model))
             return set_up_inference(model, device)
@@ -99,7 +111,14 @@ def _uses_graph(run: Run, state: TrainState) -> bool:
     return is_ours and not run.compile and not graph_obstacle(state)
 
 
-def _fit(run: Run, state: TrainState, dataset: TrainingData, folder: RunFolder) -> None:
+def _fit(
+    run: Run,
+    state: TrainState,
+    dataset: TrainingData,
+    folder: RunFolder,
+    validation: Validation | None,
+    callbacks: Sequence[Callback],
+) -> None:
     """Runs the loop. Raises `TrainingStopped` if a signal ends it, once its step is saved."""
     group = state.group
     preview = dataset[0] if isinstance(state.model, Visualizer) else None
@@ -110,9 +129,19 @@ def _fit(run: Run, state: TrainState, dataset: TrainingData, folder: RunFolder) 
     if run.compile:
         compile_networks(state.model)
     workers = default_workers(state.device) if run.workers is None else run.workers
+    log(introduction(folder.facts))
     with deferred_signals() as received, prefetched(batches, state.step, workers) as ready:
         try:
-            train_loop(state, ready, folder, preview, lambda: bool(received), take_step)
+            train_loop(
+                state,
+                ready,
+                folder,
+                preview,
+                lambda: bool(received),
+                take_step,
+                validation,
+                callbacks,
+            )
         except (InputError, OSError) as error:
             is_data_error = not isinstance(error, WriteError | CaptureError)
             if is_data_error and not folder.replaces and (run.out / CHECKPOINT).exists():
@@ -127,3 +156,5 @@ def _fit(run: Run, state: TrainState, dataset: TrainingData, folder: RunFolder) 
             f"Stopped at step {state.step}, and saved it. Pass --resume to continue.",
             received[0] if received else signal.SIGTERM,
         )
+    if state.step < run.training.steps:
+        log(f"A callback stopped the run at step {state.step}.")

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from diffpillars.errors import InputError
+from diffpillars.io.weights import BF16_TAG
 from diffpillars.models.base import Model
 from diffpillars.models.recipe import TrainConfig
 from diffpillars.training.distributed import SINGLE_PROCESS, ProcessGroup
@@ -32,8 +33,21 @@ class TrainState:
         self.step = 0
         self.device = model.device
         dtype = torch.bfloat16 if config.uses_bf16(self.device) else torch.float32
+        self.batch_size = config.batch_size // group.world_size
+        """The number of samples that this process takes in a step."""
+        if config.accumulate > max(self.batch_size, 1):
+            raise InputError(
+                f"--training.accumulate cannot split a process's {self.batch_size} samples into "
+                f"{config.accumulate} parts"
+            )
+        backbone = {p for name, p in model.named_parameters() if "backbone" in name.split(".")}
+        if config.backbone_rate != 1 and not backbone:
+            raise InputError(
+                f"--training.backbone-rate needs a module named `backbone`, and "
+                f"{type(model).__name__} has none"
+            )
         self.optimizers = {
-            name: Optimizer(objective, group, dtype, is_whole_model=objective.module is model)
+            name: Optimizer(objective, group, dtype, objective.module is model, backbone)
             for name, objective in model.objectives(config).items()
         }
         self.has_failed = torch.zeros((), device=self.device)
@@ -79,8 +93,9 @@ class TrainState:
             torch._foreach_lerp_(averages, current, rate)
 
     @torch.no_grad()
-    def copy_unaveraged(self) -> None:
-        """Gives the EMA the buffers that cannot be averaged: counters and infinite masks."""
+    def complete_ema(self) -> None:
+        """Gives the EMA its tags, and what cannot be averaged: counters and infinite masks."""
+        self.ema.weights_tags = {BF16_TAG} if self.config.uses_bf16(self.device) else set()
         current = self._current(self._unaveraged)
         for own, value in zip(self._unaveraged.values(), current, strict=True):
             own.copy_(value)

@@ -16,7 +16,9 @@ from diffpillars.runtime.console import log
 from diffpillars.runtime.graphs import CaptureError, capture_graph
 from diffpillars.runtime.seeding import derive_seed, seed_everything
 from diffpillars.structures import Batch
+from diffpillars.training.accumulation import split_batch
 from diffpillars.training.convolutions import narrow_gradients_in_float32
+from diffpillars.training.optimizer import REPORTED, Optimizer
 from diffpillars.training.state import TrainState
 
 PADDING_STEP = 8  # a graph's batches are padded to a multiple of this many objects an image
@@ -25,13 +27,13 @@ WORTHWHILE_REPLAYS = 10  # a graph that is replayed fewer times counts as little
 
 def train_step(state: TrainState, batch: Batch) -> dict[str, Tensor]:
     """Queues one step. Returns each loss term, their total and the gradient's norm, by name."""
-    _seed(state)
+    seed_generators(state)
     names, values = _queue(state, batch, state.rates())
     state.step += 1
     return dict(zip(names, values.unbind(), strict=True))
 
 
-def _seed(state: TrainState) -> None:
+def seed_generators(state: TrainState) -> None:
     """Seeds the generators from the run's seed, the step and the process alone."""
     seed = derive_seed(state.config.seed, state.step, state.group.rank)
     seed_everything(seed)
@@ -45,9 +47,6 @@ def _queue(
     """Launches the device's work in a step. Returns the names and values of what it logs."""
     names: list[str] = []
     values: list[Tensor] = []
-    device = state.device
-    uses_bf16 = state.config.uses_bf16(device)
-    uses_cpu_bf16 = uses_bf16 and device.type == "cpu"
     *learning_rates, ema_rate = rates
     if not state.model.training:
         state.model.train()
@@ -55,20 +54,43 @@ def _queue(
     for (name, optimizer), rate in zip(state.optimizers.items(), learning_rates, strict=True):
         suffix = f"/{name}" if name else ""
         optimizer.clear_gradients()
-        with narrow_gradients_in_float32() if uses_cpu_bf16 else nullcontext():
-            with torch.autocast(device.type, torch.bfloat16, enabled=uses_bf16):
-                losses = optimizer.losses(batch, state.progress)
-            terms = torch.stack(list(losses.values()))
-            optimizer.backward(terms.sum())
-        names.extend(f"loss{suffix}/{term}" for term in (*losses, "total"))
-        terms = state.group.mean(terms.detach())
+        means = _gradients(state, optimizer, batch)
+        reported = [key for key in means if str(key).startswith(REPORTED)]
+        optimised = [key for key in means if key not in reported]
+        logged = state.group.mean(torch.stack([means[key] for key in optimised + reported]))
+        terms = logged[: len(optimised)]
         totals = torch.stack([terms.sum(), optimizer.clip_gradients()])
         state.has_failed.masked_fill_(~totals.isfinite().all(), 1)
         optimizer.step(state.step, rate, state.has_failed)
-        names.append(f"gradient_norm{suffix}")
-        values += [terms, totals]
+        names += [f"loss{suffix}/{key}" for key in optimised]
+        names += [f"{key}{suffix}" for key in reported]
+        names += [f"loss{suffix}/total", f"gradient_norm{suffix}"]
+        values += [logged, totals]
     state.update_ema(ema_rate)
     return names, torch.cat(values)
+
+
+def _gradients(state: TrainState, optimizer: Optimizer, batch: Batch) -> dict[str, Tensor]:
+    """Computes an objective's gradients, part by part. Returns its losses' means over the parts."""
+    device = state.device
+    uses_bf16 = state.config.uses_bf16(device)
+    uses_cpu_bf16 = uses_bf16 and device.type == "cpu"
+    parts = split_batch(batch, state.batch_size, state.config.accumulate)
+    means: dict[str, Tensor] = {}
+    for count, (part, share) in enumerate(parts, start=1):
+        with (
+            optimizer.accumulating() if count < len(parts) else nullcontext(),
+            narrow_gradients_in_float32() if uses_cpu_bf16 else nullcontext(),
+        ):
+            with torch.autocast(device.type, torch.bfloat16, enabled=uses_bf16):
+                losses = optimizer.losses(part, state.progress)
+            if share < 1:
+                losses = {name: share * value for name, value in losses.items()}
+            terms = [x for name, x in losses.items() if not str(name).startswith(REPORTED)]
+            optimizer.backward(torch.stack(terms).sum())
+        for name, value in losses.items():
+            means[name] = means[name] + value.detach() if name in means else value.detach()
+    return means
 
 
 def compile_networks(model: Model[Any]) -> None:
@@ -156,7 +178,7 @@ class GraphedStep:
             else:
                 graph = self.graph or self._capture(batch)
                 torch._foreach_copy_(self.inputs, given)
-                _seed(state)
+                seed_generators(state)
                 graph.replay()
         state.step += 1
         return dict(zip(self.names, self.values.clone().unbind(), strict=True))
@@ -169,7 +191,7 @@ class GraphedStep:
 
     def _warm_up(self, batch: Batch) -> None:
         """An eager step on the capture's stream, since libraries allocate memory per stream."""
-        _seed(self.state)
+        seed_generators(self.state)
         self.stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self.stream):
             self.names, self.values = _queue(self.state, batch, self.rates)

@@ -1,3 +1,4 @@
+import re
 import shlex
 import shutil
 from functools import cache
@@ -12,6 +13,9 @@ from diffpillars.training.loop import train_loop
 from tests.model.built_pascal import write_pascal
 from tests.model.painted_kitti import write_painted_kitti
 from tests.model.stand_ins import write_stand_in
+
+# What a command prints as it goes, before any error.
+RUN_RECORD = re.compile(r"(?m)^(Training |Validation scores |Step \d+ is saved|.* left$).*\n")
 
 # `make gpu` also runs where the studio's packages are missing.
 collect_ignore_glob = [] if all(map(find_spec, ("flask", "playwright"))) else ["studio/*"]
@@ -42,6 +46,7 @@ def cli(tmp_path, monkeypatch, capsys):
         status = main([*shlex.split(line), *map(str, paths)])
         out, err = capsys.readouterr()
         assert status == fails, err
+        err = RUN_RECORD.sub("", err)
         assert not fails or (not out and err.count("\n") == 1)
         return err if fails else out
 

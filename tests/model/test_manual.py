@@ -29,7 +29,9 @@ def blocks(name, language):
 def test_python_examples_run(name, cli, monkeypatch):
     """A page's examples share their names. Training takes two steps of two images."""
     short, execute = {"training.steps": 2, "training.batch_size": 2}, training.execute
-    monkeypatch.setattr(training, "execute", lambda plan: execute(plan.override(short)))
+    monkeypatch.setattr(
+        training, "execute", lambda plan, **more: execute(plan.override(short), **more)
+    )
     Path("diffpillars").mkdir()
     Path("diffpillars/assets").symlink_to(DEMO_IMAGE.parent)
     names = {"__name__": __name__}

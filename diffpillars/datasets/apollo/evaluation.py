@@ -112,6 +112,9 @@ class A3dpEvaluator(Evaluator):
     The errors of vertices are None unless the predicted meshes' `faces` are those of `templates`.
     """
 
+    metric = "baam.A3DP-Abs.mean"
+    reads_images = False
+
     def __init__(self, templates: Mesh, faces: Tensor) -> None:
         meshes = {i: Mesh(each, templates.faces) for i, each in enumerate(templates.vertices)}
         self.scorer = A3dp(Silhouettes(meshes, faces=faces))

@@ -136,7 +136,6 @@ class Clevr(DetectionDataset):
         return fingerprint(self._record_paths, self.paths, edits, depths)
 
     def evaluator(self, model: Predictor, options: EvaluationOptions) -> ClevrEvaluator:
-        self.check_options(options)
         if self._ignores_split:
             log(f"{self.root} has no splits, so all of its scenes are scored.")
         records = [self.records[i] for i in options.indices[: options.edits]]

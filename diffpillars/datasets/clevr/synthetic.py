@@ -107,7 +107,6 @@ class SyntheticClevr(DetectionDataset):
         return make_fingerprint(scenes, (self.size, self.samples, self.edits))
 
     def evaluator(self, model: Predictor, options: EvaluationOptions) -> ClevrEvaluator:
-        self.check_options(options)
         records = [self.describe(i)[0] for i in options.indices[: options.edits]]
         return ClevrEvaluator(records, scene_arguments(self, model, options))
 

@@ -175,7 +175,9 @@ def _describe_misplaced(found: KittiObjects, name: str, hits: int, misplaced: np
     )
 
 
-def notes_on_classes(true: KittiObjects, found: KittiObjects, classes: Sequence[str]) -> list[str]:
+def notes_on_classes(
+    true: KittiObjects, found: KittiObjects, classes: Sequence[str], expects_all: bool
+) -> list[str]:
     """Names the classes that were not asked for, and those that lack labels or detections."""
     keys = [class_key(name) for name in classes]
     notes = []
@@ -189,7 +191,7 @@ def notes_on_classes(true: KittiObjects, found: KittiObjects, classes: Sequence[
     for name, key in zip(classes, keys, strict=True):
         labels = int((true.names == key).sum())
         detections = int((found.names == key).sum())
-        if labels and not detections:
+        if labels and not detections and not expects_all:
             notes.append(f"{name} was not scored: it has {labels} labels and no detections.")
         if detections and not labels:
             notes.append(f"{name} was not scored: it has {detections} detections and no labels.")
@@ -203,6 +205,8 @@ def notes_on_boxes(
     labels = _of_classes(true, [name])
     detections = _of_classes(found, [name])
     for kind, objects in (("label", labels), ("detection", detections)):
+        if not len(objects.names):
+            continue
         if not objects.has_footprint.any():
             yield f"{name} has no BEV or 3D row: no {kind} has a width, a length and a position."
         elif not objects.has_3d_box.any():

@@ -94,7 +94,7 @@ class Kitti(DetectionDataset):
 
     result_files = RESULT_FILES
     is_static = True
-    evaluation_options = (*DetectionDataset.evaluation_options, "classes", "all_objects")
+    evaluation_options = (*DetectionDataset.evaluation_options, "classes", "iou", "all_objects")
 
     def __init__(
         self,

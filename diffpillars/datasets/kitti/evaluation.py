@@ -30,12 +30,15 @@ from dp_kernels.convert import to_kitti_camera
 class KittiEvaluator(Evaluator):
     """KITTI's AP for the model's classes. It checks the `labels` before any image is read."""
 
+    reads_images = False
+
     def __init__(self, labels: KittiObjects, model: Predictor, options: EvaluationOptions) -> None:
         self.true = labels.of_frames(options.indices)
         self.scenes: list[Scene] = []
         self.boxes_2d: list[Tensor | None] = []
-        self.classes = categories(options.classes or model.classes)
+        self.classes = categories(options.classes or model.classes, options.iou)
         self.all_objects = options.all_objects
+        self.metric = f"strict.*.3d.R40.{'all' if self.all_objects else 'moderate'}"
         known = ", ".join(model.classes)
         keys = [*map(class_key, model.classes)]
         if unknown := [name for name in self.classes if class_key(name) not in keys]:
@@ -55,7 +58,7 @@ class KittiEvaluator(Evaluator):
         count = len(self.scenes)
         true = self.true.only(self.true.frames < count)
         self.scores: KittiScores = score_objects(
-            true, results, count, self.classes, self.all_objects
+            true, results, count, self.classes, self.all_objects, expects_all=True
         )
         for note in self.scores.notes:
             log(note)

@@ -51,8 +51,9 @@ class Matcher:
         self.roles = cache(self._roles)
 
     def allows(self, metric: str, key: str) -> bool:
-        """Whether a label and a detection of this class have the kind of box that is compared."""
-        return all(_has_box(x, metric)[x.names == key].any() for x in (self.true, self.found))
+        """Whether some of a class's labels, and of any detections, have the box that is compared."""
+        sides = [_has_box(x, metric)[x.names == key] for x in (self.true, self.found)]
+        return all(has_box.any() for has_box in sides if len(has_box))
 
     def curves(
         self, setting: str, name: str, category: Category, metric: str, level: str

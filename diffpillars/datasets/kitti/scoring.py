@@ -1,11 +1,9 @@
 """The KITTI object benchmark's average precision, by the official devkit's rules."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from itertools import product
 from pathlib import Path
-from typing import Any
 
 from diffpillars.datasets.kitti import checks
 from diffpillars.datasets.kitti.folders import read_folders
@@ -20,6 +18,7 @@ from diffpillars.datasets.kitti.labels import (
 from diffpillars.datasets.kitti.matching import ALL, Matcher
 from diffpillars.datasets.kitti.scores import Curve, KittiScores
 from diffpillars.errors import InputError
+from diffpillars.metrics.detection import class_overlaps
 
 Classes = Mapping[str, float | None] | Sequence[str]
 """Overlaps by class name, or entries such as "Sedan=0.7" and "Car"."""
@@ -69,37 +68,18 @@ def score_kitti(
     return replace(scores, labels_as_results=files.are_same, notes=notes, sources=files.paths)
 
 
-def categories(classes: Classes) -> dict[str, Category]:
-    """Each class's overlaps. A class that is given its own overlap has no loose setting."""
-    entries: list[tuple[str, Any]]
-    if isinstance(classes, Mapping):
-        entries = list(classes.items())
-    else:
-        texts = classes.split() if isinstance(classes, str) else classes
-        entries = []
-        for text in texts:
-            name, equals, value = text.partition("=")
-            entries.append((name, value if equals else None))
+def categories(classes: Classes, iou: float | None = None) -> dict[str, Category]:
+    """Each class's overlaps. A class that is given its own, or `iou`, has no loose setting."""
     official = {class_key(name): rule for name, rule in CLASSES.items()}
     chosen: dict[str, Category] = {}
-    for name, overlap in entries:
+    for name, overlap in class_overlaps(classes, iou):
         key = class_key(name)
         if key in ("", DONT_CARE, *map(class_key, chosen)):
             raise InputError(f"--classes takes distinct names other than DontCare, got {name!r}")
         chosen[name] = official.get(key, OTHER_CLASS)
         if overlap is not None:
-            chosen[name] = chosen[name]._replace(strict=_min_overlap(name, overlap), loose=None)
+            chosen[name] = chosen[name]._replace(strict=overlap, loose=None)
     return chosen
-
-
-def _min_overlap(name: str, value: Any) -> float:
-    with suppress(TypeError, ValueError):
-        if 0 <= float(value) < 1:
-            return float(value)
-    raise InputError(
-        f"the overlap of {name} must be from 0 to below 1, as in --classes Sedan=0.7 Bus=0.5, "
-        f"got {value!r}"
-    )
 
 
 def score_objects(
@@ -110,20 +90,22 @@ def score_objects(
     all_objects: bool = False,
     *,
     check_results: bool = False,
+    expects_all: bool = False,
 ) -> KittiScores:
     """Scores each class that has labels and detections, by each metric that both allow.
 
     `check_results` refuses detections whose 2D boxes are placeholders, as result files may have.
+    With `expects_all`, a class that has labels and no detections scores 0.
     """
     matcher = Matcher(true, found)
     curves: list[Curve] = []
-    notes = checks.notes_on_classes(true, found, [*classes])
+    notes = checks.notes_on_classes(true, found, [*classes], expects_all)
     levels = [ALL] if all_objects else [*DIFFICULTIES]
     for name, category in classes.items():
         key = class_key(name)
         is_labelled = true.names == key
         is_detected = found.names == key
-        if not (is_labelled.any() and is_detected.any()):
+        if not (is_labelled.any() and (expects_all or is_detected.any())):
             continue
         if not (all_objects or true.within(DIFFICULTIES["hard"])[is_labelled].any()):
             notes.append(f"{name} was not scored: {checks.NONE_COUNTED}.")

@@ -95,6 +95,10 @@ class DiffusionPillars(DetectionMixin, Renderer, Model[DiffusionPillarsConfig]):
         return self.config.layout.classes
 
     @property
+    def symmetry(self) -> tuple[int, ...]:
+        return self.config.layout.symmetry
+
+    @property
     def input_transform(self) -> WorkingSize:
         return WorkingSize(self.config.image_size[0], self.renders_clevr)
 

@@ -1,17 +1,35 @@
-"""Runs a model over a data set's images in batches, for `evaluate` and `detect`."""
+"""Runs a model over a data set's images in batches, for `evaluate`, `detect` and validation."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from diffpillars.datasets.base import DetectionDataset
+from diffpillars.datasets.base import DetectionDataset, EvaluationOptions
 from diffpillars.errors import InputError, error_context
+from diffpillars.metrics.evaluator import Evaluator
 from diffpillars.models.detection import DetectionMixin, inference_batch_size
 from diffpillars.models.protocols import SceneChecker
 from diffpillars.structures import Prediction, Sample
+from diffpillars.structures.scene import spelling
 
 MAX_WAITING_PIXELS = 2**24  # of the original images that wait for their batch to fill
 
 Result = tuple[Sample, Prediction] | InputError
+
+
+def check_scoring(
+    model: DetectionMixin, dataset: DetectionDataset, options: EvaluationOptions
+) -> Evaluator:
+    """Finds, before any training, what would keep a model from being scored on this data."""
+    evaluator = dataset.evaluator(model, options)
+    with error_context(dataset.source(0)):
+        model.input_transform.size(dataset.read(0).camera)
+    names = {dataset.classes[i] for rows in dataset.annotations() for i in rows.labels.tolist()}
+    if not any(spelling(name, model.classes) in model.classes for name in names):
+        raise InputError(
+            f"the model's classes are {', '.join(model.classes)}, and {dataset.name} has "
+            f"{dataset.label_summary()}"
+        )
+    return evaluator
 
 
 def predict_dataset(
