@@ -1,4 +1,4 @@
-"""The errors of boxes' positions, sizes and headings, which improve before any box counts for AP."""
+"""The errors of boxes' positions, sizes and headings, which improve before AP does."""
 
 import math
 from collections.abc import Sequence

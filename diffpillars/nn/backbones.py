@@ -1,7 +1,7 @@
 """timm's ImageNet networks, as feature maps from stride 4 on."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
@@ -11,10 +11,13 @@ from diffpillars.nn.deformable import make_deformable
 from diffpillars.nn.steerable import ScaleEquivariant
 from diffpillars.runtime.constants import constant
 
+if TYPE_CHECKING:  # it imports timm, which is slow
+    from diffpillars.nn.any_backbone import Description
+
 STRIDE = 4  # of the first map. Its cell i is centred on pixel 4·i
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
-TAGS = {
+TAGS = {  # the presets' networks, and their weights
     "res2net101": "res2net101_26w_4s.in1k",
     "resnet18": "resnet18.a1_in1k",
     "resnet101": "resnet101.a1_in1k",
@@ -32,7 +35,9 @@ DLA_SCALE_POOLS = (
 class BackboneConfig:
     """Which of timm's networks is the backbone, and how it is changed."""
 
-    name: Literal["dla34", "resnet18", "resnet101", "res2net101"]
+    name: str
+    """Any of timm's networks that gives feature maps, such as resnet50, convnext_tiny or
+    vit_small_patch14_dinov2, with any tag of its weights, as in resnet50.tv_in1k."""
     stages: int = 4
     """How many of the stages at strides 4, 8, 16 and 32 to use."""
     dilated: bool = False
@@ -52,16 +57,42 @@ class BackboneConfig:
             raise InputError("deformable and frozen are for the ResNets, not for dla34")
 
     @property
+    def strides(self) -> tuple[int, ...]:
+        return tuple(STRIDE * 2**i for i in range(self.stages))
+
+    @property
     def widths(self) -> tuple[int, ...]:
         """The channels of each stage's map."""
+        if self.name not in TAGS:
+            return self._description().widths
         first = 256 if self.name.endswith("101") else 64
         return tuple(first * 2**i for i in range(self.stages))
 
     def build(self) -> nn.Module:
         """The network, with random weights. It maps normalised images to a list of maps."""
+        if self.name in TAGS:
+            return self._changed(self._timm(pretrained=False))
+        from diffpillars.nn.any_backbone import AnyBackbone, on_the_cpu
+
+        description = self._description()
+        with on_the_cpu():
+            network = self._timm(pretrained=False)
+            if description.is_resnet:
+                return self._changed(network)
+            return AnyBackbone(network, description, self.strides, IMAGENET_MEAN, IMAGENET_STD)
+
+    def _description(self) -> "Description":
+        from diffpillars.nn.any_backbone import describe
+
+        description = describe(self.name, self.strides)
+        for change in ("dilated", "equivariant", "deformable", "frozen"):
+            if getattr(self, change) and not description.is_resnet:
+                raise InputError(f"only a ResNet can be {change}, so turn that off for {self.name}")
+        return description
+
+    def _changed(self, network: nn.Module) -> nn.Module:
         from timm.utils import freeze  # slow to import
 
-        network = self._timm(pretrained=False)
         if self.deformable:
             for stage in (self.stages - 1, self.stages):
                 make_deformable(network.get_submodule(f"layer{stage}"))
@@ -74,17 +105,23 @@ class BackboneConfig:
         """Fetches timm's weights from the Hugging Face Hub, or its local cache."""
         try:
             weights = self._timm(pretrained=True).state_dict()
-        except OSError as error:
+        except (OSError, RuntimeError) as error:  # the latter if timm has no weights for it
+            name = TAGS.get(self.name, self.name)
             raise InputError(
-                f"cannot fetch timm/{TAGS[self.name]} ({error}); --no-imagenet trains without it"
+                f"cannot fetch timm/{name} ({error}); --no-imagenet trains without it"
             ) from error
         if isinstance(network, ScaleEquivariant):
             network = network.plain
+        elif self.name not in TAGS and not self._description().is_resnet:
+            network = network.get_submodule("network")
         network.load_state_dict(network.state_dict() | weights)  # offsets stay at zero
 
     def _timm(self, pretrained: bool) -> nn.Module:
         import timm
 
+        if self.name not in TAGS:
+            options = self._description().options | ({"output_stride": 8} if self.dilated else {})
+            return timm.create_model(self.name, pretrained, features_only=True, **options)
         first = 2 if self.name == "dla34" else 1
         return timm.create_model(
             TAGS[self.name],

@@ -88,7 +88,8 @@ class Run(Recipe):
         if isinstance(self.classes, str):
             options["classes"] = [self.classes]
         if isinstance(self.model, Model) and self.model.fingerprint and not self.init:
-            options["init"] = self.model.weights_path
+            is_own = self.model.weights_path == (self.out / WEIGHTS).absolute()
+            options["init"] = None if is_own else self.model.weights_path
         for name in ("data", "val_data", "init"):
             value = options[name]
             if not isinstance(value, str | Path | None):

@@ -94,6 +94,21 @@ def test_a_step_never_waits_whether_it_is_captured_or_not(preset, changes):
     assert changed > (15 if preset in GANS else 50)
 
 
+def test_accumulation_and_the_backbones_rate_are_captured_and_never_wait():
+    state, batches = started(
+        "clevr-tiny", steps=10_000, accumulate=2, backbone_rate=0.0, optimizer="muon"
+    )
+    graphed = GraphedStep(state)
+    before = copy.deepcopy(state.model)
+    for _ in range(2):
+        graphed(batch := batches(0))
+    with forbidding_waits():
+        graphed(batch)
+    assert graphed.graph
+    for part, moves in {"encoder.backbone.conv1": False, "detector.unet.head": True}.items():
+        assert moves != torch.equal(*(m.get_submodule(part).weight for m in (before, state.model)))
+
+
 def test_a_wait_is_found():
     x = torch.ones(3, device="cuda")
     for waiting in (x.sum().item, x.cpu, x.nonzero, lambda: x[x > 0], torch.ones(3).cuda):

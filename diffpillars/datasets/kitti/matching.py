@@ -51,7 +51,7 @@ class Matcher:
         self.roles = cache(self._roles)
 
     def allows(self, metric: str, key: str) -> bool:
-        """Whether some of a class's labels, and of any detections, have the box that is compared."""
+        """Whether a class's labels, and its detections if any, have the box that is compared."""
         sides = [_has_box(x, metric)[x.names == key] for x in (self.true, self.found)]
         return all(has_box.any() for has_box in sides if len(has_box))
 

@@ -5,8 +5,8 @@ from torch import nn
 from torch.nn import functional as F
 from torchvision.transforms.v2.functional import gaussian_blur
 
-from diffpillars import InputError
-from diffpillars.nn.backbones import BackboneConfig
+from diffpillars import InputError, build_model, load_model, preset
+from diffpillars.nn.backbones import BackboneConfig, imagenet_normalize
 from diffpillars.nn.steerable import SCALES, SteerableConv, steered
 
 
@@ -67,3 +67,64 @@ def test_weights_that_cannot_be_had_are_an_error(monkeypatch):
     monkeypatch.setattr(timm, "create_model", offline)
     with pytest.raises(InputError, match=r"cannot fetch timm/dla34.*no network.*--no-imagenet"):
         config.load_imagenet(network)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "resnetblur18",
+        "test_efficientnet",
+        "test_convnext",
+        "test_vit",
+        "swin_tiny_patch4_window7_224",
+    ],
+)
+def test_any_timm_backbone_trains_saves_and_loads(name, tmp_path):
+    """They have buffers that no file holds, unused blocks, one stride, or channels last."""
+    changes = {"model.backbone.name": name, "model.image_size": (96, 64), "model.head_width": 16}
+    config = preset("clevr-gupnet").override(changes).model
+    model = build_model(config)
+    maps = model.backbone(torch.randn(2, 3, 64, 96))
+    widths = config.backbone.widths
+    assert [m.shape for m in maps] == [(2, widths[i], 16 >> i, 24 >> i) for i in range(3)]
+    sum(m.sum() for m in maps).backward()
+    assert all(p.grad is not None for p in model.backbone.parameters() if p.requires_grad)
+
+    model.half().float().eval().save(tmp_path / "weights")
+    images = torch.randn(1, 3, 64, 96)
+    loaded = load_model(tmp_path / "weights")
+    torch.testing.assert_close(loaded.backbone(images), model.backbone(images))
+
+
+def test_a_backbone_gets_timms_weights_and_its_own_normalisation(monkeypatch):
+    config = BackboneConfig("test_convnext")
+    network = config.build().eval()
+    trained = timm.create_model("test_convnext", features_only=True).eval()
+    monkeypatch.setattr(timm, "create_model", lambda *_, **__: trained)
+    config.load_imagenet(network)
+    images = torch.rand(1, 3, 64, 64)
+    assert trained.pretrained_cfg["mean"] == trained.pretrained_cfg["std"] == (0.5, 0.5, 0.5)
+    got = network(imagenet_normalize(images))
+    torch.testing.assert_close(got, trained(2 * images - 1), rtol=0, atol=1e-4)
+
+
+def test_the_first_use_of_a_backbone_draws_the_same_weights_as_the_next():
+    weights = []
+    for _ in range(2):
+        torch.manual_seed(0)
+        weights.append(BackboneConfig("resnet10t", stages=2).build().state_dict())
+    torch.testing.assert_close(*weights, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("config", "says"),
+    [
+        (BackboneConfig("resnet5O"), "no network 'resnet5O': similar names are resnet50"),
+        (BackboneConfig("local-dir:elsewhere"), "timm has no network"),
+        (BackboneConfig("test_vit", frozen=True), "only a ResNet can be frozen"),
+        (BackboneConfig("convit_tiny"), "gives no feature maps"),
+    ],
+)
+def test_backbones_that_cannot_be_built(config, says):
+    with pytest.raises(InputError, match=says):
+        config.build()

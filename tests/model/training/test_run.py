@@ -16,13 +16,15 @@ import torch
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
-from diffpillars import DiffusionPillars, InputError, save_image
+from diffpillars import DiffusionPillars, InputError, evaluate, load_model, save_image
 from diffpillars.datasets.clevr.dataset import Clevr
 from diffpillars.datasets.scene_folder import SceneFolder
 from diffpillars.training.distributed import ProcessGroup
-from diffpillars.training.folder import CHECKPOINT, WEIGHTS
+from diffpillars.training.folder import BEST, CHECKPOINT, WEIGHTS
 from tests import ROOT
 from tests.model.helpers import WHOLE_BACKBONE, forked, miniature, start
+from tests.model.own_classes import Crates
+from tests.model.training.test_accumulation import Regressor, stepped
 
 
 def launch(*arguments):
@@ -93,7 +95,20 @@ def test_two_processes_stay_in_step_on_different_data(tmp_path):
         CHECKPOINT,
         WEIGHTS,
         "tensorboard",
+        "log.jsonl",
     }
+
+    torch.manual_seed(0)
+    regressor = Regressor()
+    alone, _ = stepped(regressor, regressor.collate([*Crates(8)]), optimizer="sgd")
+    assert_close(first["accumulated"], alone.state_dict(), rtol=0, atol=1e-7)
+    assert first["exchanges"] == 1
+
+    # Each scores its own share with the first's weights, and the second's callback stops both.
+    assert (first["reads"], second["reads"]) == ([*range(0, 37, 2)], [*range(1, 37, 2)])
+    assert first["metrics"] == second["metrics"] and len(first["metrics"]) == 3
+    best = evaluate(load_model(tmp_path / "validated" / BEST), Crates(37, seed=1))
+    assert first["metrics"][1]["position_error"] == pytest.approx(best["position_error"], rel=1e-6)
 
 
 def test_the_processes_shares_make_up_the_batch():

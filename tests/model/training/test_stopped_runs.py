@@ -14,10 +14,11 @@ from diffpillars.cli import main
 from diffpillars.files import read_tensors, write_tensors
 from diffpillars.training.batches import _shuffled
 from diffpillars.training.checkpoint import FORMAT_VERSION
-from diffpillars.training.folder import CHECKPOINT, LOGS, WEIGHTS
+from diffpillars.training.folder import CHECKPOINT, LINES, LOGS, RECIPE, WEIGHTS
 from tests.model.helpers import SHRUNK, contents
 
 TRAIN = f"train {SHRUNK} --training.checkpoint-every 2"
+RUN_FILES = {CHECKPOINT, WEIGHTS, LOGS, LINES, RECIPE}
 SMALL = "--width 48 --height 32 --samples 1 --device cpu"
 IMAGES = " ".join(f"{i}.png" for i in range(6))
 
@@ -36,7 +37,7 @@ def test_a_run_that_starts_from_its_folders_weights_and_diverges_leaves_them(cli
     assert before.items() <= contents().items()
     first_weights = Path("out", WEIGHTS).read_bytes()
     cli(again)
-    assert {x.name for x in Path("out").iterdir()} == {CHECKPOINT, WEIGHTS, LOGS, "replaced-run-1"}
+    assert {x.name for x in Path("out").iterdir()} == {*RUN_FILES, "replaced-run-1"}
     assert Path("out", WEIGHTS).read_bytes() != first_weights
     assert Path("out/replaced-run-1", WEIGHTS).read_bytes() == first_weights
     log = EventAccumulator(f"out/{LOGS}").Reload()
@@ -102,7 +103,7 @@ def test_a_stopped_run_is_saved_and_keeps_the_run_that_it_replaces(number, cli, 
     assert {*contents("out/replaced-run-1").values()} == before
     assert read_tensors(Path("out", CHECKPOINT), FORMAT_VERSION)[1]["step"] == "1"
     cli(f"{line} --resume")
-    assert {path.name for path in Path("out").iterdir()} == {CHECKPOINT, WEIGHTS, LOGS}
+    assert {path.name for path in Path("out").iterdir()} == RUN_FILES
 
 
 def test_a_picture_that_cannot_be_drawn_does_not_end_training(cli):
