@@ -25,7 +25,10 @@ class Description(NamedTuple):
     """How to get some strides' maps from one of timm's networks."""
 
     options: dict[str, Any]  # of `timm.create_model`
+    stages: tuple[int, ...]  # for each stride, the index of its map among those that it gives
     widths: tuple[int, ...]
+    mean: tuple[float, ...]  # by which its own weights expect images to be normalised
+    std: tuple[float, ...]
     is_resnet: bool
     fixed_size: tuple[int, ...] | None  # if it takes images of one size only
     unused: frozenset[str]  # the parameters that those maps do not depend on
@@ -49,13 +52,13 @@ def describe(name: str, strides: tuple[int, ...]) -> Description:
         try:
             return _probe(name, strides)
         except (RuntimeError, AssertionError, TypeError) as error:
-            raise InputError(f"timm's {name} gives no feature maps: {error}") from error
+            raise InputError(f"cannot get feature maps from timm's {name}: {error}") from error
 
 
 def _probe(name: str, strides: tuple[int, ...]) -> Description:
     with torch.device("meta"):
         whole: Any = timm.create_model(name)
-        reductions = _features(name, {}).feature_info.get("reduction")
+        reductions = [stage["reduction"] for stage in _features(name, {}).feature_info.info]
     accepted = {
         argument
         for kind in type(whole).__mro__
@@ -65,7 +68,9 @@ def _probe(name: str, strides: tuple[int, ...]) -> Description:
     fixed_size = None
     if whole.pretrained_cfg.get("fixed_input_size") and not options:
         fixed_size = tuple(whole.pretrained_cfg["input_size"][1:])
-    options["out_indices"] = _indices(reductions, strides)
+    indices = _indices(reductions, strides)
+    options["out_indices"] = tuple(sorted(set(indices)))
+    stages = tuple(map(options["out_indices"].index, indices))
 
     network = _features(name, options).eval()
     maps = network(torch.zeros(1, 3, *(fixed_size or (PROBE_SIDE, PROBE_SIDE))))
@@ -73,29 +78,27 @@ def _probe(name: str, strides: tuple[int, ...]) -> Description:
     total = sum(each.sum() for each in maps)
     gradients = torch.autograd.grad(total, [*parameters.values()], allow_unused=True)
     unused = frozenset(key for key, x in zip(parameters, gradients, strict=True) if x is None)
-    widths = _repeat_first(network.feature_info.channels(), len(strides))
+    widths = tuple(network.feature_info.channels()[stage] for stage in stages)
+    mean = tuple(whole.pretrained_cfg["mean"])
+    std = tuple(whole.pretrained_cfg["std"])
     is_resnet = isinstance(whole, timm.models.ResNet)
-    return Description(options, tuple(widths), is_resnet, fixed_size, unused)
+    return Description(options, stages, widths, mean, std, is_resnet, fixed_size, unused)
 
 
 def _features(name: str, options: dict[str, Any]) -> Any:
     return timm.create_model(name, features_only=True, **options)
 
 
-def _indices(reductions: Sequence[int], strides: Sequence[int]) -> tuple[int, ...]:
-    """The stages to read. A ViT's all have one stride, and its last blocks are taken."""
+def _indices(reductions: Sequence[int], strides: Sequence[int]) -> list[int]:
+    """The last stage that is nearest to each stride. A ViT's are all alike: its last are taken."""
+    count = len(reductions)
     if len(set(reductions)) == 1:
-        return tuple(range(-len(strides), 0))
-    nearest = set()
+        return [max(index, 0) for index in range(count - len(strides), count)]
+    nearest = []
     for stride in strides:
         gaps = [abs(math.log2(reduction / stride)) for reduction in reductions]
-        nearest.add(max(i for i, gap in enumerate(gaps) if gap == min(gaps)))
-    return tuple(sorted(nearest))
-
-
-def _repeat_first(values: Sequence[Any], count: int) -> list[Any]:
-    """A network with too few stages lends its finest to the finer strides."""
-    return [values[0]] * (count - len(values)) + list(values)
+        nearest.append(max(index for index in range(count) if gaps[index] == min(gaps)))
+    return nearest
 
 
 class AnyBackbone(nn.Module):
@@ -115,11 +118,11 @@ class AnyBackbone(nn.Module):
         super().__init__()
         self.network = network
         self.strides = strides
+        self.stages = description.stages
         self.fixed_size = description.fixed_size
         self.is_channels_last = getattr(network, "output_fmt", "NCHW") == "NHWC"
-        own = network.pretrained_cfg
-        self.gains = tuple(std[i] / own["std"][i] for i in range(3))
-        self.shifts = tuple((mean[i] - own["mean"][i]) / own["std"][i] for i in range(3))
+        self.gains = tuple(std[i] / description.std[i] for i in range(3))
+        self.shifts = tuple((mean[i] - description.mean[i]) / description.std[i] for i in range(3))
         for name in description.unused:  # DistributedDataParallel would wait for their gradients
             network.get_parameter(name).requires_grad_(False)
 
@@ -129,9 +132,10 @@ class AnyBackbone(nn.Module):
         images = images * gains + shifts
         if self.fixed_size:
             images = F.interpolate(images, self.fixed_size, mode="bilinear")
-        stages = _repeat_first(self.network(images), len(self.strides))
+        outputs = self.network(images)
         maps = []
-        for stage, stride in zip(stages, self.strides, strict=True):
+        for index, stride in zip(self.stages, self.strides, strict=True):
+            stage = outputs[index]
             if self.is_channels_last:
                 stage = stage.movedim(-1, 1)
             size = (height + stride - 1) // stride, (width + stride - 1) // stride

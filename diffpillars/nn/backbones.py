@@ -76,10 +76,12 @@ class BackboneConfig:
 
         description = self._description()
         with on_the_cpu():
-            network = self._timm(pretrained=False)
-            if description.is_resnet:
-                return self._changed(network)
-            return AnyBackbone(network, description, self.strides, IMAGENET_MEAN, IMAGENET_STD)
+            network = self._changed(self._timm(pretrained=False))
+        is_usual = (description.mean, description.std) == (IMAGENET_MEAN, IMAGENET_STD)
+        if description.is_resnet and is_usual:
+            return network
+        strides = [min(stride, 8) if self.dilated else stride for stride in self.strides]
+        return AnyBackbone(network, description, strides, IMAGENET_MEAN, IMAGENET_STD)
 
     def _description(self) -> "Description":
         from diffpillars.nn.any_backbone import describe
@@ -103,6 +105,8 @@ class BackboneConfig:
 
     def load_imagenet(self, network: nn.Module) -> None:
         """Fetches timm's weights from the Hugging Face Hub, or its local cache."""
+        from diffpillars.nn.any_backbone import AnyBackbone
+
         try:
             weights = self._timm(pretrained=True).state_dict()
         except (OSError, RuntimeError) as error:  # the latter if timm has no weights for it
@@ -110,10 +114,10 @@ class BackboneConfig:
             raise InputError(
                 f"cannot fetch timm/{name} ({error}); --no-imagenet trains without it"
             ) from error
+        if isinstance(network, AnyBackbone):
+            network = network.network
         if isinstance(network, ScaleEquivariant):
             network = network.plain
-        elif self.name not in TAGS and not self._description().is_resnet:
-            network = network.get_submodule("network")
         network.load_state_dict(network.state_dict() | weights)  # offsets stay at zero
 
     def _timm(self, pretrained: bool) -> nn.Module:

@@ -81,7 +81,11 @@ def test_weights_that_cannot_be_had_are_an_error(monkeypatch):
 )
 def test_any_timm_backbone_trains_saves_and_loads(name, tmp_path):
     """They have buffers that no file holds, unused blocks, one stride, or channels last."""
-    changes = {"model.backbone.name": name, "model.image_size": (96, 64), "model.head_width": 16}
+    changes = {
+        "model.backbone.name": name,
+        "model.image_size": (96, 64),
+        "model.backbone.stages": 3,
+    }
     config = preset("clevr-gupnet").override(changes).model
     model = build_model(config)
     maps = model.backbone(torch.randn(2, 3, 64, 96))
@@ -122,7 +126,7 @@ def test_the_first_use_of_a_backbone_draws_the_same_weights_as_the_next():
         (BackboneConfig("resnet5O"), "no network 'resnet5O': similar names are resnet50"),
         (BackboneConfig("local-dir:elsewhere"), "timm has no network"),
         (BackboneConfig("test_vit", frozen=True), "only a ResNet can be frozen"),
-        (BackboneConfig("convit_tiny"), "gives no feature maps"),
+        (BackboneConfig("resnet18.no_such_tag"), "cannot get feature maps.*Invalid pretrained tag"),
     ],
 )
 def test_backbones_that_cannot_be_built(config, says):

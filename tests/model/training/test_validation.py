@@ -18,8 +18,7 @@ from diffpillars.training.validation import score_of
 from tests.model.own_classes import CrateFinder, Crates, TinyGan
 
 OPTIONS = {"steps": 12, "batch_size": 4, "device": "cpu", "precision": "fp32", "ema_decay": 0.5}
-# At this rate the error rises and falls, so that the best weights are not the last.
-VALIDATED = {"eval_every": 2, "val_metric": "min:position_error", "learning_rate": 0.05}
+VALIDATED = {"eval_every": 2, "val_metric": "min:position_error"}
 
 
 class NoisyFinder(CrateFinder):
@@ -29,6 +28,12 @@ class NoisyFinder(CrateFinder):
 
     def forward(self, images):
         return super().forward(images) + 0.01 * torch.randn(len(images), 2)
+
+    def losses(self, batch, progress):
+        """It drifts off in the run's second half, so that its best weights are not its last."""
+        if progress >= 0.5:
+            self.head[2].bias.data += 0.5
+        return super().losses(batch, progress)
 
 
 def train(out, kind=NoisyFinder, **options):
@@ -69,7 +74,7 @@ def unbroken(tmp_path_factory):
 
 
 def test_validation_changes_no_bit_of_the_run(unbroken, tmp_path):
-    train(tmp_path, learning_rate=VALIDATED["learning_rate"])
+    train(tmp_path)
     assert_same_files(tmp_path, unbroken, CHECKPOINT, WEIGHTS)
     assert not (tmp_path / BEST).exists()
 
