@@ -26,7 +26,7 @@ class ApRule(NamedTuple):
     """How one of the APs matches boxes."""
 
     iou: Callable[..., Tensor]
-    min_iou: float | None = None  # None stands for the class's own
+    min_iou: float = MIN_IOU  # a class's own overlap takes the place of this default
     by_rank: bool = False
 
 
@@ -150,8 +150,10 @@ class SceneEvaluator(Evaluator):
         own_iou = self.overlaps.get(label, self.min_iou) or 0.0
         figures: dict[str, Any] = {}
         for name, (iou, min_iou, by_rank) in APS.items():
+            if min_iou == MIN_IOU:
+                min_iou = own_iou
             figures[name] = average_precision(
-                self.predicted, self.true, label, iou, min_iou or own_iou, by_rank, self.ignored
+                self.predicted, self.true, label, iou, min_iou, by_rank, self.ignored
             )
         is_ignored = iter(self.ignored)
         pairs = []

@@ -62,7 +62,8 @@ def _probe(name: str, strides: tuple[int, ...]) -> Description:
     accepted = {
         argument
         for kind in type(whole).__mro__
-        for argument in inspect.signature(kind.__init__).parameters
+        if "__init__" in vars(kind)
+        for argument in inspect.signature(vars(kind)["__init__"]).parameters
     }
     options: dict[str, Any] = {key: x for key, x in ANY_SIZE.items() if key in accepted}
     fixed_size = None
@@ -75,7 +76,7 @@ def _probe(name: str, strides: tuple[int, ...]) -> Description:
     network = _features(name, options).eval()
     maps = network(torch.zeros(1, 3, *(fixed_size or (PROBE_SIDE, PROBE_SIDE))))
     parameters = {key: p for key, p in network.named_parameters() if p.requires_grad}
-    total = sum(each.sum() for each in maps)
+    total = torch.stack([each.sum() for each in maps]).sum()
     gradients = torch.autograd.grad(total, [*parameters.values()], allow_unused=True)
     unused = frozenset(key for key, x in zip(parameters, gradients, strict=True) if x is None)
     widths = tuple(network.feature_info.channels()[stage] for stage in stages)

@@ -124,7 +124,9 @@ class BackboneConfig:
         import timm
 
         if self.name not in TAGS:
-            options = self._description().options | ({"output_stride": 8} if self.dilated else {})
+            options = dict(self._description().options)
+            if self.dilated:
+                options["output_stride"] = 8
             return timm.create_model(self.name, pretrained, features_only=True, **options)
         first = 2 if self.name == "dla34" else 1
         return timm.create_model(

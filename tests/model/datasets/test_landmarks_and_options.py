@@ -54,6 +54,6 @@ def test_an_option_that_the_scoring_does_not_take_is_refused(dataset):
     options = EvaluationOptions(range(1), True, 50, (), False, {})
     dataset.check_options(options)
     with pytest.raises(InputError, match="does not take --classes"):
-        dataset.evaluator(SimpleNamespace(), options._replace(classes=["Car"]))
+        STREETS.evaluator(SimpleNamespace(), options._replace(classes=["Car"]))
     with pytest.raises(InputError, match="does not take --all-objects"):
         dataset.evaluator(SimpleNamespace(), options._replace(all_objects=True))
