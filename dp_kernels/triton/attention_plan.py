@@ -68,10 +68,16 @@ class Problem:
             self.regular = not is_ragged
 
     def _config(self, entry: str) -> Config:
+        """Returns the table's tiles, made small enough to leave room for a mask and dropout."""
         config = Config(*tile_sizes(entry, self.like, max(self.padded, 32)))
         if self.mask is None and not self.drops:
             return config
-        return config._replace(block_n=min(config.block_n, options.LONGEST_STEP))
+        step = min(config.block_n, options.LONGEST_STEP)
+        # A block of terms takes as many registers as the scores, and more if its loads are narrow.
+        has_room = self.like.element_size() == 2 and self.padded <= 32 and self.alignment >= 4
+        if self.mask_kind == masks.TERMS.value and not has_room:
+            step = max(step // 2, 16)
+        return config._replace(block_m=min(config.block_m, 128), block_n=step)
 
     def _launch(
         self, kernel: Any, config: Config, outer: int, inner: int, programs: int | None = None
@@ -167,7 +173,8 @@ class Problem:
         *_, queries, keys = self.scores
         shape = mask.shape
         dtype = mask.dtype
-        config = self._config("attention_bwd_q")
+        # Each step loads four new tiles, which several stages would hold too many of.
+        config = self._config("attention_bwd_q")._replace(stages=1)
         query_tiles = cdiv(queries, config.block_m)
         planes = shape[0] * shape[1]
         blocks = planes * query_tiles * cdiv(keys, config.block_n)
