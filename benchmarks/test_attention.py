@@ -10,11 +10,13 @@ import pytest
 import torch
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils._pytree import tree_leaves
 
 import dp_kernels
 from benchmarks.absent import UNABLE
 from benchmarks.candidates import each_kernel
 from benchmarks.measure import as_call
+from benchmarks.race import OURS
 from benchmarks.stock import window_attention
 from benchmarks.workloads import DEVICE, DTYPE, ON_GPU, both_directions, compiled, sized
 from dp_kernels.cuda import sdpa
@@ -55,6 +57,22 @@ else:
         (torch.bfloat16, torch.bfloat16, ", bfloat16"),
         (torch.bfloat16, torch.float32, ", bfloat16 against float32"),
     ]
+BATCH = 8 if ON_GPU else 1
+# (batch, heads, queries, width), the number of keys, the mask, and the dropout. The first seven are
+# from PETR, StreamPETR, SparseBEV and SparseDrive.
+OPTIONS = [
+    ((BATCH, 8, 900, 32), 4224, "padding", 0),
+    ((BATCH, 8, 1220, 32), 1220, "denoising", 0),
+    ((BATCH, 8, 900, 32), 900, "bias", 0),
+    ((BATCH, 8, 900, 32), 4224, None, 0.1),
+    ((BATCH, 8, 900, 64), 900, None, 0.1),
+    ((BATCH, 8, 900, 32), 4224, "padding", 0.1),
+    ((BATCH, 8, 1220, 32), 1220, "denoising", 0.1),
+    ((3, 7, 901, 24), 211, "random", 0),
+    ((3, 5, 577, 56), 577, "shared bias", 0),
+    ((3, 5, 577, 56), 577, None, 0.3),
+    ((9, 5, 143, 72), 143, "random", 0.1),
+]
 each_precision = pytest.mark.parametrize(
     "precision", PRECISIONS, ids=lambda x: "-".join(str(dtype)[6:] for dtype in x[:2])
 )
@@ -91,24 +109,35 @@ def on_each_backend(function, inputs, also_compiled):
     return rivals
 
 
+def norms(results):
+    return [t.float().norm() for t in tree_leaves(results)]
+
+
 @pytest.fixture
 def race_sdpa(race, precision, backward, kernel_suffix):
     """Races `ours` against `rival` on each back end. Each score takes `width` multiply-adds."""
     dtype, rival_dtype, suffix = precision
 
-    def run(title, ours, rival, inputs, scores, width, also_compiled=False, note=None):
+    def run(title, ours, rival, inputs, scores, width, also_compiled=False, **options):
         inputs = [t.to(dtype) for t in inputs]
         rival_inputs = [t.to(rival_dtype) for t in inputs]
+        rivals = on_each_backend(rival, rival_inputs, also_compiled)
+        if all(each is UNABLE for each in rivals.values()):
+            rivals["SDPA math"] = on_backend(SDPBackend.MATH, rival)
+        tolerance = 2e-2 if dtype == torch.bfloat16 else 1e-4
+        if options.pop("is_random", False):  # Different draws give results of the same norm.
+            options["decode"] = dict.fromkeys([OURS, *rivals], norms)
+            tolerance = sized(2e-2, 5e-2)
         race(
             title + suffix + kernel_suffix,
             ours,
-            on_each_backend(rival, rival_inputs, also_compiled),
+            rivals,
             inputs,
             backward=backward,
-            tolerance=2e-2 if dtype == torch.bfloat16 else 1e-4,
+            tolerance=tolerance,
             products=(dtype, (7 if backward else 2) * 2 * scores * width),
             rival_inputs=rival_inputs,
-            note=note,
+            **options,
         )
 
     return run
@@ -143,6 +172,52 @@ def test_attention(shape, keys, lengths, precision, backward, race_sdpa):
         scores,
         width,
         note="ours calls SDPA" if calls_sdpa else None,
+    )
+
+
+def mask_of(kind, batch, heads, queries, keys):
+    if kind == "padding":  # The last 4 of every 44 keys, as at the right of each camera's image.
+        return (torch.arange(keys) % 44 < 40).repeat(batch, 1, 1, 1)
+    if kind == "denoising":  # Five groups of 64 noisy queries, which only their own group sees.
+        group = torch.arange(queries) // 64
+        return (group[:, None] == group) | (group >= 5)
+    if kind == "random":
+        return torch.rand(queries, keys) > 0.3
+    return torch.randn(batch if kind == "bias" else 1, heads, queries, keys)
+
+
+@each_kernel
+@both_directions
+@each_precision
+@pytest.mark.parametrize(("shape", "keys", "kind", "dropout"), OPTIONS, ids=str)
+def test_masks_and_dropout(shape, keys, kind, dropout, precision, backward, race_sdpa):
+    """A bias is an input, so it gets a gradient."""
+    batch, heads, tokens, width = shape
+    title = f"attention {shape} to {keys} keys"
+    if kind:
+        title += f", {kind}" if "bias" in kind else f", {kind} mask"
+    if dropout:
+        title += f", dropout {dropout}"
+    tokens = sized(tokens, 70)
+    keys = sized(keys, 70)
+    dtype = precision[0]
+    shapes = [(batch, heads, count, width) for count in (tokens, keys, keys)]
+    inputs = [torch.randn(size, dtype=dtype, device=DEVICE) for size in shapes]
+    mask = kind and mask_of(kind, batch, heads, tokens, keys).to(DEVICE)
+    if kind and mask.is_floating_point():
+        inputs.append(mask.to(dtype))
+    leaves = [t.detach().requires_grad_(backward) for t in inputs]
+    given = leaves[3] if len(leaves) > 3 else mask
+    calls_sdpa = sdpa.is_enabled(dtype, mask) and sdpa.is_faster(*leaves[:3], dtype, given)
+    race_sdpa(
+        title,
+        lambda q, k, v, mask=mask: dp_kernels.attention(q, k, v, mask=mask, dropout=dropout),
+        lambda q, k, v, mask=mask: F.scaled_dot_product_attention(q, k, v, mask, dropout),
+        inputs,
+        batch * heads * tokens * keys,
+        width,
+        note="ours calls SDPA" if calls_sdpa else None,
+        is_random=dropout > 0,
     )
 
 

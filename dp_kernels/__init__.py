@@ -24,6 +24,7 @@ from dp_kernels.lift import bev_collapse, frustum_to_bev, frustum_to_voxel
 from dp_kernels.matching import Candidates, Role, Tallies, match_detections
 from dp_kernels.mesh import rasterize_meshes
 from dp_kernels.modules import BEVPool, DeformableAttention, FrustumToBEV, feature_projection
+from dp_kernels.multihead import MultiheadAttention
 from dp_kernels.nms import (
     batched_nms_3d,
     batched_nms_bev,
@@ -74,6 +75,7 @@ __all__ = [
     "Lamps",
     "Materials",
     "MeshRaster",
+    "MultiheadAttention",
     "OpCheck",
     "Raster",
     "RayHits",

@@ -125,12 +125,25 @@ def _example(make: Examples) -> dict[str, Any]:
     return {"q": q, "k": k, "v": v, "key_lengths": lengths, "mask": make.leaf(3, queries, keys)}
 
 
+def _masked_example(make: Examples) -> dict[str, Any]:
+    """A call that a GPU may leave to SDPA. Its first query sees no key."""
+    mask = make.constant(70, 150) > 0.3
+    mask[0] = False
+    q = make.leaf(1, 2, 70, 64)
+    return {"q": q, "k": make.leaf(1, 2, 150, 64), "v": make.leaf(1, 2, 150, 64), "mask": mask}
+
+
+def _dropout_example(make: Examples) -> dict[str, Any]:
+    """With `key_lengths`, our own kernels run. Only they draw as the reference does."""
+    return _masked_example(make) | {"dropout": 0.2, "key_lengths": make.tensor([140])}
+
+
 def _window_example(make: Examples) -> dict[str, Any]:
     *image, window = (32, 48, 16) if make.regular else make.sizes((5, 7, 4), (20, 27, 8))
     return {"qkv": make.leaf(2, 96, *image), "heads": 2, "window": window}
 
 
-@declare(_attention, _example, autocasts=True)
+@declare(_attention, _example, autocasts=True, more_examples=(_masked_example, _dropout_example))
 def attention(
     q: Tensor,
     k: Tensor,

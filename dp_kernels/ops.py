@@ -19,6 +19,8 @@ class Op(NamedTuple):
     autocasts: bool = False  # whether autocast casts its inputs, as it does a matrix product's
     tolerance: float = 1e-4  # the error allowed in float32, relative to the largest result
     outlier_fraction: float = 0.0  # of results, which may exceed that at the edge of a shape
+    # Further calls for `check_ops`, which reach other kernels. They may draw random numbers.
+    more_examples: tuple[Callable[[Examples], dict[str, Any]], ...] = ()
 
     @property
     def reference(self) -> Callable[..., Any]:

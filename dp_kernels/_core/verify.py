@@ -1,4 +1,4 @@
-"""Runs each op on a device, and compares it with its reference in float64 on the CPU."""
+"""Runs each op on a device, and compares it with its reference in float64."""
 
 import math
 import time
@@ -69,14 +69,33 @@ def _check(name: str, device: torch.device, dtype: torch.dtype, tolerance: float
 def _largest_error(op: Op, device: torch.device, dtype: torch.dtype) -> float:
     errors = []
     for seed in (0, 1):
-        example = op.example(Examples(seed=seed, large=True, regular=dtype != torch.float32))
-        given = map_tensors(lambda t: t.to(dtype) if t.requires_grad else t, example)
-        got = _results(op.function, given, lambda t: t.to(device))
-        want = _results(op.reference, given, lambda t: t.double() if t.is_floating_point() else t)
-        errors += [
-            relative_error(*pair, op.outlier_fraction) for pair in zip(got, want, strict=True)
-        ]
+        make = Examples(seed=seed, large=True, regular=dtype != torch.float32)
+        errors += _errors(op, op.example(make), dtype, device, torch.device("cpu"))
+        # Only on the same device does the reference get the same random numbers.
+        for example in op.more_examples:
+            errors += _errors(op, example(make), dtype, device, device)
     return max(errors)
+
+
+def _errors(
+    op: Op,
+    example: dict[str, Any],
+    dtype: torch.dtype,
+    device: torch.device,
+    reference_device: torch.device,
+) -> list[float]:
+    """Returns the error of each result and gradient. It leaves torch's generators as they were."""
+
+    def exact(t: Tensor) -> Tensor:
+        return t.to(reference_device, torch.float64 if t.is_floating_point() else t.dtype)
+
+    given = map_tensors(lambda t: t.to(dtype) if t.requires_grad else t, example)
+    gpus = [device] if device.type == "cuda" else []
+    with torch.random.fork_rng(gpus):
+        got = _results(op.function, given, lambda t: t.to(device))
+    with torch.random.fork_rng(gpus):
+        want = _results(op.reference, given, exact)
+    return [relative_error(*pair, op.outlier_fraction) for pair in zip(got, want, strict=True)]
 
 
 def _results(

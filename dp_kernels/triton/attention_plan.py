@@ -77,6 +77,8 @@ class Problem:
         has_room = self.like.element_size() == 2 and self.padded <= 32 and self.alignment >= 4
         if self.mask_kind == masks.TERMS.value and not has_room:
             step = max(step // 2, 16)
+        elif self.drops and entry in ("attention_bwd_kv", "attention_bwd_one_pass"):
+            step = max(step // 2, 16)  # These hold the weights both before and after dropout.
         return config._replace(block_m=min(config.block_m, 128), block_n=step)
 
     def _launch(

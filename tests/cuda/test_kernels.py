@@ -66,6 +66,30 @@ def test_a_graph_replays_an_op_and_its_backward_on_new_inputs(op):
     assert_close(got, want)
 
 
+def test_each_replay_of_a_graph_draws_attentions_dropout_anew():
+    """With an identity matrix for v, the result is the kept weights, and v's gradient sums them."""
+    q = torch.zeros(1, 2, 32, 32, device="cuda")
+    v = torch.eye(32, device="cuda").repeat(1, 2, 1, 1).requires_grad_()
+    mask = torch.ones(32, dtype=torch.bool, device="cuda")
+    lengths = torch.tensor([32], device="cuda")
+
+    def step():
+        out = dp_kernels.attention(q, q, v, key_lengths=lengths, mask=mask, dropout=0.5)
+        return out.detach(), torch.autograd.grad(out.sum(), v)[0]
+
+    with forbidding_waits():
+        step()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        weights, grad = step()
+    patterns = []
+    for _ in range(2):
+        graph.replay()
+        assert_close(grad[..., 0], weights.sum(dim=2))
+        patterns.append(weights != 0)
+    assert 0.4 < (patterns[0] != patterns[1]).float().mean() < 0.6
+
+
 @pytest.mark.parametrize("op", [op for op in OPS if OPS[op].kernel.gpu is TRITON])
 def test_an_input_at_an_unaligned_address_gets_its_own_kernel(op):
     def shifted(t):
@@ -122,6 +146,14 @@ def deformable_module(make):
     return outs, torch.autograd.grad(sum(outs).sum(), list(layer.parameters()))
 
 
+def multihead_module(make):
+    torch.manual_seed(0)
+    layer = dp_kernels.MultiheadAttention(16, 2).to(make.device)
+    x = make.constant(9, 2, 16)
+    out, _ = layer(x, x, x, make.constant(2, 9) > 0.8, attn_mask=make.constant(9, 9))
+    return out, torch.autograd.grad(out.square().sum(), list(layer.parameters()))
+
+
 def six_cameras(make):
     features, depth = make.leaf(2, 6, 5, 5, 8), make.leaf(2, 6, BINS.count, 5, 8)
     projection, weight = make.projections((5, 8)).repeat(2, 3, 1, 1), make.leaf(4, 15)
@@ -160,6 +192,7 @@ OTHER_NAMES = {
     "FrustumToBEV": lift_module,
     "BEVPool": pool_module,
     "DeformableAttention": deformable_module,
+    "MultiheadAttention": multihead_module,
     "feature_projection": lambda make: dp_kernels.feature_projection(
         make.constant(2, 3, 3), make.constant(2, 4, 4), 4, offset=1.5
     ),

@@ -11,6 +11,7 @@ from dp_kernels import reference
 from dp_kernels.cuda import sdpa
 from dp_kernels.tuning.tables import overridden
 from tests.kernels.helpers import assert_matches_reference, choosing
+from tests.kernels.test_attention_masks import masked, random_mask
 
 pytestmark = pytest.mark.gpu
 
@@ -43,6 +44,34 @@ def test_values_and_gradients(dtype, scale, spy):
         pytest.skip("two of the gradients are exactly zero, so PyTorch's error is no measure")
     assert_matches_reference(call, [t.cpu() for t in operands()], "cuda", dtype)
     assert spy.called
+
+
+@pytest.mark.real_gpu
+@pytest.mark.parametrize("kind", ["boolean", "additive"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_mask_that_leaves_a_query_without_keys(dtype, kind, spy):
+    mask = random_mask(kind, 2, 3, 40, 72)
+
+    def call(ops, *inputs):
+        return masked(ops.attention, mask)[0](*inputs)
+
+    inputs = [t.cpu() for t in operands()] + masked(None, mask)[1]
+    assert_matches_reference(call, inputs, "cuda", dtype)
+    assert spy.called
+
+
+def test_it_passes_on_dropout_and_keeps_the_masks_that_sdpa_would_copy_or_get_wrong(spy):
+    q, k, v = (t.requires_grad_() for t in operands())
+    terms = torch.zeros(40, 72).to(q)
+    dp_kernels.attention(q, k, v, mask=terms.clone().requires_grad_())
+    dp_kernels.attention(q, k, v, mask=terms.float())
+    dp_kernels.attention(q, k, v, mask=terms[:, :1].contiguous())
+    dp_kernels.attention(q, k, v, mask=(terms == 0).expand(2, 3, 40, 72))
+    dp_kernels.attention(q, k[:, :, :64], v[:, :, :64], mask=terms[0, :64])
+    dp_kernels.attention(q, k, v, dropout=1)
+    assert not spy.called
+    dp_kernels.attention(q, k, v, mask=terms, dropout=0.25)
+    assert spy.call_args.args[4] == 0.25
 
 
 @pytest.mark.real_gpu

@@ -194,6 +194,30 @@ def test_cells_on_a_face_and_cells_beyond_the_grid():
     assert len(cells.unique()) > 100
 
 
+def test_attention_with_masks_that_leave_a_query_without_keys():
+    def function(q, k, visible, terms):
+        return [dp_kernels.attention(q, k, k, mask=mask) for mask in (visible, terms)]
+
+    def inputs(keys):
+        make = Examples(seed=keys)
+        visible = make.constant(3, keys) > 0.3
+        visible[1] = False
+        terms = make.constant(2, 3, keys).masked_fill(~visible, -math.inf)
+        return make.constant(1, 2, 3, 4), make.constant(1, 2, keys, 4), visible, terms
+
+    Exported(function, inputs(5), [(), (2,), (1,), (2,)]).check(*inputs(9))
+
+
+@pytest.mark.slow
+def test_attention_keeps_its_dropout():
+    q = torch.zeros(1, 1, 64, 64)
+    v = torch.eye(64)[None, None]
+    model = Exported(lambda q, v: dp_kernels.attention(q, q, v, dropout=0.25), (q, v))
+    feed = {x.name: t.numpy() for x, t in zip(model.session.get_inputs(), (q, v), strict=True)}
+    (weights,) = model.session.run(None, feed)
+    assert 0.2 < (weights == 0).mean() < 0.3 and weights.max() == pytest.approx(1 / 48)
+
+
 def test_attention_takes_any_size_and_ignores_what_lies_past_the_keys():
     def function(qkv, q, k, lengths):
         windows = dp_kernels.window_attention(qkv, 2, 4)
