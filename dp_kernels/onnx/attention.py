@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from dp_kernels import reference
+from dp_kernels._core.dropout import gain_of
 from dp_kernels.reference.attention import weights_and_values
 
 
@@ -17,11 +18,11 @@ def attention(
     seed: Tensor | None,
     dropout: float,
 ) -> tuple[Tensor, None]:
-    """Any dropout becomes ONNX's own, whose draws are the runtime's."""
+    """The runtime makes dropout's draws. A Dropout node would be optimised away."""
     lengths = None if key_lengths is None else key_lengths.long()
     weights, v = weights_and_values(q, k, v, scale, lengths, mask)
     if dropout:
-        weights = torch.nn.functional.dropout(weights, dropout)
+        weights = weights.masked_fill(torch.rand_like(weights) < dropout, 0) * gain_of(dropout)
     return weights @ v, None
 
 

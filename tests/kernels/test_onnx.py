@@ -194,6 +194,7 @@ def test_cells_on_a_face_and_cells_beyond_the_grid():
     assert len(cells.unique()) > 100
 
 
+@pytest.mark.slow
 def test_attention_with_masks_that_leave_a_query_without_keys():
     def function(q, k, visible, terms):
         return [dp_kernels.attention(q, k, k, mask=mask) for mask in (visible, terms)]
