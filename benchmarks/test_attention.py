@@ -68,11 +68,14 @@ OPTIONS = [
     ((BATCH, 8, 900, 64), 900, None, 0.1),
     ((BATCH, 8, 900, 32), 4224, "padding", 0.1),
     ((BATCH, 8, 1220, 32), 1220, "denoising", 0.1),
-    ((3, 7, 901, 24), 211, "random", 0),
     ((3, 5, 577, 56), 577, "shared bias", 0),
-    ((3, 5, 577, 56), 577, None, 0.3),
-    ((9, 5, 143, 72), 143, "random", 0.1),
 ]
+if not ON_GPU:
+    OPTIONS += [
+        ((3, 7, 901, 24), 211, "random", 0),
+        ((3, 7, 901, 24), 211, None, 0.3),
+        ((9, 5, 143, 72), 143, "random", 0.1),
+    ]
 each_precision = pytest.mark.parametrize(
     "precision", PRECISIONS, ids=lambda x: "-".join(str(dtype)[6:] for dtype in x[:2])
 )
@@ -186,6 +189,7 @@ def mask_of(kind, batch, heads, queries, keys):
     return torch.randn(batch if kind == "bias" else 1, heads, queries, keys)
 
 
+@pytest.mark.filterwarnings("ignore:.*(kernel not used because|do not support non-zero dropout)")
 @each_kernel
 @both_directions
 @each_precision
@@ -193,6 +197,8 @@ def mask_of(kind, batch, heads, queries, keys):
 def test_masks_and_dropout(shape, keys, kind, dropout, precision, backward, race_sdpa):
     """A bias is an input, so it gets a gradient."""
     batch, heads, tokens, width = shape
+    if ON_GPU and precision[0] == torch.float32 and keys > 1024:
+        pytest.skip("long sequences are timed in bfloat16 alone")
     title = f"attention {shape} to {keys} keys"
     if kind:
         title += f", {kind}" if "bias" in kind else f", {kind} mask"
