@@ -51,6 +51,7 @@ class Problem:
         self.mask_kind = options.mask_kind(mask)
         self.alignment = options.mask_alignment(mask, keys)
         self.drops = drops
+        self.has_options = mask is not None or drops
         self.padded = max(next_power_of_2(self.width), 16)
         self.new_delta = allocator(like, (batch, heads, rows), dtype=torch.float32)
         self.new_lse = self.new_delta
@@ -70,16 +71,21 @@ class Problem:
     def _config(self, entry: str) -> Config:
         """Returns the table's tiles, made small enough to leave room for a mask and dropout."""
         config = Config(*tile_sizes(entry, self.like, max(self.padded, 32)))
-        if self.mask is None and not self.drops:
+        if not self.has_options:
             return config
         step = min(config.block_n, options.LONGEST_STEP)
-        # A block of terms takes as many registers as the scores, and more if its loads are narrow.
-        has_room = self.like.element_size() == 2 and self.padded <= 32 and self.alignment >= 4
-        if self.mask_kind == masks.TERMS.value and not has_room:
-            step = max(step // 2, 16)
-        elif self.drops and entry in ("attention_bwd_kv", "attention_bwd_one_pass"):
-            step = max(step // 2, 16)  # These hold the weights both before and after dropout.
-        return config._replace(block_m=min(config.block_m, 128), block_n=step)
+        has_terms = self.mask_kind == masks.TERMS.value
+        is_small = self.like.element_size() == 2 and self.padded <= 32
+        # The kernel for the keys holds two sums, and so has the fewest registers to spare.
+        if entry in ("attention_bwd_kv", "attention_bwd_one_pass"):
+            is_crowded = has_terms or self.drops
+        else:
+            is_crowded = has_terms and not is_small
+        if is_crowded:
+            step //= 2
+        if has_terms and self.alignment < 4:  # Each narrow load of terms needs its own address.
+            step //= 2
+        return config._replace(block_m=min(config.block_m, 128), block_n=max(step, 16))
 
     def _launch(
         self, kernel: Any, config: Config, outer: int, inner: int, programs: int | None = None
@@ -91,9 +97,10 @@ class Problem:
         tiling = Tiling(*map(tl.constexpr, (*sizes, self.mask_kind, self.alignment)))
         if programs is None:
             programs = self.sequences * max(cdiv(outer, block_m), 1)
-        return Launch(
-            kernel, (programs,), self.like, self.sizes, tiling, num_warps=warps, num_stages=stages
-        )
+        settings = {"num_warps": warps, "num_stages": stages}
+        if self.has_options:  # Without a stated limit, the assembler spills to fit more warps.
+            settings["maxnreg"] = 255
+        return Launch(kernel, (programs,), self.like, self.sizes, tiling, **settings)
 
     def _tuned_launch(self, kernel: Any, outer: int, inner: int) -> Launch:
         config = self._config(kernel.__name__)
@@ -176,7 +183,8 @@ class Problem:
         shape = mask.shape
         dtype = mask.dtype
         # Each step loads four new tiles, which several stages would hold too many of.
-        config = self._config("attention_bwd_q")._replace(stages=1)
+        config = self._config("attention_bwd_q")
+        config = config._replace(block_m=min(config.block_m, 64), warps=8, stages=1)
         query_tiles = cdiv(queries, config.block_m)
         planes = shape[0] * shape[1]
         blocks = planes * query_tiles * cdiv(keys, config.block_n)
