@@ -77,7 +77,8 @@ class Problem:
         has_terms = self.mask_kind == masks.TERMS.value
         is_small = self.like.element_size() == 2 and self.padded <= 32
         # The kernel for the keys holds two sums, and so has the fewest registers to spare.
-        if entry in ("attention_bwd_kv", "attention_bwd_one_pass"):
+        is_for_keys = entry in ("attention_bwd_kv", "attention_bwd_one_pass")
+        if is_for_keys:
             is_crowded = has_terms or self.drops
         else:
             is_crowded = has_terms and not is_small
@@ -85,6 +86,8 @@ class Problem:
             step //= 2
         if has_terms and self.alignment < 4:  # Each narrow load of terms needs its own address.
             step //= 2
+            if is_for_keys and not is_small:
+                config = config._replace(stages=1)
         return config._replace(block_m=min(config.block_m, 128), block_n=max(step, 16))
 
     def _launch(
