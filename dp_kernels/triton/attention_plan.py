@@ -78,11 +78,7 @@ class Problem:
         is_small = self.like.element_size() == 2 and self.padded <= 32
         # The kernel for the keys holds two sums, and so has the fewest registers to spare.
         is_for_keys = entry in ("attention_bwd_kv", "attention_bwd_one_pass")
-        if is_for_keys:
-            is_crowded = has_terms or self.drops
-        else:
-            is_crowded = has_terms and not is_small
-        if is_crowded:
+        if (is_for_keys and (has_terms or self.drops)) or (has_terms and not is_small):
             step //= 2
         if has_terms and self.alignment < 4:  # Each narrow load of terms needs its own address.
             step //= 2
