@@ -21,6 +21,8 @@ WORKLOADS = {  # batch, levels, queries (None for one at each pixel), heads, wid
     "MonoDETR decoder": (8 if ON_GPU else 1, PYRAMID, 550, 8, 32, 4),
     "BEVFormer temporal": (2, [(200, 200)], None, 8, 32, 4),
     "odd": (3, [(57, 101), (29, 51), (15, 26)], 2901, 5, 23, 7),
+    "odd, scattered": (3, [(57, 101), (29, 51), (15, 26)], 2901, 5, 23, 7),
+    "scattered, heads of 40": (2, [(92, 160), (46, 80), (23, 40)], 9000, 6, 40, 4),
 }
 
 
@@ -30,7 +32,7 @@ def pixel_centers(height, width):
 
 
 def problem(name, times=1):
-    """The levels and the tensors. On each level, a query samples about two pixels from itself."""
+    """The levels and tensors. Unless scattered, a sample is about two pixels from its query."""
     batch, shapes, queries, heads, width, points = WORKLOADS[name]
     shapes = sized(shapes, [(h // 6, w // 10) for h, w in shapes])
     pixels = torch.cat([pixel_centers(*shape) for shape in shapes])
@@ -38,6 +40,8 @@ def problem(name, times=1):
     samples = batch, times * len(places), heads, len(shapes), points
     offsets = 2 * torch.randn(*samples, 2) / torch.tensor(shapes).flip(1)[:, None]
     locations = places.repeat(times, 1)[:, None, None, None] + offsets
+    if "scattered" in name:
+        locations = torch.rand_like(locations)
     weights = torch.randn(samples).flatten(3).softmax(dim=3).view(samples)
     value = torch.randn(batch, len(pixels), heads, width)
     return shapes, [t.to(DEVICE) for t in (value, locations, weights)]

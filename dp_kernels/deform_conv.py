@@ -281,7 +281,7 @@ class DeformConv2d(nn.Module):
         self.dilation = pair(dilation)
         self.groups = groups
         self.weight = plain.weight
-        self.register_parameter("bias", plain.bias)  # type: ignore[arg-type]
+        self.bias = plain.bias
 
     def forward(self, input: Tensor, offset: Tensor, mask: Tensor | None = None) -> Tensor:
         window = self.stride, self.padding, self.dilation

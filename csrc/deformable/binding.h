@@ -20,8 +20,8 @@ struct Problem {
 
 inline const Sizes kRowMajor = {0, 1, 2, 3};
 
-// A checked problem, and the tensors that it points into. `Kernels` has the device's `Backend`, its
-// `row_unit`, and its two passes.
+// A checked problem, and the tensors that it points into. `Kernels` has the device's `Backend`, the
+// `kUnit` to which it pads rows, and its two passes.
 template <typename Kernels>
 class Call {
  public:
@@ -41,8 +41,7 @@ class Call {
     if (is_empty) return;
 
     const int* table = static_cast<const int*>(keep(levels.table(heads, P)));
-    unit = Kernels::row_unit(value.size(3), double(Q) * L * P / S);
-    const Tensor rows = Padded::input(value, kRowMajor, unit);
+    const Tensor rows = Padded::input(value, kRowMajor, Kernels::kUnit);
     p = {dtype,
          B,
          S,
@@ -63,7 +62,6 @@ class Call {
 
   Problem p = {};
   Sizes result_rows;
-  int64_t unit = 1;  // rows are padded to a multiple of this many channels
   bool is_empty;
 
  private:
@@ -77,7 +75,7 @@ Tensor deformable_attention(Tensor value, Tensor locations, Tensor weights,
   const Sizes& n = call.result_rows;
   Tensor result = empty(value, {n[0], n[1], n[2] * n[3]}, value.scalar_type());
   if (call.is_empty) return torch::stable::zero_(result);
-  Padded padded(torch::stable::view(result, n), kRowMajor, call.unit, call.p.dtype);
+  Padded padded(torch::stable::view(result, n), kRowMajor, Kernels::kUnit, call.p.dtype);
   call.p.result = padded.rows.data_ptr();
   Kernels::forward(call.p, padded.rows);
   padded.write_back();
@@ -99,9 +97,9 @@ std::tuple<Tensor, Tensor, Tensor> deformable_attention_backward(Tensor grad, Te
   if (call.is_empty) return {zero_(grad_value), zero_(grad_locations), zero_(grad_weights)};
 
   Problem& p = call.p;
-  p.result = call.keep(Padded::input(torch::stable::reshape(grad, n), kRowMajor, call.unit));
+  p.result = call.keep(Padded::input(torch::stable::reshape(grad, n), kRowMajor, Kernels::kUnit));
   p.grad_locations = grad_locations.data_ptr(), p.grad_weights = grad_weights.data_ptr();
-  Padded sums(grad_value, kRowMajor, call.unit, widened(p.dtype));
+  Padded sums(grad_value, kRowMajor, Kernels::kUnit, widened(p.dtype));
   Kernels::backward(p, sums.rows, deterministic);
   sums.write_back();
   return {grad_value, grad_locations, grad_weights};

@@ -6,8 +6,9 @@
 namespace dp::deformable::DP_ISA_NAME {
 
 // `Block` is a type of `Channels`. The functions take a sample's rows and scales as `row(k)` and
-// `scale(k)`, where row -1 is outside the map. Rows are `stride` values apart.
-template <typename Block>
+// `scale(k)`, where row -1 is outside the map. Rows are `stride` values apart. With
+// `kSpareRow`, row -1 is in memory too, where it holds zeros or takes what is to be discarded.
+template <typename Block, bool kSpareRow = false>
 struct Corners {
   Block pixels[4];
 
@@ -18,7 +19,9 @@ struct Corners {
     DP_UNROLL
     for (int k = 0; k < 4; ++k) {
       const int row = sample.row(k);
-      corners.pixels[k] = Block::load_if(row >= 0, rows + row * stride, count);
+      const Stored* from = rows + row * stride;
+      corners.pixels[k] =
+          kSpareRow ? Block::load(from, count) : Block::load_if(row >= 0, from, count);
     }
     return corners;
   }
@@ -31,13 +34,15 @@ struct Corners {
 };
 
 // Adds each pixel's share of `grad` to its row of `sums`, whose row 0 is at `offset`.
-template <typename AnySample, typename Block, typename AnySums>
+template <bool kSpareRow = false, typename AnySample, typename Block, typename AnySums>
 DP_INLINE void scatter(const AnySample& sample, const Block& grad, const AnySums& sums,
                        int64_t offset, int64_t stride, int count) {
   DP_UNROLL
   for (int k = 0; k < 4; ++k) {
     const int row = sample.row(k);
-    sums.add_if(row >= 0, offset + row * stride, grad * sample.scale(k), count);
+    const int64_t at = offset + row * stride;
+    const Block share = grad * sample.scale(k);
+    kSpareRow ? sums.add(at, share, count) : sums.add_if(row >= 0, at, share, count);
   }
 }
 

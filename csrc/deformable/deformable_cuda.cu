@@ -14,8 +14,7 @@ void launch(const Cuda& cuda, Kernel kernel, const Problem& p, Args... args) {
 struct Kernels {
   using Backend = Cuda;
   static constexpr bool kIsGpu = true;
-
-  static int64_t row_unit(int64_t, double) { return kRowUnit; }
+  static constexpr int64_t kUnit = kRowUnit;
 
   static void forward(const Problem& p, const Tensor& result) {
     dispatch_floating(p.dtype, [&](auto stored) {

@@ -12,15 +12,10 @@ using namespace simd::DP_ISA_NAME;
 constexpr int kChunk = 128;
 
 template <typename Real>
-struct Samples {
-  int row[4][kChunk];  // of `value`, or -1 outside the level
-  Real scale[4][kChunk];
-  Real right[kChunk], down[kChunk];
-  Real dots[kChunk][4];  // of each pixel with the result's gradient
-};
+using Samples = Located<Real, kChunk>;
 
-// The samples of one query, from `first_head` up to `end_head`.
-template <typename Stored>
+// The samples of one query, from `first_head` up to `end_head`. corners.h explains `kSpareRow`.
+template <typename Stored, bool kSpareRow>
 class Query {
  public:
   using Real = Widened<Stored>;
@@ -44,11 +39,8 @@ class Query {
       for (int chunk = begin_, size; chunk < end_; chunk += size) {
         size = locate<false>(chunk, s);
         for (int i = 0; i < size; ++i) {
-          const auto term = [&](int k) {
-            const int row = s.row[k][i];
-            return zeros.load_if(row >= 0, value + row * channels, count) * s.scale[k][i];
-          };
-          sum = sum + (term(0) + term(1) + term(2) + term(3));
+          sum = sum +
+                Corners<decltype(zeros), kSpareRow>::load(s[i], value, channels, count).blend(s[i]);
           if (--left) continue;
           sum.store(result, count);
           sum = zeros, left = p_.points, result += channels;
@@ -68,18 +60,10 @@ class Query {
         for (int i = 0; i < size; upstream += channels, left = p_.points) {
           const auto grad = zeros.load(upstream, count);
           for (const int end = i + lesser(left, size - i); i < end; ++i) {
-            decltype(zeros) pixels[4];
-            DP_UNROLL
-            for (int k = 0; k < 4; ++k) {
-              const int row = s.row[k][i];
-              pixels[k] = zeros.load_if(row >= 0, value + row * channels, count);
-            }
-            grad.add_dots(pixels, s.dots[i]);
-            DP_UNROLL
-            for (int k = 0; k < 4; ++k) {
-              const int row = s.row[k][i];
-              grad_value.add_if(row >= 0, offset + row * channels, grad * s.scale[k][i], count);
-            }
+            const auto corners =
+                Corners<decltype(zeros), kSpareRow>::load(s[i], value, channels, count);
+            grad.add_dots(corners.pixels, s.dots[i]);
+            scatter<kSpareRow>(s[i], grad, grad_value, offset, channels, count);
           }
         }
       });
@@ -101,12 +85,7 @@ class Query {
     for (int64_t i = 0; i < size; ++i) {
       const auto sample = Sample<Real>::at(locations + 2 * i, weights[i], heights[i], widths[i],
                                            heads, first_rows[i]);
-      DP_UNROLL
-      for (int k = 0; k < 4; ++k) {
-        s.row[k][i] = sample.row(k), s.scale[k][i] = sample.scale(k);
-        if (kBackward) s.dots[i][k] = 0;
-      }
-      if (kBackward) s.right[i] = sample.x.above, s.down[i] = sample.y.above;
+      s.template set<kBackward>(i, sample);
     }
     return size;
   }
@@ -129,5 +108,44 @@ class Query {
   Stored* const result_;
   const int begin_, end_;
 };
+
+// The values need not exist.
+template <typename T>
+DP_INLINE void prefetch_values(const void* data, int64_t first, int64_t count) {
+  const uintptr_t start = uintptr_t(data) + first * sizeof(T);
+  for (uintptr_t line = start / 64 * 64; line < start + count * sizeof(T); line += 64) {
+    __builtin_prefetch(reinterpret_cast<const void*>(line));
+  }
+}
+
+// Prefetches what some heads of a query read and write. The processor's own prefetcher loses these
+// streams among the samples' reads.
+template <typename Stored, typename Real = Widened<Stored>>
+DP_INLINE void prefetch_query(const Problem& p, int64_t query, int first_head, int end_head) {
+  const int64_t row = query * p.heads + first_head;
+  const int64_t rows = end_head - first_head;
+  prefetch_values<Real>(p.locations, 2 * row * p.points, 2 * rows * p.points);
+  prefetch_values<Real>(p.weights, row * p.points, rows * p.points);
+  prefetch_values<Stored>(p.result, row * p.channels, rows * p.channels);
+  if (!p.grad_weights) return;
+  prefetch_values<Real>(p.grad_locations, 2 * row * p.points, 2 * rows * p.points);
+  prefetch_values<Real>(p.grad_weights, row * p.points, rows * p.points);
+}
+
+// These two are compiled once for each dtype, and not again for each caller.
+template <typename Stored, bool kSpareRow = false>
+[[gnu::noinline, gnu::flatten]] void forward_query(const Problem& p, int64_t b, int64_t query,
+                                                   int first_head, int end_head) {
+  alignas(64) Samples<Widened<Stored>> samples;
+  Query<Stored, kSpareRow>(p, b, query, first_head, end_head).forward(samples);
+}
+
+template <typename Stored, bool kSpareRow = false, typename Real = Widened<Stored>>
+[[gnu::noinline, gnu::flatten]] void backward_query(const Problem& p, int64_t b, int64_t query,
+                                                    int first_head, int end_head, Real* sums) {
+  alignas(64) Samples<Real> samples;
+  alignas(64) Real discarded[kShortBlock * kLanes<Real>] = {};
+  Query<Stored, kSpareRow>(p, b, query, first_head, end_head).backward(samples, {sums, discarded});
+}
 
 }  // namespace dp::deformable::DP_ISA_NAME

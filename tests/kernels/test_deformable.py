@@ -69,9 +69,10 @@ def test_each_dtype_takes_float32_locations(dtype, target, either_mode):
 
 
 @pytest.mark.parametrize("width", [3, 16, 23, 32, 64, 75])
-def test_each_instruction_set(width, isa):
+@pytest.mark.parametrize("shapes", [[(5, 8), (3, 4)], [(20, 31)]], ids=["copied", "in place"])
+def test_each_instruction_set(shapes, width, isa):
     for dtype in (torch.float32, torch.float64, torch.float16):
-        assert_matches_reference(*problem(width=width, heads=3, points=25), dtype=dtype)
+        assert_matches_reference(*problem(shapes, width=width, heads=3, points=25), dtype=dtype)
 
 
 @given(
