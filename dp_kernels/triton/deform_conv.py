@@ -50,7 +50,9 @@ class _Blocks:
         run = math.gcd(group_channels, offset_channels)
         is_aligned = run * input.itemsize % VECTOR == 0
         block_channels = block_size(run, config.channels if is_aligned else 16)
-        block_outputs = block_size(group_outputs, config.outputs)
+        block_outputs = block_size(
+            group_outputs, config.outputs if is_aligned else min(config.outputs, 64)
+        )
         layer = channels, group_channels, offset_channels, run, outputs, group_outputs
         blocks = config.pixels, block_channels, block_outputs
         self.layer = kernels.Layer(*map(tl.constexpr, (*layer, self.taps, across, *blocks)))

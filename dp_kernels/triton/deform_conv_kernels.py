@@ -94,19 +94,19 @@ def _locate(
 
 @triton.jit
 def _corner(
-    sizes: tl.tuple, b: tl.tensor, sample: tl.tuple, block: tl.tuple, CORNER: tl.constexpr, L: Layer
+    sizes: tl.tuple, b: tl.tensor, sample: tl.tuple, block: tl.tuple, corner: tl.tensor, L: Layer
 ) -> tl.tuple:
     """Returns the offsets of a block at one corner pixel, which exist, and its two shares."""
     height = sizes[0]
     width = sizes[1]
     top, left, down, right, _ = sample
     _, channels, has_channel = block
-    y = top + CORNER // 2
-    x = left + CORNER % 2
+    y = top + corner // 2
+    x = left + corner % 2
     is_inside = (y >= 0) & (y < height) & (x >= 0) & (x < width)
     row = b * height * width + (y * width + x)
-    share_y = down if CORNER // 2 else 1 - down
-    share_x = right if CORNER % 2 else 1 - right
+    share_y = tl.where(corner // 2 == 1, down, 1 - down)
+    share_x = tl.where(corner % 2 == 1, right, 1 - right)
     at = row[:, None] * L.C + channels[None, :]
     return at, is_inside[:, None] & has_channel[None, :], share_y, share_x
 
@@ -239,7 +239,7 @@ def conv_bwd_inputs(
             entries, has_entry = _weight_block(tap, outputs, block, L)
             upstream = tl.load(grad + places, has_result, 0.0)
             columns = _add_product(columns, upstream, tl.load(weight + entries, has_entry, 0.0))
-        for corner in tl.static_range(4):
+        for corner in range(4):  # Unrolled, this would spill registers.
             at, exists, share_y, share_x = _corner(sizes, b, sample, block, corner, L)
             _add_terms(sums, at, exists, columns * (share_y * share_x * scale)[:, None], PASS)
             dots = tl.sum(columns * tl.load(source[0] + at, exists, 0.0).to(tl.float32), axis=1)

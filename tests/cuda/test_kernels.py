@@ -146,6 +146,13 @@ def deformable_module(make):
     return outs, torch.autograd.grad(sum(outs).sum(), list(layer.parameters()))
 
 
+def convolution_module(make):
+    torch.manual_seed(0)
+    layer = dp_kernels.DeformConv2d(4, 6, 3, padding=1).to(make.device)
+    out = layer(make.constant(2, 4, 5, 4), make.constant(2, 18, 5, 4))
+    return out, torch.autograd.grad(out.square().sum(), list(layer.parameters()))
+
+
 def multihead_module(make):
     torch.manual_seed(0)
     layer = dp_kernels.MultiheadAttention(16, 2).to(make.device)
@@ -191,6 +198,7 @@ def converted(make):
 OTHER_NAMES = {
     "FrustumToBEV": lift_module,
     "BEVPool": pool_module,
+    "DeformConv2d": convolution_module,
     "DeformableAttention": deformable_module,
     "MultiheadAttention": multihead_module,
     "feature_projection": lambda make: dp_kernels.feature_projection(

@@ -22,6 +22,7 @@ TRITON_BENCHMARKS = [
     f"benchmarks/test_{name}.py"
     for name in ("attention", "lift", "surround", "norm", "deform_conv", "ops")
 ]
+SAME_TILES = "test_deform_conv2d and (BEVDepth or 4-torch)"  # as ResNet's third stage has
 TRAINING_STEP = "benchmarks/test_model.py::test_training_step"
 STEPS = [("tiny", 86), ("small", 86), *(("paper", n) for n in (86, 80, 90, 120))]
 SPILL_MARK = "SpillRefill"
@@ -54,7 +55,8 @@ def variants_by_benchmark(architecture):
 
     presets = " or ".join(preset for preset, n in STEPS if n == architecture)
     command = "-m", "pytest", "-q", "--tb=short", "-p", "tests.kernels.record_variants"
-    selection = *TRITON_BENCHMARKS, TRAINING_STEP, "-k", f"not test_training_step or {presets}"
+    wanted = f"(not test_training_step or {presets}) and not ({SAME_TILES})"
+    selection = *TRITON_BENCHMARKS, TRAINING_STEP, "-k", wanted
     with TemporaryDirectory() as folder:
         outputs = {"BENCHMARKS_OUT": folder, "VARIANTS_OUT": f"{folder}/variants.json"}
         on_null_gpu(architecture, *command, "--rehearse=ours", *selection, **outputs)

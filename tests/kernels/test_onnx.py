@@ -236,6 +236,20 @@ def test_attention_takes_any_size_and_ignores_what_lies_past_the_keys():
         model.check(*inputs(size, 7, [0, 99, 3]))
 
 
+@pytest.mark.slow
+def test_deformable_convolution_takes_any_image_size_and_any_offset():
+    def function(image, offset, weight):
+        return dp_kernels.deform_conv2d(image, offset, weight, None, (2, 1), 1, (1, 2))
+
+    def inputs(height, width):
+        offset = 3 * torch.randn(2, 24, (height + 2) // 2, width - 2)
+        offset[0, :3, 0, 0] = torch.tensor([math.nan, math.inf, -1e30])
+        return torch.randn(2, 6, height, width), offset, torch.randn(9, 2, 2, 3)
+
+    model = Exported(function, inputs(6, 9), [(2, 3), (2, 3), ()])
+    model.check(*inputs(11, 6), rtol=1e-4, atol=1e-4)
+
+
 @pytest.mark.parametrize("as_tensor", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_the_deformable_layer_takes_any_map_size(as_tensor):
     class Layer(dp_kernels.DeformableAttention):
