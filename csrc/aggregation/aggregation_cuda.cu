@@ -1,6 +1,7 @@
 // Deformable aggregation on the GPU. A group of eight threads holds a block of channels.
 #include "aggregation/binding.h"
 #include "common/sums.cuh"
+#include "deformable/sample.cuh"
 //
 #include "aggregation/view.h"
 

@@ -1,10 +1,7 @@
 // What one camera contributes to one point of an anchor, and its gradients, on the CPU and the GPU.
 //
 // This header is compiled once for each instruction set, and for CUDA: see simd/for_each_isa.h and
-// common/channels.cuh.
-#include "deformable/sample.h"
-//
-#include "deformable/corners.h"
+// deformable/sample.cuh.
 
 namespace dp::aggregation::DP_ISA_NAME {
 

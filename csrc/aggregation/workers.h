@@ -3,6 +3,10 @@
 // This header is compiled once for each instruction set: see simd/for_each_isa.h.
 #include "simd/channels.h"
 //
+#include "deformable/sample.h"
+//
+#include "deformable/corners.h"
+//
 #include "aggregation/view.h"
 
 namespace dp::aggregation::DP_ISA_NAME {

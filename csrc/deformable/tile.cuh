@@ -3,10 +3,8 @@
 // query, and each of its threads locates one sample at a time.
 #pragma once
 
-#include "common/channels.cuh"
 #include "deformable/binding.h"
-//
-#include "deformable/sample.h"
+#include "deformable/sample.cuh"
 
 namespace dp::deformable::gpu {
 

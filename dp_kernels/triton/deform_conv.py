@@ -48,11 +48,10 @@ class _Blocks:
         offset_channels = channels // self.offset_groups
         group_outputs = outputs // self.groups
         run = math.gcd(group_channels, offset_channels)
-        is_aligned = run * input.itemsize % VECTOR == 0
-        block_channels = block_size(run, config.channels if is_aligned else 16)
-        block_outputs = block_size(
-            group_outputs, config.outputs if is_aligned else min(config.outputs, 64)
-        )
+        if run * input.itemsize % VECTOR:
+            config = config._replace(channels=16, outputs=min(config.outputs, 64))
+        block_channels = block_size(run, config.channels)
+        block_outputs = block_size(group_outputs, config.outputs)
         layer = channels, group_channels, offset_channels, run, outputs, group_outputs
         blocks = config.pixels, block_channels, block_outputs
         self.layer = kernels.Layer(*map(tl.constexpr, (*layer, self.taps, across, *blocks)))
