@@ -40,7 +40,9 @@ from .structures import (
 )
 from .training.callbacks import TrainingStep
 from .transforms import Stretch, Transform
+from .viz.notebook import show
 
+__version__: str
 __all__ = [
     "BCA",
     "Apollo",
@@ -101,6 +103,7 @@ __all__ = [
     "save_image",
     "score_a3dp",
     "score_kitti",
+    "show",
     "train",
     "transforms",
 ]  # fmt: skip

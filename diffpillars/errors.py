@@ -1,12 +1,114 @@
-"""The exceptions that commands print without a traceback, and checks that raise them."""
+"""The exceptions that commands print without a traceback, and checks that raise them.
+
+A message spells options as the commands do, and `for_caller` fits it to whoever reads it. So write
+it as "cause: advice, or other advice", or give the advice a sentence of its own.
+"""
 
 import math
+import re
+import shlex
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
+
+OPTION = re.compile(r"(?<![^\s(`])--([a-z](?:[\w.-]*\w)?)")
+SWITCHES = {
+    *("resume", "overwrite", "force", "bca", "compile", "full", "fresh", "video"),
+    *("all_objects", "val_all_objects", "model.all_objects"),
+}
+
+
+@dataclass
+class _Caller:
+    """Who reads the messages. Every thread shares this."""
+
+    is_command: bool = False
+    options: set[str] | None = None  # the command's, by their Python names, once they are known
+
+
+_CALLER = _Caller()
+
+
+@contextmanager
+def running_command() -> Iterator[None]:
+    """Within it, messages are for the user of a command, and not for a Python program."""
+    _CALLER.is_command = True
+    try:
+        yield
+    finally:
+        _CALLER.is_command = False
+        _CALLER.options = None
+
+
+def declare_options(names: Collection[str]) -> None:
+    """Tells the options of the running command, such as "out" and "training.batch_size"."""
+    _CALLER.options = set(names)
+
+
+def for_caller(message: str) -> str:
+    """The message with Python's names for options, or without advice that the command lacks."""
+    if "--" not in message:
+        return message
+    if not _CALLER.is_command:
+        return re.sub(OPTION.pattern + r"(?: (True|False|None)\b)?", _python_argument, message)
+    return "\n".join(map(_without_foreign_advice, message.split("\n")))
+
+
+def with_value(option: str, value: str | Sequence[str]) -> str:
+    """An option with its value or its values, as the caller would type them."""
+    if _CALLER.is_command:
+        return f"{option} {shlex.join([value] if isinstance(value, str) else value)}"
+    return f"`{_python_name(option)}={value if isinstance(value, str) else list(value)!r}`"
+
+
+def _python_name(option: str) -> str:
+    """The name of an argument, or of a field for `Recipe.override`, without any "no-"."""
+    return re.sub(r"(^|\.)no-", r"\1", option.removeprefix("--")).replace("-", "_")
+
+
+def _python_argument(match: re.Match[str]) -> str:
+    option, value = match.groups()
+    name = _python_name(option)
+    if name != option.replace("-", "_"):
+        value = "False"
+    elif name in SWITCHES:
+        value = "True"
+    name = "model" if name == "weights" else name.removeprefix("training.")
+    return f"`{name}={value}`" if value else f"`{name}`"
+
+
+def _is_foreign(text: str) -> bool:
+    """Whether the text names an option that the running command lacks."""
+    known = _CALLER.options
+    return known is not None and any(_python_name(x) not in known for x in OPTION.findall(text))
+
+
+def _without_foreign_advice(line: str) -> str:
+    kept = []
+    for index, sentence in enumerate(re.split(r"(?<=\.) (?=[A-Z`-])", line)):
+        clauses = re.split(r"(?<=[:;] )", sentence)
+        first = next((i for i, clause in enumerate(clauses) if _is_foreign(clause)), None)
+        if first is None or index == first == 0:  # the cause itself must stay
+            kept.append(sentence)
+            continue
+        choices = "".join(clauses[first:]).removesuffix(".").split(", or ")
+        advice = ", or ".join(choice for choice in choices if not _is_foreign(choice))
+        if text := ("".join(clauses[:first]) + advice).rstrip(":; "):
+            text = text if first else text[0].upper() + text[1:]
+            kept.append(f"{text}." if sentence.endswith(".") else text)
+    return " ".join(kept)
 
 
 class InputError(ValueError):
     """A file, option or argument is not usable. Commands print it without a traceback."""
+
+    @property
+    def message(self) -> str:
+        """The text as it was written, before `for_caller`."""
+        return super().__str__()
+
+    def __str__(self) -> str:
+        return for_caller(self.message)
 
 
 class UnexplainedImage(InputError):
@@ -16,8 +118,9 @@ class UnexplainedImage(InputError):
         super().__init__(reason)
         self.reason = reason
 
-    def __str__(self) -> str:
-        return f"{self.reason} To take the result anyway, pass --force, or force=True in Python."
+    @property
+    def message(self) -> str:
+        return f"{self.reason} To take the result anyway, pass --force."
 
 
 class CheckFailed(RuntimeError):
@@ -28,7 +131,7 @@ class TrainingStopped(KeyboardInterrupt):
     """Ctrl-C or a `signal` such as SIGTERM stopped a run, after its last step was saved."""
 
     def __init__(self, message: str, signal: int) -> None:
-        super().__init__(message)
+        super().__init__(for_caller(message))
         self.signal = signal
 
 
@@ -38,7 +141,19 @@ def error_context(subject: object) -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        raise InputError(f"{subject}: {error}") from error
+        raise InputError(f"{subject}: {error.message}") from error
+
+
+@contextmanager
+def prefixed_options(prefix: str, *names: str) -> Iterator[None]:
+    """Has any `InputError` speak of, for example, --test-data where it would say --data."""
+    try:
+        yield
+    except InputError as error:
+        message = OPTION.sub(
+            lambda x: f"--{prefix}-{x[1]}" if x[1] in names else x[0], error.message
+        )
+        raise InputError(message) from error
 
 
 def require_type(name: str, value: object, kind: type) -> None:

@@ -17,7 +17,7 @@ from diffpillars.files import atomic, reading
 
 MAX_PIXELS = 160_000_000  # a medium-format camera gives 151 million
 
-ImageLike = Tensor | Image.Image | str | Path
+ImageLike = Tensor | np.ndarray | Image.Image | str | Path
 
 
 class Size(NamedTuple):
@@ -67,6 +67,14 @@ def load_image(path: str | Path) -> Tensor:
         return _from_pillow(_upright(file))
 
 
+def images_in(folder: Path) -> list[Path]:
+    """The folder's own files that are named as images and are not hidden, in order."""
+    formats = Image.registered_extensions()
+    readable = Image.OPEN.keys() - {"MPEG", "HDF5"}  # Pillow can only identify these
+    files = sorted(folder.glob("[!.]*"))
+    return [path for path in files if formats.get(path.suffix.lower()) in readable]
+
+
 def load_depth(path: Path, size: Size) -> Tensor:
     """Reads depths in metres from a NumPy file, or a 16-bit PNG of 1/256 m. Unknown ones are 0."""
     if path.suffix.lower() == ".npy":
@@ -114,15 +122,35 @@ def _from_pillow(image: Image.Image) -> Tensor:
     return torch.from_numpy(np.array(image)).permute(2, 0, 1).float().div_(255)
 
 
+def _from_numpy(array: np.ndarray) -> Tensor:
+    """An array ``[H, W]``, ``[H, W, 1, 3 or 4]`` or ``[3, H, W]`` as a tensor ``[3, H, W]``."""
+    if array.ndim == 2:
+        array = array[..., None]
+    if array.ndim == 3 and array.shape[2] in (1, 3, 4):
+        array = np.moveaxis(array[..., :3], 2, 0)
+    elif array.ndim != 3 or len(array) != 3:
+        raise InputError(f"a NumPy image must have shape [H, W, 3], got {list(array.shape)}")
+    array = np.broadcast_to(array, (3, *array.shape[1:]))
+    if array.dtype.kind == "u" and array.dtype.itemsize == 2:
+        array = array / 65535
+    if array.dtype.kind != "f" and array.dtype != np.uint8:
+        raise InputError(
+            f"a NumPy image must be uint8, uint16 or floating point, got {array.dtype}"
+        )
+    return torch.from_numpy(np.array(array, np.uint8 if array.dtype == np.uint8 else np.float32))
+
+
 def as_image(image: ImageLike) -> Tensor:
-    """A file, a Pillow image or a tensor, as ``[3, H, W]`` float32 in [0, 1]."""
+    """A file, a Pillow image, a NumPy image or a tensor, as ``[3, H, W]`` float32 in [0, 1]."""
     if isinstance(image, str | Path):
         return load_image(image)
     if isinstance(image, Image.Image):
         return _from_pillow(_upright(image))
+    if isinstance(image, np.ndarray):
+        image = _from_numpy(image)
     if not isinstance(image, Tensor):
         raise InputError(
-            f"an image must be a tensor, a Pillow image or a path, got {type(image).__name__}"
+            f"an image must be a tensor, an array, a Pillow image or a path, got {type(image).__name__}"
         )
     if image.dim() != 3 or len(image) != 3 or image.numel() == 0:
         raise InputError(f"an image must have shape [3, H, W], got {list(image.shape)}")
@@ -150,14 +178,15 @@ def to_bytes(image: Tensor) -> Tensor:
     return (image.detach().float().clamp(0, 1) * 255).round().byte()
 
 
-def _to_pillow(image: Tensor) -> Image.Image:
+def to_pillow(image: ImageLike) -> Image.Image:
+    """Any image as Pillow's, in 8-bit RGB."""
     return Image.fromarray(to_bytes(as_image(image)).permute(1, 2, 0).cpu().numpy())
 
 
-def save_image(image: Tensor, path: str | Path) -> None:
+def save_image(image: ImageLike, path: str | Path) -> None:
     """Writes ``[3, H, W]`` sRGB, as uint8 or in [0, 1], in the format of the file's suffix."""
     with atomic(Path(path)) as partial:
-        _to_pillow(image).save(partial)
+        to_pillow(image).save(partial)
 
 
 def save_animation(frames: Iterable[Tensor], path: str | Path, fps: float = 20) -> None:
@@ -169,7 +198,7 @@ def save_animation(frames: Iterable[Tensor], path: str | Path, fps: float = 20) 
         raise InputError(f"an animation's name must end in {', '.join(options)}, got {path.name}")
     if not 0.1 <= fps <= 50:
         raise InputError(f"fps must be between 0.1 and 50, got {fps}")
-    images = [_to_pillow(frame) for frame in frames]
+    images = [to_pillow(frame) for frame in frames]
     sizes = {image.size for image in images}
     if len(sizes) != 1:
         raise InputError(f"an animation needs frames of one size, got {sorted(sizes) or 'none'}")

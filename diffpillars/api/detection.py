@@ -1,22 +1,30 @@
 """`detect`: runs a model over images, and writes a scene file and any result files for each."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
+from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+from PIL import Image
+
 from diffpillars.api.result_folder import ResultFolder
-from diffpillars.datasets.base import DetectionDataset
+from diffpillars.datasets.base import DatasetSubset, DetectionDataset
 from diffpillars.datasets.catalog import as_dataset, dataset_class
-from diffpillars.datasets.image_files import ImageFiles
+from diffpillars.datasets.image_files import GivenCamera, ImageFiles
 from diffpillars.errors import InputError
+from diffpillars.io.locks import claim
+from diffpillars.io.videos import Pixels
 from diffpillars.models.base import Model
 from diffpillars.models.catalog import as_detector
 from diffpillars.models.dataset_inference import predict_dataset
-from diffpillars.models.detection import camera_for
+from diffpillars.models.detection import camera_for, score_cut
 from diffpillars.models.protocols import inference_options
 from diffpillars.runtime.console import progress_bar
 from diffpillars.structures import Camera, Scene
+
+VIDEOS = "videos"
 
 
 class DetectionSummary(NamedTuple):
@@ -35,7 +43,7 @@ class ImagesFailed(InputError):
     def __init__(
         self, failures: Sequence[InputError], count: int, summary: DetectionSummary
     ) -> None:
-        lines = [str(failure) for failure in failures]
+        lines = [failure.message for failure in failures]
         if count > 1:
             lines.insert(0, f"{len(failures)} of {count} images failed, and have no new result:")
         super().__init__("\n  ".join(lines))
@@ -44,15 +52,19 @@ class ImagesFailed(InputError):
 
 def detect(
     model: Model[Any] | str | Path | None,
-    images: Sequence[str | Path] = (),
+    images: Sequence[str | Path] | str | Path = (),
     *,
     out: str | Path,
     data: Any = None,
     split: str = "val",
     camera: Camera | str | Path | None = None,
     intrinsics: Sequence[float] | None = None,
+    focal: float | None = None,
     fov: float | None = None,
+    limit: int | None = None,
+    min_score: float | None = None,
     pictures: bool = False,
+    video: bool = False,
     force: bool = False,
     resume: bool = False,
     overwrite: bool = False,
@@ -61,7 +73,8 @@ def detect(
     """Writes ``out/<image stem>.json`` for each image, and the data set's official result files.
 
     The arguments are the options of `diffpillars detect`. `model` may be a weights file, or None
-    for the bundled weights. `data` may be a folder or any `Dataset` of `Sample`s.
+    for the bundled weights. `images` are image files, folders of them, or videos. `data` may be a
+    data set's folder or any `Dataset` of `Sample`s.
 
     Raises:
         InputError: if an option cannot be used, or at the end if any image could not be read,
@@ -69,48 +82,63 @@ def detect(
     """
     if resume and overwrite:
         raise InputError("pass --resume or --overwrite, not both")
+    images = [images] if isinstance(images, str | Path) else list(images)
+    if not all(isinstance(x, str | PathLike) for x in images):
+        raise InputError(
+            "images must be paths: for an image in memory, call the model's `reconstruct`"
+        )
     if bool(images) == (data is not None):
         raise InputError("give either image files or --data")
-    for name, value in {"--camera": camera, "--intrinsics": intrinsics, "--fov": fov}.items():
-        if data is not None and value is not None:
-            raise InputError(f"{name} goes with image files: --data brings its own cameras")
+    given = GivenCamera(camera, intrinsics, focal, fov)
+    if data is not None and given.options():
+        raise InputError(
+            f"{given.options()[0]} goes with image files: --data brings its own cameras"
+        )
+    if limit is not None and limit < 1:
+        raise InputError(f"--limit must be at least 1, got {limit}")
     detector = as_detector(model)
     out = Path(out)
-    options = inference_options(detector, **sampling)
-    if isinstance(images, str | Path):
-        images = [images]
+    options = inference_options(detector, **sampling) | score_cut(min_score)
     paths = images or _unlabelled(data, split)
     if paths:
-        files = [Path(path) for path in paths]
-        find_camera = partial(camera_for, detector)
-        dataset: DetectionDataset = ImageFiles(files, camera, find_camera, intrinsics, fov)
+        files = ImageFiles([*map(Path, paths)], given, partial(camera_for, detector), limit)
+        dataset: DetectionDataset = files
+        videos = files.videos if video else {}
     else:
         dataset = as_dataset(data, split, detector.classes)
+        if limit is not None:
+            dataset = DatasetSubset(dataset, range(len(dataset))[:limit])
+        videos = {}
+    if video and not videos:
+        raise InputError("--video draws the boxes onto a video, and no input is one")
+    redrawn = {first: out / VIDEOS / f"{each.path.stem}.mp4" for first, each in videos.items()}
     writers = {**dataset.writers(detector), **detector.writers(pictures)}
     sources = [*dataset.source_files(), camera, detector.weights_path]
     folder = ResultFolder(out, dataset, writers, sources, detector, options)
 
-    with folder.writing(resume, overwrite):
-        done = (
-            {index: _count_and_camera(scene) for index, scene in folder.finished()}
-            if resume
-            else {}
-        )
-        waiting = [index for index in range(len(dataset)) if index not in done]
-        failures = {}
-        results = predict_dataset(detector, dataset, waiting, options, checks=not force)
-        for index, result in progress_bar(results, "detect", "image", total=len(waiting)):
-            if isinstance(result, InputError):
-                failures[index] = result
-                continue
-            sample, prediction = result
-            folder.write(index, sample, prediction)
-            done[index] = _count_and_camera(prediction.scene)
+    with claim(out, [*redrawn.values()], resume or overwrite, sources):
+        with folder.writing(resume, overwrite):
+            finished = folder.finished() if resume else ()
+            done = {index: _count_and_camera(scene) for index, scene in finished}
+            waiting = [index for index in range(len(dataset)) if index not in done]
+            failures = {}
+            results = predict_dataset(detector, dataset, waiting, options, checks=not force)
+            for index, result in progress_bar(results, "detect", "image", total=len(waiting)):
+                if isinstance(result, InputError):
+                    failures[index] = result
+                    continue
+                sample, prediction = result
+                folder.write(index, sample, prediction)
+                done[index] = _count_and_camera(prediction.scene)
+        for first, each in videos.items():
+            scenes = {index - first: folder.scene_path(index) for index in done}
+            each.save_redrawn(redrawn[first], partial(_draw_frame, scenes, detector.classes))
 
     summary = DetectionSummary(
         scenes=[folder.scene_path(index) for index in sorted(done)],
         objects=sum(count for count, _ in done.values()),
-        folders=[(out / pattern).parent for pattern in writers],
+        folders=[(out / pattern).parent for pattern in writers]
+        + [*{x.parent for x in redrawn.values()}],
         assumed_camera=any(camera.nominal for _, camera in done.values()),
         estimated_camera=any(camera.estimated for _, camera in done.values()),
     )
@@ -124,6 +152,17 @@ def _unlabelled(data: Any, split: str) -> list[Path]:
     if not isinstance(data, str | Path) or dataset_class(Path(data), split):
         return []
     return sorted(Path(data, "images", split).glob("*.[pP][nN][gG]"))
+
+
+def _draw_frame(
+    scenes: Mapping[int, Path], classes: Sequence[str], number: int, pixels: Pixels
+) -> Pixels:
+    """A video's frame, with the boxes of its scene file if it has one."""
+    from diffpillars.viz.overlay import with_boxes  # matplotlib is slow to import
+
+    if number not in scenes:
+        return pixels
+    return np.asarray(with_boxes(Image.fromarray(pixels), Scene.load(scenes[number]), classes))
 
 
 def _count_and_camera(scene: Scene) -> tuple[int, Camera]:

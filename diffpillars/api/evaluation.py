@@ -15,6 +15,7 @@ from diffpillars.metrics.evaluator import Evaluator
 from diffpillars.models.base import Model
 from diffpillars.models.catalog import as_detector
 from diffpillars.models.dataset_inference import predict_dataset
+from diffpillars.models.detection import score_cut
 from diffpillars.models.protocols import inference_options
 from diffpillars.runtime.console import progress_bar
 from diffpillars.structures import Camera, Prediction
@@ -31,6 +32,13 @@ class Metrics(dict[str, Any]):
     def table(self) -> str:
         """The metrics as text for a terminal."""
         return self.evaluator.format(self)
+
+    def __repr__(self) -> str:
+        return self.table()
+
+    def _repr_pretty_(self, printer: Any, is_cycle: bool) -> None:
+        """A notebook would otherwise print it as a dictionary."""
+        printer.text(self.table())
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Copies and pickles are plain dictionaries, as the evaluator holds the model."""
@@ -49,6 +57,7 @@ def evaluate(
     iou: float | None = None,
     all_objects: bool = False,
     cameras: bool = True,
+    min_score: float | None = None,
     **sampling: Any,
 ) -> Metrics:
     """Scores a model on labelled images. Returns what `diffpillars evaluate --json` prints.
@@ -65,6 +74,7 @@ def evaluate(
         all_objects: For KITTI's layout, count every object, with no difficulty rule.
         cameras: False hides the images' cameras from the model, and scores its boxes alone. A scene
             with an estimated camera is first turned about the origin to the true camera's azimuth.
+        min_score: Score the boxes that score above this, in place of the model's own cut.
         sampling: For a diffusion model, steps, sampler and seed.
     """
     if limit is not None and limit < 1:
@@ -85,6 +95,7 @@ def evaluate(
         iou=iou,
     )
     evaluator = dataset.evaluator(detector, scoring)
+    options = options | score_cut(min_score)
     results = predict_dataset(detector, dataset, range(count), options, hides_cameras=not cameras)
     for _, result in progress_bar(results, "evaluate", "image", total=count):
         if isinstance(result, InputError):

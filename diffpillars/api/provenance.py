@@ -53,6 +53,8 @@ def input_digests(
     """The digests of a sample's image and camera. The sample is read if they need it."""
     path = dataset.source(index)
     if isinstance(dataset, ImageFiles) and not dataset.has_cameras:
+        if dataset.is_frame(index):
+            return _tensor_digest(dataset.image(index) if sample is None else sample.image), None
         return _file_digest(path), None
     sample = sample or dataset.read(index)
     image = _file_digest(path) if path.is_file() else _tensor_digest(sample.image)

@@ -5,14 +5,15 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
-from diffpillars.errors import CheckFailed, InputError, TrainingStopped
+import diffpillars
+from diffpillars.errors import CheckFailed, InputError, TrainingStopped, running_command
 from diffpillars.runtime.console import log
 from diffpillars.runtime.signals import orderly_termination
 
 COMMANDS = {
     "demo": "reconstruct, edit and re-render a bundled image, or your own",
     "studio": "edit a scene in a browser",
-    "detect": "write a scene file for each image, and any official result files",
+    "detect": "write a scene file for each image or frame, and any official result files",
     "render": "edit scene files, and write a picture or an animation of each",
     "sample": "draw new scenes, or fill one in, and write a picture of each",
     "evaluate": "score detection, rendering and editing on a labelled split",
@@ -33,12 +34,16 @@ COMMANDS = {
 }
 
 
+@running_command()
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs the subcommand that the arguments name, and returns the exit status."""
     parser = argparse.ArgumentParser(
         prog="diffpillars",
         formatter_class=argparse.RawDescriptionHelpFormatter,
         epilog="commands:\n" + "\n".join(f"  {name:20}{does}" for name, does in COMMANDS.items()),
+    )
+    parser.add_argument(
+        "--version", action="version", version=f"%(prog)s {diffpillars.__version__}"
     )
     parser.add_argument("command", choices=COMMANDS, metavar="COMMAND")
     parser.add_argument("args", nargs=argparse.REMAINDER, help="see: diffpillars COMMAND --help")

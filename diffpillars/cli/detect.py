@@ -4,7 +4,7 @@ from typing import Annotated
 import tyro
 
 import diffpillars
-from diffpillars.cli.options import Force, ModelOptions, Overwrite, command
+from diffpillars.cli.options import Force, MinScore, ModelOptions, Overwrite, command
 
 Intrinsics = Annotated[
     tuple[float, float, float, float] | None, tyro.conf.arg(metavar="FX FY CX CY")
@@ -20,8 +20,12 @@ def detect(
     split: str = "val",
     camera: Path | None = None,
     intrinsics: Intrinsics = None,
+    focal: float | None = None,
     fov: float | None = None,
+    limit: int | None = None,
+    min_score: MinScore = None,
     pictures: bool = False,
+    video: bool = False,
     force: Force = False,
     resume: bool = False,
     overwrite: Overwrite = False,
@@ -36,16 +40,19 @@ def detect(
     The command names it, and exits with 1.
 
     Args:
-        images: Image files.
+        images: Image files, folders of them, or videos, whose frames get names such as clip_000012.
         out: The folder for the scene files.
         data: A data set's folder, in place of image files. It gives the cameras.
         split: The split of --data.
-        camera: The images' camera, as JSON, a scene file or KITTI's calibration (.txt). Without
-            one, DiffusionPillars estimates it, and BAAM and GSNet assume their data set's.
+        camera: The images' camera, as our JSON, a scene file, or KITTI's, COLMAP's, ROS's or OpenCV's
+            file. Without one, DiffusionPillars estimates it, and BAAM and GSNet assume theirs.
         intrinsics: In place of --camera, a level camera with these values of OpenCV's K.
+        focal: In place of --camera, a level camera with this focal length in pixels.
         fov: In place of --camera, a level camera that sees this many degrees from side to side.
+        limit: Take only this many images or frames, from the first.
         pictures: Also draw the boxes in the image and from above, and a --bca model's scores,
             as OUT/pictures/<image stem>.png.
+        video: Also draw the boxes onto each video, as OUT/videos/<its stem>.mp4.
         resume: Continue an interrupted command, and skip the images that have their results.
     """
     from diffpillars.api.detection import ImagesFailed  # so that --help does not load PyTorch
@@ -60,8 +67,12 @@ def detect(
             split=split,
             camera=camera,
             intrinsics=intrinsics,
+            focal=focal,
             fov=fov,
+            limit=limit,
+            min_score=min_score,
             pictures=pictures,
+            video=video,
             force=force,
             resume=resume,
             overwrite=overwrite,

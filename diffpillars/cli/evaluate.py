@@ -2,7 +2,7 @@ from json import dumps
 from pathlib import Path
 
 import diffpillars
-from diffpillars.cli.options import AllObjects, Classes, Json, ModelOptions, command
+from diffpillars.cli.options import AllObjects, Classes, Json, MinScore, ModelOptions, command
 
 
 def evaluate(
@@ -16,6 +16,7 @@ def evaluate(
     classes: Classes = (),
     iou: float | None = None,
     all_objects: AllObjects = False,
+    min_score: MinScore = None,
     json: Json = False,
 ) -> None:
     """Scores boxes (AP in percent, R40), and renders and edits (PSNR and SSIM at 192 x 128).
@@ -43,6 +44,7 @@ def evaluate(
         edits=edits,
         classes=classes,
         iou=iou,
+        min_score=min_score,
         all_objects=all_objects,
         **options.sampling,
     )

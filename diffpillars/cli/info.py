@@ -1,9 +1,9 @@
 import platform
-from importlib.metadata import version
 from json import dumps
 
 import torch
 
+import diffpillars
 import dp_kernels
 from diffpillars.cli.options import Json, command
 from diffpillars.errors import InputError
@@ -20,7 +20,7 @@ def info(json: Json = False) -> None:
     except InputError as error:  # a broken install is when this report is needed most
         weights = str(error)
     facts = {
-        "diffpillars": version("diffpillars"),
+        "diffpillars": diffpillars.__version__,
         "python": platform.python_version(),
         "torch": torch.__version__,
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",

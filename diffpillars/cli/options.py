@@ -1,13 +1,15 @@
 """Options that several commands share, and the parsing of a command's arguments."""
 
+import inspect
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, is_dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
 import tyro
 
 import diffpillars
+from diffpillars.errors import declare_options
 
 Device = Annotated[
     str, tyro.conf.arg(help="cpu, cuda, cuda:N, or auto for a GPU if one is usable.")
@@ -17,6 +19,10 @@ Force = Annotated[
     bool, tyro.conf.arg(help="Take the scene even if its render does not look like the picture.")
 ]
 Seed = Annotated[int, tyro.conf.arg(help="Decides every random choice.")]
+MinScore = Annotated[
+    float | None,
+    tyro.conf.arg(help="Keep the boxes that score above this. By default, as the weights say."),
+]
 Json = Annotated[bool, tyro.conf.arg(help="Print JSON in place of a table.")]
 Classes = Annotated[
     tuple[str, ...],
@@ -43,7 +49,28 @@ RunType = TypeVar("RunType", bound="diffpillars.Recipe")
 
 def command(name: str, run: Callable[..., None]) -> Callable[[Sequence[str]], None]:
     """A subcommand's `main`, whose options are the parameters of `run`."""
-    return lambda args: tyro.cli(run, args=args, prog=f"diffpillars {name}", config=STYLE)
+
+    def main(args: Sequence[str]) -> None:
+        declare_options(parameter_names(run))
+        tyro.cli(run, args=args, prog=f"diffpillars {name}", config=STYLE)
+
+    return main
+
+
+def parameter_names(run: Callable[..., None]) -> list[str]:
+    """The names of the options of a command that is a function."""
+    names = list(inspect.signature(run).parameters)
+    return [*names, *field_names(_ModelOptions())] if "options" in names else names
+
+
+def field_names(config: Any, prefix: str = "") -> list[str]:
+    """The dotted names of the options of a command that is a dataclass."""
+    names = []
+    for field in fields(config):
+        value = getattr(config, field.name, None)
+        name = prefix + field.name
+        names += field_names(value, f"{name}.") if is_dataclass(value) else [name]
+    return names
 
 
 def parse_run(
@@ -70,6 +97,7 @@ def parse_run(
 
 def parse_changes(name: str, run: RunType, description: str, args: Sequence[str]) -> RunType:
     """The run that the first of `args` names, with the fields that the others change."""
+    declare_options(field_names(run))
     options = []
     for arg in args[1:]:
         option, equals, value = arg.partition("=")

@@ -1,18 +1,19 @@
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from json import dumps
 from pathlib import Path
 
 import tyro
 
 import diffpillars
-from diffpillars.cli.options import STYLE, AllObjects, Classes, Json, Overwrite
+from diffpillars.cli.options import STYLE, AllObjects, Classes, Json, Overwrite, parameter_names
+from diffpillars.errors import declare_options
 
 
 def kitti(
     labels: Path,
     results: Path,
-    split: Path | None = None,
+    split: str | None = None,
     classes: Classes = (),
     all_objects: AllObjects = False,
     json: Json = False,
@@ -24,7 +25,8 @@ def kitti(
     Args:
         labels: The folder of label files, such as training/label_2.
         results: The folder of result files: one for every frame, empty if nothing was detected.
-        split: A list of the frames to score, such as ImageSets/val.txt. By default, all labelled.
+        split: The frames to score: a name in KITTI's ImageSets, such as val, or a list's file. By
+            default, all that are labelled.
         plots: A folder in which to draw each class's precision-recall curves.
     """
     scores = diffpillars.score_kitti(
@@ -68,8 +70,11 @@ def a3dp(
 
 
 def main(args: Sequence[str]) -> None:
+    commands: dict[str, Callable[..., None]] = {"kitti": kitti, "a3dp": a3dp}
+    if args and args[0] in commands:
+        declare_options(parameter_names(commands[args[0]]))
     tyro.extras.subcommand_cli_from_dict(
-        {"kitti": kitti, "a3dp": a3dp},
+        commands,
         args=args,
         prog="diffpillars score",
         description="Scores a detector's result files by a benchmark's official rules.",

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 import tyro
 
-from diffpillars.cli.options import Device, Seed
+from diffpillars.cli.options import Device, Seed, field_names
+from diffpillars.errors import declare_options
 from diffpillars.experiments.tables import Table
 
 
@@ -31,6 +32,7 @@ def table_command(
     """A subcommand's `main`, which passes each option that is not None to the `experiment`."""
 
     def main(args: Sequence[str]) -> None:
+        declare_options(field_names(kind))
         options = tyro.cli(kind, args=args, prog=f"diffpillars {name}")
         given = {key: value for key, value in vars(options).items() if value is not None}
         print(experiment(**given).markdown)

@@ -1,10 +1,9 @@
 """The base class of data sets, whose defaults suit any set of images with 3D boxes."""
 
 import hashlib
-import shlex
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, wraps
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -13,7 +12,7 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from diffpillars.datasets.fingerprint import evenly_spaced, make_fingerprint
-from diffpillars.errors import InputError, require_type
+from diffpillars.errors import InputError, require_type, with_value
 from diffpillars.images import as_image
 from diffpillars.metrics.evaluator import Evaluator
 from diffpillars.metrics.images import box_filtered
@@ -22,6 +21,7 @@ from diffpillars.runtime.seeding import preserving_random_state, seed_everything
 from diffpillars.structures import Instances, Prediction, Predictor, Renderer, Sample
 from diffpillars.structures.meshes import Mesh
 from diffpillars.structures.scene import MAX_OBJECTS, spelling
+from diffpillars.viz.notebook import samples_png
 
 INSPECTED_SAMPLES = 100  # read before training, if a data set has no quicker way to its labels
 # The mean-image baseline averages the first 200 images. With under 10 it would resemble them.
@@ -55,7 +55,7 @@ class _Inspected(NamedTuple):
 class DetectionDataset(Dataset[Sample]):
     """A torch `Dataset` of `Sample`s. A subclass must write `__len__` and `__getitem__`.
 
-    Every other member has a default. To be opened by its folder, as `--data` does, a subclass also
+    It can be sliced, and its other members have defaults. To be opened by its folder, it also
     needs `recognizes`, a constructor that takes (root, split), and a row in `catalog.DATASETS`.
     """
 
@@ -68,13 +68,30 @@ class DetectionDataset(Dataset[Sample]):
     evaluation_options: Sequence[str] = ("indices", "render", "edits", "inference")
     """The fields of `EvaluationOptions` that `check_options` lets through."""
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if cls.__getitem__ is not Dataset.__getitem__:
+            cls.__getitem__ = _slicing(cls.__getitem__)  # type: ignore[method-assign]
+
     def __len__(self) -> int:
         raise NotImplementedError(f"{type(self).__name__} needs a __len__ method")
+
+    def __repr__(self) -> str:
+        return f"<{self.name}: {len(self):,} samples of {', '.join(self.classes) or 'no class'}>"
+
+    def _repr_png_(self) -> bytes | None:
+        """A notebook shows its first samples."""
+        return samples_png([self.read(i) for i in range(min(len(self), 3))]) if len(self) else None
 
     @classmethod
     def recognizes(cls, root: Path, split: str) -> bool:
         """Whether the folder has this data set's layout."""
         return False
+
+    @classmethod
+    def splits(cls, root: Path) -> list[str]:
+        """The splits that the folder has in this layout, for the error about one that it lacks."""
+        return []
 
     @classmethod
     def open(cls, root: Path, split: str, classes: Sequence[str], depth: bool) -> Self:
@@ -138,7 +155,7 @@ class DetectionDataset(Dataset[Sample]):
             raise InputError(
                 f"unknown label {unknown[0]!r}: the model's classes are "
                 f"{', '.join(model.classes)}. To learn all of the data's, pass "
-                f"--classes {shlex.join(used)}"
+                f"{with_value('--classes', used)}"
             )
         yield from ()
 
@@ -177,6 +194,69 @@ class DetectionDataset(Dataset[Sample]):
             digest = hashlib.sha256(pixels + repr(sample.camera).encode()).digest()
             rows.append(_Inspected(sample.instances, tuple(sample.classes), digest))
         return rows
+
+
+class DatasetSubset(DetectionDataset):
+    """Some samples of a data set. They keep its file names, its checks and its scoring rules."""
+
+    def __init__(self, whole: DetectionDataset, indices: Sequence[int]) -> None:
+        self.whole = whole
+        self.indices = [range(len(whole))[i] for i in indices]  # checked, and counted from 0
+        self.name = whole.name
+        self.classes = whole.classes
+        self.is_static = whole.is_static
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def __getitem__(self, index: int) -> Sample:
+        return self.whole[self.indices[index]]
+
+    @property
+    def templates(self) -> Mesh | None:
+        return self.whole.templates
+
+    def source(self, index: int) -> Path:
+        return self.whole.source(self.indices[index])
+
+    def read(self, index: int) -> Sample:
+        return self.whole.read(self.indices[index])
+
+    def annotations(self) -> list[Instances]:
+        every = self.whole.annotations()  # which may be only those of a few samples
+        return [every[i] for i in self.indices] if len(every) == len(self.whole) else every
+
+    def source_files(self) -> list[Path]:
+        return self.whole.source_files()
+
+    def fingerprint(self) -> str:
+        labels, _, images = self.whole.fingerprint().partition(" ")
+        return make_fingerprint((labels, self.indices), images)
+
+    def check_training(self, model: Predictor) -> Iterator[str]:
+        return self.whole.check_training(model)
+
+    def postprocess(self, index: int, prediction: Prediction) -> Prediction:
+        return self.whole.postprocess(self.indices[index], prediction)
+
+    def writers(self, model: Predictor) -> Mapping[str, Writer]:
+        return self.whole.writers(model)
+
+    def evaluator(self, model: Predictor, options: EvaluationOptions) -> Evaluator:
+        indices = [self.indices[i] for i in options.indices]
+        return self.whole.evaluator(model, options._replace(indices=indices))
+
+
+def _slicing(getitem: Any) -> Any:
+    """Lets a data set's `__getitem__`, which takes an index, take a slice too."""
+
+    @wraps(getitem)
+    def item_or_subset(self: DetectionDataset, index: Any) -> Any:
+        if isinstance(index, slice):
+            return DatasetSubset(self, range(len(self))[index])
+        return getitem(self, index)
+
+    return item_or_subset
 
 
 def split_name(root: str | Path, split: str) -> str:

@@ -7,12 +7,12 @@ from typing import Any
 from torch.utils.data import Subset
 
 from diffpillars.datasets.apollo import Apollo, Streets
-from diffpillars.datasets.base import DetectionDataset
+from diffpillars.datasets.base import DatasetSubset, DetectionDataset
 from diffpillars.datasets.clevr import Clevr, SyntheticClevr
 from diffpillars.datasets.kitti import Kitti
 from diffpillars.datasets.pascal3d import Pascal3D
 from diffpillars.datasets.scene_folder import SceneFolder
-from diffpillars.datasets.wrappers import DatasetSubset, WrappedDataset
+from diffpillars.datasets.wrappers import WrappedDataset
 from diffpillars.errors import InputError
 
 DATASETS: list[type[DetectionDataset]] = [Kitti, Apollo, Pascal3D, Clevr, SceneFolder]
@@ -46,6 +46,8 @@ def open_dataset(
     if kind is None and not root.is_dir():
         raise InputError(f"{root} is not a folder: check --data")
     if kind is None:
+        if splits := sorted({name for each in DATASETS for name in each.splits(root)}):
+            raise InputError(f"{root} has no split {split}: the splits are {', '.join(splits)}")
         raise InputError(
             f"{root} has no split {split} in any layout that is read, such as CLEVR's "
             f"scenes/CLEVR_{split}_scenes.json, KITTI's training/image_2, or a folder {split} of "

@@ -2,12 +2,10 @@
 
 from pathlib import Path
 
-from PIL import Image
-
 from diffpillars.datasets.base import DetectionDataset, split_name
 from diffpillars.datasets.fingerprint import fingerprint
 from diffpillars.errors import InputError
-from diffpillars.images import Size, load_image, open_image
+from diffpillars.images import Size, images_in, load_image, open_image
 from diffpillars.structures import Instances, Sample, Scene
 
 EDITS = "edits"
@@ -17,10 +15,8 @@ def _labelled_images(folder: Path) -> dict[str, tuple[Path, Scene]]:
     """Each image's path and scene, by stem. Images and scene files must come in pairs."""
     files = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
     scenes = {path.stem: path for path in files if path.suffix.lower() == ".json"}
-    suffixes = Image.registered_extensions()
-    images = [path for path in files if suffixes.get(path.suffix.lower()) in Image.OPEN]
     found: dict[str, tuple[Path, Scene]] = {}
-    for path in images:
+    for path in images_in(folder):
         if path.stem in found:
             raise InputError(f"{path} and {found[path.stem][0]} would share one scene file")
         if path.stem not in scenes:
@@ -70,6 +66,15 @@ class SceneFolder(DetectionDataset):
     @classmethod
     def recognizes(cls, root: Path, split: str) -> bool:
         return (root / split).is_dir()
+
+    @classmethod
+    def splits(cls, root: Path) -> list[str]:
+        folders = [path for path in root.glob("[!.]*") if path.is_dir()]
+        return [
+            folder.name
+            for folder in folders
+            if any(folder.glob("*.[jJ][sS][oO][nN]")) and images_in(folder)
+        ]
 
     def __len__(self) -> int:
         return len(self._images)

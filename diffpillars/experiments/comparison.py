@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from diffpillars.api.evaluation import Metrics
-from diffpillars.datasets.catalog import as_dataset
 from diffpillars.experiments import tables
 from diffpillars.models.catalog import preset
 from diffpillars.models.detectors.schedules import COMPARISON
@@ -50,7 +49,7 @@ def compare(
         recipe = preset(row.preset)
         training = replace(COMPARISON, edit_share=recipe.training.edit_share)
         runs[name] = make_run(replace(recipe, training=training), out=Path(out, name), **options)
-    test = as_dataset(test_data, test_split)
+    test = tables.open_test_data(test_data, test_split)
     first = tables.first_run(runs)
     budget = tables.budget_note("model", first.training, test)
     spec = tables.TableSpec(

@@ -5,7 +5,6 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from diffpillars.api.evaluation import Metrics
-from diffpillars.datasets.catalog import as_dataset
 from diffpillars.errors import InputError
 from diffpillars.experiments import tables
 from diffpillars.models.recipe import Recipe
@@ -55,7 +54,7 @@ def ablate_losses(
     for name, variant in chosen.items():
         switched_off = {f"model.losses.{term}": 0.0 for term in variant.without}
         runs[name] = replace(plan.override(switched_off), out=plan.out / name)
-    test = as_dataset(data, test_split)
+    test = tables.open_test_data(data, test_split)
     budget = tables.budget_note("variant", plan.training, test)
     spec = tables.TableSpec(
         out=plan.out,

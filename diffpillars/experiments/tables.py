@@ -7,19 +7,22 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from diffpillars.api.evaluation import Metrics, evaluate
-from diffpillars.datasets.base import DetectionDataset
+from diffpillars.datasets.base import DetectionDataset, EvaluationOptions
 from diffpillars.datasets.catalog import GENERATORS, as_dataset
-from diffpillars.errors import require_among
+from diffpillars.errors import error_context, prefixed_options, require_among
 from diffpillars.files import check_not_sources, read_fields, reading, remove, unused, write_json
 from diffpillars.io.locks import claim
 from diffpillars.io.staging import staging
 from diffpillars.models.base import Model
-from diffpillars.models.catalog import load_model
+from diffpillars.models.catalog import as_detector, load_model
+from diffpillars.models.dataset_inference import check_scoring
 from diffpillars.models.recipe import TrainConfig
 from diffpillars.runtime.console import is_main_process, log
+from diffpillars.runtime.seeding import preserving_random_state
 from diffpillars.training.folder import CHECKPOINT, WEIGHTS, FirstSaveCallback
 from diffpillars.training.options import Run, claim_run
 from diffpillars.training.run import execute
+from diffpillars.training.start import configured_model
 
 FORMAT_VERSION = 1
 OUTDATED = "outdated"  # marks a run of an experiment that has since been started again
@@ -60,6 +63,7 @@ def run_table(spec: TableSpec) -> Table:
     """Trains a table's runs, scores them, and writes the table as Markdown and as JSON."""
     path = spec.out / f"{_table_name(spec.test)}.md"
     runs_by_folder = {run.out: run for run in spec.runs.values()}
+    _check_test_data(spec)
     with train_all([*runs_by_folder.values()], path) as is_main:
         if not is_main:
             return Table()
@@ -91,7 +95,21 @@ def cars_to_score(run: Run, test_data: Any, split: str) -> DetectionDataset:
     data = run.data if test_data is None else test_data
     if data is None:
         return GENERATORS["streets"](TEST_STREETS, split, run)
-    return as_dataset(data, split)
+    return open_test_data(data, split)
+
+
+def open_test_data(data: Any, split: str) -> DetectionDataset:
+    with prefixed_options("test", "data", "split"):
+        return as_dataset(data, split)
+
+
+def _check_test_data(spec: TableSpec) -> None:
+    """Raises now, and not after the training, if the first model cannot be scored on the data."""
+    run = first_run(spec.runs)
+    with preserving_random_state():
+        model = as_detector(configured_model(run)[0])
+    with error_context(f"cannot score on {spec.test.name}"):
+        check_scoring(model, spec.test, EvaluationOptions(range(len(spec.test))))
 
 
 class _OutdatedMarks(FirstSaveCallback):

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from diffpillars.datasets.base import DetectionDataset
 from diffpillars.datasets.catalog import as_dataset
-from diffpillars.errors import InputError
+from diffpillars.errors import InputError, with_value
 from diffpillars.io.weights import is_packaged, load_weights, save_weights
 from diffpillars.models.detection import DetectionMixin
 from diffpillars.models.protocols import HasClasses, HasImageSize
@@ -162,7 +162,8 @@ class Model(nn.Module, Generic[Config]):
         if self.needs_depth and dataset[0].depth is None:
             raise InputError(
                 f"the model learns each pixel's depth, and {dataset.name} has no depth maps or "
-                "LiDAR: add them, or pass --model.depth-from boxes to use the true boxes' faces"
+                f"LiDAR: add them, or pass {with_value('--model.depth-from', 'boxes')} to use the "
+                "true boxes' faces"
             )
         classes = self.classes or dataset.classes
         images = [rows.relabelled(dataset.classes, classes) for rows in dataset.annotations()]

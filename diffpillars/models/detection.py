@@ -1,12 +1,15 @@
 """The methods of a model that finds objects, which all rest on its `predict`."""
 
+import inspect
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from numbers import Real
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -85,10 +88,19 @@ class DetectionMixin:
         self,
         images: Sequence[ImageLike] | Tensor,
         cameras: Sequence[Camera | None] | Camera | None = None,
+        *,
+        min_score: float | None = None,
         **options: Any,
     ) -> list[Prediction]:
-        """A scene and its `Instances` for each image. It does not check the scenes."""
-        is_stack = isinstance(images, Tensor) and images.dim() == 4
+        """A scene and its `Instances` for each image. It does not check the scenes.
+
+        Only boxes that score above `min_score` are kept. It replaces the model's own cut if
+        `predict` has an argument of that name, as it has in the package's models.
+        """
+        cut = score_cut(min_score)
+        if cut and "min_score" in inspect.signature(self.predict).parameters:
+            options |= cut
+        is_stack = isinstance(images, Tensor | np.ndarray) and images.ndim == 4
         if isinstance(images, ImageLike) and not is_stack:
             raise InputError("images must be a list, or a tensor [B, 3, H, W]: got a single image")
         if not isinstance(cameras, Sequence):
@@ -108,7 +120,10 @@ class DetectionMixin:
                 found |= self._run(waiting.pop(size), options)
         for batch in waiting.values():
             found |= self._run(batch, options)
-        return [found[index] for index in range(len(images))]
+        predictions = [found[index] for index in range(len(images))]
+        if min_score is None:
+            return predictions
+        return [each.select(each.instances.scores > min_score) for each in predictions]
 
     def inputs(self, images: Sequence[Tensor], cameras: Sequence[Camera]) -> tuple[Tensor, Tensor]:
         """The arguments of `predict`, on the model's device and at the first image's input size."""
@@ -120,8 +135,7 @@ class DetectionMixin:
     def default_camera(self, size: Size) -> Camera:
         """The camera that the model assumes for an image that comes without one."""
         raise InputError(
-            "this model needs the image's camera: give it as --camera, or `camera`. "
-            f"{LEVEL_CAMERAS}"
+            f"this model needs the image's camera: give it as --camera. {LEVEL_CAMERAS}"
         )
 
     def draw(self, sample: Sample, prediction: Prediction) -> Tensor:
@@ -193,6 +207,15 @@ def as_instances(found: object) -> Instances:
         found = Instances(*found)
     require_type("what `predict` returns for a batch", found, Instances)
     return cast(Instances, found)
+
+
+def score_cut(min_score: float | None) -> dict[str, float]:
+    """The keyword of `predict_images` for this cut, if there is one."""
+    if min_score is None:
+        return {}
+    if not (isinstance(min_score, Real) and 0 <= min_score <= 1):
+        raise InputError(f"--min-score must be between 0 and 1, got {min_score!r}")
+    return {"min_score": float(min_score)}
 
 
 def camera_for(model: DetectionMixin, image: Tensor) -> Camera:

@@ -6,6 +6,8 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
+from diffpillars.errors import for_caller
+
 SECONDS_BETWEEN_LINES = 10.0
 LINE = "{desc}: {unit} {n_fmt} of {total_fmt}{postfix}, {rate_fmt}, {remaining} left"
 
@@ -21,7 +23,7 @@ def log(message: str) -> None:
 
     if is_main_process():
         with suppress(OSError):  # the file that collects a job's messages may be on a full disk
-            tqdm.write(message, sys.stderr)
+            tqdm.write(for_caller(message), sys.stderr)
             sys.stderr.flush()
 
 

@@ -12,10 +12,12 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
-from diffpillars.errors import InputError
+from diffpillars.errors import InputError, error_context
 from diffpillars.files import reading, write_json
 from diffpillars.images import MAX_PIXELS, Size
+from diffpillars.runtime.console import log
 from diffpillars.structures import opencv
+from diffpillars.structures.calibration_file import CalibrationFile
 from diffpillars.structures.camera_file import LEVEL_CAMERAS, read_camera_fields
 
 MAX_MAGNITUDE = 1e9  # far beyond any real value, and safe to square in float32
@@ -147,8 +149,27 @@ class Camera:
         return camera
 
     @classmethod
+    def from_intrinsics(cls, intrinsics: opencv.Intrinsics, size: Size | None = None) -> Self:
+        """A `level` camera of a calibration's own size, or else of this one."""
+        size = intrinsics.size or size
+        if size is None:
+            raise InputError("the calibration has no image_width and image_height: add them")
+        matrix = np.reshape(intrinsics.matrix, (3, 3))
+        return cls.from_opencv(matrix, width=size.width, height=size.height)
+
+    @classmethod
     def load(cls, path: str | Path) -> Self:
-        """Reads a camera from a JSON file of its fields, or from a scene file."""
+        """Reads a JSON file of a camera's fields, or a scene file.
+
+        COLMAP's, ROS's and OpenCV's files give a `level` camera with their intrinsics.
+        """
+        if calibration := CalibrationFile.load(Path(path)):
+            intrinsics = calibration.intrinsics(None)
+            with error_context(path):
+                camera = cls.from_intrinsics(intrinsics)
+            if note := intrinsics.distortion_note(camera.size):
+                log(f"{path}: {note}")
+            return camera
         required = [field.name for field in fields(cls) if field.default is MISSING]
         with reading(Path(path), "camera file"):
             return msgspec.convert(read_camera_fields(Path(path), required), cls, strict=False)

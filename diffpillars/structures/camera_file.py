@@ -7,8 +7,8 @@ from typing import Any
 from diffpillars.files import read_json
 
 LEVEL_CAMERAS = (
-    "For a camera that was held level, pass `detect` --intrinsics FX FY CX CY or --fov DEGREES, "
-    "or call Camera.from_opencv with no R and t, or Camera.from_fov"
+    "`detect` makes a level camera of --intrinsics, --focal or --fov. In Python, "
+    "Camera.from_opencv with no R and t makes one, as does Camera.from_fov"
 )
 OTHER_CAMERAS = (
     f"{LEVEL_CAMERAS}. For any other camera, "
@@ -21,7 +21,8 @@ def read_camera_fields(path: Path, required: Sequence[str]) -> dict[str, Any]:
     """A camera's fields, from its own file or from a scene file. Call it within `reading`."""
     accepted = (
         f"A diffpillars camera is a scene file, or JSON with the fields {', '.join(required)}. "
-        f"`detect` also reads KITTI's calibration (.txt). {OTHER_CAMERAS}"
+        "COLMAP's, ROS's and OpenCV's files are read too, and `detect` reads KITTI's calibration "
+        f"(.txt). {OTHER_CAMERAS}"
     )
     try:
         content = read_json(path)

@@ -1,14 +1,44 @@
-"""Checks of a camera that is given as OpenCV's K, R and t."""
+"""A camera that is given as OpenCV's K, R and t, and its checks."""
 
 import math
 import warnings
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from diffpillars.errors import InputError
+from diffpillars.images import Size
 
 MIN_TURN = math.radians(15)  # a rotation by less than this stands for no pose at all
+DISTORTION = "k1", "k2", "p1", "p2", "k3", "k4", "k5", "k6"
+
+
+class Intrinsics(NamedTuple):
+    """A calibration, as OpenCV has it."""
+
+    matrix: tuple[float, ...]  # K, row by row
+    size: Size | None = None
+    distortion: tuple[float, ...] = ()  # in the order of `DISTORTION`
+
+    def distortion_note(self, size: Size) -> str | None:
+        """A warning if the lens moves a corner of the picture by a pixel or more."""
+        fx, _, cx, _, fy, cy, *_ = self.matrix
+        k1, k2, p1, p2, k3, k4, k5, k6 = (*self.distortion, *[0.0] * 8)[:8]
+        x, y = np.meshgrid(
+            np.subtract([0, size.width], cx) / fx, np.subtract([0, size.height], cy) / fy
+        )
+        r2 = x**2 + y**2
+        gain = np.polyval([k3, k2, k1, 1], r2) / np.polyval([k6, k5, k4, 1], r2) - 1
+        dx = x * gain + 2 * p1 * x * y + p2 * (r2 + 2 * x**2)
+        dy = y * gain + 2 * p2 * x * y + p1 * (r2 + 2 * y**2)
+        shift = np.hypot(fx * dx, fy * dy).max()
+        if shift < 1:
+            return None
+        return (
+            f"The lens's distortion moves a corner by {shift:.0f} pixels, and is not corrected. "
+            "For exact boxes, undistort the pictures, and give the camera that they then have."
+        )
 
 
 def as_arrays(

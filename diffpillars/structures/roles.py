@@ -3,9 +3,11 @@
 from typing import Any, Protocol, runtime_checkable
 
 import torch
+from PIL.Image import Image
 from torch import Tensor
 
 from diffpillars.errors import require_type
+from diffpillars.images import to_pillow
 from diffpillars.structures.camera import Camera
 from diffpillars.structures.meshes import Mesh
 from diffpillars.structures.scene import Scene
@@ -47,6 +49,10 @@ class Renderer:
     def render(self, scene: Scene, camera: Camera | None = None) -> Tensor:
         """An sRGB image ``[3, H, W]`` of the scene, from its own camera or from this one."""
         raise NotImplementedError
+
+    def show(self, scene: Scene, camera: Camera | None = None, **options: Any) -> Image:
+        """The scene's render, as a picture that a notebook shows."""
+        return to_pillow(self.render(scene, camera, **options))
 
     def adopt(self: Any, scene: Scene) -> Scene:
         """The scene in a form that this model can draw, or an error that says why there is none."""

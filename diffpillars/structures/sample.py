@@ -5,11 +5,12 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
 
+import numpy as np
 from torch import Tensor
 from torch.nn import functional as F
 
 from diffpillars.errors import InputError, require_type
-from diffpillars.images import Size, resize
+from diffpillars.images import Size, as_image, resize
 from diffpillars.structures.camera import Camera, Vector
 from diffpillars.structures.instances import Instances
 from diffpillars.structures.scene import Scene
@@ -19,7 +20,7 @@ from diffpillars.structures.scene import Scene
 class Sample:
     """An image with its camera and its true objects."""
 
-    image: Tensor  # [3, H, W], sRGB in [0, 1]
+    image: Tensor  # [3, H, W], sRGB in [0, 1]. A NumPy image is converted
     camera: Camera
     instances: Instances
     classes: tuple[str, ...]  # the names that `instances.labels` index
@@ -33,7 +34,13 @@ class Sample:
     """Further tensors by name, which reach a model's losses as `Batch.extras`. Flips, crops and
     resizing leave them as they are."""
 
+    def __repr__(self) -> str:
+        size = f"{self.camera.width} x {self.camera.height}"
+        return f"<Sample of {size} pixels, with {self.instances.count} objects>"
+
     def __post_init__(self) -> None:
+        if isinstance(self.image, np.ndarray):
+            object.__setattr__(self, "image", as_image(self.image))
         for name, kind in (("image", Tensor), ("camera", Camera), ("instances", Instances)):
             require_type(f"a sample's {name}", getattr(self, name), kind)
         self._check_pixels()

@@ -1,8 +1,10 @@
 """An editable scene, and its JSON file."""
 
+import html
 import math
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -39,7 +41,7 @@ class SceneObject:
     label: str
     score: float
     box: Box  # x, y, z, dx, dy, dz, and yaw in radians counter-clockwise from +x
-    appearance: tuple[float, ...] = ()
+    appearance: tuple[float, ...] = field(default=(), repr=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "score", _numbers("score", [self.score])[0])
@@ -76,6 +78,20 @@ class Scene:
             raise InputError(
                 f"a scene holds at most {MAX_OBJECTS} objects, got {len(self.objects)}"
             )
+
+    def __repr__(self) -> str:
+        counts = [f"{count} {name}" for name, count in Counter(self.labels).most_common()]
+        size = f"{self.camera.width} x {self.camera.height}"
+        return f"<Scene of {', '.join(counts) or 'no objects'}, seen at {size}>"
+
+    def _repr_html_(self) -> str:
+        """A notebook shows the objects as a table."""
+        rows = [["", "label", "score", "x", "y", "z", "dx", "dy", "dz", "yaw"]]
+        for index, item in enumerate(self.objects):
+            numbers = [f"{number:.2f}" for number in (item.score, *item.box)]
+            rows.append([str(index), html.escape(item.label), *numbers])
+        body = "".join(f"<tr><td>{'</td><td>'.join(row)}</td></tr>" for row in rows)
+        return f"<table><caption>{html.escape(repr(self)[1:-1])}</caption>{body}</table>"
 
     @property
     def boxes(self) -> Tensor:
@@ -128,7 +144,7 @@ class Scene:
 
     def save(self, path: str | Path, extra: Mapping[str, Any] = {}) -> None:
         """Writes the scene file, with any `extra` fields, which `load` passes over."""
-        own = {field.name: getattr(self, field.name) for field in fields(self)}
+        own = {each.name: getattr(self, each.name) for each in fields(self)}
         write_json(Path(path), {"format_version": FORMAT_VERSION, **own, **extra}, indent=1)
 
     @classmethod
@@ -141,7 +157,7 @@ class Scene:
             if written:
                 stored["objects"] = [{"score": 1.0} | item for item in written]
             scene = msgspec.convert(stored, cls, strict=False)
-            known = [field.name for field in fields(SceneObject)]
+            known = [each.name for each in fields(SceneObject)]
             for i, given in enumerate(written):
                 if unknown := sorted(given.keys() - known):  # a misspelled edit
                     raise ValueError(

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from diffpillars.errors import for_caller
 from diffpillars.files import WriteError
 from diffpillars.models.protocols import Visualizer
 from diffpillars.runtime.console import log, progress_bar
@@ -44,11 +45,12 @@ class _PendingLosses:
         for step, row in rows.items():
             for name, value in row.items():
                 if not (math.isfinite(value) or name.startswith(REPORTED)):
-                    raise FloatingPointError(
+                    message = (
                         f"{name} is {value} at step {step}, and nothing of that step was saved. "
                         "Resuming would repeat it, so start a run with a lower rate. "
                         "If the folder has weights, --init starts from them"
                     )
+                    raise FloatingPointError(for_caller(message))
         return rows
 
 

@@ -66,6 +66,17 @@ def model_and_data(
 
     The model takes any conventions that `source`, or the checkpoint that it `resumes`, needs.
     """
+    model, dataset = configured_model(run, source, resumes)
+    check_config(model)  # now, and not at the first checkpoint
+    data = model.training_data(dataset, run.device)
+    model.prepare(data)
+    return model, data
+
+
+def configured_model(
+    run: Run, source: Model[Any] | None = None, resumes: bool = False
+) -> tuple[Model[Any], DetectionDataset]:
+    """The run's model, with the config that suits its data, and that data set."""
     if isinstance(run.model, Model):
         if run.classes or run.bca:
             raise InputError("classes and bca change a recipe: build this model with them instead")
@@ -78,10 +89,7 @@ def model_and_data(
         config = model.fit_config(_setup(run, model, dataset, source, resumes))
         if config != model.config:
             model = _build(config, run)
-    check_config(model)  # now, and not at the first checkpoint
-    data = model.training_data(dataset, run.device)
-    model.prepare(data)
-    return model, data
+    return model, dataset
 
 
 def _config(run: Run) -> Any:

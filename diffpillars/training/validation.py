@@ -14,7 +14,7 @@ import torch
 
 from diffpillars.datasets.base import DetectionDataset, EvaluationOptions
 from diffpillars.datasets.catalog import GENERATORS, as_dataset
-from diffpillars.errors import InputError, error_context
+from diffpillars.errors import InputError, error_context, prefixed_options
 from diffpillars.files import read_tensors, reading, unused
 from diffpillars.io.weights import FORMAT_VERSION, save_weights, stored_tensors
 from diffpillars.metrics.evaluator import Evaluator
@@ -47,7 +47,10 @@ class Validation:
         self.every = run.eval_every or run.training.checkpoint_every
         self.path = run.out / BEST
         self.best: Best | None = None
-        with error_context("cannot validate"):
+        with (
+            error_context("cannot validate"),
+            prefixed_options("val", "data", "split", "iou", "all-objects"),
+        ):
             detector = as_detector(model)
             self.dataset = _open_data(run, model)
             self.count = min(len(self.dataset), run.val_limit or len(self.dataset))
@@ -99,7 +102,7 @@ class Validation:
         except InputError as error:
             if state.step == state.config.steps:
                 raise
-            log(f"Training goes on: {error}")
+            log(f"Training goes on: {error.message}")
             return None
         self._keep_if_best(model, state, score_of(metrics, self.metric))
         return metrics

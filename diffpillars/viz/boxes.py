@@ -9,7 +9,15 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from diffpillars.structures import Sample, Scene, geometry
-from diffpillars.viz.drawing import Colors, draw_boxes, legend, palette, rendered, show
+from diffpillars.viz.drawing import (
+    Colors,
+    draw_boxes,
+    label_places,
+    legend,
+    palette,
+    rendered,
+    show,
+)
 from dp_kernels.convert import to_corners
 
 MAX_RELATIONS = 20
@@ -27,15 +35,20 @@ def boxes_figure(
     rows = 1 if relations is None else 2
     figure = Figure(figsize=(16, rows * (11 * aspect + 0.8)), dpi=100, layout="constrained")
     panels = figure.subplots(rows, 2, width_ratios=(11, 5), squeeze=False)
-    show(panels[0, 0], image, f"{len(scene.objects)} boxes")
+    suffix = ", with the truth dashed" if truth else ""
+    show(panels[0, 0], image, f"{len(scene.objects)} boxes and their scores{suffix}")
     draw_boxes(panels[0, 0], scene, colors)
+    if truth:
+        draw_boxes(panels[0, 0], truth, dict.fromkeys(truth.labels, (1.0, 1.0, 1.0)), style="--")
+    for item, place in label_places(scene, scene.camera):
+        tag = {"facecolor": colors[item.label], "pad": 1, "linewidth": 0}
+        panels[0, 0].annotate(f"{item.score:.2f}", place, color="white", va="bottom", bbox=tag)
     _from_above(panels[0, 1], scene, truth, colors)
-    panels[0, 1].set_title(
-        "From above" + (", with the truth dashed" if truth else ""), fontsize="x-large"
-    )
+    panels[0, 1].set_title(f"From above{suffix}", fontsize="x-large")
     panels[0, 0].legend(handles=legend(colors), loc="upper left", ncols=min(len(colors), 6))
     if relations is not None:
-        scores = relations.cpu()[:MAX_RELATIONS, :MAX_RELATIONS]
+        count = min(len(scene.objects), MAX_RELATIONS)
+        scores = relations.cpu()[:count, :count]
         _relations(panels[1, 0], panels[1, 1], image, scene, scores)
     return rendered(figure)
 

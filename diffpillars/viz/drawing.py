@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from torch import Tensor
 
-from diffpillars.structures import Scene, geometry
+from diffpillars.structures import Camera, Scene, SceneObject, geometry
 
 HUES = 0, 2, 1, 3, 4, 5, 6, 7, 8  # red, green and blue come first, as in DiffusionPillars' figures
 
@@ -39,11 +39,22 @@ def show(axes: Axes, image: Tensor, title: str, **placement: Any) -> None:
     axes.set_axis_off()
 
 
-def draw_boxes(axes: Axes, scene: Scene, colors: Colors) -> None:
+def draw_boxes(axes: Axes, scene: Scene, colors: Colors, style: str = "-") -> None:
     """Draws the visible edges of the scene's boxes over its image."""
     edges, is_seen = geometry.visible_edges(scene.boxes[None], scene.camera.projection()[None])
     for lines, seen, label in zip(edges[0], is_seen[0], scene.labels, strict=True):
-        axes.add_collection(LineCollection(lines[seen].tolist(), colors=[colors[label]], lw=1.3))
+        segments = lines[seen].tolist()
+        axes.add_collection(LineCollection(segments, colors=[colors[label]], lw=1.3, ls=style))
+
+
+def label_places(scene: Scene, camera: Camera) -> list[tuple[SceneObject, tuple[float, float]]]:
+    """Each object in view, with the top-left corner of its outline. The first comes last."""
+    outlines = geometry.project_boxes(scene.boxes[None], camera.projection()[None], camera.size)[0]
+    places = []
+    for item, (left, top, right, bottom) in zip(scene.objects, outlines.tolist(), strict=True):
+        if right > left and bottom > top:
+            places.append((item, (left, max(top, camera.height / 25))))
+    return places[::-1]
 
 
 def rendered(figure: Figure) -> Tensor:

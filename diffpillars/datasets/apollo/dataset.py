@@ -41,6 +41,13 @@ def _coco_path(root: Path, split: str) -> Path | None:
     return next((path for path in names if path.exists()), None)
 
 
+def _splits(root: Path) -> list[str]:
+    folders = [path for path in root.glob("[!.]*") if path.is_dir()]
+    names = {x.name for x in folders if (x / "images").is_dir() or _coco_path(root, x.name)}
+    names |= {name for name, file in LISTS.items() if (root / "train/split" / file).exists()}
+    return sorted(names)
+
+
 def apollo_camera(size: Size) -> Camera:
     """ApolloCar3D's camera for an image of this size, which may have been resized."""
     height, width = size
@@ -64,6 +71,9 @@ class Apollo(CarDataset):
         is_listed = split in LISTS and (self.root / "train/split" / LISTS[split]).exists()
         own = self.root / split
         self.folder = self.root / "train" if is_listed and not own.is_dir() else own
+        if not self.folder.is_dir():
+            splits = ", ".join(_splits(self.root)) or "none"
+            raise InputError(f"{root} has no split {split}: the splits are {splits}")
         images = files_by_stem(self.folder, "images", "", suffixes=IMAGE_SUFFIXES)
         self._labels: dict[str, Instances] = {}
         self._camera: Camera | None = None

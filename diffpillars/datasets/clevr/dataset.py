@@ -107,6 +107,16 @@ class Clevr(DetectionDataset):
         return bool(_split_file(root, split)) or any(_generator_files(root))
 
     @classmethod
+    def splits(cls, root: Path) -> list[str]:
+        official = [path.stem for path in root.glob("scenes/CLEVR_*_scenes.json")]
+        names = [stem.removeprefix("CLEVR_").removesuffix("_scenes") for stem in official]
+        return names + [
+            path.parent.name
+            for path in root.glob("*/images")
+            if _split_file(root, path.parent.name)
+        ]
+
+    @classmethod
     def open(cls, root: Path, split: str, classes: Sequence[str], depth: bool) -> Self:
         return cls(root, split, depth)
 

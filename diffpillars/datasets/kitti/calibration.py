@@ -31,7 +31,7 @@ RECTIFICATION = "R0_rect", "R_rect_00", "R_rect"
 LIDAR_TO_CAMERA = "Tr_velo_to_cam", "Tr_velo_cam"
 
 _EXPECTED = (
-    "A .txt camera must be KITTI's calibration, with the line "
+    "A .txt camera must be COLMAP's, or KITTI's calibration with the line "
     f"'P2: fx 0 cx 0 0 fy cy 0 0 0 1 0'. {OTHER_CAMERAS}"
 )
 WAYMO = (

@@ -21,6 +21,21 @@ class Folders(NamedTuple):
     paths: tuple[Path, ...]  # of the labels, the results and the split
 
 
+def find_split(labels: Path, split: str | Path) -> Path:
+    """The list of a split, which is given as its file or as its name in KITTI's ImageSets."""
+    path = Path(split)
+    if path.is_file() or path.suffix or len(path.parts) != 1:
+        return path
+    labels = labels.absolute()
+    near = [labels, *labels.parents[:2], *labels.resolve().parents[:2]]
+    lists = {file.stem: file for place in reversed(near) for file in place.glob("ImageSets/*.txt")}
+    if not lists:
+        raise InputError(f"there is no ImageSets near {labels}: give --split a list's file")
+    if path.name not in lists:
+        raise InputError(f"there is no split {split}: the splits are {', '.join(sorted(lists))}")
+    return lists[path.name]
+
+
 def read_folders(labels: Path, results: Path, split: Path | None) -> Folders:
     """Reads the frames that `split` lists, or else every frame that has a label file.
 

@@ -6,7 +6,7 @@ from itertools import product
 from pathlib import Path
 
 from diffpillars.datasets.kitti import checks
-from diffpillars.datasets.kitti.folders import read_folders
+from diffpillars.datasets.kitti.folders import find_split, read_folders
 from diffpillars.datasets.kitti.labels import (
     CLASSES,
     DIFFICULTIES,
@@ -41,7 +41,8 @@ def score_kitti(
         labels: the label files' folder, or its parent if it is named label_2.
         results: the result files' folder, or its parent if it is named data. Given the labels'
             own folder, each label is a detection with a score of 1.
-        split: a file that lists the frames to score. By default, every frame with a label file.
+        split: a file that lists the frames to score, or its name in the ImageSets near the labels,
+            such as "val". By default, every frame with a label file.
         classes: the classes to score and the overlap that a match must exceed, as
             ``{"Sedan": 0.7}`` or ``["Sedan=0.7"]``. A name alone gets KITTI's overlaps for that
             class, or else Car's. By default, Car, Pedestrian and Cyclist.
@@ -51,7 +52,9 @@ def score_kitti(
     Raises:
         InputError: if the files are malformed, or would give a figure that means nothing.
     """
-    files = read_folders(Path(labels), Path(results), None if split is None else Path(split))
+    files = read_folders(
+        Path(labels), Path(results), None if split is None else find_split(Path(labels), split)
+    )
     true = files.labels
     found = files.results
     checks.check_camera_frame(true, "labels")

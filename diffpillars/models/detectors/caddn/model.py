@@ -119,7 +119,9 @@ class CaDDN(Detector[CaDDNConfig]):
     def loss_phase(self, progress: float) -> int:
         return 0
 
-    def predict(self, images: Tensor, projections: Tensor) -> Instances:
+    def predict(
+        self, images: Tensor, projections: Tensor, *, min_score: float | None = None
+    ) -> Instances:
         """The boxes that NMS keeps.
 
         NMS is over all classes together, by the footprints' IoU.
@@ -134,7 +136,8 @@ class CaDDN(Detector[CaDDNConfig]):
         found = Instances(anchors.decode(residuals, directions.argmax(dim=-1)), labels, scores)
         if config.candidates < found.count:
             found = found.gather(best_indices(scores, config.candidates))
-        found = found.where(found.scores > config.min_score)
+        cut = config.min_score if min_score is None else min_score
+        found = found.where(found.scores > cut)
         kept, _ = dp_kernels.batched_nms_bev(
             found.boxes, found.scores, config.nms_iou, config.max_objects
         )

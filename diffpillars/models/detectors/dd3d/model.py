@@ -72,10 +72,12 @@ class DD3D(DenseDetector[DD3DConfig]):
         with no_autocast(self.device):
             return loss_terms(out, batch, self.config)
 
-    def predict(self, images: Tensor, projections: Tensor) -> Instances:
+    def predict(
+        self, images: Tensor, projections: Tensor, *, min_score: float | None = None
+    ) -> Instances:
         """The boxes that 2D NMS keeps.
 
-        `min_score` cuts class × centerness. A score is its root, times the confidence.
+        The config's `min_score` cuts class × centerness. A score is its root, times the confidence.
         """
         config = self.config
         outputs = self._levels(images, projections)
@@ -84,12 +86,13 @@ class DD3D(DenseDetector[DD3DConfig]):
         scores, labels, points, sides, codes = _joined(levels)
         with no_autocast(self.device):
             groups, confidence = coding.decode(codes, points, labels, projections, config)
+        cut = config.min_score if min_score is None else min_score**2
         found = Instances(
             groups.boxes(projections),
             labels,
             scores.sqrt() * confidence.sigmoid(),
             boxes_2d.clipped(boxes_2d.from_sides(sides, points), whole_window(images)[:, None]),
-        ).where(scores > config.min_score)
+        ).where(scores > cut)
         count = min(config.max_objects, found.count)
         return found.gather(
             boxes_2d.nms(found.boxes_2d, found.scores, config.nms_iou, count, found.labels)

@@ -59,10 +59,12 @@ class MonoFlex(DenseDetector[MonoFlexConfig]):
         features, ring, heatmap = self._maps(batch.images, batch.projections, windows)
         return loss_terms(heatmap, self.heads(features, ring, true.cells), true, batch, self.config)
 
-    def predict(self, images: Tensor, projections: Tensor) -> Instances:
+    def predict(
+        self, images: Tensor, projections: Tensor, *, min_score: float | None = None
+    ) -> Instances:
         """The boxes at the heatmap's peaks.
 
-        `min_score` cuts the heatmap's peaks, before the depth's confidence scales them.
+        The cut applies to the heatmap's peaks, before the depth's confidence scales them.
         """
         config = self.config
         framed = self.input_transform.frame(images, projections)
@@ -70,7 +72,8 @@ class MonoFlex(DenseDetector[MonoFlexConfig]):
         projections = framed.projections
         windows = targets.windows_of(framed)
         features, ring, heatmap = self._maps(images, projections, windows)
-        slots, peaks = top_peaks(heatmap, config.max_objects, config.min_score)
+        cut = config.min_score if min_score is None else min_score
+        slots, peaks = top_peaks(heatmap, config.max_objects, cut)
         out = self.heads(features, ring, slots.cells)
         boxes, depths = coding.decode(
             out, slots.cells, slots.labels, projections, config, config.ensemble

@@ -124,12 +124,14 @@ class RoiDetector(GroundedDetector[RoiConfig]):
     def loss_phase(self, progress: float) -> tuple[int, ...]:
         return (self.task_weights.period(progress), progress > 0) if self.task_weights else ()
 
-    def predict(self, images: Tensor, projections: Tensor) -> Instances:
+    def predict(
+        self, images: Tensor, projections: Tensor, *, min_score: float | None = None
+    ) -> Instances:
         """The boxes at the heatmap's peaks.
 
         The heads read `max_objects` RoIs of every image, so a lower limit makes this faster.
         """
-        found, _ = self._detect(images, projections, trim=False)
+        found, _ = self._detect(images, projections, trim=False, min_score=min_score)
         return found
 
     @inference
@@ -161,7 +163,7 @@ class RoiDetector(GroundedDetector[RoiConfig]):
         return self._unbatched(found, cameras)
 
     def _detect(
-        self, images: Tensor, projections: Tensor, trim: bool
+        self, images: Tensor, projections: Tensor, trim: bool, min_score: float | None = None
     ) -> tuple[Instances, HeadOutputs]:
         """The boxes, and the heads' outputs that they come from.
 
@@ -171,7 +173,8 @@ class RoiDetector(GroundedDetector[RoiConfig]):
         framed = self.input_transform.frame(images, projections)
         projections = framed.projections
         maps = self._dense_heads(framed.images)
-        slots, peaks = top_peaks(maps.heatmap, config.max_objects, config.min_score)
+        cut = config.min_score if min_score is None else min_score
+        slots, peaks = top_peaks(maps.heatmap, config.max_objects, cut)
         if trim:
             count = max(int(slots.counts.max()), 1)
             slots = slots.first(count)
@@ -194,7 +197,7 @@ class RoiDetector(GroundedDetector[RoiConfig]):
         else:
             is_kept &= depth > 0
         if config.depth_head == "projected":  # DID-M3D cuts by the peak alone
-            is_kept &= scores > config.min_score
+            is_kept &= scores > cut
         return found.where(is_kept), out
 
     def _dense_heads(self, images: Tensor) -> DenseOutputs:

@@ -157,9 +157,11 @@ class MeshDetector(DetectionMixin, Model[Config]):
     def loss_phase(self, progress: float) -> tuple[bool, bool]:
         return progress >= self.config.keypoints_from, progress >= self.config.solids_from
 
-    def predict(self, images: Tensor, projections: Tensor) -> Instances:
+    def predict(
+        self, images: Tensor, projections: Tensor, *, min_score: float | None = None
+    ) -> Instances:
         """The cars, with their poses, meshes and keypoints. This waits for the device."""
-        found, ids, probabilities = self.rcnn(images)
+        found, ids, probabilities = self.rcnn(images, min_score)
         poses, vertices, certainty = self.estimate(found, projections)
         cars = Instances(
             meshes.upright_boxes(vertices, poses, projections),

@@ -113,7 +113,9 @@ class KeypointRcnn(nn.Module):
         losses["keypoints"] = _keypoint_loss(log_probabilities, true.keypoints, found)
         return found, true, losses
 
-    def forward(self, images: Tensor) -> tuple[Detections2D, Tensor, Tensor]:
+    def forward(
+        self, images: Tensor, cut: float | None = None
+    ) -> tuple[Detections2D, Tensor, Tensor]:
         """Returns the best detections, with each one's class and probability ``[B, N]``."""
         config = self.config
         images, maps = self._maps(images)
@@ -128,7 +130,7 @@ class KeypointRcnn(nn.Module):
         kept = nms(boxes.repeat_interleave(classes, 0), by_class, rpn.NMS_IOU, count)
         scores = gather_padded(by_class, kept).view(batch, -1)
         scores, best = scores.topk(min(config.candidates, classes * count))
-        counts = (scores > config.min_probability).sum(dim=1)
+        counts = (scores > (config.min_probability if cut is None else cut)).sum(dim=1)
         most = max(int(counts.max()), 1)
         best = best[:, :most]
         boxes = gather_padded(boxes, gather_rows(kept.view(batch, -1), best))

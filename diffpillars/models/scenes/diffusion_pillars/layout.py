@@ -108,20 +108,23 @@ class Layout:
         cells = torch.cat(values, dim=-1).where(distance[..., None] < radius, 0)
         return rearrange(cells, "b (y x) c -> b c y x", x=self.grid.shape[0])
 
-    def decode(self, layout: Tensor, slots: int | None = None) -> Instances:
+    def decode(
+        self, layout: Tensor, slots: int | None = None, min_score: float | None = None
+    ) -> Instances:
         """Finds the class score's peaks, averages the cells near each by score², and runs NMS.
 
         By default it reads every peak above `min_score`, and waits for the device to count them.
         Given `slots`, it returns that many objects from four times as many peaks, without waiting.
         """
         config = self.config
+        cut = config.min_score if min_score is None else min_score
         class_scores = self.class_scores(layout)
         best = class_scores.amax(dim=1, keepdim=True)
         peaks = _cells(best.where(best == F.max_pool2d(best, 3, 1, 1), 0))[..., 0]
         if slots:
             count = 4 * slots
         else:
-            counts = (peaks > config.min_score).sum(dim=1)
+            counts = (peaks > cut).sum(dim=1)
             count = max(int(counts.max()), 1)
         scores, peak = peaks.topk(min(count, peaks.shape[1]))
 
@@ -146,7 +149,7 @@ class Layout:
         most = min(slots or count, config.max_objects)
         kept, _ = dp_kernels.batched_nms_3d(boxes, scores, config.nms_iou, most)
         objects = Instances(boxes, labels, scores).gather(kept)
-        return objects.where(objects.scores > config.min_score)
+        return objects.where(objects.scores > cut)
 
     def check_spacing(self, images: Sequence[Instances]) -> Iterator[str]:
         """Yields a warning if objects of one image stand so close that their peaks would merge."""

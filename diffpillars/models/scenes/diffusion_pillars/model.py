@@ -205,11 +205,13 @@ class DiffusionPillars(DetectionMixin, Renderer, Model[DiffusionPillarsConfig]):
         estimate = self.detector.sample(features, [seed] * len(images), steps, sampler)
         return BEVMaps(*estimate, self._find_lamps(images, projections))
 
-    def predict(self, images: Tensor, projections: Tensor, **options: Any) -> Instances:
+    def predict(
+        self, images: Tensor, projections: Tensor, *, min_score: float | None = None, **options: Any
+    ) -> Instances:
         """The boxes alone. This waits for the device, to count them."""
         layout = self.sample_layout(images, projections, **options).layout
         with no_autocast(self.device):
-            return self.layout.decode(layout)
+            return self.layout.decode(layout, min_score=min_score)
 
     @torch.no_grad()
     def decode(self, maps: BEVMaps, cameras: Sequence[Camera]) -> list[Prediction]:
@@ -225,8 +227,10 @@ class DiffusionPillars(DetectionMixin, Renderer, Model[DiffusionPillarsConfig]):
     def _predictions(
         self, images: Tensor, projections: Tensor, cameras: Sequence[Camera], **options: Any
     ) -> list[Prediction]:
+        min_score = options.pop("min_score", None)
         maps = self.sample_layout(images, projections, **options)
-        return [without_doubtful_objects(found) for found in self.decode(maps, cameras)]
+        found = decode_scenes(maps, self.layout, cameras, self.fingerprint, min_score)
+        return [without_doubtful_objects(each) for each in found]
 
     def adopt(self, scene: Scene) -> Scene:
         """The scene with appearances that these weights can read, or an error that says why not.

@@ -31,11 +31,15 @@ class SampledScene(NamedTuple):
 
 
 def decode_scenes(
-    maps: BEVMaps, layout: Layout, cameras: Sequence[Camera], fingerprint: str | None
+    maps: BEVMaps,
+    layout: Layout,
+    cameras: Sequence[Camera],
+    fingerprint: str | None,
+    min_score: float | None = None,
 ) -> list[Prediction]:
     """Each image's scene, whose appearances belong to the weights with this fingerprint."""
     with no_autocast(maps.layout.device):
-        found = layout.decode(maps.layout)
+        found = layout.decode(maps.layout, min_score=min_score)
         appearance, background = layout.pool(maps.appearance, found.boxes)
     found = found.map(Tensor.cpu)
     appearance = appearance.cpu()

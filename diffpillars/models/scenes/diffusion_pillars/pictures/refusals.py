@@ -70,7 +70,8 @@ def _require_sound(picture: PlainPicture, scene: Scene, model: Any) -> None:
         raise UnexplainedImage(
             "This does not look like a CLEVR scene of cubes, spheres and cylinders on a grey "
             f"floor, or it {cause}. A drawing of what was found matches {explained:.0%} of the "
-            f"picture, and {MIN_EXPLAINED:.0%} is needed."
+            f"picture, and {MIN_EXPLAINED:.0%} is needed. For a street photo, `diffpillars import` "
+            "converts a published detector of cars."
         )
     if camera.estimated and frame_share(camera) < MIN_SHARE:
         raise UnexplainedImage(
