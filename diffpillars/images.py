@@ -150,7 +150,8 @@ def as_image(image: ImageLike) -> Tensor:
         image = _from_numpy(image)
     if not isinstance(image, Tensor):
         raise InputError(
-            f"an image must be a tensor, an array, a Pillow image or a path, got {type(image).__name__}"
+            f"an image must be a tensor, a NumPy array, a Pillow image or a path, "
+            f"got {type(image).__name__}"
         )
     if image.dim() != 3 or len(image) != 3 or image.numel() == 0:
         raise InputError(f"an image must have shape [3, H, W], got {list(image.shape)}")

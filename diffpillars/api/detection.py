@@ -83,32 +83,19 @@ def detect(
     if resume and overwrite:
         raise InputError("pass --resume or --overwrite, not both")
     images = [images] if isinstance(images, str | Path) else list(images)
-    if not all(isinstance(x, str | PathLike) for x in images):
-        raise InputError(
-            "images must be paths: for an image in memory, call the model's `reconstruct`"
-        )
-    if bool(images) == (data is not None):
-        raise InputError("give either image files or --data")
     given = GivenCamera(camera, intrinsics, focal, fov)
-    if data is not None and given.options():
-        raise InputError(
-            f"{given.options()[0]} goes with image files: --data brings its own cameras"
-        )
-    if limit is not None and limit < 1:
-        raise InputError(f"--limit must be at least 1, got {limit}")
+    _check_inputs(images, data, given, limit)
     detector = as_detector(model)
     out = Path(out)
     options = inference_options(detector, **sampling) | score_cut(min_score)
-    paths = images or _unlabelled(data, split)
-    if paths:
-        files = ImageFiles([*map(Path, paths)], given, partial(camera_for, detector), limit)
-        dataset: DetectionDataset = files
-        videos = files.videos if video else {}
+    dataset: DetectionDataset
+    if paths := images or _unlabelled(data, split):
+        dataset = ImageFiles([*map(Path, paths)], given, partial(camera_for, detector), limit)
     else:
         dataset = as_dataset(data, split, detector.classes)
         if limit is not None:
             dataset = DatasetSubset(dataset, range(len(dataset))[:limit])
-        videos = {}
+    videos = dataset.videos if video and isinstance(dataset, ImageFiles) else {}
     if video and not videos:
         raise InputError("--video draws the boxes onto a video, and no input is one")
     redrawn = {first: out / VIDEOS / f"{each.path.stem}.mp4" for first, each in videos.items()}
@@ -134,17 +121,30 @@ def detect(
             scenes = {index - first: folder.scene_path(index) for index in done}
             each.save_redrawn(redrawn[first], partial(_draw_frame, scenes, detector.classes))
 
+    folders = [(out / pattern).parent for pattern in writers]
+    if videos:
+        folders.append(out / VIDEOS)
     summary = DetectionSummary(
         scenes=[folder.scene_path(index) for index in sorted(done)],
         objects=sum(count for count, _ in done.values()),
-        folders=[(out / pattern).parent for pattern in writers]
-        + [*{x.parent for x in redrawn.values()}],
+        folders=folders,
         assumed_camera=any(camera.nominal for _, camera in done.values()),
         estimated_camera=any(camera.estimated for _, camera in done.values()),
     )
     if failures:
         raise ImagesFailed([failures[index] for index in sorted(failures)], len(dataset), summary)
     return summary
+
+
+def _check_inputs(images: Sequence[Any], data: Any, given: GivenCamera, limit: int | None) -> None:
+    if not all(isinstance(image, str | PathLike) for image in images):
+        raise InputError("images must be paths: for one in memory, call the model's `reconstruct`")
+    if bool(images) == (data is not None):
+        raise InputError("give either image files or --data")
+    if data is not None and (options := given.options()):
+        raise InputError(f"{options[0]} goes with image files: --data brings its own cameras")
+    if limit is not None and limit < 1:
+        raise InputError(f"--limit must be at least 1, got {limit}")
 
 
 def _unlabelled(data: Any, split: str) -> list[Path]:

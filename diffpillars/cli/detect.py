@@ -40,7 +40,7 @@ def detect(
     The command names it, and exits with 1.
 
     Args:
-        images: Image files, folders of them, or videos, whose frames get names such as clip_000012.
+        images: Image files, folders of them, or videos. A frame's stem is like clip_000012.
         out: The folder for the scene files.
         data: A data set's folder, in place of image files. It gives the cameras.
         split: The split of --data.

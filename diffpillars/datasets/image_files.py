@@ -64,7 +64,7 @@ class ImageFiles(DetectionDataset):
         self._given = given
         self._camera_for = camera_for
         self._camera = None
-        self._calibration = None
+        self._calibration: CalibrationFile | None = None
         self._kitti: dict[int, Calibration] = {}
         self._noted_sizes: set[Size] = set()
         self._files = [file for path in inputs for file in _files_of(path)]
@@ -133,7 +133,7 @@ class ImageFiles(DetectionDataset):
         if self._camera is not None:
             return self._camera
         size = Size.of(image)
-        notes = []
+        notes: list[str | None] = []
         if self._calibration:
             intrinsics = self._calibration.intrinsics(path)
             camera = Camera.from_intrinsics(intrinsics, size)

@@ -6,9 +6,8 @@ from typing import NamedTuple, Protocol, runtime_checkable
 import torch
 from torch import Tensor
 
-from diffpillars.datasets.base import INSPECTED_SAMPLES, DetectionDataset
+from diffpillars.datasets.base import INSPECTED_SAMPLES, DatasetSubset, DetectionDataset
 from diffpillars.datasets.fingerprint import evenly_spaced
-from diffpillars.datasets.wrappers import DatasetSubset
 from diffpillars.errors import InputError
 from diffpillars.structures import Sample
 from diffpillars.structures.meshes import Mesh, apply_poses, at_origin

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from diffpillars.errors import InputError
+from diffpillars.errors import InputError, with_value
 from diffpillars.structures import Scene
 from dp_kernels import Candidates, Role, Tallies, match_detections
 
@@ -34,9 +34,9 @@ def class_overlaps(
             entries.append((name, value if equals else None))
     for name, value in entries:
         if value is not None and not _is_overlap(value):
+            example = with_value("--classes", ["Sedan=0.7", "Bus=0.5"])
             raise InputError(
-                f"the overlap of {name} must be from 0 to below 1, as in --classes Sedan=0.7 "
-                f"Bus=0.5, got {value!r}"
+                f"the overlap of {name} must be from 0 to below 1, as in {example}, got {value!r}"
             )
     return [(name, iou if value is None else float(value)) for name, value in entries]
 

@@ -6,6 +6,7 @@ from typing import Any
 from diffpillars.datasets.base import DetectionDataset, EvaluationOptions
 from diffpillars.errors import InputError, error_context
 from diffpillars.metrics.evaluator import Evaluator
+from diffpillars.metrics.scenes import SceneEvaluator
 from diffpillars.models.detection import DetectionMixin, inference_batch_size
 from diffpillars.models.protocols import SceneChecker
 from diffpillars.structures import Prediction, Sample
@@ -23,6 +24,8 @@ def check_scoring(
     evaluator = dataset.evaluator(model, options)
     with error_context(dataset.source(0)):
         model.input_transform.size(dataset.read(0).camera)
+    if not isinstance(evaluator, SceneEvaluator):  # the others have their own rules for labels
+        return evaluator
     names = {dataset.classes[i] for rows in dataset.annotations() for i in rows.labels.tolist()}
     if not any(spelling(name, model.classes) in model.classes for name in names):
         raise InputError(

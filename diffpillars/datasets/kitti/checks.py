@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from diffpillars.datasets.kitti.labels import DIFFICULTIES, MAX_OCCLUSION, KittiObjects, class_key
-from diffpillars.errors import InputError
+from diffpillars.errors import InputError, with_value
 from diffpillars.metrics.detection import above
 from dp_kernels import Candidates
 
@@ -51,11 +51,11 @@ def check_detected(true: KittiObjects, found: KittiObjects, classes: Sequence[st
     """Requires that one of the classes is both detected and labelled."""
     detected = [name for name in classes if class_key(name) in found.names]
     if not detected:
-        example = " ".join(f"{name}=0.7" for name in found.counts()) or "Sedan=0.7"
+        example = [f"{name}=0.7" for name in found.counts() or ["Sedan"]]
         raise InputError(
             f"no detection is a {' or '.join(classes)}: the results have "
             f"{', '.join(found.counts()) or 'only DontCare'}. Name the classes to score and their "
-            f"overlaps, as in --classes {example}"
+            f"overlaps, as in {with_value('--classes', example)}"
         )
     check_labelled(true, detected, each=False)
 

@@ -26,7 +26,7 @@ from diffpillars.datasets.kitti.labels import (
     read_objects,
 )
 from diffpillars.datasets.text_rows import read_split
-from diffpillars.errors import InputError, error_context
+from diffpillars.errors import InputError, error_context, with_value
 from diffpillars.files import files_by_stem
 from diffpillars.images import Size, load_depth, load_image
 from diffpillars.runtime.console import log
@@ -71,7 +71,7 @@ def _locate(root: Path, split: str) -> tuple[Path, Path | None]:
         name = root.resolve().name
         raise InputError(
             f"{root} is a part of KITTI: give the folder that holds {name}/image_2, "
-            f"with --split {name} or the name of a list in its ImageSets"
+            f"with {with_value('--split', name)} or the name of a list in its ImageSets"
         )
     if listing.exists():
         usual = "testing" if split in ("test", "testing") else "training"
@@ -204,8 +204,9 @@ class Kitti(DetectionDataset):
         if names := ", ".join(only_2d.counts()):
             return f"{self.name} has only 2D boxes for {names}, and the model needs 3D"
         absent = f"{self.name} has no label of the model's classes, {', '.join(self.classes)}"
-        if names := " ".join(others.counts()):
-            return f"{absent}. It has {others.summary()}: to learn those, pass --classes {names}"
+        if others.counts():
+            option = with_value("--classes", [*others.counts()])
+            return f"{absent}. It has {others.summary()}: to learn those, pass {option}"
         return f"{absent}, nor any other in {self.folder / 'label_2'}"
 
     def _rows(self, index: int) -> slice:

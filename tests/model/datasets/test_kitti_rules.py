@@ -117,7 +117,7 @@ def test_2d_boxes_that_are_not_real(kind, side, tmp_path):
     lines = files[name := side.split()[-1]]
     files[name] = [*boxed(lines[:count], PLACEHOLDERS[kind]), *lines[count:]]
     folders = write(tmp_path, [files["labels"]], [files["results"]])
-    with pytest.raises(InputError, match=r"2D box.*--all-objects"):
+    with pytest.raises(InputError, match=r"2D box.*`all_objects=True`"):
         score_kitti(*folders)
     figures = score_kitti(*folders, all_objects=True).figures()
     assert r40(figures, level="all") == {"bev": 100, "3d": 100}

@@ -53,7 +53,7 @@ def test_other_data_sets_vote_if_they_have_templates():
 def test_an_option_that_the_scoring_does_not_take_is_refused(dataset):
     options = EvaluationOptions(range(1), True, 50, (), False, {})
     dataset.check_options(options)
-    with pytest.raises(InputError, match="does not take --classes"):
+    with pytest.raises(InputError, match="does not take `classes`"):
         STREETS.evaluator(SimpleNamespace(), options._replace(classes=["Car"]))
-    with pytest.raises(InputError, match="does not take --all-objects"):
+    with pytest.raises(InputError, match="does not take `all_objects=True`"):
         dataset.evaluator(SimpleNamespace(), options._replace(all_objects=True))

@@ -223,7 +223,7 @@ def test_reading_a_file_runs_no_code(tmp_path):
 
 
 def test_other_mistakes_name_their_files(copy):
-    with pytest.raises(InputError, match="--split takes some of train, val, imagenet_train"):
+    with pytest.raises(InputError, match="`split` takes some of train, val, imagenet_train"):
         open_dataset(copy, "test")
     write_annotation(copy / FIRST, [car(cad_index=5)])
     with pytest.raises(InputError, match=r"n01_1\.mat has the cad_index 5.*holds 4 models"):

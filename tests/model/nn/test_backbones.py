@@ -65,7 +65,7 @@ def test_weights_that_cannot_be_had_are_an_error(monkeypatch):
         raise OSError("no network")
 
     monkeypatch.setattr(timm, "create_model", offline)
-    with pytest.raises(InputError, match=r"cannot fetch timm/dla34.*no network.*--no-imagenet"):
+    with pytest.raises(InputError, match=r"cannot fetch timm/dla34.*no network.*`imagenet=False`"):
         config.load_imagenet(network)
 
 

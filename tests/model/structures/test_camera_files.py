@@ -23,6 +23,7 @@ K = np.array([[520.5, 0, 238], [0, 522.5, 161.5], [0, 0, 1]])
         "calib_raw_cam_to_cam/calib_cam_to_cam.txt",
         "calib_repeated_key/calib.txt",
         "calib_small_skew/calib.txt",
+        "camera_opencv_yaml/camera.yml",
     ],
 )
 def test_calibrations_that_are_read(name, cli):
@@ -34,7 +35,6 @@ def test_calibrations_that_are_read(name, cli):
 @pytest.mark.parametrize(
     ("name", "says"),
     [
-        ("camera_opencv_yaml/camera.yml", "it is not JSON.*KITTI's calibration"),
         ("camera_plain_intrinsics/camera_intrinsic.txt", "KITTI's calibration.*P2: fx 0 cx"),
         (
             "camera_transforms_json/transforms.json",

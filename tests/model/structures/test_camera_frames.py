@@ -125,7 +125,7 @@ def test_waymos_layouts_are_named(folders, cli):
     camera = calibration("training/calib/0.txt", *range(5))
     with pytest.raises(InputError, match=r"Waymo.*rename its folders"):
         open_dataset(".", "training")
-    with pytest.raises(InputError, match=r"Waymo.*--intrinsics"):
+    with pytest.raises(InputError, match=r"Waymo.*`intrinsics`"):
         detect(Brightness(), images[:1], camera=camera, out="out")
 
 

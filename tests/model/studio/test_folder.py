@@ -127,10 +127,10 @@ def test_only_its_owner_can_read_the_folder():
 def test_a_start_that_fails_leaves_no_folder():
     with started() as client:
         taken = urlsplit(client.url).port
-        with pytest.raises(InputError, match="--port"), started(port=taken):
+        with pytest.raises(InputError, match="`port`"), started(port=taken):
             pass
     assert [path.name for path in OUT.iterdir()] == ["demo-1"]
-    with pytest.raises(InputError, match="pass another --out"), started(out=DEMO_IMAGE / "a"):
+    with pytest.raises(InputError, match="pass another `out`"), started(out=DEMO_IMAGE / "a"):
         pass
 
 

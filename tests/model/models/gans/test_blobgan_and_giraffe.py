@@ -154,7 +154,7 @@ def test_giraffe_draws_the_training_layouts_and_drops_none(scenes):
         str(xy[kept].tolist()) for xy, kept in zip(latents.positions, latents.present, strict=True)
     }
     assert drawn == {str(x.instances.boxes[:, :2].float().tolist()) for x in scenes}
-    with pytest.raises(InputError, match=r"raise --model\.slots"):
+    with pytest.raises(InputError, match=r"raise `model\.slots`"):
         untrained("clevr-giraffe", scenes, slots=2)
 
 
