@@ -44,8 +44,8 @@ def detect(
         out: The folder for the scene files.
         data: A data set's folder, in place of image files. It gives the cameras.
         split: The split of --data.
-        camera: The images' camera, as our JSON, a scene file, or KITTI's, COLMAP's, ROS's or OpenCV's
-            file. Without one, DiffusionPillars estimates it, and BAAM and GSNet assume theirs.
+        camera: The images' camera: our JSON, a scene file, or a file of KITTI, COLMAP, ROS or
+            OpenCV. Without one, DiffusionPillars estimates it, and BAAM and GSNet assume theirs.
         intrinsics: In place of --camera, a level camera with these values of OpenCV's K.
         focal: In place of --camera, a level camera with this focal length in pixels.
         fov: In place of --camera, a level camera that sees this many degrees from side to side.

@@ -52,6 +52,18 @@ class _Inspected(NamedTuple):
     digest: bytes  # of its image and its camera
 
 
+def _slicing(getitem: Any) -> Any:
+    """Lets a data set's `__getitem__`, which takes an index, take a slice too."""
+
+    @wraps(getitem)
+    def item_or_subset(self: "DetectionDataset", index: Any) -> Any:
+        if isinstance(index, slice):
+            return DatasetSubset(self, range(len(self))[index])
+        return getitem(self, index)
+
+    return item_or_subset
+
+
 class DetectionDataset(Dataset[Sample]):
     """A torch `Dataset` of `Sample`s. A subclass must write `__len__` and `__getitem__`.
 
@@ -245,18 +257,6 @@ class DatasetSubset(DetectionDataset):
     def evaluator(self, model: Predictor, options: EvaluationOptions) -> Evaluator:
         indices = [self.indices[i] for i in options.indices]
         return self.whole.evaluator(model, options._replace(indices=indices))
-
-
-def _slicing(getitem: Any) -> Any:
-    """Lets a data set's `__getitem__`, which takes an index, take a slice too."""
-
-    @wraps(getitem)
-    def item_or_subset(self: DetectionDataset, index: Any) -> Any:
-        if isinstance(index, slice):
-            return DatasetSubset(self, range(len(self))[index])
-        return getitem(self, index)
-
-    return item_or_subset
 
 
 def split_name(root: str | Path, split: str) -> str:

@@ -94,7 +94,7 @@ def prefetched(batches: Batches, first: int, workers: int) -> Iterator[Callable[
             stop_workers()
             log(
                 f"The workers ran out of shared memory ({batch}), so training goes on without "
-                "them. Enlarge /dev/shm, as Docker's --shm-size does, or lower --workers."
+                "them. Enlarge /dev/shm, as Docker's '--shm-size' does, or lower --workers."
             )
             return batches(step)
         return batches.on_device(batch)

@@ -349,7 +349,7 @@ def sample(**changes):
         (lambda: diffpillars.train("clevr-tiny", optimizer="lion"), "optimizer cannot be 'lion'"),
         (lambda: diffpillars.train("clevr-tiny", steps="5"), "steps cannot be '5'"),
         (lambda: diffpillars.train(torch.nn.Linear(1, 1)), "Recipe or a Model, got Linear"),
-        (lambda: diffpillars.train(CrateFinder()), "give --data"),
+        (lambda: diffpillars.train(CrateFinder()), "give `data`"),
         (lambda: diffpillars.train(CrateFinder(), data=[]), "is empty"),
         (lambda: diffpillars.train(CrateFinder(), data=iter([])), "__len__ and __getitem__"),
         (lambda: diffpillars.train(CrateFinder(), data=[(1, 2)]), "must be a Sample, got tuple"),
