@@ -87,8 +87,9 @@ def _without_foreign_advice(line: str) -> str:
     kept = []
     for index, sentence in enumerate(re.split(r"(?<=\.) (?=[A-Z`-])", line)):
         clauses = re.split(r"(?<=[:;] )", sentence)
-        first = next((i for i, clause in enumerate(clauses) if _is_foreign(clause)), None)
-        if first is None or index == first == 0:  # the cause itself must stay
+        start = 1 if index == 0 else 0  # the cause itself must stay
+        first = next((i for i in range(start, len(clauses)) if _is_foreign(clauses[i])), None)
+        if first is None:
             kept.append(sentence)
             continue
         choices = "".join(clauses[first:]).removesuffix(".").split(", or ")

@@ -63,8 +63,9 @@ class Video:
                 pixels = np.pad(pixels, [(0, height % 2), (0, width % 2), (0, 0)], "edge")
                 if stream is None:
                     stream = output.add_stream("libx264", self._rate, {"crf": "18"})
-                    stream.height, stream.width, _ = pixels.shape
-                    stream.codec_context.time_base = self._time_base
+                    codec = stream.codec_context
+                    codec.height, codec.width, _ = pixels.shape
+                    codec.time_base = self._time_base
                 frame = av.VideoFrame.from_ndarray(pixels, "rgb24")
                 even_time = round(index / self._rate / self._time_base)
                 last_time = max(even_time if source.pts is None else source.pts, last_time + 1)

@@ -114,7 +114,7 @@ def _open_data(run: Run, model: Model[Any]) -> DetectionDataset:
     if run.data is not None:
         return as_dataset(run.data, run.split, _classes(run) or model.classes, model.needs_depth)
     if run.classes:
-        raise InputError("give --data: --classes needs it")
+        raise InputError("--classes needs a data set: give --data")
     if model.generated_data is None:
         raise InputError("give --data: no generated scenes suit this model")
     count = run.training.steps * run.training.batch_size

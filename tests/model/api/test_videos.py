@@ -36,8 +36,8 @@ class Photometer(Model):
 def write_video(path, frames, codec="ffv1", rotation=0):
     with av.open(str(path), "w") as file:
         stream = file.add_stream(codec, 25)
-        stream.height, stream.width, _ = frames[0].shape
-        stream.pix_fmt = "bgr0" if codec == "ffv1" else "yuv420p"
+        stream.codec_context.height, stream.codec_context.width, _ = frames[0].shape
+        stream.codec_context.pix_fmt = "bgr0" if codec == "ffv1" else "yuv420p"
         if rotation:
             stream.set_display_rotation(rotation)
         for time, pixels in zip(TIMES, frames, strict=False):

@@ -4,12 +4,11 @@ import ast
 import inspect
 import re
 import shutil
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pytest
 import torch
-import tyro
 
 import diffpillars
 from diffpillars import InputError, save_image
@@ -54,18 +53,18 @@ def messages():
 def test_no_message_advises_an_option_that_its_command_lacks(line, messages, capsys, monkeypatch):
     shown = {}
 
-    def parse(*args, real=tyro.cli, **options):
+    @contextmanager
+    def reading_every_message():
+        with suppress(SystemExit):
+            yield
         shown.update({text: for_caller(text) for text in messages})
-        return real(*args, **options)
 
-    monkeypatch.setattr(tyro, "cli", parse)
-    monkeypatch.setenv("COLUMNS", "1000")
-    with suppress(SystemExit):
-        main([*line.split(), "--help"])
+    monkeypatch.setattr("diffpillars.cli.orderly_termination", reading_every_message)
+    monkeypatch.setenv("COLUMNS", "80")
+    main([*line.split(), "--help"])
     help_text = capsys.readouterr().out
     listed = re.findall(r"(?m)^\W (--[\w.-]+)(?:, (--[\w.-]+))?", help_text)
     own = {option for pair in listed for option in pair}
-    own |= {option.replace("--no-", "--") for option in own}
     for text, seen in shown.items():
         _, *advice = re.split(r"[:;.] ", seen, maxsplit=1)  # only a given option can be the cause
         assert set(re.findall(OPTION, "".join(advice))) <= own, seen
@@ -111,15 +110,15 @@ def test_the_same_mistake_in_python_and_in_commands(cli, tmp_path):
     assert "--fov" not in said and "Camera.from_fov" in said
 
 
-def test_score_kitti_takes_a_splits_name_and_advises_its_own_options(cli, painted):
+def test_score_kitti_takes_a_splits_name_and_advises_its_own_options(cli, painted, capsys):
     (painted / "ImageSets").mkdir(exist_ok=True)
     first = min((painted / "training/label_2").iterdir())
     (painted / "ImageSets/few.txt").write_text(first.stem)
     folders = "--labels", first.parent, "--results", first.parent
     assert "frames: 1\n" in cli("score kitti --split few --plots plots", *folders)
     assert re.search("the splits are .*few", cli("score kitti --split fwe", *folders, fails=True))
-    said = cli("score kitti --split few --plots plots", *folders, fails=True)
-    assert said.endswith("already exists: pass --overwrite\n")
+    assert main(["score", "kitti", "--plots", "plots", *map(str, folders)]) == 1
+    assert capsys.readouterr().err.endswith("already exists: pass --overwrite\n")
 
 
 def test_a_missing_splits_error_lists_those_that_exist(cli, generated, streets):
