@@ -61,7 +61,7 @@ class Release:
         """Reads the tensors of a .pth file."""
         with reading(path, "checkpoint"), path.open("rb") as file:
             if path.suffix.lower() == ".safetensors":
-                raise ValueError("it is no release's .pth file: give a weights file as --weights")
+                raise ValueError("it is no release's .pth file, and a weights file needs no import")
             _require_intact(file)
             try:
                 with (

@@ -21,6 +21,7 @@ from diffpillars.viz.drawing import (
 from dp_kernels.convert import to_corners
 
 MAX_RELATIONS = 20
+WHITE = 1.0, 1.0, 1.0
 
 
 def boxes_figure(
@@ -37,12 +38,14 @@ def boxes_figure(
     panels = figure.subplots(rows, 2, width_ratios=(11, 5), squeeze=False)
     suffix = ", with the truth dashed" if truth else ""
     show(panels[0, 0], image, f"{len(scene.objects)} boxes and their scores{suffix}")
-    draw_boxes(panels[0, 0], scene, colors)
     if truth:
-        draw_boxes(panels[0, 0], truth, dict.fromkeys(truth.labels, (1.0, 1.0, 1.0)), style="--")
+        draw_boxes(panels[0, 0], truth, dict.fromkeys(truth.labels, WHITE), style="--")
+    draw_boxes(panels[0, 0], scene, colors)
     for item, place in label_places(scene, scene.camera):
         tag = {"facecolor": colors[item.label], "pad": 1, "linewidth": 0}
-        panels[0, 0].annotate(f"{item.score:.2f}", place, color="white", va="bottom", bbox=tag)
+        panels[0, 0].annotate(
+            f"{item.score:.2f}", place, color="white", ha="center", va="bottom", bbox=tag
+        )
     _from_above(panels[0, 1], scene, truth, colors)
     panels[0, 1].set_title(f"From above{suffix}", fontsize="x-large")
     panels[0, 0].legend(handles=legend(colors), loc="upper left", ncols=min(len(colors), 6))

@@ -48,12 +48,17 @@ def draw_boxes(axes: Axes, scene: Scene, colors: Colors, style: str = "-") -> No
 
 
 def label_places(scene: Scene, camera: Camera) -> list[tuple[SceneObject, tuple[float, float]]]:
-    """Each object in view, with the top-left corner of its outline. The first comes last."""
-    outlines = geometry.project_boxes(scene.boxes[None], camera.projection()[None], camera.size)[0]
+    """Each object in view, with the pixel of its highest corner. The first object comes last."""
+    boxes = scene.boxes[None]
+    projection = camera.projection()[None]
+    outlines = geometry.project_boxes(boxes, projection, camera.size)[0].tolist()
+    edges, is_seen = geometry.visible_edges(boxes, projection)
     places = []
-    for item, (left, top, right, bottom) in zip(scene.objects, outlines.tolist(), strict=True):
+    for i, (left, top, right, bottom) in enumerate(outlines):
         if right > left and bottom > top:
-            places.append((item, (left, max(top, camera.height / 25))))
+            corners = edges[0, i, is_seen[0, i]].flatten(0, 1)
+            across = float(corners[corners[:, 1].argmin(), 0].clamp(left, right))
+            places.append((scene.objects[i], (across, max(top, camera.height / 25))))
     return places[::-1]
 
 

@@ -30,8 +30,8 @@ def with_boxes(
             pen.line(line, inks[item.label], width)
     for item, place in label_places(scene, camera):
         text = f"{item.label} {item.score:.2f}" if scores else item.label
-        pen.rectangle(pen.textbbox(place, text, font, anchor="ld"), inks[item.label])
-        pen.text(place, text, "white", font, anchor="ld")
+        pen.rectangle(pen.textbbox(place, text, font, anchor="md"), inks[item.label])
+        pen.text(place, text, "white", font, anchor="md")
     return picture
 
 
