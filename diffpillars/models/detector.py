@@ -213,4 +213,4 @@ def check_max_objects(images: Sequence[Instances], limit: int, option: str) -> I
     """Yields a warning if an image has more objects than the `limit` of ``--model.<option>``."""
     most = max((rows.count for rows in images), default=0)
     if most > limit:
-        yield f"an image holds {most} objects, and the model keeps only {limit}: see --model.{option}"
+        yield f"an image holds {most} objects, and only {limit} are kept: see --model.{option}"

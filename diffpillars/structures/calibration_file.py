@@ -85,7 +85,7 @@ def _parse(path: Path) -> Any:
         return {node.tag: node.findtext("data", node.text or "").strip() for node in root}
     if suffix in (".yaml", ".yml"):
         # OpenCV's first line is no valid YAML. This loader ignores tags, and runs nothing.
-        text = re.sub(r"(?im)^\s*%YAML.*", "", read_text(path))
+        text = re.sub(r"(?i)%YAML[: ]+[\d.]+", "", read_text(path))
         return next(filter(None, yaml.load_all(text, yaml.BaseLoader)), None)
     with suppress(ValueError):  # the reader of our own cameras says what is wrong
         return read_json(path)

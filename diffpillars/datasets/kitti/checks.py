@@ -216,7 +216,7 @@ def notes_on_boxes(
         yield f"{flat} {name} labels have no 3D box, and do not count where one is needed."
     boxless = int((~labels.has_2d_box & (labels.pixel_heights <= HARD.min_height)).sum())
     if boxless and not all_objects:
-        yield f"{boxless} {name} labels have no 2D box, and do not count: --all-objects counts them."
+        yield f"{boxless} {name} labels have no 2D box, and do not count: see --all-objects."
 
 
 def _of_classes(objects: KittiObjects, classes: Sequence[str]) -> KittiObjects:

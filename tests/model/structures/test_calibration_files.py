@@ -26,7 +26,9 @@ def assert_is_the_camera(camera):
 def test_opencvs_and_ross_files_in_any_encoding(path, tmp_path, capsys):
     typed = tmp_path / path.name.upper()
     typed.write_text("\r\n" + path.read_text().replace("\n", "\r\n\r\n"), "utf-16")
-    for file in (path, typed):
+    old_mac = tmp_path / f"mac{path.suffix}"
+    old_mac.write_bytes(path.read_bytes().replace(b"\n", b"\r"))
+    for file in (path, typed, old_mac):
         assert_is_the_camera(Camera.load(file))
         assert "moves a corner by 18 pixels" in capsys.readouterr().err  # as cv2.projectPoints does
 
