@@ -34,12 +34,7 @@ def main() -> None:
     accelerator = Accelerator(cpu=not torch.cuda.is_available())
     scenes = diffpillars.SyntheticClevr(16, size=(48, 32), samples=1)
     counter = Counter()
-    loader = torch.utils.data.DataLoader(
-        [*scenes],  # type: ignore[arg-type]
-        batch_size=4,
-        shuffle=True,
-        collate_fn=counter.collate,
-    )
+    loader = torch.utils.data.DataLoader([*scenes], 4, shuffle=True, collate_fn=counter.collate)
     optimizer = torch.optim.AdamW(counter.parameters(), lr=3e-3)
     model, optimizer, loader = accelerator.prepare(counter, optimizer, loader)
 

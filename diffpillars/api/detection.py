@@ -1,6 +1,7 @@
 """`detect`: runs a model over images, and writes a scene file and any result files for each."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from functools import partial
 from os import PathLike
 from pathlib import Path
@@ -103,7 +104,7 @@ def detect(
     sources = [*dataset.source_files(), camera, detector.weights_path]
     folder = ResultFolder(out, dataset, writers, sources, detector, options)
 
-    with claim(out, [*redrawn.values()], resume or overwrite, sources):
+    with claim(out, [*redrawn.values()], resume or overwrite, sources) if videos else nullcontext():
         with folder.writing(resume, overwrite):
             finished = folder.finished() if resume else ()
             done = {index: _count_and_camera(scene) for index, scene in finished}

@@ -82,7 +82,8 @@ class DetectionDataset(Dataset[Sample]):
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        if cls.__getitem__ is not Dataset.__getitem__:
+        owner = next(kind for kind in cls.__mro__ if "__getitem__" in vars(kind))
+        if owner is cls or not (owner is Dataset or issubclass(owner, DetectionDataset)):
             cls.__getitem__ = _slicing(cls.__getitem__)  # type: ignore[method-assign]
 
     def __len__(self) -> int:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from diffpillars.files import REPLACED, atomic, remove, unused, writing
+from diffpillars.files import REPLACED, WriteError, atomic, remove, unused, writing
 from diffpillars.runtime.console import log
 from diffpillars.training.checkpoint import save_checkpoint
 from diffpillars.training.log import Log
@@ -89,8 +89,13 @@ class RunFolder:
         return self.init is not None and self.init.resolve() in weights
 
     def _write_recipe(self) -> None:
-        if self.recipe:
+        """Like the log, it is a record, whose loss does not end the run."""
+        if not self.recipe:
+            return
+        try:
             write_recipe(self.path / RECIPE, self.recipe)
+        except WriteError as error:
+            log(f"Training goes on without its recipe file: {error}")
 
     def _set_earlier_run_aside(self) -> None:
         aside = unused(self.path / f"{REPLACED}-run")

@@ -53,7 +53,7 @@ class Validation:
         ):
             detector = as_detector(model)
             self.dataset = _open_data(run, model)
-            self.count = min(len(self.dataset), run.val_limit or len(self.dataset))
+            self.count = min(len(self.dataset), int(run.val_limit or len(self.dataset)))
             self.options = EvaluationOptions(
                 range(self.count), all_objects=run.val_all_objects, iou=run.val_iou
             )

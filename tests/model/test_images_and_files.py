@@ -93,7 +93,7 @@ def test_a_huge_image_is_refused_from_its_header(tmp_path):
         (WANT * torch.nan, "from nan"),
         (WANT.long(), "torch.int64"),
         (WANT.to("meta"), "meta"),
-        (GRAY, "got ndarray"),
+        (GRAY.tolist(), "got list"),
     ],
 )
 def test_tensors_that_are_not_images(image, says):

@@ -4,7 +4,6 @@ import shutil
 from fractions import Fraction
 from pathlib import Path
 
-import av
 import numpy as np
 import pytest
 import torch
@@ -13,6 +12,8 @@ from PIL import Image
 import diffpillars
 from diffpillars import InputError, Instances, Model, Scene, save_image
 from diffpillars.io.videos import Video
+
+av = pytest.importorskip("av")  # `make gpu` also runs where it is missing
 
 TIMES = [0, 40, 80, 200, 240]  # in milliseconds, with a gap
 

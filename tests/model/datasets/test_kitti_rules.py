@@ -39,10 +39,10 @@ def test_files_that_are_scored(case, want):
     [
         ("class_absent_from_labels", "no label is a Car: the labels have 48 Vehicle"),
         ("class_name_with_space", "'Towed [A-Za-z]+' holds a space"),
-        ("custom_class_only", "the results have sed.*--classes sed=0.7"),
-        ("labels_without_2d_boxes", "48 of the 48 Car labels.*height of 0.*--all-objects"),
+        ("custom_class_only", "the results have sed.*`classes=.'sed=0.7'"),
+        ("labels_without_2d_boxes", "48 of the 48 Car labels.*height of 0.*all_objects=True"),
         ("tracking_labels", "tracking format.*one file for each frame"),
-        ("truncation_holds_an_id", "truncation lies outside 0 to 1.*track ids.*--all-objects"),
+        ("truncation_holds_an_id", "truncation lies outside 0 to 1.*track ids.*all_objects=True"),
     ],
 )
 def test_files_that_are_refused(case, says):

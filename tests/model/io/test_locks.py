@@ -55,7 +55,7 @@ def test_the_second_of_two_runs_in_one_folder_is_refused(cli):
         "generate",
         "streets",
         TRAIN,
-        f"ablate {SHRUNK} --data . --test-split val",
+        f"ablate {SHRUNK} --data . --split val --test-split val",
         "compare --test-data .",
     ],
     ids=lambda line: line.split()[0],

@@ -142,7 +142,9 @@ def test_train_and_evaluate_on_a_sets_own_classes(preset, painted, cli, tmp_path
     cli(f"detect {model} --out found")
     assert (tmp_path / "found/data/000000.txt").read_text().split()[0] in config.classes
     written = cli(f"score kitti {rules} --results found --labels", painted / "training")
-    assert direct["strict"] and direct == json.loads(written)
+    scored = json.loads(written)["strict"]  # which leaves out a class without detections
+    assert scored and scored.items() <= direct["strict"].items()
+    assert direct["strict"].keys() == {"SUV", "Bus"}
     assert "IoU > 0.7" in cli(f"evaluate {model} --all-objects")
 
 
