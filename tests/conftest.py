@@ -32,6 +32,10 @@ def pytest_collection_modifyitems(config, items):
 
 
 def pytest_collection_finish():
+    # Autograd counts the devices at its first use. After an export it would start threads for fake
+    # GPUs, and no process that a test forks could then train.
+    if not torch.cuda.device_count():
+        torch.ones((), requires_grad=True).backward()
     gc.freeze()  # what was imported stays, so no collection need walk it
 
 
