@@ -214,7 +214,7 @@ def test_masks_and_dropout(shape, keys, kind, dropout, precision, backward, race
         inputs.append(mask.to(dtype))
     leaves = [t.detach().requires_grad_(backward) for t in inputs]
     given = leaves[3] if len(leaves) > 3 else mask
-    calls_sdpa = sdpa.is_enabled(dtype, mask) and sdpa.is_faster(*leaves[:3], dtype, given)
+    calls_sdpa = sdpa.is_enabled(dtype, mask) and sdpa.is_faster(*leaves[:3], dtype, given, dropout)
     race_sdpa(
         title,
         lambda q, k, v, mask=mask: dp_kernels.attention(q, k, v, mask=mask, dropout=dropout),

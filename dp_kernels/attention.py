@@ -251,8 +251,7 @@ def _check_sequences(
     if mask is not None:
         _check_mask(check, mask, [*q.shape[:3], k.shape[2]])
         mask_dtype = mask.dtype if mask.dtype in (torch.bool, dtype) else widened(dtype)
-    # SDPA's fused kernels divide by zero at a dropout of 1.
-    prefers_sdpa = key_lengths is None and dropout < 1 and sdpa.is_faster(q, k, v, dtype, mask)
+    prefers_sdpa = key_lengths is None and sdpa.is_faster(q, k, v, dtype, mask, dropout)
     return float(scale), float(dropout), mask_dtype, prefers_sdpa
 
 

@@ -44,17 +44,29 @@ def is_enabled(dtype: torch.dtype, mask: Tensor | None = None) -> bool:
 
 
 def is_faster(
-    q: Tensor, k: Tensor, v: Tensor, dtype: torch.dtype, mask: Tensor | None = None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    dtype: torch.dtype,
+    mask: Tensor | None = None,
+    dropout: float = 0.0,
 ) -> bool:
-    """Whether SDPA should take these inputs once they are cast to `dtype`, if it `is_enabled`."""
+    """Whether SDPA should take these inputs once they are cast to `dtype`, if it `is_enabled`.
+
+    With dropout, the answer must not depend on which inputs need gradients. Reentrant checkpointing
+    makes a call first without them and then with them, and SDPA's draws are not ours.
+    """
     if not q.is_cuda or torch.compiler.is_compiling() or internals.is_intercepted():
         return False
     if torch.are_deterministic_algorithms_enabled() or not _has_fused_kernel(q, k, v):
         return False
-    if mask is not None and not _suits_mask(mask, q, k, dtype):
+    if dropout == 1:  # SDPA's fused kernels would divide by zero.
+        return False
+    if mask is not None and not _suits_mask(mask, q, k, dtype, dropout):
         return False
     needs_gradients = torch.is_grad_enabled() and any(t.requires_grad for t in (q, k, v))
-    subject = "plain_attention_with_gradients" if needs_gradients else "plain_attention"
+    is_training = needs_gradients or dropout > 0
+    subject = "plain_attention_with_gradients" if is_training else "plain_attention"
     width = next(width for width in WIDTHS if width >= q.shape[3])
     return choice_of(entry_name(subject, dtype, width), q.device) == "sdpa"
 
@@ -66,7 +78,7 @@ def _has_fused_kernel(q: Tensor, k: Tensor, v: Tensor) -> bool:
     return all(_is_aligned(t) and 0 < t.numel() < 2**31 for t in (q, k, v))
 
 
-def _suits_mask(mask: Tensor, q: Tensor, k: Tensor, dtype: torch.dtype) -> bool:
+def _suits_mask(mask: Tensor, q: Tensor, k: Tensor, dtype: torch.dtype, dropout: float) -> bool:
     """Whether a fused kernel takes this mask, and gives its gradient without storing any more."""
     keys = k.shape[2]
     scores = q.shape[:3].numel() * keys
@@ -76,6 +88,8 @@ def _suits_mask(mask: Tensor, q: Tensor, k: Tensor, dtype: torch.dtype) -> bool:
         return False
     # With a mask and half a tile of 128 keys left over, cuDNN's gradient of q can be NaN.
     if dtype.itemsize == 2 and keys % 128 == 64:
+        return False
+    if dropout and mask.is_floating_point():  # It may need a gradient when the call is repeated.
         return False
     if mask.requires_grad and torch.is_grad_enabled():
         return q.requires_grad and mask.numel() == scores

@@ -5,6 +5,7 @@ from unittest import mock
 import pytest
 import torch
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 import dp_kernels
 from dp_kernels import reference
@@ -70,8 +71,28 @@ def test_it_passes_on_dropout_and_keeps_the_masks_that_sdpa_would_copy_or_get_wr
     dp_kernels.attention(q, k[:, :, :64], v[:, :, :64], mask=terms[0, :64])
     dp_kernels.attention(q, k, v, dropout=1)
     assert not spy.called
-    dp_kernels.attention(q, k, v, mask=terms, dropout=0.25)
+    dp_kernels.attention(q, k, v, mask=terms == 0, dropout=0.25)
     assert spy.call_args.args[4] == 0.25
+
+
+@pytest.mark.parametrize("entry", ["plain_attention", "plain_attention_with_gradients"])
+@pytest.mark.parametrize("kind", ["no mask", "boolean", "additive", "learned"])
+def test_reentrant_checkpointing_draws_twice_from_the_same_kernel(kind, entry, spy):
+    """Its first pass has no gradients. SDPA and our kernels would drop different weights."""
+    terms = torch.zeros(40, 72).to("cuda", torch.bfloat16).requires_grad_(kind == "learned")
+    calls_sdpa = []
+
+    def layer(*qkv):
+        mask = {"no mask": None, "boolean": terms == 0}.get(kind, terms + 1)
+        spy.reset_mock()
+        out = dp_kernels.attention(*qkv, mask=mask, dropout=0.25)
+        calls_sdpa.append(spy.called)
+        return out
+
+    with overridden({f"{entry} 16-bit 64": "ours"} if kind != "learned" else {}):
+        leaves = [t.requires_grad_() for t in operands()]
+        checkpoint(layer, *leaves, use_reentrant=True).sum().backward()
+    assert calls_sdpa in ([True, True], [False, False])
 
 
 @pytest.mark.real_gpu
