@@ -70,7 +70,9 @@ class Problem:
 
     def _config(self, entry: str) -> Config:
         """Returns the table's tiles, made small enough to leave room for a mask and dropout."""
-        config = Config(*tile_sizes(entry, self.like, max(self.padded, 32)))
+        # `tune` tries neither of those, so its tiles may leave them too little shared memory.
+        tiles = tile_sizes(entry, self.like, max(self.padded, 32), tuned=not self.has_options)
+        config = Config(*tiles)
         if not self.has_options:
             return config
         step = min(config.block_n, options.LONGEST_STEP)
@@ -78,7 +80,9 @@ class Problem:
         is_small = self.like.element_size() == 2 and self.padded <= 32
         # The kernel for the keys holds two sums, and so has the fewest registers to spare.
         is_for_keys = entry in ("attention_bwd_kv", "attention_bwd_one_pass")
-        if (is_for_keys and (has_terms or self.drops)) or (has_terms and not is_small):
+        # Every stage holds a block of terms in shared memory, and autocast leaves them in float32.
+        fits_terms = is_small and self.mask is not None and self.mask.element_size() == 2
+        if (is_for_keys and (has_terms or self.drops)) or (has_terms and not fits_terms):
             step //= 2
         if has_terms and self.alignment < 4:  # Each narrow load of terms needs its own address.
             step //= 2

@@ -82,12 +82,13 @@ def overridden(choices: Mapping[str, Choice]) -> Iterator[None]:
         clear_layout_caches()
 
 
-def choice_of(entry: str, device: torch.device) -> Any:
+def choice_of(entry: str, device: torch.device, tuned: bool = True) -> Any:
+    """Returns an entry's value. Unless `tuned`, it ignores what `tune` chose."""
     if entry in _overrides:
         return _overrides[entry]
     # Tile sizes change the order of sums, so repeatable results cannot depend on a timing.
     may_be_tuned = device.type == "cuda" and not torch.are_deterministic_algorithms_enabled()
-    if may_be_tuned and entry in _tuned(device):
+    if tuned and may_be_tuned and entry in _tuned(device):
         return _tuned(device)[entry]
     return defaults(architecture_of(device))[entry]
 
@@ -96,9 +97,9 @@ def entry_name(subject: str, dtype: torch.dtype, *more: int) -> str:
     return " ".join(map(str, (subject, f"{8 * dtype.itemsize}-bit", *more)))
 
 
-def tile_sizes(kernel: str, like: Tensor, *more: int) -> list[int]:
+def tile_sizes(kernel: str, like: Tensor, *more: int, tuned: bool = True) -> list[int]:
     """Returns a Triton kernel's tile sizes for the device and the dtype of `like`."""
-    return choice_of(entry_name(kernel, like.dtype, *more), like.device)
+    return choice_of(entry_name(kernel, like.dtype, *more), like.device, tuned)
 
 
 def chosen_kernel(op: str, like: Tensor, *more: int) -> str:

@@ -71,6 +71,22 @@ def test_the_fastest_is_kept_for_later_processes_but_not_for_deterministic_mode(
         assert tables.choice_of(ENTRY, GPU) == choices[0]
 
 
+def test_attention_with_a_mask_or_dropout_keeps_the_default_tiles():
+    """Tuned tiles may fill the shared memory, of which a mask needs some too."""
+    from dp_kernels.triton.attention_plan import Problem
+
+    q = torch.empty(1, 1, 8, 128, dtype=torch.bfloat16, device=GPU)
+
+    def tiles(**options):
+        return Problem(q, q.shape, 8, **options)._config("attention_bwd_q")
+
+    calls = {}, {"mask": q[..., :8]}, {"drops": True}
+    before = [tiles(**options) for options in calls]
+    tables.save_choice(GPU, "attention_bwd_q 16-bit 128", [128, 32, 4, 3, 0])
+    assert tiles() != before[0]
+    assert [tiles(**options) for options in calls[1:]] == before[1:]
+
+
 def test_a_gain_of_under_five_percent_changes_nothing(choices, times):
     times[:] = 100, 96, 97, 130
     assert dp_kernels.tune(ops=["group_norm"])[0].chosen == choices[0]

@@ -91,6 +91,28 @@ def test_a_first_step_compiles_few_variants_and_none_spills(preset, architecture
     assert not [variant for variant in variants if not variant.fits(architecture)]
 
 
+@needs_null_gpu
+@pytest.mark.slow
+@pytest.mark.parametrize("architecture", [86, 120])
+def test_every_additive_mask_fits_the_least_shared_memory(architecture):
+    """Triton refuses to launch a kernel that needs more. Autocast leaves a mask in float32."""
+    script = """
+import torch, dp_kernels
+
+def leaf(columns, dtype):
+    return torch.empty(8, 8, 512, columns, dtype=dtype, device="cuda", requires_grad=True)
+
+half, full = torch.float16, torch.float32
+lengths = torch.empty(8, dtype=torch.int64, device="cuda")  # which keep the call from SDPA
+for width in 32, 64, 128:
+    for dtype, mask_dtype in (half, half), (half, full), (full, full):
+        q = leaf(width, dtype)
+        options = {"mask": leaf(512, mask_dtype), "dropout": 0.1, "key_lengths": lengths}
+        dp_kernels.attention(q, q, q, **options).backward(q)
+"""
+    on_null_gpu(architecture, "-c", script)
+
+
 def dump(binary, *options):
     program = pytest.importorskip("triton").knobs.nvidia.cuobjdump.path
     done = subprocess.run([program, *options, binary], capture_output=True, text=True, check=True)
