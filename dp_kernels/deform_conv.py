@@ -1,7 +1,7 @@
 """Deformable convolution, in its first version and in the second, which has a mask."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor, nn
 
@@ -282,6 +282,9 @@ class DeformConv2d(nn.Module):
         self.groups = groups
         self.weight = plain.weight
         self.bias = plain.bias
+
+    def reset_parameters(self) -> None:
+        nn.Conv2d.reset_parameters(cast(nn.Conv2d, self))
 
     def forward(self, input: Tensor, offset: Tensor, mask: Tensor | None = None) -> Tensor:
         window = self.stride, self.padding, self.dilation

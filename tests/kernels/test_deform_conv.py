@@ -277,3 +277,7 @@ def test_the_layer_is_torchvisions(bias):
     assert_close(ours(*inputs), theirs(*inputs))
     assert_close(ours(*inputs[:2]), theirs(*inputs[:2]))
     assert "kernel_size=(2, 3), stride=(2, 1)" in repr(ours)
+    for layer in layers:
+        torch.manual_seed(1)
+        layer.reset_parameters()
+    assert_close(ours.state_dict(), theirs.state_dict())
