@@ -27,6 +27,11 @@ def lidar_directions() -> Tensor:
     return torch.stack([pitch.cos() * azimuth.cos(), pitch.cos() * azimuth.sin(), pitch.sin()], 1)
 
 
+def _as_tensor(given: Tensor | np.ndarray) -> Tensor:
+    """Unlike `torch.as_tensor`, it takes an array that has been flipped."""
+    return torch.as_tensor(np.ascontiguousarray(given) if isinstance(given, np.ndarray) else given)
+
+
 class RayIoU:
     """Collects predicted and true grids of labels, and then computes their RayIoU.
 
@@ -57,7 +62,7 @@ class RayIoU:
         self.thresholds = tuple(thresholds)
         if not self.thresholds or not all(threshold > 0 for threshold in self.thresholds):
             raise InputError(f"thresholds must be one or more positive numbers, got {thresholds}")
-        self.directions = lidar_directions() if directions is None else torch.as_tensor(directions)
+        self.directions = lidar_directions() if directions is None else _as_tensor(directions)
         if self.directions.shape[1:] != (3,):
             raise InputError(f"directions must be [M, 3], got {list(self.directions.shape)}")
         self.free = self.classes.index(free)
@@ -81,7 +86,7 @@ class RayIoU:
         """
         predicted = self._checked_labels("predicted", predicted)
         true = self._checked_labels("true", true).to(predicted.device)
-        origins = torch.as_tensor(origins).detach().to(predicted.device, torch.float64)
+        origins = _as_tensor(origins).detach().to(predicted.device, torch.float64)
         if len(true) != len(predicted):
             raise InputError(f"got {len(predicted)} predicted grids for {len(true)} true ones")
         if origins.dim() != 3 or origins.shape[::2] != (len(true), 3):
@@ -119,12 +124,14 @@ class RayIoU:
         return {"RayIoU": ious.mean().item()} | dict(zip(names, ious.tolist(), strict=True))
 
     def _checked_labels(self, name: str, given: Tensor | np.ndarray) -> Tensor:
-        labels = torch.as_tensor(given)
+        labels = _as_tensor(given)
         x, y, z = self.grid.shape
         if labels.shape[1:] != (z, y, x):
             raise InputError(f"{name} must be [B, Z={z}, Y={y}, X={x}], got {list(labels.shape)}")
         if labels.is_floating_point():
             raise InputError(f"{name} must hold integer labels, got {labels.dtype}")
+        if labels.dtype in (torch.uint16, torch.uint32, torch.uint64):  # which few ops take
+            labels = labels.long()
         labels = labels.contiguous()
         for label in map(int, labels.aminmax()) if len(labels) else ():
             if not 0 <= label < len(self.classes):

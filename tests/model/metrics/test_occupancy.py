@@ -73,6 +73,20 @@ def test_against_a_count_of_single_rays(device):
     assert 0.2 < figures["RayIoU@0.5"] < figures["RayIoU@6"] < 0.9
 
 
+@pytest.mark.parametrize("dtype", ["u1", "u2", "u4", "u8", "i1", "i2", "i4"])
+def test_arrays_of_any_integers_that_have_been_flipped(dtype):
+    def figures(*batch):
+        metric = RayIoU(CLASSES, grid=COARSE, directions=lidar_directions()[::97])
+        metric.update(*batch)
+        return metric.compute()
+
+    labels = torch.randint(len(CLASSES), (2, 2, 4, 16, 20))
+    origins = torch.rand(2, 3, 3)
+    arrays = *labels.numpy().astype(dtype), origins.numpy()
+    want = figures(*(t.flip(1) for t in (*labels, origins)))
+    assert figures(*(np.flip(array, 1) for array in arrays)) == want
+
+
 def test_a_street_scores_what_the_authors_evaluator_gives_it():
     """The figures are from the copy in FlashOCC, which rounds each ray to float32."""
     metric = RayIoU(CLASSES)
