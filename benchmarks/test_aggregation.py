@@ -22,7 +22,7 @@ def problem(name, times=1):
     """
     batch, shapes, anchors, points, cameras, groups, width, seen_by = WORKLOADS[name]
     shapes = sized(shapes, [(h // 6, w // 10) for h, w in shapes])
-    anchors = times * sized(anchors, 9)
+    anchors = times * sized(anchors, 20)
     spread = 0.1 * torch.rand(batch, anchors, points, cameras, 2)
     locations = 0.9 * torch.rand(batch, anchors, 1, cameras, 2) + spread
     if seen_by != "all":
