@@ -47,7 +47,7 @@ def main() -> None:
             optimizer.step()
         accelerator.print(f"Epoch {epoch + 1}: loss {losses['count'].item():.3f}")
 
-    weights = nn.utils.parameters_to_vector(counter.parameters()).detach()
+    weights = torch.cat([p.detach().flatten() for p in counter.parameters()])
     everyones = accelerator.gather(weights[None])
     gap = (everyones - weights).abs().max()
     accelerator.print(f"The weights of {len(everyones)} processes differ by {gap:g}.")

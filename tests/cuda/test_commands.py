@@ -92,3 +92,12 @@ def test_info_and_check_name_the_gpu(cli):
     assert json.loads(cli("info --json"))["device"] == name
     table = cli("check --ops box_giou_3d group_norm")
     assert name in table and table.count("| cuda:0 ") == table.count("| cpu ") == 3
+
+
+def test_a_graphed_run_validates_and_goes_on(cli):
+    small = "--model.image-size 96 64 --training.batch-size 2 --no-imagenet --workers 0"
+    validated = "--steps 4 --eval-every 3 --val-limit 2"
+    cli(f"train clevr-dd3d {small} {validated} --cuda-graph True --out run")
+    lines = [json.loads(line) for line in Path("run/log.jsonl").read_text().splitlines()]
+    assert [line["step"] for line in lines if line["event"] == "validation"] == [3, 4]
+    assert load_model("run/best.safetensors", "cuda").infers_in_bf16
