@@ -1,5 +1,10 @@
-"""Other libraries' functions on our ops, with their names, arguments and result shapes.
+"""Runs other libraries' code on our ops.
 
-Import `mmcv`, `pcdet`, `mmdet3d`, `pytorch3d` or `bev` from this package. None needs the library
-that it is named after, and all run on the CPU too.
+`install()` stands in for their compiled modules, so that they run unmodified. The modules `mmcv`,
+`pcdet`, `mmdet3d`, `pytorch3d`, `deformable_detr` and `bev` have their functions, with their names,
+arguments and result shapes. None needs the library that it is named after, and all run on the CPU.
 """
+
+from dp_kernels.compat._install import install
+
+__all__ = ["install"]

@@ -9,7 +9,7 @@ from torch import Tensor
 
 import dp_kernels
 from dp_kernels.checks import Arguments
-from dp_kernels.compat._shared import detached, without_yaw
+from dp_kernels.compat._shared import centered, detached, without_yaw
 from dp_kernels.convert import from_mmcv
 
 __all__ = [
@@ -117,11 +117,8 @@ points_in_boxes_cpu = points_in_boxes_all
 
 
 def _centered(function: str, boxes: Tensor) -> Tensor:
-    """Moves z from the boxes' bottom to their centre, in float64 so that the bottom stays put."""
     Arguments(function).tensor("boxes", boxes, "B T 7")
-    centered = boxes.detach().to(torch.float64, copy=True)
-    centered[..., 2].add_(centered[..., 5], alpha=0.5)
-    return centered
+    return centered(boxes)
 
 
 class MultiScaleDeformableAttnFunction:

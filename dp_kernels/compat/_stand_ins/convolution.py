@@ -1,0 +1,116 @@
+"""mmcv's deformable convolutions. The tensors' shapes tell the kernel's size and the groups."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dp_kernels import deform_conv2d
+from dp_kernels.compat._stand_ins.buffers import fill
+from dp_kernels.deform_conv import deform_conv2d_gradients
+
+Geometry = tuple[tuple[int, int], tuple[int, int], tuple[int, int]]  # stride, padding and dilation
+
+
+def _geometry_v1(sizes: dict[str, int]) -> Geometry:
+    stride = sizes["dH"], sizes["dW"]
+    padding = sizes["padH"], sizes["padW"]
+    dilation = sizes["dilationH"], sizes["dilationW"]
+    return stride, padding, dilation
+
+
+def _geometry_v2(sizes: dict[str, int]) -> Geometry:
+    stride = sizes["stride_h"], sizes["stride_w"]
+    padding = sizes["pad_h"], sizes["pad_w"]
+    dilation = sizes["dilation_h"], sizes["dilation_w"]
+    return stride, padding, dilation
+
+
+def _convolve(input: Tensor, *rest: Any) -> Tensor:
+    """Convolves in the dtype of the input, since autocast does not reach a compiled function."""
+    device = "cuda" if input.is_cuda else "cpu"
+    if not torch.is_autocast_enabled(device) or input.dtype is torch.get_autocast_dtype(device):
+        return deform_conv2d(input, *rest)
+    with torch.autocast(device, enabled=False):
+        return deform_conv2d(input, *rest)
+
+
+def deform_conv_forward(
+    input: Tensor, weight: Tensor, offset: Tensor, output: Tensor, *scratch: Tensor, **sizes: int
+) -> None:
+    fill(output, _convolve(input, offset, weight, None, *_geometry_v1(sizes)))
+
+
+def deform_conv_backward_input(
+    input: Tensor,
+    offset: Tensor,
+    grad: Tensor,
+    grad_input: Tensor,
+    grad_offset: Tensor,
+    weight: Tensor,
+    *scratch: Tensor,
+    **sizes: int,
+) -> None:
+    geometry = _geometry_v1(sizes)
+    grads = deform_conv2d_gradients(
+        grad, input, offset, weight, *geometry, None, wants_weight=False
+    )
+    fill(grad_input, grads[0])
+    fill(grad_offset, grads[1])
+
+
+def deform_conv_backward_parameters(
+    input: Tensor,
+    offset: Tensor,
+    grad: Tensor,
+    grad_weight: Tensor,
+    *scratch: Tensor,
+    scale: float,
+    **sizes: int,
+) -> None:
+    """mmcv does not pass the weight. Its gradient depends only on its shape, which is known."""
+    geometry = _geometry_v1(sizes)
+    grads = deform_conv2d_gradients(
+        grad, input, offset, grad_weight, *geometry, None, wants_inputs=False
+    )
+    fill(grad_weight, grads[3] if scale == 1 else grads[3] * scale)
+
+
+def modulated_deform_conv_forward(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    ones: Tensor,
+    offset: Tensor,
+    mask: Tensor,
+    output: Tensor,
+    columns: Tensor,
+    **sizes: int,
+) -> None:
+    given_bias = bias if sizes["with_bias"] else None
+    fill(output, _convolve(input, offset, weight, given_bias, *_geometry_v2(sizes), mask))
+
+
+def modulated_deform_conv_backward(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    ones: Tensor,
+    offset: Tensor,
+    mask: Tensor,
+    columns: Tensor,
+    grad_input: Tensor,
+    grad_weight: Tensor,
+    grad_bias: Tensor,
+    grad_offset: Tensor,
+    grad_mask: Tensor,
+    grad: Tensor,
+    **sizes: int,
+) -> None:
+    grads = deform_conv2d_gradients(grad, input, offset, weight, *_geometry_v2(sizes), mask)
+    fill(grad_input, grads[0])
+    fill(grad_offset, grads[1])
+    fill(grad_mask, grads[2])
+    fill(grad_weight, grads[3])
+    if sizes["with_bias"]:
+        torch.sum(grad, dim=(0, 2, 3), out=grad_bias)
