@@ -9,7 +9,7 @@ from typing import Any
 
 from dp_kernels.compat._mends import MENDS
 from dp_kernels.compat._stand_ins.module import StandIn, Unused, is_stand_in
-from dp_kernels.compat._stand_ins.table import KITTI_OVERLAPS, functions_of, ends_with
+from dp_kernels.compat._stand_ins.table import KITTI_OVERLAPS, ends_with, functions_of
 
 
 class Importer(MetaPathFinder):

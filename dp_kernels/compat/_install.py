@@ -7,8 +7,8 @@ from multiprocessing import spawn
 from typing import Any
 
 from dp_kernels.compat._importer import Importer
-from dp_kernels.compat._stand_ins.module import is_stand_in
 from dp_kernels.compat._mends import MENDS
+from dp_kernels.compat._stand_ins.module import is_stand_in
 from dp_kernels.compat._stand_ins.table import functions_of
 
 _IMPORTER = Importer()

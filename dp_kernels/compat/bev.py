@@ -10,7 +10,15 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from dp_kernels.checks import FLOATS, INTEGERS, Arguments
-from dp_kernels.compat._pooling import Size, as_one_sample, check_ranks, flat_cells, pool, pool_points, ranked_cells
+from dp_kernels.compat._pooling import (
+    Size,
+    as_one_sample,
+    check_ranks,
+    flat_cells,
+    pool,
+    pool_points,
+    ranked_cells,
+)
 
 __all__ = ["bev_pool", "bev_pool_v2", "voxel_pooling_inference", "voxel_pooling_train"]
 
@@ -62,7 +70,9 @@ def bev_pool_v2(
     return _unstacked(voxels, batch)
 
 
-def _columns(function: str, geom_xyz: Tensor, voxel_num: Tensor | Sequence[Size]) -> tuple[Tensor, list[int]]:
+def _columns(
+    function: str, geom_xyz: Tensor, voxel_num: Tensor | Sequence[Size]
+) -> tuple[Tensor, list[int]]:
     """Returns each point's cell in a grid of one level, and that grid's (X, Y, Z)."""
     Arguments(function).tensor("geom_xyz", geom_xyz, "... 3", INTEGERS)
     nx, ny, nz = map(int, voxel_num)
@@ -70,7 +80,9 @@ def _columns(function: str, geom_xyz: Tensor, voxel_num: Tensor | Sequence[Size]
     return flat_cells([x, y], [nx, ny]).where((z >= 0) & (z < nz), -1), [nx, ny, 1]
 
 
-def voxel_pooling_train(geom_xyz: Tensor, input_features: Tensor, voxel_num: Tensor | Sequence[Size]) -> Tensor:
+def voxel_pooling_train(
+    geom_xyz: Tensor, input_features: Tensor, voxel_num: Tensor | Sequence[Size]
+) -> Tensor:
     """BEVDepth's op. Sums features ``[B, ..., C]`` at cells ``[B, ..., 3]`` to ``[B, C, Y, X]``."""
     cells, shape = _columns("voxel_pooling_train", geom_xyz, voxel_num)
     if input_features.shape[:-1].numel() != cells.numel():
@@ -86,7 +98,10 @@ def voxel_pooling_train(geom_xyz: Tensor, input_features: Tensor, voxel_num: Ten
 
 
 def voxel_pooling_inference(
-    geom_xyz: Tensor, depth_features: Tensor, context_features: Tensor, voxel_num: Tensor | Sequence[Size]
+    geom_xyz: Tensor,
+    depth_features: Tensor,
+    context_features: Tensor,
+    voxel_num: Tensor | Sequence[Size],
 ) -> Tensor:
     """BEVDepth's op, which here also has gradients. It sums over z, and returns ``[B, C, Y, X]``.
 

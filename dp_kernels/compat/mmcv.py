@@ -1,7 +1,7 @@
-"""The box ops and the deformable attention of `mmcv.ops`.
+"""The box ops, the deformable ops and the sigmoid focal loss of `mmcv.ops`.
 
 A 3D box is ``[x, y, z, dx, dy, dz, yaw]``, and a rectangle is ``[cx, cy, w, h, radians]``. As in
-mmcv, only the `diff_` overlaps and the attention have gradients.
+mmcv, the only overlaps that have gradients are those named `diff_`.
 """
 
 import torch
@@ -9,22 +9,46 @@ from torch import Tensor
 
 import dp_kernels
 from dp_kernels.checks import Arguments
+from dp_kernels.compat._focal import SigmoidFocalLoss, sigmoid_focal_loss
+from dp_kernels.compat._mmcv_attention import (
+    MultiScaleDeformableAttention,
+    MultiScaleDeformableAttnFunction,
+    multi_scale_deformable_attn_pytorch,
+)
+from dp_kernels.compat._mmcv_convolutions import (
+    DeformConv2d,
+    DeformConv2dPack,
+    ModulatedDeformConv2d,
+    ModulatedDeformConv2dPack,
+    deform_conv2d,
+    modulated_deform_conv2d,
+)
 from dp_kernels.compat._shared import centered, detached, without_yaw
 from dp_kernels.convert import from_mmcv
 
 __all__ = [
+    "DeformConv2d",
+    "DeformConv2dPack",
+    "ModulatedDeformConv2d",
+    "ModulatedDeformConv2dPack",
+    "MultiScaleDeformableAttention",
     "MultiScaleDeformableAttnFunction",
+    "SigmoidFocalLoss",
     "box_iou_rotated",
     "boxes_iou3d",
     "boxes_overlap_bev",
+    "deform_conv2d",
     "diff_iou_rotated_2d",
     "diff_iou_rotated_3d",
+    "modulated_deform_conv2d",
+    "multi_scale_deformable_attn_pytorch",
     "nms3d",
     "nms3d_normal",
     "nms_rotated",
     "points_in_boxes_all",
     "points_in_boxes_cpu",
     "points_in_boxes_part",
+    "sigmoid_focal_loss",
 ]
 
 
@@ -119,21 +143,3 @@ points_in_boxes_cpu = points_in_boxes_all
 def _centered(function: str, boxes: Tensor) -> Tensor:
     Arguments(function).tensor("boxes", boxes, "B T 7")
     return centered(boxes)
-
-
-class MultiScaleDeformableAttnFunction:
-    @staticmethod
-    def apply(
-        value: Tensor,
-        value_spatial_shapes: Tensor,
-        value_level_start_index: Tensor,
-        sampling_locations: Tensor,
-        attention_weights: Tensor,
-        im2col_step: int | Tensor = 64,
-    ) -> Tensor:
-        """Calls `deformable_attention`, for which the levels must follow one another in `value`.
-
-        So their starts are not read, and nor is `im2col_step`, which only sizes mmcv's launches.
-        """
-        samples = sampling_locations, attention_weights
-        return dp_kernels.deformable_attention(value, value_spatial_shapes, *samples)

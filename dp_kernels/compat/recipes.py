@@ -30,8 +30,9 @@ DEVKITS = ("nuscenes-devkit==1.2.0", "lyft-dataset-sdk==0.0.8")
 LIBRARIES = (
     *("addict", "cachetools", "descartes", "fire", "numba", "pandas", "plotly", "plyfile"),
     *("pycocotools", "pyquaternion", "pyyaml", "scikit-image", "scikit-learn", "shapely"),
-    *("termcolor", "terminaltables", "trimesh"),
+    *("six", "termcolor", "terminaltables", "trimesh"),
 )
+PROJECTS_LIBRARIES = ("fvcore", "ipython", "seaborn")  # which BEVFormer and its kin import
 RECIPES = {
     "mmcv2": Recipe(
         wheels=("mmcv-lite==2.1.0", "mmengine==0.10.7", "mmdet==3.3.0", "mmdet3d==1.4.0", *DEVKITS),
@@ -41,7 +42,8 @@ RECIPES = {
     "mmcv1": Recipe(
         wheels=("mmdet==2.28.2", "mmsegmentation==0.30.0", *DEVKITS),
         sources=("mmcv==1.7.0", "mmdet3d==1.0.0rc6"),
-        libraries=(*LIBRARIES, "prettytable", "yapf==0.40.1"),  # later ones refuse mmcv's call
+        # Later releases of yapf refuse mmcv's call.
+        libraries=(*LIBRARIES, *PROJECTS_LIBRARIES, "prettytable", "yapf==0.40.1"),
     ),
 }
 MMCV_DISTRIBUTIONS = ("mmcv", "mmcv-lite", "mmcv-full", "onedl-mmcv")  # each owns the folder mmcv/

@@ -1,5 +1,7 @@
 """mmcv's deformable convolutions. The tensors' shapes tell the kernel's size and the groups."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -26,13 +28,19 @@ def _geometry_v2(sizes: dict[str, int]) -> Geometry:
     return stride, padding, dilation
 
 
-def _convolve(input: Tensor, *rest: Any) -> Tensor:
-    """Convolves in the dtype of the input, since autocast does not reach a compiled function."""
-    device = "cuda" if input.is_cuda else "cpu"
-    if not torch.is_autocast_enabled(device) or input.dtype is torch.get_autocast_dtype(device):
-        return deform_conv2d(input, *rest)
+def _without_autocast(
+    function: Callable[..., Any], first: Tensor, *rest: Any, **options: bool
+) -> Any:
+    """Runs the function in the dtype of its tensors, as a compiled one would."""
+    device = "cuda" if first.is_cuda else "cpu"
+    if not torch.is_autocast_enabled(device) or first.dtype is torch.get_autocast_dtype(device):
+        return function(first, *rest, **options)
     with torch.autocast(device, enabled=False):
-        return deform_conv2d(input, *rest)
+        return function(first, *rest, **options)
+
+
+_convolve = partial(_without_autocast, deform_conv2d)
+_gradients = partial(_without_autocast, deform_conv2d_gradients)
 
 
 def deform_conv_forward(
@@ -51,10 +59,7 @@ def deform_conv_backward_input(
     *scratch: Tensor,
     **sizes: int,
 ) -> None:
-    geometry = _geometry_v1(sizes)
-    grads = deform_conv2d_gradients(
-        grad, input, offset, weight, *geometry, None, wants_weight=False
-    )
+    grads = _gradients(grad, input, offset, weight, *_geometry_v1(sizes), None, wants_weight=False)
     fill(grad_input, grads[0])
     fill(grad_offset, grads[1])
 
@@ -70,9 +75,7 @@ def deform_conv_backward_parameters(
 ) -> None:
     """mmcv does not pass the weight. Its gradient depends only on its shape, which is known."""
     geometry = _geometry_v1(sizes)
-    grads = deform_conv2d_gradients(
-        grad, input, offset, grad_weight, *geometry, None, wants_inputs=False
-    )
+    grads = _gradients(grad, input, offset, grad_weight, *geometry, None, wants_inputs=False)
     fill(grad_weight, grads[3] if scale == 1 else grads[3] * scale)
 
 
@@ -107,7 +110,7 @@ def modulated_deform_conv_backward(
     grad: Tensor,
     **sizes: int,
 ) -> None:
-    grads = deform_conv2d_gradients(grad, input, offset, weight, *_geometry_v2(sizes), mask)
+    grads = _gradients(grad, input, offset, weight, *_geometry_v2(sizes), mask)
     fill(grad_input, grads[0])
     fill(grad_offset, grads[1])
     fill(grad_mask, grads[2])

@@ -35,7 +35,9 @@ def _attend(
 ) -> Tensor:
     """Attends within batches. With a `shift`, query i sees only the keys up to i + shift."""
     for name, value in options.items():
-        is_idle = name in IDLE_OPTIONS and not torch.is_tensor(value) and value == IDLE_OPTIONS[name]
+        is_idle = (
+            name in IDLE_OPTIONS and not torch.is_tensor(value) and value == IDLE_OPTIONS[name]
+        )
         if not is_idle and name != "deterministic":
             raise NotImplementedError(f"dp_kernels has no stand-in for flash_attn's {name}")
     if k.shape[2] != q.shape[2]:  # several heads of queries share one of keys
