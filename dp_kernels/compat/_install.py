@@ -18,8 +18,8 @@ def install(*, replace: bool = False, unused: Iterable[str] = ()) -> None:
     """Stands in for the compiled modules of mmcv, OpenPCDet and the projects that build on them.
 
     Call it before they are imported. It also mends what stops their old releases on a current
-    torch, NumPy and Python. It lasts for this process and its `multiprocessing` workers, and changes
-    no file. A function that we lack raises `NotImplementedError` when it is called.
+    torch, NumPy and Python. It lasts for this process and its `multiprocessing` workers, and
+    changes no file. A function that we lack raises `NotImplementedError` when it is called.
 
     Args:
         replace: also stand in for a module that has been compiled here, which is otherwise used.

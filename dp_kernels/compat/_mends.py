@@ -1,6 +1,7 @@
 """Small repairs to other packages. Each runs on its module once that has been imported."""
 
 import collections.abc
+import inspect
 import sys
 from collections.abc import Callable
 from functools import partial, wraps
@@ -15,7 +16,7 @@ import torch
 from dp_kernels.compat import mmcv
 from dp_kernels.compat._checkpoints import load_as_data
 from dp_kernels.compat._stand_ins import rays
-from dp_kernels.compat._stand_ins.module import StandIn
+from dp_kernels.compat._stand_ins.module import StandIn, is_stand_in
 
 
 def restore_numpy_aliases(numpy: Any) -> None:
@@ -80,9 +81,21 @@ def find_packages_by_import(package_utils: Any) -> None:
         package_utils.get_installed_path = get_installed_path
 
 
+def accept_non_blocking(module: Any) -> None:
+    """DETR3D needs mmdet 3.0.0rc5, whose preprocessor lacks a keyword that mmdet3d passes."""
+    initialize = module.DetDataPreprocessor.__init__
+
+    def with_non_blocking(self: Any, *args: Any, non_blocking: bool = False, **kwargs: Any) -> None:
+        initialize(self, *args, **kwargs)
+        self._non_blocking = non_blocking
+
+    if "non_blocking" not in inspect.signature(initialize).parameters:
+        module.DetDataPreprocessor.__init__ = with_non_blocking
+
+
 def replace_differentiable_overlaps(module: Any) -> None:
     """mmcv compiles only a sort of vertices for these, so we stand in for the whole functions."""
-    if isinstance(module.ext_module.__loader__, StandIn):
+    if is_stand_in(module.ext_module):
         module.diff_iou_rotated_2d = mmcv.diff_iou_rotated_2d
         module.diff_iou_rotated_3d = mmcv.diff_iou_rotated_3d
 
@@ -110,6 +123,7 @@ MENDS: dict[str, Callable[[Any], None]] = {
     "mmcv.parallel._functions": scatter_to_devices,
     "mmcv.parallel.distributed": forget_replicated_tensors,
     "mmcv.runner.checkpoint": load_checkpoints_as_data,
+    "mmdet.models.data_preprocessors.data_preprocessor": accept_non_blocking,
     "mmengine.runner.checkpoint": load_checkpoints_as_data,
     "mmengine.utils.package_utils": find_packages_by_import,
     "numpy": restore_numpy_aliases,

@@ -1,6 +1,6 @@
 """Installs one generation of OpenMMLab's packages beside the present torch, with no compiler.
 
-Run it as `python -m dp_kernels.compat.recipes mmcv2`, or with `mmcv1`.
+Run it as `python -m dp_kernels.compat.recipes mmcv2`, or with `mmcv1` or `detr3d`.
 """
 
 import argparse
@@ -36,6 +36,11 @@ PROJECTS_LIBRARIES = ("fvcore", "ipython", "seaborn")  # which BEVFormer and its
 RECIPES = {
     "mmcv2": Recipe(
         wheels=("mmcv-lite==2.1.0", "mmengine==0.10.7", "mmdet==3.3.0", "mmdet3d==1.4.0", *DEVKITS),
+        sources=(),
+        libraries=(*LIBRARIES, "rich", "yapf"),
+    ),
+    "detr3d": Recipe(  # mmdetection3d's DETR3D predates a rewrite of mmdet's DETR
+        wheels=("mmcv-lite==2.0.1", "mmengine==0.10.7", "mmdet==3.0.0rc5", "mmdet3d==1.4.0", *DEVKITS),
         sources=(),
         libraries=(*LIBRARIES, "rich", "yapf"),
     ),

@@ -85,7 +85,7 @@ def bev_sum_pool_backward(grad: Tensor, coords: Tensor, *rest: Any) -> Tensor:
 
 
 def voxel_pooling_train_forward_wrapper(*arguments: Any) -> None:
-    """Also notes each point's (b, y, x) for the caller's backward, or leaves -1 if it is outside."""
+    """Also notes each point's (b, y, x) for the caller's backward, or -1 if it is outside."""
     batch, _, _, nx, ny, nz, xyz, features, out, places = arguments
     sizes = [int(nx), int(ny), int(nz)]
     fill(out, bev.voxel_pooling_train(xyz, features, sizes).movedim(1, -1))
