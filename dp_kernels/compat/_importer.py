@@ -9,7 +9,12 @@ from typing import Any
 
 from dp_kernels.compat._mends import MENDS
 from dp_kernels.compat._stand_ins.module import StandIn, Unused, is_stand_in
-from dp_kernels.compat._stand_ins.table import KITTI_OVERLAPS, ends_with, functions_of
+from dp_kernels.compat._stand_ins.table import (
+    FLASH_MODULES,
+    KITTI_OVERLAPS,
+    ends_with,
+    functions_of,
+)
 
 
 class Importer(MetaPathFinder):
@@ -46,6 +51,8 @@ class Importer(MetaPathFinder):
         is_built = real is not None and real.origin is not None  # a bare folder has no origin
         # KITTI's overlaps are never built: numba would compile them for CUDA on each import.
         if is_built and not self.replaces and not ends_with(name, KITTI_OVERLAPS):
+            return None
+        if name in FLASH_MODULES and not _may_be_made_up(name):
             return None
         return ModuleSpec(name, StandIn(functions), is_package=name == "flash_attn")
 

@@ -40,7 +40,13 @@ RECIPES = {
         libraries=(*LIBRARIES, "rich", "yapf"),
     ),
     "detr3d": Recipe(  # mmdetection3d's DETR3D predates a rewrite of mmdet's DETR
-        wheels=("mmcv-lite==2.0.1", "mmengine==0.10.7", "mmdet==3.0.0rc5", "mmdet3d==1.4.0", *DEVKITS),
+        wheels=(
+            "mmcv-lite==2.0.1",
+            "mmengine==0.10.7",
+            "mmdet==3.0.0rc5",
+            "mmdet3d==1.4.0",
+            *DEVKITS,
+        ),
         sources=(),
         libraries=(*LIBRARIES, "rich", "yapf"),
     ),

@@ -13,7 +13,7 @@ from scipy.spatial.transform import Rotation
 from torch.testing import assert_close
 
 from dp_kernels import reference
-from dp_kernels.compat import bev, mmcv, mmdet3d, pcdet, pytorch3d
+from dp_kernels.compat import bev, deformable_detr, mmcv, mmdet3d, pcdet, pytorch3d
 from tests.kernels.helpers import footprint, greedy_nms, random_boxes
 
 SIGNATURES = {
@@ -23,7 +23,25 @@ SIGNATURES = {
         nms_rotated(dets, scores, iou_threshold, labels=None, clockwise=True)
         diff_iou_rotated_2d(box1, box2) diff_iou_rotated_3d(box3d1, box3d2)
         points_in_boxes_part(points, boxes) points_in_boxes_all(points, boxes)
-        points_in_boxes_cpu(points, boxes) MultiScaleDeformableAttnFunction()""",
+        points_in_boxes_cpu(points, boxes) MultiScaleDeformableAttnFunction()
+        multi_scale_deformable_attn_pytorch(value, value_spatial_shapes, sampling_locations,
+            attention_weights)
+        MultiScaleDeformableAttention(embed_dims=256, num_heads=8, num_levels=4, num_points=4,
+            im2col_step=64, dropout=0.1, batch_first=False, norm_cfg=None, init_cfg=None,
+            value_proj_ratio=1.0)
+        deform_conv2d(input, offset, weight, stride=1, padding=0, dilation=1, groups=1,
+            deform_groups=1, bias=False, im2col_step=32)
+        modulated_deform_conv2d(input, offset, mask, weight, bias=None, stride=1, padding=0,
+            dilation=1, groups=1, deform_groups=1)
+        DeformConv2d(in_channels, out_channels, kernel_size, stride=1, padding=0, dilation=1,
+            groups=1, deform_groups=1, bias=False, im2col_step=32)
+        ModulatedDeformConv2d(in_channels, out_channels, kernel_size, stride=1, padding=0,
+            dilation=1, groups=1, deform_groups=1, bias=True)
+        DeformConv2dPack(*args, **kwargs) ModulatedDeformConv2dPack(*args, **kwargs)
+        sigmoid_focal_loss(input, target, gamma=2.0, alpha=0.25, weight=None, reduction='mean')
+        SigmoidFocalLoss(gamma, alpha, weight=None, reduction='mean')""",
+    deformable_detr: """MSDeformAttnFunction()
+        MSDeformAttn(d_model=256, n_levels=4, n_heads=8, n_points=4)""",
     pcdet: """boxes_bev_iou_cpu(boxes_a, boxes_b) boxes_iou_bev(boxes_a, boxes_b)
         boxes_iou3d_gpu(boxes_a, boxes_b) boxes_aligned_iou3d_gpu(boxes_a, boxes_b)
         paired_boxes_iou3d_gpu(boxes_a, boxes_b) nms_normal_gpu(boxes, scores, thresh, **kwargs)

@@ -107,7 +107,7 @@ def _reads_back(op, args, kwargs):
         return has_mask and not is_filling
     if op is aten.repeat_interleave.Tensor:
         return kwargs.get("output_size") is None
-    return op.overloadpacket in READ_BACK
+    return op.overloadpacket in READ_BACK or op.name() == "torchvision::nms"
 
 
 def _with_wait(op, args, kwargs):
@@ -155,7 +155,8 @@ class Values(TorchDispatchMode):
             return _with_wait(op, args, kwargs)
         results = op(*args, **kwargs)
         is_view = op.is_view or torch.Tag.inplace_view in op.tags
-        if not (is_view or op.overloadpacket in NO_FILLING):
+        is_collective = op.namespace == "c10d"  # Gloo computes it on the host
+        if not (is_view or is_collective or op.overloadpacket in NO_FILLING):
             _fill(ON_THE_CPU.get(op.overloadpacket, op), args, kwargs, results)
         return results
 

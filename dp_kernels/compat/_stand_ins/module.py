@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping
 from importlib.abc import Loader
 from typing import Any, NoReturn
 
+from dp_kernels.compat._stand_ins.table import FLASH_MODULES
+
 
 class StandIn(Loader):
     """Loads a module that has these functions, and in which any other raises when it is called.
@@ -16,7 +18,8 @@ class StandIn(Loader):
 
     def exec_module(self, module: Any) -> None:
         def missing(name: str) -> Any:
-            if name.startswith("__"):
+            # A package's submodules are looked for only once it is found to lack their names.
+            if name.startswith("__") or f"{module.__name__}.{name}" in FLASH_MODULES:
                 raise AttributeError(f"module {module.__name__!r} has no attribute {name!r}")
             return self.placeholder(module.__name__, name)
 

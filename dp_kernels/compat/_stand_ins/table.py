@@ -38,6 +38,7 @@ MMCV = _named(
     regions.nms,
     regions.roi_align_backward,
     regions.roi_align_forward,
+    regions.softnms,
     sampling.ms_deform_attn_backward,
     sampling.ms_deform_attn_forward,
 ) | {
