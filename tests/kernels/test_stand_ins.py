@@ -1,4 +1,4 @@
-"""The stand-ins, called as their projects call them, against torchvision, Shapely or plain forms."""
+"""The stand-ins, called as their projects call them, against torchvision, Shapely or loops."""
 
 import math
 from functools import partial

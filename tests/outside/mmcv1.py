@@ -1,4 +1,4 @@
-"""In each of two processes, mmdet 2 trains and validates a small RetinaNet with deformable layers."""
+"""In two processes, mmdet 2 trains and validates a small RetinaNet with deformable layers."""
 
 import json
 import math
@@ -27,7 +27,8 @@ to_tensors = [dict(type="Normalize", mean=[0] * 3, std=[255] * 3), dict(type="De
 resize = dict(type="Resize", img_scale=(96, 64))
 train = [load, dict(type="LoadAnnotations"), resize, dict(type="RandomFlip", flip_ratio=0.5)]
 train += [*to_tensors, dict(type="Collect", keys=["img", "gt_bboxes", "gt_labels"])]
-test = [dict(type="Resize"), dict(type="RandomFlip"), *to_tensors, dict(type="Collect", keys=["img"])]
+test = [dict(type="Resize"), dict(type="RandomFlip"), *to_tensors]
+test += [dict(type="Collect", keys=["img"])]
 test = [load, dict(type="MultiScaleFlipAug", img_scale=(96, 64), transforms=test)]
 files = dict(classes=["car"], ann_file="{own}/coco.json", img_prefix="{own}")
 data = dict(
@@ -40,7 +41,7 @@ runner = dict(max_epochs=1)
 evaluation = dict(save_best="bbox_mAP")
 log_config = dict(interval=1)
 log_level = "WARNING"
-dist_params = dict(backend="gloo")  # both processes share one GPU
+dist_params = dict(backend="gloo")
 """
 
 
@@ -54,6 +55,7 @@ def write_pictures(folder):
     (folder / "coco.json").write_text(json.dumps(coco))
 
 
+os.environ["LOCAL_RANK"] = "0"  # both processes share one GPU, which is why they use Gloo
 is_first = os.environ["RANK"] == "0"
 own = Path(f"rank{os.environ['RANK']}")
 own.mkdir()
