@@ -74,6 +74,8 @@ class DeformConv2d(dp_kernels.DeformConv2d):
 class ModulatedDeformConv2d(dp_kernels.DeformConv2d):
     """The second version's layer. Call it with the input, the offsets and the mask."""
 
+    bias: Tensor | None
+
     def __init__(
         self,
         in_channels: int,

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 import dp_kernels
+from dp_kernels.compat._shared import without_autocast
 
 Size = int | Tensor
 
@@ -14,7 +15,7 @@ def pool(features: Tensor, depth: Tensor | None, cells: Tensor, shape: Sequence[
     """Pools into a grid of this (X, Y, Z). Without a depth, each point has features of its own."""
     grid = dp_kernels.VoxelGrid((0, 0, 0), (1, 1, 1), (shape[0], shape[1], shape[2]))
     depth = features.new_ones(()).expand(cells.shape) if depth is None else depth.to(features.dtype)
-    with torch.autocast(features.device.type, enabled=False):
+    with without_autocast(features):
         return dp_kernels.bev_pool(features, depth, cells, grid)
 
 
@@ -45,7 +46,7 @@ def pool_points(
 def ranked_cells(depth: Tensor, ranks_depth: Tensor, ranks_bev: Tensor) -> Tensor:
     """Returns the voxel of each entry of `depth` or -1, flattened, from BEVDet's lists."""
     cells = torch.full((depth.numel(),), -1, dtype=torch.int32, device=depth.device)
-    return cells.scatter_(0, ranks_depth.long(), ranks_bev.int())
+    return cells.scatter_(0, ranks_depth.int(), ranks_bev.int())
 
 
 def check_ranks(depth: Tensor, cells: Tensor, ranks_depth: Tensor, ranks_feat: Tensor) -> None:

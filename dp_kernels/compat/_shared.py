@@ -1,7 +1,19 @@
 """Prepares arguments as several of the other libraries' functions need them."""
 
+from contextlib import AbstractContextManager, nullcontext
+
 import torch
 from torch import Tensor
+
+_NO_CHANGE = nullcontext()
+
+
+def without_autocast(like: Tensor) -> AbstractContextManager:
+    """Returns a context in which ops keep this tensor's dtype, as a compiled function does."""
+    device = "cuda" if like.is_cuda else "cpu"
+    if torch.is_autocast_enabled(device) and like.dtype is not torch.get_autocast_dtype(device):
+        return torch.autocast(device, enabled=False)
+    return _NO_CHANGE
 
 
 def detached(*tensors: Tensor) -> list[Tensor]:

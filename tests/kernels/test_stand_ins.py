@@ -13,7 +13,7 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 
 from dp_kernels import reference
-from dp_kernels.compat._stand_ins import rays
+from dp_kernels.compat._stand_ins import pooling, rays
 from dp_kernels.compat._stand_ins.buffers import fill
 from dp_kernels.compat._stand_ins.table import functions_of
 from tests.kernels.helpers import greedy_nms, random_boxes
@@ -308,7 +308,7 @@ def test_each_library_keeps_its_own_faces(device):
     assert found(pcdet.points_in_boxes_cpu, (1, 5), box[0], points[0]) == [1, 1, 1, 0, 1]
 
 
-def test_bev_pool_v2(device):
+def test_bev_pool_v2(device, monkeypatch):
     depth = torch.rand(2, 2, 3, 4, 5, device=device)
     feat = torch.randn(2, 2, 4, 5, 6, device=device)
     points = torch.randperm(240)[:150]
@@ -326,6 +326,7 @@ def test_bev_pool_v2(device):
     ext.bev_pool_v2_forward(depth, feat, out, *ranks, None, None)
     ext.bev_pool_v2_backward(grad, *grads, depth, feat, *ranks, None, None)
     close([out, *grads], [want, *wanted])
+    monkeypatch.setattr(pooling, "_CHECKED_SHAPES", set())
     with pytest.raises(ValueError, match="with its own pixel"):
         ext.bev_pool_v2_forward(depth, feat, out, ranks[0], ranks[1].flip(0), ranks[2], None, None)
 

@@ -1,13 +1,10 @@
 """mmcv's deformable convolutions. The tensors' shapes tell the kernel's size and the groups."""
 
-from collections.abc import Callable
-from functools import partial
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from dp_kernels import deform_conv2d
+from dp_kernels.compat._shared import without_autocast
 from dp_kernels.compat._stand_ins.buffers import fill
 from dp_kernels.deform_conv import deform_conv2d_gradients
 
@@ -28,25 +25,11 @@ def _geometry_v2(sizes: dict[str, int]) -> Geometry:
     return stride, padding, dilation
 
 
-def _without_autocast(
-    function: Callable[..., Any], first: Tensor, *rest: Any, **options: bool
-) -> Any:
-    """Runs the function in the dtype of its tensors, as a compiled one would."""
-    device = "cuda" if first.is_cuda else "cpu"
-    if not torch.is_autocast_enabled(device) or first.dtype is torch.get_autocast_dtype(device):
-        return function(first, *rest, **options)
-    with torch.autocast(device, enabled=False):
-        return function(first, *rest, **options)
-
-
-_convolve = partial(_without_autocast, deform_conv2d)
-_gradients = partial(_without_autocast, deform_conv2d_gradients)
-
-
 def deform_conv_forward(
     input: Tensor, weight: Tensor, offset: Tensor, output: Tensor, *scratch: Tensor, **sizes: int
 ) -> None:
-    fill(output, _convolve(input, offset, weight, None, *_geometry_v1(sizes)))
+    with without_autocast(input):
+        fill(output, deform_conv2d(input, offset, weight, None, *_geometry_v1(sizes)))
 
 
 def deform_conv_backward_input(
@@ -59,7 +42,10 @@ def deform_conv_backward_input(
     *scratch: Tensor,
     **sizes: int,
 ) -> None:
-    grads = _gradients(grad, input, offset, weight, *_geometry_v1(sizes), None, wants_weight=False)
+    with without_autocast(input):
+        grads = deform_conv2d_gradients(
+            grad, input, offset, weight, *_geometry_v1(sizes), None, wants_weight=False
+        )
     fill(grad_input, grads[0])
     fill(grad_offset, grads[1])
 
@@ -75,7 +61,10 @@ def deform_conv_backward_parameters(
 ) -> None:
     """mmcv does not pass the weight. Its gradient depends only on its shape, which is known."""
     geometry = _geometry_v1(sizes)
-    grads = _gradients(grad, input, offset, grad_weight, *geometry, None, wants_inputs=False)
+    with without_autocast(input):
+        grads = deform_conv2d_gradients(
+            grad, input, offset, grad_weight, *geometry, None, wants_inputs=False
+        )
     fill(grad_weight, grads[3] if scale == 1 else grads[3] * scale)
 
 
@@ -91,7 +80,8 @@ def modulated_deform_conv_forward(
     **sizes: int,
 ) -> None:
     given_bias = bias if sizes["with_bias"] else None
-    fill(output, _convolve(input, offset, weight, given_bias, *_geometry_v2(sizes), mask))
+    with without_autocast(input):
+        fill(output, deform_conv2d(input, offset, weight, given_bias, *_geometry_v2(sizes), mask))
 
 
 def modulated_deform_conv_backward(
@@ -110,7 +100,8 @@ def modulated_deform_conv_backward(
     grad: Tensor,
     **sizes: int,
 ) -> None:
-    grads = _gradients(grad, input, offset, weight, *_geometry_v2(sizes), mask)
+    with without_autocast(input):
+        grads = deform_conv2d_gradients(grad, input, offset, weight, *_geometry_v2(sizes), mask)
     fill(grad_input, grads[0])
     fill(grad_offset, grads[1])
     fill(grad_mask, grads[2])

@@ -18,6 +18,9 @@ from dp_kernels.compat._pooling import (
 from dp_kernels.compat._stand_ins.buffers import fill
 from dp_kernels.pool import _bev_pool_backward
 
+# A model builds its lists in one way, and checking them waits for the GPU, so once is enough.
+_CHECKED_SHAPES: set[torch.Size] = set()
+
 
 def bev_pool_v2_forward(
     depth: Tensor,
@@ -31,7 +34,9 @@ def bev_pool_v2_forward(
     """`out` is ``[B, Z, Y, X, C]``. `compat.bev.bev_pool_v2` describes the other arguments."""
     batch, nz, ny, nx, _ = out.shape
     cells = ranked_cells(depth, ranks_depth, ranks_bev)
-    check_ranks(depth, cells, ranks_depth, ranks_feat)
+    if depth.shape not in _CHECKED_SHAPES:
+        check_ranks(depth, cells, ranks_depth, ranks_feat)
+        _CHECKED_SHAPES.add(depth.shape)
     voxels = pool(*as_one_sample(feat, depth, cells), (nx, ny, nz * batch))
     fill(out, voxels.movedim(1, -1))
 

@@ -111,7 +111,8 @@ def _as_one_call(
     cameras = shapes.shape[0]
     are_alike = _CAMERAS_ARE_ALIKE.get((pixels, cameras))
     if are_alike is None:
-        are_alike = bool((shapes == shapes[0]).all())
+        listed = shapes.tolist()
+        are_alike = all(levels == listed[0] for levels in listed)
         _CAMERAS_ARE_ALIKE[pixels, cameras] = are_alike
     if not are_alike:
         return None
