@@ -114,6 +114,8 @@ def test_aggregation(form, device):
 
 
 WINDOW = {"stride": (2, 1), "padding": (1, 2), "dilation": (1, 2)}
+SIZES_V1 = {"kH": 3, "kW": 2, "dH": 2, "dW": 1, "padH": 1, "padW": 2, "dilationH": 1}
+SIZES_V1 |= {"dilationW": 2, "group": 2, "deformable_group": 2, "im2col_step": 2}
 
 
 def convolution_inputs(device):
@@ -126,8 +128,7 @@ def test_deformable_convolution(device):
     x, offset, weight, *_ = convolution_inputs(device)
     plain = partial(torchvision.ops.deform_conv2d, **WINDOW)
     want, grad, wanted = gradients(plain, [x, offset, weight])
-    sizes = {"kH": 3, "kW": 2, "dH": 2, "dW": 1, "padH": 1, "padW": 2, "dilationH": 1}
-    sizes |= {"dilationW": 2, "group": 2, "deformable_group": 2, "im2col_step": 2}
+    sizes = SIZES_V1
     scratch = x.new_empty(0)
     output, *grads = zeros_like(grad, x, offset, weight)
     with torch.autocast(device, torch.bfloat16):  # which a compiled function does not see
@@ -135,6 +136,21 @@ def test_deformable_convolution(device):
         EXT.deform_conv_backward_input(x, offset, grad, *grads[:2], weight, scratch, **sizes)
     EXT.deform_conv_backward_parameters(x, offset, grad, grads[2], scratch, scale=1, **sizes)
     close([output, *grads], [want, *wanted])
+
+
+def test_a_tap_on_the_outer_edge_of_the_padding_has_no_gradient_as_in_mmcv(device):
+    x, offset, weight, *_ = convolution_inputs(device)
+    offset = offset.round()
+    rows = torch.arange(4) * 2 - 1 + torch.arange(3)[:, None, None]
+    columns = torch.arange(8) - 2 + 2 * torch.arange(2)[:, None]
+    places = torch.broadcast_tensors(rows[..., None], columns[:, None])
+    is_on_edge = torch.stack(places, dim=2).flatten(0, 2).repeat(2, 1, 1) + offset.cpu() == -1
+    plain = partial(torchvision.ops.deform_conv2d, **WINDOW)
+    _, grad, wanted = gradients(plain, [x, offset, weight])
+    assert wanted[1][is_on_edge].any()
+    grads = zeros_like(x, offset)
+    EXT.deform_conv_backward_input(x, offset, grad, *grads, weight, **SIZES_V1)
+    close(grads, [wanted[0], wanted[1].masked_fill(is_on_edge, 0)])
 
 
 @pytest.mark.parametrize("with_bias", [False, True])

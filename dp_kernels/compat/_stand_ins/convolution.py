@@ -1,5 +1,8 @@
 """mmcv's deformable convolutions. The tensors' shapes tell the kernel's size and the groups."""
 
+from functools import lru_cache
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -25,6 +28,29 @@ def _geometry_v2(sizes: dict[str, int]) -> Geometry:
     return stride, padding, dilation
 
 
+def _as_in_mmcv(grad_offset: Tensor, offset: Tensor, weight: Tensor, geometry: Geometry) -> Tensor:
+    """Clears the gradient of a tap that lies exactly on row or column -1, as padding starts out.
+
+    The sample has a kink there. Ours takes the slope on the inner side, and mmcv that on the outer.
+    """
+    edges = _offsets_to_edge(offset.shape, weight.shape, geometry, offset.device)
+    return grad_offset.masked_fill_(offset == edges, 0)
+
+
+@lru_cache(maxsize=64)
+def _offsets_to_edge(
+    offset_shape: torch.Size, weight_shape: torch.Size, geometry: Geometry, device: torch.device
+) -> Tensor:
+    """Returns the offsets ``[G·K·2, Ho, Wo]`` that move each tap to row -1 and column -1."""
+    stride, padding, dilation = geometry
+    ranges = [torch.arange(n, device=device) for n in (*weight_shape[2:], *offset_shape[2:])]
+    tap_rows, tap_columns, rows, columns = torch.meshgrid(*ranges, indexing="ij")
+    y = rows * stride[0] - padding[0] + tap_rows * dilation[0]
+    x = columns * stride[1] - padding[1] + tap_columns * dilation[1]
+    places = torch.stack([y, x], dim=2).flatten(0, 2)
+    return (-1.0 - places).repeat(offset_shape[1] // len(places), 1, 1)
+
+
 def deform_conv_forward(
     input: Tensor, weight: Tensor, offset: Tensor, output: Tensor, *scratch: Tensor, **sizes: int
 ) -> None:
@@ -42,12 +68,13 @@ def deform_conv_backward_input(
     *scratch: Tensor,
     **sizes: int,
 ) -> None:
+    geometry = _geometry_v1(sizes)
     with without_autocast(input):
-        grads = deform_conv2d_gradients(
-            grad, input, offset, weight, *_geometry_v1(sizes), None, wants_weight=False
+        grads: Any = deform_conv2d_gradients(
+            grad, input, offset, weight, *geometry, None, wants_weight=False
         )
     fill(grad_input, grads[0])
-    fill(grad_offset, grads[1])
+    fill(grad_offset, _as_in_mmcv(grads[1], offset, weight, geometry))
 
 
 def deform_conv_backward_parameters(
@@ -62,7 +89,7 @@ def deform_conv_backward_parameters(
     """mmcv does not pass the weight. Its gradient depends only on its shape, which is known."""
     geometry = _geometry_v1(sizes)
     with without_autocast(input):
-        grads = deform_conv2d_gradients(
+        grads: Any = deform_conv2d_gradients(
             grad, input, offset, grad_weight, *geometry, None, wants_inputs=False
         )
     fill(grad_weight, grads[3] if scale == 1 else grads[3] * scale)
@@ -100,10 +127,11 @@ def modulated_deform_conv_backward(
     grad: Tensor,
     **sizes: int,
 ) -> None:
+    geometry = _geometry_v2(sizes)
     with without_autocast(input):
-        grads = deform_conv2d_gradients(grad, input, offset, weight, *_geometry_v2(sizes), mask)
+        grads: Any = deform_conv2d_gradients(grad, input, offset, weight, *geometry, mask)
     fill(grad_input, grads[0])
-    fill(grad_offset, grads[1])
+    fill(grad_offset, _as_in_mmcv(grads[1], offset, weight, geometry))
     fill(grad_mask, grads[2])
     fill(grad_weight, grads[3])
     if sizes["with_bias"]:
