@@ -33,7 +33,7 @@ def gradients(function, inputs):
     """The result, a random gradient for it, and the inputs' gradients, all found on the CPU."""
     leaves = [t.detach().cpu().requires_grad_() for t in inputs]
     result = function(*leaves)
-    grad = torch.randn(result.shape)
+    grad = torch.randn_like(result, memory_format=torch.contiguous_format)
     return result, grad.to(inputs[0].device), torch.autograd.grad(result, leaves, grad)
 
 
@@ -153,9 +153,12 @@ def test_a_tap_on_the_outer_edge_of_the_padding_has_no_gradient_as_in_mmcv(devic
     close(grads, [wanted[0], wanted[1].masked_fill(is_on_edge, 0)])
 
 
-@pytest.mark.parametrize("with_bias", [False, True])
-def test_modulated_deformable_convolution(with_bias, device):
-    inputs = x, offset, weight, bias, mask = convolution_inputs(device)
+@pytest.mark.parametrize(
+    ("with_bias", "dtype"), [(False, torch.float32), (True, torch.float32), (True, torch.float64)]
+)
+def test_modulated_deformable_convolution(with_bias, dtype, device):
+    inputs = [t.to(dtype) for t in convolution_inputs(device)]
+    x, offset, weight, bias, mask = inputs
 
     def plain(x, offset, weight, bias, mask):
         return torchvision.ops.deform_conv2d(

@@ -1,5 +1,6 @@
 """mmcv's deformable convolutions. The tensors' shapes tell the kernel's size and the groups."""
 
+from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
@@ -28,6 +29,21 @@ def _geometry_v2(sizes: dict[str, int]) -> Geometry:
     return stride, padding, dilation
 
 
+def _run(function: Callable[..., Any], first: Tensor, *rest: Any, **options: bool) -> Any:
+    """Runs the function in the dtype of its tensors. Only the CPU's kernels have float64."""
+    if first.dtype is torch.float64 and first.is_cuda:
+        results = function(*_moved([first, *rest], "cpu"), **options)
+        return _moved(results, first.device)
+    with without_autocast(first):
+        return function(first, *rest, **options)
+
+
+def _moved(value: Any, device: torch.device | str) -> Any:
+    if isinstance(value, list):
+        return [_moved(item, device) for item in value]
+    return value.to(device) if isinstance(value, Tensor) else value
+
+
 def _as_in_mmcv(grad_offset: Tensor, offset: Tensor, weight: Tensor, geometry: Geometry) -> Tensor:
     """Clears the gradient of a tap that lies exactly on row or column -1, as padding starts out.
 
@@ -54,8 +70,7 @@ def _offsets_to_edge(
 def deform_conv_forward(
     input: Tensor, weight: Tensor, offset: Tensor, output: Tensor, *scratch: Tensor, **sizes: int
 ) -> None:
-    with without_autocast(input):
-        fill(output, deform_conv2d(input, offset, weight, None, *_geometry_v1(sizes)))
+    fill(output, _run(deform_conv2d, input, offset, weight, None, *_geometry_v1(sizes)))
 
 
 def deform_conv_backward_input(
@@ -69,10 +84,9 @@ def deform_conv_backward_input(
     **sizes: int,
 ) -> None:
     geometry = _geometry_v1(sizes)
-    with without_autocast(input):
-        grads: Any = deform_conv2d_gradients(
-            grad, input, offset, weight, *geometry, None, wants_weight=False
-        )
+    grads = _run(
+        deform_conv2d_gradients, grad, input, offset, weight, *geometry, None, wants_weight=False
+    )
     fill(grad_input, grads[0])
     fill(grad_offset, _as_in_mmcv(grads[1], offset, weight, geometry))
 
@@ -88,10 +102,16 @@ def deform_conv_backward_parameters(
 ) -> None:
     """mmcv does not pass the weight. Its gradient depends only on its shape, which is known."""
     geometry = _geometry_v1(sizes)
-    with without_autocast(input):
-        grads: Any = deform_conv2d_gradients(
-            grad, input, offset, grad_weight, *geometry, None, wants_inputs=False
-        )
+    grads = _run(
+        deform_conv2d_gradients,
+        grad,
+        input,
+        offset,
+        grad_weight,
+        *geometry,
+        None,
+        wants_inputs=False,
+    )
     fill(grad_weight, grads[3] if scale == 1 else grads[3] * scale)
 
 
@@ -107,8 +127,7 @@ def modulated_deform_conv_forward(
     **sizes: int,
 ) -> None:
     given_bias = bias if sizes["with_bias"] else None
-    with without_autocast(input):
-        fill(output, deform_conv2d(input, offset, weight, given_bias, *_geometry_v2(sizes), mask))
+    fill(output, _run(deform_conv2d, input, offset, weight, given_bias, *_geometry_v2(sizes), mask))
 
 
 def modulated_deform_conv_backward(
@@ -128,8 +147,7 @@ def modulated_deform_conv_backward(
     **sizes: int,
 ) -> None:
     geometry = _geometry_v2(sizes)
-    with without_autocast(input):
-        grads: Any = deform_conv2d_gradients(grad, input, offset, weight, *geometry, mask)
+    grads = _run(deform_conv2d_gradients, grad, input, offset, weight, *geometry, mask)
     fill(grad_input, grads[0])
     fill(grad_offset, _as_in_mmcv(grads[1], offset, weight, geometry))
     fill(grad_mask, grads[2])
