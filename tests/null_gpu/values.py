@@ -215,11 +215,18 @@ def _is_intercepted(plain=internals.is_intercepted):
         return plain()
 
 
+def _printed(tensor, *, plain=Tensor.__repr__, **options):
+    """Printing turns `Values` off, and would then allocate by sizes that nothing has computed."""
+    is_ours = tensor.is_cuda and type(tensor) in (Tensor, torch.nn.Parameter)
+    return plain(tensor.cpu() if is_ours else tensor, **options)
+
+
 def install():
     """For the rest of the process, in this thread and in those that start later."""
     null_gpu.variable("has_values", ctypes.c_int).value = 1
     torch.cuda.CUDAGraph, internals.is_intercepted = Graph, _is_intercepted
     Launch.__call__ = _checked_launch
+    Tensor.__repr__ = _printed
     for kind in (dispatch.CudaKernel, dispatch.TritonKernel):
         kind.plan = _filling(kind.plan)
     for backend in ("flash", "mem_efficient", "cudnn"):  # the CPU has none of these
