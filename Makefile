@@ -4,7 +4,7 @@ INSTALLED := .venv/.installed
 # Without cached bytecode, every process that a test starts would compile torch's sources again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-native test-null-gpu test-slow gpu gpu-bundle bench bench-small bench-host sanitize rivals lint install dist
+.PHONY: demo test test-native test-null-gpu test-slow test-outside gpu gpu-bundle bench bench-small bench-host sanitize rivals lint install dist
 
 # Each run gets a folder of its own, so that none overwrites another.
 demo: $(INSTALLED)
@@ -28,6 +28,11 @@ test-null-gpu: $(INSTALLED)
 
 test-slow: $(INSTALLED)
 	$(MAKE) --no-print-directory test-native MARKS=slow
+
+test-outside: test-outside-mmcv1 test-outside-mmcv2
+
+test-outside-%: $(INSTALLED)
+	$(BIN)/python -m tests.outside $*
 
 # With a bundle and no .venv, this uses $(PYTHON)'s own packages and installs nothing into it.
 OFFLINE := $(if $(wildcard $(BIN)/python),,$(wildcard gpu-bundle))
