@@ -76,6 +76,9 @@ class Model(nn.Module, Generic[Config]):
         for name, mixin in MIXINS.items():
             if name in defined and not issubclass(cls, mixin):
                 cls.__bases__ += (mixin,)
+        later = super().forward  # of a base class that comes after `Model`
+        if cls.forward is Model.forward and later is not nn.Module.forward:
+            cls.forward = later  # type: ignore[method-assign]
 
     def __init__(self, config: Config = None) -> None:  # type: ignore[assignment]
         super().__init__()

@@ -379,3 +379,17 @@ def test_mistakes_raise_and_leave_nothing(call, says, cli):
     with pytest.raises(InputError, match=says):
         call()
     assert not [*Path().glob("runs/*/*.safetensors")]
+
+
+def test_a_forward_of_ones_own_stays_wherever_it_is_inherited_from():
+    class Network(torch.nn.Module):
+        def forward(self, x):
+            return x + 1
+
+    class Plain(diffpillars.Model):
+        def losses(self, batch, progress):
+            return {"sum": batch + progress}
+
+    assert Plain()(1, 2) == {"sum": 3}
+    for bases in [(diffpillars.Model, Network), (Network, diffpillars.Model), (Plain, Network)]:
+        assert type("Mine", bases, {})()(1) == 2
