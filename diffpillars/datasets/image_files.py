@@ -133,11 +133,11 @@ class ImageFiles(DetectionDataset):
         if self._camera is not None:
             return self._camera
         size = Size.of(image)
-        notes: list[str | None] = []
+        notes: list[str] = []
         if self._calibration:
             intrinsics = self._calibration.intrinsics(path)
             camera = Camera.from_intrinsics(intrinsics, size)
-            notes.append(intrinsics.distortion_note(camera.size))
+            notes = self._calibration.notes(intrinsics, camera.size)
         elif self._kitti:
             camera = self._kitti[camera_number(path)].camera(size)
         else:

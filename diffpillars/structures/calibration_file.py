@@ -23,23 +23,44 @@ WIDTH = "imagewidth", "width"
 HEIGHT = "imageheight", "height"
 LENS = "distortionmodel", "cameramodel"
 FISHEYES = "equidistant", "fisheye"
+POSE = re.compile("^t$|[rt]vec|extrinsic|translation|position|pose|transform")
 
 
 class CalibrationFile:
     """A file's intrinsics. Its poses are left out, since their world need not have z up."""
 
-    def __init__(self, path: Path, by_picture: Mapping[str | None, Intrinsics]) -> None:
+    def __init__(
+        self, path: Path, by_picture: Mapping[str | None, Intrinsics], has_pose: bool
+    ) -> None:
         self.path = path
         self.by_picture = by_picture
+        self.has_pose = has_pose
 
     @classmethod
     def load(cls, path: Path) -> Self | None:
         """The file's content, or None if it is of none of these kinds."""
         with reading(path, "camera file", yaml.YAMLError, ElementTree.ParseError, OverflowError):
-            by_picture = read_colmap(path) if is_colmap(path) else _read_storage(path)
+            if is_colmap(path):
+                by_picture = read_colmap(path)
+                has_pose = path.with_stem("images").exists()
+            else:
+                fields = _fields(path)
+                by_picture = _read_storage(path, fields)
+                has_pose = any(map(POSE.search, fields))
             for each in by_picture.values():
                 check_intrinsics(np.reshape(each.matrix, (3, 3)), height=2 * each.matrix[5])
-        return cls(path, by_picture) if by_picture else None
+        return cls(path, by_picture, has_pose) if by_picture else None
+
+    def notes(self, intrinsics: Intrinsics, size: Size) -> list[str]:
+        """What a camera with these intrinsics leaves out of the file."""
+        distortion = intrinsics.distortion_note(size)
+        notes = [distortion] if distortion else []
+        if self.has_pose:
+            notes.append(
+                "The camera file's pose is not read, so the camera is level, stands at the origin "
+                "and looks along +x. In Python, Camera.from_opencv(K, R, t, ...) keeps a pose."
+            )
+        return notes
 
     def intrinsics(self, picture: Path | None) -> Intrinsics:
         """The one camera of the file, or else the one that it lists for this picture."""
@@ -53,12 +74,19 @@ class CalibrationFile:
         raise InputError(f"{self.path} has several cameras, and names none as this picture's")
 
 
-def _read_storage(path: Path) -> dict[str | None, Intrinsics]:
-    """The intrinsics in a file of OpenCV's `FileStorage`, or in ROS's camera info."""
+def _fields(path: Path) -> dict[str, Any]:
+    """The file's values by their plain keys. A camera of our own has none, whatever it adds."""
     content = _parse(path)
-    fields = {}
-    if isinstance(content, dict):
-        fields = {str(key).lower().replace("_", ""): value for key, value in content.items()}
+    if not isinstance(content, dict):
+        return {}
+    camera = content.get("camera", content)
+    if isinstance(camera, dict) and camera.keys() >= {"focal", "principal", "position"}:
+        return {}
+    return {str(key).lower().replace("_", ""): value for key, value in content.items()}
+
+
+def _read_storage(path: Path, fields: Mapping[str, Any]) -> dict[str | None, Intrinsics]:
+    """The intrinsics in a file of OpenCV's `FileStorage`, or in ROS's camera info."""
 
     def first(names: tuple[str, ...]) -> Any:
         return next((fields[name] for name in names if name in fields), None)

@@ -167,7 +167,7 @@ class Camera:
             intrinsics = calibration.intrinsics(None)
             with error_context(path):
                 camera = cls.from_intrinsics(intrinsics)
-            if note := intrinsics.distortion_note(camera.size):
+            for note in calibration.notes(intrinsics, camera.size):
                 log(f"{path}: {note}")
             return camera
         required = [field.name for field in fields(cls) if field.default is MISSING]

@@ -1,5 +1,6 @@
 """Camera files that pycolmap and OpenCV wrote, and those of ROS."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -81,3 +82,23 @@ def test_files_that_are_refused(name, text, says, tmp_path):
     (tmp_path / name).write_text(text)
     with pytest.raises(InputError, match=says):
         Camera.load(tmp_path / name)
+
+
+def test_no_pose_is_dropped_in_silence(tmp_path, capsys):
+    matrix = {"K": [110, 0, 47.5, 0, 110, 31.5, 0, 0, 1], "width": 96, "height": 64}
+    path = tmp_path / "camera.json"
+    for key in ("t", "T", "tvec", "extrinsics", "camera_pose"):
+        path.write_text(json.dumps(matrix | {key: [0, 0, 9]}))
+        Camera.load(path)
+        assert "pose is not read" in capsys.readouterr().err
+    (tmp_path / "cameras.txt").write_text(COLMAP)
+    (tmp_path / "images.txt").write_text("1 1 0 0 0 0 0 9 1 a.png\n")
+    Camera.load(tmp_path / "cameras.txt")
+    assert "pose is not read" in capsys.readouterr().err
+
+    posed = Camera.look_at((0, -7, 6), focal=110, width=96, height=64)
+    for own in (posed, Scene(posed, (), ())):
+        own.save(path)
+        path.write_text(json.dumps(json.loads(path.read_text()) | matrix))
+        assert Camera.load(path).position == posed.position
+    assert not capsys.readouterr().err
