@@ -1,22 +1,16 @@
 """`detect`: runs a model over images, and writes a scene file and any result files for each."""
 
-from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Sequence
 from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
-from PIL import Image
-
-from diffpillars.api.result_folder import ResultFolder
+from diffpillars.api.result_folder import VIDEO, ResultFolder
 from diffpillars.datasets.base import DatasetSubset, DetectionDataset
 from diffpillars.datasets.catalog import as_dataset, dataset_class
 from diffpillars.datasets.image_files import GivenCamera, ImageFiles
 from diffpillars.errors import InputError
-from diffpillars.io.locks import claim
-from diffpillars.io.videos import Pixels
 from diffpillars.models.base import Model
 from diffpillars.models.catalog import as_detector
 from diffpillars.models.dataset_inference import predict_dataset
@@ -24,8 +18,6 @@ from diffpillars.models.detection import camera_for, score_cut
 from diffpillars.models.protocols import inference_options
 from diffpillars.runtime.console import progress_bar
 from diffpillars.structures import Camera, Scene
-
-VIDEOS = "videos"
 
 
 class DetectionSummary(NamedTuple):
@@ -99,32 +91,29 @@ def detect(
     videos = dataset.videos if video and isinstance(dataset, ImageFiles) else {}
     if video and not videos:
         raise InputError("--video draws the boxes onto a video, and no input is one")
-    redrawn = {first: out / VIDEOS / f"{each.path.stem}.mp4" for first, each in videos.items()}
     writers = {**dataset.writers(detector), **detector.writers(pictures)}
     sources = [*dataset.source_files(), camera, detector.weights_path]
-    folder = ResultFolder(out, dataset, writers, sources, detector, options)
+    folder = ResultFolder(out, dataset, writers, sources, detector, options, videos)
 
-    with claim(out, [*redrawn.values()], resume or overwrite, sources) if videos else nullcontext():
-        with folder.writing(resume, overwrite):
-            finished = folder.finished() if resume else ()
-            done = {index: _count_and_camera(scene) for index, scene in finished}
-            waiting = [index for index in range(len(dataset)) if index not in done]
-            failures = {}
-            results = predict_dataset(detector, dataset, waiting, options, checks=not force)
-            for index, result in progress_bar(results, "detect", "image", total=len(waiting)):
-                if isinstance(result, InputError):
-                    failures[index] = result
-                    continue
-                sample, prediction = result
-                folder.write(index, sample, prediction)
-                done[index] = _count_and_camera(prediction.scene)
-        for first, each in videos.items():
-            scenes = {index - first: folder.scene_path(index) for index in done}
-            each.save_redrawn(redrawn[first], partial(_draw_frame, scenes, detector.classes))
+    with folder.writing(resume, overwrite):
+        finished = folder.finished() if resume else ()
+        done = {index: _count_and_camera(scene) for index, scene in finished}
+        waiting = [index for index in range(len(dataset)) if index not in done]
+        failures = {}
+        results = predict_dataset(detector, dataset, waiting, options, checks=not force)
+        for index, result in progress_bar(results, "detect", "image", total=len(waiting)):
+            if isinstance(result, InputError):
+                failures[index] = result
+                continue
+            sample, prediction = result
+            folder.write(index, sample, prediction)
+            done[index] = _count_and_camera(prediction.scene)
+        if videos and done:
+            folder.write_videos(done)
 
     folders = [(out / pattern).parent for pattern in writers]
     if videos:
-        folders.append(out / VIDEOS)
+        folders.append((out / VIDEO).parent)
     summary = DetectionSummary(
         scenes=[folder.scene_path(index) for index in sorted(done)],
         objects=sum(count for count, _ in done.values()),
@@ -153,17 +142,6 @@ def _unlabelled(data: Any, split: str) -> list[Path]:
     if not isinstance(data, str | Path) or dataset_class(Path(data), split):
         return []
     return sorted(Path(data, "images", split).glob("*.[pP][nN][gG]"))
-
-
-def _draw_frame(
-    scenes: Mapping[int, Path], classes: Sequence[str], number: int, pixels: Pixels
-) -> Pixels:
-    """A video's frame, with the boxes of its scene file if it has one."""
-    from diffpillars.viz.overlay import with_boxes  # matplotlib is slow to import
-
-    if number not in scenes:
-        return pixels
-    return np.asarray(with_boxes(Image.fromarray(pixels), Scene.load(scenes[number]), classes))
 
 
 def _count_and_camera(scene: Scene) -> tuple[int, Camera]:

@@ -1,10 +1,15 @@
 """The folder that `detect` writes, in which no earlier result is lost or passes for a new one."""
 
+import re
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
+
+import numpy as np
+from PIL import Image
 
 from diffpillars.api import provenance
 from diffpillars.api.provenance import Provenance, input_digests, model_digests
@@ -14,12 +19,15 @@ from diffpillars.errors import InputError
 from diffpillars.files import REPLACED, atomic, check_not_sources, remove, unused, writing
 from diffpillars.io.locks import claim
 from diffpillars.io.staging import install, staged_files
+from diffpillars.io.videos import Pixels, Video, is_redrawn
 from diffpillars.models.detection import DetectionMixin
 from diffpillars.runtime.console import log
 from diffpillars.runtime.signals import uninterrupted
 from diffpillars.structures import Prediction, Sample, Scene
 
 SCENE = "{}.json"
+VIDEO = "videos/{}.mp4"
+FRAME_SCENE = re.compile(r"(.*)_\d{6,}\.json")
 UNFINISHED = "unfinished-results"  # holds new results until they can replace the earlier ones
 SET_ASIDE = f"{REPLACED}-results"  # with a number, keeps the earlier results that none replaced
 START_AGAIN = "choose another --out, or pass --overwrite instead"
@@ -29,6 +37,7 @@ class ResultFolder:
     """Writes each image's scene file, and then a file for each of the `writers`' patterns.
 
     It neither replaces nor moves any of the `sources`, which are the files that the run reads.
+    `videos` are those to draw the boxes onto, by the index of each one's first frame.
     """
 
     def __init__(
@@ -39,11 +48,14 @@ class ResultFolder:
         sources: Sequence[object],
         model: DetectionMixin,
         options: Mapping[str, Any],
+        videos: Mapping[int, Video],
     ) -> None:
         self._out = out
         self._dataset = dataset
         self._writers = writers
         self._sources = sources
+        self._videos = videos
+        self._classes = model.classes
         self._made_by = model_digests(model, options)
         self._stems = [dataset.source(index).stem for index in range(len(dataset))]
         # The files that may go with a scene file which does not list its own.
@@ -59,12 +71,17 @@ class ResultFolder:
     def writing(self, resume: bool, overwrite: bool) -> Iterator[None]:
         """Locks the folder. Earlier results are replaced only once the block has succeeded."""
         targets = [self._out / name for stem in self._stems for name in self._names(stem)]
+        videos = [self._out / VIDEO.format(each.path.stem) for each in self._videos.values()]
+        targets += videos
         unfinished = self._out / UNFINISHED
         with claim(self._out, targets, overwrite or resume, self._sources):
             if overwrite or resume:
                 check_not_sources(unfinished.rglob("*"), self._sources)
             if resume and unfinished.exists():
                 self._check_same_command(unfinished, targets)
+            for path in videos:
+                if resume and not unfinished.exists() and path.exists() and not is_redrawn(path):
+                    raise InputError(f"{path} is not this run's: {START_AGAIN}")
             if overwrite:
                 remove(unfinished)
             replaces = unfinished.exists() if resume else overwrite
@@ -98,11 +115,24 @@ class ResultFolder:
         image, camera = input_digests(self._dataset, index, sample)
         weights, options = self._made_by
         record = Provenance(image, camera, weights, options, names)
-        with atomic(self._place / names[0]) as partial:
-            prediction.scene.save(partial, {provenance.FIELD: record})
+        with atomic(self._place / names[0]) as path:
+            prediction.scene.save(path, {provenance.FIELD: record})
         for name, write in zip(names[1:], self._writers.values(), strict=True):
-            with atomic(self._place / name) as partial:
-                write(sample, prediction, partial)
+            with atomic(self._place / name) as path:
+                write(sample, prediction, path)
+
+    def write_videos(self, done: Collection[int]) -> None:
+        """Writes each video, with the boxes of those frames that are `done`."""
+        from diffpillars.viz.overlay import with_boxes  # matplotlib is slow to import
+
+        def draw(first: int, number: int, pixels: Pixels) -> Pixels:
+            if first + number not in done:
+                return pixels
+            scene = Scene.load(self._place / SCENE.format(self._stems[first + number]))
+            return np.asarray(with_boxes(Image.fromarray(pixels), scene, self._classes))
+
+        for first, video in self._videos.items():
+            video.save_redrawn(self._place / VIDEO.format(video.path.stem), partial(draw, first))
 
     def _names(self, stem: str) -> tuple[str, ...]:
         return tuple(pattern.format(stem) for pattern in (SCENE, *self._writers))
@@ -148,7 +178,9 @@ class ResultFolder:
                     names.update(pattern.format(path.stem) for pattern in self._usual_patterns)
             elif path.name in own_scenes or (found.weights, found.options) != self._made_by:
                 names.update(found.files)
-        candidates = {*targets, *(self._out / name for name in names)}
+        frames = filter(None, map(FRAME_SCENE.fullmatch, names))
+        videos = {self._out / VIDEO.format(frame[1]) for frame in frames}
+        candidates = {*targets, *(self._out / name for name in names), *filter(is_redrawn, videos)}
         paths = [path for path in candidates if path.is_file()]
         check_not_sources(paths, self._sources)
         return sorted(paths, key=lambda path: (path.parent == self._out, path))

@@ -1,7 +1,7 @@
 """Reads and writes videos, with PyAV."""
 
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -14,12 +14,13 @@ from diffpillars.files import atomic, reading
 from diffpillars.runtime.console import progress_bar
 
 VIDEO_SUFFIXES = ".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".mts", ".ts"
+MARK = "Boxes drawn by diffpillars"  # the comment in a video that `save_redrawn` wrote
 
 Pixels = NDArray[np.uint8]  # [H, W, 3]
 
 
 class Video:
-    """A video's frames, upright as it is played, and at most `limit` of them."""
+    """A video's frames, upright and with square pixels, and at most `limit` of them."""
 
     def __init__(self, path: Path, limit: int | None = None) -> None:
         self.path = path
@@ -43,7 +44,7 @@ class Video:
         self._position = index + 1
         if self._position == self.count:
             self._frames.close()
-        return _upright(frame)
+        return self._as_played(frame)
 
     def save_redrawn(self, path: Path, redraw: Callable[[int, Pixels], Pixels]) -> None:
         """Writes each frame as `redraw` changes it, at its own time, in H.264 and without sound."""
@@ -54,11 +55,12 @@ class Video:
             atomic(path) as partial,
             av.open(str(partial.absolute()), "w") as output,
         ):
+            output.metadata["comment"] = MARK
             stream: Any = None
             last_time = -1
             for index in progress_bar(range(self.count), "draw", "frame"):
                 source = next(frames)
-                pixels = redraw(index, _upright(source))
+                pixels = redraw(index, self._as_played(source))
                 height, width, _ = pixels.shape
                 pixels = np.pad(pixels, [(0, height % 2), (0, width % 2), (0, 0)], "edge")
                 if stream is None:
@@ -87,8 +89,20 @@ class Video:
             stream = file.streams.video[0]
             self._rate: Any = stream.guessed_rate or 25
             self._time_base: Any = stream.time_base
+            self._pixel_aspect = stream.sample_aspect_ratio or 1
             yield from file.decode(stream)
 
+    def _as_played(self, frame: Any) -> Pixels:
+        pixels = frame.to_ndarray(format="rgb24", width=round(frame.width * self._pixel_aspect))
+        return np.rot90(pixels, round(frame.rotation / 90))
 
-def _upright(frame: Any) -> Pixels:
-    return np.rot90(frame.to_ndarray(format="rgb24"), round(frame.rotation / 90))
+
+def is_redrawn(path: Path) -> bool:
+    """Whether this is a video that `Video.save_redrawn` wrote."""
+    if not path.is_file():
+        return False
+    import av
+
+    with suppress(av.FFmpegError, OSError), av.open(str(path.absolute()), format="mp4") as file:
+        return file.metadata.get("comment") == MARK
+    return False

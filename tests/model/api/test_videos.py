@@ -34,11 +34,13 @@ class Photometer(Model):
         )
 
 
-def write_video(path, frames, codec="ffv1", rotation=0):
+def write_video(path, frames, codec="ffv1", rotation=0, pixel_aspect=None):
     with av.open(str(path), "w") as file:
         stream = file.add_stream(codec, 25)
         stream.codec_context.height, stream.codec_context.width, _ = frames[0].shape
         stream.codec_context.pix_fmt = "bgr0" if codec == "ffv1" else "yuv420p"
+        if pixel_aspect:
+            stream.codec_context.sample_aspect_ratio = pixel_aspect
         if rotation:
             stream.set_display_rotation(rotation)
         for time, pixels in zip(TIMES, frames, strict=False):
@@ -120,3 +122,37 @@ def test_mistakes(cli, clip):
     }.items():
         assert says in cli(f"detect {options} --out out", fails=True)
     assert not Path("out").exists()
+
+
+def test_an_earlier_video_never_stays_beside_new_results(clip, tmp_path):
+    out = tmp_path / "out"
+    drawn = out / "videos/my clip.mp4"
+    other = shutil.copy(clip, tmp_path / "other.mkv")
+    diffpillars.detect(Photometer(), [clip, other], out=out, focal=90, video=True)
+    first = drawn.read_bytes()
+    diffpillars.detect(Photometer(), clip, out=out, focal=70, video=True, overwrite=True)
+    second = drawn.read_bytes()
+    assert second != first and not [*out.glob("replaced*")]
+    diffpillars.detect(Photometer(), clip, out=out, focal=90, overwrite=True)
+    assert [path.name for path in drawn.parent.iterdir()] == ["other.mp4"]
+    assert (out / "replaced-results-1/videos/my clip.mp4").read_bytes() == second
+    diffpillars.detect(Photometer(), clip, out=out, focal=90, min_score=0.5, overwrite=True)
+    assert not [*drawn.parent.iterdir()]  # those results were of other options
+
+
+def test_a_video_of_ones_own_stays_where_it_is(tmp_path):
+    (tmp_path / "videos").mkdir()
+    own = write_video(tmp_path / "videos/a.mp4", [np.zeros((32, 64, 3), np.uint8)], "libx264")
+    before = own.read_bytes()
+    for _ in range(2):
+        diffpillars.detect(Photometer(), own, out=tmp_path, fov=60, overwrite=True)
+    copy = shutil.copy(own, tmp_path)
+    with pytest.raises(InputError, match="is not this run's"):
+        diffpillars.detect(Photometer(), copy, out=tmp_path, fov=60, video=True, resume=True)
+    assert own.read_bytes() == before
+
+
+def test_wide_pixels_are_made_square_before_the_turn(tmp_path):
+    frames = [np.zeros((36, 48, 3), np.uint8)]
+    path = write_video(tmp_path / "a.mp4", frames, "libx264", 90, pixel_aspect=Fraction(4, 3))
+    assert Video(path).frame(0).shape == (64, 36, 3)
