@@ -1,5 +1,6 @@
 """A run's folder. An earlier run's files stay in it until this run has taken its last step."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -42,7 +43,8 @@ class RunFolder:
     replaces: bool = False  # whether it holds another run, which the first save sets aside
     init: Path | None = None  # the weights that this run starts from, which it never deletes
     on_first_save: FirstSaveCallback | None = None
-    recipe: str = ""  # the text of its recipe file
+    recipe: Callable[[dict[str, Any]], str] | None = None  # its recipe file's text, given `options`
+    options: dict[str, Any] = field(default_factory=dict)
     facts: dict[str, Any] = field(default_factory=dict)  # for the first line of its log
 
     def open_log(self, state: TrainState) -> Log:
@@ -93,15 +95,16 @@ class RunFolder:
         if not self.recipe:
             return
         try:
-            write_recipe(self.path / RECIPE, self.recipe)
+            write_recipe(self.path / RECIPE, self.recipe(self.options))
         except WriteError as error:
             log(f"Training goes on without its recipe file: {error}")
 
     def _set_earlier_run_aside(self) -> None:
         aside = unused(self.path / f"{REPLACED}-run")
         aside.mkdir()
-        if self._starts_from(self.path):
+        if self.init and self._starts_from(self.path):
             _keep(aside)
+            self.options["init"] = (aside / self.init.resolve().name).absolute()
         recipe = [] if is_handwritten(self.path / RECIPE) else [RECIPE]
         for name in (*recipe, LINES, LOGS, BEST, WEIGHTS, CHECKPOINT):
             with suppress(FileNotFoundError):

@@ -12,7 +12,7 @@ from diffpillars.io.locks import claim
 from diffpillars.models.base import Model
 from diffpillars.models.catalog import preset
 from diffpillars.models.recipe import Recipe, TrainConfig
-from diffpillars.training.folder import BEST, CHECKPOINT, WEIGHTS
+from diffpillars.training.folder import BEST, CHECKPOINT, LINES, WEIGHTS
 from diffpillars.training.recipe_file import SUFFIXES, read_recipe
 
 MAX_WORKERS = 256
@@ -88,8 +88,7 @@ class Run(Recipe):
         if isinstance(self.classes, str):
             options["classes"] = [self.classes]
         if isinstance(self.model, Model) and self.model.fingerprint and not self.init:
-            is_own = self.model.weights_path == (self.out / WEIGHTS).absolute()
-            options["init"] = None if is_own else self.model.weights_path
+            options["init"] = self.model.weights_path
         for name in ("data", "val_data", "init"):
             value = options[name]
             if not isinstance(value, str | Path | None):
@@ -100,10 +99,11 @@ class Run(Recipe):
 
 
 def load_run(path: Path) -> Run:
-    """The run of a recipe file. Its folder is the file's own, if a run has saved there."""
+    """The run of a recipe file. Its folder is the file's own, if a run has started there."""
     types = {name: kind for name, kind in get_type_hints(Run).items() if name in RECORDED}
     recipe, options = read_recipe(path, types)
-    out = path.parent if (path.parent / CHECKPOINT).exists() else Path("runs", path.stem)
+    has_run = any((path.parent / name).exists() for name in (CHECKPOINT, LINES))
+    out = path.parent if has_run else Path("runs", path.stem)
     return Run(recipe.model, recipe.training, out=out, **options)
 
 

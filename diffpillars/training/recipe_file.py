@@ -1,5 +1,6 @@
 """A run's recipe as a YAML file, which people read and edit, and which `train` takes back."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -65,6 +66,14 @@ def is_handwritten(path: Path) -> bool:
         return text != _dumped(yaml.safe_load(text))
     except yaml.YAMLError:
         return True
+
+
+def recorded_start(path: Path) -> dict[str, Any]:
+    """The options in a file that gave a run its first weights, if it can be read."""
+    with suppress(OSError, ValueError, yaml.YAMLError, msgspec.MsgspecError):
+        options = msgspec.convert(yaml.safe_load(read_text(path)), _RecipeFile).options
+        return {name: options[name] for name in ("init", "imagenet") if name in options}
+    return {}
 
 
 def read_recipe(path: Path, option_types: dict[str, Any]) -> tuple[Recipe, dict[str, Any]]:

@@ -3,6 +3,7 @@
 import signal
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,7 @@ from diffpillars.training.description import describe, introduction
 from diffpillars.training.distributed import join_processes
 from diffpillars.training.folder import (
     CHECKPOINT,
+    RECIPE,
     UNREADABLE,
     WEIGHTS,
     FirstSaveCallback,
@@ -34,7 +36,7 @@ from diffpillars.training.folder import (
 from diffpillars.training.loop import train_loop
 from diffpillars.training.options import Run, claim_run
 from diffpillars.training.prefetch import default_workers, prefetched
-from diffpillars.training.recipe_file import recipe_text
+from diffpillars.training.recipe_file import recipe_text, recorded_start
 from diffpillars.training.start import start
 from diffpillars.training.state import TrainState
 from diffpillars.training.step import GraphedStep, compile_networks, graph_obstacle
@@ -59,11 +61,12 @@ def execute(
         ):
             state, dataset = start(run, run.resume and exists, group, device)
             validation = Validation(run, state.ema) if run.validates else None
-            if validation and state.step:
-                validation.resume(state)
-            init = Path(run.init) if run.init else None
+            if validation:
+                validation.start(state)
+            init = Path(options["init"]) if options["init"] else None
             folder = RunFolder(run.out, run.overwrite and exists, init, on_first_save)
-            folder.recipe = recipe_text(run, type(state.model), options)
+            folder.recipe = partial(recipe_text, run, type(state.model))
+            folder.options = options | (recorded_start(run.out / RECIPE) if state.step else {})
             folder.facts = describe(run, state, dataset, validation)
             _fit(run, state, dataset, folder, validation, callbacks)
         if not is_built:

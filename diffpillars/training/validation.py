@@ -2,7 +2,9 @@
 
 import copy
 import math
+import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from itertools import islice
@@ -17,7 +19,6 @@ from diffpillars.datasets.catalog import GENERATORS, as_dataset
 from diffpillars.errors import InputError, error_context, prefixed_options
 from diffpillars.files import read_tensors, reading, unused
 from diffpillars.io.weights import FORMAT_VERSION, save_weights, stored_tensors
-from diffpillars.metrics.evaluator import Evaluator
 from diffpillars.models.base import Model
 from diffpillars.models.catalog import as_detector, set_up_inference
 from diffpillars.models.dataset_inference import Result, check_scoring, predict_dataset
@@ -33,6 +34,7 @@ from diffpillars.training.step import seed_generators
 GENERATED_SCENES = 100  # are scored, if the run has no data
 IMAGES_AT_ONCE = 16  # that each process predicts before they all exchange their results
 LOWEST = "min:"  # starts the name of a metric of which less is better
+ERROR = re.compile(r"(^|[._])errors?($|\.)")  # as in position_error and errors.rotation
 
 
 class Best(NamedTuple):
@@ -64,20 +66,38 @@ class Validation:
                     f"{type(evaluator).__name__} has no `metric` by which to choose the best "
                     "weights: set that, or pass --val-metric"
                 )
+            if ERROR.search(self.metric) and not self.metric.startswith(LOWEST):
+                raise InputError(
+                    f"--val-metric would keep the weights with the largest {self.metric}: "
+                    f"write {LOWEST}{self.metric}"
+                )
+        self._is_own_metric = self.metric == evaluator.metric
         # Scores can be compared only if all of these are the same.
         self._rules = repr((self.dataset.fingerprint(), self.options, self.metric))
 
-    def resume(self, state: TrainState) -> None:
+    def start(self, state: TrainState) -> None:
         """Takes the best score so far from its weights file, if that was scored in the same way."""
-        if state.group.is_main and self.path.exists():
+        has_file = state.group.is_main and state.step > 0 and self.path.exists()
+        if has_file:
             with reading(self.path, "weights file"):
                 _, metadata = read_tensors(self.path, FORMAT_VERSION)
             if metadata.get("validation") == self._rules:
                 self.best = Best(int(metadata["step"]), float(metadata["score"]))
-            else:
-                kept = self.path.rename(unused(self.path))
-                log(f"The validation has changed, so the best weights so far are now {kept}.")
         self.best = state.group.from_main(self.best)
+        if self.best is None and not self._is_own_metric:
+            self._check_metric(state)
+        if self.best is None and has_file:
+            kept = self.path.rename(unused(self.path))
+            log(f"The validation has changed, so the best weights so far are now {kept}.")
+
+    def _check_metric(self, state: TrainState) -> None:
+        """Validates once, since only that tells which figures there are. Nothing of it is kept."""
+        log(f"Validating once, to check that there is a figure {self.metric.removeprefix(LOWEST)}.")
+        metrics = None
+        with suppress(InputError):  # an untrained model may predict nonsense
+            metrics = self._metrics(self._saved_model(state), state, lambda: False)
+        if metrics is not None:
+            score_of(metrics, self.metric)
 
     def is_due(self, state: TrainState) -> bool:
         return state.step > 0 and (state.step % self.every == 0 or state.step == state.config.steps)
@@ -87,30 +107,33 @@ class Validation:
 
         A failure ends the run only at its last step, since a young model may predict nonsense.
         """
-        model = copy.deepcopy(state.ema)
-        model.load_state_dict(state.group.from_main(stored_tensors(state.ema)))
-        model.fingerprint = None
-        model.weights_tags = state.group.from_main(state.ema.weights_tags)
-        set_up_inference(model, state.device)
-        evaluator = self.dataset.evaluator(model, self.options)
-        seed_generators(state)  # so that a resumed run repeats even a random data set or model
+        model = self._saved_model(state)
         try:
             with error_context(f"step {state.step} is saved, but its validation failed"):
-                if not self._score(model, evaluator, state, must_stop):
-                    return None
-                metrics = evaluator.compute()
+                metrics = self._metrics(model, state, must_stop)
         except InputError as error:
             if state.step == state.config.steps:
                 raise
             log(f"Training goes on: {error.message}")
             return None
-        self._keep_if_best(model, state, score_of(metrics, self.metric))
+        if metrics is not None:
+            self._keep_if_best(model, state, score_of(metrics, self.metric))
         return metrics
 
-    def _score(
-        self, model: Any, evaluator: Evaluator, state: TrainState, must_stop: Callable[[], bool]
-    ) -> bool:
-        """Gives the evaluator every process's predictions, in order. False if it was stopped."""
+    def _saved_model(self, state: TrainState) -> Model[Any]:
+        """The main process's EMA, as it would load from its file."""
+        model = copy.deepcopy(state.ema)
+        model.load_state_dict(state.group.from_main(stored_tensors(state.ema)))
+        model.fingerprint = None
+        model.weights_tags = state.group.from_main(state.ema.weights_tags)
+        return set_up_inference(model, state.device)
+
+    def _metrics(
+        self, model: Any, state: TrainState, must_stop: Callable[[], bool]
+    ) -> dict[str, Any] | None:
+        """Scores every process's predictions, in order. None if it was stopped."""
+        evaluator = self.dataset.evaluator(model, self.options)
+        seed_generators(state)  # so that a resumed run repeats even a random data set or model
         group = state.group
         indices = range(group.rank, self.count, group.world_size)
         results = predict_dataset(model, self.dataset, indices, inference_options(model))
@@ -121,14 +144,14 @@ class Validation:
                 if not evaluator.reads_images:
                     own = {index: _without_pixels(result) for index, result in own.items()}
                 if group.any(must_stop()):
-                    return False
+                    return None
                 merged = {index: x for share in group.gather(own) for index, x in share.items()}
                 for _, result in sorted(merged.items()):
                     if isinstance(result, InputError):
                         raise result
                     evaluator.update(*result)
                 progress.update(len(merged))
-        return True
+        return evaluator.compute()
 
     def _keep_if_best(self, model: Model[Any], state: TrainState, score: float) -> None:
         """Of equal scores, the later wins. The file holds its own score, so the two never part."""

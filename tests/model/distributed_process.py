@@ -93,6 +93,7 @@ diffpillars.train(
     out=out / "validated",
     steps=9,
     eval_every=2,
+    val_metric="ap_bev",
     precision="fp32",
     device="cpu",
     callbacks=[

@@ -132,3 +132,27 @@ def test_help_gives_the_defaults(capsys):
     with pytest.raises(SystemExit):
         main(["train", "clevr-tiny", "--help"])
     assert "--imagenet, --no-imagenet" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("start", ["init", "loaded model"])
+def test_the_recipe_names_the_first_weights_after_they_move_and_after_a_resume(start, tmp_path):
+    out = tmp_path / "run"
+    first = diffpillars.train(CrateFinder(), out=out, **QUICK).fingerprint
+    if start == "init":
+        diffpillars.train(CrateFinder(), out=out, overwrite=True, init=out / WEIGHTS, **QUICK)
+    else:
+        diffpillars.train(load_model(out / WEIGHTS), out=out, overwrite=True, **QUICK)
+    trained = diffpillars.train(CrateFinder(), out=out, resume=True, imagenet=True, **QUICK)
+    recorded = load_run(out / RECIPE)
+    assert load_model(recorded.init).fingerprint == first and not recorded.imagenet
+    again = diffpillars.train(out / RECIPE, out=tmp_path / "again", **QUICK)
+    assert again.fingerprint == trained.fingerprint
+
+
+def test_the_recipe_of_a_run_that_never_saved_stays_with_its_folder(tmp_path):
+    def interrupt(step):
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        diffpillars.train(CrateFinder(), out=tmp_path, callbacks=[interrupt], **QUICK)
+    assert not (tmp_path / WEIGHTS).exists() and load_run(tmp_path / RECIPE).out == tmp_path

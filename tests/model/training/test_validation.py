@@ -91,8 +91,8 @@ def test_the_best_weights_score_as_the_log_says(tmp_path):
     assert evaluate(load_model(tmp_path / WEIGHTS), held_out)["position_error"] == errors[12]
 
 
-# 21 reads check the data, and each validation takes 20: these fall in the first, fifth and last.
-@pytest.mark.parametrize(("nth", "step"), [(30, 2), (110, 10), (141, 12)])
+# The checks take 41 reads, and each validation 20: these fall in the first, fifth and last.
+@pytest.mark.parametrize(("nth", "step"), [(50, 2), (130, 10), (161, 12)])
 def test_a_run_that_is_killed_during_validation_resumes_to_the_same_bits(
     nth, step, unbroken, tmp_path
 ):
@@ -117,7 +117,7 @@ def test_a_run_that_is_killed_during_validation_resumes_to_the_same_bits(
 
 
 def test_sigterm_does_not_wait_for_the_validation(unbroken, tmp_path):
-    held_out = Signalling(23, signal.SIGTERM)
+    held_out = Signalling(43, signal.SIGTERM)
     with pytest.raises(TrainingStopped, match="at step 2"):
         train(tmp_path, val_data=held_out, **VALIDATED)
     assert not logged(tmp_path, "validation")
@@ -134,6 +134,14 @@ def test_best_weights_of_another_validation_or_run_are_kept(tmp_path):
     train(tmp_path, steps=1, overwrite=True, init=tmp_path / BEST)
     assert (tmp_path / "replaced-run-1" / BEST).read_bytes() == second
     assert not (tmp_path / BEST).exists()
+
+
+def test_a_misspelled_metric_costs_a_resumed_run_nothing(tmp_path):
+    train(tmp_path, val_data=Crates(2), steps=2)
+    files = {name: (tmp_path / name).read_bytes() for name in (BEST, CHECKPOINT, LINES)}
+    with pytest.raises(InputError, match="got 'ap_3D'"):
+        train(tmp_path, val_data=Crates(2), val_metric="ap_3D", resume=True)
+    assert files == {name: (tmp_path / name).read_bytes() for name in files}
 
 
 def test_a_callback_stops_a_run_that_no_longer_improves_and_it_stays_stopped(unbroken, tmp_path):
@@ -189,6 +197,8 @@ class Unranked(Crates, diffpillars.DetectionDataset):
         (CrateFinder, {"val_data": Unranked(2)}, "Counter has no `metric`"),
         (CrateFinder, {"val_data": Crates(2), "val_iou": 50}, "from 0 to below 1"),
         (CrateFinder, {"val_data": Crates(2), "eval_every": 0}, "from 1 up"),
+        (CrateFinder, {"val_data": Crates(2), "val_metric": "ap_3D"}, "one of ap_bev, ap_3d"),
+        (CrateFinder, {"val_data": Crates(2), "val_metric": "size_error"}, "write min:size_error"),
         (CrateFinder, {"callbacks": print}, "a list of functions"),
     ],
 )
