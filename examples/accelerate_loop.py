@@ -5,6 +5,8 @@
 With several GPUs, `accelerate launch examples/accelerate_loop.py` does the same.
 """
 
+from typing import Any
+
 import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
@@ -32,9 +34,10 @@ class Counter(diffpillars.Model[None]):
 
 def main() -> None:
     accelerator = Accelerator(cpu=not torch.cuda.is_available())
-    scenes = diffpillars.SyntheticClevr(16, size=(48, 32), samples=1)
+    generated = diffpillars.SyntheticClevr(16, size=(48, 32), samples=1)
+    scenes: Any = [generated[i] for i in range(16)]  # traced only once
     counter = Counter()
-    loader = torch.utils.data.DataLoader([*scenes], 4, shuffle=True, collate_fn=counter.collate)
+    loader = torch.utils.data.DataLoader(scenes, 4, shuffle=True, collate_fn=counter.collate)
     optimizer = torch.optim.AdamW(counter.parameters(), lr=3e-3)
     model, optimizer, loader = accelerator.prepare(counter, optimizer, loader)
 

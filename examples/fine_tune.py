@@ -5,6 +5,8 @@
 GUPNet starts from ImageNet's backbone, which is downloaded. It takes about a minute on a CPU.
 """
 
+from typing import Any
+
 import torch
 
 import diffpillars
@@ -48,7 +50,7 @@ def no_progress(step: TrainingStep) -> bool:
 
 
 def main() -> None:
-    scenes = Warehouse(440)
+    scenes: Any = Warehouse(440)  # every data set can be sliced
     held_out = scenes[400:]
     recipe = diffpillars.preset("clevr-gupnet").override({"model.image_size": (96, 64)})
     diffpillars.train(
@@ -66,7 +68,7 @@ def main() -> None:
         callbacks=[no_progress],
     )
 
-    best = diffpillars.load_model("runs/fine-tune/best.safetensors")
+    best: Any = diffpillars.load_model("runs/fine-tune/best.safetensors")
     print(diffpillars.evaluate(best, held_out, iou=0.5))
     sample = held_out[0]
     scene = best.reconstruct(sample.image, sample.camera)
