@@ -16,7 +16,7 @@ import torch
 
 from diffpillars.datasets.base import DetectionDataset, EvaluationOptions
 from diffpillars.datasets.catalog import GENERATORS, as_dataset
-from diffpillars.errors import InputError, error_context, prefixed_options
+from diffpillars.errors import InputError, error_context, prefixed_options, require_type
 from diffpillars.files import read_tensors, reading, unused
 from diffpillars.io.weights import FORMAT_VERSION, save_weights, stored_tensors
 from diffpillars.models.base import Model
@@ -66,6 +66,7 @@ class Validation:
                     f"{type(evaluator).__name__} has no `metric` by which to choose the best "
                     "weights: set that, or pass --val-metric"
                 )
+            require_type("--val-metric", self.metric, str)
             if ERROR.search(self.metric) and not self.metric.startswith(LOWEST):
                 raise InputError(
                     f"--val-metric would keep the weights with the largest {self.metric}: "

@@ -199,6 +199,7 @@ class Unranked(Crates, diffpillars.DetectionDataset):
         (CrateFinder, {"val_data": Crates(2), "eval_every": 0}, "from 1 up"),
         (CrateFinder, {"val_data": Crates(2), "val_metric": "ap_3D"}, "one of ap_bev, ap_3d"),
         (CrateFinder, {"val_data": Crates(2), "val_metric": "size_error"}, "write min:size_error"),
+        (CrateFinder, {"val_data": Crates(2), "val_metric": len}, "must be a str"),
         (CrateFinder, {"callbacks": print}, "a list of functions"),
     ],
 )
