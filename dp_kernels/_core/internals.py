@@ -50,6 +50,21 @@ def _find_is_intercepted() -> Callable[[], bool]:
 is_intercepted = _private(_find_is_intercepted, otherwise=lambda: True)
 
 
+def _find_shares_storage() -> Callable[[torch.Tensor], bool]:
+    count_users = torch._C._storage_Use_Count
+    storage_of = torch._C._storage_address  # type: ignore[attr-defined]
+
+    def shares_storage(tensor: torch.Tensor) -> bool:
+        return count_users(storage_of(tensor)) > 1
+
+    shares_storage(torch.empty(0, device="cpu"))
+    return shares_storage
+
+
+# Whether another tensor may have this one's memory. The answer "yes" costs only a copy.
+shares_storage = _private(_find_shares_storage, otherwise=lambda tensor: True)
+
+
 def _find_is_transformed() -> Callable[[], bool]:
     is_transformed = torch._C._are_functorch_transforms_active
     is_transformed()

@@ -41,16 +41,36 @@ def zeros_like(*tensors):
     return [torch.zeros_like(t) for t in tensors]
 
 
-def test_a_buffer_keeps_its_layout_and_a_view_fills_its_base():
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize(
+    "alias",
+    [lambda t: t[:], lambda t: t.data, torch.detach, lambda t: torch.from_numpy(t.numpy())],
+    ids=["view", "data", "detached", "array"],
+)
+def test_whatever_shares_a_buffers_memory_sees_the_result(alias, mode):
+    with mode():
+        for filled_one in range(2):
+            original = torch.zeros(3)
+            both = original, alias(original)
+            fill(both[filled_one], torch.ones(3))
+            assert [t.tolist() for t in both] == [[1, 1, 1]] * 2
+
+
+def test_a_buffer_of_its_own_is_not_copied_into():
+    buffer = torch.zeros(6)
     values = torch.rand(2, 3)
-    base = torch.zeros(2, 2, 3)
-    fill(base[1], values)
-    assert torch.equal(base[1], values)
-    for buffer in (torch.zeros(6), torch.zeros(2, 3, dtype=torch.float64), torch.zeros(3, 2)):
-        layout = buffer.shape, buffer.stride(), buffer.dtype
-        fill(buffer, values.T)
-        assert (buffer.shape, buffer.stride(), buffer.dtype) == layout
-        close(buffer.flatten(), values.T.flatten())
+    fill(buffer, values)
+    assert buffer.data_ptr() == values.data_ptr()
+
+
+def test_a_buffer_keeps_its_layout():
+    by_columns = torch.empty_strided((3, 2), (1, 3))
+    for values in (torch.rand(3, 2), torch.rand(2, 3).T):
+        for buffer in (torch.zeros(6), torch.zeros(2, 3).double(), torch.zeros(3, 2), by_columns):
+            layout = buffer.shape, buffer.stride(), buffer.dtype
+            fill(buffer, values.clone())
+            assert (buffer.shape, buffer.stride(), buffer.dtype) == layout
+            close(buffer.flatten(), values.flatten())
 
 
 def test_deformable_attention_in_both_forms(device):
