@@ -79,9 +79,11 @@ def _built(value: Any) -> Any:
     if isinstance(value, _Record):
         return value.built()
     if isinstance(value, dict):
-        for key, item in value.items():
-            value[key] = _built(item)
-    elif type(value) in (list, tuple):
+        items = _built(list(value.items()))
+        value.clear()
+        for key, item in items:
+            value[key] = item
+    elif type(value) in (list, tuple, set):
         return type(value)(map(_built, value))
     return value
 

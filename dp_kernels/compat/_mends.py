@@ -58,7 +58,12 @@ def forget_replicated_tensors(distributed: Any) -> None:
 
 
 def load_checkpoints_as_data(checkpoint: Any) -> None:
-    """`torch.load` now refuses what mmcv and mmengine save beside the weights."""
+    """`torch.load` now refuses what mmcv and mmengine save beside the weights.
+
+    A download, by contrast, is still unpickled in full unless told otherwise. It needs a second
+    try of its own, because the processes meet at a barrier before all but the first read it.
+    """
+    checkpoint.load_url = partial(load_as_data, checkpoint.load_url, weights_only=True)
     loader = checkpoint.CheckpointLoader
     loader.load_checkpoint = staticmethod(partial(load_as_data, loader.load_checkpoint))
 

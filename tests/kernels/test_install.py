@@ -187,27 +187,43 @@ def test_a_checkpoint_keeps_its_numpy_values(tmp_path):
     arrays = [np.arange(6.0).reshape(2, 3).T, np.zeros(0, np.int16), np.arange(3, dtype=">i4")]
     scalars = np.float64(0.5), np.bool_(True), np.str_("car")
     weights = torch.nn.BatchNorm1d(2).state_dict()
-    torch.save(
-        {"meta": {"arrays": arrays, "best": scalars}, "weights": weights}, tmp_path / "a.pth"
-    )
+    by_label = {np.int64(2): {np.str_("car")}, 1: None}
+    meta = {"arrays": arrays, "best": scalars, "by_label": by_label}
+    torch.save({"meta": meta, "weights": weights}, tmp_path / "a.pth")
     loaded = load_as_data(torch.load, tmp_path / "a.pth")
     for got, want in zip(loaded["meta"]["arrays"], arrays, strict=True):
         np.testing.assert_array_equal(got, want, strict=True)
     assert repr(loaded["meta"]["best"]) == repr(scalars)
+    assert repr(loaded["meta"]["by_label"]) == repr(by_label)
     assert loaded["weights"]._metadata == weights._metadata
     with pytest.raises(pickle.UnpicklingError):  # nothing stays allowed
         torch.load(tmp_path / "a.pth")
 
 
-def test_a_checkpoint_runs_no_code(tmp_path):
+@pytest.mark.parametrize("is_download", [False, True])
+def test_a_checkpoint_runs_no_code(is_download, tmp_path):
     class MakesAFolder:
         def __reduce__(self):
             return os.mkdir, (str(tmp_path / "made"),)
 
+    barriers = []
+
+    def load_checkpoint(path):
+        if not is_download:
+            return torch.load(path)
+        barriers.append(path)
+        return module.load_url(path.as_uri(), model_dir=tmp_path)  # which is already there
+
+    loader = type("CheckpointLoader", (), {"load_checkpoint": load_checkpoint})
+    module = SimpleNamespace(CheckpointLoader=loader, load_url=torch.hub.load_state_dict_from_url)
+    _mends.load_checkpoints_as_data(module)
+    torch.save([np.ones(1)], tmp_path / "a.pth")
+    assert loader.load_checkpoint(tmp_path / "a.pth") == [1]
+    assert len(barriers) == is_download
     for content in (MakesAFolder(), np.array([{}], dtype=object)):
         torch.save([np.zeros(1), content], tmp_path / "a.pth")
         with pytest.raises(pickle.UnpicklingError):
-            load_as_data(torch.load, tmp_path / "a.pth")
+            loader.load_checkpoint(tmp_path / "a.pth")
     assert not (tmp_path / "made").exists()
 
 
