@@ -41,7 +41,7 @@ class Importer(MetaPathFinder):
 
     def _real_spec(self, name: str, path: Sequence[str] | None) -> ModuleSpec | None:
         for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
-            if spec := finder.find_spec(name, path):
+            if hasattr(finder, "find_spec") and (spec := finder.find_spec(name, path)):
                 return spec
         return None
 

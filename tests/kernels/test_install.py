@@ -69,6 +69,11 @@ def test_a_real_module_is_left_unless_asked(replaces, importer, tmp_path):
             import flash_attn.bert_padding
 
 
+def test_a_finder_of_the_old_kind_is_passed_over(importer):
+    sys.meta_path.append(SimpleNamespace(find_module=lambda name, path: None))  # as in an old six
+    assert importer.find_spec("bev_pool_ext", None).name == "bev_pool_ext"
+
+
 def test_flash_attn_has_its_submodules(importer):
     from flash_attn import bert_padding, flash_attn_interface
 
