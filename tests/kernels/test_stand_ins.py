@@ -133,6 +133,15 @@ def test_aggregation(form, device):
     close([t.flatten() for t in buffers], [t.flatten() for t in wanted])
 
 
+def test_aggregation_on_the_cpu_tells_apart_rigs_with_as_many_pixels():
+    forward = module("deformable_aggregation_ext").deformable_aggregation_forward
+    features = torch.randn(1, 24, 4)
+    samples = torch.rand(1, 5, 3, 2, 2), torch.rand(1, 5, 3, 2, 1, 2)
+    for sizes in ([[(3, 4)], [(3, 4)]], [[(3, 4)], [(4, 3)]]):
+        got = forward(features, torch.tensor(sizes), torch.tensor([[0], [12]]), *samples)
+        close(got, aggregated(sizes, features, *samples))
+
+
 WINDOW = {"stride": (2, 1), "padding": (1, 2), "dilation": (1, 2)}
 SIZES_V1 = {"kH": 3, "kW": 2, "dH": 2, "dW": 1, "padH": 1, "padW": 2, "dilationH": 1}
 SIZES_V1 |= {"dilationW": 2, "group": 2, "deformable_group": 2, "im2col_step": 2}

@@ -93,7 +93,7 @@ def deformable_aggregation_backward(
 
 Inputs = tuple[Tensor, Tensor, Tensor, Tensor]
 
-# Reading the shapes waits for the GPU, so it is done once for each count of pixels and cameras.
+# Reading a GPU's shapes waits for it, so that is done once for each count of pixels and cameras.
 _CAMERAS_ARE_ALIKE: dict[tuple[int, int], bool] = {}
 
 
@@ -110,7 +110,7 @@ def _as_one_call(
     batch, pixels, channels = features.shape
     cameras = shapes.shape[0]
     are_alike = _CAMERAS_ARE_ALIKE.get((pixels, cameras))
-    if are_alike is None:
+    if are_alike is None or shapes.is_cpu:
         listed = shapes.tolist()
         are_alike = all(levels == listed[0] for levels in listed)
         _CAMERAS_ARE_ALIKE[pixels, cameras] = are_alike
