@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 import dp_kernels
-from dp_kernels.compat._shared import without_autocast
+from dp_kernels.compat._shared import call_without_autocast
 
 Size = int | Tensor
 
@@ -15,8 +15,7 @@ def pool(features: Tensor, depth: Tensor | None, cells: Tensor, shape: Sequence[
     """Pools into a grid of this (X, Y, Z). Without a depth, each point has features of its own."""
     grid = dp_kernels.VoxelGrid((0, 0, 0), (1, 1, 1), (shape[0], shape[1], shape[2]))
     depth = features.new_ones(()).expand(cells.shape) if depth is None else depth.to(features.dtype)
-    with without_autocast(features):
-        return dp_kernels.bev_pool(features, depth, cells, grid)
+    return call_without_autocast(dp_kernels.bev_pool, features, depth, cells, grid)
 
 
 def flat_cells(coordinates: Sequence[Tensor], sizes: Sequence[int]) -> Tensor:

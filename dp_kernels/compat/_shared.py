@@ -1,19 +1,23 @@
 """Prepares arguments as several of the other libraries' functions need them."""
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-_NO_CHANGE = nullcontext()
+Result = TypeVar("Result")
 
 
-def without_autocast(like: Tensor) -> AbstractContextManager:
-    """Returns a context in which ops keep this tensor's dtype, as a compiled function does."""
-    device = "cuda" if like.is_cuda else "cpu"
-    if torch.is_autocast_enabled(device) and like.dtype is not torch.get_autocast_dtype(device):
-        return torch.autocast(device, enabled=False)
-    return _NO_CHANGE
+def call_without_autocast(
+    op: Callable[..., Result], first: Tensor, *rest: Any, **options: Any
+) -> Result:
+    """Calls the op in the dtype of its first tensor, as a compiled function ignores autocast."""
+    device = "cuda" if first.is_cuda else "cpu"
+    if torch.is_autocast_enabled(device) and first.dtype is not torch.get_autocast_dtype(device):
+        with torch.autocast(device, enabled=False):
+            return op(first, *rest, **options)
+    return op(first, *rest, **options)
 
 
 def detached(*tensors: Tensor) -> list[Tensor]:

@@ -469,6 +469,16 @@ def test_flash_attention_of_batches_and_its_options():
         FLASH.flash_attn_qkvpacked_func(qkv, window_size=(2, 0))
 
 
+def test_flash_attention_keeps_its_dtype_under_autocast():
+    qkv = torch.randn(2, 5, 3, 2, 16)
+    joined = qkv.flatten(0, 1), torch.tensor([0, 4, 10]), 6
+    want = FLASH.flash_attn_qkvpacked_func(qkv), FLASH.flash_attn_varlen_qkvpacked_func(*joined)
+    with torch.autocast("cpu", torch.bfloat16):
+        got = FLASH.flash_attn_qkvpacked_func(qkv), FLASH.flash_attn_varlen_qkvpacked_func(*joined)
+    assert_close(got, want)
+    close(got[1][4:], FLASH.flash_attn_qkvpacked_func(joined[0][None, 4:])[0])
+
+
 def test_flash_attentions_padding(device):
     padding = module("flash_attn.bert_padding")
     x = torch.randn(2, 3, 4, device=device)

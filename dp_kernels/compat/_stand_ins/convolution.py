@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from dp_kernels import deform_conv2d
-from dp_kernels.compat._shared import without_autocast
+from dp_kernels.compat._shared import call_without_autocast
 from dp_kernels.compat._stand_ins.buffers import fill
 from dp_kernels.deform_conv import deform_conv2d_gradients
 
@@ -34,8 +34,7 @@ def _run(function: Callable[..., Any], first: Tensor, *rest: Any, **options: boo
     if first.dtype is torch.float64 and first.is_cuda:
         results = function(*_moved([first, *rest], "cpu"), **options)
         return _moved(results, first.device)
-    with without_autocast(first):
-        return function(first, *rest, **options)
+    return call_without_autocast(function, first, *rest, **options)
 
 
 def _moved(value: Any, device: torch.device | str) -> Any:

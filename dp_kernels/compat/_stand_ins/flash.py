@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from dp_kernels import attention
+from dp_kernels.compat._shared import call_without_autocast
 
 # The options that we lack, and the values with which they do nothing.
 IDLE_OPTIONS = {
@@ -33,24 +34,28 @@ def _attend(
     options: dict[str, Any],
     key_lengths: Tensor | None = None,
 ) -> Tensor:
-    """Attends within batches. With a `shift`, query i sees only the keys up to i + shift."""
+    """Takes ``[B, heads, S, d]``, and returns ``[B, S, heads, d]`` with any strides.
+
+    With a `shift`, query i sees only the keys up to i + shift.
+    """
     for name, value in options.items():
         is_idle = (
             name in IDLE_OPTIONS and not torch.is_tensor(value) and value == IDLE_OPTIONS[name]
         )
         if not is_idle and name != "deterministic":
             raise NotImplementedError(f"dp_kernels has no stand-in for flash_attn's {name}")
-    if k.shape[2] != q.shape[2]:  # several heads of queries share one of keys
-        repeats = q.shape[2] // k.shape[2]
-        k = k.repeat_interleave(repeats, dim=2)
-        v = v.repeat_interleave(repeats, dim=2)
+    repeats = q.shape[1] // k.shape[1]
+    if repeats > 1:  # several heads of queries share one of keys
+        k = k.repeat_interleave(repeats, dim=1)
+        v = v.repeat_interleave(repeats, dim=1)
     mask = None
     if shift is not None:
-        queries = torch.arange(q.shape[1], device=q.device)
-        mask = torch.arange(k.shape[1], device=q.device) <= queries[:, None] + shift
-    by_head = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
-    result = attention(*by_head, scale=scale, key_lengths=key_lengths, mask=mask, dropout=dropout)
-    return result.transpose(1, 2).contiguous()
+        queries = torch.arange(q.shape[2], device=q.device)
+        mask = torch.arange(k.shape[2], device=q.device) <= queries[:, None] + shift
+    result = call_without_autocast(
+        attention, q, k, v, scale=scale, key_lengths=key_lengths, mask=mask, dropout=dropout
+    )
+    return result.transpose(1, 2)
 
 
 def flash_attn_func(
@@ -63,7 +68,8 @@ def flash_attn_func(
     **options: Any,
 ) -> Tensor:
     shift = k.shape[1] - q.shape[1] if causal else None
-    return _attend(q, k, v, dropout_p, softmax_scale, shift, options)
+    by_head = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+    return _attend(*by_head, dropout_p, softmax_scale, shift, options).contiguous()
 
 
 def flash_attn_kvpacked_func(q: Tensor, kv: Tensor, *args: Any, **kwargs: Any) -> Tensor:
@@ -76,20 +82,20 @@ def flash_attn_qkvpacked_func(qkv: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     return flash_attn_func(q, k, v, *args, **kwargs)
 
 
-def _padded(rows: Tensor, bounds: Tensor, longest: int) -> Tensor:
+def _padded(rows: Tensor, bounds: Tensor, batch: int, longest: int) -> Tensor:
     """Returns joined samples as a batch. A short one is followed by rows that are not its own."""
-    batch = bounds.shape[0] - 1
-    count, heads, width = rows.shape
+    count, *row = rows.shape
     if count == batch * longest:
-        return rows.view(batch, longest, heads, width)
+        return rows.view(batch, longest, *row)
     places = bounds[:-1, None] + torch.arange(longest, device=rows.device)
     return rows[places.clamp_(max=count - 1)]
 
 
 def _joined(padded: Tensor, bounds: Tensor, count: int) -> Tensor:
     """The inverse of `_padded`, for `count` rows in all."""
-    if count == padded.shape[0] * padded.shape[1]:
-        return padded.flatten(0, 1)
+    batch, longest, _, _ = padded.shape
+    if count == batch * longest:
+        return padded.flatten(0, 1).contiguous()
     rows = torch.arange(count, dtype=bounds.dtype, device=bounds.device)
     samples = torch.searchsorted(bounds, rows, right=True) - 1
     return padded[samples, rows - bounds[samples]]
@@ -101,10 +107,9 @@ def joined_forms(stem: str, *, aligns_ends: bool) -> dict[str, Callable[..., Ten
     A causal mask aligns the last query with the last key if `aligns_ends`, or else the first two.
     """
 
-    def separate(
+    def kv_packed(
         q: Tensor,
-        k: Tensor,
-        v: Tensor,
+        kv: Tensor | tuple[Tensor, Tensor],
         cu_seqlens_q: Tensor,
         cu_seqlens_k: Tensor,
         max_seqlen_q: int,
@@ -114,10 +119,18 @@ def joined_forms(stem: str, *, aligns_ends: bool) -> dict[str, Callable[..., Ten
         causal: bool = False,
         **options: Any,
     ) -> Tensor:
-        queries = _padded(q, cu_seqlens_q, max_seqlen_q)
-        keys = _padded(k, cu_seqlens_k, max_seqlen_k)
-        values = _padded(v, cu_seqlens_k, max_seqlen_k)
-        key_lengths = None if keys.numel() == k.numel() else cu_seqlens_k.diff()
+        batch = cu_seqlens_q.numel() - 1
+        queries = _padded(q, cu_seqlens_q, batch, max_seqlen_q).transpose(1, 2)
+        if isinstance(kv, tuple):
+            count = kv[0].shape[0]
+            keys, values = (
+                _padded(t, cu_seqlens_k, batch, max_seqlen_k).transpose(1, 2) for t in kv
+            )
+        else:
+            count = kv.shape[0]
+            both = _padded(kv, cu_seqlens_k, batch, max_seqlen_k)
+            keys, values = both.transpose(1, 3).unbind(2)
+        key_lengths = None if count == batch * max_seqlen_k else cu_seqlens_k.diff()
         shift: Tensor | int | None = 0 if causal else None
         if causal and aligns_ends:
             shift = (cu_seqlens_k - cu_seqlens_q).diff().view(-1, 1, 1, 1)
@@ -126,9 +139,8 @@ def joined_forms(stem: str, *, aligns_ends: bool) -> dict[str, Callable[..., Ten
         )
         return _joined(result, cu_seqlens_q, q.shape[0])
 
-    def kv_packed(q: Tensor, kv: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        k, v = kv.unbind(dim=1)
-        return separate(q, k, v, *args, **kwargs)
+    def separate(q: Tensor, k: Tensor, v: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        return kv_packed(q, (k, v), *args, **kwargs)
 
     def qkv_packed(
         qkv: Tensor, cu_seqlens: Tensor, max_seqlen: int, *args: Any, **kwargs: Any
