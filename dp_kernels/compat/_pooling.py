@@ -1,6 +1,7 @@
 """Brings other libraries' points and cells into the form that `dp_kernels.bev_pool` takes."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 
 import torch
 from torch import Tensor
@@ -13,9 +14,16 @@ Size = int | Tensor
 
 def pool(features: Tensor, depth: Tensor | None, cells: Tensor, shape: Sequence[int]) -> Tensor:
     """Pools into a grid of this (X, Y, Z). Without a depth, each point has features of its own."""
-    grid = dp_kernels.VoxelGrid((0, 0, 0), (1, 1, 1), (shape[0], shape[1], shape[2]))
-    depth = features.new_ones(()).expand(cells.shape) if depth is None else depth.to(features.dtype)
-    return call_without_autocast(dp_kernels.bev_pool, features, depth, cells, grid)
+    if depth is None:
+        depth = features.new_ones(()).expand(cells.shape)
+    elif depth.dtype is not features.dtype:
+        depth = depth.to(features.dtype)
+    return call_without_autocast(dp_kernels.bev_pool, features, depth, cells, _grid(*shape))
+
+
+@lru_cache(maxsize=64)
+def _grid(nx: int, ny: int, nz: int) -> dp_kernels.VoxelGrid:
+    return dp_kernels.VoxelGrid((0, 0, 0), (1, 1, 1), (nx, ny, nz))
 
 
 def flat_cells(coordinates: Sequence[Tensor], sizes: Sequence[int]) -> Tensor:
@@ -44,8 +52,8 @@ def pool_points(
 
 def ranked_cells(depth: Tensor, ranks_depth: Tensor, ranks_bev: Tensor) -> Tensor:
     """Returns the voxel of each entry of `depth` or -1, flattened, from BEVDet's lists."""
-    cells = torch.full((depth.numel(),), -1, dtype=torch.int32, device=depth.device)
-    return cells.scatter_(0, ranks_depth.int(), ranks_bev.int())
+    voxels = ranks_bev.int()
+    return voxels.new_full((depth.numel(),), -1).scatter_(0, ranks_depth.int(), voxels)
 
 
 def check_ranks(depth: Tensor, cells: Tensor, ranks_depth: Tensor, ranks_feat: Tensor) -> None:
@@ -63,6 +71,8 @@ def check_ranks(depth: Tensor, cells: Tensor, ranks_depth: Tensor, ranks_feat: T
 
 def as_one_sample(feat: Tensor, depth: Tensor, cells: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Makes all the samples' cameras those of one sample, whose grids are stacked along z."""
-    features = feat.movedim(-1, 2).flatten(0, 1).unsqueeze(0)
-    depth = depth.flatten(0, 1).unsqueeze(0)
-    return features, depth, cells.view(depth.shape)
+    batch, cameras, depths, height, width = depth.shape
+    if batch != 1:
+        feat = feat.reshape(1, batch * cameras, height, width, feat.shape[4])
+        depth = depth.reshape(1, batch * cameras, depths, height, width)
+    return feat.permute(0, 1, 4, 2, 3), depth, cells.view_as(depth)

@@ -356,16 +356,17 @@ def test_each_library_keeps_its_own_faces(device):
     assert found(pcdet.points_in_boxes_cpu, (1, 5), box[0], points[0]) == [1, 1, 1, 0, 1]
 
 
-def test_bev_pool_v2(device, monkeypatch):
-    depth = torch.rand(2, 2, 3, 4, 5, device=device)
-    feat = torch.randn(2, 2, 4, 5, 6, device=device)
-    points = torch.randperm(240)[:150]
+@pytest.mark.parametrize("batch", [1, 2])
+def test_bev_pool_v2(batch, device, monkeypatch):
+    depth = torch.rand(batch, 2, 3, 4, 5, device=device)
+    feat = torch.randn(batch, 2, 4, 5, 6, device=device)
+    points = torch.randperm(batch * 120)[:100]
     pixels = points // 60 * 20 + points % 20
-    voxels = points // 120 * 24 + torch.randint(24, (150,))
+    voxels = points // 120 * 24 + torch.randint(24, (100,))
 
     def plain(depth, feat):
         rows = depth.flatten()[points, None] * feat.flatten(0, 3)[pixels]
-        return torch.zeros(48, 6).index_add(0, voxels, rows).view(2, 2, 3, 4, 6)
+        return torch.zeros(batch * 24, 6).index_add(0, voxels, rows).view(batch, 2, 3, 4, 6)
 
     want, grad, wanted = gradients(plain, [depth, feat])
     ranks = [t.int().to(device) for t in (points, pixels, voxels)]

@@ -12,7 +12,7 @@ from torch import Tensor
 
 import dp_kernels
 from dp_kernels.compat import mmcv
-from dp_kernels.compat._shared import centered, detached, without_yaw
+from dp_kernels.compat._shared import detached, without_yaw
 from dp_kernels.compat._stand_ins.buffers import fill
 from dp_kernels.convert import from_mmcv
 
@@ -47,12 +47,13 @@ def _footprints(rectangles: Tensor) -> Tensor:
     """Returns boxes for rectangles ``[N, 5]`` in one launch. A sixth column is ignored."""
     if rectangles.requires_grad:
         rectangles = rectangles.detach()
-    return rectangles.index_select(1, _footprint_columns(rectangles.device))
+    columns = 0, 1, 2, 2, 3, 2, 4  # the width also serves as z and dz
+    return rectangles.index_select(1, _constant(columns, torch.int64, rectangles.device))
 
 
 @cache
-def _footprint_columns(device: torch.device) -> Tensor:
-    return torch.tensor([0, 1, 2, 2, 3, 2, 4], device=device)  # the width also serves as z and dz
+def _constant(values: tuple[float, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.tensor(values, dtype=dtype, device=device)
 
 
 def nms_rotated(dets: Tensor, scores: Tensor, order: Tensor, ordered: Tensor, *rest: Any) -> Tensor:
@@ -87,9 +88,13 @@ def nms3d_normal_forward(
 
 
 def _as_in_mmcv(boxes: Tensor) -> Tensor:
-    boxes = centered(boxes)
-    boxes[..., 3:5].mul_(JUST_UNDER_ONE)
-    return boxes
+    """Moves z to the centre and narrows the footprint, in float64 and in two launches."""
+    device = boxes.device
+    scales = _constant((1, 1, 1, JUST_UNDER_ONE, JUST_UNDER_ONE, 1, 1), torch.float64, device)
+    rise = _constant((0, 0, 0.5, 0, 0, 0, 0), torch.float64, device)
+    if boxes.requires_grad:
+        boxes = boxes.detach()
+    return (boxes * scales).addcmul_(boxes[..., 5:6], rise)
 
 
 def points_in_boxes_part_forward(boxes: Tensor, points: Tensor, out: Tensor) -> None:
@@ -105,9 +110,8 @@ def points_in_boxes_cpu_forward(boxes: Tensor, points: Tensor, out: Tensor) -> N
 
 
 def _with_margin(boxes: Tensor, margin: float) -> Tensor:
-    boxes = boxes.detach().to(torch.float64, copy=True)
-    boxes[..., 3:5].add_(2 * margin)
-    return boxes
+    growth = 0, 0, 0, 2 * margin, 2 * margin, 0, 0
+    return boxes.detach() + _constant(growth, torch.float64, boxes.device)
 
 
 def points_in_boxes_gpu(boxes: Tensor, points: Tensor, out: Tensor) -> None:

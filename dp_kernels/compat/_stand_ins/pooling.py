@@ -38,7 +38,7 @@ def bev_pool_v2_forward(
         check_ranks(depth, cells, ranks_depth, ranks_feat)
         _CHECKED_SHAPES.add(depth.shape)
     voxels = pool(*as_one_sample(feat, depth, cells), (nx, ny, nz * batch))
-    fill(out, voxels.movedim(1, -1))
+    fill(out, voxels.permute(0, 2, 3, 4, 1))
 
 
 def bev_pool_v2_backward(
@@ -53,9 +53,10 @@ def bev_pool_v2_backward(
     *intervals: Tensor,
 ) -> None:
     cells = ranked_cells(depth, ranks_depth, ranks_bev)
-    stacked = grad.view(1, -1, *grad.shape[2:]).movedim(-1, 1)
-    grads = _bev_pool_backward(stacked, *as_one_sample(feat, depth, cells))
-    fill(grad_feat, grads[0].movedim(2, -1))
+    batch, nz, ny, nx, channels = grad.shape
+    stacked = grad if batch == 1 else grad.view(1, batch * nz, ny, nx, channels)
+    grads = _bev_pool_backward(stacked.permute(0, 4, 1, 2, 3), *as_one_sample(feat, depth, cells))
+    fill(grad_feat, grads[0].permute(0, 1, 3, 4, 2))
     fill(grad_depth, grads[1])
 
 
