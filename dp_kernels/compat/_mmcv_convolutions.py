@@ -68,6 +68,9 @@ class DeformConv2d(dp_kernels.DeformConv2d):
         window = kernel_size, stride, padding, dilation
         super().__init__(in_channels, out_channels, *window, groups, bias=False)
         self.deform_groups = deform_groups
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
         nn.init.kaiming_uniform_(self.weight, nonlinearity="relu")
 
 
@@ -91,7 +94,10 @@ class ModulatedDeformConv2d(dp_kernels.DeformConv2d):
         window = kernel_size, stride, padding, dilation
         super().__init__(in_channels, out_channels, *window, groups, bias)
         self.deform_groups = deform_groups
-        bound = (in_channels * self.kernel_size[0] * self.kernel_size[1]) ** -0.5
+        ModulatedDeformConv2d.init_weights(self)  # a subclass has yet to add its own
+
+    def init_weights(self) -> None:
+        bound = (self.in_channels * self.kernel_size[0] * self.kernel_size[1]) ** -0.5
         nn.init.uniform_(self.weight, -bound, bound)
         if self.bias is not None:
             nn.init.zeros_(self.bias)
@@ -102,9 +108,13 @@ def _offset_layer(layer: Any, values_per_tap: int) -> nn.Conv2d:
     taps = layer.deform_groups * layer.kernel_size[0] * layer.kernel_size[1]
     window = layer.kernel_size, layer.stride, layer.padding, layer.dilation
     convolution = nn.Conv2d(layer.in_channels, values_per_tap * taps, *window)
-    for parameter in convolution.parameters():
-        nn.init.zeros_(parameter)
+    _clear(convolution)
     return convolution
+
+
+def _clear(layer: nn.Module) -> None:
+    for parameter in layer.parameters():
+        nn.init.zeros_(parameter)
 
 
 class DeformConv2dPack(DeformConv2d):
@@ -113,6 +123,9 @@ class DeformConv2dPack(DeformConv2d):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.conv_offset = _offset_layer(self, values_per_tap=2)
+
+    def init_offset(self) -> None:
+        _clear(self.conv_offset)
 
     def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
         return super().forward(x, self.conv_offset(x))
@@ -124,6 +137,10 @@ class ModulatedDeformConv2dPack(ModulatedDeformConv2d):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.conv_offset = _offset_layer(self, values_per_tap=3)
+
+    def init_weights(self) -> None:
+        super().init_weights()
+        _clear(self.conv_offset)
 
     def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
         predicted = self.conv_offset(x)

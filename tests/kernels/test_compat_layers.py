@@ -54,6 +54,18 @@ def test_the_attention_function_has_mmcvs_order():
     assert_close(mmcv.multi_scale_deformable_attn_pytorch(*given), want)
 
 
+def test_convolution_layers_start_again_by_mmcvs_methods():
+    first = stirred(mmcv.DeformConv2dPack(64, 8, 3))
+    first.reset_parameters()
+    first.init_offset()
+    second = stirred(mmcv.ModulatedDeformConv2dPack(64, 8, 3))
+    second.init_weights()
+    assert not second.bias.any()
+    for layer, bound in ((first, 6**0.5 / 24), (second, 1 / 24)):
+        assert 0.9 * bound < layer.weight.abs().max() <= bound
+        assert not any(parameter.any() for parameter in layer.conv_offset.parameters())
+
+
 @pytest.mark.parametrize("kind", [mmcv.DeformConv2dPack, mmcv.ModulatedDeformConv2dPack])
 def test_convolution_layers(kind):
     window = {"stride": 2, "padding": 2, "dilation": 2}
