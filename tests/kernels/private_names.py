@@ -21,6 +21,8 @@ NAMES = {
     "DispatchKeySet": torch._C,
     "_are_functorch_transforms_active": torch._C,
     "_dispatch_tls_local_include_set": torch._C,
+    "_storage_Use_Count": torch._C,
+    "_storage_address": torch._C,
     "_check": torch,
     "_current_level": forward_ad,
     "_op_dk": torch._ops.OpOverload,
