@@ -15,6 +15,7 @@ from benchmarks.test_boxes import clustered
 from benchmarks.test_points import lidar_scene
 from benchmarks.workloads import DEVICE, ON_GPU, sized
 from dp_kernels.aggregation import deformable_aggregation_gradients
+from dp_kernels.compat._stand_ins import pooling
 from dp_kernels.compat._stand_ins.table import functions_of
 from dp_kernels.deform_conv import deform_conv2d_gradients
 from dp_kernels.deformable import deformable_attention_gradients
@@ -150,7 +151,7 @@ def points_in_boxes():
 
 
 CASES = [deformable_attention, deformable_convolution, aggregation, flash_attention]
-CASES += [overlaps, rotated_nms, points_in_boxes]
+CASES += [overlaps, rotated_nms, points_in_boxes, bev_pool_v2]
 
 
 def run_case(case, race):
@@ -167,12 +168,14 @@ def run_case(case, race):
     race(title, partial(run, stand_ins), {}, besides={"the op alone": partial(run, ops)})
 
 
-@pytest.mark.parametrize("case", [*CASES, bev_pool_v2])
+@pytest.mark.parametrize("case", CASES)
 def test_stand_in(case, race):
     run_case(case, race)
 
 
 @pytest.mark.host
-@pytest.mark.parametrize("case", CASES)  # bev_pool_v2 checks values, which the null GPU lacks
-def test_stand_in_on_the_host(case, race):
+@pytest.mark.parametrize("case", CASES)
+def test_stand_in_on_the_host(case, race, monkeypatch):
+    # Only the first call makes this check, which needs values that the null GPU lacks.
+    monkeypatch.setattr(pooling, "check_ranks", lambda *_: None)
     run_case(case, race)
