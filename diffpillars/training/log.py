@@ -20,10 +20,10 @@ from diffpillars.training.checkpoint import flattened
 
 
 class _Line(msgspec.Struct):
-    """What every line of the JSON has."""
+    """What each of our lines has. One that a user's callback adds may have neither."""
 
-    event: str
-    step: int
+    event: str = ""
+    step: int = 0
 
 
 class Log:

@@ -64,12 +64,12 @@ def test_reported_numbers_are_logged_and_not_optimised(tmp_path):
         assert row["metrics/count"] == 2 and row["metrics/none"] is None
 
 
-def test_a_resumed_log_drops_lost_steps_and_half_a_line(tmp_path):
+def test_a_resumed_log_drops_only_lost_steps_and_half_a_line(tmp_path):
     diffpillars.train(CrateFinder(), out=tmp_path, **QUICK)
     with (tmp_path / LINES).open("a") as file:
-        file.write('{"event":"step","step":4,"loss/total":9}\n{"event":"st')
+        file.write('{"mine":1}\n{"event":"step","step":4,"loss/total":9}\n{"event":"st')
     diffpillars.train(CrateFinder(), out=tmp_path, resume=True, **QUICK | {"steps": 5})
-    assert [row["step"] for row in lines(tmp_path)] == [0, 1, 2, 3, 3, 4, 5]
+    assert [row.get("step") for row in lines(tmp_path)] == [0, 1, 2, 3, None, 3, 4, 5]
 
 
 def test_every_presets_recipe_is_read_back(tmp_path):
