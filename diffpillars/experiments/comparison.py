@@ -12,6 +12,10 @@ from diffpillars.models.detectors.schedules import COMPARISON
 from diffpillars.training.options import make_run
 
 HEADER = "Model", "AP BEV", "AP 3D", "AP 3D at IoU 0.9", "Paper's AP BEV", "Paper's AP 3D"
+CAVEATS = (
+    "DD3D, MonoFlex, GUPNet, DEVIANT and DID-M3D are small variants that are given the ground "
+    "plane, which the published models are not. CaDDN and DID-M3D also learn from true depth."
+)
 
 
 class Row(NamedTuple):
@@ -59,7 +63,7 @@ def compare(
         score=tables.score_boxes,
         header=HEADER,
         cells=_cells,
-        note=f"{budget}\n{tables.TEST_SETS_DIFFER}",
+        note=f"{budget}\n{CAVEATS}\n{tables.TEST_SETS_DIFFER}",
         record={
             "models": {name: run.model for name, run in runs.items()},
             "training": replace(first.training, edit_share=0.0),

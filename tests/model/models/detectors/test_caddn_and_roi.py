@@ -263,6 +263,7 @@ def test_compare_and_overfit_write_their_tables(generated, painted, cli, tmp_pat
         for name in ("CaDDN", "DD3D", "MonoFlex", "DID-M3D", "DiffusionPillars")
     )
     assert "1 steps of batch 2" in table and "test sets differ" in table
+    assert "small variants that are given the ground plane" in table
     assert table.endswith(next(tmp_path.glob("table/*.md")).read_text())
     line = "overfit --no-imagenet --steps 1 --models gupnet --split train --data"
     assert "of 3 Moderate cars" in cli(line, painted)
