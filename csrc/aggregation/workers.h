@@ -11,6 +11,30 @@
 
 namespace dp::aggregation::DP_ISA_NAME {
 
+// Of each row. The processor's own prefetcher follows a longer row once it has begun.
+constexpr int64_t kPrefetchedBytes = 512;
+
+// Prefetches the rows that a view samples in `maps`, which is laid out as one camera's features.
+template <typename Stored, typename T>
+DP_INLINE void prefetch_rows(const Problem& p, const View<Stored>& view, const T* maps) {
+  if (!view.is_seen()) return;
+  const int64_t bytes = lesser<int64_t>(p.channels() * sizeof(T), kPrefetchedBytes);
+  for (int level = 0; level < p.levels; ++level) {
+    const auto sample = view.sample(level);
+    for (int k = 0; k < 4; ++k) {
+      if (sample.row(k) < 0) continue;
+      const char* row = reinterpret_cast<const char*>(maps + sample.row(k) * p.channels());
+      for (int64_t byte = 0; byte < bytes; byte += 64) __builtin_prefetch(row + byte, 0, 2);
+    }
+  }
+}
+
+template <typename Stored>
+DP_INLINE const Stored* features_of(const Problem& p, int64_t b, int camera) {
+  return static_cast<const Stored*>(p.features) +
+         (b * p.cameras + camera) * p.pixels * p.channels();
+}
+
 template <typename Stored, typename Real = Widened<Stored>>
 DP_INLINE void add_view(const Problem& p, const View<Stored>& view, const Sums<Real>& sums) {
   for (int level = 0; level < p.levels; ++level) {
@@ -33,6 +57,10 @@ template <typename Stored, typename Real = Widened<Stored>>
   std::fill_n(sums, p.channels(), Real(0));
   for (int camera = 0; camera < p.cameras; ++camera) {
     for (int point = 0; point < p.points; ++point) {
+      if (point + 1 < p.points) {
+        const View<Stored> next(p, b, anchor, point + 1, camera);
+        prefetch_rows(p, next, features_of<Stored>(p, b, camera));
+      }
       const View<Stored> view(p, b, anchor, point, camera);
       if (view.is_seen()) add_view(p, view, Sums<Real>{sums, nullptr});
     }
@@ -60,10 +88,16 @@ inline void forward(const Problem& p, int64_t per_task, Tasks& tasks) {
 template <typename Stored, typename Real = Widened<Stored>>
 [[gnu::flatten]] void backward_camera(const Problem p, int64_t b, int camera, Real* sums) {
   const int64_t per_camera = p.pixels * p.channels();
-  std::fill_n(sums + (b * p.cameras + camera) * per_camera, per_camera, Real(0));
+  Real* const own_sums = sums + (b * p.cameras + camera) * per_camera;
+  std::fill_n(own_sums, per_camera, Real(0));
   alignas(64) Real discarded[kShortBlock * kLanes<Real>] = {};
   for (int64_t anchor = b * p.anchors; anchor < (b + 1) * p.anchors; ++anchor) {
     for (int point = 0; point < p.points; ++point) {
+      if (point + 1 < p.points) {
+        const View<Stored> next(p, b, anchor, point + 1, camera);
+        prefetch_rows(p, next, features_of<Stored>(p, b, camera));
+        prefetch_rows(p, next, own_sums);
+      }
       View<Stored>(p, b, anchor, point, camera).backward({sums, discarded});
     }
   }

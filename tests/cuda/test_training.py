@@ -153,7 +153,7 @@ def test_only_the_packages_own_models_get_a_graph_by_default():
 
 
 def test_what_cannot_be_captured_is_refused(monkeypatch):
-    with pytest.raises(InputError, match="one-cycle"):
+    with pytest.raises(InputError, match="one_cycle"):
         GraphedStep(started("clevr-tiny", one_cycle=0.4)[0])
     with pytest.raises(InputError, match="needs a GPU"):
         GraphedStep(started("clevr-tiny", "cpu")[0])
