@@ -39,7 +39,7 @@ def deform_conv2d(
     """Few runtimes have ONNX's own DeformConv, so this is a GridSample and a 1 × 1 convolution."""
     batch, channels, height, width = input.shape
     dy, dx = split_offsets(offset, weight)
-    rows, columns = tap_pixels(offset, weight, window)
+    rows, columns = tap_pixels(offset.shape, weight.shape, window, offset.device)
     x = (2 * (columns + dx) + 1) / width - 1
     y = (2 * (rows + dy) + 1) / height - 1
     grid = torch.stack([x, y], dim=-1).flatten(2, 3).flatten(0, 1)  # [B·G, K·Ho, Wo, 2]

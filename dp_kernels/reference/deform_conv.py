@@ -40,7 +40,8 @@ def deform_conv2d(
     exact = widened(input.dtype)
     _, channels, height, width = input.shape
     dy, dx = split_offsets(offset.to(exact), weight)
-    rows, columns = tap_pixels(offset, weight, [*pair(stride), *pair(padding), *pair(dilation)])
+    window = [*pair(stride), *pair(padding), *pair(dilation)]
+    rows, columns = tap_pixels(offset.shape, weight.shape, window, offset.device)
     top = dy.detach().floor()
     left = dx.detach().floor()
     shares_y = 1 - (dy - top), dy - top

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from dp_kernels import deform_conv2d
+from dp_kernels._core.windows import tap_pixels
 from dp_kernels.compat._shared import call_without_autocast
 from dp_kernels.compat._stand_ins.buffers import fill
 from dp_kernels.deform_conv import deform_conv2d_gradients
@@ -58,11 +59,8 @@ def _offsets_to_edge(
 ) -> Tensor:
     """Returns the offsets ``[G·K·2, Ho, Wo]`` that move each tap to row -1 and column -1."""
     stride, padding, dilation = geometry
-    ranges = [torch.arange(n, device=device) for n in (*weight_shape[2:], *offset_shape[2:])]
-    tap_rows, tap_columns, rows, columns = torch.meshgrid(*ranges, indexing="ij")
-    y = rows * stride[0] - padding[0] + tap_rows * dilation[0]
-    x = columns * stride[1] - padding[1] + tap_columns * dilation[1]
-    places = torch.stack([y, x], dim=2).flatten(0, 2)
+    y, x = tap_pixels(offset_shape, weight_shape, [*stride, *padding, *dilation], device)
+    places = torch.stack(torch.broadcast_tensors(y, x), dim=1).flatten(0, 1)
     return (-1.0 - places).repeat(offset_shape[1] // len(places), 1, 1)
 
 
