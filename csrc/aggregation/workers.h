@@ -11,7 +11,7 @@
 
 namespace dp::aggregation::DP_ISA_NAME {
 
-// Of each row. The processor's own prefetcher follows a longer row once it has begun.
+// How much of a row is prefetched. The processor's own prefetcher follows the rest of a longer one.
 constexpr int64_t kPrefetchedBytes = 512;
 
 // Prefetches the rows that a view samples in `maps`, which is laid out as one camera's features.
