@@ -6,5 +6,5 @@ package, or asking the command for help, does not load PyTorch.
 
 import lazy_loader
 
-__version__ = "0.4.0"
+__version__ = "0.6.0"
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
