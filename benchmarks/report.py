@@ -1,16 +1,21 @@
-"""The benchmarks' results as JSON, a table and a chart.
+"""Writes the benchmarks' results as JSON, tables and a chart."""
 
-`python -m benchmarks.report RESULTS.json...` puts the results of one run or more into the manual.
-"""
-
+import argparse
 import json
 import re
 import sys
 from pathlib import Path
 
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator, NullLocator
+
+from benchmarks.summary import Result, by_family, family_of, median, shown
 
 DOCS = Path(__file__).parents[1] / "docs"
+# Rows of a GPU of which only the rounded figures are on record.
+ROUNDED = "benchmarks-gpu-rounded.json"
+OTHER_KERNEL = "with our other kernel"
+SHORT_HEADER = ["Op and workload", "ms", "Best rival", "Ratio"]
 WAITS = "† This call waits for the GPU or fills its queue, so some of the host's time counts."
 
 
@@ -164,25 +169,111 @@ def table(results):
     )
 
 
-def chart(results):
-    ratios = {
-        f"{_title(row)} ({name})": _time(rival) / _time(row["ours"])
-        for row in results["rows"]
-        for name, rival in [_best_rival(row)]
-        if rival
-    }
-    figure = Figure(figsize=(11, 1.2 + 0.24 * len(ratios)), layout="constrained")
-    axes = figure.subplots()
-    colors = ["tab:blue" if ratio >= 1 else "tab:red" for ratio in ratios.values()]
-    bars = axes.barh(list(ratios), [ratio - 1 for ratio in ratios.values()], left=1, color=colors)
-    axes.bar_label(bars, [f"{_number(ratio)}×" for ratio in ratios.values()], padding=3, fontsize=8)
-    axes.axvline(1, color="black", linewidth=0.8)
-    axes.set(
-        xscale="log", xlabel="the best rival's time over ours", title=results["machine"]["device"]
+def raced(results):
+    """A `Result` for each row that has a rival and times the kernel that runs by default."""
+    found = []
+    for row in results["rows"]:
+        name, rival = _best_rival(row)
+        if rival and OTHER_KERNEL not in row["name"]:
+            ours = _time(row["ours"])
+            found.append(Result(_title(row), ours, name, _time(rival) / ours))
+    return found
+
+
+def published(kind):
+    return json.loads((DOCS / f"benchmarks-{kind}.json").read_text("utf-8"))
+
+
+def rounded_rows(results):
+    """The rows of `ROUNDED` that go with a run: on the same device, those of families it lacks."""
+    record = json.loads((DOCS / ROUNDED).read_text("utf-8"))
+    if record["device"] != results["machine"]["device"]:
+        return []
+    timed = by_family(raced(results))
+    return [row for row in record["rows"] if family_of(row["name"]) not in timed]
+
+
+def manuals_results(results):
+    rows = [row for row in rounded_rows(results) if OTHER_KERNEL not in row["name"]]
+    return raced(results) + [Result(**row) for row in rows]
+
+
+def _span(low, high):
+    if _number(low) == _number(high):
+        return f"{_number(low)}×"
+    return f"{_number(low)} to {_number(high)}×"
+
+
+def _short_cells(result):
+    ms = "" if result.ms is None else _number(result.ms)
+    return [result.name, ms, result.rival, f"**{_span(result.ratio, result.highest)}**"]
+
+
+def full_table(kind):
+    """Every published row of one kind of machine."""
+    results = published(kind)
+    lines = [_short_cells(Result(**row)) for row in rounded_rows(results)]
+    if not lines:
+        return table(results)
+    return f"{table(results)}\n\nQueued times, from {ROUNDED}:\n\n{_markdown(SHORT_HEADER, lines)}"
+
+
+def _host_section(results):
+    ratios = [1 / result.ratio for result in raced(results)]
+    slower = [ratio for ratio in ratios if ratio > 1]
+    return (
+        f"On {results['machine']['device']}, our calls cost the host {_number(min(ratios))} to "
+        f"{_number(max(ratios))} times as much as their best rival's, and more in {len(slower)} "
+        f"of the {len(ratios)} rows that have one."
     )
-    axes.set_xlim(min([1, *ratios.values()]) / 2, max([1, *ratios.values()]) * 2)
-    axes.set_ylim(len(ratios), -1)
-    axes.tick_params(axis="y", labelsize=8)
+
+
+def section(results):
+    """The manual's summary of a run."""
+    machine = results["machine"]
+    if machine["kind"] == "host":
+        return _host_section(results)
+    everything = manuals_results(results)
+    families = by_family(everything)
+    rows = shown(families)
+    header = SHORT_HEADER
+    lines = [_short_cells(result) for result in rows]
+    if len(rows) == len(families):
+        header = [*header, "Its family"]
+        for cells, members in zip(lines, families.values(), strict=True):
+            cells.append(_span(members[0].ratio, members[-1].highest))
+    below_two = [result for result in everything if result.ratio < 2]
+    below_one = [result for result in everything if result.ratio < 1]
+    return (
+        f"On {machine['device']}, with {_versions(machine)}. Of the {len(everything)} rows that "
+        f"have a rival, **{len(below_two)} are below 2×, and {len(below_one)} of those below 1×**."
+        f"\n\n![Every row's ratio, by op family](benchmarks-{machine['kind']}.png)"
+        f"\n\n{_markdown(header, lines)}"
+    )
+
+
+def chart(results, device):
+    """A line for each family, with a dot for each of its results."""
+    families = by_family(results)
+    figure = Figure(figsize=(9, 1.2 + 0.28 * len(families)), layout="constrained")
+    axes = figure.subplots()
+    for y, members in enumerate(families.values()):
+        ends = {ratio for result in members for ratio in (result.ratio, result.highest)}
+        ratios = sorted(ends, reverse=True)  # so that no win covers a loss
+        colors = ["tab:blue" if ratio >= 1 else "tab:red" for ratio in ratios]
+        axes.scatter(ratios, [y] * len(ratios), s=28, c=colors, alpha=0.55, linewidths=0)
+        axes.scatter(median(members).ratio, y, s=170, c="black", marker="|")
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.set_xscale("log")
+    axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+    axes.xaxis.set_major_formatter("{x:g}×")
+    axes.xaxis.set_minor_locator(NullLocator())
+    axes.set_yticks(range(len(families)), list(families))
+    axes.set_ylim(len(families) - 0.4, -0.6)
+    axes.set_xlabel("The best rival's time over ours. A black stroke marks the family's median.")
+    axes.set_title(device)
+    axes.grid(color="0.92")
+    axes.set_axisbelow(True)
     return figure
 
 
@@ -203,16 +294,35 @@ def write(results, folder):
     save(results, folder / "results.json")
     (folder / "table.md").write_text(table(results) + "\n", encoding="utf-8")
     if results["machine"]["kind"] != "host":  # whose ratios are no speed-ups
-        chart(results).savefig(folder / "chart.png")
+        chart(raced(results), results["machine"]["device"]).savefig(folder / "chart.png")
+
+
+def publish(results):
+    """Replaces the manual's data, chart and summary for this kind of machine."""
+    kind = results["machine"]["kind"]
+    summary = section(results)
+    save(results, DOCS / f"benchmarks-{kind}.json")
+    if kind != "host":
+        figure = chart(manuals_results(results), results["machine"]["device"])
+        figure.savefig(DOCS / f"benchmarks-{kind}.png")
+    page = DOCS / "benchmarks.md"
+    between = rf"(?s)(?<=<!-- {kind} -->\n).*(?=\n<!-- /{kind} -->)"
+    page.write_text(re.sub(between, lambda _: summary, page.read_text("utf-8")), "utf-8")
+
+
+def main(arguments=None):
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.report", description=__doc__)
+    action = parser.add_mutually_exclusive_group(required=True)
+    action.add_argument(
+        "runs", nargs="*", default=[], type=Path, help="merge these results.json into the manual"
+    )
+    action.add_argument("--table", choices=["cpu", "gpu", "host"], help="print every published row")
+    options = parser.parse_args(arguments)
+    if options.table:
+        print(full_table(options.table))
+    else:
+        publish(merged([json.loads(path.read_text("utf-8")) for path in options.runs]))
 
 
 if __name__ == "__main__":
-    results = merged([json.loads(Path(name).read_text()) for name in sys.argv[1:]])
-    kind, page = results["machine"]["kind"], DOCS / "benchmarks.md"
-    save(results, DOCS / f"benchmarks-{kind}.json")
-    section = table(results)
-    if kind != "host":
-        chart(results).savefig(DOCS / f"benchmarks-{kind}.png")
-        section = f"![Each op's speed beside its best rival's](benchmarks-{kind}.png)\n\n{section}"
-    between = rf"(?s)(?<=<!-- {kind} -->\n).*(?=\n<!-- /{kind} -->)"
-    page.write_text(re.sub(between, lambda _: section, page.read_text("utf-8")), "utf-8")
+    main()
