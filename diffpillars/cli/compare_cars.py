@@ -10,7 +10,11 @@ from diffpillars.cli.tables import TableOptions, table_command
 
 @dataclass(frozen=True, kw_only=True)
 class Options(TableOptions):
-    """Trains GSNet and BAAM on the same batches with one optimiser, and tabulates their A3DP."""
+    """Trains GSNet and BAAM on the same batches with one optimiser, and tabulates their A3DP.
+
+    Beside the table, it draws Figures S-3 to S-5 of BAAM's supplement: both models' failures,
+    BAAM's attention between the cars, and 2D NMS against 3D NMS.
+    """
 
     presets: tyro.conf.Positional[Literal["pascal", "apollo", "streets"]]
     """Whose presets to train: those for Pascal3D+, ApolloCar3D or generated streets."""
@@ -29,7 +33,7 @@ class Options(TableOptions):
     batch_size: int | None = None
     """The number of images in each step. By default, as in BAAM's preset."""
     out: Path | None = None
-    """The folder for the runs and the table. By default, runs/compare-PRESETS."""
+    """The folder for the runs, the table and the figures. By default, runs/compare-PRESETS."""
 
 
 main = table_command("compare-cars", Options, experiments.compare_cars)

@@ -1,4 +1,4 @@
-"""Table S-3 of BAAM's supplement: the models of poses and meshes, trained at one budget."""
+"""Table S-3 of BAAM's supplement, with its figures: GSNet and BAAM, trained at one budget."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from diffpillars.api.evaluation import Metrics, evaluate
 from diffpillars.errors import require_among
 from diffpillars.experiments import tables
+from diffpillars.experiments.car_figures import FIGURES
 from diffpillars.metrics.a3dp import LOOSE, STRICT
 from diffpillars.models.catalog import preset
 from diffpillars.training.options import make_run
@@ -44,6 +45,8 @@ def compare_cars(
 ) -> tables.Table:
     """Trains the `models`, or all, on the same batches with the same optimiser, and scores them.
 
+    Figures S-3 to S-5 are saved beside the table. All need BAAM, and S-3 also needs GSNet.
+
     Args:
         presets: "pascal", "apollo" or "streets". Every model takes the schedule of BAAM's preset.
         test_data: By default, the training `data`, or else 300 generated streets.
@@ -76,6 +79,7 @@ def compare_cars(
             "training": first.training,
             "imagenet": first.imagenet,
         },
+        pictures={name: draw for name, (draw, needs) in FIGURES.items() if needs <= runs.keys()},
     )
     return tables.run_table(spec)
 

@@ -2,15 +2,18 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
+
+from torch import Tensor
 
 from diffpillars.api.evaluation import Metrics, evaluate
 from diffpillars.datasets.base import DetectionDataset, EvaluationOptions
 from diffpillars.datasets.catalog import GENERATORS, as_dataset
 from diffpillars.errors import error_context, prefixed_options, require_among
 from diffpillars.files import check_not_sources, read_fields, reading, remove, unused, write_json
+from diffpillars.images import save_image
 from diffpillars.io.locks import claim
 from diffpillars.io.staging import staging
 from diffpillars.models.base import Model
@@ -30,6 +33,7 @@ TEST_STREETS = 300
 TEST_SETS_DIFFER = "The test sets differ: the paper's 5,500 scenes are not public."
 
 Row = TypeVar("Row")
+Draw = Callable[[Mapping[str, Model[Any]], DetectionDataset], Tensor]
 
 
 class Table(NamedTuple):
@@ -57,21 +61,35 @@ class TableSpec:
     """The text under the table."""
     record: Mapping[str, Any]
     """What the table's JSON holds besides the figures."""
+    pool: Callable[[Mapping[str, Any]], Mapping[str, Any]] = dict
+    """Gives each row's figures from all the runs', for a table whose rows sum up several runs."""
+    pictures: Mapping[str, Draw] = field(default_factory=dict)
+    """Functions that draw the trained models on the `test` data, by their files' last words."""
 
 
 def run_table(spec: TableSpec) -> Table:
     """Trains a table's runs, scores them, and writes the table as Markdown and as JSON."""
     path = spec.out / f"{_table_name(spec.test)}.md"
     runs_by_folder = {run.out: run for run in spec.runs.values()}
+    pictures = {spec.out / f"{path.stem}-{name}.jpg": draw for name, draw in spec.pictures.items()}
+    first = first_run(spec.runs)
     _check_test_data(spec)
-    with train_all([*runs_by_folder.values()], path) as is_main:
+    with (
+        claim(spec.out, [*pictures], first.resume or first.overwrite),
+        train_all([*runs_by_folder.values()], path) as is_main,
+    ):
         if not is_main:
             return Table()
         results = {
             name: spec.score(name, model_of(run), spec.test) for name, run in spec.runs.items()
         }
-        rows = [spec.cells(name, figures) for name, figures in results.items()]
-        return write_table(path, [spec.header, *rows], spec.note, **spec.record, results=results)
+        rows = [spec.cells(name, figures) for name, figures in spec.pool(results).items()]
+        table = write_table(path, [spec.header, *rows], spec.note, **spec.record, results=results)
+        for picture_path, draw in pictures.items():
+            models = {name: model_of(run) for name, run in spec.runs.items()}
+            save_image(draw(models, spec.test), picture_path)
+            log(f"Wrote {picture_path}")
+        return table
 
 
 def choose_rows(option: str, names: Sequence[str], known: Mapping[str, Row]) -> dict[str, Row]:

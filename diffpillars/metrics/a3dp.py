@@ -17,7 +17,8 @@ Similarity = Callable[[Instances, int, int], float]  # of detection i's shape an
 MAX_DETECTIONS = 100
 RECALLS = np.linspace(0, 1, 101)
 LOOSE = "c0"
-STRICT = "c5"
+STRICT_LEVEL = 5
+STRICT = f"c{STRICT_LEVEL}"
 AREA_RANGES = {"s": (0, 64**2), "m": (64**2, 192**2), "l": (192**2, 1e10)}  # in pixels, as in COCO
 
 
@@ -85,8 +86,10 @@ class A3dp:
             self._variants["toolkit"] = (TOOLKIT, toolkit)
         self._frames: dict[str, list[Frame]] = {name: [] for name in self._variants}
 
-    def add(self, true: Instances, found: Instances) -> list[tuple[int, int, float, float]]:
-        """Adds an image. Returns its loose A3DP-Abs matches: detection, car, metres, degrees."""
+    def add(
+        self, true: Instances, found: Instances, level: int = 0
+    ) -> list[tuple[int, int, float, float]]:
+        """Adds an image. Returns A3DP-Abs's matches at `level`: detection, car, metres, degrees."""
         order = found.scores.argsort(descending=True, stable=True)[:MAX_DETECTIONS]
         found = found.select(order)
         true_poses = true.poses.double()
@@ -111,9 +114,10 @@ class A3dp:
                 pairs[i].append(Pair(j, (-known[key], distances[i, j], degrees[i, j])))
             frame = Frame(found.scores.numpy(), found.areas.numpy(), true.areas.numpy(), pairs)
             self._frames[name].append(frame)
-        loose = self._frames["A3DP-Abs"][-1].matches(ABS[0], np.zeros(len(true_poses), dtype=bool))
+        is_ignored = np.zeros(len(true_poses), dtype=bool)
+        cars = self._frames["A3DP-Abs"][-1].matches(ABS[level], is_ignored)
         return [
-            (int(order[i]), j, metres[i, j], degrees[i, j]) for i, j in enumerate(loose) if j >= 0
+            (int(order[i]), j, metres[i, j], degrees[i, j]) for i, j in enumerate(cars) if j >= 0
         ]
 
     def figures(self) -> dict[str, Any]:

@@ -257,6 +257,11 @@ def test_the_small_presets_train_detect_and_are_scored(pascal, cli):
     assert "\n| GSNet |" in table and "\n| BAAM |" in table and "2 steps of batch 2" in table
     record = json.loads(next(Path("runs").glob("*-val.json")).read_text())
     assert record["results"]["baam"]["skipped"]["cars with no fitted viewpoint"] == 1
+    assert sorted(path.stem[-6:] for path in Path("runs").glob("*.jpg")) == [
+        "val-s3",
+        "val-s4",
+        "val-s5",
+    ]
     model = load_model("runs/gsnet/weights.safetensors")
     assert (model.config.templates, model.config.keypoints) == ((4, 1352, 2700), 12)
     warnings = [*Pascal3D(pascal, "train").check_training(model)]

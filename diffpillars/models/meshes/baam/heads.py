@@ -54,14 +54,13 @@ class Heads(MeshHeads):
         for layer in (self.translation, self.rotation):
             nn.init.xavier_normal_(layer.weight)
 
-    def forward(self, found: Detections2D, projections: Tensor) -> PoseAndShape:
+    def object_features(self, found: Detections2D, projections: Tensor) -> Tensor:
+        """Each car's appearance, box and keypoints as one vector, ``[B·N, FEATURES]``."""
         boxes, points, confidence = normalized_geometry(found, projections)
         boxes = boxes.flatten(0, 1)
         points = points.flatten(0, 1)
         confidence = confidence.flatten(0, 1)
         appearance = self.appearance(found.roi_features.flatten(0, 1))
-        tokens = self.tokens(found.coarse)
-
         with no_autocast(boxes.device):
             gate = self.keypoint_gate(confidence.flatten(1)).sigmoid()
             parts = (
@@ -69,7 +68,19 @@ class Heads(MeshHeads):
                 self.box(boxes),
                 self.keypoints(points.flatten(1)) * gate,
             )
-            x = torch.cat(parts, dim=1)
+            return torch.cat(parts, dim=1)
+
+    def relations(self, found: Detections2D, projections: Tensor) -> Tensor:
+        """The share ``[B, N, N]`` of detection i's relation-aware attention that goes to j."""
+        x = self.object_features(found, projections)
+        with no_autocast(x.device):
+            objects = self.translation_features(x).unflatten(0, found.boxes_2d.shape[:2])
+            return self.bca.relations(objects, found.counts)
+
+    def forward(self, found: Detections2D, projections: Tensor) -> PoseAndShape:
+        x = self.object_features(found, projections)
+        tokens = self.tokens(found.coarse)
+        with no_autocast(x.device):
             slots = found.boxes_2d.shape[:2]
             context = self.bca(
                 self.translation_features(x).unflatten(0, slots), found.counts, tokens.float()

@@ -1,13 +1,16 @@
 """The whole model: a Keypoint R-CNN, the 3D heads, and NMS on the ground plane."""
 
+import torch
 from torch import Tensor
 
 import dp_kernels
+from diffpillars.images import ImageLike, as_image
+from diffpillars.models.inference import inference
 from diffpillars.models.meshes.baam.config import BaamConfig
 from diffpillars.models.meshes.baam.heads import Heads
 from diffpillars.models.meshes.rcnn.model import MeshDetector
 from diffpillars.models.meshes.rcnn.rcnn import Detections2D
-from diffpillars.structures import Instances
+from diffpillars.structures import Camera, Instances
 
 # BAAM weighs the mesh by 3 and the rotated mesh by 0.1, on templates that are 2.85 times too small.
 LOSS_WEIGHTS_3D = {
@@ -41,6 +44,23 @@ class Baam(MeshDetector[BaamConfig]):
         """The poses, the meshes, and a factor on each score that falls as its depth gets unsure."""
         poses, log_variance, vertices = self.heads(found, projections)
         return poses, vertices, (-(log_variance / 2).exp()).exp()
+
+    @inference
+    def relations(self, image: ImageLike, camera: Camera) -> Tensor:
+        """BCA's scores ``[n, n]`` between the cars of `find_cars`, as a mean over its heads.
+
+        BCA also attends to the candidates that NMS then drops. Each of those counts for the kept
+        car whose centre is nearest, so every row sums to 1.
+        """
+        images, projections = self.inputs([as_image(image)], [camera])
+        found, cars = self._candidates(images, projections)
+        kept = self._nms(cars, found.counts)[0]
+        if not len(kept):
+            return torch.zeros(0, 0)
+        scores = self.heads.relations(found, projections)[0, kept]
+        centers = cars.poses[0, :, 3:]
+        nearest = (centers[:, None] - centers[kept]).norm(dim=-1).argmin(dim=1)
+        return scores.new_zeros(len(kept), len(kept)).index_add(1, nearest, scores).cpu()
 
     def suppress(self, cars: Instances) -> Tensor:
         if self.config.nms == "2d":

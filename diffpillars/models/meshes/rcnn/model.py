@@ -161,18 +161,7 @@ class MeshDetector(DetectionMixin, Model[Config]):
         self, images: Tensor, projections: Tensor, *, min_score: float | None = None
     ) -> Instances:
         """The cars, with their poses, meshes and keypoints. This waits for the device."""
-        found, ids, probabilities = self.rcnn(images, min_score)
-        poses, vertices, certainty = self.estimate(found, projections)
-        cars = Instances(
-            meshes.upright_boxes(vertices, poses, projections),
-            torch.zeros_like(ids),
-            probabilities * certainty,
-            boxes_2d=found.boxes_2d,
-            poses=poses,
-            ids=ids,
-            vertices=vertices,
-            keypoints=found.keypoints,
-        )
+        found, cars = self._candidates(images, projections, min_score)
         cars = cars.gather(self._nms(cars, found.counts))
         if self.config.rcnn.classify:
             return cars
@@ -206,6 +195,24 @@ class MeshDetector(DetectionMixin, Model[Config]):
 
         own = {"overlays/{}.png": write_overlay, "above/{}.png": write_from_above}
         return {**RESULT_FILES, **own, **super().writers(pictures)}
+
+    def _candidates(
+        self, images: Tensor, projections: Tensor, min_score: float | None = None
+    ) -> tuple[Detections2D, Instances]:
+        """The 2D detections, and the car that the 3D heads make of each, before the final NMS."""
+        found, ids, probabilities = self.rcnn(images, min_score)
+        poses, vertices, certainty = self.estimate(found, projections)
+        cars = Instances(
+            meshes.upright_boxes(vertices, poses, projections),
+            torch.zeros_like(ids),
+            probabilities * certainty,
+            boxes_2d=found.boxes_2d,
+            poses=poses,
+            ids=ids,
+            vertices=vertices,
+            keypoints=found.keypoints,
+        )
+        return found, cars
 
     def _with_areas(self, prediction: Prediction) -> Prediction:
         """Adds each car's area, which is its number of visible pixels in the original image."""
