@@ -1,6 +1,7 @@
 """The papers' tables. Each function trains several runs under one folder, and scores them."""
 
 from diffpillars.experiments.baam_ablation import ablate_baam
+from diffpillars.experiments.bca_comparison import compare_bca
 from diffpillars.experiments.car_comparison import compare_cars
 from diffpillars.experiments.comparison import compare
 from diffpillars.experiments.generator_comparison import compare_generators
@@ -22,6 +23,7 @@ __all__ = [
     "ablate_baam",
     "ablate_losses",
     "compare",
+    "compare_bca",
     "compare_cars",
     "compare_generators",
     "overfit",
