@@ -4,7 +4,7 @@ INSTALLED := .venv/.installed
 # Without cached bytecode, every process that a test starts would compile torch's sources again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-native test-null-gpu test-slow test-outside gpu gpu-bundle bench bench-small bench-host sanitize rivals lint install dist
+.PHONY: demo test test-native test-null-gpu test-slow test-outside gpu gpu-bundle bench bench-small bench-host sanitize rivals lint site install dist
 
 # Each run gets a folder of its own, so that none overwrites another.
 demo: $(INSTALLED)
@@ -72,6 +72,9 @@ lint: $(INSTALLED)
 	find csrc tests/null_gpu -name '*.[ch]*' -not -name '*.pyc' -type f | xargs $(BIN)/clang-format --dry-run --Werror
 	$(BIOME) ci --error-on-warnings
 
+site: $(INSTALLED)
+	$(BIN)/python -m mkdocs build --strict
+
 install: $(INSTALLED)
 
 # The wheel is built from the sdist, so that proves both.
@@ -84,6 +87,6 @@ $(BIN)/pip:
 # Building against the environment's own torch saves installing a second one just for the build.
 $(INSTALLED): pyproject.toml setup.py $(wildcard csrc/*/*) | $(BIN)/pip
 	$(BIN)/pip install --no-compile "setuptools>=77" "torch>=2.10" torchvision numpy ninja pybind11
-	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pip install --no-compile --no-build-isolation -e ".[test,lint]"
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pip install --no-compile --no-build-isolation -e ".[test,lint,docs]"
 	$(BIN)/python -m compileall -qq -j 0 .venv || true  # some packages ship files that do not compile
 	touch $@

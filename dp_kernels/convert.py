@@ -61,8 +61,6 @@ def to_corners(boxes: Tensor) -> Tensor:
 
     The bottom face comes first and then the top, each counter-clockwise as seen from above.
 
-    ::
-
         1, 5 ┌───────────┐ 0, 4      y
              │     ──►   │           │
         2, 6 └───────────┘ 3, 7      └── x

@@ -1,6 +1,7 @@
+import os
 from pathlib import Path
 
-# Samples of public data sets, which are not part of the repository.
 ROOT = Path(__file__).parents[1]
 DATA = ROOT / "tests" / "data"
-SAMPLES = ROOT.parent / "shared" / "data"
+# Samples of public data sets, which are not part of the repository. samples.md lists them.
+SAMPLES = Path(os.environ.get("DIFFPILLARS_SAMPLES") or ROOT.parent / "shared" / "data").resolve()

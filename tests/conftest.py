@@ -1,4 +1,5 @@
 import gc
+import json
 
 import pytest
 import torch
@@ -51,7 +52,7 @@ def device(request):
 
 def _samples(name):
     if not (SAMPLES / name).exists():
-        pytest.skip(f"needs the official {name.upper()} samples")
+        pytest.skip(f"needs the sample {name}: see tests/samples.md")
     return SAMPLES / name
 
 
@@ -63,6 +64,16 @@ def official():
 @pytest.fixture(scope="session")
 def kitti():
     return _samples("kitti")
+
+
+@pytest.fixture(scope="session")
+def devkit_figures():
+    return json.loads(_samples("kitti/reference_ap.json").read_text())["results"]
+
+
+@pytest.fixture(scope="session")
+def a3dp_figures():
+    return json.loads(_samples("apollocar3d/reference_a3dp.json").read_text())
 
 
 @pytest.fixture(scope="session")

@@ -1,4 +1,12 @@
-"""CLEVR's materials, lamps and ground, and the path tracing of its scenes."""
+"""CLEVR's materials, lamps and ground, and the path tracing of its scenes.
+
+Bevelled shapes stand under three square lamps and a sun, and a path has three bounces. Rubber is
+Lambertian with a white sheen at its rim, and metal is two GGX lobes, brushed around the upright
+axis. Bright, rare paths are capped, which dims glints and caustics.
+
+Bevels and lamps are as CLEVR's generator defines them. The backdrop, the sun and the materials were
+fitted by least squares to 50 official images, together with those images' lamp positions.
+"""
 
 import math
 from collections.abc import Sequence

@@ -50,7 +50,16 @@ def camera_number(image: Path) -> int:
 
 @dataclass(frozen=True)
 class Calibration:
-    """The calibration of one camera. By default that is the left colour one, of image_2."""
+    """The calibration of one camera. By default that is the left colour one, of image_2.
+
+    The file may repeat a line if the values agree, and may use any of these keys:
+
+    | Object set | Raw data | Tracking set | Needed for |
+    |---|---|---|---|
+    | `P2` | `P_rect_02` | `P2` | the camera |
+    | `R0_rect` | `R_rect_00` | `R_rect` | LiDAR scans, and CaDDN's grid |
+    | `Tr_velo_to_cam` | `R` and `T`, from `calib_velo_to_cam.txt` | `Tr_velo_cam` | the same |
+    """
 
     path: Path
     projection: np.ndarray  # P2, or that of the chosen camera

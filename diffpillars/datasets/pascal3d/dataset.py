@@ -60,6 +60,20 @@ class Pascal3D(CarDataset):
 
     Cars with no fitted viewpoint are skipped, and so are images that are left without a car.
     `skipped` counts them by reason.
+
+    A skipped car is background in training, and a detection that fits it is dropped. The four lists
+    are "imagenet_train", "imagenet_val", "pascal_train" and "pascal_val". The files are:
+
+        Annotations/car_{imagenet,pascal}/<id>.mat
+        Images/car_imagenet/<id>.JPEG
+        Images/car_pascal/<id>.jpg
+        CAD/car.mat
+        Image_sets/car_imagenet_{train,val}.txt
+        PASCAL/VOCdevkit/VOC2012/ImageSets/Main/car_{train,val}.txt
+
+    A MAT-file is parsed as plain arrays, so reading it runs no code, and MATLAB's format 7.3 is not
+    read. Pixels are taken to count from 1, which is unverified. A car has twelve keypoints, of
+    which only those with the status "visible" are learned.
     """
 
     keypoint_flip = mat_files.KEYPOINT_FLIP

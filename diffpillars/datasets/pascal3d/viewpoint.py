@@ -19,7 +19,14 @@ FIRST_PIXEL = 1  # the files count pixels as MATLAB does
 
 
 class Viewpoint(NamedTuple):
-    """One object's own camera, which looks at the CAD model's centre. Angles are in degrees."""
+    """One object's own camera, which looks at the CAD model's centre. Angles are in degrees.
+
+    With the azimuth a, the elevation e, the distance d and the turn θ in the image's plane, it sees
+    a CAD model's point X at:
+
+        Y = diag(1, −1, −1) · R_z(θ) · R_x(e − 90°) · R_z(−a) · X + (0, 0, d)
+        (u, v) = (px, py) + 3000 · (Y_x, Y_y) / Y_z
+    """
 
     azimuth: float
     elevation: float

@@ -46,8 +46,8 @@ def validation(kitti, tmp_path_factory):
 
 
 @pytest.mark.parametrize("detector", ["monodle", "pointrcnn"])
-def test_matches_the_official_devkit(detector, kitti, validation, cli):
-    want = json.loads((kitti / "reference_ap.json").read_text())["results"][detector]
+def test_matches_the_official_devkit(detector, devkit_figures, validation, cli):
+    want = devkit_figures[detector]
     paths = "--labels", validation / "training", "--results", validation / "results" / detector
     assert flat(json.loads(cli("score kitti --json", *paths))) == pytest.approx(
         flat(want), abs=1e-4

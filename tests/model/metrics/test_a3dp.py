@@ -35,14 +35,13 @@ def scored(*frames):
     return scorer.figures()
 
 
-def test_every_figure_is_the_official_evaluators(apollo, cli):
+def test_every_figure_is_the_official_evaluators(apollo, a3dp_figures, cli):
     folders = (apollo / "test_eval_data" / name for name in ("det3d_gt", "det3d_res"))
     line = "score a3dp --labels '{}' --results '{}' --similarity".format(*folders)
     got = json.loads(cli(line, apollo / "sim_mat.txt", "--json"))
-    want = json.loads((apollo / "reference_a3dp.json").read_text())
     assert got["frames"] == 40
     for group, name in (("apolloscape", "metrics"), ("baam", "A3DP-Abs"), ("baam", "A3DP-Rel")):
-        assert got[group][name] == pytest.approx(want[group][name], abs=1e-4)
+        assert got[group][name] == pytest.approx(a3dp_figures[group][name], abs=1e-4)
     assert "57.85" in cli(line, apollo / "sim_mat.txt")
 
 
