@@ -73,7 +73,7 @@ lint: $(INSTALLED)
 	$(BIOME) ci --error-on-warnings
 
 site: $(INSTALLED)
-	$(BIN)/python -m mkdocs build --strict
+	NO_MKDOCS_2_WARNING=1 $(BIN)/python -m mkdocs build --strict
 
 install: $(INSTALLED)
 

@@ -4,6 +4,7 @@ The manual's links are paths in the repository. On the site, one to a module of 
 leads to the API reference, and one to any other file leads to a copy of that file.
 """
 
+import ast
 import posixpath
 import re
 from pathlib import Path, PurePosixPath
@@ -27,14 +28,29 @@ def section(name: str, level: int = 1, members: bool = True) -> str:
     return directive
 
 
+def package_sections(package: str, listing: str) -> list[str]:
+    """A section for each name that a package imports from its modules, in the order of the imports.
+
+    A directive for the whole package would miss `attention`, which shares its module's name.
+    """
+    sections = [section(package, members=False)]
+    for node in ast.parse((ROOT / package / listing).read_text("utf-8")).body:
+        if isinstance(node, ast.ImportFrom) and node.module not in (None, package):
+            module = f"{package}.{node.module}" if node.level else node.module
+            for alias in node.names:
+                directive = section(f"{module}.{alias.name}", 2)
+                sections.append(f"{directive}      show_root_full_path: false\n")
+    return sections
+
+
 API = {
-    "dp_kernels": [section("dp_kernels")],
+    "dp_kernels": package_sections("dp_kernels", "__init__.py"),
     "convert": [section("dp_kernels.convert")],
     "compat": [
         section("dp_kernels.compat"),
         *(section(f"dp_kernels.compat.{name}", 2) for name in COMPAT),
     ],
-    "diffpillars": [section("diffpillars")],
+    "diffpillars": package_sections("diffpillars", "__init__.pyi"),
     "editing": [
         "# Editing and transforms\n",
         section("diffpillars.editing", 2),

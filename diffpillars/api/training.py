@@ -24,6 +24,11 @@ def train(
 ) -> Model[Any]:
     """Trains a model, and returns it with the last weights that it saved, in evaluation mode.
 
+    `data` and `val_data` are each a data set's folder, or any `Dataset` of `Sample`s. Without
+    `data`, a preset for generated scenes makes new ones at every step. Any of `val_data`,
+    `val_split` and `eval_every` turns on validation, which keeps the best weights as
+    best.safetensors.
+
     Args:
         recipe: A preset's name, a run's recipe.yaml, a `Recipe`, or a `Model`. A model starts from
             its present weights, unless `imagenet=True` or `init` is passed. It is given the saved
@@ -31,10 +36,6 @@ def train(
         out: The run's folder. By default, ``runs/<the preset's or the class's name>``.
         callbacks: Functions that are given a `TrainingStep` after each step, in every process. If
             one returns True, the run saves and ends.
-        data: A data set's folder, or any `Dataset` of `Sample`s. Without it, a preset for
-            generated scenes makes new ones at every step.
-        val_data: The same, for validation. Any of `val_data`, `val_split` and `eval_every` turns
-            that on, and the run then keeps its best weights as best.safetensors.
         options: The other named arguments are the options of `diffpillars train`. Any field of
             `TrainConfig` replaces the recipe's. A `Model` has no recipe, and gets these:
             {defaults}

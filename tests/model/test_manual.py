@@ -27,9 +27,9 @@ from diffpillars.models.catalog import presets
 from tests import ROOT
 
 PAGES = {page.name: page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
-OTHER_PAGES = [ROOT / "CHANGELOG.md", ROOT / "tests/samples.md"]
+OTHER_PAGES = [ROOT / "CHANGELOG.md", ROOT / "tests/samples.md", ROOT / "benchmarks/README.md"]
 FENCE = re.compile(r"(?ms)^```(\w*)\n(.*?)^```$")
-UNPARSED = ("pip", "tensorboard", "benchmarks.report")  # the last takes only file names
+UNPARSED = ("pip", "tensorboard")
 
 
 def text_of(name):
