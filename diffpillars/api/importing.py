@@ -20,6 +20,10 @@ def import_checkpoint(
 ) -> Model[Any]:
     """The published model with a checkpoint's tensors, on the CPU and in evaluation mode.
 
+    The file's zip archive must pass its CRCs, though a file from before PyTorch 1.6 has none.
+    Tensors that have no effect are dropped: DLA-34's classifier and the outer `project` of its
+    levels 3 and 4, CaDDN's `global_step` and `aux_classifier`, and `num_batches_tracked`.
+
     Args:
         name: A release, such as "gupnet" or "monoflex", or the name of its `kitti-` preset.
         checkpoint: The release's .pth file. No code that it names is run.

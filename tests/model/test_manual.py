@@ -19,10 +19,11 @@ from torch.utils import cpp_extension
 
 import diffpillars
 import dp_kernels
-from diffpillars import Scene
+from diffpillars import Camera, Scene, evaluate, load_model
 from diffpillars.api import training
-from diffpillars.api.demo import DEMO_IMAGE
+from diffpillars.api.demo import DEMO_CAMERA, DEMO_IMAGE
 from diffpillars.cli import COMMANDS, main
+from diffpillars.datasets import catalog
 from diffpillars.models.catalog import presets
 from tests import ROOT
 
@@ -102,6 +103,18 @@ def test_quick_commands_run(name, commands, cli, short_runs):
 def test_the_example_of_a_label_file_loads(tmp_path):
     (tmp_path / "kitchen.json").write_text(*blocks("data.md", "json"))
     assert list(Scene.load(tmp_path / "kitchen.json").labels) == ["crate"]
+
+
+def test_the_data_set_that_the_manual_adds_works(cli, monkeypatch):
+    exec(blocks("custom.md", "python")[-1], names := {"__name__": __name__})
+    monkeypatch.setattr(catalog, "DATASETS", [names["Warehouse"]])
+    shutil.copy(DEMO_CAMERA, "camera.json")
+    scene = load_model().reconstruct("a.png", Camera.load("camera.json"))
+    rows = (",".join(map(str, ("a.png", item.label, *item.box))) for item in scene.objects)
+    Path("val.csv").write_text("\r\n\r\n".join(rows), encoding="utf-8-sig")
+    assert evaluate(load_model(), ".", render=False)["ap_3d"] == 100
+    Path("val.csv").write_text("a.png,cube,1,2")
+    assert "cannot read label file val.csv" in cli("evaluate --data .", fails=True)
 
 
 @pytest.mark.slow
