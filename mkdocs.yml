@@ -1,6 +1,6 @@
 site_name: diffpillars
 site_description: Fast, exact PyTorch kernels for camera-based 3D detection
-use_directory_urls: false # so that the site also opens from a folder
+use_directory_urls: false # so that the pages also open from a folder. Search needs a server
 
 theme:
   name: material
@@ -12,6 +12,7 @@ theme:
     - media: "(prefers-color-scheme: dark)"
       scheme: slate
 
+extra_css: [site.css]
 hooks: [tools/site_pages.py]
 watch: [README.md, dp_kernels, diffpillars]
 

@@ -7,7 +7,7 @@ import griffe
 
 
 class CompleteDocstrings(griffe.Extension):
-    """Adds what a static reading of the docstrings would miss."""
+    """Adds what a static reading of the docstrings would miss, and drops what is no interface."""
 
     def on_attribute_instance(self, *, attr: griffe.Attribute, **_: Any) -> None:
         """Takes the comment at the end of a field's line as its docstring."""
@@ -15,6 +15,14 @@ class CompleteDocstrings(griffe.Extension):
             comment = attr.lines[-1].partition("  # ")[2]
             if comment and not comment.startswith(("type:", "noqa")):
                 attr.docstring = griffe.Docstring(comment.replace("[", r"\["), parent=attr)
+
+    def on_class_members(self, *, cls: griffe.Class, **_: Any) -> None:
+        """Leaves out what a constructor stores, unless it is documented."""
+        for name, member in list(cls.members.items()):
+            if not isinstance(member, griffe.Attribute) or member.docstring is not None:
+                continue
+            if member.source.startswith("self."):
+                cls.del_member(name)
 
     def on_function_instance(self, *, func: griffe.Function, **_: Any) -> None:
         """Imports a function whose docstring is filled in when its module loads."""
