@@ -1,10 +1,10 @@
 """Table S-2 of BAAM's supplement: DEVIANT without and with BCA, over several seeds."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from numbers import Integral
 from pathlib import Path
-from statistics import fmean, stdev
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,9 +18,9 @@ from diffpillars.training.options import make_run
 SEEDS = 3
 PLAIN = "DEVIANT"
 WITH_BCA = "DEVIANT + BCA"
-GAIN = "Gain from BCA"
+DIFFERENCE = "Difference"
 DIFFICULTIES = "easy", "moderate", "hard"
-SPREAD = "A cell is the mean ± the standard deviation over the seeds, and a gain pairs equal seeds."
+SPREAD = "A cell is their mean ± standard deviation, and the difference is taken seed by seed."
 KITTI_CAVEATS = (
     "AP is R40 for cars, at IoU 0.7. Table S-2 is on KITTI's test set, whose labels are not public."
 )
@@ -45,8 +45,10 @@ def _car_aps(figures: Metrics) -> list[float]:
     return [car[metric]["R40"][level] for metric in ("3d", "bev") for level in DIFFICULTIES]
 
 
-def _scene_aps(figures: Metrics) -> list[float]:
-    return [figures["ap_bev"], figures["ap_3d"], figures["ap_3d_90"]]
+def _scene_scores(figures: Metrics) -> list[float]:
+    error = figures["position_error"]  # None if no box is near a true one
+    centimetres = math.nan if error is None else 100 * error
+    return [figures["ap_bev"], figures["ap_3d"], figures["ap_3d_90"], centimetres]
 
 
 KITTI = Benchmark(
@@ -63,7 +65,12 @@ BENCHMARKS = {  # by the first half of their presets' names
     "overfit": KITTI._replace(
         caveats=f"This DEVIANT is a small variant, made to overfit a few frames. {KITTI_CAVEATS}"
     ),
-    "clevr": Benchmark(["AP BEV", "AP 3D", "AP 3D at IoU 0.9"], _scene_aps, CLEVR_CAVEATS, {}),
+    "clevr": Benchmark(
+        ["AP BEV", "AP 3D", "AP 3D at IoU 0.9", "Position error, cm"],
+        _scene_scores,
+        CLEVR_CAVEATS,
+        {},
+    ),
 }
 
 
@@ -112,7 +119,7 @@ def compare_bca(
     budget = tables.budget_note("run", first.training, test)
     spread = f"Each model has {seeds} seeds. {SPREAD}"
     if seeds == 1:
-        spread = "Each model has one seed, so the gain may be noise."
+        spread = "Each model has one seed, so the difference may be noise."
     spec = tables.TableSpec(
         out=out,
         runs=runs,
@@ -139,13 +146,13 @@ def _pool_seeds(
     plain = np.array([benchmark.read(results[f"plain-{seed}"]) for seed in seeds])
     with_bca = np.array([benchmark.read(results[f"bca-{seed}"]) for seed in seeds])
     published = {title: np.array([row]) for title, row in benchmark.published.items()}
-    return {PLAIN: plain, WITH_BCA: with_bca, GAIN: with_bca - plain, **published}
+    return {PLAIN: plain, WITH_BCA: with_bca, DIFFERENCE: with_bca - plain, **published}
 
 
 def _cells(title: str, values: np.ndarray) -> list[str]:
-    sign = "+" if title == GAIN else ""
+    sign = "+" if title == DIFFERENCE else ""
     cells = [title]
-    for column in values.T.tolist():
-        spread = f" ± {stdev(column):.2f}" if len(column) > 1 else ""
-        cells.append(f"{fmean(column):{sign}.2f}{spread}")
+    for column in values.T:
+        spread = f" ± {column.std(ddof=1):.2f}" if len(column) > 1 else ""
+        cells.append(f"{column.mean():{sign}.2f}{spread}")
     return cells

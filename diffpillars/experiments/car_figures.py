@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 import dp_kernels
 from diffpillars.datasets.apollo.evaluation import A3dpEvaluator
@@ -17,30 +18,36 @@ from diffpillars.structures.meshes import Mesh, upright_boxes
 from diffpillars.viz.meshes import MarkedCars, confident_cars
 
 IMAGES = 3  # in each figure
-CROWD_SEARCH = 100  # the number of test images among which the most crowded are chosen
-NMS_SEARCH = 300
+SEARCHED = 100  # the number of test images, from the first, among which they are chosen
 DRAWN = "Cars that score under a fifth of their image's best are left out."
 
 
 def failures_figure(models: Mapping[str, Any], test: DetectionDataset) -> Tensor:
-    """Figure S-3: GSNet beside BAAM, with the failures of both."""
+    """Figure S-3: GSNet beside BAAM, with the failures of both.
+
+    Each model shows as many of its best cars as there are true ones. The models' scores have
+    different scales, so a cut at one score would favour one of them.
+    """
     from diffpillars.viz.cars import comparison_figure  # matplotlib is slow to import
 
     scenes = []
     for index in most_crowded(test):
         sample = test.read(index)
+        count = sample.instances.count
         panels = {}
         for model in (models["gsnet"], models["baam"]):
-            cars = mark_failures(sample, _predict(model, test, index, sample), _templates(test))
-            counts = f"{int(cars.is_marked.sum())} wrong, {int(cars.is_missed.sum())} missed"
-            panels[f"{model.title}: {counts}"] = cars
+            found = _predict(model, test, index, sample)
+            best = found.select(torch.arange(found.instances.count) < count)
+            cars = mark_failures(sample, best, _templates(test))
+            panels[f"{model.title}: {int((~cars.is_missed).sum())} of {count} matched"] = cars
         scenes.append((test.source(index).stem, sample, panels))
     negated_similarity, metres, degrees = ABS[STRICT_LEVEL]
     caption = (
         "A red oval marks a car that matches no true one at A3DP-Abs's strict level: within "
         f"{metres:.1f} m and {degrees:.0f}°, and with a shape similarity of "
         f"{-negated_similarity:.2f}.\nDots are true centres, and a red cross is one that nothing "
-        f"matches. Lines are 10 m apart.\n{_crowd_rule(test)}"
+        f"matches. Lines are 10 m apart.\n{_crowd_rule(test)} Each model shows as many of its "
+        "best cars as there are true ones."
     )
     return comparison_figure(scenes, caption, boxes=False)
 
@@ -56,11 +63,11 @@ def attention_figure(models: Mapping[str, Any], test: DetectionDataset) -> Tenso
         cars = model.find_cars(sample.image, sample.camera)
         relations = model.relations(sample.image, sample.camera)
         is_drawn = confident_cars(cars)
-        shown = relations[is_drawn][:, is_drawn]
+        shown = F.normalize(relations[is_drawn][:, is_drawn], p=1, dim=1)
         scenes.append((test.source(index).stem, sample, cars.select(is_drawn), shown))
     caption = (
-        "Each number is the share of the red car's relation-aware attention that goes to a car, as "
-        f"a mean over BCA's heads.\n{_crowd_rule(test)}"
+        "The numbers are the red car's relation-aware attention scores, as a mean over BCA's "
+        f"heads. They are scaled to sum to 1 over the cars shown.\n{_crowd_rule(test)} {DRAWN}"
     )
     return relations_figure(scenes, caption)
 
@@ -76,10 +83,14 @@ def nms_figure(models: Mapping[str, Any], test: DetectionDataset) -> Tensor:
         variants[f"{nms.upper()} NMS"] = model
 
     def marked(index: int, sample: Sample) -> list[MarkedCars]:
-        predictions = (_predict(model, test, index, sample) for model in variants.values())
-        return [mark_duplicates(sample, each, _templates(test)) for each in predictions]
+        panels = []
+        for model in variants.values():
+            found = _predict(model, test, index, sample)
+            drawn = found.select(confident_cars(found.instances))
+            panels.append(mark_duplicates(sample, drawn, _templates(test)))
+        return panels
 
-    searched = min(len(test), NMS_SEARCH)
+    searched = min(len(test), SEARCHED)
     duplicates = torch.zeros(searched, len(variants), dtype=torch.int64)
     missed = torch.zeros_like(duplicates)
     for index in range(searched):
@@ -135,7 +146,7 @@ def mark_duplicates(sample: Sample, prediction: Prediction, templates: Mesh) -> 
 
 def most_crowded(test: DetectionDataset) -> list[int]:
     """The indices of the images with the most true cars, among the first of the test set."""
-    searched = range(min(len(test), CROWD_SEARCH))
+    searched = range(min(len(test), SEARCHED))
     return _largest(torch.tensor([test.read(index).instances.count for index in searched]))
 
 
@@ -145,14 +156,13 @@ def _largest(values: Tensor) -> list[int]:
 
 
 def _crowd_rule(test: DetectionDataset) -> str:
-    searched = min(len(test), CROWD_SEARCH)
-    return f"These images have the most true cars among the first {searched} test images. {DRAWN}"
+    searched = min(len(test), SEARCHED)
+    return f"These images have the most true cars among the first {searched} test images."
 
 
 def _predict(model: Any, test: DetectionDataset, index: int, sample: Sample) -> Prediction:
-    """The cars that the benchmark accepts in a test image, and that are sure enough to draw."""
-    prediction = test.postprocess(index, *model.predict_images([sample.image], sample.camera))
-    return prediction.select(confident_cars(prediction.instances))
+    """The cars that the benchmark accepts in a test image."""
+    return test.postprocess(index, *model.predict_images([sample.image], sample.camera))
 
 
 def _templates(test: DetectionDataset) -> Mesh:

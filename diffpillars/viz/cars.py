@@ -11,9 +11,9 @@ from matplotlib.patches import Ellipse, Rectangle
 from torch import Tensor
 
 from diffpillars.images import resize
-from diffpillars.structures import Instances, Sample, meshes
+from diffpillars.structures import Instances, Prediction, Sample, meshes
 from diffpillars.viz.drawing import rendered, show
-from diffpillars.viz.meshes import MarkedCars, car_color, from_above, overlay, plan_reach
+from diffpillars.viz.meshes import MarkedCars, car_color, from_above, overlay
 
 IMAGE_WIDTH = 640  # in pixels. Every image is brought to it before anything is drawn on it
 FIGURE_INCHES = 15
@@ -48,7 +48,7 @@ def comparison_figure(
                 for index, box in enumerate(found.boxes_2d):
                     _outline(in_image, box, car_color(index))
             else:
-                show(in_image, overlay(sample, cars.prediction), title)
+                show(in_image, overlay(sample, _all_drawn(cars)), title)
             for box in found.boxes_2d[cars.is_marked]:
                 _oval(in_image, box[:2], box[2:])
             _plan(figure.add_subplot(grid[band, 2 + column]), title, sample, cars, centers)
@@ -74,7 +74,8 @@ def relations_figure(
                 show(axes, sample.image, f"{name}: no car was found")
                 continue
             query = by_depth[rank]
-            show(axes, sample.image, f"{name}: from the {which} car")
+            even = f"an even share is {1 / cars.count:.2f}"
+            show(axes, sample.image, f"{name}: from the {which} car ({even})")
             _shares(axes, boxes_2d, relations[query], query)
     return rendered(figure)
 
@@ -104,21 +105,28 @@ def _shares(axes: Axes, boxes_2d: Tensor, shares: Tensor, query: int) -> None:
 
 def _plan(axes: Axes, title: str, sample: Sample, cars: MarkedCars, centers: Tensor) -> None:
     """Shows the cars from above, in a square that holds all these `centers` ``[N, 3]``."""
-    reach = plan_reach(centers)
-    picture = from_above(sample, cars.prediction, reach)
+    ground = centers[:, ::2] if len(centers) else torch.zeros(1, 2)
+    low, high = ground.aminmax(dim=0)
+    half_side = float((high - low).max()) / 2 + PLAN_MARGIN
+    x, z = ((low + high) / 2).tolist()
+    z = max(z, half_side)  # nothing is drawn behind the camera
+    reach = max(2 * (abs(x) + half_side), z + half_side)
+    picture = from_above(sample, _all_drawn(cars), reach)
     show(axes, picture, title, extent=(-reach / 2, reach / 2, 0, reach))
     found = cars.prediction.instances.select(cars.is_marked)
     for vertices in meshes.apply_poses(found.vertices, found.poses):
         _oval(axes, *vertices[:, ::2].aminmax(dim=0))
     missed = sample.instances.poses[cars.is_missed]
     axes.plot(missed[:, 3], missed[:, 5], "x", color=RED, markersize=9, markeredgewidth=2)
-    if len(centers):
-        low, high = centers[:, ::2].aminmax(dim=0)
-        half_side = float((high - low).max()) / 2 + PLAN_MARGIN
-        x, z = ((low + high) / 2).tolist()
-        axes.set(xlim=(x - half_side, x + half_side), ylim=(z - half_side, z + half_side))
+    axes.set(xlim=(x - half_side, x + half_side), ylim=(z - half_side, z + half_side))
     axes.set_axis_on()
     axes.set(xticks=[], yticks=[])
+
+
+def _all_drawn(cars: MarkedCars) -> Prediction:
+    """The cars with equal scores, so that `overlay` and `from_above` leave none out."""
+    found = cars.prediction.instances
+    return cars.prediction._replace(instances=replace(found, scores=torch.ones(found.count)))
 
 
 def _oval(axes: Axes, low: Tensor, high: Tensor) -> None:
@@ -129,7 +137,7 @@ def _oval(axes: Axes, low: Tensor, high: Tensor) -> None:
 
 
 def _outline(
-    axes: Axes, box: Tensor, color: str | tuple[float, float, float], linewidth: float = 1.5
+    axes: Axes, box: Tensor, color: str | tuple[float, float, float], linewidth: float = 2
 ) -> None:
     left, top, right, bottom = box.tolist()
     size = right - left, bottom - top

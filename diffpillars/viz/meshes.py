@@ -36,13 +36,6 @@ def car_color(index: int) -> tuple[float, float, float]:
     return colormaps["tab10"](HUES[index % len(HUES)])[:3]
 
 
-def plan_reach(centers: Tensor) -> float:
-    """The side, in metres, of a picture from above that shows cars at these centres ``[N, 3]``."""
-    depths = 1.1 * centers[:, 2] + 4
-    widths = 2 * centers[:, 0].abs() + 8
-    return max([20, *depths.tolist(), *widths.tolist()])
-
-
 def _confident(prediction: Prediction) -> tuple[Instances, Mesh]:
     """The objects that are drawn, and their meshes as one, in the camera's frame."""
     found = prediction.instances
@@ -80,7 +73,11 @@ def from_above(sample: Sample, prediction: Prediction, reach: float | None = Non
     camera = sample.camera
     poses = sample.instances.poses
     true_centers = torch.zeros(0, 3) if poses is None else poses[:, 3:]
-    reach = reach or plan_reach(torch.cat([found.poses[:, 3:], true_centers]))
+    if reach is None:
+        centers = torch.cat([found.poses[:, 3:], true_centers])
+        depths = 1.1 * centers[:, 2] + 4
+        widths = 2 * centers[:, 0].abs() + 8
+        reach = max([20, *depths.tolist(), *widths.tolist()])
     scale = PLAN_SIDE / reach
     far = 100 * reach  # from so far above, the view is nearly orthographic
     rows = [[scale, 0, 0, PLAN_SIDE / 2], [0, 0, -scale, PLAN_SIDE - 1], [0, 1 / far, 0, 1]]

@@ -22,20 +22,22 @@ def scored_by(monkeypatch):
     return patch
 
 
-def test_rows_are_means_and_deviations_and_gains_pair_the_seeds(scored_by, generated, tmp_path):
+def test_rows_are_means_and_deviations_and_differences_pair_the_seeds(
+    scored_by, generated, tmp_path
+):
     aps = {(False, 4): 10, (False, 5): 20, (False, 6): 60}
     aps |= {(True, 4): 11, (True, 5): 22, (True, 6): 63}
 
     def figures_of(run):
         ap = aps[run.bca, run.training.seed]
-        return {"ap_bev": 100, "ap_3d": ap, "ap_3d_90": 100 - ap}
+        return {"ap_bev": 100, "ap_3d": ap, "ap_3d_90": 100 - ap, "position_error": ap / 100}
 
     scored_by(figures_of)
     table = compare_bca("clevr", generated, split="val", seed=4, out=tmp_path)
     assert table.markdown.splitlines()[2:5] == [
-        "| DEVIANT | 100.00 ± 0.00 | 30.00 ± 26.46 | 70.00 ± 26.46 |",
-        "| DEVIANT + BCA | 100.00 ± 0.00 | 32.00 ± 27.40 | 68.00 ± 27.40 |",
-        "| Gain from BCA | +0.00 ± 0.00 | +2.00 ± 1.00 | -2.00 ± 1.00 |",
+        "| DEVIANT | 100.00 ± 0.00 | 30.00 ± 26.46 | 70.00 ± 26.46 | 30.00 ± 26.46 |",
+        "| DEVIANT + BCA | 100.00 ± 0.00 | 32.00 ± 27.40 | 68.00 ± 27.40 | 32.00 ± 27.40 |",
+        "| Difference | +0.00 ± 0.00 | +2.00 ± 1.00 | -2.00 ± 1.00 | +2.00 ± 1.00 |",
     ]
     saved = next(tmp_path.glob("*.md"))
     assert "given the ground plane" in saved.read_text("utf-8")

@@ -119,18 +119,19 @@ def test_relations_are_the_attention_that_the_model_uses(crowded, monkeypatch):
     order = torch.cdist(every.boxes_2d, found.boxes_2d[0].detach()).argmin(dim=1)
     scores = used[0][order][:, order].float()
     assert scores.max() > 2 * scores.min() and every.count == 24
-    assert_close(model.relations(crowded.image, crowded.camera), scores)
+    relations = model.relations(crowded.image, crowded.camera)
+    assert_close(relations, scores)
+    assert_close(relations.sum(dim=1), torch.ones(24))
 
     window = float(every.poses[:, 3::2].std(dim=0).mean())
     model.config = replace(model.config, nms_window=(window, window))
     kept = model.find_cars(crowded.image, crowded.camera)
     assert 1 < kept.count < every.count
-    distances = torch.cdist(every.poses[:, 3:].double(), kept.poses[:, 3:].double())
-    rows = scores[distances.argmin(dim=0)]
-    pooled = [rows[:, distances.argmin(dim=1) == car].sum(dim=1) for car in range(kept.count)]
-    relations = model.relations(crowded.image, crowded.camera)
-    assert_close(relations, torch.stack(pooled, dim=1))
-    assert_close(relations.sum(dim=1), torch.ones(kept.count))
+    rows = torch.cdist(kept.boxes_2d, every.boxes_2d).argmin(dim=1)
+    assert_close(model.relations(crowded.image, crowded.camera), scores[rows][:, rows])
+
+    model.rcnn.config = replace(model.rcnn.config, min_probability=1.0)
+    assert model.relations(crowded.image, crowded.camera).shape == (0, 0)
 
 
 def test_each_car_is_labelled_with_its_share_of_the_red_cars_attention(crowded, unrendered):

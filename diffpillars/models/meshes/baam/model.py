@@ -1,6 +1,5 @@
 """The whole model: a Keypoint R-CNN, the 3D heads, and NMS on the ground plane."""
 
-import torch
 from torch import Tensor
 
 import dp_kernels
@@ -49,18 +48,13 @@ class Baam(MeshDetector[BaamConfig]):
     def relations(self, image: ImageLike, camera: Camera) -> Tensor:
         """BCA's scores ``[n, n]`` between the cars of `find_cars`, as a mean over its heads.
 
-        BCA also attends to the candidates that NMS then drops. Each of those counts for the kept
-        car whose centre is nearest, so every row sums to 1.
+        A row sums to less than 1 if it also attends to candidates that NMS has dropped.
         """
         images, projections = self.inputs([as_image(image)], [camera])
         found, cars = self._candidates(images, projections)
         kept = self._nms(cars, found.counts)[0]
-        if not len(kept):
-            return torch.zeros(0, 0)
-        scores = self.heads.relations(found, projections)[0, kept]
-        centers = cars.poses[0, :, 3:]
-        nearest = (centers[:, None] - centers[kept]).norm(dim=-1).argmin(dim=1)
-        return scores.new_zeros(len(kept), len(kept)).index_add(1, nearest, scores).cpu()
+        scores = self.heads.relations(found, projections)[0]
+        return scores[kept][:, kept].cpu()
 
     def suppress(self, cars: Instances) -> Tensor:
         if self.config.nms == "2d":
