@@ -75,7 +75,7 @@ def run_table(spec: TableSpec) -> Table:
     first = first_run(spec.runs)
     _check_test_data(spec)
     with (
-        claim(spec.out, [*pictures], first.resume or first.overwrite),
+        claim(spec.out, [path, *pictures], first.resume or first.overwrite),
         train_all([*runs_by_folder.values()], path) as is_main,
     ):
         if not is_main:
