@@ -31,8 +31,13 @@ OTHERS += "streets-gsnet", "clevr-dd3d", "clevr-monoflex"
 OTHERS += ("clevr-prior",)
 GANS = "clevr-blobgan", "clevr-blobgan-encoder", "clevr-giraffe"
 PUBLISHED = {
-    "clevr-blobgan": {"model.strided_discriminator": False, "model.r1_share": 1.0},
-    "clevr-giraffe": {"model.box_rays": 0, "model.objects.skip": 2},
+    "clevr-blobgan": {"model.patch_discriminator": False, "model.r1_share": 1.0},
+    "clevr-blobgan-encoder": {"model.peak_encoder": False},
+    "clevr-giraffe": {
+        "model.box_rays": 0,
+        "model.objects.skip": 2,
+        "model.patch_discriminator": False,
+    },
     "clevr-dd3d": {"model.ground": None, "training.optimizer": "sgd", "training.contrast": 0.2},
     "clevr-monoflex": {"model.published": True, "model.ground": None},
     "clevr-did-m3d": {"model.published": True, "model.bca": True},
@@ -91,7 +96,7 @@ def test_a_step_never_waits_whether_it_is_captured_or_not(preset, changes):
     assert graphed.graph and state.step == 5
     assert all(value.isfinite() for report in reports for value in report.values())
     changed = sum(not torch.equal(t, before[name]) for name, t in state.model.state_dict().items())
-    assert changed > (15 if preset in GANS else 50)
+    assert changed > (13 if preset in GANS else 50)
 
 
 def test_accumulation_and_the_backbones_rate_are_captured_and_never_wait():

@@ -15,15 +15,17 @@ from diffpillars.images import Size
 from diffpillars.models.base import Model, Objective
 from diffpillars.models.inference import inference
 from diffpillars.models.recipe import TrainConfig
+from diffpillars.models.setup import RunSetup
 from diffpillars.nn.stylegan import halved
 from diffpillars.structures import Batch, Sample
 from diffpillars.structures.latents import Latents
 
 RENDERED_PIXELS = 2**17  # `render` draws this many at once, so that memory stays bounded
+CONTRAST = 4.0  # a factor that gives CLEVR's pixels, from -1 to 1, a deviation near 1
 
 GAN_TRAINING = TrainConfig(betas=(0.0, 0.99), max_grad_norm=1e9, precision="fp32")
 """Adam without momentum, which is RMSprop with a bias correction, and no clipping."""
-SMALL_TRAINING = replace(GAN_TRAINING, steps=7000, batch_size=16, decay_share=0.3, ema_decay=0.995)
+SMALL_TRAINING = replace(GAN_TRAINING, steps=7000, batch_size=8, decay_share=0.3, ema_decay=0.995)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +40,8 @@ class GanConfig:
     """The discriminator's channels, from the finest size to the coarsest."""
     discriminator_rate: float = 1.0
     """The discriminator's learning rate, as a multiple of the generator's."""
+    patch_discriminator: bool = False
+    """Whether a discriminator that judges each patch takes the place of the published one."""
     r1_weight: float
     """The weight of the squared gradient of the discriminator at real images."""
     r1_share: float = 1.0
@@ -74,7 +78,7 @@ class SceneGan(Model[Config]):
     """A GAN whose scenes have separate objects. A subclass needs `draw_latents` and `outlines`."""
 
     generator: nn.Module  # from `Latents` to images [B, 3, H, W], nominally in [0, 1]
-    discriminator: nn.Module  # from images to logits [B]
+    discriminator: nn.Module  # from images to one logit each, or to one for each of their patches
 
     def draw_latents(self, count: int, rng: torch.Generator | None) -> Latents:
         """Random scenes, on the model's device."""
@@ -109,6 +113,13 @@ class SceneGan(Model[Config]):
     def generated_data(self) -> str:
         return "clevr"
 
+    def fit_config(self, setup: RunSetup) -> Config:
+        """The config for a run. A resumed run keeps its checkpoint's, whatever the preset has."""
+        if not setup.resumes or setup.earlier is None:
+            return super().fit_config(setup)
+        setup.report_inherited(self.config, setup.earlier)
+        return setup.earlier
+
     def objectives(self, training: TrainConfig) -> dict[str, Objective]:
         rate = training.learning_rate * self.config.discriminator_rate
         return {
@@ -131,12 +142,13 @@ class SceneGan(Model[Config]):
         probed = real[: math.ceil(len(real) * self.config.r1_share)].detach().requires_grad_()
         logits = self.discriminator(probed)
         (gradient,) = torch.autograd.grad(logits.sum(), probed, create_graph=True)
+        penalty = gradient.square().sum() / logits.numel()
         if len(probed) < len(real):
-            logits = self.discriminator(real)
+            logits = torch.cat([logits, self.discriminator(real[len(probed) :])])
         return {
             "real": F.softplus(-logits.float()).mean(),
             "fake": F.softplus(self.discriminator(fakes).float()).mean(),
-            "r1": self.config.r1_weight * gradient.square().sum(dim=(1, 2, 3)).mean(),
+            "r1": self.config.r1_weight * penalty,
         }
 
     def loss_phase(self, progress: float) -> Hashable:
@@ -163,3 +175,37 @@ class StridedDiscriminator(nn.Sequential):
             self.extend([nn.Conv2d(inputs, outputs, 4, 2, 1, bias=bias), nn.LeakyReLU(0.2)])
         cells = math.prod(halved(size, len(widths)))
         self.extend([nn.Flatten(), nn.Linear(widths[-1] * cells, 1, bias=bias), nn.Flatten(0)])
+
+
+class PatchDiscriminator(nn.Module):
+    """GIRAFFE's strided convolutions, with a logit for each cell of the last two maps.
+
+    Each object of an image then gets a verdict of its own, so a small batch teaches much more. The
+    cells are told where they are, since the backdrop's light and an object's size depend on that.
+    """
+
+    def __init__(self, widths: tuple[int, ...]) -> None:
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Conv2d(*pair, 4, 2, 1) for pair in pairwise((3, *widths)))
+        self.places = nn.ModuleList(nn.Linear(2, width) for width in widths[-2:])
+        self.heads = nn.ModuleList(nn.Linear(width, 1) for width in widths[-2:])
+        for layer in self.layers:
+            nn.init.kaiming_normal_(layer.get_parameter("weight"), a=0.2)
+
+    def forward(self, images: Tensor) -> Tensor:
+        x = CONTRAST * images.contiguous(memory_format=torch.channels_last)
+        layers = [*self.layers]
+        for layer in layers[:-2]:
+            x = F.leaky_relu(layer(x), 0.2)
+        logits = []
+        for layer, place, head in zip(layers[-2:], self.places, self.heads, strict=True):
+            x = layer(x)
+            x = F.leaky_relu(x + place(cell_places(x)).permute(2, 0, 1), 0.2)
+            logits.append(head(x.permute(0, 2, 3, 1)).flatten(1))
+        return torch.cat(logits, dim=1)
+
+
+def cell_places(maps: Tensor) -> Tensor:
+    """The x and y ``[H, W, 2]`` of the cells of maps ``[..., H, W]``, from -1 to 1."""
+    ys, xs = (torch.linspace(-1, 1, side, device=maps.device) for side in maps.shape[-2:])
+    return torch.stack(torch.meshgrid(xs, ys, indexing="xy"), dim=-1)

@@ -25,19 +25,29 @@ def raw_width(config: BlobGanConfig) -> int:
 
 def decode(raw: Tensor, counts: Tensor, config: BlobGanConfig) -> Latents:
     """The blobs of outputs ``[B, raw_width]``. An image keeps the first of them, by `counts`."""
+    raw = raw.float()
+    background, slots = raw.tensor_split([config.structure + config.style], dim=1)
+    center, rows = slots.unflatten(1, (config.slots, -1)).tensor_split([2], dim=-1)
+    present = torch.arange(config.slots, device=raw.device) < counts[:, None]
+    return assemble(center.sigmoid(), rows, present, background, config)
+
+
+def assemble(
+    positions: Tensor, rows: Tensor, present: Tensor, background: Tensor, config: BlobGanConfig
+) -> Latents:
+    """The blobs at these positions, from the raw values of their rows and of the background."""
 
     def normalized(vectors: Tensor) -> Tensor:
         return torch.cat([unit_rms(x) for x in vectors.split(widths, dim=-1)], dim=-1)
 
     widths = [config.structure, config.style]
-    raw = raw.float()
-    background = raw[:, : sum(widths)]
-    rows = raw[:, sum(widths) :].unflatten(1, (config.slots, -1))
-    center, size, aspect, direction, vectors = rows.split([2, 1, 2, 2, sum(widths)], dim=-1)
-    geometry = size + config.size_offset, aspect.sigmoid(), F.normalize(direction, dim=-1)
+    size, aspect, direction, vectors = rows.split([1, 2, 2, sum(widths)], dim=-1)
+    if config.size_reach is not None:
+        size = config.size_reach * size.tanh()
+    aspect = config.aspect_floor + (1 - config.aspect_floor) * aspect.sigmoid()
+    geometry = size + config.size_offset, aspect, F.normalize(direction, dim=-1)
     objects = torch.cat([*geometry, normalized(vectors)], dim=-1)
-    present = torch.arange(config.slots, device=raw.device) < counts[:, None]
-    return Latents(center.sigmoid(), objects, present, normalized(background))
+    return Latents(positions, objects, present, normalized(background))
 
 
 def jittered(blobs: Latents, reach: tuple[float, float, float]) -> Latents:
@@ -93,6 +103,20 @@ def composite(opacity: Tensor) -> Tensor:
         weights.append(layer * clear)
         clear = clear - weights[-1]
     return torch.stack([clear, *reversed(weights)], dim=1)
+
+
+def coordinates(blobs: Latents, variance: float, weights: Tensor) -> Tensor:
+    """Each cell's offset ``[B, 2, H, W]`` from the blobs' centres, in half radii.
+
+    The offsets are blended by the blobs' `weights` ``[B, N, H, W]``.
+    """
+    height, width = weights.shape[2:]
+    x, y = blobs.positions[..., None, None].unbind(2)
+    dx = torch.arange(width, device=weights.device) / width - x
+    dy = (torch.arange(height, device=weights.device)[:, None] - y * height) / width
+    radius = (variance * F.softplus(blobs.objects[..., 0])).sqrt()
+    shares = 2 * weights / radius[..., None, None]
+    return torch.stack([(shares * dx).sum(dim=1), (shares * dy).sum(dim=1)], dim=1)
 
 
 def splat(vectors: Tensor, weights: Tensor) -> Tensor:

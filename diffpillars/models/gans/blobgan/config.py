@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from diffpillars.errors import InputError, require_range
 from diffpillars.models.gans.base import GAN_TRAINING, SMALL_TRAINING, GanConfig
-from diffpillars.models.recipe import Recipe
+from diffpillars.models.recipe import Recipe, TrainConfig
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,13 +28,25 @@ class BlobGanConfig(GanConfig):
     style: int = 512
     widths: tuple[int, ...] = (768, 768, 768, 384, 192)
     """The generator's channels at its first size, and after each doubling."""
+    subpixel: bool = False
+    """Whether one sub-pixel convolution doubles the size once more, which is far cheaper."""
     learned_input: bool = False
     """Whether a coarse learned map is added to the background's structure. Without one, a shallow
     generator cannot tell where a pixel is, and draws a flat backdrop."""
+    blob_coordinates: bool = False
+    """Whether the generator is told where in its blob each pixel lies, which a deep one infers."""
+    flat_start: bool = False
+    """Whether filters start with most of their weight in the middle, so blobs start plain."""
+    output_gain: float = 1.0
+    """A factor on the generator's output. At 1, it starts with far more contrast than CLEVR."""
     variance: float = 0.02
     """The variance of a round blob, in squared widths of the image."""
     size_offset: float = 0.0
     """An offset on each blob's size, which is the logit of the opacity at its centre."""
+    size_reach: float | None = None
+    """The most that a size differs from `size_offset`. Without a limit, a blob can vanish."""
+    aspect_floor: float = 0.0
+    """The least ratio of the variances along a blob's axes. At 0, a blob can become a needle."""
     jitter: tuple[float, float, float] = (0.04, 0.5, 0.1)
     """The most that training adds to a blob's centre, its size and its angle."""
     encoder_widths: tuple[int, ...] = (128, 256, 512, 512, 512, 512, 512)
@@ -42,20 +54,32 @@ class BlobGanConfig(GanConfig):
     """Whether the run trains the inversion encoder, with the generator frozen, and not the GAN."""
     lpips: bool = True
     """Whether the encoder's losses include LPIPS, whose VGG-16 is downloaded."""
+    peak_encoder: bool = False
+    """Whether the encoder finds blobs as a heatmap's peaks, and has no outputs for each slot."""
+    pixel_weight: float = 1.0
+    """The weight of the reconstructions' MSEs in the encoder's loss."""
+    layout_unit: float = 1.0
+    """The unit of length of the encoder's layout loss, in widths of the image. If it is far above
+    a blob's radius, that loss hardly depends on the blobs' shapes."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require_range(self, 0, self.slots, "fewest_blobs")
         require_range(self, 1, math.inf, "noise", "layout_layers", "layout_width")
         require_range(self, 1, math.inf, "structure", "style")
-        require_range(self, 1e-6, math.inf, "layout_rate", "variance")
+        require_range(self, 1e-6, math.inf, "layout_rate", "variance", "output_gain", "layout_unit")
+        require_range(self, 0, math.inf, "pixel_weight")
+        require_range(self, 0, 1, "aspect_floor")
+        if self.size_reach is not None:
+            require_range(self, 0, math.inf, "size_reach")
         if not all(0 <= reach < math.inf for reach in self.jitter):
             raise InputError(f"jitter must be finite and at least 0, got {self.jitter}")
-        self.check_halvings("widths", len(self.widths) - 1)
-        self.check_halvings("encoder_widths", len(self.encoder_widths) - 1)
+        self.check_halvings("widths", len(self.widths) if self.subpixel else len(self.widths) - 1)
+        halvings = 2 if self.peak_encoder else len(self.encoder_widths) - 1
+        self.check_halvings("encoder_widths", halvings)
         stages = len(self.discriminator_widths)
-        halvings = stages if self.strided_discriminator else stages - 1
-        self.check_halvings("discriminator_widths", halvings)
+        is_strided = self.strided_discriminator or self.patch_discriminator
+        self.check_halvings("discriminator_widths", stages if is_strided else stages - 1)
 
 
 def _published() -> Recipe:
@@ -73,35 +97,53 @@ def _published_encoder() -> Recipe:
 
 
 def _small() -> Recipe:
-    """BlobGAN for a CPU, on generated CLEVR at 48 x 32."""
+    """BlobGAN for a CPU, on generated CLEVR at 96 x 64."""
     model = BlobGanConfig(
-        image_size=(48, 32),
-        discriminator_widths=(32, 48, 64),
-        discriminator_rate=0.1,
-        strided_discriminator=True,
-        r1_weight=0.05,
-        r1_share=0.25,
+        image_size=(96, 64),
+        discriminator_widths=(32, 32, 64, 64),
+        discriminator_rate=0.14,
+        patch_discriminator=True,
+        r1_weight=0.005,
+        r1_share=0.125,
         noise=64,
         layout_layers=3,
         layout_width=128,
         layout_rate=0.1,
-        structure=16,
+        structure=14,
         style=16,
-        widths=(16, 16),
+        widths=(32, 16),
+        subpixel=True,
         learned_input=True,
-        variance=0.001,
-        size_offset=2.5,
+        blob_coordinates=True,
+        flat_start=True,
+        output_gain=0.2,
+        variance=0.0015,
+        size_offset=3.0,
+        size_reach=2.0,
+        aspect_floor=0.6,
         jitter=(0.01, 0.5, 0.1),
-        encoder_widths=(8, 16, 32),
+        encoder_widths=(16, 48, 48, 48, 48),
         lpips=False,
+        peak_encoder=True,
+        pixel_weight=100.0,
+        layout_unit=0.04,
     )
     return Recipe(model, replace(SMALL_TRAINING, learning_rate=1e-2))
 
 
 def _small_encoder() -> Recipe:
     """The inversion encoder of clevr-blobgan. Give that run's weights as --init."""
-    changes = {"training.steps": 1500, "training.learning_rate": 1e-2, "training.ema_decay": 0.99}
-    return _small().override(changes | {"model.inverts": True, "training.betas": (0.9, 0.99)})
+    training = TrainConfig(
+        steps=1200,
+        learning_rate=5e-3,
+        betas=(0.9, 0.99),
+        warmup_steps=20,
+        decay_share=0.5,
+        ema_decay=0.95,
+        precision="fp32",
+        optimizer="muon",
+    )
+    return Recipe(replace(_small().model, inverts=True), training)
 
 
 PRESETS = {

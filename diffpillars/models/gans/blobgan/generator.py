@@ -8,12 +8,21 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from diffpillars.images import Size
-from diffpillars.models.gans.blobgan.blobs import GEOMETRY, composite, opacities, raw_width, splat
+from diffpillars.models.gans.blobgan.blobs import (
+    GEOMETRY,
+    composite,
+    coordinates,
+    opacities,
+    raw_width,
+    splat,
+)
 from diffpillars.models.gans.blobgan.config import BlobGanConfig
+from diffpillars.nn.layers import cat_channels
 from diffpillars.nn.stylegan import EqualizedLinear, blur, halved, scaled_leaky_relu, unit_rms
 from diffpillars.structures.latents import Latents
 
 INPUT_SIZE = 3, 4  # of the learned map, which would paint objects of its own if it were finer
+FLAT_TAPS = (0.25, 0.25, 0.25), (0.25, 2.0, 0.25), (0.25, 0.25, 0.25)  # factors on a new filter
 
 
 class LayoutNetwork(nn.Module):
@@ -76,6 +85,17 @@ class ToRgb(nn.Module):
         return F.conv2d(x, self.weight / math.sqrt(x.shape[1]), self.bias)
 
 
+class SubpixelRgb(nn.Module):
+    """A 3 × 3 layer that gives the RGB of 2 × 2 pixels for each of its own. It starts at 0."""
+
+    def __init__(self, inputs: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.zeros(3 * 4, inputs, 3, 3))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.pixel_shuffle(F.conv2d(x, self.weight / math.sqrt(9 * x.shape[1]), padding=1), 2)
+
+
 class Generator(nn.Module):
     """The network that draws blobs. It also holds the layout network, which is trained with it."""
 
@@ -84,7 +104,8 @@ class Generator(nn.Module):
         self.config = config
         widths = config.widths
         style = config.style
-        sizes = [halved(config.size, i) for i in reversed(range(len(widths)))]
+        self.styled_size = halved(config.size, 1) if config.subpixel else config.size
+        sizes = [halved(self.styled_size, i) for i in reversed(range(len(widths)))]
         self.layout = LayoutNetwork(config)
         blank = torch.zeros(1, config.structure, *INPUT_SIZE)
         self.input = nn.Parameter(blank) if config.learned_input else None
@@ -92,17 +113,20 @@ class Generator(nn.Module):
             StyledConv(*pair, style, size, doubles=True)
             for pair, size in zip(pairwise(widths), sizes[1:], strict=True)
         )
+        first = config.structure + 2 if config.blob_coordinates else config.structure
         self.plain = nn.ModuleList(
             StyledConv(inputs, outputs, style, size)
-            for inputs, outputs, size in zip(
-                (config.structure, *widths[1:]), widths, sizes, strict=True
-            )
+            for inputs, outputs, size in zip((first, *widths[1:]), widths, sizes, strict=True)
         )
         self.to_rgb = nn.ModuleList(ToRgb(width, style) for width in widths)
+        self.subpixel = SubpixelRgb(widths[-1]) if config.subpixel else None
+        if config.flat_start:
+            for layer in (*self.doubling, *self.plain):
+                layer.get_parameter("weight").detach().mul_(torch.tensor(FLAT_TAPS))
 
     def forward(self, blobs: Latents) -> Tensor:
         config = self.config
-        pyramid = [composite(opacities(blobs, config.variance, config.size))]
+        pyramid = [composite(opacities(blobs, config.variance, self.styled_size))]
         for _ in self.doubling:
             pyramid.insert(0, F.avg_pool2d(pyramid[0], 2))  # which is bilinear halving
         vectors = torch.cat([blobs.background[:, None], blobs.objects[..., GEOMETRY:]], dim=1)
@@ -112,9 +136,14 @@ class Generator(nn.Module):
         if self.input is not None:
             smooth = F.interpolate(self.input, x.shape[2:], mode="bilinear", align_corners=True)
             x = x + smooth * pyramid[0][:, :1]
+        if config.blob_coordinates:
+            x = cat_channels([x, coordinates(blobs, config.variance, pyramid[0][:, 1:])])
         x = self.plain[0](x, styles, pyramid[0])
         rgb = self.to_rgb[0](x, styles, pyramid[0])
         for i, (coarse, fine) in enumerate(pairwise(pyramid), 1):
             x = self.plain[i](self.doubling[i - 1](x, styles, coarse), styles, fine)
             rgb = blur(rgb, padding=1, upsample=True) + self.to_rgb[i](x, styles, fine)
-        return (rgb + 1) / 2
+        if self.subpixel is not None:
+            rgb = F.interpolate(rgb.contiguous(), scale_factor=2.0, mode="bilinear")
+            rgb = rgb + self.subpixel(x)
+        return (config.output_gain * rgb + 1) / 2

@@ -12,9 +12,10 @@ from torch.nn import functional as F
 from diffpillars.errors import InputError
 from diffpillars.images import ImageLike, as_image, resize
 from diffpillars.models.base import Model, Objective
-from diffpillars.models.gans.base import SceneGan, StridedDiscriminator
+from diffpillars.models.gans.base import PatchDiscriminator, SceneGan, StridedDiscriminator
 from diffpillars.models.gans.blobgan import blobs
 from diffpillars.models.gans.blobgan.config import BlobGanConfig
+from diffpillars.models.gans.blobgan.encoder import PeakEncoder
 from diffpillars.models.gans.blobgan.generator import Generator
 from diffpillars.models.inference import inference
 from diffpillars.models.recipe import TrainConfig
@@ -25,6 +26,7 @@ from diffpillars.structures import Batch
 from diffpillars.structures.latents import Latents
 
 NEEDS_GAN = "the encoder inverts a trained BlobGAN: give that run's weights as --init"
+ENCODER_OPTIONS = "encoder_widths", "lpips", "peak_encoder", "pixel_weight", "layout_unit"
 
 
 @cache
@@ -55,15 +57,18 @@ class BlobGan(SceneGan[BlobGanConfig]):
         size = config.size
         widths = config.discriminator_widths
         self.generator = Generator(config)
-        self.discriminator = (
-            StridedDiscriminator(widths, size, bias=True)
-            if config.strided_discriminator
-            else ResidualDiscriminator(widths, size, outputs=1, deviation=True)
-        )
+        if config.patch_discriminator:
+            self.discriminator = PatchDiscriminator(widths)
+        elif config.strided_discriminator:
+            self.discriminator = StridedDiscriminator(widths, size, bias=True)
+        else:
+            self.discriminator = ResidualDiscriminator(widths, size, outputs=1, deviation=True)
         if config.inverts:
             outputs = blobs.raw_width(config)
-            self.encoder = ResidualDiscriminator(
-                config.encoder_widths, size, outputs, deviation=False
+            self.encoder = (
+                PeakEncoder(config)
+                if config.peak_encoder
+                else ResidualDiscriminator(config.encoder_widths, size, outputs, deviation=False)
             )
             self.generator.requires_grad_(False)
 
@@ -116,9 +121,8 @@ class BlobGan(SceneGan[BlobGanConfig]):
             raise InputError(NEEDS_GAN)
         if not own.inverts or setup.earlier is None:
             return own
-        config = replace(
-            setup.earlier, inverts=True, lpips=own.lpips, encoder_widths=own.encoder_widths
-        )
+        options = {name: getattr(own, name) for name in ENCODER_OPTIONS}
+        config = replace(setup.earlier, inverts=True, **options)
         setup.report_inherited(own, config)
         return config
 
@@ -137,14 +141,18 @@ class BlobGan(SceneGan[BlobGanConfig]):
     def encoder_losses(self, batch: Batch, progress: float) -> dict[str, Tensor]:
         """The errors of real and generated images' reconstructions, and of the latter's blobs."""
         counts = _counts(batch)
-        terms = {}
         with torch.no_grad():
             truth = self.draw_latents(len(counts), None, counts)
             generated = self.generator(truth)
-        for name, images in {"real": batch.images, "generated": generated}.items():
-            found = self._encode(images, counts)
-            pair = 2 * self.generator(found).float() - 1, 2 * images.float() - 1
-            terms[f"{name}_mse"] = F.mse_loss(*pair)
+        terms: dict[str, Tensor] = {}
+        if isinstance(self.encoder, PeakEncoder):
+            found, terms = self.encoder.follow(self.encoder(2 * generated - 1), truth)
+        else:
+            found = self._encode(generated, counts)
+        real = self._encode(batch.images, counts), batch.images
+        for name, (latents, images) in {"real": real, "generated": (found, generated)}.items():
+            pair = 2 * self.generator(latents).float() - 1, 2 * images.float() - 1
+            terms[f"{name}_mse"] = self.config.pixel_weight * F.mse_loss(*pair)
             if self.config.lpips:
                 terms[f"{name}_lpips"] = _lpips(self.device)(*pair).mean()
         return terms | {"layout": self.layout_error(found, truth)}
@@ -153,8 +161,9 @@ class BlobGan(SceneGan[BlobGanConfig]):
         """The mean of the MSEs of x, y, covariance, size, structure and style, over true blobs."""
 
         def blob_fields(latents: Latents) -> list[Tensor]:
-            x, y = latents.positions.split(1, dim=-1)
-            covariance = blobs.covariances(latents, self.config.variance)
+            unit = self.config.layout_unit
+            x, y = (latents.positions / unit).split(1, dim=-1)
+            covariance = blobs.covariances(latents, self.config.variance) / unit**2
             return [x, y, covariance, latents.objects[..., :1]]
 
         def vectors(latents: Latents) -> list[Tensor]:
@@ -170,7 +179,10 @@ class BlobGan(SceneGan[BlobGanConfig]):
         return torch.stack(errors).mean()
 
     def _encode(self, images: Tensor, counts: Tensor) -> Latents:
-        return blobs.decode(self.encoder(2 * images - 1), counts, self.config)
+        outputs = self.encoder(2 * images - 1)
+        if isinstance(self.encoder, PeakEncoder):
+            return self.encoder.find(outputs, counts)
+        return blobs.decode(outputs, counts, self.config)
 
 
 def _counts(batch: Batch) -> Tensor:

@@ -69,25 +69,25 @@ def _published() -> Recipe:
 
 
 def _small() -> Recipe:
-    """GIRAFFE for a CPU, on generated CLEVR at 48 x 32."""
+    """GIRAFFE for a CPU, on generated CLEVR at 96 x 64."""
     model = GiraffeConfig(
-        image_size=(48, 32),
-        discriminator_widths=(32, 48, 64),
-        discriminator_bias=True,
-        discriminator_rate=1.0,
-        r1_weight=0.05,
-        r1_share=0.25,
+        image_size=(96, 64),
+        discriminator_widths=(32, 32, 64, 64),
+        discriminator_rate=2.0,
+        patch_discriminator=True,
+        r1_weight=0.01,
+        r1_share=0.125,
         centered=True,
-        objects=FieldConfig(3, 32, skip=0, code=8, octaves=3, direction_octaves=1),
+        objects=FieldConfig(3, 32, skip=0, code=8, octaves=2, direction_octaves=1),
         background=FieldConfig(2, 16, skip=0, code=4, octaves=3, direction_octaves=1, extent=12.0),
         renderer_widths=(16, 16),
         samples=4,
-        box_rays=192,
+        box_rays=640,
         density_gain=20.0,
         true_sizes=True,
         layouts=1024,
     )
-    return Recipe(model, replace(SMALL_TRAINING, learning_rate=1e-3))
+    return Recipe(model, replace(SMALL_TRAINING, learning_rate=7e-4, precision="auto"))
 
 
 PRESETS = {"clevr-giraffe": _small, "giraffe-paper": _published}

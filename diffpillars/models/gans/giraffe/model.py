@@ -10,7 +10,7 @@ from diffpillars.datasets.clevr.layouts import HALF_SIZES
 from diffpillars.datasets.traced import TracedDataset
 from diffpillars.errors import InputError
 from diffpillars.models.base import Model, load_matching
-from diffpillars.models.gans.base import SceneGan, StridedDiscriminator
+from diffpillars.models.gans.base import PatchDiscriminator, SceneGan, StridedDiscriminator
 from diffpillars.models.gans.giraffe.config import GiraffeConfig
 from diffpillars.models.gans.giraffe.generator import BOUND, Generator, camera_rays, rays_in_boxes
 from diffpillars.models.gans.giraffe.volume import box_crossings
@@ -27,8 +27,11 @@ class Giraffe(SceneGan[GiraffeConfig]):
     def __init__(self, config: GiraffeConfig) -> None:
         super().__init__(config)
         self.generator = Generator(config)
-        self.discriminator = StridedDiscriminator(
-            config.discriminator_widths, config.size, config.discriminator_bias
+        widths = config.discriminator_widths
+        self.discriminator = (
+            PatchDiscriminator(widths)
+            if config.patch_discriminator
+            else StridedDiscriminator(widths, config.size, config.discriminator_bias)
         )
         self.register_buffer("layouts", torch.zeros(config.layouts, config.slots, 3))
 

@@ -28,7 +28,7 @@ CPU = torch.device("cpu")
 
 @pytest.fixture(scope="module")
 def scenes():
-    source = SyntheticClevr(6, size=(48, 32), samples=1)
+    source = SyntheticClevr(6, size=(96, 64), samples=1)
     return [source[i] for i in range(len(source))]
 
 
@@ -68,6 +68,16 @@ def test_later_blobs_lie_in_front_and_the_weights_sum_to_one():
     assert_close(weights.flatten(), torch.tensor([0.1, 0.1, 0.05, 0.75]))
     vectors = torch.tensor([[[1.0, 0], [0, 1], [2, 2], [4, -4]]])
     assert_close(blobs.splat(vectors, weights).flatten(), torch.tensor([3.2, -2.8]))
+
+
+def test_a_pixels_coordinates_are_its_offset_from_the_blob_that_shows_there():
+    pair = ellipses((0.25, 0.5, 3.0, 0.5, 0.5, 0.0), (0.75, 0.25, 3.0, 0.5, 0.5, 0.0))
+    weights = torch.zeros(1, 2, 4, 8).double()
+    weights[0, 1, 3, 5] = 1
+    offsets = blobs.coordinates(pair, 0.01, weights)[0]
+    half_radius = math.sqrt(0.01 * math.log1p(math.e**3)) / 2
+    assert (offsets[:, 3, 5] * half_radius).tolist() == pytest.approx([-1 / 8, 2 / 8])
+    assert offsets.count_nonzero() == 2
 
 
 def test_jitter_fills_its_ranges_and_leaves_the_aspect():
@@ -163,12 +173,12 @@ def test_a_seed_repeats_and_an_edit_changes_only_the_objects_surroundings(name, 
     model = untrained(name, scenes)
     latents, offset = model.sample(3), (0.2, 0.1) if "blob" in name else (1.5, 0.5)
     image = model.render(latents)
-    assert image.shape == (1, 3, 32, 48) and torch.equal(image, model.render(model.sample(3)))
+    assert image.shape == (1, 3, 64, 96) and torch.equal(image, model.render(model.sample(3)))
     assert not torch.equal(image, model.render(model.sample(4)))
     added = latents.added(model.sample(4), 1)
     for edited, slot in (latents.moved(2, offset), 2), (latents.removed(2), 2), (added, -1):
         outline = model.outlines(edited)[:, slot] | model.outlines(latents)[:, slot] & (slot >= 0)
-        near = nn.functional.max_pool2d(outline.float(), 19, 1, 9) > 0
+        near = nn.functional.max_pool2d(outline.float(), 39, 1, 19) > 0
         change = (model.render(edited) - image).abs().amax(dim=1)
         assert change[outline].max() > 1e-3 > 10 * change[~near].max()
     assert_close(model.render(added.removed(-1)), image)
@@ -184,6 +194,7 @@ def test_edits_name_their_mistakes(scenes):
         (lambda: model.sample(0, 0), "count must be positive"),
         (lambda: model.invert([scenes[0].image], [3]), "have no encoder"),
         (lambda: replace(model.config, image_size=(50, 32)), "multiples of 4"),
+        (lambda: replace(model.config, aspect_floor=2.0), "aspect_floor"),
     ]:
         with pytest.raises(InputError, match=says):
             edit()
@@ -202,19 +213,27 @@ def test_the_layout_loss_ignores_blobs_beyond_the_count(scenes):
     truth = model.draw_latents(1, None, torch.tensor([4]))
     shifted = [truth.positions + 0.6 * (torch.arange(10) == i)[:, None] for i in (3, 4)]
     errors = [model.layout_error(truth._replace(positions=x), truth).item() for x in shifted]
-    assert errors == pytest.approx([2 * 0.36 / 4 / 6, 0])
+    assert errors == pytest.approx([2 * (0.6 / model.config.layout_unit) ** 2 / 4 / 6, 0])
 
 
 def test_the_discriminators_losses_for_a_linear_discriminator(scenes):
     model = untrained("clevr-giraffe", scenes)
     batch = model.collate(scenes)
-    model.discriminator = nn.Sequential(nn.Flatten(), layer := nn.Linear(3 * 32 * 48, 1))
+    model.discriminator = nn.Sequential(nn.Flatten(), layer := nn.Linear(3 * 64 * 96, 1))
     model.fakes = lambda batch: torch.full_like(batch.images, 0.5)
     logits = layer(2 * batch.images.flatten(1) - 1)
     want = {"real": -logits.sigmoid().log().mean(), "fake": -(1 - layer.bias[0].sigmoid()).log()}
-    want["r1"] = 0.05 * layer.weight.square().sum()
+    want["r1"] = model.config.r1_weight * layer.weight.square().sum()
     assert_close(model.discriminator_losses(batch, 0), want)
     assert_close(model.losses(batch, 0)["adversarial"], -layer.bias[0].sigmoid().log())
+
+
+def test_each_patchs_logit_has_a_penalty_of_its_own(scenes):
+    """A linear discriminator of separate patches has one patch's penalty, whatever their number."""
+    model = untrained("clevr-giraffe", scenes)
+    model.discriminator = nn.Sequential(layer := nn.Conv2d(3, 1, 8, 8), nn.Flatten())
+    penalty = model.discriminator_losses(model.collate(scenes), 0)["r1"]
+    assert_close(penalty, model.config.r1_weight * layer.weight.square().sum())
 
 
 @pytest.mark.parametrize("name", [*SMALL, "clevr-blobgan-encoder"])
