@@ -1,6 +1,6 @@
 """The scene prior against BlobGAN and GIRAFFE: the distance to real images, and edit locality."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,20 +12,22 @@ from diffpillars.api.sampling import prior_of
 from diffpillars.datasets.catalog import GENERATORS, as_dataset
 from diffpillars.errors import InputError
 from diffpillars.experiments import scene_figures, scene_sources, tables
-from diffpillars.experiments.scene_figures import COLUMNS
+from diffpillars.experiments.scene_figures import COLUMNS, INVERTED
 from diffpillars.images import Size, save_image, to_bytes
 from diffpillars.io.locks import claim
 from diffpillars.io.staging import staging
-from diffpillars.metrics.generation import edit_locality, kernel_distance
+from diffpillars.metrics.generation import count_matches, edit_locality, kernel_distance
 from diffpillars.models.catalog import load_model
 from diffpillars.nn.backbones import TAGS, imagenet_normalize
 from diffpillars.runtime.devices import choose_device, running_on
+from diffpillars.structures.latents import Latents
 from diffpillars.training.folder import WEIGHTS
 from diffpillars.training.options import Run, make_run
 
 FEATURES = TAGS["resnet18"]
 FEATURE_SIZE = Size(height=96, width=144)
-FIGURES = "samples.png", "figure7.png", "figure8.png", "figure9.png"
+REACH = 1 / 32  # a blob is on an object if their centres are within this share of the width
+FIGURES = "samples.png", "figure7.png", "figure9.png"
 HEADER = "Model", "KID", "Edit locality, %", "Outlines' area, %", "Change, of 255", "Labels seen"
 LABELS_SEEN = {
     "Tracer": "",
@@ -109,23 +111,23 @@ def compare_generators(
         reference = scene_sources.from_tracer(real, no_moves, device).images
         scenes = sampler.sample_scenes(range(seed, seed + images), redraw=False)  # as the GANs
         image_moves = scene_sources.moves_in_image(moves, size)
+        blobs = blobgan.sample(seed, images)
         drawn = {
             "Tracer": scene_sources.from_tracer(others, moves, device),
             "Scene prior": scene_sources.from_prior(renderer, scenes, moves, size),
-            "BlobGAN": scene_sources.from_gan(blobgan, blobgan.sample(seed, images), image_moves),
+            "BlobGAN": scene_sources.from_gan(blobgan, blobs, image_moves),
             "GIRAFFE": scene_sources.from_gan(giraffe, giraffe.sample(seed, images), moves),
         }
 
-        counts = [real.untraced(i)[0].instances.count for i in range(images)]
-        blob_counts = blobgan.sample(seed, images).present.sum(dim=1).tolist()
+        traced_centers = scene_sources.object_centers(real)
+        counts = [len(centers) for centers in traced_centers]
         inversion = {
-            "sampled": _inversion_psnr(inverter, drawn["BlobGAN"].images, blob_counts),
-            "traced": _inversion_psnr(inverter, reference, counts),
+            "sampled": _inversion_scores(inverter, drawn["BlobGAN"].images, _centers(blobs)),
+            "traced": _inversion_scores(inverter, reference, traced_centers),
         }
         pictures = (
             scene_figures.samples_figure(drawn),
-            scene_figures.inversion_figure(inverter, reference[:COLUMNS], counts[:COLUMNS], seed),
-            scene_figures.prior_composition_figure(renderer, scenes, seed),
+            scene_figures.inversion_figure(inverter, reference[:INVERTED], counts[:INVERTED], seed),
             scene_figures.field_composition_figure(giraffe, seed),
         )
         real_features = features(reference)
@@ -136,7 +138,7 @@ def compare_generators(
         return tables.write_table(
             path,
             [HEADER, *(_row(name, scores) for name, scores in results.items())],
-            _note(runs, images, edits, prior),
+            f"{_note(runs, images, edits, prior)}\n\n{_inversion_note(inversion)}",
             models={name: run.model for name, run in runs.items()},
             training={name: run.training for name, run in runs.items()},
             features=f"timm/{FEATURES}",
@@ -159,17 +161,50 @@ def _require_same_generator(gan: Any, inverter: Any, run: Run) -> None:
         )
 
 
-def _inversion_psnr(gan: Any, images: Tensor, counts: list[int]) -> dict[str, float]:
-    """The PSNR over all the images of their inversions, and of their mean as a baseline."""
-    renders = []
-    for batch, batch_counts in zip(images.split(32), torch.tensor(counts).split(32), strict=True):
-        latents = gan.invert(batch, batch_counts.tolist())
-        renders.append(gan.render(latents).cpu())
+def _centers(blobs: Latents) -> list[Tensor]:
+    """The centres ``[n, 2]`` of each scene's blobs."""
+    pairs = zip(blobs.positions.cpu(), blobs.present.cpu(), strict=True)
+    return [positions[present] for positions, present in pairs]
+
+
+def _inversion_scores(gan: Any, images: Tensor, centers: Sequence[Tensor]) -> dict[str, float]:
+    """The PSNR over all the inversions, and the share of the true `centers` that get a blob.
+
+    Their baselines are the mean image, and as many blobs that are found in another image.
+    """
+    counts = torch.tensor([len(each) for each in centers])
+    height, width = images.shape[2:]
+    to_widths = torch.tensor([1, height / width])
+
+    def inverted(images: Tensor) -> Latents:
+        batches = zip(images.split(32), counts.split(32), strict=True)
+        parts = [gan.invert(batch, batch_counts.tolist()) for batch, batch_counts in batches]
+        return Latents(*map(torch.cat, zip(*parts, strict=True)))
 
     def psnr(estimate: Tensor) -> float:
         return float(-10 * (estimate - images).square().mean().log10())
 
-    return {"psnr": psnr(torch.cat(renders)), "psnr_of_mean_image": psnr(images.mean(dim=0))}
+    def share_found(blobs: Latents) -> float:
+        pairs = zip(_centers(blobs), centers, strict=True)
+        hits = sum(count_matches(own * to_widths, true * to_widths, REACH) for own, true in pairs)
+        return hits / int(counts.sum())
+
+    blobs = inverted(images)
+    return {
+        "psnr": psnr(gan.render(blobs).cpu()),
+        "psnr_of_mean_image": psnr(images.mean(dim=0)),
+        "found": share_found(blobs),
+        "found_by_chance": share_found(inverted(images.roll(1, dims=0))),
+    }
+
+
+def _inversion_note(inversion: Mapping[str, Mapping[str, float]]) -> str:
+    return "\n".join(
+        f"BlobGAN inverts {kind} images to {scores['psnr']:.1f} dB, where their mean gives "
+        f"{scores['psnr_of_mean_image']:.1f} dB. It puts a blob on {scores['found']:.1%} of their "
+        f"objects, where another image's blobs lie on {scores['found_by_chance']:.1%}."
+        for kind, scores in inversion.items()
+    )
 
 
 def _scores(

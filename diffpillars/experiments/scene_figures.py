@@ -1,4 +1,4 @@
-"""Figures 7 to 9 of DiffusionPillars' supplement, and a sheet of each generator's samples."""
+"""Figures 7 and 9 of DiffusionPillars' supplement, and a sheet of each generator's samples."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -6,14 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from diffpillars.editing import populate
-from diffpillars.experiments.scene_sources import Drawn, rendered
+from diffpillars.experiments.scene_sources import Drawn
 from diffpillars.models.gans.base import SceneGan
-from diffpillars.structures import Scene
 
 COLUMNS = 6
+INVERTED = 4  # the columns of Figure 7
 ROWS = 3
-COUNTS = 2, 4, 6, 8, 10, 12  # of the objects in each column of Figures 8 and 9
+COUNTS = 2, 4, 6, 8, 10, 12  # of the objects in each column of Figure 9
 GRID = torch.cartesian_prod(torch.linspace(-2.2, 2.2, 3), torch.linspace(-2.7, 2.7, 4))
 
 
@@ -26,7 +25,7 @@ def samples_figure(drawn: Mapping[str, Drawn]) -> Tensor:
 
 
 def inversion_figure(gan: Any, real: Tensor, counts: Sequence[int], seed: int) -> Tensor:
-    """Figure 7: BlobGAN's samples and real images, with their inversions, and three edits."""
+    """Figure 7: BlobGAN's samples and real images, with their inversions, and two edits."""
     from matplotlib import colormaps  # slow to import
 
     colors = torch.tensor([colormaps["tab10"](i % 10)[:3] for i in range(gan.config.slots)])
@@ -42,22 +41,11 @@ def inversion_figure(gan: Any, real: Tensor, counts: Sequence[int], seed: int) -
             ("Their image", gan.render(found)),
             ("Blue moved", gan.render(blobs.moved(0, (0.2, 0.0)))),
             ("Blue removed", gan.render(blobs.removed(0))),
-            ("One added", gan.render(blobs.added(gan.sample(seed + 1, len(real)), 0))),
             ("Traced image", real),
             ("Blobs found", gan.layout_picture(of_real, colors)),
             ("Their image", gan.render(of_real)),
         ]
     )
-
-
-def prior_composition_figure(renderer: Any, scenes: Sequence[Scene], seed: int) -> Tensor:
-    """Figure 8: sampled scenes that lose objects, or gain those of the other scenes."""
-    rows = []
-    for i, scene in enumerate(scenes[:ROWS], 1):
-        full = populate(scene, COUNTS[-1], scenes[ROWS:], seed=seed + i)
-        images = [rendered(renderer, populate(full, count)) for count in COUNTS]
-        rows.append((f"Scene {i}", torch.stack(images)))
-    return _sheet(rows, [f"{count} objects" for count in COUNTS])
 
 
 def field_composition_figure(gan: SceneGan[Any], seed: int) -> Tensor:

@@ -57,6 +57,17 @@ def box_outlines(scene: Scene, index: int, move: Sequence[float], size: Size) ->
     return raster.mask[0] >= 0
 
 
+def object_centers(scenes: Any) -> list[Tensor]:
+    """Where each generated scene shows its objects' centres, in shares of the width and height."""
+    centers = []
+    for i in range(len(scenes)):
+        sample, _ = scenes.untraced(i)
+        pixels = sample.camera.project(sample.instances.boxes[:, :3])[:, :2].float()
+        height, width = sample.camera.size
+        centers.append(pixels / torch.tensor([width, height]))
+    return centers
+
+
 def from_tracer(scenes: Any, moves: Tensor, device: torch.device) -> Drawn:
     """Traces a generated data set. An edit keeps the scene's seed, so most noise stays the same."""
 

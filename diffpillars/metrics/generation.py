@@ -1,4 +1,4 @@
-"""Scores of generated images: the kernel distance to real ones, and how local an edit is."""
+"""Scores of generated images: the distance to real ones, an edit's locality, and objects found."""
 
 import warnings
 from typing import NamedTuple
@@ -42,3 +42,11 @@ def edit_locality(before: Tensor, after: Tensor, outlines: Tensor) -> Locality:
     change = (after.double() - before.double()).abs().mean(dim=1)
     share = float((change * outlines).sum() / change.sum()) if change.any() else None
     return Locality(share, float(outlines.double().mean()), float(change.mean()))
+
+
+def count_matches(found: Tensor, true: Tensor, reach: float) -> int:
+    """How many `true` points ``[N, 2]`` can each get a `found` one of their own within `reach`."""
+    from scipy.optimize import linear_sum_assignment  # slow to import
+
+    is_near = (torch.cdist(found, true) <= reach).numpy()
+    return int(is_near[linear_sum_assignment(is_near, maximize=True)].sum())

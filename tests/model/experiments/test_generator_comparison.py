@@ -41,6 +41,14 @@ def test_the_outlines_hold_the_traced_object_and_its_shadow_lies_outside():
     assert 5 * scores.outline_area < scores.locality < 1
 
 
+def test_an_objects_centre_lies_in_the_middle_of_its_mask():
+    scenes = SyntheticClevr(3, size=(96, 64), objects=(1, 1))
+    masks = trace([scenes.describe(i)[1][0] for i in range(3)], 0).mask >= 0
+    for mask, centers in zip(masks, scene_sources.object_centers(scenes), strict=True):
+        middle = mask.nonzero().float().mean(dim=0).flip(0)
+        assert (centers[0] * torch.tensor([96, 64]) - middle).norm() < 1
+
+
 def test_the_command_writes_its_table_and_figures(cli, monkeypatch):
     """The features' network has random weights here, so that nothing is downloaded."""
     create = timm.create_model
@@ -49,13 +57,14 @@ def test_the_command_writes_its_table_and_figures(cli, monkeypatch):
         "compare-generators --steps 1 --encoder-steps 1 --images 6 --edits 2 --device cpu --out c"
     )
     table = cli(line)
-    assert "BlobGAN took 1 steps of batch 16" in table and "timm/resnet18.a1_in1k" in table
+    assert "BlobGAN took 1 steps of batch 8" in table and "timm/resnet18.a1_in1k" in table
     record = json.loads(Path("c/generators.json").read_text())
     results, inversion = record["results"], record["inversion"]["traced"]
     assert 0 < inversion["psnr"] < inversion["psnr_of_mean_image"]  # the GAN is untrained
+    assert f"It puts a blob on {inversion['found']:.1%}" in table
     assert [*results] == ["Tracer", "Scene prior", "BlobGAN", "GIRAFFE"]
     assert all(row["outline_area"] < row["locality"] <= 1 for row in results.values())
-    for name in ("samples", "figure7", "figure8", "figure9"):
+    for name in ("samples", "figure7", "figure9"):
         assert load_image(f"c/{name}.png").std() > 0.1
     assert "already exists" in cli(line, fails=True)
     assert "--images must be at least 6" in cli("compare-generators --images 2", fails=True)
