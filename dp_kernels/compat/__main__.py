@@ -1,11 +1,13 @@
 """Runs a script after `install()`, as in `python -m dp_kernels.compat tools/train.py CONFIG`."""
 
 import argparse
+import logging
 import runpy
 import sys
 from pathlib import Path
 
 from dp_kernels.compat import install
+from dp_kernels.compat._stand_ins.module import LOG
 
 
 def main() -> None:
@@ -37,6 +39,9 @@ def main() -> None:
     if options.local_rank is not None:
         arguments.insert(0, f"--local_rank={options.local_rank}")
 
+    LOG.addHandler(logging.StreamHandler())
+    LOG.setLevel(logging.INFO)
+    LOG.propagate = False  # the script's own logging would print each line again
     install(replace=options.replace, unused=options.unused)
     sys.argv = [script, *arguments]
     if options.is_module:

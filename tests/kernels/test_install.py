@@ -170,6 +170,14 @@ def test_the_launcher_installs_in_its_workers_and_nowhere_else(tmp_path):
     assert json.loads(output) == [arguments, [3, [False, True]], 1]
 
 
+def test_the_launcher_names_each_module_that_it_stands_in_for(tmp_path):
+    write(tmp_path, {"train.py": "import logging; logging.basicConfig(); import bev_pool_ext"})
+    command = [sys.executable, "-m", "dp_kernels.compat", "train.py"]
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert done.stderr.count("dp_kernels stands in for bev_pool_ext") == 1
+
+
 @pytest.mark.parametrize(
     ("arguments", "cause"), [([], "name a script"), (["no.py"], "no script no.py")]
 )

@@ -1,10 +1,13 @@
 """Makes the modules that take the place of missing ones."""
 
+import logging
 from collections.abc import Callable, Mapping
 from importlib.abc import Loader
 from typing import Any, NoReturn
 
 from dp_kernels.compat._stand_ins.table import FLASH_MODULES
+
+LOG = logging.getLogger("dp_kernels.compat")
 
 
 class StandIn(Loader):
@@ -24,6 +27,8 @@ class StandIn(Loader):
             return self.placeholder(module.__name__, name)
 
         vars(module).update(self.functions, __getattr__=missing)
+        if self.functions:
+            LOG.info("dp_kernels stands in for %s", module.__name__)
 
     def placeholder(self, module: str, name: str) -> Any:
         return _refusal(f"dp_kernels has no stand-in for {module}.{name}")
