@@ -118,7 +118,7 @@ def parse_changes(name: str, run: RunType, description: str, args: Sequence[str]
 @dataclass(frozen=True)
 class _ModelOptions:
     weights: Path | None = None
-    """A weights file, in place of the bundled one."""
+    """A weights file in place of the bundled one, or paper for the paper's own method."""
     steps: int | None = None
     """Sampling steps, from 1 to 1000. By default, as the weights' config says."""
     sampler: Literal["ddim", "ancestral"] | None = None

@@ -1,14 +1,14 @@
 """A conditional diffusion model around a UNet."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
 
 from diffpillars.diffusion.samplers import SAMPLERS, Sampler, seeded_noise, timesteps
-from diffpillars.diffusion.schedule import T, cosine_alpha_bars, diffuse, posterior
+from diffpillars.diffusion.schedule import T, cosine_alpha_bars, diffuse, draw_timesteps, posterior
 from diffpillars.errors import InputError, require_range
 from diffpillars.nn.unet import UNet, UNetConfig
 from diffpillars.runtime.constants import cached_tensors
@@ -27,14 +27,23 @@ class DiffusionConfig:
     scale: float = 0.1
     """Data is scaled by this before noise is added. At 1, a sparse map shows through the noise."""
     output: Literal["x0", "mean", "v"] = "x0"
-    """What the network predicts: the clean data, the posterior mean, as the paper's does, or
-    Salimans and Ho's velocity, which suits data that the condition does not determine."""
+    """What the network outputs and the loss compares: the clean data, the posterior mean, or
+    Salimans and Ho's velocity, which suits data that the condition does not determine. A loss on
+    the mean gives nearly all its weight to timesteps with little noise."""
     sampler: Sampler = "ddim"
     steps: int = 4
+    timestep_power: float = 1.0
+    """Training draws the timestep T·(1 − u^power), for a uniform u. Above 1, it favours heavy
+    noise, where the data is hidden and the network must read its condition."""
 
     def __post_init__(self) -> None:
         require_range(self, 1e-4, 1e4, "scale")
         require_range(self, 1, T, "steps")
+        require_range(self, 1, 100, "timestep_power")
+
+    def trained_like(self, other: Self) -> Self:
+        """This config with the other's output and timesteps."""
+        return replace(self, output=other.output, timestep_power=other.timestep_power)
 
 
 class DenoiserOutput(NamedTuple):
@@ -79,7 +88,7 @@ class Denoiser(nn.Module):
 
         `weights` multiply the squared errors.
         """
-        t = torch.randint(1, T + 1, (len(clean),), device=clean.device)
+        t = draw_timesteps(len(clean), self.config.timestep_power, clean.device)
         alpha_bar, of_x_0 = schedule_at(t)
         x_t = diffuse(self.config.scale * clean, torch.randn_like(clean), alpha_bar)
         estimate = self(x_t, t, condition)

@@ -17,6 +17,13 @@ def cosine_alpha_bars(timesteps: int = T, s: float = 0.008) -> Tensor:
     return torch.cat([f.new_ones(1), (1 - betas).cumprod(0)])
 
 
+def draw_timesteps(count: int, power: float, device: torch.device) -> Tensor:
+    """Timesteps from 1 to T for training. They are uniform if `power` is 1, and higher above."""
+    uniform = torch.randint(1, T + 1, (count,), device=device)
+    below_top = T * (1 - uniform / T) ** power
+    return T - below_top.round().long()
+
+
 def diffuse(x_0: Tensor, noise: Tensor, alpha_bar: Tensor) -> Tensor:
     """The noisy state x_t of clean data x_0 (2)."""
     return alpha_bar.sqrt().to(x_0.dtype) * x_0 + (1 - alpha_bar).sqrt().to(x_0.dtype) * noise

@@ -21,7 +21,15 @@ FORMAT_VERSION = 3
 BUNDLED_WEIGHTS = ASSETS / "clevr-small.safetensors"
 BUNDLED_FINGERPRINT = "277d113555b18a84"
 BUNDLED_PRIOR = ASSETS / "clevr-prior.safetensors"
+NAMED_WEIGHTS = {"bundled": BUNDLED_WEIGHTS, "paper": ASSETS / "clevr-paper-small.safetensors"}
+PAPER_FINGERPRINT = "9ef76e0d6281bf50"
 BF16_TAG = "bf16"  # of weights that were trained under autocast
+
+
+def weights_file(source: str | Path | None) -> Path:
+    """The path of a weights file, or of the bundled weights that have this name."""
+    path = Path(source or BUNDLED_WEIGHTS)
+    return path if path.is_file() else NAMED_WEIGHTS.get(str(path), path)
 
 
 def is_packaged(kind: type) -> bool:

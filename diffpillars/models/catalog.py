@@ -14,10 +14,10 @@ import torch
 from diffpillars.errors import InputError
 from diffpillars.io.weights import (
     BF16_TAG,
-    BUNDLED_WEIGHTS,
     is_packaged,
     load_weights,
     to_preferred_layout,
+    weights_file,
 )
 from diffpillars.models.base import Model
 from diffpillars.models.detection import DetectionMixin
@@ -85,7 +85,8 @@ def load_model(
     """Whichever model a weights file holds, in evaluation mode. By default, the bundled one.
 
     Args:
-        path: A weights file. If its model is one of your own, import that class first.
+        path: A weights file, or "paper" for the bundled weights of the paper's method. If the
+            file's model is one of your own, import that class first.
         device: "cpu", "cuda", "cuda:N", or "auto" for a GPU if one is usable.
         precision: Of the networks. "auto" is float32, apart from a model on a GPU that was trained
             in bfloat16 and has `infers_in_float32` off, as most of the package's have. Renders use
@@ -93,7 +94,7 @@ def load_model(
     """
     if precision not in ("auto", "bf16", "fp32"):
         raise InputError(f"precision must be auto, bf16 or fp32, got {precision!r}")
-    model = load_weights(Path(path or BUNDLED_WEIGHTS), model_class)
+    model = load_weights(weights_file(path), model_class)
     return set_up_inference(model, choose_device(device), precision)
 
 

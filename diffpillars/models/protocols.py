@@ -48,6 +48,14 @@ class HasScenePrior(Protocol):
 
 
 @runtime_checkable
+class LayoutSampler(Protocol):
+    """A model that finds objects by denoising a bird's-eye map."""
+
+    def sample_layout(self, images: Tensor, projections: Tensor) -> Any:
+        """The maps of a batch of images."""
+
+
+@runtime_checkable
 class Visualizer(Protocol):
     """A model that can show its work in the training log."""
 

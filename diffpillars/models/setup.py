@@ -65,12 +65,16 @@ class RunSetup:
             log(f"The model takes from {self.origin}: {_changes(own, inherited)}.")
 
 
-def _changes(old: Any, new: Any) -> str:
+def _changes(old: Any, new: Any, prefix: str = "") -> str:
     """Lists the fields of a config that differ from an older one's, with their values."""
     changes = []
     for name in (field.name for field in fields(new)):
         before = getattr(old, name)
         value = getattr(new, name)
-        if value != before:
-            changes.append(_changes(before, value) if is_dataclass(value) else f"{name} = {value}")
+        if value == before:
+            continue
+        if is_dataclass(value):
+            changes.append(_changes(before, value, f"{prefix}{name}."))
+        else:
+            changes.append(f"{prefix}{name} = {value}")
     return ", ".join(changes)

@@ -42,7 +42,7 @@ class Run(Recipe):
     """Learn these classes in place of the preset's, with their mean sizes from the labels. They
     must be all of the data's, unless it has KITTI's layout."""
     init: Path | None = None
-    """Start from a weights file, or from "bundled", wherever its tensors fit the model."""
+    """Start from a weights file, "bundled" or "paper", wherever its tensors fit the model."""
     imagenet: bool = True
     """Whether the backbone starts from ImageNet's weights, which are downloaded."""
     resume: bool = False
@@ -93,6 +93,8 @@ class Run(Recipe):
             value = options[name]
             if not isinstance(value, str | Path | None):
                 options[name] = f"<a {type(value).__name__} that was given in Python>"
+            elif name == "init" and value is not None and not Path(value).is_file():
+                continue  # the name of bundled weights, even if a folder has that name too
             elif value is not None and Path(value).exists():
                 options[name] = Path(value).absolute()
         return options

@@ -28,7 +28,7 @@ def start(
     """The state before the run's next step, and the data from which its batches are drawn."""
     source = None
     if run.init and not resumes:
-        source = load_model(None if str(run.init) == "bundled" else run.init)
+        source = load_model(run.init)
     model, dataset = model_and_data(run, source, resumes)
     if source is not None:
         if fresh := model.warm_start(source):

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from einops import rearrange
+from einops import einsum, rearrange
 from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
@@ -24,6 +24,12 @@ Colors = dict[str, tuple[float, float, float]]
 def palette(classes: Sequence[str]) -> Colors:
     """A colour for each class."""
     return {name: colormaps["Set1"](HUES[i % len(HUES)])[:3] for i, name in enumerate(classes)}
+
+
+def painted(scores: Tensor, classes: Sequence[str]) -> Tensor:
+    """A map of the classes' scores ``[classes, H, W]`` as an image in their colours."""
+    colors = torch.tensor(list(palette(classes).values()), dtype=torch.float32)
+    return einsum(scores.float().cpu(), colors, "k h w, k c -> c h w")
 
 
 def legend(colors: Colors) -> list[Patch]:

@@ -13,11 +13,15 @@ LABEL_INCHES = 1.3
 TITLE_INCHES = 0.3
 
 
-def contact_sheet(rows: Sequence[tuple[str, Tensor]], columns: Sequence[str] = ()) -> Tensor:
+def contact_sheet(
+    rows: Sequence[tuple[str, Tensor]],
+    columns: Sequence[str] = (),
+    cell_inches: float = CELL_INCHES,
+) -> Tensor:
     """A grid of unsmoothed pictures. Each row is a label and N pictures ``[N, 3, H, W]``."""
     count, _, height, width = rows[0][1].shape
-    figure_width = CELL_INCHES * count + LABEL_INCHES
-    figure_height = CELL_INCHES * height / width * len(rows)
+    figure_width = cell_inches * count + LABEL_INCHES
+    figure_height = cell_inches * height / width * len(rows)
     if columns:
         figure_height += TITLE_INCHES
     figure = Figure((figure_width, figure_height), dpi=100, layout="constrained")

@@ -6,7 +6,7 @@ from torch.testing import assert_close
 
 from diffpillars.diffusion.denoiser import Denoiser, DiffusionConfig
 from diffpillars.diffusion.samplers import SAMPLERS, seeded_noise, timesteps
-from diffpillars.diffusion.schedule import cosine_alpha_bars, posterior
+from diffpillars.diffusion.schedule import cosine_alpha_bars, draw_timesteps, posterior
 from diffpillars.nn.unet import UNet, UNetConfig
 
 ALPHA_BARS = cosine_alpha_bars()
@@ -94,3 +94,33 @@ def test_the_true_mean_gives_back_the_data_even_in_bfloat16(monkeypatch):
     estimate, loss = model.denoising_loss(clean, torch.zeros(4, 1, 3, 3))
     assert loss < 1e-8
     assert_close(estimate.clean, clean, rtol=2**-8, atol=0)
+
+
+@pytest.mark.parametrize("power", [1, 2, 4])
+def test_timesteps_are_drawn_by_their_power_law(power):
+    torch.manual_seed(0)
+    t = draw_timesteps(100_000, power, CPU)
+    assert 1 <= t.min() <= 4
+    assert t.max() == 1000
+    for share in (0.1, 0.5, 0.9):
+        drawn = (t > 1000 * (1 - share)).float().mean()
+        assert drawn == pytest.approx(share ** (1 / power), abs=0.01)
+
+
+def test_uniform_timesteps_are_those_that_released_runs_drew():
+    torch.manual_seed(0)
+    want = torch.randint(1, 1001, (20_000,))
+    torch.manual_seed(0)
+    assert torch.equal(draw_timesteps(20_000, 1.0, CPU), want)
+
+
+@pytest.mark.parametrize(("output", "share"), [("x0", 0.05), ("mean", 0.965)])
+def test_a_loss_on_the_mean_weighs_little_but_the_first_50_timesteps(output, share, monkeypatch):
+    model = Denoiser(DiffusionConfig(UNetConfig((8,), 1), 1.0, output), 1, 1, limit=9)
+    monkeypatch.setattr(model.unet, "forward", lambda x, t, condition: torch.zeros_like(x))
+    every = torch.arange(1, 1001)
+    monkeypatch.setattr("diffpillars.diffusion.denoiser.draw_timesteps", lambda *_: every)
+    clean = torch.ones(1000, 1, 1, 1)
+    _, whole = model.denoising_loss(clean, clean)
+    _, first = model.denoising_loss(clean, clean, (every <= 50).view_as(clean))
+    assert first / whole == pytest.approx(share, abs=0.005)

@@ -14,6 +14,7 @@ from diffpillars.models.scenes.diffusion_pillars.layout import LayoutConfig
 from diffpillars.models.scenes.diffusion_pillars.losses import LossConfig
 from diffpillars.models.scenes.diffusion_pillars.sizes import SIZE_STEP
 from diffpillars.models.scenes.diffusion_pillars.solids import SolidsConfig
+from diffpillars.models.setup import RunSetup
 from diffpillars.nn.bev_encoder import EncoderConfig
 
 PLAIN_BOXES = SolidsConfig()
@@ -58,3 +59,17 @@ class DiffusionPillarsConfig:
         symmetry = symmetries([*boxes], self.layout.classes, self.layout.symmetry)
         layout = replace(self.layout, classes=(*boxes,), symmetry=symmetry, anchor=(z, dx, dy, dz))
         return replace(self, layout=layout)
+
+    def resumed(self, setup: RunSetup) -> Self:
+        """The config for this run. A checkpoint whose L₂ compares means goes on as it began."""
+        earlier = setup.earlier
+        if not (setup.resumes and earlier and earlier.detector.output == "mean"):
+            return self
+        config = replace(
+            self,
+            detector=self.detector.trained_like(earlier.detector),
+            renderer=self.renderer.trained_like(earlier.renderer),
+            losses=replace(self.losses, layout=earlier.losses.layout),
+        )
+        setup.report_inherited(self, config)
+        return config

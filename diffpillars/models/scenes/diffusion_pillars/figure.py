@@ -3,14 +3,12 @@
 import math
 from typing import Any
 
-import torch
-from einops import einsum
 from matplotlib.figure import Figure
 from matplotlib.patches import Polygon
 from torch import Tensor
 
 from diffpillars.structures import Sample, Scene
-from diffpillars.viz.drawing import draw_boxes, legend, palette, rendered, show
+from diffpillars.viz.drawing import draw_boxes, legend, painted, palette, rendered, show
 from dp_kernels.convert import to_corners
 
 ORBIT_DEGREES = 30
@@ -24,10 +22,6 @@ def pipeline_figure(model: Any, sample: Sample, sampling: dict[str, Any]) -> Ten
     maps = model.sample_layout(*model.inputs([image], [camera]), **sampling)
     scene = model.predict_images([image], [camera], **sampling)[0].scene
     by_label = palette(model.classes)
-    colors = torch.tensor(list(by_label.values()), dtype=torch.float32)
-
-    def painted(scores: Tensor) -> Tensor:
-        return einsum(scores.cpu(), colors, "k h w, k c -> c h w")
 
     figure = Figure(figsize=(16, 6.2), dpi=100, layout="constrained")
     top, bottom = figure.subplots(2, 4)
@@ -37,11 +31,11 @@ def pipeline_figure(model: Any, sample: Sample, sampling: dict[str, Any]) -> Ten
 
     x0, y0, _ = model.layout.grid.lower
     x1, y1, _ = model.layout.grid.upper
-    scores = painted(model.layout.class_scores(maps.layout)[0])
+    scores = painted(model.layout.class_scores(maps.layout)[0], model.classes)
     show(top[2], scores, "Bird's-eye map", origin="lower", extent=(x0, x1, y0, y1))
     for corners in to_corners(scene.boxes).numpy():
         top[2].add_patch(Polygon(corners[:4, :2], fill=False, edgecolor="white", linewidth=0.8))
-    show(top[3], painted(model.pillars(scene)[: len(colors)]), "Pillars")
+    show(top[3], painted(model.pillars(scene)[: len(by_label)], model.classes), "Pillars")
 
     orbited = camera.orbit(ORBIT_DEGREES)
     show(bottom[0], model.render(scene, **sampling), "Reconstruction")

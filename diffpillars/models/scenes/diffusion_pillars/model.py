@@ -15,7 +15,7 @@ from diffpillars.diffusion.denoiser import Denoiser, DenoiserOutput
 from diffpillars.diffusion.samplers import Sampler, timesteps
 from diffpillars.errors import require_type
 from diffpillars.images import ImageLike, Size, as_image, resize
-from diffpillars.io.weights import BUNDLED_WEIGHTS
+from diffpillars.io.weights import weights_file
 from diffpillars.models.base import Model
 from diffpillars.models.detection import DetectionMixin
 from diffpillars.models.detector import check_max_objects
@@ -41,6 +41,7 @@ from diffpillars.models.scenes.diffusion_pillars.scenes import (
     drawable,
 )
 from diffpillars.models.scenes.diffusion_pillars.transform import WorkingSize
+from diffpillars.models.setup import RunSetup
 from diffpillars.nn.bev_encoder import BEVEncoder
 from diffpillars.runtime.precision import has_fast_bf16, no_autocast
 from diffpillars.structures import (
@@ -70,7 +71,7 @@ class DiffusionPillars(DetectionMixin, Renderer, Model[DiffusionPillarsConfig]):
     channels_last = True
     saves_float16 = True
     infers_in_float32 = False
-    inference_fields = "layout.max_objects", "renderer.steps"
+    inference_fields = "layout.max_objects", "detector.steps", "renderer.steps"
 
     def __init__(self, config: DiffusionPillarsConfig) -> None:
         super().__init__(config)
@@ -87,8 +88,8 @@ class DiffusionPillars(DetectionMixin, Renderer, Model[DiffusionPillarsConfig]):
 
     @classmethod
     def from_pretrained(cls, path: str | Path | None = None) -> Self:
-        """The bundled weights, or those of a file, on the CPU and in evaluation mode."""
-        return super().from_pretrained(path or BUNDLED_WEIGHTS)
+        """The bundled weights, "paper" or those of a file, on the CPU and in evaluation mode."""
+        return super().from_pretrained(weights_file(path))
 
     @property
     def classes(self) -> tuple[str, ...]:
@@ -116,6 +117,9 @@ class DiffusionPillars(DetectionMixin, Renderer, Model[DiffusionPillarsConfig]):
     @property
     def generated_data(self) -> str:
         return "clevr"
+
+    def fit_config(self, setup: RunSetup) -> DiffusionPillarsConfig:
+        return setup.with_classes(self.config).resumed(setup)
 
     def check_labels(self, images: Sequence[Instances], dataset: DetectionDataset) -> Iterator[str]:
         config = self.config

@@ -16,25 +16,58 @@ from dp_kernels import DepthBins, VoxelGrid
 
 CLEVR_BOUNDS = (-4.0, -4.0, 0.0), (4.0, 4.0, 1.6)
 CLEVR_DEPTHS = 5.0, 18.0
+# We take L₂ as a mean over the 43 channels of CLEVR's map. The 32 of appearance have no error.
+DIFFUSED_SHARE = 11 / 43
 
 
 def clevr_paper() -> Recipe:
     """The paper's model: its sizes, optimiser, loss weights and sampler."""
-    diffusion = DiffusionConfig(
-        UNetConfig(), scale=1.0, output="mean", sampler="ancestral", steps=1000
-    )
+    # Equation 10 compares clean maps and images, so the networks output x_0, from which (6) gives
+    # the mean. The paper does not say how timesteps are drawn.
+    diffusion = DiffusionConfig(UNetConfig(), scale=1.0, sampler="ancestral", steps=1000)
     model = DiffusionPillarsConfig(
         image_size=(256, 256),
         encoder=EncoderConfig(VoxelGrid(*CLEVR_BOUNDS, (64, 64, 8)), DepthBins(*CLEVR_DEPTHS, 64)),
         layout=LayoutConfig(heading="sine"),
-        detector=diffusion,
-        renderer=diffusion,
-        losses=LossConfig(box=2e-4, direction=2e-5, focal=1e-4, image=0.1, ramp=0.3),
+        detector=replace(diffusion, timestep_power=2.0),
+        renderer=replace(diffusion, timestep_power=4.0),
+        losses=LossConfig(
+            layout=DIFFUSED_SHARE, box=2e-4, direction=2e-5, focal=1e-4, image=0.1, ramp=0.3
+        ),
         pillar_geometry=False,
         pillar_boxes="predicted",
     )
     # The paper gives no step count. With this one, the ramp ends at its step 30,000.
     return Recipe(model, TrainConfig(steps=100_000, batch_size=16, learning_rate=1e-4))
+
+
+def clevr_paper_small() -> Recipe:
+    """The paper's model at sizes and on a schedule for a CPU: the recipe of `--weights paper`."""
+    paper = clevr_paper().model
+    tiny = clevr_tiny().model
+    detector = UNetConfig((48, 64, 80), blocks=1, attention_from=2)
+    renderer = UNetConfig((64, 64, 96), blocks=1, attention_from=2, patch=4)
+    model = replace(
+        paper,
+        image_size=tiny.image_size,
+        encoder=tiny.encoder,
+        detector=replace(paper.detector, unet=detector, steps=10),
+        renderer=replace(paper.renderer, unet=renderer, steps=10),
+        # During a longer ramp at this learning rate, the features lose the objects' colours.
+        losses=replace(paper.losses, ramp=0.02),
+    )
+    training = TrainConfig(
+        steps=6000,
+        batch_size=8,
+        learning_rate=2e-3,
+        betas=(0.9, 0.99),
+        warmup_steps=100,
+        decay_share=0.7,
+        ema_decay=0.995,
+        checkpoint_every=500,
+        backbone_rate=0.25,
+    )
+    return Recipe(model, training)
 
 
 def clevr_tiny() -> Recipe:
@@ -97,4 +130,9 @@ def clevr_small() -> Recipe:
     return Recipe(model, training)
 
 
-PRESETS = {"clevr-small": clevr_small, "clevr-tiny": clevr_tiny, "clevr-paper": clevr_paper}
+PRESETS = {
+    "clevr-small": clevr_small,
+    "clevr-tiny": clevr_tiny,
+    "clevr-paper": clevr_paper,
+    "clevr-paper-small": clevr_paper_small,
+}

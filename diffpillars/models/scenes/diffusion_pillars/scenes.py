@@ -7,6 +7,7 @@ from torch import Tensor
 
 from diffpillars.errors import InputError
 from diffpillars.io.migrations.scenes import translators
+from diffpillars.io.weights import PAPER_FINGERPRINT
 from diffpillars.models.scenes.diffusion_pillars.config import DiffusionPillarsConfig
 from diffpillars.models.scenes.diffusion_pillars.layout import Layout
 from diffpillars.models.scenes.diffusion_pillars.sizes import check_shape
@@ -66,9 +67,10 @@ def drawable(scene: Scene, config: DiffusionPillarsConfig, fingerprint: str | No
         return scene
     translator = translators().get((scene.weights, fingerprint))
     if translator is None:
+        former = 'the weights "paper"' if scene.weights == PAPER_FINGERPRINT else "the former"
         raise InputError(
             f"the scene was made by weights {scene.weights}, and its appearances mean "
-            f"nothing to weights {fingerprint}: render with the former, or detect again"
+            f"nothing to weights {fingerprint}: render with {former}, or detect again"
         )
     _check(scene, config, translator.old)
     return translator(scene, fingerprint)
