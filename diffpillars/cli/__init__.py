@@ -24,6 +24,7 @@ COMMANDS = {
     "import": "convert a detector's published KITTI checkpoint",
     "export": "write a detector as an ONNX file",
     "ablate": "train and score the variants of DiffusionPillars or of BAAM",
+    "figures": "draw DiffusionPillars' Figures 3 to 6 and 8, and its denoising",
     "compare": "train and score the detectors of DiffusionPillars' Table 2",
     "compare-bca": "train and score DEVIANT without and with BCA, as in BAAM's Table S-2",
     "compare-cars": "train and score GSNet and BAAM, and draw BAAM's Figures S-3 to S-5",

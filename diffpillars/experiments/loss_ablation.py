@@ -1,16 +1,28 @@
-"""DiffusionPillars' Table 1: five choices of loss terms, trained and scored alike."""
+"""DiffusionPillars' Table 1 and Figures 1 and 2: five choices of loss terms, trained alike."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
-from diffpillars.api.evaluation import Metrics
+from torch import Tensor
+
+from diffpillars.api.evaluation import Metrics, evaluate
+from diffpillars.datasets.base import DetectionDataset
 from diffpillars.errors import InputError
 from diffpillars.experiments import tables
+from diffpillars.models.base import Model
 from diffpillars.models.recipe import Recipe
 from diffpillars.training.options import make_run
 
-HEADER = "Variant", "AP BEV", "AP 3D", "Paper's AP BEV", "Paper's AP 3D"
+CHAINS = 1, 100  # sampling steps that are also scored, as a loss may suit only a short chain
+HEADER = (
+    *("Variant", "AP BEV", "AP 3D"),
+    *(f"AP 3D, steps = {steps}" for steps in CHAINS),
+    *("Paper's AP BEV", "Paper's AP 3D"),
+)
+FIGURES = {"figure-1": "detection-image", "figure-2": "image"}  # each one's variant
+FIGURE_ROWS = 3
 DETECTION = "box", "direction", "focal"  # the terms of the detection loss
 
 
@@ -39,6 +51,7 @@ def ablate_losses(
 ) -> tables.Table:
     """Trains and scores the `variants`, or all, of a DiffusionPillars recipe.
 
+    The two variants without L₂ are also drawn, on the first test scenes, as Figures 1 and 2.
     `test_data` defaults to the training data. The `options` are those of `train`.
     """
     plan = make_run(recipe, **options)
@@ -56,19 +69,43 @@ def ablate_losses(
         runs[name] = replace(plan.override(switched_off), out=plan.out / name)
     test = tables.open_test_data(data, test_split)
     budget = tables.budget_note("variant", plan.training, test)
+    sampling = (
+        f"Where a column names no other count, sampling takes {plan.model.detector.steps} steps."
+    )
     spec = tables.TableSpec(
         out=plan.out,
         runs=runs,
         test=test,
-        score=tables.score_boxes,
+        score=_score,
         header=HEADER,
         cells=_cells,
-        note=f"{budget}\n{tables.TEST_SETS_DIFFER}",
+        note=f"{budget}\n{sampling}\n{tables.TEST_SETS_DIFFER}",
+        pictures={title: partial(_draw, name) for title, name in FIGURES.items() if name in chosen},
         record={"model": plan.model, "training": plan.training, "imagenet": plan.imagenet},
     )
     return tables.run_table(spec)
 
 
+def _score(name: str, model: Model[Any], test: DetectionDataset) -> Metrics:
+    """The metrics with the config's sampling steps, and under `chains` the AP 3D with others."""
+    figures = tables.score_boxes(name, model, test)
+    figures["chains"] = {
+        str(steps): evaluate(model, test, render=False, steps=steps)["ap_3d"] for steps in CHAINS
+    }
+    return figures
+
+
 def _cells(name: str, figures: Metrics) -> list[object]:
     variant = VARIANTS[name]
-    return [variant.title, figures["ap_bev"], figures["ap_3d"], *variant.paper]
+    chains = figures["chains"].values()
+    return [variant.title, figures["ap_bev"], figures["ap_3d"], *chains, *variant.paper]
+
+
+def _draw(name: str, models: Mapping[str, Any], test: DetectionDataset) -> Tensor:
+    """A variant's layouts, pillars and renders."""
+    from diffpillars.experiments import reconstruction_figures  # slow to import
+
+    model = models[name]
+    reconstructor = reconstruction_figures.Reconstructor(model, model.inference_options())
+    scenes = [reconstructor.reconstruct(test, i) for i in range(min(len(test), FIGURE_ROWS))]
+    return reconstruction_figures.stages_figure(reconstructor, scenes)

@@ -25,6 +25,7 @@ def test_the_ablation_trains_and_scores_five_variants(cli, generated, monkeypatc
         json.loads(next(Path("table").glob("*-val.json")).read_text())["results"].keys()
         == VARIANTS.keys()
     )
+    assert len(list(Path("table").glob("*-val-figure-[12].jpg"))) == 2
     used = set()
     for name in VARIANTS:
         config = DiffusionPillars.from_pretrained(f"table/{name}/{WEIGHTS}").config
