@@ -15,10 +15,10 @@ FILL_TRIES = 32  # the prior may find a scene complete, so several are drawn at 
 
 # The library's own messages speak of weights and priors, which the page never introduces.
 NO_ROOM = "there is no room for another object: delete some, and try again"
-NO_PRIOR = "New scene and Fill in work only with the model that comes with diffpillars"
+NO_PRIOR = "New scene and Fill in work only with the default model"
 OTHER_MODEL = (
     "another model made this scene, and only that one can draw it: open the scene's image again, "
-    "or start the studio with that model's file as --weights"
+    "or start the studio with that model as --weights"
 )
 
 

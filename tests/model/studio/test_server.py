@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from diffpillars import Camera, Scene, SceneObject
+from diffpillars import Camera, Scene, SceneObject, load_model
 from diffpillars.api.demo import DEMO_CAMERA, DEMO_IMAGE
 from diffpillars.errors import UnexplainedImage
 from diffpillars.studio import app, open_studio
@@ -149,6 +149,15 @@ def test_an_object_that_is_no_longer_found_stays_only_if_it_was_edited(draft):
     assert len(transfer_edits(edited, edited.photo, cubes([])).tracks) == 1
     empty = found_in_a_photo(cubes([]))
     assert transfer_edits(empty, empty.photo, draft.scene).scene == draft.scene
+
+
+def test_the_papers_weights_find_and_render_the_scene():
+    with open_studio(load_model("paper"), port=0) as server:
+        client = Client(server.url)
+        assert len(client.boxes) == 7
+        render = pixels_of(client.request("/api/saved.png")[1]).astype(float)
+        assert abs(render - pixels_of(DEMO_IMAGE.read_bytes())).mean() < 6
+        assert "only with the default model" in client.edit("Sample")["reason"]
 
 
 def test_a_refused_file_changes_nothing(client):

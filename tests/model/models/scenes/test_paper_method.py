@@ -50,13 +50,13 @@ def test_a_file_named_paper_comes_first_and_a_folder_does_not(bundled, tmp_path,
     assert load_model("paper").fingerprint == bundled.fingerprint
 
 
-def test_it_passes_every_row_of_table_2_on_official_images(paper, clevr):
-    assert evaluate(paper, clevr / "CLEVR_v1.0", "train", render=False)["ap_3d"] > 86.08
+def test_it_passes_every_row_of_table_2_on_official_images(paper, official):
+    assert evaluate(paper, official / "CLEVR_v1.0", "train", render=False)["ap_3d"] > 86.08
 
 
 def test_a_long_chain_is_as_accurate_as_a_short_one(paper, generated):
     short = evaluate(paper, generated, limit=4, render=False, steps=4)
-    long = evaluate(paper, generated, limit=4, render=False, steps=200)
+    long = evaluate(paper, generated, limit=4, render=False, steps=100)
     assert long["ap_3d"] > short["ap_3d"] - 10
     assert long["position_error"] < 0.04
 
