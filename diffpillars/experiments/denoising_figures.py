@@ -31,7 +31,7 @@ def recorded(denoiser: Denoiser, draw: Callable[[Tensor], Tensor]) -> Iterator[l
     steps: list[Step] = []
 
     def record(_: Denoiser, inputs: tuple[Tensor, ...], estimate: DenoiserOutput) -> None:
-        x_t, t, *_ = inputs
+        x_t, t = inputs[:2]
         if len(steps) > 1 and steps[-2].t - steps[-1].t < MIN_STRIDE:
             steps.pop()
         steps.append(Step(int(t[0]), draw(x_t[0]), draw(estimate.clean[0])))
