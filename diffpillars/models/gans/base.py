@@ -16,7 +16,7 @@ from diffpillars.models.base import Model, Objective
 from diffpillars.models.inference import inference
 from diffpillars.models.recipe import TrainConfig
 from diffpillars.models.setup import RunSetup
-from diffpillars.nn.stylegan import halved
+from diffpillars.nn.stylegan import ResidualDiscriminator, halved
 from diffpillars.structures import Batch, Sample
 from diffpillars.structures.latents import Latents
 
@@ -114,11 +114,12 @@ class SceneGan(Model[Config]):
         return "clevr"
 
     def fit_config(self, setup: RunSetup) -> Config:
-        """The config for a run. A resumed run keeps its checkpoint's, whatever the preset has."""
-        if not setup.resumes or setup.earlier is None:
+        """The config for a run. A checkpoint from before the patch discriminator keeps its own."""
+        earlier = setup.earlier if setup.resumes else None
+        if earlier is None or earlier.patch_discriminator or not self.config.patch_discriminator:
             return super().fit_config(setup)
-        setup.report_inherited(self.config, setup.earlier)
-        return setup.earlier
+        setup.report_inherited(self.config, earlier)
+        return earlier
 
     def objectives(self, training: TrainConfig) -> dict[str, Objective]:
         rate = training.learning_rate * self.config.discriminator_rate
@@ -143,7 +144,9 @@ class SceneGan(Model[Config]):
         logits = self.discriminator(probed)
         (gradient,) = torch.autograd.grad(logits.sum(), probed, create_graph=True)
         penalty = gradient.square().sum() / logits.numel()
-        if len(probed) < len(real):
+        if len(probed) < len(real) and isinstance(self.discriminator, ResidualDiscriminator):
+            logits = self.discriminator(real)  # its minibatch deviation needs the whole batch
+        elif len(probed) < len(real):
             logits = torch.cat([logits, self.discriminator(real[len(probed) :])])
         return {
             "real": F.softplus(-logits.float()).mean(),

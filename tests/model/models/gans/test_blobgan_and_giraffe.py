@@ -257,6 +257,21 @@ def test_a_resumed_run_is_exactly_an_unbroken_one(name, scenes, tmp_path):
             model.invert([scenes[0].image], [11])
 
 
+def test_the_minibatch_deviation_sees_the_whole_real_batch(scenes):
+    config = preset("clevr-blobgan").override({"model.patch_discriminator": False}).model
+    model = build_model(config)
+    batch = model.collate([scenes[0], scenes[1]] * 2)
+    want = -model.discriminator(2 * batch.images - 1).sigmoid().log().mean()
+    assert_close(model.discriminator_losses(batch, 0)["real"], want, rtol=0, atol=1e-6)
+
+
+def test_a_resumed_run_refuses_other_model_options(scenes, tmp_path):
+    options = {"data": scenes, "batch_size": 2, "steps": 1, "device": "cpu", "out": tmp_path}
+    train("clevr-blobgan", **options)
+    with pytest.raises(InputError, match=r"trained with model\.variance"):
+        train(preset("clevr-blobgan").override({"model.variance": 0.004}), resume=True, **options)
+
+
 def test_the_encoder_takes_the_gans_own_options(scenes, tmp_path):
     options = {"data": scenes, "batch_size": 2, "steps": 1, "device": "cpu"}
     gan = train(
