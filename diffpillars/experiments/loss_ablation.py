@@ -15,7 +15,7 @@ from diffpillars.models.base import Model
 from diffpillars.models.recipe import Recipe
 from diffpillars.training.options import make_run
 
-CHAINS = 1, 100  # sampling steps that are also scored, as a loss may suit only a short chain
+CHAINS = 1, 100  # sampling steps that are also scored, since a model may fail at either end
 HEADER = (
     *("Variant", "AP BEV", "AP 3D"),
     *(f"AP 3D, steps = {steps}" for steps in CHAINS),

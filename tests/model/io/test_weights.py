@@ -15,7 +15,7 @@ from diffpillars import Camera, DiffusionPillars, InputError, Scene, load_image,
 from diffpillars.api.demo import DEMO_CAMERA, DEMO_IMAGE
 from diffpillars.datasets.clevr.dataset import Clevr
 from diffpillars.files import read_tensors, write_tensors
-from diffpillars.io.weights import BUNDLED_WEIGHTS, FORMAT_VERSION
+from diffpillars.io.weights import BUNDLED_WEIGHTS, FORMAT_VERSION, NAMED_WEIGHTS
 from diffpillars.metrics.images import quality
 from diffpillars.structures import Sample
 from dp_kernels import box_iou_3d
@@ -29,7 +29,9 @@ def scene(bundled):
 
 
 def test_the_bundled_file_is_small_and_half_precision():
-    assert sum(path.stat().st_size for path in BUNDLED_WEIGHTS.parent.rglob("*")) <= 25e6
+    """The weights "paper" have a limit of their own, in test_paper_method.py."""
+    assets = {*BUNDLED_WEIGHTS.parent.rglob("*")} - {NAMED_WEIGHTS["paper"]}
+    assert sum(path.stat().st_size for path in assets) <= 25e6
     assert {t.dtype for t in load_file(BUNDLED_WEIGHTS).values()} == {torch.float16, torch.int64}
 
 
