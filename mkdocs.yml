@@ -57,7 +57,7 @@ nav:
   - Home: index.md
   - Starting: [install.md, migrating.md, gpu.md, benchmarks.md]
   - Kernels: [kernels.md, boxes.md, lift.md, layers.md, onnx.md]
-  - Models: [model.md, studio.md, weights.md, detectors.md, cars.md, gans.md, papers.md]
+  - Models: [model.md, studio.md, weights.md, paper-method.md, detectors.md, cars.md, gans.md, papers.md]
   - Training: [commands.md, training.md, data.md, evaluation.md, custom.md]
   - Reference:
       - api.md
