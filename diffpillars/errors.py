@@ -10,6 +10,7 @@ import shlex
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from numbers import Integral
 
 OPTION = re.compile(r"(?<![^\s(`])--([a-z](?:[\w.-]*\w)?)")
 SWITCHES = {
@@ -169,6 +170,12 @@ def require_among(name: str, values: Sequence[str], known: Collection[str]) -> N
         raise InputError(
             f"{name} takes some of {', '.join(known)}, got {', '.join(values) or 'none'}"
         )
+
+
+def require_count(name: str, value: object) -> None:
+    """Requires the argument of this `name` to be a whole number, and at least 1."""
+    if not (isinstance(value, Integral) and int(value) >= 1):
+        raise InputError(f"{name} must be a whole number from 1 up, got {value!r}")
 
 
 def require_range(config: object, low: float, high: float, *names: str) -> None:

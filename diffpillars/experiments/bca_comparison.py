@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from numbers import Integral
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,7 +10,7 @@ import numpy as np
 
 from diffpillars.api.evaluation import Metrics
 from diffpillars.datasets.kitti.moderate_cars import count_moderate_cars
-from diffpillars.errors import InputError, require_among
+from diffpillars.errors import InputError, require_among, require_count
 from diffpillars.experiments import tables
 from diffpillars.training.options import make_run
 
@@ -102,8 +101,7 @@ def compare_bca(
         The table, whose `results` hold each run's figures, as "plain-0" and "bca-0" for the seed 0.
     """
     require_among("presets", [presets], BENCHMARKS)
-    if not (isinstance(seeds, Integral) and seeds >= 1):
-        raise InputError(f"--seeds must be a whole number from 1 up, got {seeds!r}")
+    require_count("--seeds", seeds)
     benchmark = BENCHMARKS[presets]
     out = Path(out or f"runs/compare-bca-{presets}")
     run_of = partial(make_run, f"{presets}-deviant", data=data, **options)

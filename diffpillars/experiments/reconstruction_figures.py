@@ -14,6 +14,7 @@ from diffpillars.datasets.base import DetectionDataset
 from diffpillars.editing import populate, scatter
 from diffpillars.images import Size, resize
 from diffpillars.structures import Camera, Sample, Scene
+from diffpillars.viz.boxes import WHITE
 from diffpillars.viz.drawing import draw_boxes, painted, palette, rendered, show
 from diffpillars.viz.sheets import contact_sheet
 
@@ -123,7 +124,7 @@ def boxes_figure(reconstructor: Reconstructor, scenes: Sequence[Reconstruction])
         axes = figure.add_subplot(rows, columns, place)
         truth = sample.scene
         show(axes, sample.image, f"{title}: {len(scene.objects)} boxes")
-        draw_boxes(axes, truth, dict.fromkeys(truth.labels, (1.0, 1.0, 1.0)), style=":")
+        draw_boxes(axes, truth, dict.fromkeys(truth.labels, WHITE), style=":")
         draw_boxes(axes, scene, palette(reconstructor.model.classes))
     return rendered(figure)
 

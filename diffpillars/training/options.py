@@ -3,11 +3,10 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, fields
-from numbers import Integral
 from pathlib import Path
 from typing import Any, get_type_hints
 
-from diffpillars.errors import InputError
+from diffpillars.errors import InputError, require_count
 from diffpillars.io.locks import claim
 from diffpillars.models.base import Model
 from diffpillars.models.catalog import preset
@@ -157,8 +156,8 @@ def claim_run(run: Run) -> Iterator[bool]:
     if run.workers is not None and not 0 <= run.workers <= MAX_WORKERS:
         raise InputError(f"--workers must be between 0 and {MAX_WORKERS}, got {run.workers}")
     for option, count in {"--eval-every": run.eval_every, "--val-limit": run.val_limit}.items():
-        if count is not None and not (isinstance(count, Integral) and count >= 1):
-            raise InputError(f"{option} must be a whole number from 1 up, got {count!r}")
+        if count is not None:
+            require_count(option, count)
     with claim(run.out, [run.out / WEIGHTS], overwrite=True):
         saved = [run.out / x for x in (CHECKPOINT, WEIGHTS, BEST) if (run.out / x).exists()]
         if saved and not (run.resume or run.overwrite):

@@ -10,6 +10,7 @@ from torch.nn import functional as F
 
 from diffpillars.images import Size
 from diffpillars.models.gans.blobgan.config import BlobGanConfig
+from diffpillars.nn.layers import valid_mask
 from diffpillars.nn.stylegan import unit_rms
 from diffpillars.runtime.constants import constant
 from diffpillars.structures.latents import Latents
@@ -28,7 +29,7 @@ def decode(raw: Tensor, counts: Tensor, config: BlobGanConfig) -> Latents:
     raw = raw.float()
     background, slots = raw.tensor_split([config.structure + config.style], dim=1)
     center, rows = slots.unflatten(1, (config.slots, -1)).tensor_split([2], dim=-1)
-    present = torch.arange(config.slots, device=raw.device) < counts[:, None]
+    present = valid_mask(counts, config.slots)
     return assemble(center.sigmoid(), rows, present, background, config)
 
 
@@ -78,14 +79,20 @@ def covariances(blobs: Latents, variance: float) -> Tensor:
     return torch.stack([xx, xy, xy, yy], dim=-1)
 
 
-def opacities(blobs: Latents, variance: float, image_size: Size) -> Tensor:
-    """The opacities ``[B, N, H, W]``: the sigmoid of size less squared Mahalanobis distance."""
-    height, width = image_size
+def _offsets(blobs: Latents, size: Size) -> tuple[Tensor, Tensor]:
+    """From each centre to each column ``[B, N, 1, W]`` and row ``[B, N, H, 1]``, in widths."""
+    height, width = size
     device = blobs.positions.device
-    along, across, cos, sin = (x[..., None, None] for x in _axes(blobs, variance))
     x, y = blobs.positions[..., None, None].unbind(2)
     dx = torch.arange(width, device=device) / width - x
     dy = (torch.arange(height, device=device)[:, None] - y * height) / width
+    return dx, dy
+
+
+def opacities(blobs: Latents, variance: float, image_size: Size) -> Tensor:
+    """The opacities ``[B, N, H, W]``: the sigmoid of size less squared Mahalanobis distance."""
+    along, across, cos, sin = (x[..., None, None] for x in _axes(blobs, variance))
+    dx, dy = _offsets(blobs, image_size)
     xx = cos**2 / along + sin**2 / across
     yy = sin**2 / along + cos**2 / across
     size = blobs.objects[..., 0].masked_fill(~blobs.present, -torch.inf)[..., None, None]
@@ -110,10 +117,7 @@ def coordinates(blobs: Latents, variance: float, weights: Tensor) -> Tensor:
 
     The offsets are blended by the blobs' `weights` ``[B, N, H, W]``.
     """
-    height, width = weights.shape[2:]
-    x, y = blobs.positions[..., None, None].unbind(2)
-    dx = torch.arange(width, device=weights.device) / width - x
-    dy = (torch.arange(height, device=weights.device)[:, None] - y * height) / width
+    dx, dy = _offsets(blobs, Size.of(weights))
     radius = (variance * F.softplus(blobs.objects[..., 0])).sqrt()
     shares = 2 * weights / radius[..., None, None]
     return torch.stack([(shares * dx).sum(dim=1), (shares * dy).sum(dim=1)], dim=1)

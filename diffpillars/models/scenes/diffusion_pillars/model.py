@@ -119,7 +119,7 @@ class DiffusionPillars(DetectionMixin, Renderer, Model[DiffusionPillarsConfig]):
         return "clevr"
 
     def fit_config(self, setup: RunSetup) -> DiffusionPillarsConfig:
-        return setup.with_classes(self.config).resumed(setup)
+        return super().fit_config(setup).resumed(setup)
 
     def check_labels(self, images: Sequence[Instances], dataset: DetectionDataset) -> Iterator[str]:
         config = self.config
